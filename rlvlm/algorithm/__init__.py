@@ -1,0 +1,1 @@
+"""The parts of the GRPO family, as functions of plain tensors."""

@@ -1,0 +1,1 @@
+"""Reads rows, and decodes their images and video."""

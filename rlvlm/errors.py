@@ -1,0 +1,13 @@
+"""The errors that reach a user as a message rather than a traceback."""
+
+
+class UserError(Exception):
+    """A mistake in settings, data or rewards. The message names the key, file or row."""
+
+
+class BadRow(UserError):
+    """One row can't be used. The message gives the cause; the caller adds the row's number."""
+
+
+class TrainingError(Exception):
+    """The run can't go on without being wrong. The message says why, and what to try."""

@@ -1,0 +1,1 @@
+"""Runs transformers models on prompt groups."""

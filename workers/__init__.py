@@ -1,0 +1,1 @@
+"""Worker groups, and the engines that they run."""

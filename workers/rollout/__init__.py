@@ -1,0 +1,1 @@
+"""Engines that sample completions. They import no Ray."""

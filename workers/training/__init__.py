@@ -1,0 +1,1 @@
+"""Engines that compute log-probs and updates. They import no Ray."""
