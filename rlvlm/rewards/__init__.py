@@ -1,0 +1,7 @@
+"""The built-in rewards. Each is `f(completions, **columns) -> list[float | None]`."""
+
+from rlvlm.rewards.boxes import iou
+from rlvlm.rewards.grading import accuracy
+from rlvlm.rewards.layout import format
+
+__all__ = ["accuracy", "format", "iou"]

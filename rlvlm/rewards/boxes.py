@@ -1,0 +1,83 @@
+"""The `iou` reward: how well a predicted box covers the labelled one."""
+
+import re
+from typing import Any
+
+from rlvlm.rewards.extraction import marked, without_reasoning
+
+Box = tuple[float, ...]
+Size = tuple[float, float]
+
+_NUMBER = r"\s*(-?\d{1,9}(?:\.\d+)?)\s*"
+# [x1, y1, x2, y2], or Qwen2-VL's (x1,y1),(x2,y2).
+_BOX = re.compile(
+    rf"(?<![\w.\s-]){_NUMBER},{_NUMBER}(?:[)\]]\s*,\s*[(\[]|,){_NUMBER},{_NUMBER}(?![\d.]|\s*,\s*\d)"
+)
+_GRIDS = {"unit": 1.0, "thousand": 1000.0}
+
+
+def iou(
+    completions: list[str],
+    answer: list[Any],
+    image_sizes: list[list[Size] | None] | None = None,
+    model_image_sizes: list[list[Size] | None] | None = None,
+    *,
+    answer_space: str = "image",
+    completion_space: str = "image",
+    threshold: float | None = None,
+    **columns: Any,
+) -> list[float | None]:
+    """Intersection over union of two `[x1, y1, x2, y2]` boxes, on the row's first image.
+
+    A space is `image` (the file's pixels), `model` (pixels after the processor's resize), `unit`
+    (0 to 1) or `thousand` (0 to 1000). With `threshold`, the score is 1 or 0.
+    """
+    for space in (answer_space, completion_space):
+        if space not in ("image", "model", *_GRIDS):
+            raise ValueError(f"'{space}' should be image, model, unit or thousand")
+    scores: list[float | None] = []
+    for i, (completion, label) in enumerate(zip(completions, answer, strict=True)):
+        if label is None:
+            scores.append(None)
+            continue
+        labelled = _boxes(str(label.tolist() if hasattr(label, "tolist") else label))
+        if len(labelled) != 1 or not _area(labelled[0]):
+            raise ValueError(f"the answer {label!r:.80} is not one box [x1, y1, x2, y2]")
+        predicted = _boxes(completion)
+        if answer_space != completion_space:
+            sizes = {
+                "image": image_sizes[i] if image_sizes else None,
+                "model": model_image_sizes[i] if model_image_sizes else None,
+            }
+            labelled = [_relative(box, answer_space, sizes) for box in labelled]
+            predicted = [_relative(box, completion_space, sizes) for box in predicted]
+        overlap = _overlap(labelled[0], predicted[0]) if len(predicted) == 1 else 0.0
+        scores.append(overlap if threshold is None else float(overlap >= threshold))
+    return scores
+
+
+def _boxes(text: str) -> list[Box]:
+    """The different boxes in the final answer."""
+    text = without_reasoning(text)
+    text = " ".join("; ".join(marked(text) or [text]).split())
+    return list(
+        {tuple(map(float, found)) for found in _BOX.findall(re.sub(r"[a-zA-Z] ", ";", text))}
+    )
+
+
+def _relative(box: Box, space: str, sizes: dict[str, list[Size] | None]) -> Box:
+    if space in _GRIDS:
+        return tuple(value / _GRIDS[space] for value in box)
+    known = sizes[space]
+    if not known:
+        raise ValueError(f"the row has no image, so the size of the '{space}' space is unknown")
+    return tuple(value / known[0][axis % 2] for axis, value in enumerate(box))
+
+
+def _area(box: Box) -> float:
+    return max(0.0, box[2] - box[0]) * max(0.0, box[3] - box[1])
+
+
+def _overlap(a: Box, b: Box) -> float:
+    shared = _area((max(a[0], b[0]), max(a[1], b[1]), min(a[2], b[2]), min(a[3], b[3])))
+    return shared / (_area(a) + _area(b) - shared)
