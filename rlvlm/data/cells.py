@@ -1,0 +1,55 @@
+"""What a cell of a table may hold, whatever the file's format."""
+
+import ast
+import json
+import math
+from typing import Any
+
+from PIL import Image
+
+
+def is_empty(value: Any) -> bool:
+    """Tables spell a missing value as null, '', an empty list or, from pandas, NaN."""
+    if isinstance(value, str):
+        return not value.strip()
+    if isinstance(value, float):
+        return math.isnan(value)
+    return value is None or (isinstance(value, list | tuple) and not value)
+
+
+def unpacked(value: Any) -> Any:
+    """The list or dict that text spells, as JSON or as pandas writes it; otherwise the value."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        for parse in (json.loads, ast.literal_eval):
+            try:
+                parsed = parse(value.strip())
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                continue
+            if isinstance(parsed, list | dict):
+                return parsed
+    return value
+
+
+def without_nulls(struct: dict[str, Any]) -> dict[str, Any]:
+    """Arrow gives each struct of a column the keys of all the others, as nulls."""
+    return {key: value for key, value in struct.items() if value is not None}
+
+
+def holds_media(value: Any) -> bool:
+    """Whether this is the content of an image or video, or a list of them."""
+    if isinstance(value, list | tuple):
+        return bool(value) and holds_media(value[0])
+    if isinstance(value, dict):
+        return "bytes" in value and (isinstance(value["bytes"], bytes) or "path" in value)
+    if isinstance(value, str):
+        return value.startswith(("data:image/", "data:video/"))
+    return isinstance(value, bytes | Image.Image)
+
+
+def stored_size(value: Any) -> int:
+    """About how many bytes of text and files a value holds."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return sum(map(stored_size, value))
+    return len(value) if isinstance(value, str | bytes) else 0

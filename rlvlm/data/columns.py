@@ -1,0 +1,79 @@
+"""Finds the columns that hold a record's prompt, media and answer."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from rlvlm.data.cells import is_empty, unpacked
+from rlvlm.data.settings import ColumnSettings
+from rlvlm.errors import BadRow
+
+#: The recognised names, best first. Two from the same tuple in one record are ambiguous.
+_NAMES = {
+    "prompt": [("prompt",), ("messages", "conversations"), ("problem", "question"), ("query",)],
+    "images": [("images", "image"), ("image_path", "image_paths"), ("image_url", "image_urls")],
+    "videos": [("videos", "video"), ("video_path", "video_paths"), ("video_url", "video_urls")],
+    "answer": [("reward_model.ground_truth",), ("answer", "ground_truth"), ("solution",)],
+}
+ABSENT = object()
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Names for `lookup`, or None where the record has no such column."""
+
+    prompt: str | None
+    images: str | None
+    videos: str | None
+    answer: str | None
+
+
+def folded(name: object) -> str:
+    """A name without the letter case and spacing that spreadsheets add."""
+    return "_".join(str(name).lower().replace("-", " ").split())
+
+
+def names_for(role: str, settings: ColumnSettings) -> list[str]:
+    """The names that a role's column may have."""
+    if (stated := getattr(settings, role)) is not None:
+        return [stated] if stated else []
+    return [name for group in _NAMES[role] for name in group]
+
+
+def lookup(record: Any, name: str | None) -> Any:
+    """The value in a column, or ABSENT. Dots go inside a column."""
+    if name is None or not isinstance(record, dict):
+        return ABSENT
+    if name in record:
+        return record[name]
+    keys = [key for key in record if folded(key) == folded(name)]
+    if len(keys) > 1:
+        raise BadRow(f"the columns {keys[0]!r} and {keys[1]!r} could both be {name!r}. Rename one")
+    if keys:
+        return record[keys[0]]
+    outer, dot, inner = name.partition(".")
+    return lookup(unpacked(lookup(record, outer)), inner) if dot else ABSENT
+
+
+def find_columns(record: dict[str, Any], settings: ColumnSettings) -> Columns:
+    """Looks at one record alone, because the lines of a JSON file needn't have the same keys."""
+    return Columns(**{role: _find(record, role, getattr(settings, role)) for role in _NAMES})
+
+
+def _find(record: dict[str, Any], role: str, stated: str | None) -> str | None:
+    for group in _NAMES[role] if stated is None else [(stated,)] if stated else []:
+        values = {name: value for name in group if (value := lookup(record, name)) is not ABSENT}
+        filled = [name for name, value in values.items() if not is_empty(value)]
+        if len(filled) > 1 and not _same(values[filled[0]], values[filled[1]]):
+            raise BadRow(
+                f"the columns {filled[0]!r} and {filled[1]!r} could both be the {role}. "
+                f"Choose one with data.columns.{role}"
+            )
+        if filled:
+            return filled[0]
+        if values and role == "answer":  # A worked solution doesn't stand in for a blank answer.
+            return next(iter(values))
+    return None
+
+
+def _same(first: Any, second: Any) -> bool:
+    return first in (second, [second]) or [first] == second

@@ -1,0 +1,137 @@
+"""Reads a prompt in any chat convention, and writes it as turns of typed parts.
+
+In between, a turn is text with `<image>` and `<video>` tags. Every schema passes through that
+one form, so the same problem gives the same prompt, and a template can place the media.
+"""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from rlvlm.data.cells import is_empty, unpacked, without_nulls
+from rlvlm.data.templates import Template
+from rlvlm.errors import BadRow
+
+KINDS = ("image", "video")
+_TAG = re.compile("<(image|video)>")
+_ROLES = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "human": "user",
+    "assistant": "assistant",
+    "gpt": "assistant",
+}
+
+
+@dataclass
+class Turn:
+    role: str
+    #: The content, with a tag for each image or video.
+    text: str = ""
+    #: For each tag, the part that it stands for, which may hold the media or a video's options.
+    slots: list[dict[str, Any]] = field(default_factory=list)
+    #: The content as the data has it, less the media.
+    original: str | list[dict[str, Any]] = ""
+
+    def add_text(self, text: str) -> None:
+        self.text += text
+        self.slots += [{"type": kind} for kind in _TAG.findall(text)]
+
+
+def as_messages(prompt: Any) -> list[Any] | None:
+    """The prompt's messages, or None if it is text."""
+    parsed = unpacked(prompt)
+    messages = [parsed] if isinstance(parsed, dict) else parsed
+    if not isinstance(messages, list | tuple) or not messages:
+        return None
+    if isinstance(prompt, str):  # A CSV cell may spell messages, but a question may be JSON too.
+        first = messages[0]
+        if not isinstance(first, dict) or not {"role", "from"} & first.keys():
+            return None
+    return list(messages)
+
+
+def read_turn(message: Any) -> Turn:
+    if not isinstance(message, dict):
+        raise BadRow(f"the message {message!r:.60} isn't an object with a role and content")
+    message = {str(key).lower(): value for key, value in without_nulls(message).items()}
+    role, content = message.get("role", message.get("from")), message.get("content")
+    if str(role).lower() not in _ROLES:
+        raise BadRow(f"a message's role is {role!r}, but must be system, user or assistant")
+    content = message.get("value") if content is None else content
+    turn = Turn(_ROLES[role.lower()])
+    if isinstance(content, str | int | float):
+        turn.original = content  # type: ignore[assignment]  # A number here may be the answer.
+        turn.add_text(str(content))
+    elif isinstance(content, list | tuple):
+        turn.original = [_read_part(part, turn) for part in content]
+    else:
+        raise BadRow(f"the {turn.role} turn's content is {content!r:.60}, not text or parts")
+    return turn
+
+
+def _read_part(part: Any, turn: Turn) -> dict[str, Any]:
+    """Adds a part to the turn, and returns it without its media."""
+    part = without_nulls(part) if isinstance(part, dict) else {"type": "text", "text": part}
+    kind = part.get("type") or next((key for key in (*KINDS, "text") if key in part), None)
+    kind = str(kind).removesuffix("_url")
+    if kind == "text":
+        if not isinstance(text := part.get("text"), str):
+            raise BadRow(f"a text part holds {text!r:.60}, not text")
+        turn.add_text(text)
+        return {"type": "text", "text": text}
+    if kind not in KINDS:
+        raise BadRow(f"a part's type is {kind!r}, but must be text, image or video")
+    turn.text += f"<{kind}>"
+    other = "video" if kind == "image" else "image"
+    turn.slots.append({**part, other: None, "type": kind})
+    return {"type": kind}
+
+
+def slots_of(turns: list[Turn], kind: str) -> list[dict[str, Any]]:
+    return [slot for turn in turns for slot in turn.slots if slot["type"] == kind]
+
+
+def to_messages(
+    turns: list[Turn], counts: dict[str, int], template: Template | None, columns: dict[str, Any]
+) -> list[dict[str, Any]]:
+    """Typed messages with `counts[kind]` parts of each kind of media."""
+    texts = [turn.text for turn in turns]
+    # Media that neither the prompt nor the template places opens the first user turn.
+    first_user = next(i for i, turn in enumerate(turns) if turn.role == "user")
+    for kind in reversed(KINDS):
+        if not slots_of(turns, kind) and not (template and f"<{kind}>" in template.text):
+            texts[first_user] = f"<{kind}>" * counts[kind] + texts[first_user]
+    if is_empty(texts[-1]) and not template:
+        raise BadRow("the prompt is empty")
+    if template:
+        texts[-1] = template.render({**columns, "content": texts[-1]})
+        for kind in KINDS:
+            tags = sum(text.count(f"<{kind}>") for text in texts)
+            if tags != counts[kind]:
+                raise BadRow(f"after {template.key}, {mismatch(kind, tags, counts[kind])}")
+    return [
+        {"role": turn.role, "content": _parts(text)}
+        for turn, text in zip(turns, texts, strict=True)
+    ]
+
+
+def mismatch(kind: str, tags: int, given: int) -> str:
+    return (
+        f"the prompt has {tags} <{kind}> tag{'s' * (tags != 1)}, "
+        f"but the row has {given} {kind}{'s' * (given != 1)}"
+    )
+
+
+def _parts(text: str) -> list[dict[str, str]]:
+    try:
+        text.encode()
+    except UnicodeEncodeError:  # JSON can spell these, and tokenizers crash on them.
+        raise BadRow("the prompt holds half of a Unicode surrogate pair") from None
+    parts = [
+        {"type": piece} if i % 2 else {"type": "text", "text": piece}
+        for i, piece in enumerate(_TAG.split(text))
+        if piece
+    ]
+    return parts or [{"type": "text", "text": ""}]

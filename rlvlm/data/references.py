@@ -1,0 +1,160 @@
+"""Turns the many ways that data points at media into references, and opens them."""
+
+import base64
+import http.client
+import io
+import math
+import os
+import re
+import urllib.parse
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from PIL import Image
+
+from rlvlm.data.cells import is_empty, unpacked
+from rlvlm.data.rows import Reference, VideoReference
+from rlvlm.data.settings import DataSettings
+from rlvlm.errors import BadRow
+
+#: Where a dict keeps its media. Bytes come first: the path beside them is only a name.
+_PAYLOAD_KEYS = ("bytes", "image", "video", "image_url", "video_url", "url", "path", "base64")
+_VIDEO_OPTIONS = ("fps", "nframes", "min_frames", "max_frames", "video_start", "video_end")
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".avif")
+VIDEO_SUFFIXES = (".mp4", ".mov", ".mkv", ".webm", ".avi")
+_URL = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
+_TIMEOUT_S = 30
+
+
+def payload(value: Any) -> Any:
+    """The media inside a typed part or a `{bytes, path}` struct; None if there is none."""
+    while isinstance(value, dict):
+        key = next((key for key in _PAYLOAD_KEYS if not is_empty(value.get(key))), None)
+        if key == "base64":
+            return f"data:;base64,{value[key]}"
+        value = value[key] if key else None
+    return value
+
+
+def listed(cell: Any, kind: str) -> list[Any]:
+    """The images or videos in a cell, which may hold none, one or several."""
+    cell = unpacked(cell)
+    items = list(cell) if isinstance(cell, list | tuple) else [cell]
+    if len(items) == 1 and (is_empty(items[0]) or _is_null_struct(items[0])):
+        return []
+    if kind == "video" and items and all(map(_is_frame, items)):
+        return [items]
+    return items
+
+
+def _is_null_struct(value: Any) -> bool:
+    return isinstance(value, dict) and all(map(is_empty, value.values()))
+
+
+def _is_frame(value: Any) -> bool:
+    value = payload(value)
+    if isinstance(value, str):
+        return value.lower().endswith(IMAGE_SUFFIXES) or value.startswith("data:image/")
+    if isinstance(value, bytes):
+        return value.startswith((b"\x89PNG", b"\xff\xd8\xff"))
+    return isinstance(value, Image.Image)
+
+
+def reference(value: Any, folder: Path) -> Reference:
+    """One image or file as the data gives it. Relative paths start from `folder`."""
+    media = payload(value)
+    if isinstance(media, bytes | Image.Image):
+        return media
+    if not isinstance(media, str | os.PathLike) or is_empty(media):
+        raise BadRow(
+            f"{value!r:.80} isn't media. Give a path, bytes, {{bytes, path}}, a data URI "
+            "or a PIL image"
+        )
+    text = str(media).strip()
+    if text.startswith("data:"):
+        try:
+            return base64.b64decode(text.partition(";base64,")[2])
+        except ValueError as error:
+            raise BadRow(f"a data URI isn't valid base64: {error}") from None
+    if text.startswith("file://"):
+        text = text.removeprefix("file://")
+        spellings = [text, urllib.parse.unquote(text)]
+    elif _URL.match(text):
+        return text
+    else:
+        spellings = [text, text.replace("\\", "/")]  # As written on Windows.
+    paths = [(folder / os.path.expanduser(name)).absolute() for name in spellings]  # noqa: PTH111
+    if paths[0] != paths[1] and not os.path.exists(paths[0]):  # noqa: PTH110 (never raises)
+        return str(paths[1])
+    return str(paths[0])
+
+
+def video_reference(value: Any, part: dict[str, Any], folder: Path) -> VideoReference:
+    """A video, with the options beside it in its column and, ahead of those, in its part."""
+    options = {}
+    for holder in (value if isinstance(value, dict) else {}, part):
+        for name in _VIDEO_OPTIONS:
+            if not is_empty(option := holder.get(name)):
+                options[name] = _checked_option(name, option)
+    source = payload(value)
+    if isinstance(source, list | tuple):
+        return VideoReference([reference(frame, folder) for frame in source], options)
+    return VideoReference(reference(value, folder), options)
+
+
+def _checked_option(name: str, value: Any) -> float:
+    try:
+        number = float(value)
+    except (TypeError, ValueError):
+        number = math.nan
+    if not (0 < number < math.inf or (number == 0 and name == "video_start")):
+        raise BadRow(f"a video's {name} is {value!r}, but must be a number above 0")
+    return number
+
+
+@contextmanager
+def naming(label: str, source: object) -> Iterator[None]:
+    """Starts the message of any BadRow with which image or video it is about."""
+    try:
+        yield
+    except BadRow as error:
+        name = f" ({source:.300})" if isinstance(source, str) else ""
+        raise BadRow(f"{label}{name} {error}") from None
+
+
+def open_reference(source: str | bytes, settings: DataSettings) -> BinaryIO:
+    if isinstance(source, bytes):
+        return io.BytesIO(source)
+    if _URL.match(source):
+        return io.BytesIO(_download(source, settings))
+    path = Path(source)
+    try:
+        if not path.exists():
+            raise BadRow(
+                "doesn't exist. Relative paths start from the data file's folder, "
+                "or from data.media_dir"
+            )
+        if not path.is_file():  # Opening a pipe would wait for ever.
+            raise BadRow("isn't a file")
+        return path.open("rb")
+    except OSError as error:
+        raise BadRow(f"can't be opened: {error.strerror}") from None
+
+
+def _download(url: str, settings: DataSettings) -> bytes:
+    if not url.lower().startswith(("http://", "https://")):
+        raise BadRow("is a URL that isn't http or https. Copy the file here and give its path")
+    if not settings.allow_urls:
+        raise BadRow("is a URL. Set data.allow_urls=true to fetch it")
+    try:
+        address = urllib.parse.quote(url, safe="%/:=&?~#+!$,;'@()*[]")
+        with urllib.request.urlopen(address, timeout=_TIMEOUT_S) as response:
+            content = response.read(int(settings.limits.row_mb * 1e6) + 1)
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise BadRow(f"can't be fetched: {error}") from None
+    if cause := settings.limits.check_bytes(len(content)):
+        raise BadRow(cause)
+    return content

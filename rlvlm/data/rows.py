@@ -1,0 +1,35 @@
+"""One problem, in the form that every schema is read into."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from PIL import Image
+
+#: An absolute path, a URL, the bytes of a file, or a picture that the caller had opened.
+Reference = str | bytes | Image.Image
+
+
+@dataclass(frozen=True)
+class VideoReference:
+    #: A video file, or its frames.
+    source: Reference | list[Reference]
+    #: The row's own `fps`, `nframes`, `min_frames`, `max_frames`, `video_start` and `video_end`.
+    options: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Row:
+    #: The position in the data, from 0.
+    index: int
+    #: Turns of typed parts, with the system prompt and template applied, ending with the user's.
+    messages: list[dict[str, Any]]
+    #: Undecoded, in the order of the image parts.
+    images: list[Reference]
+    #: Undecoded, in the order of the video parts.
+    videos: list[VideoReference]
+    #: As the data has it, or None.
+    answer: Any
+    #: The data's own text or messages, without media or the answer. Rewards get this.
+    prompt: str | list[dict[str, Any]]
+    #: The columns that aren't media, and `answer`.
+    columns: dict[str, Any]

@@ -1,0 +1,176 @@
+"""Turns a record of any recognised schema into a Row."""
+
+from pathlib import Path
+from typing import Any
+
+from rlvlm.data import references
+from rlvlm.data.cells import holds_media, is_empty, stored_size
+from rlvlm.data.columns import ABSENT, Columns, find_columns, folded, lookup, names_for
+from rlvlm.data.messages import Turn, as_messages, mismatch, read_turn, slots_of, to_messages
+from rlvlm.data.rows import Row
+from rlvlm.data.settings import DataSettings
+from rlvlm.errors import BadRow, UserError
+
+#: Rewards ask for these by name, so they get this spelling beside the header's own.
+_REWARD_COLUMNS = ("solution", "ground_truth", "data_source", "reward_model", "extra_info")
+
+
+class RowBuilder:
+    def __init__(self, settings: DataSettings) -> None:
+        self.settings = settings
+        self.template, self.image_path = settings.templates()
+
+    def build(self, index: int, record: dict[str, Any], folder: Path) -> Row:
+        """`folder` is where the record's relative paths start."""
+        if cause := self.settings.limits.check_bytes(stored_size(record)):
+            raise BadRow(f"the row {cause}")
+        names = find_columns(record, self.settings.columns)
+        if names.prompt is None:
+            wanted = ", ".join(names_for("prompt", self.settings.columns))
+            raise BadRow(f"the prompt is missing or empty (looked in {wanted})")
+
+        cell = lookup(record, names.prompt)
+        chat = as_messages(cell)
+        turns = [read_turn(turn) for turn in chat or [{"role": "user", "content": cell}]]
+        written = [{"role": turn.role, "content": turn.original} for turn in turns]
+        reply = turns.pop() if turns[-1].role == "assistant" else None
+        if not turns or turns[-1].role != "user":
+            raise BadRow("the prompt must end with a user turn, or with one answer to it")
+        prompt = written[: len(turns)] if chat else str(cell)
+
+        answer = lookup(record, names.answer)
+        if answer is ABSENT or answer is None:
+            answer = None
+            if reply and self.settings.columns.answer is None:
+                answer = reply.text if isinstance(reply.original, list) else reply.original
+        columns = self._plain_columns(record, names, written) | {"answer": answer}
+
+        images = self._media(turns, "image", self._image_cell(record, names))
+        videos = self._media(turns, "video", lookup(record, names.videos))
+        counts = {"image": len(images), "video": len(videos)}
+        messages = to_messages(turns, counts, self.template, columns)
+        return Row(
+            index=index,
+            messages=self._with_system(messages, lookup(record, "system") if chat else None),
+            images=[references.reference(image, folder) for image, _ in images],
+            videos=[references.video_reference(video, part, folder) for video, part in videos],
+            answer=answer,
+            prompt=prompt,
+            columns=columns,
+        )
+
+    def _image_cell(self, record: dict[str, Any], names: Columns) -> Any:
+        return self.image_path.render(record) if self.image_path else lookup(record, names.images)
+
+    def _media(self, turns: list[Turn], kind: str, cell: Any) -> list[tuple[Any, dict[str, Any]]]:
+        """Each image or video with its part. Parts that hold none take the column's in order."""
+        given = [] if cell is ABSENT else references.listed(cell, kind)
+        slots = slots_of(turns, kind)
+        if not slots:
+            return [(item, {}) for item in given]
+        inline = [references.payload(slot) for slot in slots]
+        if inline == [references.payload(item) for item in given]:  # Stored in both places.
+            return list(zip(given, slots, strict=True))
+        held = sum(item is not None for item in inline)
+        if held + len(given) != len(slots):
+            hint = "" if given or held else f". If they are in a column, set data.columns.{kind}s"
+            raise BadRow(mismatch(kind, len(slots), held + len(given)) + hint)
+        return [
+            (given.pop(0) if item is None else item, slot)
+            for item, slot in zip(inline, slots, strict=True)
+        ]
+
+    def _plain_columns(
+        self, record: dict[str, Any], names: Columns, messages: list[dict[str, Any]]
+    ) -> dict[str, Any]:
+        media = {
+            folded(name)
+            for role in ("images", "videos")
+            for name in names_for(role, self.settings.columns)
+        }
+        columns = {}
+        for name, value in record.items():
+            if folded(name) in media or holds_media(value):
+                continue
+            has_parts = any(isinstance(message["content"], list) for message in messages)
+            is_prompt = folded(name) == folded(names.prompt)
+            columns[name] = messages if is_prompt and has_parts else value
+            if folded(name) in _REWARD_COLUMNS:
+                columns.setdefault(folded(name), value)
+        return columns
+
+    def _with_system(self, messages: list[dict[str, Any]], column: Any) -> list[dict[str, Any]]:
+        system = self.settings.system_prompt
+        if messages[0]["role"] == "system":
+            if not system:
+                return messages
+            if any(part["type"] != "text" for part in messages[0]["content"]):
+                raise BadRow("data.system_prompt would replace a system turn that holds media")
+            messages = messages[1:]
+        system = system or column
+        if not isinstance(system, str) or is_empty(system):
+            return messages
+        return [{"role": "system", "content": [{"type": "text", "text": system}]}, *messages]
+
+
+def describe(records: list[dict[str, Any]], settings: DataSettings) -> str:
+    """Which columns a sample of a source uses. Raises UserError if its rows can't be read."""
+    present = ", ".join(dict.fromkeys(str(name) for record in records for name in record))
+    found, causes = [], []
+    for record in records:
+        try:
+            found.append(find_columns(record, settings.columns))
+        except BadRow as error:
+            causes.append(error)
+    if not found:
+        raise UserError(f"{causes[0]}.")
+    used = {
+        role: list(dict.fromkeys(name for names in found if (name := getattr(names, role))))
+        for role in ("prompt", "images", "videos", "answer")
+    }
+    if not used["prompt"]:
+        wanted = ", ".join(names_for("prompt", settings.columns))
+        raise UserError(
+            f"no prompt found in {wanted}. The columns are {present}. "
+            "Name the right one with data.columns.prompt."
+        )
+    for role in ("images", "videos", "answer"):
+        stated = getattr(settings.columns, role)
+        if stated and all(lookup(record, stated) is ABSENT for record in records):
+            raise UserError(f"data.columns.{role} is {stated!r}, but the columns are {present}.")
+    if settings.image_path:
+        used["images"] = ["data.image_path"]
+    if not used["images"] and not used["videos"]:
+        _refuse_unread_media(records, settings, used)
+    if not used["answer"] and settings.columns.answer is None:
+        chats = (as_messages(lookup(record, used["prompt"][0])) for record in records)
+        if any(map(_ends_with_reply, chats)):
+            used["answer"] = ["the last assistant turn"]
+    return ", ".join(f"{role}: {' or '.join(names)}" for role, names in used.items() if names)
+
+
+def _ends_with_reply(chat: list[Any] | None) -> bool:
+    try:
+        return chat is not None and read_turn(chat[-1]).role == "assistant"
+    except BadRow:
+        return False
+
+
+def _refuse_unread_media(
+    records: list[dict[str, Any]], settings: DataSettings, used: dict[str, list[str]]
+) -> None:
+    """Pictures under an unknown name would otherwise train, unnoticed, as text alone."""
+    if "" in (settings.columns.images, settings.columns.videos):
+        return
+    suffixes = references.IMAGE_SUFFIXES + references.VIDEO_SUFFIXES
+    taken = {folded(name) for name in used["prompt"] + used["answer"]}
+    for record in records:
+        for name, value in record.items():
+            first = value[0] if isinstance(value, list) and value else value
+            is_path = isinstance(first, str) and first.lower().endswith(suffixes)
+            if (is_path or holds_media(value)) and folded(name) not in taken:
+                raise UserError(
+                    f"the column {name!r} seems to hold media, but its name isn't recognised. "
+                    f"Set data.columns.images={name} or data.columns.videos={name}, "
+                    "or data.columns.images='' to go without."
+                )

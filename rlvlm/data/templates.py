@@ -1,0 +1,50 @@
+"""Jinja templates that are filled from a row's columns."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any, Self
+
+import jinja2
+import jinja2.meta
+import jinja2.sandbox
+
+from rlvlm.errors import BadRow, UserError
+
+_JINJA = jinja2.sandbox.SandboxedEnvironment(undefined=jinja2.StrictUndefined)
+_compile = cache(_JINJA.from_string)  # Kept outside Template, which has to pickle.
+
+
+class Template:
+    """The template in the setting `key`."""
+
+    def __init__(self, text: str, key: str) -> None:
+        self.text, self.key = text, key
+        try:
+            _compile(text)
+            self.names = jinja2.meta.find_undeclared_variables(_JINJA.parse(text))
+        except jinja2.TemplateSyntaxError as error:
+            raise UserError(f"{key} isn't valid Jinja: line {error.lineno}: {error}") from None
+
+    @classmethod
+    def for_prompts(cls, text_or_file: str) -> Self:
+        key, text = "data.prompt_template", text_or_file
+        if "{{" not in text and "{%" not in text:
+            try:
+                text = Path(text).expanduser().read_text(encoding="utf-8-sig").strip()
+            except (OSError, ValueError):
+                raise UserError(
+                    f"{key} is {text!r}, which is neither a readable UTF-8 file nor Jinja text. "
+                    "Write {{ content }} where the row's prompt goes."
+                ) from None
+        template = cls(text, key)
+        if not template.names:
+            raise UserError(f"{key} gives every row the same prompt. Put {{{{ content }}}} in it.")
+        return template
+
+    def render(self, values: dict[str, Any]) -> str:
+        try:
+            return _compile(self.text).render(values)
+        except Exception as error:  # The template is the user's code.
+            raise BadRow(
+                f"{self.key} failed: {error}. It can use {', '.join(map(str, values))}"
+            ) from None
