@@ -1,5 +1,6 @@
 """The `iou` reward: how well a predicted box covers the labelled one."""
 
+import math
 import re
 from typing import Any
 
@@ -8,11 +9,9 @@ from rlvlm.rewards.extraction import marked, without_reasoning
 Box = tuple[float, ...]
 Size = tuple[float, float]
 
-_NUMBER = r"\s*(-?\d{1,9}(?:\.\d+)?)\s*"
-# [x1, y1, x2, y2], or Qwen2-VL's (x1,y1),(x2,y2).
-_BOX = re.compile(
-    rf"(?<![\w.\s-]){_NUMBER},{_NUMBER}(?:[)\]]\s*,\s*[(\[]|,){_NUMBER},{_NUMBER}(?![\d.]|\s*,\s*\d)"
-)
+_NUMBER = r"-?\d++(?:\.\d++)?"
+# As in [x1, y1, x2, y2], or Qwen2-VL's (x1,y1),(x2,y2).
+_COORDINATES = re.compile(rf"{_NUMBER}(?:[\s)\]]*+,[\s(\[]*+{_NUMBER})*")
 _GRIDS = {"unit": 1.0, "thousand": 1000.0}
 
 
@@ -59,10 +58,12 @@ def iou(
 def _boxes(text: str) -> list[Box]:
     """The different boxes in the final answer."""
     text = without_reasoning(text)
-    text = " ".join("; ".join(marked(text) or [text]).split())
-    return list(
-        {tuple(map(float, found)) for found in _BOX.findall(re.sub(r"[a-zA-Z] ", ";", text))}
-    )
+    boxes = set()
+    for run in _COORDINATES.findall("; ".join(marked(text) or [text])):
+        numbers = tuple(map(float, re.findall(_NUMBER, run)))
+        if len(numbers) % 4 == 0 and all(map(math.isfinite, numbers)):
+            boxes |= {numbers[i : i + 4] for i in range(0, len(numbers), 4)}
+    return list(boxes)
 
 
 def _relative(box: Box, space: str, sizes: dict[str, list[Size] | None]) -> Box:

@@ -47,7 +47,7 @@ def call(
     """`loop` runs only for async functions, so a plain one is free to start its own."""
     outputs = [
         function(*args, **{**_accepted(function, named), **kwargs})
-        for args, named in _arguments(convention, group)
+        for args, named in _arguments(function, convention, group)
     ]
     if any(inspect.isawaitable(output) for output in outputs):
         outputs = loop.run_until_complete(asyncio.gather(*outputs, return_exceptions=True))
@@ -60,7 +60,9 @@ def call(
     return [_result(output, main_keys) for output in outputs]
 
 
-def _arguments(convention: str, group: Group) -> list[tuple[tuple, dict[str, Any]]]:
+def _arguments(
+    function: Callable[..., Any], convention: str, group: Group
+) -> list[tuple[tuple, dict[str, Any]]]:
     """The positional and the named arguments of each call."""
     columns, count = group.columns, len(group.completions)
     sizes = {key: columns[key] for key in ("image_sizes", "model_image_sizes") if key in columns}
@@ -89,7 +91,9 @@ def _arguments(convention: str, group: Group) -> list[tuple[tuple, dict[str, Any
     named: dict[str, Any] = {key: [value] * count for key, value in columns.items()}
     named |= {"completions": list(group.completions), "completion_ids": group.completion_ids}
     if convention == "native":
-        return [((), named | {"prompt": [group.prompt] * count})]
+        named["prompt"] = [group.prompt] * count
+        by_name = "completions" in inspect.signature(function).parameters
+        return [(() if by_name else (named.pop("completions"),), named)]
     prompt = group.prompt
     if convention == "trl_chat" or not isinstance(prompt, str):
         prompt = _trl_messages(prompt)

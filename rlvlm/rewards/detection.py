@@ -62,7 +62,10 @@ def parameters_of(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
 
 
 def _keys_before_content(function: Any, seen: set[CodeType]) -> Iterator[Any]:
-    """For each use of "content", here or in a helper: the `k` of `[k]["content"]`, or None."""
+    """The `k` of each `[k]["content"]`, here or in a helper, and None for any other "content".
+
+    Those that plainly belong to a prompt, or to a field of something else, are left out.
+    """
     while isinstance(function, partial):
         function = function.func
     function = inspect.unwrap(function)
@@ -78,7 +81,18 @@ def _keys_before_content(function: Any, seen: set[CodeType]) -> Iterator[Any]:
         steps = list(dis.get_instructions(code))
         for i, step in enumerate(steps):
             if step.opname == "LOAD_CONST" and step.argval == "content":
-                yield steps[i - 2].argval if steps[i - 1].opname == "BINARY_SUBSCR" else None
+                keys, variable = _subscripts_before(steps, i)
+                if "prompt" not in variable and not any(isinstance(key, str) for key in keys):
+                    yield keys[0] if keys else None
         for helper in (*map(function.__globals__.get, code.co_names), *outer.values()):
             if inspect.isfunction(helper) and helper.__module__ == function.__module__:
                 yield from _keys_before_content(helper, seen)
+
+
+def _subscripts_before(steps: list[dis.Instruction], i: int) -> tuple[list[Any], str]:
+    """For the last key of `x["a"][0]["content"]`: `[0, "a"]` and "x"."""
+    keys = []
+    while steps[i - 1].opname == "BINARY_SUBSCR" and steps[i - 2].opname == "LOAD_CONST":
+        i -= 2
+        keys.append(steps[i].argval)
+    return keys, str(steps[i - 1].argval)

@@ -22,7 +22,8 @@ def without_reasoning(text: str) -> str:
 
 def boxed(text: str) -> list[str]:
     r"""The contents of each innermost, closed `\boxed{...}`."""
-    found, opened, last_start = [], [], -1
+    opened: list[int] = []  # Where each open box's contents start, and -1 for a plain brace.
+    found, last_start = [], -1
     for match in _BOX_OR_BRACE.finditer(text):
         if match[0] == "}":
             if opened and (start := opened.pop()) > last_start:

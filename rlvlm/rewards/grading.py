@@ -15,6 +15,8 @@ from rlvlm.rewards.values import Value, tidy, values, with_digits
 _MAX_CHARACTERS = 4000
 _MAX_ANSWERS = 20
 _OPTION = re.compile(r"\(?([A-Z])(?:[.):](?: .*)?)?|\(([a-z])\)", re.DOTALL)
+# Also ranges and phone numbers: none of these is a sum to work out.
+_TIME_OR_DATE = re.compile(r"\d+(?::\d\d)+|\d+(?:-\d+)+|\d+/\d+/\d+")
 
 
 def accuracy(
@@ -98,7 +100,9 @@ def _agrees(given: str, expected: str, options: dict[str, str]) -> bool:
     if options:
         picked &= options.keys()
     if picked:
-        return picked == {letter}
+        # "D. 40" names two options when 40 is the text of B.
+        rest = given.partition(" ")[2].rstrip(".") if _OPTION.fullmatch(given) else None
+        return picked == {letter} and (rest == options.get(letter) or rest not in options.values())
     if letter in options:
         return _same(given, options[letter])
     return _same(given, expected)
@@ -156,6 +160,8 @@ def _is_formula(text: str) -> bool:
 def _same_value(given: Value, expected: Value) -> bool:
     if given.unit and expected.unit and given.unit != expected.unit:
         return False
+    if _TIME_OR_DATE.fullmatch(given.text) or _TIME_OR_DATE.fullmatch(expected.text):
+        return given.text.lstrip("0") == expected.text.lstrip("0")
     if given.number is not None and expected.number is not None:
         if given.number == expected.number:
             return True
@@ -172,10 +178,13 @@ def _rounds(decimal: Value, exact: Value) -> bool:
     places = len(decimal.text.partition(".")[2])
     if decimal.number is None or places < 2 or max(len(decimal.text), len(exact.text)) > 100:
         return False
-    target = maths.approximate(exact.text) if exact.number is None else exact.number
-    if target is None or target in (math.inf, -math.inf) or target != target:
+    try:
+        target = maths.approximate(exact.text) if exact.number is None else float(exact.number)
+        if target is None:
+            return False
+        error = abs(float(decimal.number) - target)
+    except OverflowError:
         return False
-    error = abs(decimal.number - target)
     if re.fullmatch(r"[-+\d.,eE]+", exact.text):
         return places >= 10 and error <= abs(target) / 10**12
     return error <= max(0.5 * 10**-places, abs(target) / 10**12) and error <= abs(target) / 50

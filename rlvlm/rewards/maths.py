@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 import re
 import threading
 from typing import Any
@@ -19,16 +20,17 @@ def equivalent(expected: str, given: str) -> bool:
         return False
     from math_verify import verify
 
-    return verify(_parse(expected), _parse(given), timeout_seconds=_timeout_s())
+    return verify(_parse(expected), _parse(given), float_rounding=12, timeout_seconds=_timeout_s())
 
 
 def approximate(formula: str) -> float | None:
     """The formula's value, if it is a real number."""
     parsed = [] if _too_hard(formula) else _parse(formula)
     try:
-        return float(parsed[0]) if parsed and parsed[0].is_number else None
-    except (AttributeError, TypeError, ValueError, OverflowError):
+        number = float(parsed[0])
+    except (IndexError, TypeError, ValueError, OverflowError):
         return None
+    return number if math.isfinite(number) else None
 
 
 def _too_hard(formula: str) -> bool:

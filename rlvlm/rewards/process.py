@@ -37,7 +37,7 @@ class RewardProcess:
     def __init__(self, rewards: list[Reward]) -> None:
         self._rewards = [(reward.source, reward.convention, reward.kwargs) for reward in rewards]
         self._directory = Path.cwd()
-        self._printed = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
+        self._printed = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._process: subprocess.Popen | None = None
         self._lock = threading.Lock()
         self._closed = False
@@ -79,7 +79,8 @@ class RewardProcess:
         printed = self._printed.read(_MAX_PRINTED_BYTES)
         if self._printed.read(1):
             printed += b"\n[more output from reward functions was left out]\n"
-        self._printed.truncate(0)
+        self._printed.seek(0)  # The process shares this offset.
+        self._printed.truncate()
         return printed.decode(errors="replace")
 
     def close(self) -> None:

@@ -15,14 +15,17 @@ _DENIAL = re.compile(
 )
 _OPEN_ENDED = re.compile(r" ?or (?:more|less|fewer|so)\b", re.I)
 _CONCLUSION = re.compile(
-    r"=|\b(?:so|therefore|thus|hence|total(?: of| is)|making|makes|gives|giving|equals|leaves|leaving)\b"
-    r"|, (?:there (?:are|is)|we (?:get|have))\b|\b(?:sum|difference|product|area|value) of .{1,60}? is\b",
+    r"=|\b(?:so|therefore|thus|hence|total(?: of| is)|making|makes"
+    r"|gives|giving|equals|leaves|leaving)\b"
+    r"|, (?:there (?:are|is)|we (?:get|have))\b"
+    r"|\b(?:sum|difference|product|area|value) of .{1,60}? is\b",
     re.I,
 )
 _NOTHING = re.compile(r"^none\b|\b(?:are|is|see|has|contains) (?:no|none)\b", re.I)
 # "A" and "I" are also words, when a word other than these follows.
 _LETTER = re.compile(
-    r"(?<![\w\\'-])(?:[B-HJ]|[AI](?! (?!(?:or|and|is|because)\b)[a-z]))(?![\w'-])|(?<=\()[a-j](?=\))"
+    r"(?<![\w\\'-])(?:[B-HJ]|[AI](?! (?!(?:or|and|is|because)\b)[a-z]))(?![\w'-])"
+    r"|(?<=\()[a-j](?=\))"
 )
 _POINT = re.compile(r"(?:\b(?:point|angle|vertex|triangle|circle|line|side)|∠) ?[A-Z]\b")
 
@@ -39,6 +42,8 @@ def value(text: str) -> Value | None:
             return None  # "There are 3. There are 4."
         if len(earlier) == 1 and _is_breakdown(sentence, earlier[0], found):
             return earlier[0]
+        if len(stated) == 2 and len(earlier) == 1 and _trails_off(before, sentence):
+            return value(before)
     found = [v for v in found if not _DENIAL.search(sentence[max(0, v.start - 30) : v.start])]
     if not found or _OPEN_ENDED.match(sentence, found[-1].end):
         return None
@@ -115,6 +120,17 @@ def _differ(found: list[Value]) -> bool:
 def _hedges(sentence: str, found: list[Value]) -> bool:
     gaps = (sentence[a.end : b.start] for a, b in zip(found, found[1:], strict=False))
     return any(_HEDGE.search(gap) for gap in gaps)
+
+
+def _trails_off(count: str, remark: str) -> bool:
+    """As in "There are 3 circles. The circles differ in size, with 1", cut short."""
+    return (
+        count.lower().startswith(("there are ", "there is "))
+        and remark.startswith(("The ", "They ", "Each "))
+        and remark[-1] not in ".!?"
+        and not _CONCLUSION.search(remark)
+        and not re.search(r"\b(?:or|not|actually)\b|\b(?:is|are|be) \S*\d", remark)
+    )
 
 
 def _is_breakdown(sentence: str, total: Value, parts: list[Value]) -> bool:

@@ -22,8 +22,9 @@ _SPELLED = re.compile(
 )
 # Digits and words that count nothing: "the first one", "one of them", "step 2", "1. Count".
 _NOT_A_COUNT = re.compile(
-    r"\b(?:the|this|that|each|every|which|no|another) (?:(?!is |are )\w+ )?one\b(?= (?:is|has|on|in)\b|[,.]|$)"
-    r"|\bone (?:of|is|has|another)\b|\b(?:step|figure) \d+\b|^\d{1,2}[.)] (?=[a-z]{2}.*\n)",
+    r"\b(?:the|this|that|each|every|which|no|another) (?:(?!is |are )\w+ )?one\b"
+    r"(?= (?:is|has|on|in)\b|[,.]|$)"
+    r"|\b(?:each|every) one\b|\bone (?:of|is|has|another)\b|\b(?:step|figure) \d+\b|^\d{1,2}[.)] (?=[a-z]{2}.*\n)",
     re.I | re.M,
 )
 _UNITS = {
@@ -58,6 +59,8 @@ _REWRITES = [
         (r"(?<=\d)(?:\{,\}|,\\!|\\,)(?=\d{3})", ","),
         (r"\^\s?\{?\\circ\}?|\\degree", "°"),
         (r"\\%", "%"),
+        (r"<<[^<>]*>>", ""),  # GSM8K's calculator notes.
+        (r"[-=]>|[→⇒]", "="),
         (r"(?<=\d)\*\*(?=\d)", "^"),
         (r"\\?[$€£]|(?<!\\)\\[()\[\]]|\*\*|`|\\(?:left|right|displaystyle)(?![a-z])", ""),
         (r"(?<!\\)\\[,;! ]|\\q?quad|<\|\w+\|>", " "),
@@ -79,7 +82,10 @@ _RATIO = re.compile(
     r"(-?)(?:(\d+) (?=\d)|(\d+) ?(?=\\))?(?:(\d+) ?/ ?(\d+)|\\frac\{(\d+)\}\{(\d+)\})"
 )
 # A formula is terms joined by operators. A bare space ends it, so "1 2 3" is three values.
-_ATOM = r"(?:\d++(?:[.,:]\d++)*+|\.\d++|\\[a-zA-Z]++ ?|(?<![a-zA-Z'])[a-zA-Z](?![a-zA-Z'])|[(){}\[\]^_]|\\[{}]|!(?=[/*)]))"
+_ATOM = (
+    r"(?:\d++(?:[.,:]\d++)*+|\.\d++|\\[a-zA-Z]++ ?"
+    r"|(?<![a-zA-Z'])[a-zA-Z](?![a-zA-Z'])|[(){}\[\]^_]|\\[{}]|!(?=[/*)]))"
+)
 _TERM = rf"-?{_ATOM}++"
 _JOINT = r"(?: ?[-+*/=] ?| (?=\\)| (?=\d+/\d)|(?<=[{(]) | (?=[})]))"
 _FORMULA = re.compile(rf"(?<![\w.])({_TERM}(?:{_JOINT}{_TERM})*+)(?: ?{_UNIT})?")

@@ -1,0 +1,134 @@
+from functools import partial
+
+import pytest
+
+from rlvlm.errors import UserError
+from rlvlm.rewards.detection import detect
+from rlvlm.rewards.scorer import Group, Scorer
+from rlvlm.rewards.settings import RewardSettings
+
+REWARDS = """
+import asyncio
+
+def grade(text, answer):
+    return (text == answer) + len(text) / 8
+
+def native(completions, answer, **columns):
+    return [grade(c, a) for c, a in zip(completions, answer)]
+
+def verl(data_source, solution_str, ground_truth, extra_info=None):
+    assert data_source == "shapes" and extra_info == {"index": 1, "image_sizes": [(4, 2)]}
+    return grade(solution_str, ground_truth)
+
+def verl_dict(data_source, solution_str, ground_truth, **kwargs):
+    return {"score": grade(solution_str, ground_truth), "length": len(solution_str), "pred": "x"}
+
+def verl_batch(data_sources, solution_strs, ground_truths, extra_infos):
+    return [grade(c, a) for c, a in zip(solution_strs, ground_truths)]
+
+def trl(prompts, completions, completion_ids, solution, log_metric, **kwargs):
+    log_metric("calls", 1)
+    if not isinstance(prompts[0], str):
+        assert prompts[0] == [{"role": "user", "content": "How many?"}]
+        completions = [message["content"] for [message] in completions]
+    return [grade(c, a) for c, a in zip(completions, solution)]
+
+def r1v(completions, solution, **kwargs):
+    return [grade(c[0]["content"], a) for c, a in zip(completions, solution)]
+
+def easyr1(reward_inputs):
+    return [easyr1_single(one) for one in reward_inputs]
+
+def easyr1_single(reward_input):
+    assert reward_input["response_length"] == len(reward_input["response"])
+    return {"overall": grade(reward_input["response"], reward_input["ground_truth"])}
+
+async def async_native(completions, answer):
+    await asyncio.sleep(0)
+    return native(completions, answer)
+
+async def async_verl(data_source, solution_str, ground_truth, extra_info):
+    await asyncio.sleep(0)
+    return grade(solution_str, ground_truth)
+"""
+CONVENTIONS = {
+    "native": "native",
+    "verl": "verl",
+    "verl_dict": "verl",
+    "verl_batch": "verl_batch",
+    "trl": "trl",
+    "r1v": "trl_chat",
+    "easyr1": "easyr1",
+    "easyr1_single": "easyr1_single",
+    "async_native": "native",
+    "async_verl": "verl",
+}
+
+
+def test_the_same_reward_scores_the_same_in_every_convention(tmp_path):
+    (tmp_path / "mine.py").write_text(REWARDS)
+    settings = RewardSettings([f"{tmp_path}/mine.py:{name}" for name in CONVENTIONS], processes=1)
+    columns = {"answer": "3", "solution": "3", "data_source": "shapes"}
+    columns |= {"extra_info": {"index": 1}, "image_sizes": [(4, 2)]}
+    chat = [{"role": "user", "content": [{"type": "text", "text": "How many?"}]}]
+    groups = [Group(0, prompt, ["3", "four"], [[0], [0] * 4], columns) for prompt in ("How?", chat)]
+    with Scorer(settings) as scorer:
+        scores = scorer.score(groups)
+        for line, (name, convention) in zip(scorer.describe(), CONVENTIONS.items(), strict=True):
+            assert line.startswith(f"{name}: weight 1, {convention} convention")
+    expected = {name: [[1.125, 0.5]] * 2 for name in CONVENTIONS}
+    assert scores.parts == expected | {"verl_dict/length": [[1, 4]] * 2}
+    assert scores.total == [[11.25, 5.0]] * 2
+
+
+def content_of(completion):
+    return completion[-1]["content"]
+
+
+def through_a_helper(completions, scale=1, **kwargs):
+    return [len(content_of(c)) for c in completions]
+
+
+def annotated(completions: list[list[dict[str, str]]], **kwargs): ...
+
+
+class AsAClass:
+    def __call__(self, completions):
+        return [c[0]["content"] for c in completions]
+
+
+@pytest.mark.parametrize(
+    "function", [through_a_helper, partial(through_a_helper, scale=2), annotated, AsAClass()]
+)
+def test_functions_that_want_messages_are_recognised(function):
+    assert detect(function, "f")[0] == "trl_chat"
+
+
+def test_reading_the_prompts_messages_says_nothing_about_completions():
+    assert detect(lambda completions, prompt: prompt[0][0]["content"], "f")[0] == "native"
+    assert detect(lambda completions, **row: row["prompt"][0][0]["content"], "f")[0] == "native"
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda predict, ground_truth: 0,
+        lambda *args, **kwargs: 0,
+        lambda completions, solution_str: 0,
+        lambda completions: [m.get("content") for c in completions for m in c],
+    ],
+)
+def test_an_unclear_convention_is_never_guessed(function):
+    with pytest.raises(UserError, match="reward.conventions: can't tell"):
+        Scorer(RewardSettings(), [function])
+
+
+def test_a_stated_convention_is_used():
+    settings = RewardSettings(conventions=["easyr1", "verl", "native"], processes=1)
+    functions = [
+        lambda batch: [len(one["response"]) for one in batch],
+        lambda **arguments: len(arguments["solution_str"]),
+        lambda texts, **columns: [len(text) for text in texts],
+    ]
+    with Scorer(settings, functions) as scorer:
+        assert scorer.score([Group(0, "", ["ab"], [[0]], {"answer": None})]).total == [[6]]
