@@ -24,7 +24,8 @@ _SPELLED = re.compile(
 _NOT_A_COUNT = re.compile(
     r"\b(?:the|this|that|each|every|which|no|another) (?:(?!is |are )\w+ )?one\b"
     r"(?= (?:is|has|on|in)\b|[,.]|$)"
-    r"|\b(?:each|every) one\b|\bone (?:of|is|has|another)\b|\b(?:step|figure) \d+\b|^\d{1,2}[.)] (?=[a-z]{2}.*\n)",
+    r"|\b(?:each|every) one\b|\bone (?:of|is|has|another)\b"
+    r"|\b(?:step|figure) \d+\b|^\d{1,2}[.)] (?=[a-z]{2}.*\n)",
     re.I | re.M,
 )
 _UNITS = {
