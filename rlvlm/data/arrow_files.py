@@ -4,7 +4,7 @@ import glob
 import json
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +37,9 @@ def _with_json(value: Any, feature: Any) -> Any:
     if isinstance(value, list) and hasattr(feature, "feature"):
         return [_with_json(item, feature.feature) for item in value]
     if isinstance(value, str) and type(feature).__name__ == "Json":
-        return json.loads(value)
+        # datasets 5.2 stores the text 007 unquoted, and its own lax parser reads that as 7.
+        with suppress(ValueError):
+            return json.loads(value)
     return value
 
 

@@ -8,7 +8,7 @@ from rlvlm.data.settings import ColumnSettings
 from rlvlm.errors import BadRow
 
 #: The recognised names, best first. Two from the same tuple in one record are ambiguous.
-_NAMES = {
+_NAMES: dict[str, list[tuple[str, ...]]] = {
     "prompt": [("prompt",), ("messages", "conversations"), ("problem", "question"), ("query",)],
     "images": [("images", "image"), ("image_path", "image_paths"), ("image_url", "image_urls")],
     "videos": [("videos", "video"), ("video_path", "video_paths"), ("video_url", "video_urls")],

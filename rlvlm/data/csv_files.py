@@ -84,7 +84,7 @@ def _find_header(lines: list[str], settings: DataSettings) -> tuple[int, str, li
 def _splits(lines: list[str]) -> Iterator[tuple[int, str, list[str]]]:
     for above, line in enumerate(lines):
         for delimiter in _DELIMITERS:
-            cells = next(_reader([line.rstrip().replace("\r", " ")], delimiter, strict=False), [])
+            (cells,) = _reader([line.rstrip().replace("\r", " ")], delimiter, strict=False)
             if any(names := [cell.strip() for cell in cells]):
                 yield above, delimiter, names
 

@@ -140,20 +140,21 @@ def describe(records: list[dict[str, Any]], settings: DataSettings) -> str:
             raise UserError(f"data.columns.{role} is {stated!r}, but the columns are {present}.")
     if settings.image_path:
         used["images"] = ["data.image_path"]
-    if not used["images"] and not used["videos"]:
+    chats = [_turns(lookup(record, name)) for record in records for name in used["prompt"]]
+    if not (used["images"] or used["videos"] or any(t.slots for chat in chats for t in chat)):
         _refuse_unread_media(records, settings, used)
-    if not used["answer"] and settings.columns.answer is None:
-        chats = (as_messages(lookup(record, used["prompt"][0])) for record in records)
-        if any(map(_ends_with_reply, chats)):
-            used["answer"] = ["the last assistant turn"]
+    replies = any(chat and chat[-1].role == "assistant" for chat in chats)
+    if replies and not used["answer"] and settings.columns.answer is None:
+        used["answer"] = ["the last assistant turn"]
+    used["answer"] = used["answer"] or ["none"]
     return ", ".join(f"{role}: {' or '.join(names)}" for role, names in used.items() if names)
 
 
-def _ends_with_reply(chat: list[Any] | None) -> bool:
+def _turns(prompt: Any) -> list[Turn]:
     try:
-        return chat is not None and read_turn(chat[-1]).role == "assistant"
-    except BadRow:
-        return False
+        return [read_turn(message) for message in as_messages(prompt) or []]
+    except BadRow:  # The row says so when it is read.
+        return []
 
 
 def _refuse_unread_media(

@@ -114,10 +114,8 @@ def _named_parts(name: str, settings: DataSettings, key: str) -> list[_Part]:
         if not name.strip():
             raise UserError("the name is empty.")
         # A path that exists is meant literally, even if it holds `[` or `@`.
-        if path.exists():
-            paths = [path]
-        else:
-            paths = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+        pattern = glob.escape(str(path)) if path.exists() else str(path)
+        paths = sorted(map(Path, glob.glob(pattern, recursive=True)))  # noqa: PTH207
         if not paths:
             return [_split_part(name)]
     parts = []

@@ -63,7 +63,7 @@ class TextTable:
         self._start = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
         marked = (name for mark, name in _MARKS.items() if head.startswith(mark))
         encoding = codecs.lookup(next(marked, settings.encoding)).name
-        if encoding == "utf-8" and b"\0" in head[:64]:
+        if encoding == "utf-8" and head[:64].count(0) > 4:  # UTF-16 without its mark.
             raise UserError(f"it isn't UTF-8 text. {_ENCODING_FIX}.")
         if encoding != "utf-8" or (b"\r" in head and b"\n" not in head):
             try:

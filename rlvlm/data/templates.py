@@ -10,7 +10,10 @@ import jinja2.sandbox
 
 from rlvlm.errors import BadRow, UserError
 
-_JINJA = jinja2.sandbox.SandboxedEnvironment(undefined=jinja2.StrictUndefined)
+_JINJA = jinja2.sandbox.SandboxedEnvironment(
+    undefined=jinja2.StrictUndefined,
+    finalize=lambda value: "" if value is None else value,  # An empty cell isn't the word None.
+)
 _compile = cache(_JINJA.from_string)  # Kept outside Template, which has to pickle.
 
 

@@ -36,8 +36,8 @@ class VideoFile:
         self._seekable = self._container.format.name.startswith(_SEEKABLE)
         self._stamps: list[int] = []  # Of every frame and every keyframe, once `timeline` has run.
         self._keys: list[int] = []
-        self.height: int = self._stream.height
-        self.width = round(self._stream.width * (self._stream.sample_aspect_ratio or 1))
+        self.height: int = self._stream.cctx.height
+        self.width = round(self._stream.cctx.width * (self._stream.sample_aspect_ratio or 1))
         self.rate = float(self._stream.average_rate or self._stream.guessed_rate or 25)
         #: As the header states it, or 0.
         self.duration: float = (self._container.duration or 0) / av.time_base
@@ -47,7 +47,7 @@ class VideoFile:
         self._container: Any = av.open(self._file, "r", container_options=dict(_CLOSED))
         cover_art = av.stream.Disposition.attached_pic
         streams = [s for s in self._container.streams.video if not s.disposition & cover_art]
-        if not streams or streams[0].codec_context is None:
+        if not streams or streams[0].cctx is None:
             self.close()
             raise BadRow("has no video stream that can be decoded")
         self._stream = streams[0]
