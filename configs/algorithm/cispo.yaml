@@ -1,0 +1,6 @@
+# CISPO (MiniMax 2025), with the weight capped at 5.
+advantage: grpo
+loss: cispo
+aggregation: token_mean
+clip_high: 4.0
+kl_coef: 0.0

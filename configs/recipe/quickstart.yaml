@@ -1,0 +1,25 @@
+# @package _global_
+# SmolVLM-256M learns to count circles. Runs on two CPU cores.
+model:
+  path: HuggingFaceTB/SmolVLM-256M-Instruct
+  freeze_vision: true
+  processor:  # One 256 px tile: a quarter of the tower's usual work.
+    do_image_splitting: false
+    size: {longest_edge: 256}
+    max_image_size: {longest_edge: 256}
+    image_seq_len: 16
+data:
+  train: drawn:circles@train
+  val: drawn:circles@val
+  shuffle: false  # The rows cycle through the counts, which keeps small steps balanced.
+rollout:
+  n: 8
+  max_tokens: 6
+actor:
+  lr: 1e-5
+  lr_schedule: linear
+  gradient_checkpointing: false
+trainer:
+  steps: 30
+  prompts_per_step: 5
+  val_every: 1000

@@ -1,0 +1,112 @@
+"""Policy losses and KL estimators.
+
+A policy loss takes `log_probs`, `old_log_probs` and `mask`, each (sequences, tokens), and
+`advantages` (sequences, 1). It gives the loss per token, and may add which tokens it clipped.
+"""
+
+import torch
+from torch import Tensor
+
+# Keeps exp() finite, so that one wild token can't turn a clipped loss into NaN.
+MAX_LOG_RATIO = 20.0
+
+
+def clip(
+    log_probs: Tensor,
+    old_log_probs: Tensor,
+    advantages: Tensor,
+    mask: Tensor,
+    clip_low: float,
+    clip_high: float,
+    dual_clip: float | None,
+) -> tuple[Tensor, Tensor]:
+    """PPO's clipped loss, with a ratio per token (Schulman et al. 2017)."""
+    return _clipped(log_probs - old_log_probs, advantages, clip_low, clip_high, dual_clip)
+
+
+def gspo(
+    log_probs: Tensor,
+    old_log_probs: Tensor,
+    advantages: Tensor,
+    mask: Tensor,
+    clip_low: float,
+    clip_high: float,
+    dual_clip: float | None,
+) -> tuple[Tensor, Tensor]:
+    """One ratio per sequence: the geometric mean of its tokens' (Zheng et al. 2025)."""
+    log_ratio = sequence_sum(log_probs - old_log_probs, mask) / mask.sum(1, True).clamp(min=1)
+    return _clipped(log_ratio.expand_as(mask), advantages, clip_low, clip_high, dual_clip)
+
+
+def sequence_clip(
+    log_probs: Tensor,
+    old_log_probs: Tensor,
+    advantages: Tensor,
+    mask: Tensor,
+    clip_low: float,
+    clip_high: float,
+    dual_clip: float | None,
+) -> tuple[Tensor, Tensor]:
+    """The whole completion is one action, as in RLOO (Ahmadian et al. 2024)."""
+    log_ratio = sequence_sum(log_probs - old_log_probs, mask)
+    return _clipped(log_ratio.expand_as(mask), advantages, clip_low, clip_high, dual_clip)
+
+
+def cispo(
+    log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, mask: Tensor, clip_high: float
+) -> tuple[Tensor, Tensor]:
+    """Caps the ratio as a weight, so that every token keeps a gradient (MiniMax 2025)."""
+    weight = ratio(log_probs - old_log_probs).detach()
+    return -weight.clamp(max=1 + clip_high) * advantages * log_probs, weight > 1 + clip_high
+
+
+def sapo(
+    log_probs: Tensor,
+    old_log_probs: Tensor,
+    advantages: Tensor,
+    mask: Tensor,
+    tau_positive: float = 1.0,
+    tau_negative: float = 1.05,
+) -> Tensor:
+    """A smooth gate in place of the clip (Gao et al. 2025)."""
+    tau = torch.where(advantages > 0, tau_positive, tau_negative)
+    return -advantages * 4 / tau * torch.sigmoid(tau * (ratio(log_probs - old_log_probs) - 1))
+
+
+def kl_estimate(estimator: str, log_probs: Tensor, ref_log_probs: Tensor) -> Tensor:
+    difference = log_probs - ref_log_probs
+    if estimator == "k1":
+        return difference
+    if estimator == "k2":
+        return difference.square() / 2
+    difference = difference.clamp(min=-MAX_LOG_RATIO)
+    return torch.expm1(-difference) + difference
+
+
+def rollout_weights(level: str, log_ratio: Tensor, mask: Tensor, limit: float) -> Tensor:
+    """Corrects for sampling from the rollout engine. `log_ratio` is old − rollout log-probs."""
+    if level == "token":
+        return ratio(log_ratio).clamp(max=limit)
+    weights = ratio(sequence_sum(log_ratio, mask))
+    return weights * ((weights >= 1 / limit) & (weights <= limit))
+
+
+def ratio(log_ratio: Tensor) -> Tensor:
+    return log_ratio.clamp(max=MAX_LOG_RATIO).exp()
+
+
+def sequence_sum(values: Tensor, mask: Tensor) -> Tensor:
+    return (values * mask).sum(1, keepdim=True)
+
+
+def _clipped(
+    log_ratio: Tensor, advantages: Tensor, low: float, high: float, dual: float | None
+) -> tuple[Tensor, Tensor]:
+    unclipped = -advantages * ratio(log_ratio)
+    loss = torch.maximum(unclipped, -advantages * ratio(log_ratio).clamp(1 - low, 1 + high))
+    if dual is not None:
+        loss = torch.where(advantages < 0, torch.minimum(loss, -dual * advantages), loss)
+    return loss, loss != unclipped
+
+
+LOSSES = {"clip": clip, "gspo": gspo, "sequence_clip": sequence_clip, "cispo": cispo, "sapo": sapo}

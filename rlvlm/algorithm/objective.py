@@ -1,0 +1,74 @@
+"""The loss of one micro-batch. Every training engine calls this one."""
+
+import torch
+from tensordict import TensorDict
+from torch.nn.utils.rnn import pad_sequence
+
+from rlvlm.algorithm.losses import kl_estimate, rollout_weights
+from rlvlm.algorithm.parts import loss_function
+from rlvlm.algorithm.settings import AlgorithmSettings
+
+# What a micro-batch reports, as sums, so that micro-batches and ranks simply add up.
+SUMS = ("loss", "kl", "entropy", "clipped", "loss_tokens", "mismatch", "tokens")
+
+
+class Objective:
+    def __init__(self, settings: AlgorithmSettings) -> None:
+        self.settings = settings
+        self.policy_loss = loss_function(settings)
+
+    def __call__(
+        self, batch: TensorDict, log_probs: torch.Tensor, entropy: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The micro-batch's part of the update's loss, and its SUMS.
+
+        `log_probs` and `entropy` are flat, with a value for each completion token.
+        """
+        settings, device = self.settings, log_probs.device
+        present = batch["completion_lengths"] > 0
+        lengths = batch["completion_lengths"][present].tolist()
+
+        def padded(flat: torch.Tensor) -> torch.Tensor:
+            return pad_sequence(list(flat.to(device).split(lengths)), batch_first=True)
+
+        def per_token(name: str) -> torch.Tensor:
+            return padded(batch[name].values())
+
+        def per_sequence(name: str) -> torch.Tensor:
+            return batch[name][present].to(device, torch.float32)[:, None]
+
+        log_probs, entropy, mask = padded(log_probs), padded(entropy), per_token("loss_mask")
+        # With one update per rollout, the old policy is the one that just ran.
+        old = per_token("old_log_probs") if "old_log_probs" in batch else log_probs.detach()
+        gap = old - per_token("rollout_log_probs")
+
+        result = self.policy_loss(log_probs, old, per_sequence("advantages"), mask)
+        losses, clipped = result if isinstance(result, tuple) else (result, torch.zeros_like(mask))
+        if settings.rollout_correction != "none":
+            limit = settings.rollout_correction_max
+            losses = losses * rollout_weights(settings.rollout_correction, gap, mask, limit)
+        kl = torch.zeros_like(log_probs)
+        if settings.kl_coef:
+            kl = kl_estimate(settings.kl_estimator, log_probs, per_token("ref_log_probs"))
+        losses = losses + settings.kl_coef * kl - settings.entropy_coef * entropy
+        loss = (losses.masked_fill(~mask, 0) * per_sequence("loss_weights")).sum()
+
+        sums = [loss, (kl * mask).sum(), entropy.sum(), (clipped * mask).sum(), mask.sum()]
+        sums += [gap.abs().sum(), gap.new_tensor(sum(lengths))]
+        return loss, torch.stack([value.detach().double() for value in sums])
+
+
+def summarise(updates: list[dict[str, float]]) -> dict[str, float]:
+    """One step's metrics, from what the engine reported for each of its updates."""
+    total = {name: sum(update[name] for update in updates) for name in updates[0]}
+    loss_tokens = max(total["loss_tokens"], 1)
+    return {
+        "loss": total["loss"] / len(updates),
+        "grad_norm": total["grad_norm"] / len(updates),
+        "kl": total["kl"] / loss_tokens,
+        "entropy": total["entropy"] / total["tokens"],
+        "clip_fraction": total["clipped"] / loss_tokens,
+        "mismatch/mean_abs": total["mismatch"] / total["tokens"],
+        "updates/skipped": total["skipped"],
+        "memory/actor_peak_gib": max(update["memory"] for update in updates) / 2**30,
+    }

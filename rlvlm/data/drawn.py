@@ -1,0 +1,70 @@
+"""Small data sets that rlvlm draws itself, named as `drawn:circles@train`."""
+
+import io
+import math
+import random
+from collections.abc import Callable
+from typing import Any
+
+import av
+from PIL import Image, ImageDraw
+
+from rlvlm.errors import UserError
+
+PREFIX = "drawn:"
+SIDE, RADIUS = 256, 26
+COLOURS = ("red", "blue", "green", "orange", "purple")
+
+
+def drawn_rows(name: str, key: str) -> list[dict[str, Any]]:
+    task, _, split = name.removeprefix(PREFIX).partition("@")
+    if (task, split) not in SETS:
+        known = ", ".join(f"{PREFIX}{task}@{split}" for task, split in SETS)
+        raise UserError(f"{key}: there is no {name}. The drawn sets are {known}.")
+    draw, rows = SETS[task, split]
+    return [draw(index, random.Random(f"{name} {index}")) for index in range(rows)]
+
+
+def _circles(index: int, rng: random.Random) -> dict[str, Any]:
+    count = index % 5 + 1
+    centres: list[tuple[int, int]] = []
+    while len(centres) < count:
+        x, y = (rng.randint(RADIUS + 4, SIDE - RADIUS - 4) for _ in "xy")
+        if all(math.dist((x, y), other) > 2 * RADIUS + 8 for other in centres):
+            centres.append((x, y))
+    file = io.BytesIO()
+    _picture([(centre, rng.choice(COLOURS)) for centre in centres]).save(file, "PNG")
+    prompt = "How many circles are there? Answer with a number."
+    return {"prompt": prompt, "images": [file.getvalue()], "answer": count}
+
+
+def _clip(index: int, rng: random.Random) -> dict[str, Any]:
+    """A circle changes colour half-way through, so no single frame shows the order."""
+    first, last = rng.sample(COLOURS, 2)
+    y = rng.randint(RADIUS, SIDE - RADIUS)
+    file = io.BytesIO()
+    with av.open(file, "w", format="mp4") as container:
+        stream = container.add_stream("mpeg4", rate=4)
+        stream.width = stream.height = SIDE
+        for frame in range(8):
+            picture = _picture([((40 + 25 * frame, y), first if frame < 4 else last)])
+            container.mux(stream.encode(av.VideoFrame.from_image(picture)))
+        container.mux(stream.encode())
+    when, answer = ("start", first) if index % 2 else ("end", last)
+    prompt = f"What color is the circle at the {when} of the video? Answer with one word."
+    return {"prompt": prompt, "videos": [file.getvalue()], "answer": answer}
+
+
+def _picture(circles: list[tuple[tuple[int, int], str]]) -> Image.Image:
+    picture = Image.new("RGB", (SIDE, SIDE), "white")
+    for centre, colour in circles:
+        ImageDraw.Draw(picture).circle(centre, RADIUS, fill=colour)
+    return picture
+
+
+SETS: dict[tuple[str, str], tuple[Callable[[int, random.Random], dict[str, Any]], int]] = {
+    ("circles", "train"): (_circles, 500),
+    ("circles", "val"): (_circles, 130),
+    ("clips", "train"): (_clip, 128),
+    ("clips", "val"): (_clip, 32),
+}

@@ -1,0 +1,148 @@
+"""What differs between model families. A family without an entry gets the generic `Adapter`."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from rlvlm.errors import BadRow
+
+Size = tuple[int, int]
+
+
+class Adapter:
+    #: Whether the test suite covers the family. Others are compared with plain sequences at start.
+    tested = False
+
+    def __init__(self, config: Any, processor: Any) -> None:
+        self.config = config
+        self.processor = processor
+
+    def modalities(self) -> set[str]:
+        kinds = ("image", "video")
+        return {kind for kind in kinds if getattr(self.processor, f"{kind}_processor", None)}
+
+    def vllm_obstacle(self, modalities: set[str]) -> str | None:
+        """Why vLLM can't run this model on such rows, if that is known."""
+        return None
+
+    def sharing_obstacle(self, longest: int) -> str | None:
+        """Why a shared prefix would not be exact for sequences of up to `longest` tokens."""
+        text = self.config.get_text_config()
+        kinds = set(getattr(text, "layer_types", None) or [])
+        if others := kinds - {"full_attention", "sliding_attention"}:
+            return f"it has {', '.join(sorted(others))} layers"
+        window = getattr(text, "sliding_window", None)
+        if window and window < longest and (not kinds or "sliding_attention" in kinds):
+            return f"sequences of {longest} tokens exceed its sliding window of {window}"
+        return None
+
+    def check_media(self, images: int, videos: int) -> None:
+        """Raises BadRow for a mix that the processor would get wrong."""
+
+    def prompt_positions(
+        self, skeleton: Any, ids: torch.Tensor, inputs: Mapping[str, torch.Tensor]
+    ) -> torch.Tensor:
+        """(tokens, axes). Models with several rotary axes bring their own `get_rope_index`."""
+        rope_index = getattr(skeleton.base_model, "get_rope_index", None)
+        if rope_index is None:
+            return torch.arange(len(ids))[:, None]
+        given = {"mm_token_type_ids": torch.zeros_like(ids)[None], **inputs}
+        names = inspect.signature(rope_index).parameters
+        positions, _ = rope_index(ids[None], **{k: v for k, v in given.items() if k in names})
+        return positions[:, 0].T.contiguous()
+
+    def completion_positions(self, prompt: torch.Tensor, length: int) -> torch.Tensor:
+        """(length, axes). They follow the prompt's largest position, which is not its length."""
+        return (prompt.max() + 1 + torch.arange(length))[:, None].expand(-1, prompt.shape[1])
+
+    def image_sizes(self, sizes: list[Size], inputs: Mapping[str, Any]) -> list[Size] | None:
+        """(width, height) of each image as the model sees it, where that is known."""
+        if "image_grid_thw" in inputs:
+            patch = self.processor.image_processor.patch_size
+            return [(w * patch, h * patch) for _, h, w in inputs["image_grid_thw"].tolist()]
+        pixels = inputs.get("pixel_values")
+        if pixels is not None and pixels.ndim == 4 and len(pixels) == len(sizes):
+            return [(pixels.shape[3], pixels.shape[2])] * len(sizes)
+        return None
+
+    def export_config(self, config: Any) -> None:
+        """Edits a copy of the config into the one that goes with `export_weight`."""
+
+    def export_weight(self, name: str, weight: torch.Tensor) -> torch.Tensor:
+        """A weight as vLLM expects it, in a sync and in a saved folder."""
+        return weight
+
+
+class Tested(Adapter):
+    tested = True
+
+
+class Qwen3VLMoe(Tested):
+    def export_weight(self, name: str, weight: torch.Tensor) -> torch.Tensor:
+        # transformers 5.19 holds and saves experts as [E, out, in]; the Hub and vLLM, [E, in, out].
+        fused = name.endswith(("experts.gate_up_proj", "experts.down_proj"))
+        return weight.transpose(1, 2) if fused else weight
+
+
+class Gemma3(Tested):
+    def sharing_obstacle(self, longest: int) -> str | None:
+        return "its image tokens attend in both directions"
+
+
+class SmolVLM(Tested):
+    """Idefics3 and SmolVLM.
+
+    vLLM 0.32 takes only tiles of the config's size. A tile k times smaller reads every k-th
+    position embedding, so such a model is exported as the same function at that size.
+    """
+
+    @property
+    def tile(self) -> int:
+        return self.processor.image_processor.max_image_size["longest_edge"]
+
+    @property
+    def stride(self) -> int:
+        stride, rest = divmod(self.config.vision_config.image_size, self.tile)
+        return 1 if rest else stride
+
+    def vllm_obstacle(self, modalities: set[str]) -> str | None:
+        if "video" in modalities:
+            return "it takes no video for this model"
+        if (native := self.config.vision_config.image_size) % self.tile:
+            return f"it needs a model.processor.max_image_size that divides {native}"
+        return None
+
+    def check_media(self, images: int, videos: int) -> None:
+        if images and videos:
+            raise BadRow("this model's processor can't take images and video in one prompt")
+
+    def image_sizes(self, sizes: list[Size], inputs: Mapping[str, Any]) -> list[Size] | None:
+        tiles = self.processor.image_processor.get_number_of_image_patches
+        grids = [tiles(height, width, {}) for width, height in sizes]
+        return [(max(cols, 1) * self.tile, max(rows, 1) * self.tile) for _, rows, cols in grids]
+
+    def export_config(self, config: Any) -> None:
+        config.vision_config.image_size //= self.stride
+
+    def export_weight(self, name: str, weight: torch.Tensor) -> torch.Tensor:
+        if not name.endswith("vision_model.embeddings.position_embedding.weight"):
+            return weight
+        side = round(len(weight) ** 0.5)
+        return weight.view(side, side, -1)[:: self.stride, :: self.stride].flatten(0, 1)
+
+
+ADAPTERS: dict[str, type[Adapter]] = {
+    "gemma3": Gemma3,
+    "idefics3": SmolVLM,
+    "llama": Tested,
+    "llava": Tested,
+    "qwen2_5_vl": Tested,
+    "qwen2_vl": Tested,
+    "qwen3": Tested,
+    "qwen3_5": Tested,
+    "qwen3_vl": Tested,
+    "qwen3_vl_moe": Qwen3VLMoe,
+    "smolvlm": SmolVLM,
+}

@@ -1,0 +1,77 @@
+"""The start-up comparison: an untested family takes a shortcut only if it changes nothing."""
+
+from contextlib import suppress
+
+import torch
+from PIL import Image
+from tensordict import TensorDict
+
+from rlvlm.batch import collate
+from rlvlm.data.settings import DataSettings
+from rlvlm.data.sources import open_rows
+from rlvlm.errors import BadRow
+from rlvlm.models.attention import NotShareable
+from rlvlm.models.layouts import plain_layout, shared_layout
+from rlvlm.models.policy import Policy
+from rlvlm.models.prompts import PromptEncoder
+from rlvlm.models.spec import ModelSpec
+
+# Mean absolute log-prob differences that rounding alone can explain.
+NOISE = {torch.float32: 1e-4, torch.bfloat16: 0.06}
+
+
+@torch.no_grad()
+def choose_paths(
+    policy: Policy, spec: ModelSpec, share_prefix: bool, longest: int, device: torch.device
+) -> list[str]:
+    """Switches on chunked logits and prefix sharing where they are exact, and says where not."""
+    notes = []
+    obstacle = spec.adapter.sharing_obstacle(longest)
+    if not spec.adapter.tested:
+        batch = _probe(spec)
+        plain = plain_layout(batch, spec, device)
+        chunked = policy(plain)[0]
+        policy.own_logits = True
+        expected = policy(plain)[0]
+        policy.own_logits = not torch.allclose(chunked, expected, rtol=0, atol=1e-5)
+        if policy.own_logits:
+            notes.append("This model edits its logits after its head, so they are not chunked.")
+        if share_prefix and not obstacle:
+            policy.share_prefix(True)
+            try:
+                gap = float((policy(shared_layout(batch, spec, device))[0] - expected).abs().mean())
+                if not gap <= NOISE[policy.dtype]:
+                    obstacle = f"sharing changed its log-probs by {gap:.2g}"
+            except NotShareable as error:
+                obstacle = str(error)
+            except (TypeError, ValueError, RuntimeError, IndexError) as error:
+                obstacle = f"it can't run packed groups ({type(error).__name__})"
+    policy.share_prefix(share_prefix and not obstacle)
+    if share_prefix and obstacle:
+        notes.append(f"This model runs plain sequences, without a shared prefix: {obstacle}.")
+    return notes
+
+
+def _probe(spec: ModelSpec) -> TensorDict:
+    """Two groups, the second with an image if the model takes one."""
+    question = "Name three colours that you can see, and say where they are."
+    image = Image.effect_mandelbrot((224, 224), (-2, -1.5, 1, 1.5), 50).convert("RGB")
+    data = [{"prompt": question, "images": []}, {"prompt": "What is this?", "images": [image]}]
+    settings = DataSettings(max_prompt_tokens=2**20)
+    rows, encoder = open_rows(data, settings, "the probe"), PromptEncoder(spec, settings)
+    encoded = [encoder.encode(rows[0])]
+    with suppress(BadRow):
+        encoded.append(encoder.encode(rows[1]))
+    words = spec.tokenizer(f" {question}" * 3, add_special_tokens=False)["input_ids"][:24]
+    return collate(
+        [
+            {
+                "prompt_ids": row.prompt.ids,
+                "position_ids": row.prompt.positions,
+                "multi_modal_inputs": row.multi_modal_inputs,
+                "completion_ids": torch.tensor(words),
+                "completion_lengths": torch.tensor([12, 4, 8]),
+            }
+            for row in encoded
+        ]
+    )

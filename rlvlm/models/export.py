@@ -1,0 +1,57 @@
+"""A model in the form that the Hub uses, which both transformers and vLLM load."""
+
+import copy
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from transformers.core_model_loading import revert_weight_conversion
+
+from rlvlm.models.spec import ModelSpec
+from rlvlm.weights import Weight, in_buckets
+
+SHARD_BYTES = 4 * 2**30
+
+
+def exported_weights(spec: ModelSpec, name: str, weight: torch.Tensor) -> dict[str, torch.Tensor]:
+    """One of the running model's weights, by its names on the Hub. Fused ones become several."""
+    reverted = revert_weight_conversion(spec.skeleton, {name: weight})
+    return {name: spec.adapter.export_weight(name, value) for name, value in reverted.items()}
+
+
+def write_description(spec: ModelSpec, dtype: torch.dtype, folder: Path) -> None:
+    """All of a model's folder but the weights. The processor keeps the run's options."""
+    config = copy.deepcopy(spec.config)
+    spec.adapter.export_config(config)
+    for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
+        if part is not None:
+            part.dtype = dtype
+    config.save_pretrained(folder)
+    spec.generation_config.to_json_file(folder / "generation_config.json")
+    spec.processor.save_pretrained(folder)
+
+
+def write_model(
+    spec: ModelSpec, weights: Iterable[Weight], dtype: torch.dtype, folder: Path
+) -> None:
+    """Holds one shard in memory at a time."""
+    write_description(spec, dtype, folder)
+    files, size = {}, 0
+    on_host = (Weight(weight.names, weight.tensor.cpu()) for weight in weights)
+    for index, shard in enumerate(in_buckets(on_host, SHARD_BYTES), 1):
+        file = f"model-{index:05d}.safetensors"
+        tensors = {
+            name: value.contiguous()
+            for weight in shard
+            for name, value in exported_weights(spec, weight.names[0], weight.tensor).items()
+        }
+        save_file(tensors, folder / file, metadata={"format": "pt"})
+        files |= dict.fromkeys(tensors, file)
+        size += sum(tensor.nbytes for tensor in tensors.values())
+    if len(set(files.values())) == 1:
+        (folder / file).rename(folder / "model.safetensors")
+    else:
+        listing = {"metadata": {"total_size": size}, "weight_map": files}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(listing, indent=2))

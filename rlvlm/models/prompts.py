@@ -1,0 +1,157 @@
+"""Turns a row into tokens and pixels, once, for every worker group."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from rlvlm.data.media import Media, load_media
+from rlvlm.data.rows import Row
+from rlvlm.data.settings import DataSettings
+from rlvlm.errors import BadRow
+from rlvlm.models.spec import ModelSpec
+
+MEDIA_MARKERS = (
+    "image_token",
+    "video_token",
+    "boi_token",
+    "eoi_token",
+    "fake_image_token",
+    "vision_start_token",
+    "vision_end_token",
+)
+
+
+@dataclass
+class About:
+    """What rewards and records need to know about a row."""
+
+    #: As the model sees it, with one placeholder for each image or video.
+    text: str
+    #: As the data has it.
+    prompt: str | list[dict[str, Any]]
+    #: The row's columns, and the sizes of its images.
+    columns: dict[str, Any]
+
+
+@dataclass
+class Prompt:
+    about: About
+    #: (tokens,), with the placeholders expanded.
+    ids: torch.Tensor
+    #: (tokens, axes).
+    positions: torch.Tensor
+
+
+@dataclass
+class EncodedRow:
+    prompt: Prompt
+    #: The processor's tensors, for a transformers model. Empty for a text row.
+    multi_modal_inputs: dict[str, torch.Tensor]
+    #: Unexpanded ids and decoded media, for an engine that runs its own processor.
+    raw_inputs: dict[str, Any]
+
+
+class PromptEncoder:
+    def __init__(self, spec: ModelSpec, settings: DataSettings, max_tokens: int = 0) -> None:
+        self.spec = spec
+        self.max_tokens = max_tokens
+        self.settings = settings
+        markers = {str(getattr(spec.processor, name, None) or "") for name in MEDIA_MARKERS}
+        self.markers = sorted(markers - {""})
+
+    def encode(self, row: Row) -> EncodedRow:
+        spec, text = self.spec, self.render(row)
+        media = load_media(row, self.settings)
+        # A chat template writes its own start token, if the tokenizer doesn't add one.
+        start = spec.tokenizer.bos_token
+        add_start = not (start and text.startswith(start))
+        if spec.processor is spec.tokenizer:
+            add_start = not spec.tokenizer.chat_template
+        plain_ids = spec.tokenizer(text, add_special_tokens=add_start)["input_ids"]
+        ids, inputs, raw, columns = torch.tensor(plain_ids), {}, {}, dict(row.columns)
+        if media.images or media.videos:
+            ids, inputs = self._process(text, media, add_start)
+            videos = [(video.frames, _metadata(video)) for video in media.videos]
+            raw = {"ids": plain_ids, "image": media.images, "video": videos}
+        if media.images:
+            columns["image_sizes"] = sizes = [image.size for image in media.images]
+            columns["model_image_sizes"] = spec.adapter.image_sizes(sizes, inputs)
+        self._check_length(len(ids))
+        positions = spec.adapter.prompt_positions(spec.skeleton, ids, inputs)
+        return EncodedRow(Prompt(About(text, row.prompt, columns), ids, positions), inputs, raw)
+
+    def check(self, row: Row) -> None:
+        """What can be known without decoding or tokenising."""
+        for kind, items in (("image", row.images), ("video", row.videos)):
+            if items and kind not in self.spec.adapter.modalities():
+                raise BadRow(f"it has {kind} input, which model.path={self.spec.path} can't take")
+        self.spec.adapter.check_media(len(row.images), len(row.videos))
+        for message in row.messages:
+            text = "".join(part.get("text", "") for part in message["content"])
+            for marker in self.markers:
+                if marker in text:
+                    raise BadRow(f"its text contains {marker}, which the model reserves for media")
+
+    def render(self, row: Row) -> str:
+        self.check(row)
+        processor, messages = self.spec.processor, row.messages
+        if processor is self.spec.tokenizer or not processor.chat_template:
+            messages = [message | {"content": self._flatten(message)} for message in messages]
+        template = processor if processor.chat_template else self.spec.tokenizer
+        if not template.chat_template:
+            return "\n\n".join(message["content"] for message in messages)
+        try:
+            return template.apply_chat_template(
+                messages, add_generation_prompt=True, tokenize=False
+            )
+        except Exception as error:
+            raise BadRow(f"the model's chat template refuses it: {error}") from error
+
+    def _check_length(self, tokens: int) -> None:
+        if not tokens:
+            raise BadRow("the prompt is empty")
+        if tokens > (limit := self.settings.max_prompt_tokens):
+            raise BadRow(f"the prompt has {tokens} tokens, over data.max_prompt_tokens={limit}")
+        if tokens + self.max_tokens > self.spec.context_length:
+            raise BadRow(
+                f"its {tokens} tokens and rollout.max_tokens={self.max_tokens} exceed "
+                f"the model's context of {self.spec.context_length}"
+            )
+
+    def _flatten(self, message: dict[str, Any]) -> str:
+        return "".join(
+            part["text"]
+            if part["type"] == "text"
+            else str(getattr(self.spec.processor, f"{part['type']}_token"))
+            for part in message["content"]
+        )
+
+    def _process(
+        self, text: str, media: Media, add_start: bool
+    ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+        given: dict[str, Any] = {"images": [media.images]} if media.images else {}
+        if media.videos:
+            given["videos"] = [[video.frames for video in media.videos]]
+            given["video_metadata"] = [[_metadata(video) for video in media.videos]]
+            given["do_sample_frames"] = False
+        try:
+            output = self.spec.processor(
+                text=[text], add_special_tokens=add_start, return_tensors="pt", **given
+            )
+        except Exception as error:
+            raise BadRow(f"the model's processor refuses it: {error}") from error
+        ids = output.pop("input_ids")[0]
+        output.pop("attention_mask", None)
+        if self.spec.media_ids and not torch.isin(ids, torch.tensor(self.spec.media_ids)).any():
+            raise BadRow("the model's chat template leaves its media out of the prompt")
+        return ids, {name: value for name, value in output.items() if torch.is_tensor(value)}
+
+
+def _metadata(video: Any) -> dict[str, Any]:
+    return {
+        "fps": video.fps,
+        "duration": video.duration,
+        "total_num_frames": video.total_num_frames,
+        "frames_indices": list(video.frames_indices),
+    }

@@ -1,0 +1,263 @@
+"""The typed schema of all settings. Each `#:` comment is that key's entry in the manual."""
+
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+from rlvlm.algorithm.settings import AlgorithmSettings
+from rlvlm.data.settings import DataSettings
+from rlvlm.errors import UserError, require, require_choice
+from rlvlm.rewards.settings import RewardSettings
+
+
+@dataclass
+class LoraSettings:
+    #: The adapters' rank. 0 trains the weights themselves.
+    rank: int = 0
+    #: Updates are scaled by alpha / rank. Null is twice the rank.
+    alpha: float | None = None
+    #: Ends of the names of the linear layers to adapt, such as `q_proj`. Null is all of them.
+    targets: list[str] | None = None
+
+
+@dataclass
+class ModelSettings:
+    #: A Hub id or a local folder.
+    path: str | None = None
+    #: The compute dtype: `bfloat16`, `float32`, or `auto` for bf16 where the hardware has it.
+    dtype: str = "auto"
+    #: Keyword arguments for the processor, such as `max_pixels`.
+    processor: dict[str, Any] = field(default_factory=dict)
+    #: Leave the tower and its projectors untrained, and without adapters.
+    freeze_vision: bool = False
+    #: Run Python code that comes with the model.
+    trust_remote_code: bool = False
+    lora: LoraSettings = field(default_factory=LoraSettings)
+
+    def validate(self) -> None:
+        if not self.path:
+            raise UserError("model.path is not set. Give a Hub id or a folder, or a recipe=NAME.")
+        require_choice("model.dtype", self.dtype, ["auto", "bfloat16", "float32"])
+        lora = self.lora
+        require("model.lora.rank", lora.rank, lora.rank >= 0, "0 or more")
+        require("model.lora.alpha", lora.alpha, lora.alpha is None or lora.alpha > 0, "above 0")
+        if not lora.rank and (lora.alpha is not None or lora.targets is not None):
+            raise UserError("model.lora.alpha and model.lora.targets need model.lora.rank above 0.")
+
+
+@dataclass
+class Sampling:
+    #: Completions per prompt.
+    n: int = 1
+    #: 0 is greedy, which only validation may be.
+    temperature: float = 0.0
+    #: Sample from the likeliest tokens that hold this much probability.
+    top_p: float = 1.0
+    #: Sample from this many of the likeliest tokens. 0 is all.
+    top_k: int = 0
+    #: The longest completion. Null, in validation, is the same as in training.
+    max_tokens: int | None = None
+    #: Always sample `max_tokens` tokens, for benchmarks.
+    ignore_eos: bool = False
+
+    def validate(self, key: str) -> None:
+        require(f"{key}.n", self.n, self.n >= 1, "1 or more")
+        # vLLM would raise a smaller temperature to 0.01 by itself.
+        warm = self.temperature == 0 or 0.01 <= self.temperature <= 2
+        require(f"{key}.temperature", self.temperature, warm, "0, or from 0.01 to 2")
+        require(f"{key}.top_p", self.top_p, 0 < self.top_p <= 1, "above 0 and at most 1")
+        require(f"{key}.top_k", self.top_k, self.top_k >= 0, "0 (all tokens) or more")
+        some = self.max_tokens is None or self.max_tokens >= 1
+        require(f"{key}.max_tokens", self.max_tokens, some, "1 or more")
+
+
+@dataclass
+class RolloutSettings(Sampling):
+    n: int = 8
+    temperature: float = 1.0
+    max_tokens: int = 1024
+    #: Set by `rollout=auto|vllm|transformers`.
+    engine: str = "auto"
+    #: Replicas of the engine. Null is one per GPU, or 1 on CPU.
+    workers: int | None = None
+    #: Passed to vLLM's `LLM`, or to transformers' `from_pretrained`.
+    engine_kwargs: dict[str, Any] = field(default_factory=dict)
+    #: The size of the pieces in which new weights arrive, in MiB. A larger tensor travels alone.
+    bucket_mb: int = 256
+    val: Sampling = field(default_factory=Sampling)
+
+    @property
+    def train_sampling(self) -> Sampling:
+        return Sampling(**{key.name: getattr(self, key.name) for key in fields(Sampling)})
+
+    @property
+    def val_sampling(self) -> Sampling:
+        return replace(self.val, max_tokens=self.val.max_tokens or self.max_tokens)
+
+    @property
+    def longest_completion(self) -> int:
+        return max(self.max_tokens, self.val.max_tokens or 0)
+
+    def validate(self, key: str = "rollout") -> None:
+        compared = "2 or more, because GRPO compares the completions of one prompt"
+        require("rollout.n", self.n, self.n >= 2, compared)
+        differ = "above 0, or a prompt's completions would all be the same"
+        require("rollout.temperature", self.temperature, self.temperature > 0, differ)
+        super().validate(key)
+        require_choice("rollout.engine", self.engine, ["auto", "vllm", "transformers"])
+        require("rollout.bucket_mb", self.bucket_mb, self.bucket_mb >= 1, "1 or more")
+        self.val.validate("rollout.val")
+        if self.val.n > 1 and self.val.temperature == 0:
+            raise UserError(
+                f"rollout.val.n={self.val.n} with rollout.val.temperature=0 would repeat one "
+                "greedy completion. Raise the temperature, or set rollout.val.n=1."
+            )
+
+
+@dataclass
+class ActorSettings:
+    #: Set by `actor=fsdp`.
+    engine: str = "fsdp"
+    #: Ranks. Null is one per GPU, or 1 on CPU.
+    workers: int | None = None
+    #: AdamW's peak learning rate.
+    lr: float = 1e-6
+    #: After the warm-up: `constant`, `linear` or `cosine`. The last two fall towards 0.
+    lr_schedule: str = "constant"
+    #: Steps over which the learning rate rises to its peak.
+    warmup_steps: int = 0
+    #: AdamW's decay rates.
+    betas: list[float] = field(default_factory=lambda: [0.9, 0.999])
+    #: AdamW's weight decay.
+    weight_decay: float = 0.0
+    #: Gradients are clipped to this norm. 0 is no clipping.
+    max_grad_norm: float = 1.0
+    #: Run the tower and the prompt once per group. False gives plain sequences.
+    share_prefix: bool = True
+    #: The most tokens in one forward pass of a rank. A longer sequence runs alone.
+    micro_batch_tokens: int = 8192
+    #: Recompute each layer in the backward pass, to save memory.
+    gradient_checkpointing: bool = True
+
+    def validate(self) -> None:
+        require_choice("actor.engine", self.engine, ["fsdp"])
+        require_choice("actor.lr_schedule", self.lr_schedule, ["constant", "linear", "cosine"])
+        for name in ("lr", "warmup_steps", "weight_decay", "max_grad_norm"):
+            value = getattr(self, name)
+            require(f"actor.{name}", value, 0 <= value < float("inf"), "0 or more")
+        rates = len(self.betas) == 2 and all(0 <= beta < 1 for beta in self.betas)
+        require("actor.betas", self.betas, rates, "two numbers from 0 to below 1")
+        budget = self.micro_batch_tokens
+        require("actor.micro_batch_tokens", budget, budget >= 1, "1 or more")
+
+
+@dataclass
+class ReferenceSettings:
+    #: Ranks. Null is as many as the actor has.
+    workers: int | None = None
+
+
+@dataclass
+class ClusterSettings:
+    #: `colocated`: the groups share the GPUs. `split`: each worker has its own.
+    placement: str = "colocated"
+
+
+@dataclass
+class TrainerSettings:
+    #: Rollouts to train on. Set this or `epochs`; with neither, a run is one epoch.
+    steps: int | None = None
+    #: Passes over the training rows.
+    epochs: int | None = None
+    #: Prompts in each rollout.
+    prompts_per_step: int = 128
+    #: Seeds the data order, the sampling and new adapters.
+    seed: int = 0
+    #: Where the run is written. Null is a new folder under `runs/`.
+    output_dir: str | None = None
+    #: Validate before training, every so many steps, and at the end. 0 is never.
+    val_every: int = 20
+    #: Stop when `mismatch/mean_abs` passes this. `auto` follows the dtype; null is never.
+    max_mismatch: Any = "auto"
+    #: Stop after this many updates in a row with a non-finite loss or gradient.
+    max_skipped_updates: int = 3
+
+    def validate(self) -> None:
+        if self.steps is not None and self.epochs is not None:
+            raise UserError(
+                f"trainer.steps={self.steps} and trainer.epochs={self.epochs} both set the "
+                "length of the run. Set one of them to null."
+            )
+        for name in ("steps", "epochs", "prompts_per_step", "max_skipped_updates"):
+            value = getattr(self, name)
+            require(f"trainer.{name}", value, value is None or value >= 1, "1 or more")
+        require("trainer.val_every", self.val_every, self.val_every >= 0, "0 (never) or more")
+        limit = self.max_mismatch
+        valid = limit in ("auto", None) or (type(limit) in (int, float) and limit > 0)
+        require("trainer.max_mismatch", limit, valid, "auto, null (never stop) or above 0")
+
+
+@dataclass
+class CheckSettings:
+    #: Whether `rlvlm check` also starts the workers and compares their log-probs.
+    engines: bool = True
+    #: Seconds that `train` spends tokenising rows ahead of time, to find long ones early.
+    scan_s: float = 20.0
+
+
+@dataclass
+class EvalSettings:
+    #: The reward part that says what is correct. Null is one called `accuracy`, or else the total.
+    part: str | None = None
+    #: A completion is correct if that part reaches this.
+    threshold: float = 1.0
+
+
+@dataclass
+class Settings:
+    model: ModelSettings = field(default_factory=ModelSettings)
+    data: DataSettings = field(default_factory=DataSettings)
+    reward: RewardSettings = field(default_factory=RewardSettings)
+    algorithm: AlgorithmSettings = field(default_factory=AlgorithmSettings)
+    rollout: RolloutSettings = field(default_factory=RolloutSettings)
+    actor: ActorSettings = field(default_factory=ActorSettings)
+    reference: ReferenceSettings = field(default_factory=ReferenceSettings)
+    cluster: ClusterSettings = field(default_factory=ClusterSettings)
+    trainer: TrainerSettings = field(default_factory=TrainerSettings)
+    check: CheckSettings = field(default_factory=CheckSettings)
+    eval: EvalSettings = field(default_factory=EvalSettings)
+
+    def validate(self) -> None:
+        self.rollout.validate()
+        self.algorithm.validate()
+        self.actor.validate()
+        self.trainer.validate()
+        self.data.validate()
+        self.reward.validate()
+        self.model.validate()
+        require_choice("cluster.placement", self.cluster.placement, ["colocated", "split"])
+        require("check.scan_s", self.check.scan_s, self.check.scan_s >= 0, "0 or more")
+        for group in ("rollout", "actor", "reference"):
+            count = getattr(self, group).workers
+            require(f"{group}.workers", count, count is None or count >= 1, "1 or more")
+        self._refuse_contradictions()
+
+    def _refuse_contradictions(self) -> None:
+        algorithm, rollout = self.algorithm, self.rollout
+        if algorithm.mini_batches > self.trainer.prompts_per_step:
+            raise UserError(
+                f"algorithm.mini_batches={algorithm.mini_batches} needs at least that many "
+                f"prompts, but trainer.prompts_per_step={self.trainer.prompts_per_step}."
+            )
+        cut = "rollout.top_p" if rollout.top_p < 1 else "rollout.top_k" if rollout.top_k else None
+        compared = algorithm.rollout_correction != "none" or self.trainer.max_mismatch == "auto"
+        if cut and compared:
+            raise UserError(
+                f"{cut} samples from fewer tokens than the actor scores, so their log-probs "
+                f"can't be compared. Leave {cut} at its default, or set both "
+                "algorithm.rollout_correction=none and trainer.max_mismatch=null."
+            )
+        if self.model.lora.rank and self.reference.workers is not None:
+            raise UserError(
+                "With model.lora.rank above 0 the actor's workers serve the reference, so "
+                "reference.workers has no use. Set it to null."
+            )

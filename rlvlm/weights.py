@@ -1,0 +1,39 @@
+"""Weights on their way from a training engine, under the names of the transformers model."""
+
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+
+@dataclass
+class Weight:
+    #: Tied weights are one tensor with several names.
+    names: tuple[str, ...]
+    tensor: torch.Tensor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Receivers read a NumPy array straight from shared memory; a tensor would be copied twice.
+        data = self.tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy()
+        return _rebuild, (self.names, data, self.tensor.dtype, tuple(self.tensor.shape))
+
+
+def in_buckets(weights: Iterable[Weight], limit: int) -> Iterator[list[Weight]]:
+    """Lists of at most `limit` bytes. A larger tensor is a list of its own."""
+    bucket: list[Weight] = []
+    size = 0
+    for weight in weights:
+        if bucket and size + weight.tensor.nbytes > limit:
+            yield bucket
+            bucket, size = [], 0
+        bucket.append(weight)
+        size += weight.tensor.nbytes
+    if bucket:
+        yield bucket
+
+
+def _rebuild(names: tuple[str, ...], data: Any, dtype: torch.dtype, shape: Any) -> Weight:
+    with warnings.catch_warnings(action="ignore"):  # The array is read-only, and is only read.
+        return Weight(names, torch.from_numpy(data).view(dtype).view(shape))

@@ -1,0 +1,60 @@
+import os
+from contextlib import ExitStack
+from functools import cache
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["RAY_ADDRESS"] = "local"  # Never a cluster that happens to run on this machine.
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Gives the folder of a family's tiny model."""
+    from tests.tiny import build
+
+    return cache(lambda family: str(build(family, tmp_path_factory.mktemp(family))))
+
+
+@pytest.fixture(scope="session")
+def one_rank():
+    """Makes this process a world of one, for engines that run right here."""
+    import torch.distributed as dist
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        yield
+    dist.destroy_process_group()
+
+
+@pytest.fixture(scope="session")
+def pool():
+    """Gives Ray workers by role and count. They are kept, since each takes seconds to import."""
+    from rlvlm.workers.cluster import connected
+    from rlvlm.workers.placement import start_local_hosts
+
+    with ExitStack() as cleanup:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("PYTHONPATH", str(ROOT))  # So that workers can import tests.engines.
+            cleanup.enter_context(connected())
+        yield cache(lambda role, count: start_local_hosts(count, cleanup))
+
+
+@pytest.fixture
+def pooled(pool, monkeypatch):
+    """Runs of the real driver take their processes from the pool."""
+    from rlvlm.trainer import team
+    from rlvlm.workers.group import WorkerGroup
+
+    def start_hosts(asked, placement, cleanup):
+        return {group: pool(group, count or 1) for group, count in asked.items()}
+
+    monkeypatch.setattr(team, "start_hosts", start_hosts)
+    monkeypatch.setattr(team, "start_local_hosts", lambda count, cleanup: pool("data", 1))
+    monkeypatch.setattr(WorkerGroup, "stop", lambda group: None)

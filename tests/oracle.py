@@ -1,0 +1,90 @@
+"""GRPO on plain transformers, one sequence at a time. It uses nothing from rlvlm."""
+
+import re
+
+import numpy as np
+import torch
+import transformers as tf
+
+
+class Oracle:
+    def __init__(self, path):
+        config = tf.AutoConfig.from_pretrained(path)
+        sees = hasattr(config, "vision_config")
+        auto = tf.AutoModelForImageTextToText if sees else tf.AutoModelForCausalLM
+        self.model = auto.from_pretrained(path, dtype=torch.float32).eval()
+        self.processor = (tf.AutoProcessor if sees else tf.AutoTokenizer).from_pretrained(path)
+        size = len(getattr(self.processor, "tokenizer", self.processor))
+        self.banned = list(range(size, config.get_text_config().vocab_size))
+        for name in ("image_token_id", "video_token_id"):
+            self.banned += [getattr(config, name)] if hasattr(config, name) else []
+
+    def encode(self, row):
+        images, videos = row.get("images", []), row.get("videos", [])
+        text = row["prompt"]
+        if "<image>" not in text:
+            text = "<image>" * len(images) + "<video>" * len(videos) + text
+        parts = [
+            {"type": piece[1:-1]} if piece[0] == "<" else {"type": "text", "text": piece}
+            for piece in re.split("(<image>|<video>)", text)
+            if piece
+        ]
+        text = self.processor.apply_chat_template(
+            [{"role": "user", "content": parts}], add_generation_prompt=True, tokenize=False
+        )
+        media = {"images": [images]} if images else {}
+        for frames in videos:
+            count = len(frames)
+            about = {"fps": 2.0, "duration": count / 2, "total_num_frames": count}
+            media["videos"] = [[np.stack(frames)]]
+            media["video_metadata"] = [[about | {"frames_indices": list(range(count))}]]
+            media["do_sample_frames"] = False
+        return dict(self.processor(text=[text], return_tensors="pt", **media))
+
+    def distribution(self, row, completion, temperature=1.0):
+        inputs = self.encode(row)
+        prompt = inputs["input_ids"].shape[1]
+        inputs["input_ids"] = torch.cat([inputs["input_ids"], completion[None]], 1)
+        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+        for name in {"token_type_ids", "mm_token_type_ids"} & set(inputs):
+            inputs[name] = torch.nn.functional.pad(inputs[name], (0, len(completion)))
+        logits = self.model(**inputs).logits[0, prompt - 1 : -1] / temperature
+        logits[:, self.banned] = -torch.inf
+        return logits.log_softmax(-1)
+
+    def log_probs(self, row, completion, temperature=1.0):
+        distribution = self.distribution(row, completion, temperature)
+        return distribution[torch.arange(len(completion)), completion]
+
+    def all_log_probs(self, rows, groups, temperature=1.0):
+        pairs = [(row, c) for row, group in zip(rows, groups, strict=True) for c in group]
+        return torch.cat([self.log_probs(row, c, temperature) for row, c in pairs])
+
+    def grpo(self, rows, groups, rewards, ref_log_probs, kl_coef, temperature=1.0):
+        """The on-policy loss, and its gradients by name."""
+        self.model.zero_grad()
+        log_probs = self.all_log_probs(rows, groups, temperature)
+        advantages = (rewards - rewards.mean(1, True)) / (rewards.std(1, keepdim=True) + 1e-6)
+        lengths = torch.tensor([len(completion) for group in groups for completion in group])
+        advantages = advantages.flatten().repeat_interleave(lengths).float()
+        difference = ref_log_probs - log_probs
+        kl = difference.exp() - difference - 1
+        loss = (-advantages * (log_probs - log_probs.detach()).exp() + kl_coef * kl).mean()
+        loss.backward()
+        return loss.item(), gradients(self.model)
+
+
+def gradients(model):
+    return {
+        name: torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.clone()
+        for name, parameter in model.named_parameters()
+    }
+
+
+def relative_error(found, expected):
+    """The relative L2 distance of two sets of named tensors."""
+    assert found.keys() == expected.keys()
+    distance = sum((found[n].double() - expected[n].double()).square().sum() for n in expected)
+    size = sum(value.double().square().sum() for value in expected.values())
+    assert size > 0
+    return float((distance / size).sqrt())

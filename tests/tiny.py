@@ -1,0 +1,191 @@
+"""Tiny random models of each family, made without a download."""
+
+import torch
+import transformers as tf
+from tokenizers import pre_tokenizers
+
+TEXT = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "vocab_size": 320,  # More than the tokenizers have, as in real models.
+    "max_position_embeddings": 8192,
+    "pad_token_id": None,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+VISION = {
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "image_size": 32,
+    "patch_size": 8,
+}
+NORMALISE = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+QWEN_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+QWEN_IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
+
+
+def template(image="", video=""):
+    return (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+        "{% if m.content is string %}{{ m.content }}{% else %}{% for p in m.content %}"
+        f"{{% if p.type == 'image' %}}{image}{{% elif p.type == 'video' %}}{video}"
+        "{% else %}{{ p.text }}{% endif %}{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+
+
+def tokenizer(special=(), merges=(), **named):
+    """Byte level. Its pad token is also an end token."""
+    pieces = sorted(pre_tokenizers.ByteLevel.alphabet()) + ["".join(pair) for pair in merges]
+    made = tf.Qwen2Tokenizer(
+        vocab={piece: index for index, piece in enumerate(pieces)},
+        merges=list(merges),
+        extra_special_tokens=named,
+    )
+    made.add_tokens(["<|im_start|>", "<|im_end|>", *special], special_tokens=True)
+    return made
+
+
+def qwen_vl(family):
+    tokens = tokenizer(QWEN_TOKENS)
+    names = ("vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id")
+    ids = dict(zip(names, tokens.convert_tokens_to_ids(QWEN_TOKENS), strict=True))
+    rope = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [6, 5, 5]}
+    text = TEXT | {"rope_parameters": rope}
+    patches = {"patch_size": 8, "temporal_patch_size": 2}
+    vision = {"depth": 2, "num_heads": 2, "hidden_size": 64, "spatial_merge_size": 2, **patches}
+    options = {"size": {"shortest_edge": 16 * 16, "longest_edge": 64 * 64}, **patches, **NORMALISE}
+    if family in ("qwen2_vl", "qwen2_5_vl"):
+        text |= {"num_attention_heads": 2, "num_key_value_heads": 2}
+        del text["head_dim"]
+        video = tf.Qwen2VLVideoProcessor(**options)
+        processor = tf.Qwen2VLProcessor if family == "qwen2_vl" else tf.Qwen2_5_VLProcessor
+    else:
+        rope["mrope_interleaved"] = True
+        vision["num_position_embeddings"] = 16
+        video = tf.Qwen3VLVideoProcessor(**options)
+        processor = tf.Qwen3VLProcessor
+    vision |= {"embed_dim": 64} if family == "qwen2_vl" else {"out_hidden_size": 64}
+    if family != "qwen2_vl":
+        vision["intermediate_size"] = 64
+    if family == "qwen2_5_vl":
+        vision |= {"fullatt_block_indexes": [1], "window_size": 32, "tokens_per_second": 2}
+    if family.startswith("qwen3_vl"):
+        vision["deepstack_visual_indexes"] = [0]
+    if family == "qwen3_vl_moe":
+        text |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
+        text["norm_topk_prob"] = True
+    if family == "qwen3_5":
+        rope["partial_rotary_factor"] = 1.0
+        text["layer_types"] = ["linear_attention", "full_attention"]
+        text |= {f"linear_{part}_head_dim": 32 for part in ("key", "value")}
+        text |= {f"linear_num_{part}_heads": 2 for part in ("key", "value")}
+    tied = {"tie_word_embeddings": family == "qwen3_vl"}
+    config = tf.AutoConfig.for_model(
+        family, text_config=text | tied, vision_config=vision, **ids, **tied
+    )
+    chat = template(QWEN_IMAGE, QWEN_IMAGE.replace("image", "video"))
+    return config, processor(tf.Qwen2VLImageProcessor(**options), tokens, video, chat)
+
+
+def smolvlm(family):
+    grid = [f"<row_{row}_col_{col}>" for row in (1, 2) for col in (1, 2)]
+    special = ["<image>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>", *grid]
+    tokens = tokenizer(special)
+    config = tf.AutoConfig.for_model(
+        family,
+        text_config=TEXT | {"model_type": "llama"},
+        vision_config=VISION,
+        scale_factor=2,
+        image_token_id=tokens.convert_tokens_to_ids("<image>"),
+        pad_token_id=None,
+    )
+    sizes = {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 32}}
+    options = {"image_seq_len": 4, "chat_template": template("<image>", "<video>")}
+    if family == "idefics3":
+        return config, tf.Idefics3Processor(tf.Idefics3ImageProcessor(**sizes), tokens, **options)
+    video = tf.SmolVLMVideoProcessor(**sizes)
+    return config, tf.SmolVLMProcessor(tf.SmolVLMImageProcessor(**sizes), tokens, video, **options)
+
+
+def llava(family):
+    tokens = tokenizer(["<image>"])
+    grid = {"image_grid_pinpoints": [[32, 64], [64, 32], [64, 64]]} if family != "llava" else {}
+    config = tf.AutoConfig.for_model(
+        family,
+        text_config=TEXT | {"model_type": "llama"},
+        vision_config=VISION | {"model_type": "clip_vision_model"},
+        image_token_index=tokens.convert_tokens_to_ids("<image>"),
+        **grid,
+    )
+    images = tf.LlavaNextImageProcessor if grid else tf.CLIPImageProcessor
+    processor = (tf.LlavaNextProcessor if grid else tf.LlavaProcessor)(
+        images(size={"shortest_edge": 32}, crop_size={"height": 32, "width": 32}, **grid),
+        tokens,
+        patch_size=8,
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+        chat_template=template("<image>"),
+    )
+    return config, processor
+
+
+def gemma3(family):
+    names = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>"}
+    tokens = tokenizer(image_token="<image_soft_token>", **names)
+    tokens.add_tokens(["\n" * count for count in (2, 3, 4)])  # As Gemma's own has.
+    layers = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 16}
+    config = tf.Gemma3Config(
+        text_config=TEXT | layers | {"query_pre_attn_scalar": 32},
+        vision_config=VISION | {"vision_use_head": False},
+        mm_tokens_per_image=4,
+        boi_token_index=tokens.boi_token_id,
+        eoi_token_index=tokens.eoi_token_id,
+        image_token_index=tokens.image_token_id,
+    )
+    images = tf.Gemma3ImageProcessor(size={"height": 32, "width": 32})
+    return config, tf.Gemma3Processor(images, tokens, template("<start_of_image>"), 4)
+
+
+def text_only(family):
+    tokens = tokenizer()
+    tokens.chat_template = template()
+    extra = {
+        "llama": {"tie_word_embeddings": True},
+        "granite": {"logits_scaling": 4.0},
+        "mistral": {"sliding_window": 16},
+        "gemma2": {"final_logit_softcapping": None, "sliding_window": 8192},
+    }.get(family, {})
+    return tf.AutoConfig.for_model(family, **TEXT, **extra), tokens
+
+
+BUILDERS = {
+    **dict.fromkeys(["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5"], qwen_vl),
+    **dict.fromkeys(["idefics3", "smolvlm"], smolvlm),
+    **dict.fromkeys(["llava", "llava_next"], llava),
+    "gemma3": gemma3,
+    **dict.fromkeys(["llama", "qwen2", "qwen3", "granite", "mistral", "gemma2"], text_only),
+}
+
+
+def build(family, folder):
+    config, processor = BUILDERS[family](family)
+    tokens = getattr(processor, "tokenizer", processor)
+    auto = tf.AutoModelForCausalLM if processor is tokens else tf.AutoModelForImageTextToText
+    torch.manual_seed(0)
+    model = auto.from_config(config)
+    with torch.no_grad():
+        # The usual start is so near zero that positions and images would barely show.
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter) * 0.06)
+    ends = tokens.convert_tokens_to_ids(["<|im_end|>", "<|endoftext|>"])
+    model.generation_config = tf.GenerationConfig(eos_token_id=ends, pad_token_id=ends[1])
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return folder

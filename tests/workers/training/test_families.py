@@ -1,0 +1,78 @@
+"""Every family against plain transformers: the table in docs/models.md."""
+
+import pytest
+import torch
+
+from rlvlm.batch import completions
+from rlvlm.settings import Sampling
+from rlvlm.workers.rollout.transformers_engine import TransformersEngine
+from tests.engines import (
+    RecordingFsdp,
+    made_up_rollout,
+    prompt_batch,
+    ready_to_update,
+    rollout_setup,
+    sync,
+    training_setup,
+)
+from tests.oracle import Oracle, relative_error
+from tests.rows import mixed_rows
+
+# Family: its modalities, and why it runs unshared, if it does.
+FAMILIES = {
+    "qwen2_vl": ("image video", None),
+    "qwen2_5_vl": ("image video", None),
+    "qwen3_vl": ("image video", None),
+    "qwen3_vl_moe": ("image video", None),
+    "qwen3_5": ("image video", "linear_attention layers"),
+    "idefics3": ("image", None),
+    "smolvlm": ("image video", None),
+    "llava": ("image", None),
+    "gemma3": ("image", "both directions"),
+    "llama": ("", None),
+    "qwen3": ("", None),
+    # These have no adapter, and go through the start-up comparison.
+    "llava_next": ("image", None),
+    "qwen2": ("", None),
+    "granite": ("", None),
+    "mistral": ("", "sliding window of 16"),
+    "gemma2": ("", "softcap"),
+}
+
+
+@pytest.mark.parametrize("share", [True, False], ids=["shared", "plain"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_log_probs_and_gradients_equal_plain_transformers(tiny, one_rank, family, share):
+    modalities, obstacle = FAMILIES[family]
+    overrides = [f"actor.share_prefix={share}", "algorithm.rollout_correction=none"]
+    setup = training_setup(tiny(family), "rollout.temperature=0.6", *overrides)
+    engine, oracle = RecordingFsdp(setup), Oracle(tiny(family))
+    assert engine.spec.adapter.modalities() == set(modalities.split())
+    assert engine.shared == (share and not obstacle)
+    assert engine.policy.own_logits == (family == "granite")
+    if share and obstacle:
+        assert obstacle in engine.notes[-1]
+
+    rows = mixed_rows(modalities)
+    batch = ready_to_update(made_up_rollout(engine.spec, rows), setup.algorithm)
+    groups, reference = completions(batch), batch["ref_log_probs"].values()
+    expected = oracle.all_log_probs(rows, groups, 0.6)
+    torch.testing.assert_close(engine.log_probs(batch), expected, rtol=0, atol=2e-5)
+
+    loss, gradients = oracle.grpo(rows, groups, batch["rewards"], reference, 0.04, 0.6)
+    assert engine.update(batch, lr=1e-3)["loss"] == pytest.approx(loss, rel=1e-5, abs=1e-7)
+    assert relative_error(engine.gradients(), gradients) < 1e-5
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_transformers_engine_matches_the_actor_through_a_sync(tiny, one_rank, family):
+    setup = training_setup(tiny(family), "rollout.temperature=0.6")
+    actor, rollout = RecordingFsdp(setup), TransformersEngine(rollout_setup(tiny(family)))
+    rows = mixed_rows(FAMILIES[family][0])
+    actor.update(ready_to_update(made_up_rollout(actor.spec, rows), setup.algorithm), lr=1e-2)
+    sync(actor, rollout)
+    rollout.spec.end_ids = list(range(40))  # So that completions end at different times.
+    batch = prompt_batch(actor.spec, rows)
+    batch.update(rollout.generate(batch, Sampling(n=4, temperature=0.6, max_tokens=20)))
+    assert len(batch["completion_lengths"].unique()) > 1
+    assert (actor.log_probs(batch) - batch["rollout_log_probs"].values()).abs().max() < 1e-4

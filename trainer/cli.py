@@ -1,0 +1,59 @@
+"""The `rlvlm` command."""
+
+import importlib
+import os
+import signal
+import sys
+from importlib import resources
+from typing import NoReturn
+
+from rlvlm.errors import TrainingError, UserError
+from rlvlm.trainer.composition import run_with_hydra
+
+# Each command, its module, and what it does.
+COMMANDS = {
+    "train": ("train", "Train a model"),
+    "eval": ("evaluate", "Measure a model's accuracy and pass@k on data.val"),
+    "check": ("check", "Check the settings, every row, the rewards and the engines"),
+}
+
+
+def main() -> None:
+    command, *arguments = sys.argv[1:] or ["--help"]
+    if command in ("-h", "--help"):
+        print(_usage())
+        return
+    if command not in COMMANDS:
+        _exit(2, f"There is no command '{command}'.\n\n{_usage()}")
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    # A shell starts background jobs deaf to SIGINT, which would leave no clean way to stop one.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    module = f"rlvlm.trainer.{COMMANDS[command][0]}"
+    try:
+        # Imported once the settings hold, since torch takes seconds to load.
+        run_with_hydra(arguments, lambda settings: importlib.import_module(module).run(settings))
+    except UserError as error:
+        _exit(2, str(error))
+    except TrainingError as error:
+        _exit(1, str(error))
+    except KeyboardInterrupt:
+        _exit(130, "Interrupted.")
+
+
+def _usage() -> str:
+    files = (resources.files("rlvlm.configs") / "recipe").iterdir()
+    recipes = sorted(file.name.removesuffix(".yaml") for file in files)
+    return "\n".join(
+        [
+            "Usage: rlvlm COMMAND [recipe=NAME] [KEY=VALUE ...] [Hydra's flags]\n\nCommands:",
+            *(f"  {name:<8}{about}" for name, (_, about) in COMMANDS.items()),
+            "\nRecipes:",
+            *(f"  {name}" for name in recipes),
+            "\n`rlvlm train --cfg job` prints every setting.",
+        ]
+    )
+
+
+def _exit(status: int, message: str) -> NoReturn:
+    print(f"rlvlm: {message}", file=sys.stderr)
+    sys.exit(status)

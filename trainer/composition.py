@@ -1,0 +1,139 @@
+"""From Hydra's overrides to checked settings."""
+
+import copy
+import difflib
+import json
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, cast
+from unittest import mock
+
+import hydra
+import yaml
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from rlvlm.errors import UserError
+from rlvlm.settings import Settings
+
+CONFIGS, PRIMARY = "rlvlm.configs", "rlvlm"
+# Keys under these are the user's to choose, so they need no `+`.
+FREE_KEYS = ("model.processor", "reward.kwargs", "algorithm.kwargs", "rollout.engine_kwargs")
+
+ConfigStore.instance().store(name="schema", node=Settings)
+
+
+def compose(overrides: Sequence[str] | Mapping[str, Any]) -> Settings:
+    if isinstance(overrides, str):
+        raise UserError(f"Give the overrides as a list, as in {overrides.split()}.")
+    if isinstance(overrides, Mapping):
+        overrides = [f"{key}={_as_override(value)}" for key, value in overrides.items()]
+    # The caller may be a Hydra application itself.
+    with _user_errors(), mock.patch.object(GlobalHydra.instance(), "hydra", None):  # noqa: SIM117
+        with hydra.initialize_config_module(CONFIGS, version_base="1.3"):
+            return _checked(hydra.compose(PRIMARY, _open_free_keys(overrides)))
+
+
+def run_with_hydra(arguments: Sequence[str], command: Callable[[Settings], object]) -> None:
+    """Runs `command` once, or for each job of a `--multirun`."""
+
+    jobs: list[tuple[Any, DictConfig]] = []
+
+    @hydra.main(f"pkg://{CONFIGS}", PRIMARY, version_base="1.3")
+    def collect(config: DictConfig) -> None:
+        # Hydra only composes, so that a mistake in any job shows before the first one runs.
+        jobs.append((HydraConfig.get(), copy.deepcopy(config)))
+
+    with (
+        _user_errors(),
+        tempfile.TemporaryDirectory() as scratch,
+        mock.patch.object(sys, "argv", ["rlvlm", *_open_free_keys(arguments)]),
+        mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"),  # Or Hydra prints errors and exits 1.
+    ):
+        OmegaConf.register_new_resolver("rlvlm_scratch", lambda: scratch, replace=True)
+        collect()
+        checked = [_job_settings(*job) for job in jobs]
+    for settings in checked:
+        command(settings)
+
+
+def _job_settings(about: Any, config: DictConfig) -> Settings:
+    """Each job of a sweep gets a numbered folder, unless the folder's name varies by itself."""
+    with mock.patch.object(HydraConfig, "get", lambda: about):  # For ${hydra:...}.
+        settings = _checked(config)
+    folder, sweeping = settings.trainer.output_dir, about.mode == RunMode.MULTIRUN
+    if folder and sweeping and not OmegaConf.is_interpolation(config.trainer, "output_dir"):
+        settings.trainer.output_dir = str(Path(folder, str(about.job.num)))
+    return settings
+
+
+def _checked(config: DictConfig) -> Settings:
+    merged = OmegaConf.merge(OmegaConf.structured(Settings), config)
+    settings = cast(Settings, OmegaConf.to_object(merged))
+    settings.validate()
+    return settings
+
+
+def _open_free_keys(arguments: Sequence[str]) -> list[str]:
+    return [
+        f"++{text}" if text.startswith(FREE_KEYS) and _free(text) else text for text in arguments
+    ]
+
+
+def _free(override: str) -> bool:
+    return any(re.match(rf"{re.escape(key)}[.=]", override) for key in FREE_KEYS)
+
+
+def _as_override(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{key}:{_as_override(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ",".join(map(_as_override, value)) + "]"
+    if isinstance(value, str | os.PathLike):
+        escaped = re.sub(r"(\\*)('|\Z)", lambda m: 2 * m[1] + (m[2] and "\\'"), str(value))
+        return f"'{escaped}'"
+    return json.dumps(value)
+
+
+@contextmanager
+def _user_errors() -> Iterator[None]:
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        raise UserError(_explain(error)) from error
+
+
+def _explain(error: BaseException) -> str:
+    text = "\n".join(str(part) for part in (error, error.__cause__) if part)
+    unknown = re.search(r"Could not override '([\w.]+)'", text)
+    if unknown is None and re.search(r"Key '\w+' (is )?not in", text):
+        unknown = re.search(r"full_key: ([\w.]+)", text)
+    if unknown:
+        known = ["recipe", *_keys(asdict(Settings()))]
+        close = difflib.get_close_matches(unknown[1], known, n=1)
+        return f"There is no setting {unknown[1]}." + (
+            f" Did you mean {close[0]}?" if close else ""
+        )
+    text = text.partition("Config search path")[0]
+    lines = [line for line in text.splitlines() if line.strip() and "_type=" not in line]
+    if "Parse" in type(error).__name__:
+        lines.append("""Quote a value that holds punctuation: 'key="a, b"'.""")
+    return "\n".join(dict.fromkeys(lines))
+
+
+def _keys(tree: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    for key, value in tree.items():
+        yield prefix + key
+        if isinstance(value, dict):
+            yield from _keys(value, f"{prefix}{key}.")

@@ -1,0 +1,35 @@
+"""Stops a run that would otherwise go on being wrong."""
+
+import torch
+
+from rlvlm.errors import TrainingError
+from rlvlm.settings import Settings
+
+# Rounding gives about 1e-5 in fp32 and 0.03 in bf16; stale weights or caches give 0.1 and more.
+MISMATCH_LIMITS = {torch.float32: 0.01, torch.bfloat16: 0.15}
+
+
+def check_mismatch(mismatch: float, settings: Settings, dtype: torch.dtype) -> None:
+    limit = settings.trainer.max_mismatch
+    if limit == "auto":  # A low temperature magnifies the noise in the logits.
+        limit = MISMATCH_LIMITS[dtype] / min(settings.rollout.temperature, 1)
+    if limit is not None and mismatch > limit:
+        raise TrainingError(
+            f"The rollout engine's and the actor's log-probs differ by {mismatch:.3g} on average, "
+            f"over trainer.max_mismatch ({limit:.3g}), though they should hold the same weights. "
+            "Likely causes:\n"
+            "  - rollout.engine_kwargs changes the model or its sampling, as quantization does\n"
+            "  - the two engines treat this model's media or positions differently: try "
+            "rollout=transformers, then actor.share_prefix=false\n"
+            "  - a weight or a cache didn't survive the sync: `rlvlm check` tests that\n"
+            "To train regardless, raise trainer.max_mismatch or set it to null."
+        )
+
+
+def check_skipped_updates(in_a_row: int, limit: int) -> None:
+    if in_a_row >= limit:
+        raise TrainingError(
+            f"{in_a_row} updates in a row had a non-finite loss or gradient, and none of them "
+            "reached the weights. Lower actor.lr, try model.dtype=float32, or look at a loss or "
+            "reward of your own. The limit is trainer.max_skipped_updates."
+        )

@@ -1,0 +1,65 @@
+"""Everything that can be checked before a worker starts."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rlvlm.algorithm.parts import try_parts
+from rlvlm.errors import UserError
+from rlvlm.models.lora import lora_targets
+from rlvlm.models.prompts import PromptEncoder
+from rlvlm.models.spec import ModelSpec
+from rlvlm.rewards.scorer import Scorer
+from rlvlm.settings import Settings
+from rlvlm.trainer.console import say
+from rlvlm.trainer.datasets import Dataset
+from rlvlm.trainer.scoring import Rewards
+
+
+@dataclass
+class Inputs:
+    """What the user brings to a run."""
+
+    spec: ModelSpec
+    encoder: PromptEncoder
+    rewards: Rewards
+    #: By key: `data.train`, `data.val` or both.
+    data: dict[str, Dataset]
+
+    def scan(self, seconds: float) -> None:
+        for dataset in self.data.values():
+            for _ in dataset.scan(self.encoder, seconds / len(self.data)):
+                pass
+        self.settle_bad_rows()
+
+    def settle_bad_rows(self) -> None:
+        errors = []
+        for dataset in self.data.values():
+            try:
+                dataset.settle_bad_rows()
+            except UserError as error:
+                errors.append(str(error))
+        if errors:
+            raise UserError("\n".join(errors))
+
+
+def open_inputs(
+    settings: Settings,
+    sources: dict[str, Any],
+    folder: Path,
+    cleanup: ExitStack,
+    functions: Sequence[Callable[..., Any] | str] | None = None,
+) -> Inputs:
+    try_parts(settings.algorithm)
+    data = {key: Dataset(key, source, settings.data, folder) for key, source in sources.items()}
+    scorer = cleanup.enter_context(Scorer(settings.reward, functions))
+    spec = ModelSpec(settings.model)
+    if settings.model.lora.rank:
+        lora_targets(spec.skeleton, settings.model)
+    say(f"Model: {spec.path} ({spec.config.model_type})")
+    for line in scorer.describe():
+        say(f"Reward {line}")
+    encoder = PromptEncoder(spec, settings.data, settings.rollout.longest_completion)
+    return Inputs(spec, encoder, Rewards(scorer, spec), data)

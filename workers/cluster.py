@@ -1,0 +1,74 @@
+"""Joins a Ray cluster, or starts a private one that talks to nothing but loopback."""
+
+import logging
+import os
+import secrets
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from unittest import mock
+
+import psutil
+import ray
+from ray._private import node, ray_constants, utils
+
+from rlvlm.errors import UserError
+
+# For the embedded Ray only. On a real cluster these would cut the nodes off from each other.
+LOOPBACK_ONLY = {
+    # Or Ray finds its own address by opening a socket to a public DNS server.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo0" if psutil.MACOS else "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+
+
+@contextmanager
+def connected() -> Iterator[None]:
+    """Inside, Ray is up. A connection that the caller made is used, and left open."""
+    if ray.is_initialized():
+        yield
+        return
+    with ExitStack() as stack:
+        address = _running_cluster()
+        if address is None:
+            stack.enter_context(_loopback_only())
+        stack.callback(ray.shutdown)
+        try:
+            ray.init(
+                address or "local",
+                include_dashboard=None if address else False,
+                log_to_driver=False,
+                logging_level=logging.ERROR,
+            )
+        except (ConnectionError, ray.exceptions.AuthenticationError) as error:
+            raise UserError(f"The Ray cluster at {address} can't be joined: {error}") from error
+        yield
+
+
+def _running_cluster() -> str | None:
+    """The one that RAY_ADDRESS names, as under `ray job submit`, or that `ray start` left here."""
+    if address := os.environ.get("RAY_ADDRESS"):
+        return None if address == "local" else address
+    if address := utils.read_ray_address():
+        host, _, port = address.rpartition(":")
+        # The file outlives a cluster that was killed.
+        with suppress(OSError), socket.create_connection((host, int(port)), timeout=2):
+            return address
+    return None
+
+
+@contextmanager
+def _loopback_only() -> Iterator[None]:
+    # A token from the environment keeps Ray from writing one into the home folder.
+    environment = LOOPBACK_ONLY | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    with (
+        mock.patch.dict(os.environ, environment),
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        # Ray 2.61's API server asks cloud metadata addresses where it runs, even with the
+        # dashboard and usage statistics off. Nothing here needs that server.
+        mock.patch.object(node.Node, "start_api_server", lambda *args, **kwargs: None),
+    ):
+        yield

@@ -1,0 +1,76 @@
+"""What every rollout engine does."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from tensordict import TensorDict
+
+from rlvlm.batch import collate
+from rlvlm.errors import TrainingError
+from rlvlm.models.spec import ModelSpec
+from rlvlm.settings import ModelSettings, RolloutSettings, Sampling
+from rlvlm.weights import Weight
+
+
+@dataclass
+class RolloutSetup:
+    model: ModelSettings
+    rollout: RolloutSettings
+    dtype: torch.dtype
+    #: The most tokens in a prompt and a completion together.
+    longest: int
+    #: The most images and videos in one prompt.
+    media_limits: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass
+class Completion:
+    #: With the end token, if one was sampled.
+    ids: list[int]
+    log_probs: list[float]
+    truncated: bool
+
+
+class RolloutEngine(ABC):
+    """Its weights count as loaded only after the first sync."""
+
+    def __init__(self, setup: RolloutSetup) -> None:
+        self.spec = ModelSpec(setup.model)
+        self._awaited: set[str] = set()
+
+    def generate(self, batch: TensorDict, sampling: Sampling) -> TensorDict:
+        """Only the new fields. Each row of `batch` brings its own `seed`."""
+        return collate([_fields(group) for group in self._sample(batch, sampling)])
+
+    def begin_sync(self) -> None:
+        self._awaited = set(self.spec.skeleton.state_dict())
+
+    def load_bucket(self, bucket: Sequence[Weight]) -> None:
+        names = {name for weight in bucket for name in weight.names}
+        if unknown := sorted(names - self._awaited):
+            raise TrainingError(f"The weight sync sent an unknown or repeated name: {unknown[0]}.")
+        self._awaited -= names
+        self._load(bucket)
+
+    def finish_sync(self) -> None:
+        if missing := sorted(self._awaited):
+            raise TrainingError(f"The weight sync left out {len(missing)}, such as {missing[0]}.")
+
+    @abstractmethod
+    def _sample(self, batch: TensorDict, sampling: Sampling) -> list[list[Completion]]: ...
+
+    @abstractmethod
+    def _load(self, bucket: Sequence[Weight]) -> None: ...
+
+
+def _fields(group: list[Completion]) -> dict[str, torch.Tensor]:
+    ids = torch.tensor([token for completion in group for token in completion.ids])
+    return {
+        "completion_ids": ids,
+        "loss_mask": torch.ones_like(ids, dtype=torch.bool),
+        "rollout_log_probs": torch.tensor([value for c in group for value in c.log_probs]),
+        "completion_lengths": torch.tensor([len(completion.ids) for completion in group]),
+        "truncated": torch.tensor([completion.truncated for completion in group]),
+    }

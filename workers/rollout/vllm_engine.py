@@ -1,0 +1,141 @@
+"""Samples with vLLM: one request per prompt, with n samples."""
+
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tensordict import TensorDict
+
+from rlvlm.batch import rows_of
+from rlvlm.errors import TrainingError, UserError
+from rlvlm.models.export import exported_weights, write_description
+from rlvlm.models.policy import BANNED_LOGIT
+from rlvlm.settings import Sampling
+from rlvlm.weights import Weight
+from rlvlm.workers.hardware import local_device
+from rlvlm.workers.rollout.engine import Completion, RolloutEngine, RolloutSetup
+
+
+class VllmEngine(RolloutEngine):
+    """One per process. It starts with empty weights and takes them all from the first sync."""
+
+    def __init__(self, setup: RolloutSetup) -> None:
+        super().__init__(setup)
+        on_cpu = local_device().type == "cpu"
+        # In this process, so that weights are not sent on again, and requests batch reproducibly.
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+        if on_cpu:
+            os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # Or it needs a C++ compiler.
+        from vllm import LLM
+
+        from rlvlm.workers.rollout import vllm_transfer
+
+        # vLLM reads the config and the processor from here, so it has exactly the actor's.
+        self.folder = tempfile.TemporaryDirectory(prefix="rlvlm-vllm-")
+        write_description(self.spec, setup.dtype, Path(self.folder.name))
+        fixed = {
+            "model": self.folder.name,
+            "dtype": setup.dtype,
+            "load_format": "dummy",
+            "generation_config": "vllm",
+            "logprobs_mode": "processed_logprobs",  # The default leaves out the temperature.
+            "weight_transfer_config": {"backend": vllm_transfer.BACKEND},
+            "worker_extension_cls": f"{vllm_transfer.__name__}.WorkerExtension",
+            "trust_remote_code": setup.model.trust_remote_code,
+        }
+        if taken := sorted(setup.rollout.engine_kwargs.keys() & {*fixed, "mm_processor_kwargs"}):
+            raise UserError(
+                f"rollout.engine_kwargs.{taken[0]} can't be set: vLLM must agree with the actor, "
+                "so it follows the model and rollout settings."
+            )
+        try:
+            self.llm = LLM(**self._defaults(setup, on_cpu) | setup.rollout.engine_kwargs | fixed)
+        except (TypeError, ValueError) as error:
+            raise UserError(
+                f"vLLM can't start: {error}\n"
+                "Change rollout.engine_kwargs, or use rollout=transformers."
+            ) from error
+
+    def _defaults(self, setup: RolloutSetup, on_cpu: bool) -> dict[str, Any]:
+        longest = min(setup.longest, self.spec.context_length)
+        defaults: dict[str, Any] = {"max_model_len": longest, "enable_prefix_caching": True}
+        if self.spec.adapter.modalities():
+            # Training seldom sees an image twice, so a cache of processed ones only grows.
+            defaults |= {"limit_mm_per_prompt": setup.media_limits, "mm_processor_cache_gb": 0}
+        if not on_cpu:
+            return defaults | {"gpu_memory_utilization": 0.4}
+        text = self.spec.config.get_text_config()
+        per_token = 2 * text.num_hidden_layers * text.hidden_size * setup.dtype.itemsize
+        # Samples share their prompt in whole blocks, and the CPU default of 128 is long.
+        cache = {"kv_cache_memory_bytes": max(2**29, 2 * longest * per_token), "block_size": 32}
+        return defaults | cache | {"enforce_eager": True}
+
+    def begin_sync(self) -> None:
+        super().begin_sync()
+        self.llm.start_weight_update()
+
+    def _load(self, bucket: Sequence[Weight]) -> None:
+        weights = [
+            pair
+            for weight in bucket
+            for name in weight.names
+            for pair in exported_weights(self.spec, name, weight.tensor).items()
+        ]
+        self.llm.update_weights({"update_info": {"weights": weights}})
+
+    def finish_sync(self) -> None:
+        self.llm.finish_weight_update()
+        super().finish_sync()
+        # Both hold what the old weights computed.
+        if not self.llm.reset_prefix_cache():
+            raise TrainingError("vLLM kept its prefix cache through a weight sync.")
+        self.llm.llm_engine.reset_encoder_cache()
+
+    def _sample(self, batch: TensorDict, sampling: Sampling) -> list[list[Completion]]:
+        rows = rows_of(batch)
+        parameters = [self._parameters(sampling, int(row["seed"])) for row in rows]
+        outputs = self.llm.generate([_request(row) for row in rows], parameters, use_tqdm=False)
+        for row, output in zip(rows, outputs, strict=True):
+            if output.prompt_token_ids != row["prompt_ids"].tolist():
+                raise TrainingError(
+                    f"vLLM and the actor expand the media of row {int(row['row'])} differently "
+                    f"({len(output.prompt_token_ids)} and {len(row['prompt_ids'])} tokens). "
+                    "Use rollout=transformers for this model."
+                )
+        return [[_completion(sample) for sample in output.outputs] for output in outputs]
+
+    def _parameters(self, sampling: Sampling, seed: int) -> Any:
+        from vllm import SamplingParams
+
+        return SamplingParams(
+            n=sampling.n,
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            top_k=sampling.top_k,
+            max_tokens=sampling.max_tokens,
+            ignore_eos=sampling.ignore_eos,
+            stop_token_ids=[] if sampling.ignore_eos else list(self.spec.end_ids),
+            logit_bias=dict.fromkeys(self.spec.banned_ids, BANNED_LOGIT) or None,
+            seed=seed,
+            logprobs=0,
+            detokenize=False,
+        )
+
+
+def _request(row: dict[str, Any]) -> dict[str, Any]:
+    """Placeholders go unexpanded, because vLLM would expand them again."""
+    if not (raw := row["raw_inputs"]):
+        return {"prompt_token_ids": row["prompt_ids"].tolist()}
+    videos = [(frames, about | {"do_sample_frames": False}) for frames, about in raw["video"]]
+    media = {"image": raw["image"], "video": videos}
+    present = {kind: items for kind, items in media.items() if items}
+    return {"prompt_token_ids": raw["ids"], "multi_modal_data": present}
+
+
+def _completion(sample: Any) -> Completion:
+    pairs = zip(sample.token_ids, sample.logprobs, strict=True)
+    log_probs = [candidates[token].logprob for token, candidates in pairs]
+    return Completion(list(sample.token_ids), log_probs, sample.finish_reason == "length")

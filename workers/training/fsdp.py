@@ -1,0 +1,130 @@
+"""The FSDP2 engine: a transformers model, sharded from outside."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from tensordict import TensorDict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from rlvlm.models.comparison import choose_paths
+from rlvlm.models.layouts import Layout, plain_layout, shared_layout
+from rlvlm.models.lora import Lora
+from rlvlm.models.policy import Policy
+from rlvlm.models.structure import blocks, checkpoint_blocks, vision_parameters
+from rlvlm.weights import Weight
+from rlvlm.workers.training.engine import TrainingEngine, TrainingSetup
+
+
+class FsdpEngine(TrainingEngine):
+    def __init__(self, setup: TrainingSetup) -> None:
+        super().__init__(setup)
+        self.data_rank = dist.get_rank()
+        adapts = setup.trains and setup.model.lora.rank > 0
+        masters = setup.trains and not adapts
+        self.model = self.spec.load_model(torch.float32 if masters else setup.dtype)
+        self.model.requires_grad_(masters)
+        if setup.model.freeze_vision:
+            for parameter in vision_parameters(self.model):
+                parameter.requires_grad_(False).data = parameter.data.to(setup.dtype)
+        self.lora = Lora(self.model, setup.model, setup.seed) if adapts else None
+        self.policy: Any = Policy(self.model, setup.dtype, self.spec.banned_ids, setup.temperature)
+        self._shard()
+        actor = setup.actor
+        self.notes = choose_paths(
+            self.policy, self.spec, actor.share_prefix, setup.longest, self.device
+        )
+        self.shared = self.policy.shared
+        self.policy.reshard()
+        if setup.trains:
+            self._prepare_to_train()
+
+    def _shard(self) -> None:
+        """The tower stays in the root unit: a rank with only text would not gather its blocks."""
+        options: dict[str, Any] = {
+            "mesh": init_device_mesh(self.device.type, (dist.get_world_size(),)),
+            "mp_policy": MixedPrecisionPolicy(
+                self.setup.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False
+            ),
+        }
+        for block in blocks(self.model.get_decoder()):
+            fully_shard(block, **options)
+        fully_shard(self.policy, **options)
+        # An untouched parameter gets a zero gradient, so the update doesn't depend on the rows.
+        self.policy.set_reduce_scatter_unused_params(True)
+
+    def _prepare_to_train(self) -> None:
+        actor = self.setup.actor
+        if actor.gradient_checkpointing:
+            checkpoint_blocks(self.model)
+        # Otherwise frozen embeddings make the order of reductions depend on a rank's rows.
+        self.model.get_input_embeddings().register_forward_hook(
+            lambda module, args, output: output.requires_grad_(torch.is_grad_enabled()).clone()
+        )
+        self.trained = [p for p in self.policy.parameters() if p.requires_grad]
+        betas = (actor.betas[0], actor.betas[1])
+        self.optimizer = torch.optim.AdamW(
+            self.trained, betas=betas, weight_decay=actor.weight_decay, fused=True
+        )
+
+    def base_log_probs(self, batch: TensorDict | None) -> torch.Tensor | None:
+        """The reference's log-probs, for a LoRA actor."""
+        assert self.lora
+        with self.lora.switched_off():
+            return self.log_probs(batch)
+
+    def save_adapter(self, folder: Path) -> None:
+        assert self.lora
+        self.lora.save(folder if dist.get_rank() == 0 else None, _whole)
+
+    def weights(self) -> Iterator[Weight]:
+        state = self.model.state_dict(keep_vars=True)
+        tied = defaultdict(list)
+        for name, tensor in state.items():
+            if ".lora_" not in name:
+                tied[id(tensor)].append(name)
+        for names in tied.values():
+            tensor = _whole(state[names[0]])
+            if self.lora:
+                tensor = self.lora.merged(names[0], tensor, _whole)
+            if isinstance(state[names[0]], torch.nn.Parameter):
+                tensor = tensor.to(self.setup.dtype)
+            yield Weight(tuple(name.replace(".base_layer.", ".") for name in names), tensor)
+
+    def _layout(self, micro: TensorDict) -> Layout:
+        return (shared_layout if self.shared else plain_layout)(micro, self.spec, self.device)
+
+    def _forward(self, micros: list[TensorDict]) -> list[torch.Tensor]:
+        values = [self.policy(self._layout(micro))[0] for micro in micros]
+        self.policy.reshard()  # Only a backward pass would do it for the root.
+        return values
+
+    def _backward(self, micros: list[TensorDict]) -> list[torch.Tensor]:
+        assert self.objective
+        bonus = self.setup.algorithm.entropy_coef > 0
+        sums = []
+        for micro in micros:
+            loss, micro_sums = self.objective(micro, *self.policy(self._layout(micro), bonus))
+            (loss * dist.get_world_size()).backward()  # FSDP averages over ranks.
+            sums.append(micro_sums)
+        return sums
+
+    def _clip_gradients(self) -> float:
+        limit = self.setup.actor.max_grad_norm or float("inf")
+        return float(_whole(torch.nn.utils.clip_grad_norm_(self.trained, limit)))
+
+    def _step(self, lr: float | None) -> None:
+        if lr is not None:
+            self.optimizer.param_groups[0]["lr"] = lr
+            self.optimizer.step()
+        self.optimizer.zero_grad()
+
+
+def _whole(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = tensor.detach()
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
