@@ -10,7 +10,7 @@ from rlvlm.models.prompts import PromptEncoder
 from rlvlm.trainer.composition import compose
 from rlvlm.workers.rollout.engine import RolloutSetup
 from rlvlm.workers.training.engine import TrainingSetup
-from rlvlm.workers.training.fsdp import FsdpEngine
+from rlvlm.workers.training.fsdp import FsdpEngine, whole
 
 MAX_TOKENS = 128
 
@@ -20,7 +20,7 @@ class RecordingFsdp(FsdpEngine):
 
     def _clip_gradients(self):
         self._gradients = {
-            name: parameter.grad.full_tensor().clone()
+            name: whole(parameter.grad).clone()
             for name, parameter in self.model.named_parameters()
             if parameter.requires_grad
         }
@@ -43,9 +43,9 @@ def training_setup(path, *overrides, dtype=torch.float32, trains=True):
     return TrainingSetup(s.model, s.actor, s.algorithm, dtype, temperature, 512, trains=trains)
 
 
-def rollout_setup(path, *overrides, media=None):
+def rollout_setup(path, *overrides, media=None, dtype=torch.float32):
     s = settings_for(path, *overrides)
-    return RolloutSetup(s.model, s.rollout, torch.float32, 512, media or {})
+    return RolloutSetup(s.model, s.rollout, dtype, 512, media or {})
 
 
 def prompt_batch(spec, rows, seed=0):

@@ -75,7 +75,7 @@ def qwen_vl(family):
     if family != "qwen2_vl":
         vision["intermediate_size"] = 64
     if family == "qwen2_5_vl":
-        vision |= {"fullatt_block_indexes": [1], "window_size": 32, "tokens_per_second": 2}
+        vision |= {"fullatt_block_indexes": [1], "window_size": 32, "tokens_per_second": 1}
     if family.startswith("qwen3_vl"):
         vision["deepstack_visual_indexes"] = [0]
     if family == "qwen3_vl_moe":
@@ -84,7 +84,7 @@ def qwen_vl(family):
     if family == "qwen3_5":
         rope["partial_rotary_factor"] = 1.0
         text["layer_types"] = ["linear_attention", "full_attention"]
-        text |= {f"linear_{part}_head_dim": 32 for part in ("key", "value")}
+        text |= {f"linear_{part}_head_dim": 128 for part in ("key", "value")}
         text |= {f"linear_num_{part}_heads": 2 for part in ("key", "value")}
     tied = {"tie_word_embeddings": family == "qwen3_vl"}
     config = tf.AutoConfig.for_model(
@@ -139,7 +139,7 @@ def llava(family):
 def gemma3(family):
     names = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>"}
     tokens = tokenizer(image_token="<image_soft_token>", **names)
-    tokens.add_tokens(["\n" * count for count in (2, 3, 4)])  # As Gemma's own has.
+    tokens.add_tokens(["\n" * count for count in (1, 2, 3, 4)])  # As Gemma's own has.
     layers = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 16}
     config = tf.Gemma3Config(
         text_config=TEXT | layers | {"query_pre_attn_scalar": 32},

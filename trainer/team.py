@@ -48,7 +48,8 @@ def start_team(settings: Settings, inputs: Inputs, cleanup: ExitStack, trains: b
         kind: max(dataset.most_media[kind] for dataset in inputs.data.values())
         for kind in inputs.spec.adapter.modalities()
     }
-    obstacle = inputs.spec.adapter.vllm_obstacle({kind for kind in media if media[kind]})
+    used = {kind for kind in media if media[kind]}
+    obstacle = inputs.spec.adapter.vllm_obstacle(used, hardware.device, dtype)
     if engine == "vllm" and obstacle:
         raise UserError(f"vLLM can't run this: {obstacle}. Use rollout=transformers, which can.")
 

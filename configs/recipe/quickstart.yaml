@@ -20,6 +20,6 @@ actor:
   lr_schedule: linear
   gradient_checkpointing: false
 trainer:
-  steps: 30
+  steps: 20
   prompts_per_step: 5
   val_every: 1000

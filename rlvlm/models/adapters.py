@@ -23,7 +23,7 @@ class Adapter:
         kinds = ("image", "video")
         return {kind for kind in kinds if getattr(self.processor, f"{kind}_processor", None)}
 
-    def vllm_obstacle(self, modalities: set[str]) -> str | None:
+    def vllm_obstacle(self, modalities: set[str], device: str, dtype: torch.dtype) -> str | None:
         """Why vLLM can't run this model on such rows, if that is known."""
         return None
 
@@ -79,6 +79,21 @@ class Tested(Adapter):
     tested = True
 
 
+class Qwen2VL(Tested):
+    def prompt_positions(
+        self, skeleton: Any, ids: torch.Tensor, inputs: Mapping[str, torch.Tensor]
+    ) -> torch.Tensor:
+        """Text resumes after a video's last time step, as in vLLM.
+
+        transformers 5.19 resumes after its height or width, which is inside a long video.
+        """
+        positions = super().prompt_positions(skeleton, ids, inputs)
+        video = ids == self.config.video_token_id
+        for end in ((video[:-1] & ~video[1:]).nonzero().flatten() + 1).tolist():
+            positions[end:] += positions[:end].max() + 1 - positions[end].min()
+        return positions
+
+
 class Qwen3VLMoe(Tested):
     def export_weight(self, name: str, weight: torch.Tensor) -> torch.Tensor:
         # transformers 5.19 holds and saves experts as [E, out, in]; the Hub and vLLM, [E, in, out].
@@ -86,7 +101,19 @@ class Qwen3VLMoe(Tested):
         return weight.transpose(1, 2) if fused else weight
 
 
+class Qwen35(Tested):
+    def vllm_obstacle(self, modalities: set[str], device: str, dtype: torch.dtype) -> str | None:
+        if device == "cpu" and dtype != torch.bfloat16:
+            return "on a CPU it runs this model's recurrent layers only in bfloat16"
+        return None
+
+
 class Gemma3(Tested):
+    def vllm_obstacle(self, modalities: set[str], device: str, dtype: torch.dtype) -> str | None:
+        if device == "cpu" and "image" in modalities:
+            return "on a CPU it doesn't let this model's image tokens attend in both directions"
+        return None
+
     def sharing_obstacle(self, longest: int) -> str | None:
         return "its image tokens attend in both directions"
 
@@ -107,7 +134,7 @@ class SmolVLM(Tested):
         stride, rest = divmod(self.config.vision_config.image_size, self.tile)
         return 1 if rest else stride
 
-    def vllm_obstacle(self, modalities: set[str]) -> str | None:
+    def vllm_obstacle(self, modalities: set[str], device: str, dtype: torch.dtype) -> str | None:
         if "video" in modalities:
             return "it takes no video for this model"
         if (native := self.config.vision_config.image_size) % self.tile:
@@ -138,10 +165,10 @@ ADAPTERS: dict[str, type[Adapter]] = {
     "idefics3": SmolVLM,
     "llama": Tested,
     "llava": Tested,
-    "qwen2_5_vl": Tested,
-    "qwen2_vl": Tested,
+    "qwen2_5_vl": Qwen2VL,
+    "qwen2_vl": Qwen2VL,
     "qwen3": Tested,
-    "qwen3_5": Tested,
+    "qwen3_5": Qwen35,
     "qwen3_vl": Tested,
     "qwen3_vl_moe": Qwen3VLMoe,
     "smolvlm": SmolVLM,

@@ -49,7 +49,7 @@ def shared_layout(batch: TensorDict, spec: ModelSpec, device: torch.device) -> L
 
 
 def plain_layout(batch: TensorDict, spec: ModelSpec, device: torch.device) -> Layout:
-    """A sequence per completion, padded on the right. The model finds its own positions."""
+    """A sequence per completion, padded on the right, under the model's own attention."""
     sequences = []
     for row, group in zip(rows_of(batch), completions(batch), strict=True):
         require_media(row, spec)
@@ -60,6 +60,13 @@ def plain_layout(batch: TensorDict, spec: ModelSpec, device: torch.device) -> La
     inputs = _merge_media(media)
     inputs["input_ids"] = pad_sequence(ids, batch_first=True, padding_value=spec.filler_id)
     inputs["attention_mask"] = pad_sequence([torch.ones_like(t) for t in ids], batch_first=True)
+    if spec.adapter.tested:  # Any other model finds its own, which the comparison relies on.
+        prompts = [row["position_ids"] for row, _ in sequences]
+        positions = [
+            torch.cat([prompt, spec.adapter.completion_positions(prompt, width - len(prompt))])
+            for prompt in prompts
+        ]
+        inputs["position_ids"] = model_positions(torch.stack(positions))
     for name in {name for item in media for name in item if _per_token(name)}:
         inputs[name] = torch.zeros_like(inputs["input_ids"])
         for types, item in zip(inputs[name], media, strict=True):

@@ -39,7 +39,7 @@ class VllmEngine(RolloutEngine):
         fixed = {
             "model": self.folder.name,
             "dtype": setup.dtype,
-            "load_format": "dummy",
+            "load_format": vllm_transfer.LOAD_FORMAT,
             "generation_config": "vllm",
             "logprobs_mode": "processed_logprobs",  # The default leaves out the temperature.
             "weight_transfer_config": {"backend": vllm_transfer.BACKEND},

@@ -1,4 +1,4 @@
-"""A backend for vLLM's weight-transfer API that takes tensors from host memory."""
+"""How weights get into vLLM: it starts empty, and its transfer API reads from host memory."""
 
 from dataclasses import dataclass
 
@@ -9,6 +9,8 @@ from vllm.distributed.weight_transfer.base import (
     WeightTransferUpdateInfo,
 )
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
+from vllm.model_executor.model_loader import register_model_loader
+from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 from vllm.model_executor.model_loader.reload import (
     finalize_layerwise_reload,
     initialize_layerwise_reload,
@@ -17,6 +19,21 @@ from vllm.model_executor.model_loader.reload import (
 from rlvlm.errors import TrainingError
 
 BACKEND = "rlvlm_host"
+LOAD_FORMAT = "rlvlm_empty"
+
+
+@register_model_loader(LOAD_FORMAT)
+class EmptyLoader(DummyModelLoader):
+    def load_weights(self, model: torch.nn.Module, model_config: object) -> None:
+        # vLLM 0.32's dummy loader also scrambles buffers that no sync restores, such as the
+        # mean and std with which Qwen's tower normalises pixels.
+        buffers = {
+            name: buffer.clone() for name, buffer in model.named_buffers() if not buffer.is_meta
+        }
+        super().load_weights(model, model_config)
+        for name, buffer in model.named_buffers():
+            if name in buffers:
+                buffer.copy_(buffers[name])
 
 
 @dataclass

@@ -34,13 +34,19 @@ class FsdpEngine(TrainingEngine):
                 parameter.requires_grad_(False).data = parameter.data.to(setup.dtype)
         self.lora = Lora(self.model, setup.model, setup.seed) if adapts else None
         self.policy: Any = Policy(self.model, setup.dtype, self.spec.banned_ids, setup.temperature)
-        self._shard()
+        # A lone rank with nothing to cast would only copy its weights back and forth.
+        dtypes = {parameter.dtype for parameter in self.model.parameters()}
+        self.sharded = dist.get_world_size() > 1 or dtypes != {setup.dtype}
+        if self.sharded:
+            self._shard()
+        else:
+            self.model.to(self.device)
         actor = setup.actor
         self.notes = choose_paths(
             self.policy, self.spec, actor.share_prefix, setup.longest, self.device
         )
         self.shared = self.policy.shared
-        self.policy.reshard()
+        self._reshard()
         if setup.trains:
             self._prepare_to_train()
 
@@ -55,8 +61,12 @@ class FsdpEngine(TrainingEngine):
         for block in blocks(self.model.get_decoder()):
             fully_shard(block, **options)
         fully_shard(self.policy, **options)
-        # An untouched parameter gets a zero gradient, so the update doesn't depend on the rows.
         self.policy.set_reduce_scatter_unused_params(True)
+
+    def _reshard(self) -> None:
+        """By itself, the root unit does so only after a backward pass."""
+        if self.sharded:
+            self.policy.reshard()
 
     def _prepare_to_train(self) -> None:
         actor = self.setup.actor
@@ -80,7 +90,7 @@ class FsdpEngine(TrainingEngine):
 
     def save_adapter(self, folder: Path) -> None:
         assert self.lora
-        self.lora.save(folder if dist.get_rank() == 0 else None, _whole)
+        self.lora.save(folder if dist.get_rank() == 0 else None, whole)
 
     def weights(self) -> Iterator[Weight]:
         state = self.model.state_dict(keep_vars=True)
@@ -89,9 +99,9 @@ class FsdpEngine(TrainingEngine):
             if ".lora_" not in name:
                 tied[id(tensor)].append(name)
         for names in tied.values():
-            tensor = _whole(state[names[0]])
+            tensor = whole(state[names[0]])
             if self.lora:
-                tensor = self.lora.merged(names[0], tensor, _whole)
+                tensor = self.lora.merged(names[0], tensor, whole)
             if isinstance(state[names[0]], torch.nn.Parameter):
                 tensor = tensor.to(self.setup.dtype)
             yield Weight(tuple(name.replace(".base_layer.", ".") for name in names), tensor)
@@ -101,7 +111,7 @@ class FsdpEngine(TrainingEngine):
 
     def _forward(self, micros: list[TensorDict]) -> list[torch.Tensor]:
         values = [self.policy(self._layout(micro))[0] for micro in micros]
-        self.policy.reshard()  # Only a backward pass would do it for the root.
+        self._reshard()
         return values
 
     def _backward(self, micros: list[TensorDict]) -> list[torch.Tensor]:
@@ -112,11 +122,14 @@ class FsdpEngine(TrainingEngine):
             loss, micro_sums = self.objective(micro, *self.policy(self._layout(micro), bonus))
             (loss * dist.get_world_size()).backward()  # FSDP averages over ranks.
             sums.append(micro_sums)
+        for parameter in self.trained:
+            if parameter.grad is None:  # AdamW would pass it over, as it doesn't when sharded.
+                parameter.grad = torch.zeros_like(parameter)
         return sums
 
     def _clip_gradients(self) -> float:
         limit = self.setup.actor.max_grad_norm or float("inf")
-        return float(_whole(torch.nn.utils.clip_grad_norm_(self.trained, limit)))
+        return float(whole(torch.nn.utils.clip_grad_norm_(self.trained, limit)))
 
     def _step(self, lr: float | None) -> None:
         if lr is not None:
@@ -125,6 +138,6 @@ class FsdpEngine(TrainingEngine):
         self.optimizer.zero_grad()
 
 
-def _whole(tensor: torch.Tensor) -> torch.Tensor:
+def whole(tensor: torch.Tensor) -> torch.Tensor:
     tensor = tensor.detach()
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor

@@ -13,7 +13,7 @@ from rlvlm.workers.placement import start_local_hosts
 from rlvlm.workers.rollout_group import RolloutGroup
 from rlvlm.workers.training_group import TrainingGroup
 from tests.engines import prompt_batch, rollout_setup, training_setup
-from tests.rows import mixed_rows
+from tests.rows import mixed_rows, video_row
 
 pytestmark = pytest.mark.slow
 
@@ -26,11 +26,13 @@ FAMILIES = {
     "idefics3": "image",
     "smolvlm": "image",
     "llava": "image",
-    "gemma3": "image",
+    "gemma3": "",
     "llama": "",
 }
 # Half-size tiles, as in the quickstart.
-SMALL_TILES = "model.processor={max_image_size:{longest_edge:16},size:{longest_edge:32},image_seq_len:1}"
+SMALL_TILES = (
+    "model.processor={max_image_size:{longest_edge:16},size:{longest_edge:32},image_seq_len:1}"
+)
 SAMPLING = Sampling(n=3, temperature=0.6, max_tokens=12)
 
 
@@ -42,16 +44,21 @@ def test_a_vllm_build_for_this_machine_is_installed():
 def test_log_probs_match_the_actor_before_and_after_an_update(tiny, pool, family):
     overrides = ["rollout.temperature=0.6", "algorithm.kl_coef=0", "rollout.bucket_mb=1"]
     overrides += [SMALL_TILES] if family == "smolvlm" else []
-    media = {kind: 2 for kind in FAMILIES[family].split()}
+    media, rows = dict.fromkeys(FAMILIES[family].split(), 2), mixed_rows(FAMILIES[family])
+    if "video" in media:
+        rows.append(video_row(frames=12))  # It lasts longer than it is wide.
+    # On a CPU, vLLM has Qwen3.5's recurrent layers only in bf16, whose rounding is far coarser.
+    dtype, noise = (torch.bfloat16, 0.05) if family == "qwen3_5" else (torch.float32, 1e-4)
     with ExitStack() as cleanup:
-        setup = rollout_setup(tiny(family), *overrides, media=media)
-        actor = TrainingGroup("actor", pool("actor", 1), training_setup(tiny(family), *overrides))
+        setup = rollout_setup(tiny(family), *overrides, media=media, dtype=dtype)
+        actor_setup = training_setup(tiny(family), *overrides, dtype=dtype)
+        actor = TrainingGroup("actor", pool("actor", 1), actor_setup)
         rollout = RolloutGroup(start_local_hosts(1, cleanup), "vllm", setup)
         rollout.bucket_bytes = 2**16
         actor.ready()
         rollout.ready()
         spec = ModelSpec(setup.model)
-        prompts = prompt_batch(spec, mixed_rows(FAMILIES[family]))
+        prompts = prompt_batch(spec, rows)
 
         def gaps(batch):
             """The mean for each row, so that a wrong modality can't hide behind the others."""
@@ -61,7 +68,7 @@ def test_log_probs_match_the_actor_before_and_after_an_update(tiny, pool, family
 
         rollout.load_weights(actor)
         before = rollout.generate(prompts, SAMPLING)
-        assert gaps(before).max() < 1e-4, gaps(before)
+        assert gaps(before).max() < noise, gaps(before)
         again = rollout.generate(prompts, SAMPLING)
         assert torch.equal(again["completion_ids"].values(), before["completion_ids"].values())
         assert len({tuple(ids.tolist()) for ids in completions(before)[0]}) == SAMPLING.n
@@ -71,7 +78,7 @@ def test_log_probs_match_the_actor_before_and_after_an_update(tiny, pool, family
         assert gaps(before).min() > 0.1
         rollout.load_weights(actor)
         after = rollout.generate(prompts, SAMPLING)
-        assert gaps(after).max() < 1e-4, gaps(after)
+        assert gaps(after).max() < noise, gaps(after)
 
         if family == "qwen3_vl":
             check_ends_and_bans(rollout, prompts, spec)
