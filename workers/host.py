@@ -1,9 +1,12 @@
 """The thin Ray actor around an engine. It imports torch only once its threads are set."""
 
 import importlib
+import ipaddress
 import os
 import socket
+import tempfile
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -16,38 +19,45 @@ class Host:
         os.environ["OMP_NUM_THREADS"] = str(threads)
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+        # Workers are killed rather than closed, so their scratch files go with Ray's own.
+        tempfile.tempdir = ray._private.worker._global_node.get_session_dir_path()
         import torch
 
         torch.set_num_threads(threads)
         self.engine: Any = None
         self.store: Any = None
 
-    def listen(self) -> tuple[str, int]:
-        """Opens the group's rendezvous on this node's own address, rather than on all."""
+    def listen(self) -> str | tuple[str, int]:
+        """Opens the group's rendezvous, and gives its file or address."""
         from torch.distributed import TCPStore
 
-        if self.store:
-            return self.store.host, self.store.port
-        listener = socket.create_server((ray.util.get_node_ip_address(), 0))
-        host, port = listener.getsockname()[:2]
-        self.store = TCPStore(
-            host,
-            port,
-            is_master=True,
-            timeout=RENDEZVOUS_TIMEOUT,
-            wait_for_workers=False,
-            master_listen_fd=listener.detach(),
-        )
-        return host, port
+        host = ray.util.get_node_ip_address()
+        if ipaddress.ip_address(host).is_loopback:
+            # torch 2.13's TCPStore asks the DNS server for the name of even a loopback address.
+            return str(Path(tempfile.mkdtemp(), "rendezvous"))
+        if self.store is None:
+            listener = socket.create_server((host, 0))  # By itself it would listen on all.
+            self.store = TCPStore(
+                host,
+                listener.getsockname()[1],
+                is_master=True,
+                timeout=RENDEZVOUS_TIMEOUT,
+                wait_for_workers=False,
+                master_listen_fd=listener.detach(),
+            )
+        return host, self.store.port
 
-    def join(self, address: tuple[str, int], rank: int, ranks: int) -> None:
+    def join(self, address: str | tuple[str, int], rank: int, ranks: int) -> None:
         import torch
+        import torch.distributed as dist
 
-        if torch.distributed.is_initialized():
+        if dist.is_initialized():
             return
-        store = self.store or torch.distributed.TCPStore(*address, timeout=RENDEZVOUS_TIMEOUT)
+        if isinstance(address, str):
+            self.store = dist.FileStore(address, ranks)
+        store = self.store or dist.TCPStore(*address, timeout=RENDEZVOUS_TIMEOUT)
         backend = "cuda:nccl,cpu:gloo" if torch.cuda.is_available() else "gloo"
-        torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=ranks)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=ranks)
 
     def start(self, engine: str, *args: Any) -> None:
         """`engine` is `module:Class`, so that only this process imports it."""
