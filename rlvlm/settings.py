@@ -256,6 +256,16 @@ class Settings:
                 f"can't be compared. Leave {cut} at its default, or set both "
                 "algorithm.rollout_correction=none and trainer.max_mismatch=null."
             )
+        if algorithm.mask_truncated and rollout.ignore_eos:
+            raise UserError(
+                "rollout.ignore_eos=true truncates every completion, so "
+                "algorithm.mask_truncated=true would leave nothing to train on."
+            )
+        if self.reference.workers is not None and not algorithm.kl_coef:
+            raise UserError(
+                "algorithm.kl_coef=0 starts no reference, so reference.workers has no use. "
+                "Set it to null."
+            )
         if self.model.lora.rank and self.reference.workers is not None:
             raise UserError(
                 "With model.lora.rank above 0 the actor's workers serve the reference, so "

@@ -37,14 +37,25 @@ def run(settings: Settings) -> Path:
         inputs = open_inputs(settings, sources or {"data.train": None}, folder, cleanup)
         groups: list[Group] = []
         for dataset, name in zip(inputs.data.values(), ("rows", "rows_val"), strict=False):
-            write_lines(folder / f"{name}.jsonl", _measure(dataset, inputs, groups))
-            say(f"  Each row, as the model sees it, is in {folder / name}.jsonl")
+            path = folder / f"{name}.jsonl"
+            _refuse_foreign_file(path)
+            write_lines(path, _measure(dataset, inputs, groups))
+            say(f"  Each row, as the model sees it, is in {path}")
         inputs.settle_bad_rows()
         _call_rewards(inputs, groups)
         if settings.check.engines:
             _compare_engines(settings, inputs, start_team(settings, inputs, cleanup))
     say("All checks passed.", "bold")
     return folder
+
+
+def _refuse_foreign_file(path: Path) -> None:
+    """The user's own data may well be called rows.jsonl."""
+    if path.exists():
+        with path.open("rb") as file:
+            first = file.readline()
+        if first and not (first.startswith(b'{"row": ') and b'"prompt_tokens": ' in first):
+            raise UserError(f"{path} would be overwritten. Choose another trainer.output_dir.")
 
 
 def _measure(dataset: Dataset, inputs: Inputs, groups: list[Group]) -> Iterator[dict[str, Any]]:

@@ -58,14 +58,22 @@ def run_with_hydra(arguments: Sequence[str], command: Callable[[Settings], objec
     with (
         _user_errors(),
         tempfile.TemporaryDirectory() as scratch,
-        mock.patch.object(sys, "argv", ["rlvlm", *_open_free_keys(arguments)]),
+        mock.patch.object(sys, "argv", _hydra_argv(arguments, scratch)),
         mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"),  # Or Hydra prints errors and exits 1.
     ):
-        OmegaConf.register_new_resolver("rlvlm_scratch", lambda: scratch, replace=True)
         collect()
         checked = [_job_settings(*job) for job in jobs]
     for settings in checked:
         command(settings)
+
+
+def _hydra_argv(arguments: Sequence[str], scratch: str) -> list[str]:
+    """Hydra wants its overrides side by side, and by default writes folders and logs of its own."""
+    quiet = [f"hydra.{mode}.dir={_as_override(scratch)}" for mode in ("run", "sweep")]
+    quiet += [f"hydra/{kind}_logging=none" for kind in ("job", "hydra")]
+    overrides = [text for text in arguments if re.match(r"~|[+\w][\w+./@-]*=", text)]
+    flags = [text for text in arguments if text not in overrides]
+    return ["rlvlm", *quiet, *_open_free_keys(overrides), *flags]
 
 
 def _job_settings(about: Any, config: DictConfig) -> Settings:

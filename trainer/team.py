@@ -61,8 +61,11 @@ def start_team(settings: Settings, inputs: Inputs, cleanup: ExitStack, trains: b
     listed = ", ".join(f"{group}: {len(hosts[group])} × {names[group]}" for group in hosts)
     say(f"Workers on {hardware.device}, in {str(dtype).removeprefix('torch.')}; {listed}")
 
+    shares_gpu = hardware.device == "cuda" and settings.cluster.placement == "colocated"
     longest = settings.data.max_prompt_tokens + settings.rollout.longest_completion
-    rollout_setup = RolloutSetup(settings.model, settings.rollout, dtype, longest, media)
+    rollout_setup = RolloutSetup(
+        settings.model, settings.rollout, dtype, longest, media, shares_gpu
+    )
     setup = TrainingSetup(
         settings.model,
         settings.actor,
@@ -74,11 +77,13 @@ def start_team(settings: Settings, inputs: Inputs, cleanup: ExitStack, trains: b
         trains,
     )
     rollout = RolloutGroup(hosts["rollout"], engine, rollout_setup)
+    if shares_gpu:  # vLLM counts whatever fills the GPU during its start as its own.
+        rollout.ready()
     actor = TrainingGroup("actor", hosts["actor"], setup)
     reference = None
     if "reference" in hosts:
         reference = TrainingGroup("reference", hosts["reference"], replace(setup, trains=False))
-    preparers = _start_preparers(settings, engine == "vllm", cleanup)
+    preparers = _start_preparers(settings, dtype, engine == "vllm", cleanup)
     for note in actor.ready():
         say(note)
     if reference:
@@ -88,10 +93,18 @@ def start_team(settings: Settings, inputs: Inputs, cleanup: ExitStack, trains: b
     return Team(preparers, rollout, actor, reference, dtype)
 
 
-def _start_preparers(settings: Settings, keep_raw: bool, cleanup: ExitStack) -> WorkerGroup:
+def _start_preparers(
+    settings: Settings, dtype: torch.dtype, keep_raw: bool, cleanup: ExitStack
+) -> WorkerGroup:
     count = settings.data.workers or min(8, max(1, usable_cores() // 4))
     group = WorkerGroup("data", start_local_hosts(count, cleanup))
-    arguments = (settings.model, settings.data, settings.rollout.longest_completion, keep_raw)
+    arguments = (
+        settings.model,
+        settings.data,
+        settings.rollout.longest_completion,
+        dtype,
+        keep_raw,
+    )
     engine = "rlvlm.workers.preparer:Preparer"
     group.results([host.start.remote(engine, *arguments) for host in group.hosts])
     return group

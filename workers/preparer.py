@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from rlvlm.data.rows import Row
 from rlvlm.data.settings import DataSettings
 from rlvlm.errors import BadRow
@@ -12,9 +14,14 @@ from rlvlm.settings import ModelSettings
 
 class Preparer:
     def __init__(
-        self, model: ModelSettings, data: DataSettings, max_tokens: int, keep_raw: bool
+        self,
+        model: ModelSettings,
+        data: DataSettings,
+        max_tokens: int,
+        dtype: torch.dtype,
+        keep_raw: bool,
     ) -> None:
-        self.encoder = PromptEncoder(ModelSpec(model), data, max_tokens)
+        self.encoder = PromptEncoder(ModelSpec(model), data, max_tokens, dtype)
         self.keep_raw = keep_raw
 
     def prepare(self, row: Row) -> tuple[Prompt | BadRow, dict[str, Any], dict[str, Any]]:

@@ -38,6 +38,9 @@ class Adapter:
             return f"sequences of {longest} tokens exceed its sliding window of {window}"
         return None
 
+    def correct(self, model: Any) -> None:
+        """Mends a loaded transformers model where it would differ from vLLM's."""
+
     def check_media(self, images: int, videos: int) -> None:
         """Raises BadRow for a mix that the processor would get wrong."""
 
@@ -140,6 +143,18 @@ class SmolVLM(Tested):
         if (native := self.config.vision_config.image_size) % self.tile:
             return f"it needs a model.processor.max_image_size that divides {native}"
         return None
+
+    def correct(self, model: Any) -> None:
+        # transformers 5.19 rounds patch coordinates to the pixels' dtype. In bf16, a grid whose
+        # side is not a power of two then reads its neighbours' position embeddings.
+        embeddings = model.base_model.vision_model.embeddings
+        embeddings.register_forward_pre_hook(
+            lambda _, args, named: (args, named | {"pixel_values": named["pixel_values"].float()}),
+            with_kwargs=True,
+        )
+        embeddings.patch_embedding.register_forward_pre_hook(
+            lambda layer, args: args[0].to(layer.weight.dtype)
+        )
 
     def check_media(self, images: int, videos: int) -> None:
         if images and videos:

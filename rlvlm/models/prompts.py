@@ -53,7 +53,14 @@ class EncodedRow:
 
 
 class PromptEncoder:
-    def __init__(self, spec: ModelSpec, settings: DataSettings, max_tokens: int = 0) -> None:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        settings: DataSettings,
+        max_tokens: int = 0,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        self.dtype = dtype
         self.spec = spec
         self.max_tokens = max_tokens
         self.settings = settings
@@ -145,7 +152,13 @@ class PromptEncoder:
         output.pop("attention_mask", None)
         if self.spec.media_ids and not torch.isin(ids, torch.tensor(self.spec.media_ids)).any():
             raise BadRow("the model's chat template leaves its media out of the prompt")
-        return ids, {name: value for name, value in output.items() if torch.is_tensor(value)}
+        return ids, {name: self._rounded(v) for name, v in output.items() if torch.is_tensor(v)}
+
+    def _rounded(self, value: torch.Tensor) -> torch.Tensor:
+        """vLLM casts every float to the compute dtype, even the seconds that set positions."""
+        if not value.is_floating_point():
+            return value
+        return value.to(self.dtype) if value.ndim > 1 else value.to(self.dtype).float()
 
 
 def _metadata(video: Any) -> dict[str, Any]:

@@ -37,6 +37,7 @@ class ModelSpec:
             raise UserError(
                 f"model.path={self.path} lacks {len(missing)} weights, such as {missing[0]}."
             )
+        self.adapter.correct(model)
         return model.eval()
 
     @cached_property

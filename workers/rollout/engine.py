@@ -23,6 +23,8 @@ class RolloutSetup:
     longest: int
     #: The most images and videos in one prompt.
     media_limits: dict[str, int] = field(default_factory=dict)
+    #: Whether training workers use the same GPU.
+    shares_gpu: bool = False
 
 
 @dataclass

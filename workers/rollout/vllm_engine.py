@@ -66,7 +66,9 @@ class VllmEngine(RolloutEngine):
             # Training seldom sees an image twice, so a cache of processed ones only grows.
             defaults |= {"limit_mm_per_prompt": setup.media_limits, "mm_processor_cache_gb": 0}
         if not on_cpu:
-            return defaults | {"gpu_memory_utilization": 0.4}
+            # Recurrent models need a cache block per sequence, and the default of 1,024 is many.
+            share = 0.4 if setup.shares_gpu else 0.9
+            return defaults | {"gpu_memory_utilization": share, "max_num_seqs": 256}
         text = self.spec.config.get_text_config()
         per_token = 2 * text.num_hidden_layers * text.hidden_size * setup.dtype.itemsize
         # Samples share their prompt in whole blocks, and the CPU default of 128 is long.

@@ -1,0 +1,131 @@
+"""The installed command, in processes of its own, with its own embedded Ray."""
+
+import io
+import os
+import re
+import shutil
+import signal
+import site
+import subprocess
+import sys
+import time
+import uuid
+import zipfile
+
+import psutil
+import pytest
+from datasets import Dataset
+
+from tests.conftest import ROOT
+from tests.rows import mixed_rows, read_jsonl
+from tests.runs import comparable, small_run
+
+pytestmark = pytest.mark.slow
+
+
+def environment(**extra):
+    """A user's: none of the switches that this process's own Ray has set."""
+    ours = ("RAY_", "VLLM_", "GLOO_", "NCCL_", "PYTHONPATH")
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+    return kept | {"RAY_ADDRESS": "local"} | extra
+
+
+def shell(*arguments, **options):
+    done = subprocess.run(list(map(str, arguments)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def test_mixed_parquet_trains_on_vllm_and_two_ranks_and_contacts_only_loopback(tiny, tmp_path):
+    def stored(image):
+        image.save(file := io.BytesIO(), "PNG")
+        return {"bytes": file.getvalue(), "path": None}
+
+    rows = [
+        row
+        | {"images": [stored(image) for image in row.get("images", [])]}
+        | {"videos": [[stored(frame) for frame in clip] for clip in row.get("videos", [])]}
+        for row in mixed_rows("image video")
+    ]
+    Dataset.from_list(rows).to_parquet(tmp_path / "mixed.parquet")
+    overrides = small_run(tiny("qwen3_vl"), tmp_path) + [f"data.train={tmp_path}/mixed.parquet"]
+    overrides += ["rollout=auto", "actor.workers=2", "reference.workers=1"]
+    (home := tmp_path / "home").mkdir()
+    calls = "trace=connect,bind,sendto,sendmsg,sendmmsg"
+    trace = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", calls, "-o", tmp_path / "trace"]
+    train = [sys.executable, "-m", "rlvlm", "train", *overrides, "trainer.prompts_per_step=4"]
+    done = shell(*trace, *train, env=environment(HOME=str(home)), cwd=tmp_path)
+
+    assert "1 image, 1 multi-image, 1 text, 1 video" in done.stdout
+    assert "rollout: 1 × vllm, actor: 2 × fsdp, reference: 1 × fsdp" in done.stdout
+    assert done.stderr == ""
+    lines = read_jsonl(tmp_path / "run/metrics.jsonl")
+    assert [line["mismatch/mean_abs"] < 1e-4 for line in lines] == [True, True]
+    assert lines[1]["kl"] > 0
+    pattern = r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"'
+    addresses = set(re.findall(pattern, (tmp_path / "trace").read_text()))
+    assert addresses and addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    assert {path.name for path in home.iterdir()} <= {".cache"}
+
+
+def test_ctrl_c_leaves_no_process_behind(tiny, tmp_path):
+    mark = uuid.uuid4().hex
+    overrides = [*small_run(tiny("llama"), tmp_path, ""), "trainer.steps=100000"]
+    train = [sys.executable, "-m", "rlvlm", "train", *overrides, "algorithm.kl_coef=0"]
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    run = subprocess.Popen(train, env=environment(MARK=mark), start_new_session=True, **options)
+    try:
+        assert any(line.startswith("Step 2/") for line in run.stdout)
+        started = psutil.Process(run.pid).children(recursive=True)
+        assert len(started) >= 6
+        os.killpg(run.pid, signal.SIGINT)  # As a terminal does.
+        _, errors = run.communicate(timeout=120)
+    finally:
+        run.kill()
+    assert (run.returncode, errors) == (130, "rlvlm: Interrupted.\n")
+
+    def survivors():
+        found = psutil.process_iter(["environ", "status"])
+        ours = [p for p in found if p in started or (p.info["environ"] or {}).get("MARK") == mark]
+        return [p for p in ours if p.info["status"] != psutil.STATUS_ZOMBIE]
+
+    deadline = time.monotonic() + 30
+    while survivors() and time.monotonic() < deadline:
+        time.sleep(0.2)
+    assert not survivors()
+
+
+def test_a_wheel_and_a_git_install_train_alike_beside_the_users_own_modules(tiny, tmp_path):
+    source = tmp_path / "source"
+    source.mkdir()
+    for name in ("rlvlm", "trainer", "workers", "configs", "scripts", "examples"):
+        ignored = shutil.ignore_patterns("__pycache__")
+        shutil.copytree(ROOT / name, source / name, symlinks=True, ignore=ignored)
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for arguments in (["init"], ["add", "."], ["commit", "-m", "Source"]):
+        shell(*git, *arguments)
+    uv = [sys.executable, "-m", "uv"]
+    shell(*uv, "build", "--wheel", "--python", sys.executable, "-o", tmp_path / "dist", source)
+    (wheel,) = (tmp_path / "dist").glob("*.whl")
+    tops = {name.split("/")[0] for name in zipfile.ZipFile(wheel).namelist()}
+    assert {top for top in tops if not top.endswith(".dist-info")} == {"rlvlm"}
+
+    results = []
+    for name, package in [("wheel", wheel), ("git", f"git+{source.as_uri()}")]:
+        venv, project = tmp_path / f"{name}-venv", tmp_path / name
+        shell(sys.executable, "-m", "venv", "--without-pip", venv)
+        shell(*uv, "pip", "install", "--no-deps", "--python", venv / "bin/python", package)
+        (packages,) = venv.glob("lib/python*/site-packages")
+        assert {path.name for path in packages.iterdir() if "-" not in path.name} == {"rlvlm"}
+        # The dependencies come from this environment, but its link to the checkout does not.
+        (packages / "dependencies.pth").write_text("\n".join(site.getsitepackages()))
+        overrides = [*small_run(tiny("qwen3_vl"), project), "algorithm.kl_coef=0"]
+        (project / "configs").mkdir()
+        for own in ("trainer.py", "workers.py", "configs/__init__.py"):
+            (project / own).write_text("raise SystemExit('the wrong module was imported')")
+        start = [venv / "bin/rlvlm"] if name == "wheel" else [venv / "bin/python", "-m", "rlvlm"]
+        shell(*start, "train", *overrides, cwd=project, env=environment())
+        results.append(comparable(read_jsonl(project / "run/metrics.jsonl")))
+    assert len(results[0]) == 2 and results[0] == results[1]

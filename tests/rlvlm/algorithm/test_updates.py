@@ -1,0 +1,150 @@
+import math
+
+import pytest
+import torch
+
+from rlvlm.algorithm import losses
+from rlvlm.algorithm.advantages import ADVANTAGES
+from rlvlm.algorithm.parts import try_parts
+from rlvlm.algorithm.settings import AlgorithmSettings
+from rlvlm.algorithm.updates import (
+    groups_to_compute,
+    learning_rate,
+    mini_batches,
+    with_advantages,
+    with_loss_weights,
+)
+from rlvlm.batch import collate
+from rlvlm.errors import UserError
+from rlvlm.settings import ActorSettings
+
+
+def scored(rewards, lengths=None, **settings):
+    lengths = torch.tensor(lengths or [2] * len(rewards[0]))
+    rows = [
+        {
+            "row": torch.tensor(index),
+            "rewards": torch.tensor(group, dtype=torch.float64),
+            "completion_lengths": lengths,
+            "truncated": lengths == 10,
+            "loss_mask": torch.ones(int(lengths.sum()), dtype=torch.bool),
+        }
+        for index, group in enumerate(rewards)
+    ]
+    return with_advantages(collate(rows), AlgorithmSettings(**settings), max_tokens=10)
+
+
+@pytest.mark.parametrize("advantage", ADVANTAGES)
+@pytest.mark.parametrize("group", [[0.9] * 8, [0.1] * 3, [0.7, math.nan], [math.nan] * 2])
+def test_a_constant_group_has_advantages_of_exactly_zero(advantage, group):
+    assert scored([group], advantage=advantage)["advantages"].tolist() == [[0.0] * len(group)]
+
+
+@pytest.mark.parametrize(
+    ("advantage", "scale"), [("grpo", 1 / (1 + 1e-6)), ("centered", 1), ("rloo", 1.5)]
+)
+def test_an_unscored_completion_is_left_out_of_statistics_and_loss(advantage, scale):
+    batch = scored([[1, math.nan, 2, 3]], [1, 2, 3, 4], advantage=advantage)
+    assert batch["advantages"][0].tolist() == pytest.approx([-scale, 0, 0, scale], rel=1e-12)
+    assert batch["loss_mask"].values().tolist() == [True, False, False] + [True] * 7
+
+
+@pytest.mark.parametrize(
+    ("aggregation", "weights"),
+    [
+        ("token_mean", [1 / 5, 1 / 5, 0]),
+        ("sequence_mean", [1 / 2, 1 / 8, 0]),
+        ("constant", [1 / 20, 1 / 20, 0]),
+    ],
+)
+def test_aggregations_with_a_truncated_completion_masked(aggregation, weights):
+    batch = with_loss_weights(scored([[0, 1, 1]], [1, 4, 10], mask_truncated=True), aggregation, 10)
+    assert batch["loss_weights"][0].tolist() == pytest.approx(weights)
+
+
+def test_the_penalty_grows_linearly_near_the_length_limit():
+    batch = scored([[1, 1, 1, 1]], [3, 6, 8, 10], advantage="centered", overlong_share=0.4)
+    advantages = batch["advantages"][0]
+    assert (advantages - advantages[0]).tolist() == pytest.approx([0, 0, -0.5, -1])
+
+
+@pytest.mark.parametrize(
+    ("rewards", "settings", "computed"),
+    [
+        ([[1, 1], [0, 1]], {}, [False, True]),
+        ([[1, 1], [0, 0]], {}, [True, False]),
+        ([[1, 1], [0, 1]], {"kl_coef": 0.1}, [True, True]),
+        ([[1, 1], [0, 1]], {"entropy_coef": 0.1}, [True, True]),
+        ([[1, 1], [0, 1]], {"loss": "mine.py:loss"}, [True, True]),
+    ],
+)
+def test_only_groups_that_can_have_a_gradient_are_computed(rewards, settings, computed):
+    settings = AlgorithmSettings(**{"kl_coef": 0} | settings)
+    assert groups_to_compute(scored(rewards), settings).tolist() == computed
+
+
+def test_each_epoch_of_mini_batches_holds_every_group_once():
+    parts = mini_batches(scored([[0, 1]] * 5), AlgorithmSettings(mini_batches=2, epochs=2), 0)
+    rows = [part["row"].tolist() for part in parts]
+    assert [len(part) for part in rows] == [3, 2, 3, 2]
+    assert sorted(rows[0] + rows[1]) == sorted(rows[2] + rows[3]) == list(range(5))
+
+
+@pytest.mark.parametrize(
+    ("schedule", "rates"),
+    [
+        ("constant", [0.5, 1, 1, 1, 1]),
+        ("linear", [0.5, 1, 1, 2 / 3, 1 / 3]),
+        ("cosine", [0.5, 1, 1, 0.75, 0.25]),
+    ],
+)
+def test_learning_rate_schedules(schedule, rates):
+    settings = ActorSettings(lr=1.0, warmup_steps=2, lr_schedule=schedule)
+    assert [learning_rate(settings, step, 5) for step in range(1, 6)] == pytest.approx(rates)
+
+
+def test_the_dual_clip_caps_only_negative_advantages():
+    log_probs = torch.tensor([[5.0, 2.0], [5.0, 2.0]]).log()
+    advantages, mask = torch.tensor([[-1.0], [1.0]]), torch.ones(2, 2, dtype=torch.bool)
+    loss, clipped = losses.clip(log_probs, 0 * log_probs, advantages, mask, 0.2, 0.28, 3.0)
+    torch.testing.assert_close(loss, torch.tensor([[3.0, 2.0], [-1.28, -1.28]]))
+    assert clipped.tolist() == [[True, False], [True, True]]
+
+
+def test_kl_estimators():
+    found = [
+        losses.kl_estimate(k, torch.tensor(-1.0), torch.tensor(-3.0)) for k in ["k1", "k2", "k3"]
+    ]
+    assert found == pytest.approx([2, 2, math.exp(-2) + 1])
+
+
+def test_rollout_weights_cap_tokens_and_drop_sequences():
+    log_ratio = torch.tensor([[3.0, 0.5, 9.0], [3.0, 1.0, 9.0], [0.4, 1.0, 9.0]]).log()
+    mask = torch.tensor([[True, True, False]] * 3)
+    assert losses.rollout_weights("token", log_ratio, mask, 2)[0, :2].tolist() == [2, 0.5]
+    by_sequence = losses.rollout_weights("sequence", log_ratio, mask, 2)
+    assert by_sequence.flatten().tolist() == pytest.approx([1.5, 0, 0])
+
+
+def test_a_users_advantage_gets_its_options(tmp_path):
+    (tmp_path / "mine.py").write_text("def shifted(rewards, mask, by): return rewards - by")
+    batch = scored([[1, 3]], advantage=f"{tmp_path}/mine.py:shifted", kwargs={"by": 2})
+    assert batch["advantages"].tolist() == [[-1, 1]]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"loss": "ppo"}, "algorithm.loss=ppo is not allowed"),
+        ({"loss": "{}:scalar"}, "shaped like the first"),
+        ({"advantage": "{}:scalar"}, "raised TypeError"),
+        ({"advantage": "{}:absent"}, "It defines: scalar"),
+        ({"kwargs": {"tau": 1}}, "algorithm.kwargs has tau"),
+    ],
+)
+def test_a_mistake_in_a_part_is_named_before_the_run(tmp_path, settings, message):
+    file = tmp_path / "mine.py"
+    file.write_text("def scalar(log_probs, old, advantages, mask): return log_probs.sum()")
+    settings = {k: v.format(file) if isinstance(v, str) else v for k, v in settings.items()}
+    with pytest.raises(UserError, match=message):
+        try_parts(AlgorithmSettings(**settings))

@@ -1,0 +1,164 @@
+"""The command line, up to the point where workers would start."""
+
+import json
+
+import pytest
+import yaml
+
+from rlvlm.trainer import team, train
+from rlvlm.trainer.composition import compose
+from rlvlm.trainer.run_folder import claimed_folder, write_settings
+from tests.rows import image_row, read_jsonl, text_row, write_jsonl
+from tests.runs import command, small_run
+
+
+@pytest.fixture
+def run(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(team, "connected", lambda: pytest.fail("Ray was started"))
+    monkeypatch.chdir(tmp_path)
+    return small_run(tiny("qwen3_vl"), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "causes"),
+    [
+        ("actor.lrr=1", ["no setting actor.lrr", "Did you mean actor.lr?"]),
+        ("+actor.lrr=1", ["no setting actor.lrr"]),
+        ("recipie=quickstart", ["Did you mean recipe?"]),
+        ("recipe=quick", ["recipe/quick", "quickstart"]),
+        ("algorithm=ppo", ["algorithm/ppo", "dapo"]),
+        ("rollout.n=many", ["rollout.n", "many"]),
+        ("rollout.n=1", ["rollout.n=1", "2 or more"]),
+        ("rollout.temperature=0", ["rollout.temperature"]),
+        ("actor.lr=nan", ["actor.lr"]),
+        ("actor.workers=0", ["actor.workers=0"]),
+        ("data.system_prompt=a(b", ["Quote a value"]),
+        ("data.train=absent.jsonl", ["data.train", "absent.jsonl"]),
+        ("data.val=absent.jsonl", ["data.val", "absent.jsonl"]),
+        ("data.train=drawn:cats@train", ["drawn:circles@train"]),
+        ("reward.functions=[absent.py:f]", ["absent.py"]),
+        ("model.path=nobody/nothing", ["model.path=nobody/nothing"]),
+        ("model.path=./absent", ["model.path=", "absent"]),
+        ("model.path=null", ["model.path is not set"]),
+        ("model.processor.max_pixel=9", ["model.processor.max_pixel"]),
+        ("data.max_prompt_tokens=45", ["row 2", "data.max_prompt_tokens=45"]),
+        ("trainer.output_dir=reward.py", ["trainer.output_dir"]),
+        ("trainer.epochs=1", ["trainer.steps", "trainer.epochs"]),
+        ("algorithm.mini_batches=4", ["algorithm.mini_batches", "trainer.prompts_per_step"]),
+        ("rollout.top_p=0.9", ["rollout.top_p", "algorithm.rollout_correction"]),
+        ("rollout.top_k=5", ["rollout.top_k", "algorithm.rollout_correction"]),
+        ("rollout.val.n=4", ["rollout.val.n", "rollout.val.temperature"]),
+        ("algorithm=sapo algorithm.dual_clip=3", ["algorithm.dual_clip", "algorithm.loss"]),
+        ("model.lora.rank=4 reference.workers=2", ["model.lora.rank", "reference.workers"]),
+        ("algorithm.kl_coef=0 reference.workers=2", ["algorithm.kl_coef", "reference.workers"]),
+        ("model.lora.alpha=8", ["model.lora.alpha", "model.lora.rank"]),
+        ("rollout.ignore_eos=true algorithm.mask_truncated=true", ["ignore_eos", "mask_truncated"]),
+    ],
+)
+def test_a_mistake_exits_2_with_its_cause_before_any_worker_starts(run, capsys, overrides, causes):
+    assert command("train", *run, *overrides.split()) == 2
+    message = capsys.readouterr().err
+    assert message.startswith("rlvlm: ") and "Traceback" not in message
+    assert all(cause in message for cause in causes), message
+
+
+def test_a_model_of_an_unknown_kind_is_refused(run, tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "t5"}))
+    assert command("train", *run, f"model.path={tmp_path}") == 2
+    assert "is a t5 model" in capsys.readouterr().err
+
+
+def test_an_earlier_run_is_never_overwritten(run, tmp_path, capsys):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/metrics.jsonl").write_text('{"step": 1}\n')
+    assert command("train", *run) == 2
+    assert "already holds a run" in capsys.readouterr().err
+    assert read_jsonl(tmp_path / "run/metrics.jsonl") == [{"step": 1}]
+
+
+def test_two_runs_cannot_share_a_folder(run, capsys):
+    with claimed_folder(compose(run), "train"):
+        assert command("train", *run) == 2
+    assert "Another run is writing" in capsys.readouterr().err
+
+
+def test_help_lists_commands_and_recipes(capsys):
+    assert command("--help") == 0
+    shown = capsys.readouterr().out
+    assert all(word in shown for word in ("train", "eval", "check", "quickstart"))
+    assert command("trian") == 2
+
+
+def test_cfg_job_prints_the_settings_with_a_recipe_of_the_users(run, tmp_path, capsys):
+    (tmp_path / "mine/recipe").mkdir(parents=True)
+    (tmp_path / "mine/recipe/own.yaml").write_text("# @package _global_\nrollout: {n: 5}")
+    arguments = ["recipe=own", "model.processor.max_pixels=9", "--config-dir", tmp_path / "mine"]
+    assert command("train", *arguments, "--cfg", "job") == 0
+    printed = yaml.safe_load(capsys.readouterr().out)
+    assert (printed["rollout"]["n"], printed["model"]["processor"]) == (5, {"max_pixels": 9})
+
+
+def test_multirun_gives_each_job_its_own_folder(run, tmp_path, monkeypatch):
+    jobs = []
+    monkeypatch.setattr(train, "run", lambda s: jobs.append((s.trainer.seed, s.trainer.output_dir)))
+    assert command("train", "--multirun", *run, "trainer.seed=3,4") == 0
+    assert jobs == [(3, f"{tmp_path}/run/0"), (4, f"{tmp_path}/run/1")]
+    assert not [path for path in tmp_path.iterdir() if path.is_dir()]
+
+
+def test_saved_settings_can_be_run_again(run, tmp_path, monkeypatch):
+    settings, jobs = compose([*run, "algorithm=gspo"]), []
+    write_settings(settings, tmp_path)
+    monkeypatch.setattr(train, "run", jobs.append)
+    assert command("train", "--config-dir", tmp_path, "--config-name", "config") == 0
+    assert jobs == [settings]
+    assert not [path for path in tmp_path.iterdir() if path.is_dir()]
+
+
+def test_overrides_as_a_dict_keep_their_values():
+    prompt = 'Don\'t say "a, b" in \\boxed{}\\'
+    values = {"model.path": "a b/é", "data.system_prompt": prompt, "actor.betas": (0.5, 0.6)}
+    settings = compose(values | {"model.processor": {"size": {"a": 1}}, "trainer.steps": None})
+    assert (settings.model.path, settings.data.system_prompt) == ("a b/é", prompt)
+    assert (settings.actor.betas, settings.model.processor) == ([0.5, 0.6], {"size": {"a": 1}})
+
+
+@pytest.fixture
+def with_bad_rows(run, tmp_path):
+    two_tags = image_row() | {"prompt": "<image> or <image>?"}
+    long = text_row() | {"prompt": "x" * 200}
+    rows = [text_row() | {"answer": "007"}, two_tags, image_row(), long, image_row(1)]
+    write_jsonl(tmp_path / "rows.jsonl", rows)
+    cut = tmp_path / "images4_0.png"
+    cut.write_bytes(cut.read_bytes()[:200])
+    return [*run, "check.engines=false", "data.max_prompt_tokens=100"]
+
+
+def test_check_reports_every_bad_row(with_bad_rows, tmp_path, capsys):
+    assert command("check", *with_bad_rows) == 2
+    message = capsys.readouterr().err
+    assert "3 of 5 rows" in message and all(f"row {row} (" in message for row in (1, 3, 4))
+    assert [line["row"] for line in read_jsonl(tmp_path / "run/bad_rows_train.jsonl")] == [1, 3, 4]
+
+
+def test_check_writes_the_good_rows_and_calls_the_rewards(with_bad_rows, tmp_path, capsys):
+    assert (
+        command("check", *with_bad_rows, "data.on_bad_row=skip", "reward.functions=[accuracy]") == 0
+    )
+    shown = capsys.readouterr().out
+    assert "1 image, 1 text" in shown and "Rewards for each row's own answer: 1, 1" in shown
+    first, second = read_jsonl(tmp_path / "run/rows.jsonl")
+    assert first["prompt"] == "<|im_start|>user\nName a number.<|im_end|>\n<|im_start|>assistant\n"
+    assert (first["row"], first["answer"], first["prompt_tokens"]) == (0, "007", 33)
+    assert (second["row"], second["prompt_tokens"]) == (2, 40)
+
+
+def test_train_names_a_truncated_file_even_where_it_has_no_time_to_tokenise(with_bad_rows, capsys):
+    assert command("train", *with_bad_rows, "check.scan_s=0") == 2
+    assert "images4_0.png" in capsys.readouterr().err
+
+
+def test_check_never_overwrites_the_data_that_it_reads(run, tmp_path, capsys):
+    before = (tmp_path / "rows.jsonl").read_text()
+    assert command("check", *run, "check.engines=false", f"trainer.output_dir={tmp_path}") == 2
+    assert (tmp_path / "rows.jsonl").read_text() == before

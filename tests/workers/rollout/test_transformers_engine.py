@@ -1,0 +1,74 @@
+import pytest
+import torch
+
+from rlvlm.batch import completions, take
+from rlvlm.errors import TrainingError
+from rlvlm.settings import Sampling
+from rlvlm.weights import Weight
+from rlvlm.workers.rollout.transformers_engine import TransformersEngine
+from tests.engines import prompt_batch, rollout_setup
+from tests.oracle import Oracle
+from tests.rows import image_row, text_row
+
+ROWS = [text_row(), image_row()]
+
+
+@pytest.fixture(scope="module")
+def engine(tiny):
+    return TransformersEngine(rollout_setup(tiny("qwen3_vl")))
+
+
+def sample(engine, rows=ROWS, **sampling):
+    return engine.generate(prompt_batch(engine.spec, rows), Sampling(**sampling))
+
+
+def test_any_end_token_ends_a_completion_and_banned_ids_never_appear(engine):
+    assert engine.spec.tokenizer.pad_token_id in engine.spec.end_ids
+    batch = sample(engine, n=16, temperature=2.0, max_tokens=100)
+    assert not set(batch["completion_ids"].values().tolist()) & set(engine.spec.banned_ids)
+    assert batch["loss_mask"].values().all()
+    sampled = [ids.tolist() for group in completions(batch) for ids in group]
+    for ids, truncated in zip(sampled, batch["truncated"].flatten(), strict=True):
+        assert not set(ids[:-1]) & set(engine.spec.end_ids)
+        assert bool(truncated) == (ids[-1] not in engine.spec.end_ids)
+    assert {ids[-1] for ids in sampled if len(ids) < 100} == set(engine.spec.end_ids)
+    endless = sample(engine, n=16, temperature=2.0, max_tokens=100, ignore_eos=True)
+    assert (endless["completion_lengths"] == 100).all()
+
+
+def test_a_prompt_is_prefilled_once_for_all_its_samples(engine):
+    shapes = []
+    layer = engine.model.get_decoder().layers[0]
+    with layer.register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape[:2])):
+        sample(engine, [image_row()], n=5, temperature=1.0, max_tokens=3, ignore_eos=True)
+    prompt = len(prompt_batch(engine.spec, [image_row()])["prompt_ids"].values())
+    assert shapes == [(1, prompt), (5, 1), (5, 1)]
+
+
+@pytest.mark.parametrize(
+    "sampling", [{}, {"temperature": 1.0, "top_k": 1}, {"temperature": 1.0, "top_p": 1e-6}]
+)
+def test_greedy_sampling_takes_the_likeliest_token(engine, tiny, sampling):
+    groups = completions(sample(engine, max_tokens=6, **sampling))
+    for row, (ids,) in zip(ROWS, groups, strict=True):
+        assert torch.equal(Oracle(tiny("qwen3_vl")).distribution(row, ids).argmax(-1), ids)
+
+
+def test_samples_depend_on_the_seed_and_not_on_the_other_rows(engine):
+    batch, sampling = prompt_batch(engine.spec, ROWS), Sampling(3, 1.0, max_tokens=5)
+    together = completions(engine.generate(batch, sampling))[1]
+    torch.testing.assert_close(
+        completions(engine.generate(take(batch, [1]), sampling))[0], together
+    )
+    batch["seed"] += 1
+    assert not torch.equal(completions(engine.generate(batch, sampling))[1][0], together[0])
+
+
+def test_an_unknown_or_missing_weight_is_an_error(engine):
+    weights = [Weight((name,), value) for name, value in engine.model.state_dict().items()]
+    engine.begin_sync()
+    with pytest.raises(TrainingError, match="unknown or repeated name: stray"):
+        engine.load_bucket([Weight(("stray",), torch.zeros(1))])
+    engine.load_bucket([weight for weight in weights if weight.names != ("lm_head.weight",)])
+    with pytest.raises(TrainingError, match="left out 1, such as lm_head.weight"):
+        engine.finish_sync()

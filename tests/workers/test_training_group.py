@@ -1,0 +1,125 @@
+"""Real ranks on Ray: the result must not depend on how the work is spread."""
+
+import pytest
+import torch
+
+from rlvlm.algorithm.updates import with_advantages
+from rlvlm.batch import completions, set_tokens
+from rlvlm.models.spec import ModelSpec
+from rlvlm.workers import training_group
+from rlvlm.workers.training_group import TrainingGroup
+from tests.engines import MAX_TOKENS, made_up_rollout, training_setup
+from tests.oracle import Oracle, relative_error
+from tests.rows import image_row, mixed_rows, text_row, video_row
+
+pytestmark = pytest.mark.slow
+ALGORITHMS = ["grpo", "dapo", "dr_grpo", "gspo", "cispo", "sapo", "rloo"]
+
+
+@pytest.fixture
+def start(pool, monkeypatch):
+    monkeypatch.setitem(training_group.ENGINES, "fsdp", "tests.engines:RecordingFsdp")
+
+    def started(ranks, path, *overrides):
+        group = TrainingGroup("actor", pool("actor", ranks), training_setup(path, *overrides))
+        group.ready()
+        return group
+
+    return started
+
+
+def update(group, batch, lr=1e-3):
+    batch = with_advantages(batch.clone(), group.setup.algorithm, MAX_TOKENS)
+    return group.update(batch, lr, MAX_TOKENS, seed=0), group.call("gradients")[0]
+
+
+def assert_equals_oracle(group, path, rows, lengths):
+    batch = made_up_rollout(ModelSpec(group.setup.model), rows, lengths)
+    oracle, groups = Oracle(path), completions(batch)
+    expected = oracle.all_log_probs(rows, groups).detach()
+    torch.testing.assert_close(group.log_probs(batch), expected, rtol=0, atol=2e-5)
+    set_tokens(batch, "rollout_log_probs", expected)
+    reference = batch["ref_log_probs"].values()
+    loss, gradients = oracle.grpo(rows, groups, batch["rewards"], reference, 0.04)
+    metrics, found = update(group, batch)
+    assert metrics["loss"] == pytest.approx(loss, rel=1e-5, abs=1e-7)
+    assert relative_error(found, gradients) < 1e-5
+    norm = sum(gradient.square().sum() for gradient in gradients.values()).sqrt()
+    assert metrics["grad_norm"] == pytest.approx(float(norm), rel=1e-5)
+    assert metrics["mismatch/mean_abs"] < 1e-5
+
+
+@pytest.mark.parametrize("budget", [1, 150, 8192])
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("share", [True, False], ids=["shared", "plain"])
+@pytest.mark.parametrize("family", ["qwen3_vl", "idefics3"])
+def test_loss_and_gradients_equal_a_plain_loop(start, tiny, family, share, ranks, budget):
+    """Three prompts, with five completions of 1 to 100 tokens each."""
+    overrides = f"actor.share_prefix={share}", f"actor.micro_batch_tokens={budget}"
+    group = start(ranks, tiny(family), *overrides)
+    assert_equals_oracle(group, tiny(family), mixed_rows("image"), (1, 100, 7, 2, 12))
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [[image_row()], [text_row(), image_row()], [video_row(), image_row()], [text_row()] * 2],
+    ids=["one prompt", "text beside image", "video beside image", "no media"],
+)
+def test_two_ranks_take_any_rows(start, tiny, rows):
+    assert_equals_oracle(start(2, tiny("qwen3_vl_moe")), tiny("qwen3_vl_moe"), rows, (3, 1))
+
+
+@pytest.mark.parametrize("option", ["model.lora.rank=4", "model.freeze_vision=true"])
+def test_frozen_weights_give_the_same_update_with_a_text_rank_beside_an_image_rank(
+    start, tiny, option
+):
+    results = []
+    for ranks in (1, 2):
+        group = start(ranks, tiny("qwen3_vl"), option)
+        batch = made_up_rollout(ModelSpec(group.setup.model), [text_row(), image_row()])
+        update(group, batch)
+        results.append((update(group, batch)[1], group.call("state")[0]))
+    assert relative_error(results[1][0], results[0][0]) < 1e-5
+    assert relative_error(results[1][1], results[0][1]) < 1e-5
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_each_algorithm_gives_one_gradient_on_any_ranks_and_budget(start, tiny, algorithm):
+    """Two epochs, so that the gradient compared is off-policy."""
+    results = []
+    for ranks, budget in [(1, 8192), (1, 60), (2, 8192), (2, 1)]:
+        overrides = f"algorithm={algorithm}", f"actor.micro_batch_tokens={budget}"
+        group = start(ranks, tiny("qwen3_vl"), "algorithm.epochs=2", *overrides)
+        batch = made_up_rollout(ModelSpec(group.setup.model), mixed_rows("image"))
+        results.append(update(group, batch, lr=1e-4))
+    for metrics, gradients in results[1:]:
+        assert relative_error(gradients, results[0][1]) < 1e-5
+        assert metrics["clip_fraction"] == results[0][0]["clip_fraction"]
+
+
+@pytest.mark.parametrize("mini_batches", [1, 3])
+def test_leaving_out_constant_groups_changes_nothing(start, tiny, monkeypatch, mini_batches):
+    results = []
+    for _ in range(2):
+        overrides = "algorithm=dr_grpo", f"algorithm.mini_batches={mini_batches}"
+        group = start(2, tiny("qwen3_vl"), *overrides)
+        batch = made_up_rollout(ModelSpec(group.setup.model), mixed_rows("image"))
+        batch["rewards"][0], start_state = 0.9, group.call("state")[0]
+        metrics, _ = update(group, batch, lr=1e-2)
+        moved = {name: w - start_state[name] for name, w in group.call("state")[0].items()}
+        results.append((metrics, moved))
+        everything = torch.ones(3, dtype=torch.bool)
+        monkeypatch.setattr(training_group, "groups_to_compute", lambda *_, e=everything: e)
+    assert [m["groups/not_computed"] for m, _ in results] == pytest.approx([1 / 3, 0])
+    for name in ("loss", "grad_norm"):
+        assert results[0][0][name] == pytest.approx(results[1][0][name], rel=1e-5, abs=1e-8)
+    assert relative_error(results[0][1], results[1][1]) < 1e-3  # Adam magnifies rounding near 0.
+
+
+@pytest.mark.parametrize(("epochs", "passes"), [(1, 0), (2, 1)])
+def test_old_log_probs_cost_a_pass_only_with_several_updates(start, tiny, epochs, passes):
+    group, calls = start(1, tiny("llama"), f"algorithm.epochs={epochs}"), []
+    log_probs = group.log_probs
+    group.log_probs = lambda *args: calls.append(args) or log_probs(*args)
+    update(group, made_up_rollout(ModelSpec(group.setup.model), [text_row()]))
+    assert len(calls) == passes

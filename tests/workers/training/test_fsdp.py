@@ -1,0 +1,216 @@
+"""The FSDP engine on one rank, in this process."""
+
+import pytest
+import torch
+import transformers as tf
+from peft import PeftModel
+from safetensors.torch import load_file, save_file
+
+from rlvlm.batch import collate, completions, rows_of, set_tokens, take
+from rlvlm.errors import TrainingError, UserError
+from rlvlm.models import policy
+from rlvlm.models.adapters import Adapter
+from rlvlm.models.structure import vision_parameters
+from rlvlm.workers.rollout.transformers_engine import TransformersEngine
+from tests.engines import (
+    RecordingFsdp,
+    made_up_rollout,
+    ready_to_update,
+    rollout_setup,
+    sync,
+    training_setup,
+)
+from tests.oracle import Oracle, relative_error
+from tests.rows import image_row, mixed_rows, text_row
+
+pytestmark = pytest.mark.usefixtures("one_rank")
+ROWS = mixed_rows("image")
+
+
+def engine_and_batch(path, *overrides, rows=ROWS, **options):
+    engine = RecordingFsdp(training_setup(path, *overrides, **options))
+    return engine, ready_to_update(made_up_rollout(engine.spec, rows), engine.setup.algorithm)
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "idefics3"])
+def test_packed_image_prompts_get_the_log_probs_of_each_alone(tiny, family):
+    engine, batch = engine_and_batch(tiny(family), rows=[image_row(0), image_row(1, (32, 64))])
+    alone = torch.cat([engine.log_probs(take(batch, [row])) for row in (0, 1)])
+    torch.testing.assert_close(engine.log_probs(batch), alone, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("share", [True, False])
+def test_the_image_matters_and_missing_pixels_are_an_error(tiny, share):
+    overrides = (tiny("qwen3_vl"), f"actor.share_prefix={share}")
+    engine, batch = engine_and_batch(*overrides, rows=[image_row(0)])
+    other = made_up_rollout(engine.spec, [image_row(1)])
+    assert (engine.log_probs(batch) - engine.log_probs(other)).abs().mean() > 1e-2
+    with pytest.raises(TrainingError, match="pixels did not arrive"):
+        engine.log_probs(collate([rows_of(batch)[0] | {"multi_modal_inputs": {}}]))
+
+
+@pytest.mark.parametrize(("share", "copies"), [(True, 1), (False, 3)])
+def test_the_tower_and_the_prompt_run_once_per_group(tiny, share, copies):
+    overrides = (f"actor.share_prefix={share}", "actor.gradient_checkpointing=false")
+    engine, batch = engine_and_batch(tiny("qwen3_vl"), *overrides, rows=[image_row()])
+    patches, tokens = [], []
+    engine.model.model.visual.register_forward_pre_hook(lambda _, a: patches.append(len(a[0])))
+    layer = engine.model.get_decoder().layers[0]
+    layer.register_forward_pre_hook(lambda _, args: tokens.append(args[0].shape[:2].numel()))
+    engine.update(batch, lr=0.0)
+    prompt = len(batch["prompt_ids"].values())
+    assert patches == [24 * copies]
+    assert tokens == [prompt + 4 + 0 + 8 if share else 3 * (prompt + 8)]
+
+
+def test_logits_exist_only_a_chunk_at_a_time(tiny, monkeypatch):
+    engine, batch = engine_and_batch(tiny("llama"), "algorithm.entropy_coef=0.1", rows=[text_row()])
+    engine.update(batch, lr=0.0)
+    whole, sizes = engine.gradients(), []
+    monkeypatch.setattr(policy, "CHUNK_LOGITS", 4 * 320)
+    engine.model.lm_head.register_forward_hook(lambda _, args, logits: sizes.append(logits.numel()))
+    engine.update(batch, lr=0.0)
+    assert max(sizes) == 4 * 320
+    assert relative_error(engine.gradients(), whole) < 1e-6
+
+
+def test_placeholders_and_ids_past_the_tokenizer_have_no_probability(tiny):
+    engine, batch = engine_and_batch(tiny("qwen3_vl"), rows=[text_row()])
+    assert engine.spec.banned_ids == sorted(Oracle(tiny("qwen3_vl")).banned)
+    ids = batch["completion_ids"].values().clone()
+    ids[4], ids[-1] = engine.spec.config.image_token_id, 319
+    set_tokens(batch, "completion_ids", ids)
+    assert (engine.log_probs(batch).exp() == 0).nonzero().flatten().tolist() == [4, 14]
+
+
+def test_steps_equal_torchs_adamw_with_clipping_even_where_the_tower_is_unused(tiny):
+    overrides = ["actor.max_grad_norm=0.1", "actor.weight_decay=0.1", "actor.betas=[0.8,0.9]"]
+    engine, oracle = (
+        RecordingFsdp(training_setup(tiny("qwen3_vl"), *overrides)),
+        Oracle(tiny("qwen3_vl")),
+    )
+    parameters = dict(oracle.model.named_parameters())
+    start = {name: value.detach().clone() for name, value in parameters.items()}
+    optimizer = torch.optim.AdamW(parameters.values(), 1e-2, (0.8, 0.9), weight_decay=0.1)
+    for rows in ([image_row()], [text_row()]):
+        batch = ready_to_update(made_up_rollout(engine.spec, rows), engine.setup.algorithm)
+        norm = engine.update(batch, lr=1e-2)["grad_norm"]
+        for name, gradient in engine.gradients().items():
+            parameters[name].grad = gradient
+        assert norm == pytest.approx(
+            float(torch.nn.utils.clip_grad_norm_(parameters.values(), 0.1))
+        )
+        optimizer.step()
+    moved = {name: value - start[name] for name, value in engine.state().items()}
+    assert relative_error(moved, {n: p.detach() - start[n] for n, p in parameters.items()}) < 1e-5
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "idefics3", "llava", "gemma3"])
+def test_a_frozen_tower_and_projector_do_not_move(tiny, family):
+    engine, batch = engine_and_batch(tiny(family), "model.freeze_vision=true")
+    before = engine.state()
+    engine.update(batch, lr=1e-2)
+    for name, value in engine.state().items():
+        visual = any(part in name for part in ("vis", "connector", "projector"))
+        assert torch.equal(value, before[name]) == visual, name
+
+
+def test_bf16_computes_on_fp32_master_weights(tiny):
+    exact, batch = engine_and_batch(tiny("qwen3_vl"))
+    engine, _ = engine_and_batch(tiny("qwen3_vl"), dtype=torch.bfloat16)
+    reference, _ = engine_and_batch(tiny("qwen3_vl"), dtype=torch.bfloat16, trains=False)
+    assert torch.equal(engine.log_probs(batch), reference.log_probs(batch))
+    assert 1e-4 < (engine.log_probs(batch) - exact.log_probs(batch)).abs().mean() < 0.05
+    before = engine.model.lm_head.weight.full_tensor().clone()
+    engine.update(batch, lr=1e-6)  # Far less than bf16 could hold.
+    assert (engine.model.lm_head.weight.full_tensor() != before).float().mean() > 0.7
+    assert {value.dtype for value in engine.state().values()} == {torch.bfloat16}
+
+
+@pytest.mark.parametrize("field", ["ref_log_probs", "rollout_log_probs"])
+def test_a_non_finite_update_never_reaches_the_weights(tiny, field):
+    engine, batch = engine_and_batch(tiny("llama"), rows=[text_row()])
+    before, broken = engine.state(), take(batch, [0])
+    broken[field].values()[3] = torch.nan
+    assert engine.update(broken, lr=1e-2)["skipped"]
+    torch.testing.assert_close(engine.state(), before, rtol=0, atol=0)
+    assert not engine.optimizer.state
+    assert not engine.update(batch, lr=1e-2)["skipped"]
+
+
+def test_the_start_up_comparison_notices_sharing_that_is_not_exact(tiny, monkeypatch):
+    monkeypatch.setattr(Adapter, "sharing_obstacle", lambda self, longest: None)
+    engine = RecordingFsdp(training_setup(tiny("mistral")))  # It has a sliding window.
+    assert not engine.shared
+    assert "sharing changed its log-probs" in engine.notes[0]
+
+
+@pytest.mark.parametrize("frozen", [True, False])
+def test_lora_trains_adapters_serves_the_reference_and_exports_both(tiny, tmp_path, frozen):
+    path, options = tiny("qwen3_vl"), ("model.lora.rank=4", f"model.freeze_vision={frozen}")
+    engine, batch = engine_and_batch(path, *options)
+    base = engine.log_probs(batch)
+    engine.update(batch, lr=1e-2)
+    assert all(".lora_" in name for name in engine.gradients())
+    assert any("visual" in n and g.any() for n, g in engine.gradients().items()) != frozen
+    adapted = engine.log_probs(batch)
+    assert (adapted - base).abs().mean() > 0.01
+    engine.save_model(tmp_path / "model")
+    engine.save_adapter(tmp_path / "adapter")
+    # Neither merging nor switching off may leave a trace.
+    assert torch.equal(engine.base_log_probs(batch), base)
+    assert torch.equal(engine.log_probs(batch), adapted)
+
+    merged, with_adapter = Oracle(tmp_path / "model"), Oracle(path)
+    with_adapter.model = PeftModel.from_pretrained(with_adapter.model, tmp_path / "adapter")
+    for oracle in (merged, with_adapter):
+        found = oracle.all_log_probs(ROWS, completions(batch))
+        torch.testing.assert_close(found, adapted, rtol=0, atol=2e-5)
+    rollout = TransformersEngine(rollout_setup(path))
+    sync(engine, rollout)
+    torch.testing.assert_close(rollout.model.state_dict(), merged.model.state_dict())
+
+
+def test_lora_keeps_frozen_weights_in_the_compute_dtype(tiny):
+    engine, batch = engine_and_batch(tiny("qwen3_vl"), "model.lora.rank=4", dtype=torch.bfloat16)
+    assert not engine.update(batch, lr=1e-3)["skipped"]
+    kinds = {(p.requires_grad, p.dtype) for p in engine.model.parameters()}
+    assert kinds == {(True, torch.float32), (False, torch.bfloat16)}
+    assert vision_parameters(engine.model) & set(engine.trained)
+
+
+def test_an_unknown_lora_target_is_refused(tiny):
+    with pytest.raises(UserError, match="has 'query', but the layers are: down_proj"):
+        engine_and_batch(tiny("llama"), "model.lora.rank=4", "model.lora.targets=[q_proj,query]")
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen2_5_vl", "llava", "gemma3", "idefics3"])
+def test_the_saved_model_is_the_trained_one(tiny, tmp_path, family):
+    small = (
+        "model.processor={max_image_size:{longest_edge:16},size:{longest_edge:32},image_seq_len:1}"
+    )
+    engine, batch = engine_and_batch(tiny(family), *[small] * (family == "idefics3"))
+    engine.update(batch, lr=1e-2)
+    engine.save_model(tmp_path)
+    found = Oracle(tmp_path).all_log_probs(ROWS, completions(batch))
+    torch.testing.assert_close(found, engine.log_probs(batch), rtol=0, atol=2e-5)
+    assert tf.GenerationConfig.from_pretrained(tmp_path).eos_token_id == [258, 256]
+
+
+def test_experts_load_in_either_layout_and_are_saved_in_the_hubs(tiny, tmp_path):
+    engine, batch = engine_and_batch(tiny("qwen3_vl_moe"))
+    engine.save_model(tmp_path)
+    name = "model.language_model.layers.0.mlp.experts.gate_up_proj"
+    assert load_file(f"{tiny('qwen3_vl_moe')}/model.safetensors")[name].shape == (4, 192, 64)
+    assert load_file(tmp_path / "model.safetensors")[name].shape == (4, 64, 192)
+    from_hub_layout, _ = engine_and_batch(str(tmp_path))
+    torch.testing.assert_close(from_hub_layout.state(), engine.state(), rtol=0, atol=0)
+
+
+def test_a_folder_that_lacks_a_weight_is_refused(tiny, tmp_path):
+    RecordingFsdp(training_setup(tiny("llama"))).save_model(tmp_path)
+    weights = load_file(tmp_path / "model.safetensors")
+    del weights["model.norm.weight"]
+    save_file(weights, tmp_path / "model.safetensors")
+    with pytest.raises(UserError, match="lacks 1 weights, such as model.norm.weight"):
+        RecordingFsdp(training_setup(str(tmp_path)))
