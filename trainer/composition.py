@@ -87,7 +87,9 @@ def _job_settings(about: Any, config: DictConfig) -> Settings:
 
 
 def _checked(config: DictConfig) -> Settings:
-    merged = OmegaConf.merge(OmegaConf.structured(Settings), config)
+    # Through plain values, or a key added with `+` would pass unchecked and unread.
+    values = OmegaConf.to_container(config, resolve=False)
+    merged = OmegaConf.merge(OmegaConf.structured(Settings), values)
     settings = cast(Settings, OmegaConf.to_object(merged))
     settings.validate()
     return settings

@@ -41,7 +41,7 @@ def run(tiny, tmp_path, monkeypatch):
         ("model.path=./absent", ["model.path=", "absent"]),
         ("model.path=null", ["model.path is not set"]),
         ("model.processor.max_pixel=9", ["model.processor.max_pixel"]),
-        ("data.max_prompt_tokens=45", ["row 2", "data.max_prompt_tokens=45"]),
+        ("data.max_prompt_tokens=41", ["row 2", "data.max_prompt_tokens=41"]),
         ("trainer.output_dir=reward.py", ["trainer.output_dir"]),
         ("trainer.epochs=1", ["trainer.steps", "trainer.epochs"]),
         ("algorithm.mini_batches=4", ["algorithm.mini_batches", "trainer.prompts_per_step"]),

@@ -85,12 +85,12 @@ def test_frozen_weights_give_the_same_update_with_a_text_rank_beside_an_image_ra
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_each_algorithm_gives_one_gradient_on_any_ranks_and_budget(start, tiny, algorithm):
-    """Two epochs, so that the gradient compared is off-policy."""
+    """Two mini-batches, so that the gradient compared is off-policy."""
     results = []
     for ranks, budget in [(1, 8192), (1, 60), (2, 8192), (2, 1)]:
         overrides = f"algorithm={algorithm}", f"actor.micro_batch_tokens={budget}"
-        group = start(ranks, tiny("qwen3_vl"), "algorithm.epochs=2", *overrides)
-        batch = made_up_rollout(ModelSpec(group.setup.model), mixed_rows("image"))
+        group = start(ranks, tiny("qwen3_vl"), "algorithm.mini_batches=2", *overrides)
+        batch = made_up_rollout(ModelSpec(group.setup.model), mixed_rows("image"), (5, 1, 9, 3, 2))
         results.append(update(group, batch, lr=1e-4))
     for metrics, gradients in results[1:]:
         assert relative_error(gradients, results[0][1]) < 1e-5

@@ -49,6 +49,7 @@ CASES = {
 
 def trl_trainer(path, folder, case):
     oracle, arguments = Oracle(path), {"beta": 0.0} | CASES[case][1]
+    oracle.processor.tokenizer.padding_side = "left"  # As TRL requires.
     kinds = (trl.RLOOTrainer, trl.RLOOConfig)
     if case != "rloo":
         kinds = (trl.GRPOTrainer, trl.GRPOConfig)

@@ -194,7 +194,8 @@ def test_the_saved_model_is_the_trained_one(tiny, tmp_path, family):
     engine.save_model(tmp_path)
     found = Oracle(tmp_path).all_log_probs(ROWS, completions(batch))
     torch.testing.assert_close(found, engine.log_probs(batch), rtol=0, atol=2e-5)
-    assert tf.GenerationConfig.from_pretrained(tmp_path).eos_token_id == [258, 256]
+    ends = [tf.GenerationConfig.from_pretrained(f).eos_token_id for f in (tmp_path, tiny(family))]
+    assert ends[0] == ends[1] and len(ends[0]) == 2
 
 
 def test_experts_load_in_either_layout_and_are_saved_in_the_hubs(tiny, tmp_path):
