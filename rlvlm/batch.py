@@ -76,6 +76,13 @@ def keep_completions(batch: TensorDict, keep: torch.Tensor) -> TensorDict:
     return collate(rows)
 
 
+def separate_completions(batch: TensorDict) -> TensorDict:
+    """A row for each completion, in order."""
+    present = batch["completion_lengths"] > 0
+    singles = torch.eye(present.numel(), dtype=torch.bool)[present.flatten()]
+    return join([keep_completions(batch, single.view_as(present)) for single in singles])
+
+
 def merge_tokens(
     batch: TensorDict, parts: Sequence[tuple[torch.Tensor, torch.Tensor]]
 ) -> torch.Tensor:

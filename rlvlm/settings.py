@@ -1,5 +1,6 @@
 """The typed schema of all settings. Each `#:` comment is that key's entry in the manual."""
 
+import math
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -115,9 +116,9 @@ class RolloutSettings(Sampling):
 
 @dataclass
 class ActorSettings:
-    #: Set by `actor=fsdp`.
+    #: Set by `actor=fsdp|megatron`.
     engine: str = "fsdp"
-    #: Ranks. Null is one per GPU, or 1 on CPU.
+    #: Ranks. Null is one per GPU, or on CPU the fewest that hold the model.
     workers: int | None = None
     #: AdamW's peak learning rate.
     lr: float = 1e-6
@@ -137,9 +138,31 @@ class ActorSettings:
     micro_batch_tokens: int = 8192
     #: Recompute each layer in the backward pass, to save memory.
     gradient_checkpointing: bool = True
+    #: Megatron: ranks that split each layer, and its tokens (sequence parallelism).
+    tensor_parallel: int = 1
+    #: Megatron: stages that split the layers between them.
+    pipeline_parallel: int = 1
+    #: Megatron: ranks that split the experts between them.
+    expert_parallel: int = 1
+
+    @property
+    def fewest_workers(self) -> int:
+        return self.pipeline_parallel * math.lcm(self.tensor_parallel, self.expert_parallel)
+
+    def require_fit(self, key: str, workers: int) -> None:
+        fewest = self.fewest_workers
+        sizes = "actor.tensor_parallel, actor.pipeline_parallel and actor.expert_parallel"
+        require(key, workers, workers % fewest == 0, f"a multiple of {fewest}, to fit {sizes}")
 
     def validate(self) -> None:
-        require_choice("actor.engine", self.engine, ["fsdp"])
+        require_choice("actor.engine", self.engine, ["fsdp", "megatron"])
+        for name in ("tensor_parallel", "pipeline_parallel", "expert_parallel"):
+            size = getattr(self, name)
+            require(f"actor.{name}", size, size >= 1, "1 or more")
+            if size > 1 and self.engine != "megatron":
+                raise UserError(
+                    f"actor.{name}={size} needs actor=megatron, not actor={self.engine}."
+                )
         require_choice("actor.lr_schedule", self.lr_schedule, ["constant", "linear", "cosine"])
         for name in ("lr", "warmup_steps", "weight_decay", "max_grad_norm"):
             value = getattr(self, name)
@@ -226,6 +249,10 @@ class Settings:
     check: CheckSettings = field(default_factory=CheckSettings)
     eval: EvalSettings = field(default_factory=EvalSettings)
 
+    @property
+    def longest_sequence(self) -> int:
+        return self.data.max_prompt_tokens + self.rollout.longest_completion
+
     def validate(self) -> None:
         self.rollout.validate()
         self.algorithm.validate()
@@ -239,6 +266,8 @@ class Settings:
         for group in ("rollout", "actor", "reference"):
             count = getattr(self, group).workers
             require(f"{group}.workers", count, count is None or count >= 1, "1 or more")
+            if count and group != "rollout":
+                self.actor.require_fit(f"{group}.workers", count)
         self._refuse_contradictions()
 
     def _refuse_contradictions(self) -> None:
@@ -266,6 +295,8 @@ class Settings:
                 "algorithm.kl_coef=0 starts no reference, so reference.workers has no use. "
                 "Set it to null."
             )
+        if self.model.lora.rank and self.actor.engine == "megatron":
+            raise UserError("model.lora.rank needs actor=fsdp: actor=megatron has no adapters.")
         if self.model.lora.rank and self.reference.workers is not None:
             raise UserError(
                 "With model.lora.rank above 0 the actor's workers serve the reference, so "

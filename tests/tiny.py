@@ -174,8 +174,12 @@ BUILDERS = {
 }
 
 
-def build(family, folder):
+def build(name, folder):
+    """`name` is a family, and may end in `-tied` or `-untied` to say how its head is."""
+    family, _, head = name.partition("-")
     config, processor = BUILDERS[family](family)
+    if head:
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = head == "tied"
     tokens = getattr(processor, "tokenizer", processor)
     auto = tf.AutoModelForCausalLM if processor is tokens else tf.AutoModelForImageTextToText
     torch.manual_seed(0)

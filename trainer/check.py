@@ -17,16 +17,15 @@ from rlvlm.rewards.scorer import Group
 from rlvlm.settings import Settings
 from rlvlm.trainer.console import say, warn
 from rlvlm.trainer.datasets import Dataset, modality
-from rlvlm.trainer.guards import check_mismatch
-from rlvlm.trainer.preflight import Inputs, open_inputs
+from rlvlm.trainer.guards import check_mismatch, mismatch_limit
+from rlvlm.trainer.preflight import Inputs, open_inputs, require_answers
 from rlvlm.trainer.prompts import PromptStream
 from rlvlm.trainer.run_folder import claimed_folder, write_lines
 from rlvlm.trainer.team import Team, start_team
 
 REWARDED_ROWS = 8
 SAMPLED_TOKENS = 16
-# Large enough to survive rounding to bf16, and small enough to leave the model sane.
-NUDGE_LR = 1e-4
+TRIAL_RATES = (1e-5, 1e-4, 1e-3, 1e-2)
 
 
 def run(settings: Settings) -> Path:
@@ -42,6 +41,7 @@ def run(settings: Settings) -> Path:
             write_lines(path, _measure(dataset, inputs, groups))
             say(f"  Each row, as the model sees it, is in {path}")
         inputs.settle_bad_rows()
+        require_answers(inputs, settings.reward.functions)
         _call_rewards(inputs, groups)
         if settings.check.engines:
             _compare_engines(settings, inputs, start_team(settings, inputs, cleanup))
@@ -61,10 +61,8 @@ def _refuse_foreign_file(path: Path) -> None:
 def _measure(dataset: Dataset, inputs: Inputs, groups: list[Group]) -> Iterator[dict[str, Any]]:
     """Yields each good row's line, and adds the first few to `groups` for the rewards."""
     lengths: Counter[int] = Counter()
-    unanswered = 0
     for row, prompt in dataset.scan(inputs.encoder, math.inf):
         lengths[len(prompt.ids)] += 1
-        unanswered += row.answer is None
         if lengths.total() <= REWARDED_ROWS:
             texts = [str(row.answer), "I don't know."]
             ids = inputs.spec.tokenizer(texts, add_special_tokens=False)["input_ids"]
@@ -81,7 +79,7 @@ def _measure(dataset: Dataset, inputs: Inputs, groups: list[Group]) -> Iterator[
         below = dict(zip(ordered, accumulate(lengths[n] for n in ordered), strict=True))
         median = next(n for n in ordered if 2 * below[n] >= lengths.total())
         say(f"  Prompt tokens: least {ordered[0]}, median {median}, most {ordered[-1]}")
-    if unanswered:
+    if unanswered := lengths.total() - dataset.answered:
         warn(f"{unanswered} rows of {dataset.key} have no answer. Is data.columns.answer needed?")
 
 
@@ -117,11 +115,16 @@ def _compare_engines(settings: Settings, inputs: Inputs, team: Team) -> None:
         return batches
 
     batches = compare("at the start")
-    for batch in batches:
-        batch["advantages"] = torch.ones_like(batch["completion_lengths"], dtype=torch.float64)
-        team.actor.update(team.with_ref_log_probs(batch), NUDGE_LR, limit, seed=0)
-    moved = max(_gap(batch, team.actor.log_probs(batch)) for batch in batches)
-    say(f"A trial update moved the actor's log-probs by {moved:.1e}.")
+    for lr in TRIAL_RATES:  # Until stale weights would stand out from rounding.
+        for batch in batches:
+            batch["advantages"] = -torch.ones_like(batch["completion_lengths"], dtype=torch.float64)
+            team.actor.update(team.with_ref_log_probs(batch), lr, limit, seed=0)
+        moved = max(_gap(batch, team.actor.log_probs(batch)) for batch in batches)
+        if moved > 2 * (mismatch_limit(settings, team.dtype) or 0):
+            break
+    else:
+        warn("Trial updates barely changed the model, so the sync is not proven.")
+    say(f"Trial updates moved the actor's log-probs by {moved:.1e}.")
     team.rollout.load_weights(team.actor)
     compare("after syncing the changed weights")
 

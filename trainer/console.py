@@ -43,13 +43,13 @@ def duration(seconds: float) -> str:
 
 
 @contextmanager
-def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
+def progress(title: str, total: int) -> Iterator[Callable[..., None]]:
     """A bar, on a terminal. Call what it yields with the units done and a note to show."""
-    task = _bars.add_task(title, total=total, completed=done)
+    task = _bars.add_task(title, total=total)
     _bars.start()
 
-    def advance(units: int = 1, note: str = "") -> None:
-        _bars.update(task, advance=units, description=f"{title} {note}".strip())
+    def advance(units: int = 1, note: str = "", total: int | None = None) -> None:
+        _bars.update(task, advance=units, total=total, description=f"{title} {note}".strip())
 
     try:
         yield advance

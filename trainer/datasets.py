@@ -33,6 +33,7 @@ class Dataset:
         self.examples: dict[str, list[int]] = {}
         #: The most images and videos in one row.
         self.most_media = {"image": 0, "video": 0}
+        self.answered = 0
         self._listing = folder / f"bad_rows_{key.removeprefix('data.')}.jsonl"
 
     def scan(self, encoder: PromptEncoder, seconds: float) -> Iterator[tuple[Row, Prompt]]:
@@ -91,6 +92,7 @@ class Dataset:
     def _count(self, row: Row) -> None:
         name = modality(row)
         self.modalities[name] += 1
+        self.answered += row.answer is not None
         if self.modalities[name] <= 2:
             self.examples.setdefault(name, []).append(row.index)
         for kind, items in (("image", row.images), ("video", row.videos)):

@@ -28,6 +28,8 @@ def run(settings: Settings) -> Path:
         folder = next(root / name for name in names if not (root / name).exists())
         inputs = open_inputs(settings, {"data.val": settings.data.val}, folder, cleanup)
         inputs.scan(settings.check.scan_s)
+        val = settings.rollout.val
+        say(f"Sampling: rollout.val.n={val.n}, rollout.val.temperature={val.temperature:g}")
         # The actor only reads the weights, in any layout that transformers knows.
         team = start_team(settings, inputs, cleanup, trains=False)
         team.actor.stop()

@@ -2,17 +2,22 @@
 
 import torch
 
-from rlvlm.errors import TrainingError
+from rlvlm.errors import TrainingError, UserError
 from rlvlm.settings import Settings
 
 # Rounding gives about 1e-5 in fp32 and 0.03 in bf16; stale weights or caches give 0.1 and more.
 MISMATCH_LIMITS = {torch.float32: 0.01, torch.bfloat16: 0.15}
 
 
+def mismatch_limit(settings: Settings, dtype: torch.dtype) -> float | None:
+    if settings.trainer.max_mismatch != "auto":
+        return settings.trainer.max_mismatch
+    # A low temperature magnifies the noise in the logits.
+    return MISMATCH_LIMITS[dtype] / min(settings.rollout.temperature, 1)
+
+
 def check_mismatch(mismatch: float, settings: Settings, dtype: torch.dtype) -> None:
-    limit = settings.trainer.max_mismatch
-    if limit == "auto":  # A low temperature magnifies the noise in the logits.
-        limit = MISMATCH_LIMITS[dtype] / min(settings.rollout.temperature, 1)
+    limit = mismatch_limit(settings, dtype)
     if limit is not None and mismatch > limit:
         raise TrainingError(
             f"The rollout engine's and the actor's log-probs differ by {mismatch:.3g} on average, "
@@ -23,6 +28,14 @@ def check_mismatch(mismatch: float, settings: Settings, dtype: torch.dtype) -> N
             "rollout=transformers, then actor.share_prefix=false\n"
             "  - a weight or a cache didn't survive the sync: `rlvlm check` tests that\n"
             "To train regardless, raise trainer.max_mismatch or set it to null."
+        )
+
+
+def check_scored(unscored_steps: int) -> None:
+    if unscored_steps >= 3:
+        raise UserError(
+            f"reward.functions gave None or NaN for every completion of {unscored_steps} steps "
+            "in a row, so there is nothing to learn from."
         )
 
 

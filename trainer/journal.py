@@ -16,11 +16,11 @@ from rlvlm.trainer.scoring import completion_lines, means
 
 
 class Journal:
-    def __init__(self, folder: Path, steps: int) -> None:
+    def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.steps = steps
         self._times: dict[str, float] = defaultdict(float)
         self._step_times: list[float] = []
+        self.unscored_steps = 0
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
@@ -33,8 +33,9 @@ class Journal:
         lines = list(completion_lines(batch))
         write_lines(step_file(self.folder, "rollouts", step), lines)
         found, lengths = means(lines), batch["completion_lengths"]
-        if found["unscored"] == 1:
-            warn(f"No completion of step {step} got a reward. Do the rows have answers?")
+        self.unscored_steps = self.unscored_steps + 1 if found["unscored"] == 1 else 0
+        if self.unscored_steps:
+            warn(f"No completion of step {step} got a reward.")
         parts = {name: value for name, value in found.items() if name.startswith("reward/")}
         return parts | {
             "reward/mean": found["reward"],
@@ -47,15 +48,15 @@ class Journal:
             "tokens": int(lengths.sum()),
         }
 
-    def write(self, step: int, metrics: dict[str, float]) -> None:
+    def write(self, step: int, steps: int, metrics: dict[str, float]) -> None:
         line = {"step": step} | metrics | self._times
         self._times.clear()
         if step:
             line["time/tokens_per_s"] = line["tokens"] / line["time/step"]
             self._step_times = [*self._step_times[-19:], line["time/step"]]
-            left = (self.steps - step) * sum(self._step_times) / len(self._step_times)
+            left = (steps - step) * sum(self._step_times) / len(self._step_times)
             say(
-                f"Step {step}/{self.steps}  reward {line['reward/mean']:.3f}  "
+                f"Step {step}/{steps}  reward {line['reward/mean']:.3f}  "
                 f"length {line['length/mean']:.1f}  mismatch {line['mismatch/mean_abs']:.1e}  "
                 f"{line['time/step']:.1f} s  {duration(left)} left"
             )

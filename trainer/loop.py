@@ -12,7 +12,7 @@ from rlvlm.data.order import row_order
 from rlvlm.seeds import derive_seed
 from rlvlm.settings import Settings
 from rlvlm.trainer.console import progress
-from rlvlm.trainer.guards import check_mismatch, check_skipped_updates
+from rlvlm.trainer.guards import check_mismatch, check_scored, check_skipped_updates
 from rlvlm.trainer.journal import Journal
 from rlvlm.trainer.preflight import Inputs
 from rlvlm.trainer.prompts import PromptStream
@@ -26,31 +26,31 @@ class Loop:
         self.settings, self.inputs, self.team, self.folder = settings, inputs, team, folder
         trainer, data = settings.trainer, inputs.data["data.train"]
         epochs = None if trainer.steps else trainer.epochs or 1
-        rows = len(data.rows)
-        self.steps = trainer.steps or math.ceil((epochs or 1) * rows / trainer.prompts_per_step)
-        order = row_order(rows, epochs, trainer.seed if settings.data.shuffle else None)
+        order = row_order(len(data.rows), epochs, trainer.seed if settings.data.shuffle else None)
         self.prompts = PromptStream(data, order, team.preparers, trainer.prompts_per_step)
-        self.journal = Journal(folder, self.steps)
+        self.journal = Journal(folder)
+        self.done = 0
+        self.steps = self.expected_steps()
 
     def run(self) -> None:
         settings, journal = self.settings, self.journal
-        if metrics := self.validate(0):
-            journal.write(0, metrics)
+        if metrics := self.validate():
+            journal.write(0, self.steps, metrics)
         with progress("Training", self.steps) as advance:
-            for step in range(1, self.steps + 1):
+            while self.done < self.steps:
                 with journal.timing("step"):
-                    metrics = self.step(step)
-                last = step == self.steps or self.prompts.exhausted()
+                    metrics = self.step(self.done + 1)
+                self.done += 1
                 try:
                     check_mismatch(metrics["mismatch/mean_abs"], settings, self.team.dtype)
                     in_a_row = self.team.actor.most_skipped_in_a_row
                     check_skipped_updates(in_a_row, settings.trainer.max_skipped_updates)
-                    metrics |= self.validate(step, last)
+                    check_scored(journal.unscored_steps)
+                    self.steps = self.expected_steps()
+                    metrics |= self.validate()
                 finally:
-                    journal.write(step, metrics)
-                advance(note=f"(reward {metrics['reward/mean']:.3f})")
-                if last:
-                    break
+                    journal.write(self.done, self.steps, metrics)
+                advance(note=f"(reward {metrics['reward/mean']:.3f})", total=self.steps)
 
     def step(self, step: int) -> dict[str, float]:
         settings, team, timing = self.settings, self.team, self.journal.timing
@@ -96,10 +96,23 @@ class Loop:
         metrics["sampling/reward_mean"] = float(torch.cat(rewards).nanmean())
         return batch, metrics
 
-    def validate(self, step: int, last: bool = False) -> dict[str, float]:
-        every = self.settings.trainer.val_every
-        if "data.val" not in self.inputs.data or (step % every and not last):
+    def expected_steps(self) -> int:
+        """A run of so many epochs gets shorter as rows are skipped or resampled."""
+        trainer, prompts = self.settings.trainer, self.prompts
+        if trainer.steps:
+            return trainer.steps
+        if prompts.exhausted():
+            return self.done
+        rows = (trainer.epochs or 1) * len(prompts.data.rows)
+        if not self.done:
+            return math.ceil(rows / trainer.prompts_per_step)
+        return math.ceil(rows * self.done / prompts.position)
+
+    def validate(self) -> dict[str, float]:
+        if "data.val" not in self.inputs.data:
+            return {}
+        if self.done % self.settings.trainer.val_every and self.done < self.steps:
             return {}
         with self.journal.timing("validation"):
-            path = step_file(self.folder, "validation", step)
+            path = step_file(self.folder, "validation", self.done)
             return validate(self.settings, self.inputs, self.team, path)

@@ -16,6 +16,7 @@ from rlvlm.settings import Settings
 from rlvlm.trainer.console import say
 from rlvlm.trainer.datasets import Dataset
 from rlvlm.trainer.scoring import Rewards
+from rlvlm.workers.training.megatron.families import check_supported
 
 
 @dataclass
@@ -45,6 +46,17 @@ class Inputs:
             raise UserError("\n".join(errors))
 
 
+def require_answers(inputs: Inputs, functions: Sequence[Callable[..., Any] | str]) -> None:
+    """Without answers, these built-in rewards score nothing, and a run would learn nothing."""
+    needy = [name for name in ("accuracy", "iou") if name in functions]
+    for dataset in inputs.data.values():
+        if needy and not dataset.answered:
+            raise UserError(
+                f"No row of {dataset.key} has an answer, which the reward {needy[0]} needs. "
+                "Name its column with data.columns.answer."
+            )
+
+
 def open_inputs(
     settings: Settings,
     sources: dict[str, Any],
@@ -58,6 +70,8 @@ def open_inputs(
     spec = ModelSpec(settings.model)
     if settings.model.lora.rank:
         lora_targets(spec.skeleton, settings.model)
+    if settings.actor.engine == "megatron":
+        check_supported(spec, settings.actor, settings.longest_sequence)
     say(f"Model: {spec.path} ({spec.config.model_type})")
     for line in scorer.describe():
         say(f"Reward {line}")

@@ -22,18 +22,20 @@ class PromptStream:
         self, data: Dataset, order: Iterable[tuple[int, int]], preparers: WorkerGroup, size: int
     ) -> None:
         self.data = data
-        self.order = iter(order)
+        self.order = enumerate(order, 1)
+        #: How far into `order` the batches have come, skipped rows included.
+        self.position = 0
         self.preparers = preparers
         self.size = size
         self._turns = itertools.cycle(range(len(preparers.hosts)))
-        self._ahead: deque[tuple[int, int, int, list[Any]]] = deque()
+        self._ahead: deque[tuple[int, int, int, int, list[Any]]] = deque()
         self._fill()
 
     def take(self, *seed: int | str) -> TensorDict | None:
         """The next batch, or None at the end. A row's seed comes from `seed` and the row."""
         rows = []
         while len(rows) < self.size and not self.exhausted():
-            epoch, index, worker, (prepared, inputs, raw) = self._ahead.popleft()
+            self.position, epoch, index, worker, (prepared, inputs, raw) = self._ahead.popleft()
             prompt = self.preparers.result(prepared, worker)
             rows.append(
                 {
@@ -52,7 +54,7 @@ class PromptStream:
     def exhausted(self) -> bool:
         """Passes over bad rows until it finds a good one."""
         while self._fill():
-            _, index, worker, (prepared, _, _) = self._ahead[0]
+            _, _, index, worker, (prepared, _, _) = self._ahead[0]
             result = self.preparers.result(prepared, worker)
             if not isinstance(result, BadRow):
                 return False
@@ -62,10 +64,10 @@ class PromptStream:
 
     def _fill(self) -> bool:
         while len(self._ahead) < self.size and (following := next(self.order, None)):
-            epoch, index = following
+            position, (epoch, index) = following
             if index not in self.data.bad:
                 worker = next(self._turns)
                 call = self.preparers.hosts[worker].call.options(num_returns=3)
                 results = call.remote("prepare", self.data.rows[index])
-                self._ahead.append((epoch, index, worker, results))
+                self._ahead.append((position, epoch, index, worker, results))
         return bool(self._ahead)

@@ -17,6 +17,8 @@ import yaml
 from rlvlm.errors import UserError
 from rlvlm.settings import Settings
 
+SETTINGS_HEADER = "# The resolved settings of an rlvlm run.\n"
+
 
 @contextmanager
 def claimed_folder(settings: Settings, command: str) -> Iterator[Path]:
@@ -44,17 +46,24 @@ def claimed_folder(settings: Settings, command: str) -> Iterator[Path]:
 
 
 def refuse_earlier_run(folder: Path) -> None:
-    metrics = folder / "metrics.jsonl"
-    if (folder / "model").exists() or any(line["step"] for line in read_lines(metrics)):
-        raise UserError(
-            f"trainer.output_dir={folder} already holds a run. Choose another folder, or delete it."
-        )
+    """Only what rlvlm left of a run that never took a step may be replaced."""
+    metrics, config = folder / "metrics.jsonl", folder / "config.yaml"
+    ours = config.is_file() and config.read_bytes().startswith(SETTINGS_HEADER.encode())
+    protected = ["config.yaml", "metrics.jsonl", "validation"]
+    if ours and not any(line["step"] for line in read_lines(metrics)):
+        protected = []
+    for name in ["model", "adapter", "rollouts", *protected]:
+        if (folder / name).exists():
+            raise UserError(
+                f"trainer.output_dir={folder} already holds a run, or its {name} would be "
+                "overwritten. Choose another folder, or delete it."
+            )
     metrics.unlink(missing_ok=True)
 
 
 def write_settings(settings: Settings, folder: Path) -> None:
     text = yaml.safe_dump(asdict(settings), sort_keys=False, allow_unicode=True)
-    (folder / "config.yaml").write_text(text, encoding="utf-8")
+    (folder / "config.yaml").write_text(SETTINGS_HEADER + text, encoding="utf-8")
 
 
 def step_file(folder: Path, kind: str, step: int) -> Path:

@@ -20,14 +20,14 @@ class Rewards:
         self.scorer = scorer
         self.spec = spec
 
-    def score(self, batch: TensorDict) -> TensorDict:
+    def score(self, batch: TensorDict, forgiving: bool = False) -> TensorDict:
         """Adds `rewards` (NaN where there is none), and `scored`: the texts and reward parts."""
         rows, groups = rows_of(batch), []
         for row, group in zip(rows, completions(batch), strict=True):
             ids, about = [completion.tolist() for completion in group], row["about"]
             texts = [self.spec.decode(completion) for completion in ids]
             groups.append(Group(int(row["row"]), about.prompt, texts, ids, about.columns))
-        scores = self.scorer.score(groups)
+        scores = self.scorer.score(groups, forgiving)
         for problem in scores.problems:
             warn(problem)
         for index, (row, scored) in enumerate(zip(rows, groups, strict=True)):

@@ -53,16 +53,23 @@ def start_team(settings: Settings, inputs: Inputs, cleanup: ExitStack, trains: b
     if engine == "vllm" and obstacle:
         raise UserError(f"vLLM can't run this: {obstacle}. Use rollout=transformers, which can.")
 
-    asked = {"rollout": settings.rollout.workers, "actor": settings.actor.workers}
+    ranks = settings.actor.workers
+    if hardware.device == "cpu":
+        ranks = ranks or settings.actor.fewest_workers
+    asked = {"rollout": settings.rollout.workers, "actor": ranks}
     if trains and settings.algorithm.kl_coef and not settings.model.lora.rank:
-        asked["reference"] = settings.reference.workers or settings.actor.workers
+        asked["reference"] = settings.reference.workers or ranks
     hosts = start_hosts(asked, settings.cluster.placement, cleanup)
+    for group in hosts.keys() - {"rollout"}:
+        settings.actor.require_fit(f"{group}.workers", len(hosts[group]))
     names = {"rollout": engine, "actor": settings.actor.engine, "reference": settings.actor.engine}
     listed = ", ".join(f"{group}: {len(hosts[group])} × {names[group]}" for group in hosts)
     say(f"Workers on {hardware.device}, in {str(dtype).removeprefix('torch.')}; {listed}")
 
+    say("Loading the model. A Hub model is downloaded the first time, which can take minutes.")
+
     shares_gpu = hardware.device == "cuda" and settings.cluster.placement == "colocated"
-    longest = settings.data.max_prompt_tokens + settings.rollout.longest_completion
+    longest = settings.longest_sequence
     rollout_setup = RolloutSetup(
         settings.model, settings.rollout, dtype, longest, media, shares_gpu
     )

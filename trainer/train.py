@@ -6,10 +6,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from rlvlm.errors import UserError
 from rlvlm.settings import Settings
 from rlvlm.trainer.console import duration, say
 from rlvlm.trainer.loop import Loop
-from rlvlm.trainer.preflight import open_inputs
+from rlvlm.trainer.preflight import open_inputs, require_answers
 from rlvlm.trainer.run_folder import (
     claimed_folder,
     read_lines,
@@ -17,7 +18,7 @@ from rlvlm.trainer.run_folder import (
     whole_or_absent,
     write_settings,
 )
-from rlvlm.trainer.team import start_team
+from rlvlm.trainer.team import Team, start_team
 
 
 def run(
@@ -36,17 +37,32 @@ def run(
         refuse_earlier_run(folder)
         inputs = open_inputs(settings, sources, folder, cleanup, rewards)
         inputs.scan(settings.check.scan_s)
+        require_answers(inputs, settings.reward.functions if rewards is None else rewards)
+        if note := settings.algorithm.idle_clip():
+            say(note)
         team = start_team(settings, inputs, cleanup)
         write_settings(settings, folder)
         say(f"Writing to {folder}")
-        Loop(settings, inputs, team, folder).run()
-        if settings.model.lora.rank:
-            with whole_or_absent(folder / "adapter") as partial:
-                team.actor.call("save_adapter", partial)
-        with whole_or_absent(folder / "model") as partial:
-            team.actor.call("save_model", partial)
+        loop = Loop(settings, inputs, team, folder)
+        try:
+            loop.run()
+        except UserError:
+            # A late bad row or a broken reward says nothing against the steps before it.
+            if loop.done:
+                _save(team, settings, folder / "stopped")
+                say(f"The model after step {loop.done} is in {folder / 'stopped/model'}")
+            raise
+        _save(team, settings, folder)
     _summarise(folder, time.monotonic() - start)
     return folder
+
+
+def _save(team: Team, settings: Settings, folder: Path) -> None:
+    if settings.model.lora.rank:
+        with whole_or_absent(folder / "adapter") as partial:
+            team.actor.call("save_adapter", partial)
+    with whole_or_absent(folder / "model") as partial:
+        team.actor.call("save_model", partial)
 
 
 def _summarise(folder: Path, seconds: float) -> None:

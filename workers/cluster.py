@@ -11,6 +11,7 @@ from unittest import mock
 import psutil
 import ray
 from ray._private import node, ray_constants, utils
+from ray._raylet import AuthenticationTokenLoader
 
 from rlvlm.errors import UserError
 
@@ -44,7 +45,7 @@ def connected() -> Iterator[None]:
                 logging_level=logging.ERROR,
             )
         except (ConnectionError, ray.exceptions.AuthenticationError) as error:
-            raise UserError(f"The Ray cluster at {address} can't be joined: {error}") from error
+            raise UserError(f"Ray can't be reached at {address or 'loopback'}: {error}") from error
         yield
 
 
@@ -71,4 +72,10 @@ def _loopback_only() -> Iterator[None]:
         # dashboard and usage statistics off. Nothing here needs that server.
         mock.patch.object(node.Node, "start_api_server", lambda *args, **kwargs: None),
     ):
-        yield
+        # Ray keeps the first token that a process reads, which a second run would then fail with.
+        tokens = AuthenticationTokenLoader.instance()
+        tokens.reset_cache()
+        try:
+            yield
+        finally:
+            tokens.reset_cache()

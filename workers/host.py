@@ -15,7 +15,9 @@ RENDEZVOUS_TIMEOUT = timedelta(minutes=30)
 
 
 class Host:
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, folder: Path) -> None:
+        if folder.is_dir():  # The driver's, so that relative paths mean the same here.
+            os.chdir(folder)
         os.environ["OMP_NUM_THREADS"] = str(threads)
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")

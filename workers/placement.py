@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -26,7 +27,11 @@ def cluster_hardware() -> Hardware:
     """The workers' hardware, which a head node without GPUs doesn't share."""
     if not cluster_gpus():
         return Hardware.detect()
-    return ray.get(ray.remote(num_gpus=0.01, num_cpus=0)(lambda: Hardware.detect()).remote())
+    probe = ray.remote(num_gpus=0.01, num_cpus=0)(lambda: Hardware.detect()).remote()
+    try:
+        return ray.get(probe, timeout=RESERVATION_TIMEOUT_S)
+    except ray.exceptions.GetTimeoutError:
+        raise UserError(f"Other jobs hold all {cluster_gpus()} of the cluster's GPUs.") from None
 
 
 def group_sizes(asked: Mapping[str, int | None], placement: str, gpus: int) -> dict[str, int]:
@@ -77,7 +82,7 @@ def start_local_hosts(count: int, cleanup: ExitStack) -> list[Any]:
 
 
 def _start(threads: int, cleanup: ExitStack, **options: Any) -> Any:
-    host = ray.remote(Host).options(num_cpus=0, **options).remote(threads)
+    host = ray.remote(Host).options(num_cpus=0, **options).remote(threads, Path.cwd())
     cleanup.callback(ray.kill, host)
     return host
 

@@ -13,7 +13,10 @@ from rlvlm.packing import rank_shares
 from rlvlm.workers.group import WorkerGroup
 from rlvlm.workers.training.engine import TrainingSetup
 
-ENGINES = {"fsdp": "rlvlm.workers.training.fsdp:FsdpEngine"}
+ENGINES = {
+    "fsdp": "rlvlm.workers.training.fsdp:FsdpEngine",
+    "megatron": "rlvlm.workers.training.megatron.engine:MegatronEngine",
+}
 MODEL_FIELDS = (
     "prompt_ids",
     "position_ids",
@@ -55,8 +58,9 @@ class TrainingGroup(WorkerGroup):
     ) -> torch.Tensor:
         """Flat, a value per completion token; 0 outside `rows`."""
         shares, results = self._run(method, batch.select(*MODEL_FIELDS), rows)
-        parts = [(share, results[self.data_ranks.index(rank)]) for rank, share in enumerate(shares)]
-        return merge_tokens(batch, [(share, values) for share, values in parts if share.any()])
+        pairs = zip(self.data_ranks, results, strict=True)
+        found = {rank: values for rank, values in pairs if values is not None}
+        return merge_tokens(batch, [(s, found[rank]) for rank, s in enumerate(shares) if s.any()])
 
     def update(self, batch: TensorDict, lr: float, max_tokens: int, seed: int) -> dict[str, float]:
         """All the optimizer steps of one rollout, and their metrics."""

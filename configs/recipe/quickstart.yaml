@@ -11,6 +11,7 @@ model:
 data:
   train: drawn:circles@train
   val: drawn:circles@val
+  max_prompt_tokens: 512
   shuffle: false  # The rows cycle through the counts, which keeps small steps balanced.
 rollout:
   n: 8

@@ -45,6 +45,16 @@ class AlgorithmSettings:
     #: Leave completions that hit `rollout.max_tokens` out of the loss.
     mask_truncated: bool = False
 
+    def idle_clip(self) -> str | None:
+        """A note for a recipe whose distinctive part these settings never reach."""
+        special = self.loss in ("gspo", "cispo", "sapo") or self.clip_high != self.clip_low
+        if self.mini_batches * self.epochs == 1 and (special or self.dual_clip):
+            return (
+                "With one update per rollout the ratio is always 1, so nothing is clipped. "
+                "For off-policy updates, raise algorithm.mini_batches."
+            )
+        return None
+
     def validate(self) -> None:
         for name, choices in {
             "aggregation": ["token_mean", "sequence_mean", "constant"],

@@ -1,5 +1,6 @@
 """Log-probs of completion tokens from a transformers model, without ever holding all logits."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,6 +19,21 @@ BANNED_LOGIT = -1e9
 def token_log_probs(logits: Tensor, banned: Tensor, temperature: float) -> Tensor:
     """(tokens, vocabulary) in fp32: the distribution that is both sampled and trained."""
     return (logits.float() / temperature).index_fill_(-1, banned, BANNED_LOGIT).log_softmax(-1)
+
+
+def score_in_chunks(
+    score: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]],
+    features: Tensor,
+    targets: Tensor,
+    vocabulary: int,
+) -> tuple[Tensor, Tensor]:
+    """Runs `score` on a few tokens at a time, and again in the backward pass."""
+    size = max(1, CHUNK_LOGITS // vocabulary)
+    if len(features) <= size:
+        return score(features, targets)
+    chunks = zip(features.split(size), targets.split(size), strict=True)
+    results = [checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks]
+    return torch.cat([r[0] for r in results]), torch.cat([r[1] for r in results])
 
 
 def with_pixel_dtype(inputs: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
@@ -58,12 +74,8 @@ class Policy(nn.Module):
                 entropy = -(log_probs.exp() * log_probs).sum(-1)
             return log_probs.gather(-1, targets[:, None]).sum(-1), entropy
 
-        size = max(1, CHUNK_LOGITS // self.model.config.get_text_config().vocab_size)
-        if len(features) <= size:
-            return score(features, layout.targets)
-        chunks = zip(features.split(size), layout.targets.split(size), strict=True)
-        results = [checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks]
-        return torch.cat([r[0] for r in results]), torch.cat([r[1] for r in results])
+        vocabulary = self.model.config.get_text_config().vocab_size
+        return score_in_chunks(score, features, layout.targets, vocabulary)
 
     def _features(self, layout: Layout) -> Tensor:
         """Runs the model, and catches the predicting tokens' hidden states at its head."""

@@ -27,9 +27,9 @@ def vision_parameters(model: Any) -> set[nn.Parameter]:
     return set(model.parameters()) - language
 
 
-def checkpoint_blocks(model: Any) -> None:
+def checkpoint_blocks(layers: list[nn.Module]) -> None:
     """transformers' own switch works only in train mode, which would also turn dropout on."""
-    for block in blocks(model):
+    for block in layers:
         block.forward = partial(_checkpointed, block.forward)
 
 

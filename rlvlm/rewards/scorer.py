@@ -79,12 +79,13 @@ class Scorer:
             for reward in self._rewards
         ]
 
-    def score(self, groups: list[Group]) -> Scores:
+    def score(self, groups: list[Group], forgiving: bool = False) -> Scores:
+        """Raises if a function fails throughout, unless `forgiving` and it has worked before."""
         # As in a table, a column that only some rows have is None in the others.
         blank = {key: None for group in groups for key in group.columns}
         groups = [replace(group, columns=blank | group.columns) for group in groups]
         try:
-            outcomes = [self._run(index, groups) for index in range(len(self._rewards))]
+            outcomes = [self._run(index, groups, forgiving) for index in range(len(self._rewards))]
         except KeyboardInterrupt:
             self.close()  # Or Python would wait at exit for the threads, and they for a hang.
             raise
@@ -94,7 +95,7 @@ class Scorer:
                 sys.stdout.write(process.take_printed())
         return _combine(self._rewards, groups, outcomes)
 
-    def _run(self, index: int, groups: list[Group]) -> list[Outcomes]:
+    def _run(self, index: int, groups: list[Group], forgiving: bool) -> list[Outcomes]:
         name = self._rewards[index].name
         futures = [self._threads.submit(self._run_group, index, group) for group in groups]
         outcomes: list[Outcomes] = []
@@ -117,7 +118,7 @@ class Scorer:
         finally:
             for future in futures:
                 future.cancel()
-        if failures and not worked:
+        if failures and not worked and not (forgiving and name in self._has_worked):
             row, failure = failures[0]
             raise UserError(
                 f"reward.functions: {name}, called in the {self._rewards[index].convention} "

@@ -68,6 +68,21 @@ def test_mixed_parquet_trains_on_vllm_and_two_ranks_and_contacts_only_loopback(t
     assert {path.name for path in home.iterdir()} <= {".cache"}
 
 
+def test_one_process_can_start_ray_twice_as_a_sweep_does():
+    program = (
+        "import os, ray; from rlvlm.workers.cluster import connected\n"
+        "before = dict(os.environ)\n"
+        "for _ in range(2):\n"
+        "    with connected(): print(ray.get(ray.remote(lambda: 7).remote()))\n"
+        "print([name for name in os.environ if name not in before])"
+    )
+    assert shell(sys.executable, "-c", program, env=environment()).stdout.split() == [
+        "7",
+        "7",
+        "[]",
+    ]
+
+
 def test_ctrl_c_leaves_no_process_behind(tiny, tmp_path):
     mark = uuid.uuid4().hex
     overrides = [*small_run(tiny("llama"), tmp_path, ""), "trainer.steps=100000"]

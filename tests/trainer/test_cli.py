@@ -8,6 +8,7 @@ import yaml
 from rlvlm.trainer import team, train
 from rlvlm.trainer.composition import compose
 from rlvlm.trainer.run_folder import claimed_folder, write_settings
+from rlvlm.workers.training.megatron import families
 from tests.rows import image_row, read_jsonl, text_row, write_jsonl
 from tests.runs import command, small_run
 
@@ -51,6 +52,13 @@ def run(tiny, tmp_path, monkeypatch):
         ("algorithm=sapo algorithm.dual_clip=3", ["algorithm.dual_clip", "algorithm.loss"]),
         ("model.lora.rank=4 reference.workers=2", ["model.lora.rank", "reference.workers"]),
         ("algorithm.kl_coef=0 reference.workers=2", ["algorithm.kl_coef", "reference.workers"]),
+        ("reward.functions=[accuracy] data.columns.answer=''", ["data.columns.answer"]),
+        ("actor.tensor_parallel=2", ["actor.tensor_parallel", "actor=megatron"]),
+        ("actor=megatron model.lora.rank=4", ["model.lora.rank", "actor=fsdp"]),
+        ("actor=megatron actor.tensor_parallel=4", ["key-value heads (2)", "would work: 1, 2."]),
+        ("actor=megatron actor.pipeline_parallel=3", ["layers (2)", "would work: 1, 2."]),
+        ("actor=megatron actor.expert_parallel=2", ["actor.expert_parallel", "would work: 1."]),
+        ("actor=megatron actor.tensor_parallel=2 actor.workers=3", ["workers=3", "multiple of 2"]),
         ("model.lora.alpha=8", ["model.lora.alpha", "model.lora.rank"]),
         ("rollout.ignore_eos=true algorithm.mask_truncated=true", ["ignore_eos", "mask_truncated"]),
     ],
@@ -74,6 +82,22 @@ def test_an_earlier_run_is_never_overwritten(run, tmp_path, capsys):
     assert command("train", *run) == 2
     assert "already holds a run" in capsys.readouterr().err
     assert read_jsonl(tmp_path / "run/metrics.jsonl") == [{"step": 1}]
+
+
+@pytest.mark.parametrize("name", ["config.yaml", "metrics.jsonl", "adapter"])
+def test_the_users_own_files_are_never_overwritten(run, tmp_path, name):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run" / name).write_text("mine")
+    assert command("train", *run) == 2
+    assert (tmp_path / "run" / name).read_text() == "mine"
+
+
+def test_megatron_says_what_it_takes_and_how_to_install_it(run, tiny, capsys, monkeypatch):
+    assert command("train", *run, "actor=megatron", f"model.path={tiny('llava')}") == 2
+    assert "qwen3_vl_moe; actor=fsdp takes any model" in capsys.readouterr().err
+    monkeypatch.setattr(families, "find_spec", lambda name: None)
+    assert command("train", *run, "actor=megatron") == 2
+    assert "pip install '.[megatron]'" in capsys.readouterr().err
 
 
 def test_two_runs_cannot_share_a_folder(run, capsys):

@@ -126,6 +126,42 @@ def test_a_users_loss_and_advantage_train_like_the_built_in_ones(run, tmp_path):
     assert metrics(theirs)[-1]["grad_norm"] == pytest.approx(metrics(ours)[-1]["grad_norm"], 1e-4)
 
 
+def test_a_reward_that_breaks_late_stops_the_run_and_keeps_the_model(run, tmp_path):
+    def brittle(completions: list[str], answer, **columns):
+        return [1 / answer[0]] * len(completions)
+
+    rows = [text_row() | {"answer": answer} for answer in (1, 1, 1, 0, 0, 0)]
+    with pytest.raises(rlvlm.UserError, match="ZeroDivisionError"):
+        overrides = [*run, "data.shuffle=false", "trainer.val_every=1"]
+        rlvlm.train(
+            overrides, train_data=rows, val_data=rows[:1] * 16 + rows[-1:], rewards=[brittle]
+        )
+    lines = metrics(tmp_path / "run")
+    assert [line["val/unscored"] for line in lines] == pytest.approx([1 / 17] * 2)
+    assert (tmp_path / "run/stopped/model/model.safetensors").exists()
+
+
+def test_a_reward_that_never_scores_stops_the_run(run):
+    def nothing(completions: list[str], **columns):
+        return [None] * len(completions)
+
+    with pytest.raises(rlvlm.UserError, match="3 steps in a row"):
+        rlvlm.train([*run, "trainer.steps=9"], rewards=[nothing])
+
+
+def test_the_schedule_follows_the_rows_that_resampling_uses_up(run):
+    def constant(completions: list[str], **columns):
+        return [0.0] * len(completions)
+
+    overrides = [
+        "algorithm.dynamic_sampling_rounds=1",
+        "actor.lr_schedule=linear",
+        "trainer.steps=null",
+    ]
+    folder = rlvlm.train([*run, *overrides], train_data=[text_row()] * 18, rewards=[constant])
+    assert [line["lr"] for line in metrics(folder)] == pytest.approx([1e-3, 2e-3 / 3, 1e-3 / 3])
+
+
 def test_unscored_completions_are_counted_and_have_no_advantage(run):
     def some(completions: list[str], **columns):
         return [None, 0.0, 1.0]
@@ -229,6 +265,9 @@ def test_each_recipe_runs_on_a_tiny_model(tiny, tmp_path, recipe):
         scaled += ["model.processor.image_seq_len=1"]
     elif "min_pixels" in settings.model.processor:
         scaled += ["model.processor.min_pixels=256"]
+    if "30b" in recipe:
+        scaled += [f"model.path={tiny('qwen3_vl_moe')}", "rollout.workers=1", "actor.workers=1"]
+        scaled += ["reference.workers=1", "actor.tensor_parallel=1", "actor.expert_parallel=1"]
     scaled = [text for text in scaled if not text.startswith("reward.")]
     lines = metrics(rlvlm.train([f"recipe={recipe}", *scaled]))
     assert [line["step"] for line in lines] == [0, 1, 2]

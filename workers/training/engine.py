@@ -59,12 +59,12 @@ class TrainingEngine(ABC):
 
     @torch.no_grad()
     def log_probs(self, batch: TensorDict | None) -> torch.Tensor | None:
-        """Flat, a value per completion token. A rank with no rows still takes part."""
+        """Flat, a value per completion token. None on a rank with no rows, or an early stage."""
         masks, micros = self._cut(batch)
         values = [value.float().cpu() for value in self._forward(micros)]
-        return (
-            None if batch is None else merge_tokens(batch, list(zip(masks, values, strict=False)))
-        )
+        if batch is None or not values:
+            return None
+        return merge_tokens(batch, list(zip(masks, values, strict=False)))
 
     def update(self, batch: TensorDict | None, lr: float) -> dict[str, float]:
         """One optimizer step. Every rank gives the same totals."""
@@ -100,13 +100,13 @@ class TrainingEngine(ABC):
 
     @abstractmethod
     def _forward(self, micros: list[TensorDict]) -> list[torch.Tensor]:
-        """Each micro-batch's log-probs."""
+        """Each micro-batch's log-probs, or nothing on a pipeline stage before the last."""
 
     @abstractmethod
     def _backward(self, micros: list[TensorDict]) -> list[torch.Tensor]:
         """Sums the gradients of all micro-batches and ranks. Gives each micro-batch's SUMS.
 
-        Of ranks that share a `data_rank`, one reports them and the others give zeros.
+        Of ranks that share a `data_rank`, one reports them and the others give nothing.
         """
 
     @abstractmethod

@@ -71,7 +71,7 @@ class FsdpEngine(TrainingEngine):
     def _prepare_to_train(self) -> None:
         actor = self.setup.actor
         if actor.gradient_checkpointing:
-            checkpoint_blocks(self.model)
+            checkpoint_blocks(blocks(self.model))
         # Otherwise frozen embeddings make the order of reductions depend on a rank's rows.
         self.model.get_input_embeddings().register_forward_hook(
             lambda module, args, output: output.requires_grad_(torch.is_grad_enabled()).clone()

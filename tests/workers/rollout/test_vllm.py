@@ -44,6 +44,7 @@ def test_a_vllm_build_for_this_machine_is_installed():
 def test_log_probs_match_the_actor_before_and_after_an_update(tiny, pool, family):
     overrides = ["rollout.temperature=0.6", "algorithm.kl_coef=0", "rollout.bucket_mb=1"]
     overrides += [SMALL_TILES] if family == "smolvlm" else []
+    overrides += ["model.lora.rank=8"] if family == "qwen2_vl" else []  # On the tower too.
     media, rows = dict.fromkeys(FAMILIES[family].split(), 2), mixed_rows(FAMILIES[family])
     if "video" in media:
         rows.append(video_row(frames=12))  # It lasts longer than it is wide.

@@ -1,0 +1,39 @@
+import pytest
+
+from rlvlm.trainer import team
+from rlvlm.workers.placement import start_local_hosts
+from tests.engines import RecordingFsdp, training_setup
+from tests.rows import read_jsonl
+from tests.runs import command, small_run
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("pooled", "one_rank")]
+
+
+def test_fsdp_and_megatron_give_the_same_five_steps_with_vllm(tiny, pool, tmp_path, monkeypatch):
+    # FSDP starts from the Hub's layout of the experts, and Megatron from transformers'.
+    RecordingFsdp(training_setup(tiny("qwen3_vl_moe"))).save_model(tmp_path / "hub")
+    runs = {
+        "fsdp": [f"model.path={tmp_path}/hub", "reference.workers=1"],
+        "megatron": ["actor.expert_parallel=2"],
+    }
+    lines = {}
+    for engine, own in runs.items():
+
+        def start_hosts(asked, placement, cleanup, engine=engine):
+            roles = {"actor": "megatron", "reference": "second"} if engine == "megatron" else {}
+            hosts = {g: pool(roles.get(g, g), n) for g, n in asked.items() if g != "rollout"}
+            return hosts | {"rollout": start_local_hosts(1, cleanup)}  # One vLLM per process.
+
+        monkeypatch.setattr(team, "start_hosts", start_hosts)
+        overrides = small_run(tiny("qwen3_vl_moe"), tmp_path / engine, "image video")
+        overrides += [f"actor={engine}", "rollout=vllm", "trainer.steps=5", "actor.workers=2"]
+        assert command("train", *overrides, "actor.lr=1e-4", *own) == 0
+        lines[engine] = read_jsonl(tmp_path / engine / "run/metrics.jsonl")
+
+    assert len(lines["fsdp"]) == 5
+    for fsdp, megatron in zip(lines["fsdp"], lines["megatron"], strict=True):
+        assert max(fsdp["mismatch/mean_abs"], megatron["mismatch/mean_abs"]) < 1e-4
+        assert megatron["reward/mean"] == fsdp["reward/mean"]
+        assert megatron["grad_norm"] == pytest.approx(fsdp["grad_norm"], rel=1e-3)
+        # With equal lengths, the first loss is 0 but for rounding.
+        assert megatron["loss"] == pytest.approx(fsdp["loss"], rel=1e-3, abs=1e-7)

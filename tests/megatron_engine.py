@@ -1,0 +1,30 @@
+"""Apart from tests.engines, since importing Megatron takes seconds."""
+
+import torch.distributed as dist
+
+from rlvlm.workers.training.megatron.engine import MegatronEngine
+
+
+class RecordingMegatron(MegatronEngine):
+    """Keeps each update's whole gradients, as they were before clipping."""
+
+    def _clip_gradients(self):
+        # The distributed optimizer leaves each rank only its own part of the reduced gradients.
+        for buffer in self.model.buffers + self.model.expert_parallel_buffers:
+            group = buffer.data_parallel_group
+            for bucket in buffer.buckets:
+                parts = list(bucket.grad_data.chunk(group.size()))
+                dist.all_gather(parts, parts[group.rank()].clone(), group)
+        gathered = self.sharded.gather(lambda p: getattr(p, "main_grad", p.detach().float() * 0))
+        self._gradients = {weight.names[0]: weight.tensor.clone() for weight in gathered}
+        return super()._clip_gradients()
+
+    def gradients(self):
+        return self._gradients
+
+    def state(self):
+        return {weight.names[0]: weight.tensor.clone() for weight in self.weights()}
+
+    def share_held(self):
+        held = sum(parameter.numel() for parameter in self.stage.decoder.layers.parameters())
+        return held / sum(p.numel() for p in self.spec.skeleton.get_decoder().layers.parameters())

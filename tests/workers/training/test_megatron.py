@@ -1,0 +1,117 @@
+"""Real megatron-core on gloo, against the FSDP engine."""
+
+import pytest
+import torch
+
+from rlvlm.algorithm.updates import with_advantages
+from rlvlm.workers import training_group
+from rlvlm.workers.training_group import TrainingGroup
+from tests.engines import (
+    MAX_TOKENS,
+    RecordingFsdp,
+    made_up_rollout,
+    ready_to_update,
+    training_setup,
+)
+from tests.oracle import Oracle, relative_error
+from tests.rows import mixed_rows, text_row
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_rank")]
+TP, PP, EP = (f"actor.{kind}_parallel=2" for kind in ("tensor", "pipeline", "expert"))
+# Ranks, overrides, and the share of the layers' weights that a rank may hold.
+LAYOUTS = {
+    "DP": (2, [], 1),
+    "TP": (2, [TP], 0.9),
+    "PP": (2, [PP], 0.5),
+    "EP": (2, [EP], 0.7),
+    "TPxPP": (4, [TP, PP], 0.45),
+    "TPxEPxDP": (4, [TP, EP], 0.6),
+}
+
+
+@pytest.fixture
+def start(pool, monkeypatch):
+    monkeypatch.setitem(
+        training_group.ENGINES, "megatron", "tests.megatron_engine:RecordingMegatron"
+    )
+
+    def started(path, layout, *overrides, **options):
+        ranks, sizes, _ = LAYOUTS[layout]
+        setup = training_setup(path, "actor=megatron", *sizes, *overrides, **options)
+        group = TrainingGroup("actor", pool("megatron", ranks), setup)
+        group.ready()
+        return group
+
+    return started
+
+
+def assert_equals_fsdp(start, path, layout, *overrides, rows=None):
+    overrides = ("rollout.temperature=0.6", "actor.weight_decay=0.1", *overrides)
+    fsdp, group = RecordingFsdp(training_setup(path, *overrides)), start(path, layout, *overrides)
+    torch.testing.assert_close(group.call("state")[0], fsdp.state(), rtol=0, atol=0)
+    assert max(group.call("share_held")) <= LAYOUTS[layout][2]
+    batch = made_up_rollout(fsdp.spec, rows or mixed_rows(fsdp.spec.adapter.modalities()))
+    torch.testing.assert_close(group.log_probs(batch), fsdp.log_probs(batch), rtol=0, atol=1e-5)
+
+    before, algorithm = fsdp.state(), fsdp.setup.algorithm
+    for _ in range(2):  # The second shows that the first was applied, and cleared, on every rank.
+        expected = fsdp.update(ready_to_update(batch.clone(), algorithm), 1e-4)
+        found = group.update(
+            with_advantages(batch.clone(), algorithm, MAX_TOKENS), 1e-4, MAX_TOKENS, 0
+        )
+        gradients = group.call("gradients")[0]
+        assert relative_error({n: gradients[n] for n in fsdp.gradients()}, fsdp.gradients()) < 1e-5
+        assert found["grad_norm"] == pytest.approx(expected["grad_norm"], rel=1e-5)
+        assert found["loss"] == pytest.approx(expected["loss"], rel=1e-5, abs=1e-6)
+        assert found["entropy"] == pytest.approx(expected["entropy"] / expected["tokens"], rel=1e-5)
+    states = (group.call("state")[0], fsdp.state())
+    moved = [{name: state[name] - before[name] for name in before} for state in states]
+    assert relative_error(*moved) < 1e-2  # Adam magnifies the rounding of gradients near 0.
+
+
+@pytest.mark.parametrize(("head", "recompute"), [("tied", True), ("untied", False)])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_moe_log_probs_and_gradients_equal_fsdps(start, tiny, layout, head, recompute):
+    overrides = f"actor.gradient_checkpointing={recompute}", "actor.micro_batch_tokens=130"
+    assert_equals_fsdp(start, tiny(f"qwen3_vl_moe-{head}"), layout, *overrides)
+
+
+@pytest.mark.parametrize(
+    "family", ["qwen3_vl", "qwen2_5_vl", "idefics3", "smolvlm", "llama", "qwen2", "qwen3"]
+)
+def test_each_dense_family_equals_fsdp(start, tiny, family):
+    assert_equals_fsdp(start, tiny(family), "TPxPP")
+
+
+@pytest.mark.parametrize(
+    "option", ["actor.share_prefix=false", "model.freeze_vision=true", "algorithm.entropy_coef=0.1"]
+)
+def test_options_equal_fsdps(start, tiny, option):
+    assert_equals_fsdp(start, tiny("qwen3_vl"), "TP", option)
+
+
+def test_one_text_prompt_on_two_expert_ranks(start, tiny):
+    assert_equals_fsdp(start, tiny("qwen3_vl_moe"), "EP", rows=[text_row()])
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl_moe", "qwen3_vl"])
+def test_a_round_trip_returns_every_weight_bit_for_bit(start, tiny, tmp_path, family):
+    """Twice, since the second folder has its experts in the Hub's layout."""
+    source, layout = tiny(family), "TPxEPxDP" if "moe" in family else "TPxPP"
+    for folder in (tmp_path / "once", tmp_path / "twice"):
+        start(str(source), layout, trains=False).call("save_model", source := folder)
+        states = (Oracle(path).model.state_dict() for path in (folder, tiny(family)))
+        torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+def test_bf16_trains_and_a_non_finite_update_is_skipped(start, tiny):
+    group = start(tiny("qwen3_vl"), "TP", dtype=torch.bfloat16)
+    fsdp = RecordingFsdp(training_setup(tiny("qwen3_vl")))
+    batch = ready_to_update(made_up_rollout(fsdp.spec, mixed_rows("image")), fsdp.setup.algorithm)
+    before, broken = group.log_probs(batch), batch.clone()
+    assert (before - fsdp.log_probs(batch)).abs().mean() < 0.05
+    broken["advantages"] = broken["advantages"] * torch.nan
+    assert group.update(broken, 1e-2, MAX_TOKENS, 0)["updates/skipped"] == 1
+    assert torch.equal(group.log_probs(batch), before)
+    assert group.update(batch, 1e-2, MAX_TOKENS, 0)["updates/skipped"] == 0
+    assert (group.log_probs(batch) - before).abs().mean() > 0.1

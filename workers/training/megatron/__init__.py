@@ -1,0 +1,1 @@
+"""The Megatron engine. `families` and `weight_map` import nothing from megatron-core."""

@@ -1,0 +1,65 @@
+"""Lets megatron-core 0.21 run on CPUs and gloo. Only a process with no GPU calls `adapt`."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache, wraps
+from typing import Any
+from unittest import mock
+
+import torch
+
+
+class _Stream:
+    """CPU work is synchronous, so there is never anything to wait for."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.wait_stream = self.wait_event = self.synchronize = lambda *args: None
+        self.record_event = lambda: self
+
+
+@cache
+def adapt() -> None:
+    """Points the CUDA calls that Megatron makes unconditionally at the CPU, for this process."""
+    from megatron.core.transformer.moe import token_dispatcher
+
+    stream = _Stream()
+    replacements = [
+        (torch.cuda, "current_device", lambda: "cpu"),
+        (torch.cuda, "synchronize", lambda *args: None),
+        (torch.cuda, "Stream", _Stream),
+        (torch.cuda, "current_stream", lambda *args: stream),
+        (torch.cuda, "stream", lambda stream: nullcontext()),
+        (torch.cuda, "is_current_stream_capturing", lambda: False),
+        (torch.Tensor, "cuda", lambda tensor, *args, **kwargs: tensor),
+        (token_dispatcher, "maybe_move_tensor_to_cpu", _split_sizes),
+        *((torch, name, _on_cpu(getattr(torch, name))) for name in ("zeros", "ones", "tensor")),
+    ]
+    for owner, name, replacement in replacements:
+        setattr(owner, name, replacement)
+    torch.compiler.set_stance("force_eager")  # Its fused functions would need a C++ compiler.
+
+
+def cuda_type_names() -> AbstractContextManager[Any]:
+    """The optimizer sorts parameters by names such as `torch.cuda.FloatTensor`."""
+    real = torch.Tensor.type
+
+    def as_cuda(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        found = real(tensor, *args, **kwargs)
+        return found.replace("torch.", "torch.cuda.") if isinstance(found, str) else found
+
+    return mock.patch.object(torch.Tensor, "type", as_cuda)
+
+
+def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    @wraps(factory)
+    def make(*args: Any, **kwargs: Any) -> torch.Tensor:
+        return factory(
+            *args, **kwargs | ({"device": "cpu"} if kwargs.get("device") == "cuda" else {})
+        )
+
+    return make
+
+
+def _split_sizes(tensor: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
+    """The original converts only what it has moved from a GPU."""
+    return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor

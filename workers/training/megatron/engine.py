@@ -1,0 +1,134 @@
+"""The Megatron engine: megatron-core's layers, pipeline schedule, DDP and optimizer."""
+
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from megatron.core import parallel_state as state
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.tensor_parallel.random import initialize_rng_tracker
+from tensordict import TensorDict
+
+from rlvlm.batch import separate_completions
+from rlvlm.models.layouts import shared_layout
+from rlvlm.models.structure import blocks, checkpoint_blocks
+from rlvlm.weights import Weight
+from rlvlm.workers.training.engine import TrainingEngine, TrainingSetup
+from rlvlm.workers.training.megatron import cpu
+from rlvlm.workers.training.megatron.families import Architecture
+from rlvlm.workers.training.megatron.model import Stage
+from rlvlm.workers.training.megatron.weights import ShardedWeights
+
+
+class MegatronEngine(TrainingEngine):
+    def __init__(self, setup: TrainingSetup) -> None:
+        super().__init__(setup)
+        actor, self.on_cpu = setup.actor, self.device.type == "cpu"
+        if self.on_cpu:
+            cpu.adapt()
+        state.destroy_model_parallel()
+        state.initialize_model_parallel(
+            actor.tensor_parallel,
+            actor.pipeline_parallel,
+            expert_model_parallel_size=actor.expert_parallel,
+            expert_tensor_parallel_size=1,
+        )
+        # Weights are loaded and there is no dropout, so nothing is random.
+        initialize_rng_tracker(inference_rng_tracker=True, force_reset=True)
+        self.data_rank, self.shared, self.notes = (
+            state.get_data_parallel_rank(),
+            actor.share_prefix,
+            [],
+        )
+        architecture = Architecture.of(self.spec)
+        self.stage = Stage(self.spec, architecture, setup, self.on_cpu).to(self.device)
+        self.sharded = ShardedWeights(self.stage, self.spec, architecture)
+        self.sharded.load()
+        self.model: Any = self.stage
+        if setup.trains:
+            self._prepare_to_train()
+
+    def _prepare_to_train(self) -> None:
+        actor, config = self.setup.actor, self.stage.config
+        if actor.gradient_checkpointing:
+            # Not Megatron's own recompute, which would lose the deepstack features' gradients.
+            tower = [] if self.stage.tower is None else blocks(self.stage.tower.shell)
+            checkpoint_blocks([*tower, *self.stage.decoder.layers])
+        reducing = DistributedDataParallelConfig(
+            grad_reduce_in_fp32=True, use_distributed_optimizer=True
+        )
+        self.model = DistributedDataParallel(config, reducing, self.stage)
+        config.finalize_model_grads_func = finalize_model_grads
+        settings = OptimizerConfig(
+            lr=actor.lr,
+            adam_beta1=actor.betas[0],
+            adam_beta2=actor.betas[1],
+            weight_decay=actor.weight_decay,
+            bf16=config.bf16,
+            params_dtype=self.setup.dtype,
+            use_distributed_optimizer=True,
+        )
+        with cpu.cuda_type_names() if self.on_cpu else nullcontext():
+            # No overrides: by default, norms and biases would not decay as they do under FSDP.
+            self.optimizer = get_megatron_optimizer(settings, [self.model], config_overrides={})
+
+    def weights(self) -> Iterator[Weight]:
+        return self.sharded.gather()
+
+    def _forward(self, micros: list[TensorDict]) -> list[torch.Tensor]:
+        return [scores[0] for scores in self._schedule(micros, None)]
+
+    def _backward(self, micros: list[TensorDict]) -> list[torch.Tensor]:
+        # Megatron averages over micro-batches and data ranks.
+        scale = len(micros) * state.get_data_parallel_world_size()
+
+        def loss_of(micro: TensorDict, scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+            assert self.objective
+            loss, sums = self.objective(micro, scores[0], scores[1])
+            return loss * scale, sums
+
+        sums = self._schedule(micros, loss_of)
+        return sums if state.get_tensor_model_parallel_rank() == 0 else []
+
+    def _schedule(self, micros: list[TensorDict], loss_of: Callable[..., Any] | None) -> list[Any]:
+        """What the last stage made of each micro-batch. Other stages get an empty list."""
+
+        def forward(remaining: Iterator[TensorDict], model: Any) -> tuple[torch.Tensor, Any]:
+            micro = next(remaining)
+            rows = micro if self.shared else separate_completions(micro)
+            output = model(shared_layout(rows, self.spec, self.device))
+            return output, loss_of and (lambda scores: loss_of(micro, scores))
+
+        return get_forward_backward_func()(
+            forward_step_func=forward,
+            data_iterator=iter(micros),
+            model=self.model,
+            num_microbatches=len(micros),
+            seq_length=1,  # Unused: stages tell each other each micro-batch's length.
+            micro_batch_size=1,
+            forward_only=loss_of is None,
+        )
+
+    def _clip_gradients(self) -> float:
+        self.optimizer.prepare_grads()
+        norm, limit = self.optimizer.get_grad_norm(), self.setup.actor.max_grad_norm
+        for part in self.optimizer.chained_optimizers:
+            if limit and not part.is_stub_optimizer and (parameters := part.get_parameters()):
+                clip_grad_by_total_norm_fp32(parameters, limit, norm)
+        return float(norm)
+
+    def _step(self, lr: float | None) -> None:
+        if lr is not None:
+            for group in self.optimizer.param_groups:
+                group["lr"] = lr
+            self.optimizer.step_with_ready_grads()
+        self.optimizer.zero_grad()
+        self.model.zero_grad_buffer()

@@ -1,0 +1,121 @@
+"""One pipeline stage of the policy: Megatron's GPT, with the tower before it on the first."""
+
+import copy
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state as state
+from megatron.core import tensor_parallel
+from megatron.core.models.gpt import GPTModel
+from torch import Tensor, nn
+
+from rlvlm.models.attention import PackedGroup
+from rlvlm.models.layouts import Layout
+from rlvlm.models.policy import BANNED_LOGIT, score_in_chunks
+from rlvlm.models.spec import ModelSpec
+from rlvlm.workers.training.engine import TrainingSetup
+from rlvlm.workers.training.megatron.families import Architecture
+from rlvlm.workers.training.megatron.layers import Context, block_spec, transformer_config
+from rlvlm.workers.training.megatron.tower import Tower
+
+
+class Stage(GPTModel):
+    def __init__(
+        self, spec: ModelSpec, architecture: Architecture, setup: TrainingSetup, on_cpu: bool
+    ) -> None:
+        config, text = transformer_config(architecture, setup, on_cpu), architecture.text
+        super().__init__(
+            config,
+            block_spec(config, on_cpu),
+            text.vocab_size,
+            spec.context_length,
+            pre_process=state.is_pipeline_first_stage(),
+            post_process=state.is_pipeline_last_stage(),
+            share_embeddings_and_output_weights=architecture.tied,
+            position_embedding_type="none",
+            scatter_embedding_sequence_parallel=False,  # The tower's features go in first.
+        )
+        self.setup, self.filler_id = setup, spec.filler_id
+        self.tensor_group = state.get_tensor_model_parallel_group()
+        self.rotary = type(spec.skeleton.get_decoder().rotary_emb)(copy.deepcopy(text))
+        self.tower = None
+        if self.pre_process and spec.adapter.modalities():
+            self.tower = Tower(spec, setup.dtype, self.embedding.word_embeddings.__call__)
+            self.tower.requires_grad_(not setup.model.freeze_vision)
+            for parameter in self.tower.parameters():
+                # Each tensor-parallel rank runs the whole tower; this keeps the copies equal.
+                parameter.average_gradients_across_tp_domain = True  # type: ignore[attr-defined]
+            for index, layer in enumerate(self.decoder.layers[: architecture.deepstack]):
+                layer.register_forward_hook(partial(_add_deepstack, index), with_kwargs=True)
+        self.width = text.vocab_size // self.tensor_group.size()
+        self.first_id = self.width * self.tensor_group.rank()
+        own = [i - self.first_id for i in spec.banned_ids if 0 <= i - self.first_id < self.width]
+        self.banned = torch.tensor(own, dtype=torch.long)
+
+    def forward(self, layout: Layout) -> Tensor:
+        """Hidden states for the next stage; from the last, log-probs and entropy (2, tokens)."""
+        inputs = self._padded(layout.inputs)
+        groups, hidden, deepstack = inputs.pop("packed_groups"), None, []
+        if self.tower is not None:
+            hidden, deepstack = self.tower(inputs)
+        elif self.pre_process:
+            hidden = self.embedding.word_embeddings(inputs["input_ids"])
+        like = inputs["input_ids"].new_empty(0, dtype=self.setup.dtype)
+        rotary = self.rotary(like, inputs["position_ids"])
+        hidden = None if hidden is None else self._own_tokens(hidden)
+        context = Context(groups, rotary, [self._own_tokens(deep) for deep in deepstack])
+        hidden = self.decoder(hidden_states=hidden, attention_mask=context)
+        if not self.post_process:
+            return hidden
+        if self.config.sequence_parallel:
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden)
+        features = hidden[layout.predictors, 0]
+        return torch.stack(score_in_chunks(self._score, features, layout.targets, self.width))
+
+    def _padded(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        """Sequence parallelism gives each rank an equal run of tokens."""
+        ids = inputs["input_ids"]
+        if not (extra := -ids.shape[1] % self.tensor_group.size()):
+            return dict(inputs)
+        return inputs | {
+            "input_ids": nn.functional.pad(ids, (0, extra), value=self.filler_id),
+            "position_ids": nn.functional.pad(inputs["position_ids"], (0, extra)),
+            "packed_groups": [*inputs["packed_groups"], PackedGroup.of(extra, [0], ids.device)],
+        }
+
+    def _own_tokens(self, values: Tensor) -> Tensor:
+        """From (1, tokens, hidden) to Megatron's (this rank's tokens, 1, hidden)."""
+        values = values.transpose(0, 1).contiguous()
+        if self.config.sequence_parallel:
+            return tensor_parallel.scatter_to_sequence_parallel_region(values)
+        return values
+
+    def _score(self, features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """From this rank's part of the vocabulary. Ranks exchange only four numbers a token."""
+        logits = nn.functional.linear(features, self._head())
+        logits = logits.float() / self.setup.temperature
+        logits = logits.index_fill_(-1, self.banned.to(logits.device), BANNED_LOGIT)
+        highest = logits.detach().amax(-1, keepdim=True)
+        dist.all_reduce(highest, dist.ReduceOp.MAX, self.tensor_group)
+        logits = logits - highest
+        weights, local = logits.exp(), targets - self.first_id
+        chosen = logits.gather(-1, local.clamp(0, self.width - 1)[:, None])[:, 0]
+        with torch.set_grad_enabled(self.setup.algorithm.entropy_coef > 0 and logits.requires_grad):
+            weighted = (weights * logits).sum(-1)
+        sums = [weights.sum(-1), chosen * ((local >= 0) & (local < self.width)), weighted]
+        total, chosen, weighted = tensor_parallel.reduce_from_tensor_model_parallel_region(
+            torch.stack(sums)
+        )
+        return chosen - total.log(), total.log() - weighted / total
+
+    def _head(self) -> Tensor:
+        if self.share_embeddings_and_output_weights:
+            return self.shared_embedding_or_output_weight()
+        return self.output_layer.weight
+
+
+def _add_deepstack(index: int, layer: Any, args: Any, named: dict[str, Any], output: Any) -> Any:
+    deepstack = named["attention_mask"].deepstack
+    return (output[0] + deepstack[index], *output[1:]) if deepstack else output

@@ -1,0 +1,47 @@
+"""The transformers model without its language model: it turns ids and pixels into embeddings."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.initialization import no_init_weights
+from transformers.modeling_outputs import BaseModelOutputWithPast
+
+from rlvlm.models.policy import with_pixel_dtype
+from rlvlm.models.spec import ModelSpec
+
+
+class Tower(nn.Module):
+    """Each family's own code places the features, so there is none here to get wrong."""
+
+    def __init__(
+        self, spec: ModelSpec, dtype: torch.dtype, embed: Callable[[Tensor], Tensor]
+    ) -> None:
+        super().__init__()
+        config = copy.deepcopy(spec.config)
+        text = config.get_text_config()
+        text.num_hidden_layers, text.vocab_size, text.pad_token_id = 0, 1, None
+        with no_init_weights():
+            self.shell = spec.model_class.from_config(config, dtype=dtype).eval()
+        spec.adapter.correct(self.shell)
+        self.dtype = dtype
+        self._handed_over: dict[str, Any] = {}
+        language, embeddings = self.shell.get_decoder(), self.shell.get_input_embeddings()
+        del self.shell.lm_head, language.norm, embeddings.weight
+        embeddings.forward, language.forward = embed, self._catch
+
+    def forward(self, inputs: dict[str, Any]) -> tuple[Tensor, list[Tensor]]:
+        """The embeddings, and what to add after each of the first layers: (1, tokens, hidden)."""
+        self.shell.base_model(**with_pixel_dtype(inputs, self.dtype), use_cache=False)
+        given, self._handed_over = self._handed_over, {}
+        embeddings = given["inputs_embeds"]
+        return embeddings, [
+            torch.zeros_like(embeddings).masked_scatter(given["visual_pos_masks"][..., None], deep)
+            for deep in given.get("deepstack_visual_embeds") or ()
+        ]
+
+    def _catch(self, **given: Any) -> BaseModelOutputWithPast:
+        self._handed_over = given
+        return BaseModelOutputWithPast(last_hidden_state=given["inputs_embeds"])

@@ -1,0 +1,136 @@
+"""Moves weights between transformers' names and Megatron's ranks, one tensor at a time."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state as state
+from torch import Tensor
+
+from rlvlm.models.files import WeightFiles
+from rlvlm.models.spec import ModelSpec
+from rlvlm.models.structure import vision_parameters
+from rlvlm.weights import Weight
+from rlvlm.workers.training.megatron.families import Architecture
+from rlvlm.workers.training.megatron.weight_map import (
+    EMBEDDING,
+    FINAL_NORM,
+    HEAD,
+    Rule,
+    fuse,
+    unfuse,
+)
+
+
+@dataclass
+class _Placed:
+    """A rule, applied at one place in the model."""
+
+    rule: Rule
+    stage: int
+    ours: str = ""
+    theirs: str = ""
+
+    @property
+    def parts(self) -> list[str]:
+        return [self.theirs + part for part in self.rule.parts]
+
+
+class ShardedWeights:
+    def __init__(self, model: Any, spec: ModelSpec, architecture: Architecture) -> None:
+        self.spec, self.architecture = spec, architecture
+        self.parameters = dict(model.named_parameters())
+        self.shapes = {name: value.shape for name, value in spec.skeleton.state_dict().items()}
+        self.stage = state.get_pipeline_model_parallel_rank()
+        self.tensor_group = state.get_tensor_model_parallel_group()
+        self.expert_group = state.get_expert_model_parallel_group()
+        self.local_experts = architecture.experts // self.expert_group.size()
+        heads = architecture.text.num_key_value_heads
+        self.runs = {"head": heads, "rank": self.tensor_group.size(), None: 1}
+        self.places = list(self._place())
+
+    @torch.no_grad()
+    def load(self) -> None:
+        files, group = WeightFiles(self.spec), self.tensor_group
+        unloaded = set(self.parameters.values())
+        for place in self.places:
+            for index, parameter in enumerate(self._held(place)):
+                if place.rule.per_expert:
+                    expert = self.expert_group.rank() * self.local_experts + index
+                    value = files.read(place.parts[0], expert)
+                else:
+                    parts = [files.read(name) for name in place.parts]
+                    value = fuse(parts, self.runs[place.rule.interleave])
+                if place.rule.axis is not None:
+                    value = value.chunk(group.size(), place.rule.axis)[group.rank()]
+                    parameter.tensor_model_parallel = True  # Or the norm counts only rank 0's.
+                parameter.copy_(value.view_as(parameter))
+                unloaded.discard(parameter)
+        missed = [name for name, parameter in self.parameters.items() if parameter in unloaded]
+        assert not missed, f"No rule loads {missed}"
+
+    def gather(self, value_of: Callable[[Any], Tensor] = Tensor.detach) -> Iterator[Weight]:
+        """Each whole weight, on every rank. `value_of` may pick a parameter's gradient instead."""
+        tied, like = self.architecture.tied, value_of(next(iter(self.parameters.values())))
+        for place in self.places:
+            if tied and place.rule is HEAD:
+                continue
+            shapes = [self.shapes[name] for name in place.parts]
+            if held := [value_of(parameter) for parameter in self._held(place)]:
+                parts = self._join(place.rule, held, shapes)
+            else:
+                parts = [like.new_empty(shape) for shape in shapes]
+            for name, part in zip(place.parts, parts, strict=True):
+                if (stages := state.get_pipeline_model_parallel_group()).size() > 1:
+                    part = part.contiguous()
+                    dist.broadcast(part, group=stages, group_src=place.stage)
+                yield Weight(
+                    (name, *HEAD.parts) if tied and place.rule is EMBEDDING else (name,), part
+                )
+
+    def _place(self) -> Iterator[_Placed]:
+        """The whole model, in the same order on every rank."""
+        model, stages = self.architecture, state.get_pipeline_model_parallel_world_size()
+        tower = vision_parameters(self.spec.skeleton)
+        for name, parameter in self.spec.skeleton.named_parameters():
+            if parameter in tower:
+                yield _Placed(Rule((name,), (name,)), 0, ours="tower.shell.")
+        yield _Placed(EMBEDDING, 0, theirs=model.prefix)
+        for layer in range(model.text.num_hidden_layers):
+            stage, local = divmod(layer, model.text.num_hidden_layers // stages)
+            for rule in model.rules:
+                yield _Placed(
+                    rule, stage, f"decoder.layers.{local}.", f"{model.prefix}layers.{layer}."
+                )
+        yield _Placed(FINAL_NORM, stages - 1, theirs=model.prefix)
+        if not model.tied or stages > 1:  # A tied head on a later stage is a copy kept in step.
+            yield _Placed(HEAD, stages - 1)
+
+    def _held(self, place: _Placed) -> list[Any]:
+        """This rank's parameters for a place: none, one, or one for each of its experts."""
+        if place.stage != self.stage:
+            return []
+        held = []
+        for expert in range(self.local_experts if place.rule.per_expert else 1):
+            names = [place.ours + name.format(expert=expert) for name in place.rule.names]
+            (name,) = (name for name in names if name in self.parameters)
+            held.append(self.parameters[name])
+        return held
+
+    def _join(self, rule: Rule, held: list[Tensor], shapes: list[torch.Size]) -> list[Tensor]:
+        if rule.per_expert:
+            return [_concatenated(torch.stack(held), 0, self.expert_group)]
+        whole = (
+            held[0] if rule.axis is None else _concatenated(held[0], rule.axis, self.tensor_group)
+        )
+        return unfuse(whole, shapes, self.runs[rule.interleave])
+
+
+def _concatenated(shard: Tensor, axis: int, group: dist.ProcessGroup) -> Tensor:
+    if group.size() == 1:
+        return shard
+    shards = [torch.empty_like(shard) for _ in range(group.size())]
+    dist.all_gather(shards, shard.contiguous(), group)
+    return torch.cat(shards, axis)
