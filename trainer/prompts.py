@@ -33,7 +33,7 @@ class PromptStream:
 
     def take(self, *seed: int | str) -> TensorDict | None:
         """The next batch, or None at the end. A row's seed comes from `seed` and the row."""
-        rows = []
+        rows: list[dict[str, Any]] = []
         while len(rows) < self.size and not self.exhausted():
             self.position, epoch, index, worker, (prepared, inputs, raw) = self._ahead.popleft()
             prompt = self.preparers.result(prepared, worker)

@@ -11,7 +11,7 @@ from unittest import mock
 import psutil
 import ray
 from ray._private import node, ray_constants, utils
-from ray._raylet import AuthenticationTokenLoader
+from ray._private.authentication.authentication_token_setup import AuthenticationTokenLoader
 
 from rlvlm.errors import UserError
 

@@ -57,9 +57,10 @@ class Host:
             return
         if isinstance(address, str):
             self.store = dist.FileStore(address, ranks)
-        store = self.store or dist.TCPStore(*address, timeout=RENDEZVOUS_TIMEOUT)
+        elif self.store is None:
+            self.store = dist.TCPStore(address[0], address[1], timeout=RENDEZVOUS_TIMEOUT)
         backend = "cuda:nccl,cpu:gloo" if torch.cuda.is_available() else "gloo"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=ranks)
+        dist.init_process_group(backend, store=self.store, rank=rank, world_size=ranks)
 
     def start(self, engine: str, *args: Any) -> None:
         """`engine` is `module:Class`, so that only this process imports it."""

@@ -60,7 +60,8 @@ def start_hosts(
     reserved = None
     if gpus:
         reserved = _reserve(max(sizes.values()) if colocated else sum(sizes.values()), cleanup)
-    hosts, first = {}, 0
+    hosts: dict[str, list[Any]] = {}
+    first = 0
     for group, size in sizes.items():
         # The groups take turns, so on a CPU each may use every core.
         threads = max(1, usable_cores() // (gpus or size))

@@ -46,7 +46,7 @@ def shared_prefix_attention(
     outputs = []
     for group in groups:
         prompt, own = next(pieces), next(pieces)
-        outputs.append(_attend(*(part[None] for part in prompt), scale=scale)[0])
+        outputs.append(_attend(prompt[0][None], prompt[1][None], prompt[2][None], scale)[0])
         if len(group.unpadded):
             queries, keys, values = (part[group.padded] for part in own)
             count = len(group.padded)

@@ -48,7 +48,8 @@ def write_model(
 ) -> None:
     """Holds one shard in memory at a time."""
     write_description(spec, dtype, folder)
-    files, size = {}, 0
+    files: dict[str, str] = {}
+    size = 0
     on_host = (Weight(weight.names, weight.tensor.cpu()) for weight in weights)
     for index, shard in enumerate(in_buckets(on_host, SHARD_BYTES), 1):
         file = f"model-{index:05d}.safetensors"

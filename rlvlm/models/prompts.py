@@ -76,7 +76,8 @@ class PromptEncoder:
         if spec.processor is spec.tokenizer:
             add_start = not spec.tokenizer.chat_template
         plain_ids = spec.tokenizer(text, add_special_tokens=add_start)["input_ids"]
-        ids, inputs, raw, columns = torch.tensor(plain_ids), {}, {}, dict(row.columns)
+        ids, raw, columns = torch.tensor(plain_ids), {}, dict(row.columns)
+        inputs: dict[str, torch.Tensor] = {}
         if media.images or media.videos:
             ids, inputs = self._process(text, media, add_start)
             videos = [(video.frames, _metadata(video)) for video in media.videos]
