@@ -30,7 +30,9 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def say(text: str, style: str | None = None) -> None:
-    _console.print(_CONTROL.sub("?", text), style=style)
+    """Neither control codes in the data nor a terminal that isn't UTF-8 can upset it."""
+    printable = _CONTROL.sub("?", text).encode(_console.encoding, "replace")
+    _console.print(printable.decode(_console.encoding), style=style)
 
 
 def warn(text: str) -> None:
