@@ -78,8 +78,12 @@ class RolloutSettings(Sampling):
     max_tokens: int = 1024
     #: Set by `rollout=auto|vllm|transformers`.
     engine: str = "auto"
-    #: Replicas of the engine. Null is one per GPU, or 1 on CPU.
+    #: Replicas of the engine. Null fills the GPUs, or is 1 on CPU.
     workers: int | None = None
+    #: The GPUs of each vLLM replica, all on one node.
+    tensor_parallel: int = 1
+    #: vLLM's share of each GPU's memory. Null is 0.7 when colocated, and 0.9 when split.
+    gpu_memory_share: float | None = None
     #: Passed to vLLM's `LLM`, or to transformers' `from_pretrained`.
     engine_kwargs: dict[str, Any] = field(default_factory=dict)
     #: The size of the pieces in which new weights arrive, in MiB. A larger tensor travels alone.
@@ -106,6 +110,9 @@ class RolloutSettings(Sampling):
         super().validate(key)
         require_choice("rollout.engine", self.engine, ["auto", "vllm", "transformers"])
         require("rollout.bucket_mb", self.bucket_mb, self.bucket_mb >= 1, "1 or more")
+        size, share = self.tensor_parallel, self.gpu_memory_share
+        require("rollout.tensor_parallel", size, size >= 1, "1 or more")
+        require("rollout.gpu_memory_share", share, share is None or 0 < share <= 1, "up to 1")
         self.val.validate("rollout.val")
         if self.val.n > 1 and self.val.temperature == 0:
             raise UserError(
@@ -118,7 +125,7 @@ class RolloutSettings(Sampling):
 class ActorSettings:
     #: Set by `actor=fsdp|megatron`.
     engine: str = "fsdp"
-    #: Ranks. Null is one per GPU, or on CPU the fewest that hold the model.
+    #: Ranks. Null fills the GPUs, or on CPU is the fewest that hold the model.
     workers: int | None = None
     #: AdamW's peak learning rate.
     lr: float = 1e-6
@@ -138,6 +145,8 @@ class ActorSettings:
     micro_batch_tokens: int = 8192
     #: Recompute each layer in the backward pass, to save memory.
     gradient_checkpointing: bool = True
+    #: FSDP: so many ranks on one node share a copy of the model. Null is all, across nodes.
+    shard_size: int | None = None
     #: Megatron: ranks that split each layer, and its tokens (sequence parallelism).
     tensor_parallel: int = 1
     #: Megatron: stages that split the layers between them.
@@ -147,11 +156,13 @@ class ActorSettings:
 
     @property
     def fewest_workers(self) -> int:
-        return self.pipeline_parallel * math.lcm(self.tensor_parallel, self.expert_parallel)
+        split = self.pipeline_parallel * math.lcm(self.tensor_parallel, self.expert_parallel)
+        return self.shard_size or split
 
     def require_fit(self, key: str, workers: int) -> None:
         fewest = self.fewest_workers
         sizes = "actor.tensor_parallel, actor.pipeline_parallel and actor.expert_parallel"
+        sizes = "actor.shard_size" if self.shard_size else sizes
         require(key, workers, workers % fewest == 0, f"a multiple of {fewest}, to fit {sizes}")
 
     def validate(self) -> None:
@@ -163,6 +174,10 @@ class ActorSettings:
                 raise UserError(
                     f"actor.{name}={size} needs actor=megatron, not actor={self.engine}."
                 )
+        if self.shard_size is not None:
+            require("actor.shard_size", self.shard_size, self.shard_size >= 1, "1 or more")
+            if self.engine != "fsdp":
+                raise UserError(f"actor.shard_size needs actor=fsdp, not actor={self.engine}.")
         require_choice("actor.lr_schedule", self.lr_schedule, ["constant", "linear", "cosine"])
         for name in ("lr", "warmup_steps", "weight_decay", "max_grad_norm"):
             value = getattr(self, name)
@@ -175,14 +190,32 @@ class ActorSettings:
 
 @dataclass
 class ReferenceSettings:
-    #: Ranks. Null is as many as the actor has.
+    #: Ranks. Null is `actor.workers`.
     workers: int | None = None
 
 
 @dataclass
 class ClusterSettings:
-    #: `colocated`: the groups share the GPUs. `split`: each worker has its own.
+    #: `colocated`: the groups take turns on the same GPUs. `split`: each worker has its own.
     placement: str = "colocated"
+    #: How weights reach the rollout: `ipc`, `nccl`, `host`, or `auto` to follow the placement.
+    sync: str = "auto"
+    #: A worker that takes longer over one call counts as hung.
+    timeout_s: float = 3600.0
+    #: How long to wait for GPUs that other jobs hold, or for a lost node's replacement.
+    wait_s: float = 300.0
+    #: Stop after this many recoveries from lost workers with no new step between them.
+    max_restarts: int = 3
+
+    def validate(self) -> None:
+        require_choice("cluster.placement", self.placement, ["colocated", "split"])
+        require_choice("cluster.sync", self.sync, ["auto", "ipc", "nccl", "host"])
+        require("cluster.timeout_s", self.timeout_s, 0 < self.timeout_s <= 1e6, "up to 1e6")
+        for name in ("wait_s", "max_restarts"):
+            require(f"cluster.{name}", getattr(self, name), getattr(self, name) >= 0, "0 or more")
+        needed = {"ipc": "colocated", "nccl": "split"}.get(self.sync, self.placement)
+        if needed != self.placement:
+            raise UserError(f"cluster.sync={self.sync} needs cluster.placement={needed}.")
 
 
 @dataclass
@@ -195,8 +228,18 @@ class TrainerSettings:
     prompts_per_step: int = 128
     #: Seeds the data order, the sampling and new adapters.
     seed: int = 0
-    #: Where the run is written. Null is a new folder under `runs/`.
+    #: Where the run is written, and resumed from. Null is a folder under `runs/`.
     output_dir: str | None = None
+    #: Save a checkpoint every so many steps, and at the end. 0 saves one only to stop early.
+    save_every: int = 20
+    #: Older checkpoints are deleted once a new one is whole. Null keeps all.
+    keep_checkpoints: int | None = 2
+    #: 1 samples the next rollout during this update, in `split` placement. 0 is on-policy.
+    max_staleness: int = 0
+    #: Any of `tensorboard` and `wandb`.
+    trackers: list[str] = field(default_factory=list)
+    #: Write a torch profiler trace of this step, for the first worker of each group.
+    profile_step: int | None = None
     #: Validate before training, every so many steps, and at the end. 0 is never.
     val_every: int = 20
     #: Stop when `mismatch/mean_abs` passes this. `auto` follows the dtype; null is never.
@@ -210,10 +253,16 @@ class TrainerSettings:
                 f"trainer.steps={self.steps} and trainer.epochs={self.epochs} both set the "
                 "length of the run. Set one of them to null."
             )
-        for name in ("steps", "epochs", "prompts_per_step", "max_skipped_updates"):
+        counts = ("steps", "epochs", "prompts_per_step", "max_skipped_updates")
+        for name in (*counts, "keep_checkpoints", "profile_step"):
             value = getattr(self, name)
             require(f"trainer.{name}", value, value is None or value >= 1, "1 or more")
-        require("trainer.val_every", self.val_every, self.val_every >= 0, "0 (never) or more")
+        for name in ("val_every", "save_every"):
+            value = getattr(self, name)
+            require(f"trainer.{name}", value, value >= 0, "0 (never) or more")
+        require("trainer.max_staleness", self.max_staleness, self.max_staleness in (0, 1), "0 or 1")
+        for tracker in self.trackers:
+            require_choice("trainer.trackers", tracker, ["tensorboard", "wandb"])
         limit = self.max_mismatch
         valid = limit in ("auto", None) or (type(limit) in (int, float) and limit > 0)
         require("trainer.max_mismatch", limit, valid, "auto, null (never stop) or above 0")
@@ -261,7 +310,7 @@ class Settings:
         self.data.validate()
         self.reward.validate()
         self.model.validate()
-        require_choice("cluster.placement", self.cluster.placement, ["colocated", "split"])
+        self.cluster.validate()
         require("check.scan_s", self.check.scan_s, self.check.scan_s >= 0, "0 or more")
         for group in ("rollout", "actor", "reference"):
             count = getattr(self, group).workers
@@ -284,6 +333,16 @@ class Settings:
                 f"{cut} samples from fewer tokens than the actor scores, so their log-probs "
                 f"can't be compared. Leave {cut} at its default, or set both "
                 "algorithm.rollout_correction=none and trainer.max_mismatch=null."
+            )
+        if self.trainer.max_staleness and self.cluster.placement != "split":
+            raise UserError(
+                "trainer.max_staleness=1 samples during the update, so it needs "
+                "cluster.placement=split."
+            )
+        if self.trainer.max_staleness and algorithm.rollout_correction == "none":
+            raise UserError(
+                "trainer.max_staleness=1 trains on an older policy's samples, so "
+                "algorithm.rollout_correction can't be none."
             )
         if algorithm.mask_truncated and rollout.ignore_eos:
             raise UserError(

@@ -10,6 +10,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["RAY_ADDRESS"] = "local"  # Never a cluster that happens to run on this machine.
+os.environ["OMP_NUM_THREADS"] = "1"  # Models are tiny, and busy cores make threads wait.
 ROOT = Path(__file__).parent.parent
 
 
@@ -36,25 +37,40 @@ def one_rank():
 @pytest.fixture(scope="session")
 def pool():
     """Gives Ray workers by role and count. They are kept, since each takes seconds to import."""
+    import ray
+
     from rlvlm.workers.cluster import connected
     from rlvlm.workers.placement import start_local_hosts
+
+    kept = {}
+
+    def hosts(role, count):
+        try:
+            ray.get([host.where.remote() for host in kept[role, count]])
+        except (KeyError, ray.exceptions.RayActorError):
+            for host in kept.get((role, count), ()):
+                ray.kill(host)
+            kept[role, count] = start_local_hosts(count, cleanup)
+        return kept[role, count]
 
     with ExitStack() as cleanup:
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("PYTHONPATH", str(ROOT))  # So that workers can import tests.engines.
             cleanup.enter_context(connected())
-        yield cache(lambda role, count: start_local_hosts(count, cleanup))
+        yield hosts
 
 
 @pytest.fixture
 def pooled(pool, monkeypatch):
     """Runs of the real driver take their processes from the pool."""
-    from rlvlm.trainer import team
-    from rlvlm.workers.group import WorkerGroup
+    from tests.runs import use_hosts
 
-    def start_hosts(asked, placement, cleanup):
-        return {group: pool(group, count or 1) for group, count in asked.items()}
+    use_hosts(pool, monkeypatch)
 
-    monkeypatch.setattr(team, "start_hosts", start_hosts)
-    monkeypatch.setattr(team, "start_local_hosts", lambda count, cleanup: pool("data", 1))
-    monkeypatch.setattr(WorkerGroup, "stop", lambda group: None)
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of the two test processes, one has the pool. Each other file stays whole, for its fixtures."""
+    for item in items:
+        group = "pool" if "pool" in item.fixturenames else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(group))

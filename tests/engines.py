@@ -32,6 +32,10 @@ class RecordingFsdp(FsdpEngine):
     def state(self):
         return {weight.names[0]: weight.tensor.clone() for weight in self.weights()}
 
+    def share_held(self):
+        parts = [getattr(p, "_local_tensor", p).numel() for p in self._parameters()]
+        return sum(parts) / sum(p.numel() for p in self._parameters())
+
 
 def settings_for(path, *overrides):
     return compose([f"model.path={path}", f"rollout.max_tokens={MAX_TOKENS}", *overrides])
@@ -92,6 +96,6 @@ def ready_to_update(batch, algorithm):
 def sync(actor, rollout, bucket_bytes=2**16):
     rollout.begin_sync()
     actor.begin_export(bucket_bytes)
-    while (bucket := actor.next_bucket())[1]:
-        rollout.load_bucket(bucket[0])
+    while (parcel := actor.next_parcel())[1]:
+        rollout.load_parcel(parcel[0])
     rollout.finish_sync()

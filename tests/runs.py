@@ -1,10 +1,13 @@
 """Small runs of the real driver."""
 
+import itertools
 import sys
 from unittest import mock
 
+from rlvlm.trainer import staffing
 from rlvlm.trainer.cli import main
-from tests.rows import mixed_rows, write_jsonl
+from rlvlm.workers.placement import Placement
+from tests.rows import mixed_rows, read_jsonl, write_jsonl
 
 REWARD = """
 def checksum(completions: list[str], completion_ids, **columns):
@@ -30,6 +33,36 @@ def small_run(model, folder, modalities="image"):
         "model.dtype=float32",
         "rollout=transformers",
     ]
+
+
+def use_hosts(hosts, patch):
+    """Makes runs take their processes from `hosts(role, count)`."""
+
+    def start(placement, *groups):
+        return {group: hosts(group, len(placement.plan[group])) for group in groups}
+
+    patch.setattr(Placement, "start", start)
+    patch.setattr(staffing, "start_local_hosts", lambda count, cleanup: hosts("data", 1))
+
+
+def before_call(patch, owner, method, number, action):
+    """Runs `action` before that call of the method, counting from 1."""
+    original, calls = getattr(owner, method), itertools.count(1)
+
+    def wrapped(*args, **kwargs):
+        if next(calls) == number:
+            action()
+        return original(*args, **kwargs)
+
+    patch.setattr(owner, method, wrapped)
+
+
+def metrics(folder):
+    return read_jsonl(folder / "metrics.jsonl")
+
+
+def rollouts(folder, step):
+    return read_jsonl(folder / f"rollouts/step_{step:06d}.jsonl")
 
 
 def command(*arguments):

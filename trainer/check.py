@@ -105,8 +105,8 @@ def _compare_engines(settings: Settings, inputs: Inputs, team: Team) -> None:
     sampling = replace(settings.rollout.train_sampling, n=2, max_tokens=limit, top_p=1.0, top_k=0)
 
     def compare(moment: str) -> list[TensorDict]:
-        batches = [team.rollout.generate(batch, sampling) for batch in prompts]
-        gaps = [_gap(batch, team.actor.log_probs(batch)) for batch in batches]
+        batches = [team.generate(batch, sampling) for batch in prompts]
+        gaps = [_gap(batch, team) for batch in batches]
         shown = ", ".join(f"{kind} {gap:.1e}" for kind, gap in zip(kinds, gaps, strict=True))
         say(f"Mismatch {moment}: {shown}")
         if not all(map(math.isfinite, gaps)):
@@ -118,16 +118,17 @@ def _compare_engines(settings: Settings, inputs: Inputs, team: Team) -> None:
     for lr in TRIAL_RATES:  # Until stale weights would stand out from rounding.
         for batch in batches:
             batch["advantages"] = -torch.ones_like(batch["completion_lengths"], dtype=torch.float64)
-            team.actor.update(team.with_ref_log_probs(batch), lr, limit, seed=0)
-        moved = max(_gap(batch, team.actor.log_probs(batch)) for batch in batches)
+            team.update(team.with_ref_log_probs(batch), lr, limit, seed=0)
+        moved = max(_gap(batch, team) for batch in batches)
         if moved > 2 * (mismatch_limit(settings, team.dtype) or 0):
             break
     else:
         warn("Trial updates barely changed the model, so the sync is not proven.")
     say(f"Trial updates moved the actor's log-probs by {moved:.1e}.")
-    team.rollout.load_weights(team.actor)
+    team.sync()
     compare("after syncing the changed weights")
 
 
-def _gap(batch: TensorDict, log_probs: torch.Tensor) -> float:
+def _gap(batch: TensorDict, team: Team) -> float:
+    log_probs = team.actor_for("actor").log_probs(batch)
     return float((log_probs - batch["rollout_log_probs"].values()).abs().mean())

@@ -1,5 +1,6 @@
 """The `rlvlm` command."""
 
+import errno
 import importlib
 import os
 import signal
@@ -15,7 +16,11 @@ COMMANDS = {
     "train": ("train", "Train a model"),
     "eval": ("evaluate", "Measure a model's accuracy and pass@k on data.val"),
     "check": ("check", "Check the settings, every row, the rewards and the engines"),
+    "export": ("export", "Turn a checkpoint into a transformers folder"),
+    "report": ("report", "Write the report of a run, or overlay several"),
 }
+# These take paths instead of settings.
+PATH_COMMANDS = ("export", "report")
 
 
 def main() -> None:
@@ -30,12 +35,18 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     module = f"rlvlm.trainer.{COMMANDS[command][0]}"
     try:
-        # Imported once the settings hold, since torch takes seconds to load.
-        run_with_hydra(arguments, lambda settings: importlib.import_module(module).run(settings))
+        if command in PATH_COMMANDS:
+            importlib.import_module(module).main(arguments)
+        else:  # Imported once the settings hold, since torch takes seconds to load.
+            run_with_hydra(arguments, lambda given: importlib.import_module(module).run(given))
     except UserError as error:
         _exit(2, str(error))
     except TrainingError as error:
         _exit(1, str(error))
+    except OSError as error:
+        if error.filename is None and error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        _exit(1, f"{error.filename or 'A file'} can't be used: {error.strerror}.")
     except KeyboardInterrupt:
         _exit(130, "Interrupted.")
 
@@ -45,7 +56,9 @@ def _usage() -> str:
     recipes = sorted(file.name.removesuffix(".yaml") for file in files)
     return "\n".join(
         [
-            "Usage: rlvlm COMMAND [recipe=NAME] [KEY=VALUE ...] [Hydra's flags]\n\nCommands:",
+            "Usage: rlvlm train|eval|check [recipe=NAME] [KEY=VALUE ...] [Hydra's flags]",
+            "       rlvlm export CHECKPOINT DESTINATION",
+            "       rlvlm report RUN... [--output FILE]\n\nCommands:",
             *(f"  {name:<8}{about}" for name, (_, about) in COMMANDS.items()),
             "\nRecipes:",
             *(f"  {name}" for name in recipes),

@@ -25,7 +25,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from rlvlm.errors import UserError
-from rlvlm.settings import Settings
+from rlvlm.settings import ModelSettings, Settings
 
 CONFIGS, PRIMARY = "rlvlm.configs", "rlvlm"
 # Keys under these are the user's to choose, so they need no `+`.
@@ -65,6 +65,12 @@ def run_with_hydra(arguments: Sequence[str], command: Callable[[Settings], objec
         checked = [_job_settings(*job) for job in jobs]
     for settings in checked:
         command(settings)
+
+
+def stored_model_settings(values: Mapping[str, Any]) -> ModelSettings:
+    """From a checkpoint. Keys that it lacks take their defaults."""
+    merged = OmegaConf.merge(OmegaConf.structured(ModelSettings), dict(values))
+    return cast(ModelSettings, OmegaConf.to_object(merged))
 
 
 def _hydra_argv(arguments: Sequence[str], scratch: str) -> list[str]:

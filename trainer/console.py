@@ -45,9 +45,9 @@ def duration(seconds: float) -> str:
 
 
 @contextmanager
-def progress(title: str, total: int) -> Iterator[Callable[..., None]]:
+def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
     """A bar, on a terminal. Call what it yields with the units done and a note to show."""
-    task = _bars.add_task(title, total=total)
+    task = _bars.add_task(title, total=total, completed=done)
     _bars.start()
 
     def advance(units: int = 1, note: str = "", total: int | None = None) -> None:

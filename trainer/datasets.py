@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -83,6 +83,14 @@ class Dataset:
             if self.settings.on_bad_row == "error" or len(self.bad) == len(self.rows):
                 self.settle_bad_rows()
             warn(f"Skipping {self.rows.where(index)} of {self.key}: {error}")
+
+    def recheck(self, encoder: PromptEncoder, indices: Iterable[int]) -> None:
+        """For rows that were bad before a resume, and may have been mended."""
+        for index in indices:
+            try:
+                encoder.encode(self.rows[index])
+            except BadRow as error:
+                self.reject(index, error)
 
     def _record(self, index: int, error: BadRow) -> None:
         self.bad[index] = str(error)

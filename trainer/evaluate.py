@@ -32,7 +32,6 @@ def run(settings: Settings) -> Path:
         say(f"Sampling: rollout.val.n={val.n}, rollout.val.temperature={val.temperature:g}")
         # The actor only reads the weights, in any layout that transformers knows.
         team = start_team(settings, inputs, cleanup, trains=False)
-        team.actor.stop()
         validate(settings, inputs, team, folder / "completions.jsonl")
         write_settings(settings, folder)
     sources = by_source(folder / "completions.jsonl")

@@ -4,9 +4,17 @@ import torch
 
 from rlvlm.errors import TrainingError, UserError
 from rlvlm.settings import Settings
+from rlvlm.trainer.team import Team
 
 # Rounding gives about 1e-5 in fp32 and 0.03 in bf16; stale weights or caches give 0.1 and more.
 MISMATCH_LIMITS = {torch.float32: 0.01, torch.bfloat16: 0.15}
+
+
+def check_step(metrics: dict[str, float], settings: Settings, team: Team, unscored: int) -> None:
+    if not metrics["rollout/staleness"]:  # Else the two sides hold different weights by design.
+        check_mismatch(metrics["mismatch/mean_abs"], settings, team.dtype)
+    check_skipped_updates(team.actor.most_skipped_in_a_row, settings.trainer.max_skipped_updates)
+    check_scored(unscored)
 
 
 def mismatch_limit(settings: Settings, dtype: torch.dtype) -> float | None:

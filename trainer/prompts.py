@@ -19,12 +19,17 @@ class PromptStream:
     """The driver holds only references to media. A skipped row is replaced by the next."""
 
     def __init__(
-        self, data: Dataset, order: Iterable[tuple[int, int]], preparers: WorkerGroup, size: int
+        self,
+        data: Dataset,
+        order: Iterable[tuple[int, int]],
+        preparers: WorkerGroup,
+        size: int,
+        position: int = 0,
     ) -> None:
         self.data = data
-        self.order = enumerate(order, 1)
+        self.order = itertools.islice(enumerate(order, 1), position, None)
         #: How far into `order` the batches have come, skipped rows included.
-        self.position = 0
+        self.position = position
         self.preparers = preparers
         self.size = size
         self._turns = itertools.cycle(range(len(preparers.hosts)))

@@ -4,6 +4,7 @@ import fcntl
 import itertools
 import json
 import math
+import os
 import shutil
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -45,25 +46,20 @@ def claimed_folder(settings: Settings, command: str) -> Iterator[Path]:
                     folder.rmdir()
 
 
-def refuse_earlier_run(folder: Path) -> None:
-    """Only what rlvlm left of a run that never took a step may be replaced."""
-    metrics, config = folder / "metrics.jsonl", folder / "config.yaml"
-    ours = config.is_file() and config.read_bytes().startswith(SETTINGS_HEADER.encode())
-    protected = ["config.yaml", "metrics.jsonl", "validation"]
-    if ours and not any(line["step"] for line in read_lines(metrics)):
-        protected = []
-    for name in ["model", "adapter", "rollouts", *protected]:
-        if (folder / name).exists():
-            raise UserError(
-                f"trainer.output_dir={folder} already holds a run, or its {name} would be "
-                "overwritten. Choose another folder, or delete it."
-            )
-    metrics.unlink(missing_ok=True)
-
-
 def write_settings(settings: Settings, folder: Path) -> None:
     text = yaml.safe_dump(asdict(settings), sort_keys=False, allow_unicode=True)
-    (folder / "config.yaml").write_text(SETTINGS_HEADER + text, encoding="utf-8")
+    replace_text(folder / "config.yaml", [SETTINGS_HEADER, text])
+
+
+def read_settings(folder: Path) -> dict[str, Any] | None:
+    """None unless rlvlm wrote the folder's `config.yaml`."""
+    path = folder / "config.yaml"
+    if not (path.is_file() and path.read_bytes().startswith(SETTINGS_HEADER.encode())):
+        return None
+    try:
+        return yaml.safe_load(path.read_bytes())
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is damaged: {error}") from error
 
 
 def step_file(folder: Path, kind: str, step: int) -> Path:
@@ -73,15 +69,47 @@ def step_file(folder: Path, kind: str, step: int) -> Path:
 def write_lines(path: Path, lines: Iterable[Mapping[str, Any]], mode: str = "w") -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open(mode, encoding="utf-8", errors="backslashreplace") as file:
-        for line in lines:
-            file.write(json.dumps(_finite(line), ensure_ascii=False, default=str) + "\n")
+        file.writelines(map(_encoded, lines))
+
+
+def replace_lines(path: Path, lines: Iterable[Mapping[str, Any]]) -> None:
+    replace_text(path, map(_encoded, lines))
+
+
+def replace_text(path: Path, pieces: Iterable[str]) -> None:
+    """A reader, or a run that is killed meanwhile, finds the old file or the new."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
+            file.writelines(pieces)
+        flush(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def flush(*paths: Path) -> None:
+    """Puts files, or folders' listings, on the disk itself."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError:
+            if not path.is_dir():  # Some file systems can't flush a folder.
+                raise
+        finally:
+            os.close(descriptor)
 
 
 def read_lines(path: Path) -> Iterator[dict[str, Any]]:
     """Nothing for a missing file, nor for a last line that was cut short."""
     if path.exists():
-        with path.open(encoding="utf-8", newline="\n") as file:
-            yield from (json.loads(line) for line in file if line.endswith("\n"))
+        with path.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                try:
+                    yield from [json.loads(line)] if line.endswith(b"\n") else []
+                except ValueError as error:
+                    raise UserError(f"Line {number} of {path} is damaged: {error}") from error
 
 
 @contextmanager
@@ -92,13 +120,20 @@ def whole_or_absent(folder: Path) -> Iterator[Path]:
     partial.mkdir(parents=True)
     try:
         yield partial
+        flush(*partial.rglob("*"), partial)
         shutil.rmtree(folder, ignore_errors=True)
         partial.rename(folder)
+        flush(folder.parent)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
 
 def _make_folder(setting: str | None, command: str) -> Path:
+    if "working_dir_files" in Path(setting or "runs").expanduser().resolve().parts:
+        raise UserError(
+            "trainer.output_dir is in the job's copy of its working folder, which Ray deletes. "
+            "Give an absolute path that every node shares."
+        )
     if setting:
         folder = Path(setting).expanduser().absolute()
         folder.mkdir(parents=True, exist_ok=True)
@@ -112,6 +147,10 @@ def _make_folder(setting: str | None, command: str) -> Path:
         if not folder.parent.is_dir():
             raise NotADirectoryError(folder.parent)
     return folder
+
+
+def _encoded(line: Mapping[str, Any]) -> str:
+    return json.dumps(_finite(line), ensure_ascii=False, default=str) + "\n"
 
 
 def _finite(value: Any) -> Any:

@@ -1,24 +1,29 @@
-"""`rlvlm train`: checks the inputs, starts the workers, runs the loop and saves the model."""
+"""`rlvlm train`: checks the inputs, then runs the loop on workers until the model is saved."""
 
+import signal
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from rlvlm.errors import UserError
+from rlvlm.errors import TrainingError, UserError
 from rlvlm.settings import Settings
-from rlvlm.trainer.console import duration, say
+from rlvlm.trainer.checkpoints import Checkpoints
+from rlvlm.trainer.console import duration, say, warn
+from rlvlm.trainer.earlier_run import default_folder, keep_finished_model, require_resumable
+from rlvlm.trainer.journal import Journal
 from rlvlm.trainer.loop import Loop
 from rlvlm.trainer.preflight import open_inputs, require_answers
-from rlvlm.trainer.run_folder import (
-    claimed_folder,
-    read_lines,
-    refuse_earlier_run,
-    whole_or_absent,
-    write_settings,
-)
-from rlvlm.trainer.team import Team, start_team
+from rlvlm.trainer.restarts import Restarts
+from rlvlm.trainer.run_folder import claimed_folder, read_lines, whole_or_absent, write_settings
+from rlvlm.trainer.staffing import Staffing
+from rlvlm.trainer.team import Team
+from rlvlm.trainer.termination import Termination
+from rlvlm.trainer.trackers import require_installed
+from rlvlm.workers.cluster import connected
+from rlvlm.workers.group import WorkerLost
+from rlvlm.workers.placement import Cluster
 
 
 def run(
@@ -28,45 +33,82 @@ def run(
     rewards: Sequence[Callable[..., Any] | str] | None = None,
 ) -> Path:
     start = time.monotonic()
+    # Settings alone can't tell whether data or rewards from Python are those of an earlier run.
+    if not settings.trainer.output_dir and all(x is None for x in (train_data, val_data, rewards)):
+        settings.trainer.output_dir = str(default_folder(settings))
     sources = {"data.train": settings.data.train if train_data is None else train_data}
     val_data = settings.data.val if val_data is None else val_data
     if val_data is not None and settings.trainer.val_every:
         sources["data.val"] = val_data
+    require_installed(settings.trainer.trackers)
     with ExitStack() as cleanup:
         folder = cleanup.enter_context(claimed_folder(settings, "train"))
-        refuse_earlier_run(folder)
+        require_resumable(folder, settings)
         inputs = open_inputs(settings, sources, folder, cleanup, rewards)
         inputs.scan(settings.check.scan_s)
         require_answers(inputs, settings.reward.functions if rewards is None else rewards)
         if note := settings.algorithm.idle_clip():
             say(note)
-        team = start_team(settings, inputs, cleanup)
-        write_settings(settings, folder)
-        say(f"Writing to {folder}")
-        loop = Loop(settings, inputs, team, folder)
-        try:
-            loop.run()
-        except UserError:
-            # A late bad row or a broken reward says nothing against the steps before it.
-            if loop.done:
-                _save(team, settings, folder / "stopped")
-                say(f"The model after step {loop.done} is in {folder / 'stopped/model'}")
-            raise
-        _save(team, settings, folder)
+        checkpoints = Checkpoints(folder, settings, inputs)
+        journal = cleanup.enter_context(Journal(folder, settings, inputs.data))
+        cleanup.enter_context(connected())
+        staffing = Staffing(settings, inputs, Cluster.survey(settings.cluster.wait_s))
+        restarts, termination = Restarts(settings.cluster.max_restarts), Termination()
+
+        def attempt() -> None:
+            with ExitStack() as workers:
+                termination.allow()
+                team = Team(staffing, workers, restarts, shared_folder=folder)
+                keep_finished_model(folder)
+                write_settings(settings, folder)
+                say(f"Writing to {folder}")
+                _finish(Loop(settings, inputs, team, journal, checkpoints, termination))
+
+        with termination.listening():
+            _until_done(attempt, restarts, termination)
     _summarise(folder, time.monotonic() - start)
     return folder
 
 
-def _save(team: Team, settings: Settings, folder: Path) -> None:
-    if settings.model.lora.rank:
-        with whole_or_absent(folder / "adapter") as partial:
-            team.actor.call("save_adapter", partial)
-    with whole_or_absent(folder / "model") as partial:
-        team.actor.call("save_model", partial)
+def _until_done(attempt: Callable[[], None], restarts: Restarts, termination: Termination) -> None:
+    while True:
+        try:
+            return attempt()
+        except WorkerLost as lost:
+            if termination.requested:
+                warn(str(lost))
+                break
+            restarts.spend(lost, "Starting all workers again, from the last checkpoint.")
+        except KeyboardInterrupt:
+            if not termination.requested:
+                raise
+            break
+    say("Stopped by SIGTERM. The same command resumes from the last checkpoint.", "bold")
+    raise SystemExit(128 + signal.SIGTERM)
+
+
+def _finish(loop: Loop) -> None:
+    try:
+        loop.run()
+    except (UserError, WorkerLost, KeyboardInterrupt) as cause:
+        # None of these says anything against the steps so far. Only Ctrl-C can't wait for a save.
+        hurried = isinstance(cause, KeyboardInterrupt) and not loop.termination.requested
+        if not (hurried or loop.midway or getattr(cause, "group", None) == "actor"):
+            try:
+                loop.save()
+            except TrainingError as error:
+                warn(f"Step {loop.progress.step} could not be saved: {error}")
+        raise
+    loop.termination.deferred = True
+    actor = loop.team.actor_for("actor")
+    for name in ("adapter", "model") if loop.settings.model.lora.rank else ("model",):
+        with whole_or_absent(loop.journal.folder / name) as partial:
+            actor.call(f"save_{name}", partial)
 
 
 def _summarise(folder: Path, seconds: float) -> None:
-    say(f"Finished in {duration(seconds)}. The model is in {folder / 'model'}", "bold")
+    say(f"Finished in {duration(seconds)}.", "bold")
     figures = [line.get("val/reward") for line in read_lines(folder / "metrics.jsonl")]
     if len(known := [figure for figure in figures if figure is not None]) > 1:
         say(f"Validation reward went from {known[0]:.3f} to {known[-1]:.3f}.")
+    say(f"Model:  {folder / 'model'}\nReport: {folder / 'report.html'}")

@@ -41,7 +41,7 @@ def _sample(settings: Settings, inputs: Inputs, team: Team) -> Iterator[dict[str
     with progress("Validating", len(data.rows) - len(data.bad)) as advance:
         # The same seeds each time, so that figures differ only by the model.
         while (batch := prompts.take(settings.trainer.seed, "validation")) is not None:
-            batch = team.rollout.generate(batch, settings.rollout.val_sampling)
+            batch = team.generate(batch, settings.rollout.val_sampling)
             # The last batch may be a single completion, whose failure shouldn't end a run.
             yield from completion_lines(inputs.rewards.score(batch, forgiving=True))
             advance(len(batch))

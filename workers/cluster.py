@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+import signal
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -38,15 +39,26 @@ def connected() -> Iterator[None]:
             stack.enter_context(_loopback_only())
         stack.callback(ray.shutdown)
         try:
-            ray.init(
-                address or "local",
-                include_dashboard=None if address else False,
-                log_to_driver=False,
-                logging_level=logging.ERROR,
-            )
+            with _deaf_to_sigterm():
+                ray.init(
+                    address or "local",
+                    include_dashboard=None if address else False,
+                    log_to_driver=False,
+                    logging_level=logging.ERROR,
+                )
         except (ConnectionError, ray.exceptions.AuthenticationError) as error:
             raise UserError(f"Ray can't be reached at {address or 'loopback'}: {error}") from error
         yield
+
+
+@contextmanager
+def _deaf_to_sigterm() -> Iterator[None]:
+    """Ray's processes inherit this. Slurm signals them all, and a save needs them alive."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _running_cluster() -> str | None:
@@ -64,7 +76,7 @@ def _running_cluster() -> str | None:
 @contextmanager
 def _loopback_only() -> Iterator[None]:
     # A token from the environment keeps Ray from writing one into the home folder.
-    environment = LOOPBACK_ONLY | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    environment = LOOPBACK_ONLY | {"RAY_AUTH_TOKEN": secrets.token_hex(32)} | dict(os.environ)
     with (
         mock.patch.dict(os.environ, environment),
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),

@@ -1,74 +1,85 @@
 """The thin Ray actor around an engine. It imports torch only once its threads are set."""
 
-import importlib
-import ipaddress
+import gc
+import gzip
 import os
-import socket
+import pkgutil
 import tempfile
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import ray
 
-RENDEZVOUS_TIMEOUT = timedelta(minutes=30)
-
 
 class Host:
-    def __init__(self, threads: int, folder: Path) -> None:
+    def __init__(self, threads: int, folder: Path, gpus: str | None = None) -> None:
         if folder.is_dir():  # The driver's, so that relative paths mean the same here.
             os.chdir(folder)
-        os.environ["OMP_NUM_THREADS"] = str(threads)
+        if gpus:  # A tensor-parallel replica uses more than the one that Ray gave it.
+            os.environ["CUDA_VISIBLE_DEVICES"] = gpus
+        if "OMP_NUM_THREADS" not in ray.get_runtime_context().runtime_env.get("env_vars", {}):
+            cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else threads
+            os.environ["OMP_NUM_THREADS"] = str(min(threads, cores))
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
         # Workers are killed rather than closed, so their scratch files go with Ray's own.
         tempfile.tempdir = ray._private.worker._global_node.get_session_dir_path()
+        gc.disable()  # Until `start`: it would spend a sixth of the imports' time on nothing.
         import torch
 
-        torch.set_num_threads(threads)
+        torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
         self.engine: Any = None
-        self.store: Any = None
+        self._servers: list[Any] = []
+        self._profiler: Any = None
 
-    def listen(self) -> str | tuple[str, int]:
-        """Opens the group's rendezvous, and gives its file or address."""
-        from torch.distributed import TCPStore
+    def where(self) -> str:
+        return f"process {os.getpid()} on {ray.util.get_node_ip_address()}"
 
-        host = ray.util.get_node_ip_address()
-        if ipaddress.ip_address(host).is_loopback:
-            # torch 2.13's TCPStore asks the DNS server for the name of even a loopback address.
-            return str(Path(tempfile.mkdtemp(), "rendezvous"))
-        if self.store is None:
-            listener = socket.create_server((host, 0))  # By itself it would listen on all.
-            self.store = TCPStore(
-                host,
-                listener.getsockname()[1],
-                is_master=True,
-                timeout=RENDEZVOUS_TIMEOUT,
-                wait_for_workers=False,
-                master_listen_fd=listener.detach(),
-            )
-        return host, self.store.port
+    def sees(self, path: Path) -> bool:
+        return path.exists()
 
-    def join(self, address: str | tuple[str, int], rank: int, ranks: int) -> None:
-        import torch
+    def listen(self) -> Any:
+        """The address of a new rendezvous."""
+        from rlvlm.workers.rendezvous import listen
+
+        address, server = listen(ray.util.get_node_ip_address())
+        self._servers.append(server)
+        return address
+
+    def join(self, address: Any, rank: int, ranks: int, timeout_s: float) -> None:
         import torch.distributed as dist
 
-        if dist.is_initialized():
-            return
-        if isinstance(address, str):
-            self.store = dist.FileStore(address, ranks)
-        elif self.store is None:
-            self.store = dist.TCPStore(address[0], address[1], timeout=RENDEZVOUS_TIMEOUT)
-        backend = "cuda:nccl,cpu:gloo" if torch.cuda.is_available() else "gloo"
-        dist.init_process_group(backend, store=self.store, rank=rank, world_size=ranks)
+        from rlvlm.workers.rendezvous import Seat
+
+        if not dist.is_initialized():
+            Seat(address, rank, ranks, timeout_s).join_world()
 
     def start(self, engine: str, *args: Any) -> None:
         """`engine` is `module:Class`, so that only this process imports it."""
-        module, _, name = engine.partition(":")
-        self.engine = getattr(importlib.import_module(module), name)(*args)
+        engine_class = pkgutil.resolve_name(engine)
+        if not gc.isenabled():
+            gc.freeze()
+            gc.enable()
+        self.engine = engine_class(*args)
 
     def call(self, method: str, *args: Any) -> Any:
         return getattr(self.engine, method)(*map(_with_media, args))
+
+    def start_profile(self) -> None:
+        from torch.profiler import profile
+
+        self._profiler = profile(record_shapes=True)
+        self._profiler.start()
+
+    def stop_profile(self) -> bytes:
+        """A gzipped Chrome trace; empty if this worker is a replacement, which has none."""
+        profiler, self._profiler = self._profiler, None
+        if profiler is None:
+            return b""
+        profiler.stop()
+        with tempfile.TemporaryDirectory() as scratch:
+            profiler.export_chrome_trace(f"{scratch}/trace.json")
+            return gzip.compress(Path(scratch, "trace.json").read_bytes(), 1)
 
 
 def _with_media(value: Any) -> Any:

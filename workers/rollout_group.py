@@ -1,6 +1,6 @@
 """The rollout workers, as the driver sees them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensordict import TensorDict
@@ -8,9 +8,9 @@ from tensordict import TensorDict
 from rlvlm.batch import join, prompt_lengths, take
 from rlvlm.packing import balance
 from rlvlm.settings import Sampling
-from rlvlm.workers.group import WorkerGroup
+from rlvlm.workers.group import START_TIMEOUT_S, WorkerGroup
 from rlvlm.workers.rollout.engine import RolloutSetup
-from rlvlm.workers.training_group import TrainingGroup
+from rlvlm.workers.weight_sync import WeightSync
 
 # Each engine, and the fields that it reads.
 ENGINES = {
@@ -23,35 +23,47 @@ ENGINES = {
 
 
 class RolloutGroup(WorkerGroup):
-    def __init__(self, hosts: Sequence[Any], engine: str, setup: RolloutSetup) -> None:
+    def __init__(
+        self,
+        hosts: Sequence[Any],
+        engine: str,
+        setup: RolloutSetup,
+        timeout_s: float = START_TIMEOUT_S,
+        route: str = "host",
+        neighbours: list[list[int]] | None = None,
+    ) -> None:
         """Returns at once, so that groups load side by side. `ready` waits."""
-        super().__init__("rollout", hosts)
+        super().__init__("rollout", hosts, timeout_s)
         engine_class, fields = ENGINES[engine]
         self.fields = ["row", "seed", "prompt_ids", *fields]
-        self.bucket_bytes = setup.rollout.bucket_mb * 2**20
+        self.sync = WeightSync(self, setup.rollout, route, neighbours)
         self._starting = [host.start.remote(engine_class, setup) for host in hosts]
 
     def ready(self) -> None:
-        self.results(self._starting)
+        self.results(self._starting, START_TIMEOUT_S)
 
     def generate(self, batch: TensorDict, sampling: Sampling) -> TensorDict:
         """Adds `sampling.n` completions to each row."""
-        shares = [share for share in balance(prompt_lengths(batch), len(self.hosts)) if share]
+        return self.start_generating(batch, sampling)()
+
+    def start_generating(self, batch: TensorDict, sampling: Sampling) -> Callable[[], TensorDict]:
+        """Returns at once. Call the result to wait for the batch."""
+        sampled_tokens = sampling.n * (sampling.max_tokens or 0)
+        costs = [length + sampled_tokens for length in prompt_lengths(batch)]
+        shares = [share for share in balance(costs, len(self.hosts)) if share]
         needed = batch.select(*self.fields)
         calls = [
             host.call.remote("generate", take(needed, share), sampling)
             for host, share in zip(self.hosts, shares, strict=False)
         ]
-        order = [row for share in shares for row in share]
-        sampled = take(join(self.results(calls)), sorted(range(len(order)), key=order.__getitem__))
-        return batch.exclude(*sampled.keys()).update(sampled)
 
-    def load_weights(self, source: TrainingGroup) -> None:
-        """Buckets go from worker to worker. One is gathered while the one before is loaded."""
-        self.call("begin_sync")
-        loading: list[Any] = []
-        for bucket in source.weight_buckets(self.bucket_bytes):
-            self.results(loading)
-            loading = [host.call.remote("load_bucket", bucket) for host in self.hosts]
-        self.results(loading)
-        self.call("finish_sync")
+        def finish() -> TensorDict:
+            order = [row for share in shares for row in share]
+            restored = sorted(range(len(order)), key=order.__getitem__)
+            sampled = take(join(self.results(calls)), restored)
+            return batch.exclude(*sampled.keys()).update(sampled)
+
+        return finish
+
+    def load_weights(self, actor: WorkerGroup) -> None:
+        self.sync.run(actor)

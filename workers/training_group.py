@@ -1,6 +1,6 @@
 """The actor's or the reference's ranks, as the driver sees them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from rlvlm.algorithm.objective import summarise
 from rlvlm.algorithm.updates import groups_to_compute, mini_batches, with_loss_weights
 from rlvlm.batch import keep_completions, merge_tokens, set_tokens
 from rlvlm.packing import rank_shares
-from rlvlm.workers.group import WorkerGroup
+from rlvlm.workers.group import START_TIMEOUT_S, WorkerGroup
 from rlvlm.workers.training.engine import TrainingSetup
 
 ENGINES = {
@@ -35,20 +35,28 @@ LOSS_FIELDS = (
 
 
 class TrainingGroup(WorkerGroup):
-    def __init__(self, name: str, hosts: Sequence[Any], setup: TrainingSetup) -> None:
+    def __init__(
+        self,
+        name: str,
+        hosts: Sequence[Any],
+        setup: TrainingSetup,
+        timeout_s: float = START_TIMEOUT_S,
+    ) -> None:
         """Returns at once, so that groups load side by side. `ready` waits."""
-        super().__init__(name, hosts)
+        super().__init__(name, hosts, timeout_s)
         self.setup = setup
         address = hosts[0].listen.remote()
-        self._joining = [host.join.remote(address, i, len(hosts)) for i, host in enumerate(hosts)]
+        # Later than the driver's deadline, which names the workers.
+        seats = [(address, i, len(hosts), timeout_s + START_TIMEOUT_S) for i in range(len(hosts))]
+        self._joining = [host.join.remote(*seat) for host, seat in zip(hosts, seats, strict=True)]
         self._starting = [host.start.remote(ENGINES[setup.actor.engine], setup) for host in hosts]
         self.data_ranks: list[int] = []
         self.skipped_in_a_row = self.most_skipped_in_a_row = 0
 
     def ready(self) -> list[str]:
         """Gives the engine's notes on how it runs this model."""
-        self.results(self._joining)
-        self.results(self._starting)
+        self.results(self._joining, START_TIMEOUT_S)
+        self.results(self._starting, START_TIMEOUT_S)
         described = self.call("describe")
         self.data_ranks = [data_rank for data_rank, _ in described]
         return described[0][1]
@@ -77,15 +85,6 @@ class TrainingGroup(WorkerGroup):
             self.most_skipped_in_a_row = max(self.most_skipped_in_a_row, self.skipped_in_a_row)
         skipped_groups = 1 - float(batch["computed"].float().mean())
         return summarise(totals) | {"groups/not_computed": skipped_groups}
-
-    def weight_buckets(self, bucket_bytes: int) -> Iterator[Any]:
-        """A reference to each bucket in turn. The driver never fetches one."""
-        self.call("begin_export", bucket_bytes)
-        while True:
-            calls = [host.call.options(num_returns=2).remote("next_bucket") for host in self.hosts]
-            if not self.results([found for _, found in calls])[0]:
-                return
-            yield calls[0][0]
 
     def _run(
         self, method: str, batch: TensorDict, rows: Sequence[int] | None, *args: Any

@@ -1,5 +1,6 @@
-"""Reads single weights from a model's safetensors files, by their names in the running model."""
+"""A model's weight files: single weights by their names in the running model, and a fingerprint."""
 
+import hashlib
 from pathlib import Path
 
 import torch
@@ -32,6 +33,9 @@ class WeightFiles:
                     if name in self.expected or (name := key) in self.expected:
                         self.stored[id(self.expected[name])] = (file, key)
 
+    def complete(self) -> bool:
+        return all(id(tensor) in self.stored for tensor in self.expected.values())
+
     def read(self, name: str, expert: int | None = None) -> torch.Tensor:
         """The weight, or one expert's part of it."""
         expected = self.expected[name]
@@ -39,8 +43,25 @@ class WeightFiles:
             raise UserError(f"model.path={self.path} lacks {name} in its safetensors files.")
         file, key = self.stored[id(expected)]
         with safe_open(file, "pt") as opened:
-            if expert is None:
-                return opened.get_tensor(key)
-            value = opened.get_slice(key)[expert]
+            value = opened.get_tensor(key) if expert is None else opened.get_slice(key)[expert]
+        shape = expected.shape if expert is None else expected.shape[1:]
         # The Hub stores experts as [in, out]. Like transformers, tell that from the shape.
-        return value if value.shape == expected.shape[1:] else value.T
+        if value.shape != shape and ".experts." in name:
+            value = value.mT
+        if value.shape != shape:
+            raise UserError(f"model.path={self.path} has a {name} that doesn't fit its config.")
+        return value
+
+
+def fingerprint(path: str) -> str:
+    """A Hub model's id. For a folder, which may move, a hash of samples from its weight files."""
+    folder = Path(path).expanduser()
+    if not folder.is_dir():
+        return path
+    digest = hashlib.sha256()
+    for file in sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]):
+        with file.open("rb") as opened:
+            for sample in range(64):
+                opened.seek(file.stat().st_size * sample // 64)
+                digest.update(opened.read(2**16))
+    return digest.hexdigest()

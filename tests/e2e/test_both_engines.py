@@ -1,10 +1,11 @@
+from contextlib import ExitStack
+
 import pytest
 
-from rlvlm.trainer import team
 from rlvlm.workers.placement import start_local_hosts
 from tests.engines import RecordingFsdp, training_setup
 from tests.rows import read_jsonl
-from tests.runs import command, small_run
+from tests.runs import command, small_run, use_hosts
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("pooled", "one_rank")]
 
@@ -19,15 +20,16 @@ def test_fsdp_and_megatron_give_the_same_five_steps_with_vllm(tiny, pool, tmp_pa
     lines = {}
     for engine, own in runs.items():
 
-        def start_hosts(asked, placement, cleanup, engine=engine):
-            roles = {"actor": "megatron", "reference": "second"} if engine == "megatron" else {}
-            hosts = {g: pool(roles.get(g, g), n) for g, n in asked.items() if g != "rollout"}
-            return hosts | {"rollout": start_local_hosts(1, cleanup)}  # One vLLM per process.
+        def hosts(role, count, engine=engine):
+            if role == "rollout":
+                return start_local_hosts(1, cleanup)  # One vLLM per process.
+            return pool({("megatron", "reference"): "second"}.get((engine, role), role), count)
 
-        monkeypatch.setattr(team, "start_hosts", start_hosts)
+        use_hosts(hosts, monkeypatch)
         overrides = small_run(tiny("qwen3_vl_moe"), tmp_path / engine, "image video")
         overrides += [f"actor={engine}", "rollout=vllm", "trainer.steps=5", "actor.workers=2"]
-        assert command("train", *overrides, "actor.lr=1e-4", *own) == 0
+        with ExitStack() as cleanup:
+            assert command("train", *overrides, "actor.lr=1e-4", *own) == 0
         lines[engine] = read_jsonl(tmp_path / engine / "run/metrics.jsonl")
 
     assert len(lines["fsdp"]) == 5

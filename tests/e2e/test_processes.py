@@ -3,9 +3,7 @@
 import io
 import os
 import re
-import shutil
 import signal
-import site
 import subprocess
 import sys
 import time
@@ -16,24 +14,11 @@ import psutil
 import pytest
 from datasets import Dataset
 
-from tests.conftest import ROOT
+from tests.processes import bare_python, copy_source, environment, shell
 from tests.rows import mixed_rows, read_jsonl
 from tests.runs import comparable, small_run
 
 pytestmark = pytest.mark.slow
-
-
-def environment(**extra):
-    """A user's: none of the switches that this process's own Ray has set."""
-    ours = ("RAY_", "VLLM_", "GLOO_", "NCCL_", "PYTHONPATH")
-    kept = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
-    return kept | {"RAY_ADDRESS": "local"} | extra
-
-
-def shell(*arguments, **options):
-    done = subprocess.run(list(map(str, arguments)), capture_output=True, text=True, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done
 
 
 def test_mixed_parquet_trains_on_vllm_and_two_ranks_and_contacts_only_loopback(tiny, tmp_path):
@@ -83,7 +68,8 @@ def test_one_process_can_start_ray_twice_as_a_sweep_does():
     ]
 
 
-def test_ctrl_c_leaves_no_process_behind(tiny, tmp_path):
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_ctrl_c_exits_and_sigterm_saves_first_and_neither_leaves_a_process(tiny, tmp_path, stop):
     mark = uuid.uuid4().hex
     overrides = [*small_run(tiny("llama"), tmp_path, ""), "trainer.steps=100000"]
     train = [sys.executable, "-m", "rlvlm", "train", *overrides, "algorithm.kl_coef=0"]
@@ -93,11 +79,16 @@ def test_ctrl_c_leaves_no_process_behind(tiny, tmp_path):
         assert any(line.startswith("Step 2/") for line in run.stdout)
         started = psutil.Process(run.pid).children(recursive=True)
         assert len(started) >= 6
-        os.killpg(run.pid, signal.SIGINT)  # As a terminal does.
+        os.killpg(run.pid, stop)  # To every process, as a terminal and Slurm do.
         _, errors = run.communicate(timeout=120)
     finally:
         run.kill()
-    assert (run.returncode, errors) == (130, "rlvlm: Interrupted.\n")
+    if stop == signal.SIGINT:
+        assert (run.returncode, errors) == (130, "rlvlm: Interrupted.\n")
+    else:
+        assert (run.returncode, errors) == (143, "")
+        last = read_jsonl(tmp_path / "run/metrics.jsonl")[-1]["step"]
+        assert (tmp_path / f"run/checkpoints/step_{last:06d}/state.json").exists()
 
     def survivors():
         found = psutil.process_iter(["environ", "status"])
@@ -111,13 +102,8 @@ def test_ctrl_c_leaves_no_process_behind(tiny, tmp_path):
 
 
 def test_a_wheel_and_a_git_install_train_alike_beside_the_users_own_modules(tiny, tmp_path):
-    source = tmp_path / "source"
-    source.mkdir()
-    for name in ("rlvlm", "trainer", "workers", "configs", "scripts", "examples"):
-        ignored = shutil.ignore_patterns("__pycache__")
-        shutil.copytree(ROOT / name, source / name, symlinks=True, ignore=ignored)
-    for name in ("pyproject.toml", "README.md"):
-        shutil.copy(ROOT / name, source)
+    names = "rlvlm trainer workers configs scripts examples pyproject.toml README.md LICENSE"
+    source = copy_source(names.split(), tmp_path / "source")
     git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@localhost"]
     for arguments in (["init"], ["add", "."], ["commit", "-m", "Source"]):
         shell(*git, *arguments)
@@ -130,12 +116,10 @@ def test_a_wheel_and_a_git_install_train_alike_beside_the_users_own_modules(tiny
     results = []
     for name, package in [("wheel", wheel), ("git", f"git+{source.as_uri()}")]:
         venv, project = tmp_path / f"{name}-venv", tmp_path / name
-        shell(sys.executable, "-m", "venv", "--without-pip", venv)
+        packages = bare_python(venv)
         shell(*uv, "pip", "install", "--no-deps", "--python", venv / "bin/python", package)
-        (packages,) = venv.glob("lib/python*/site-packages")
-        assert {path.name for path in packages.iterdir() if "-" not in path.name} == {"rlvlm"}
-        # The dependencies come from this environment, but its link to the checkout does not.
-        (packages / "dependencies.pth").write_text("\n".join(site.getsitepackages()))
+        installed = {path.name for path in packages.iterdir() if "-" not in path.name}
+        assert installed == {"rlvlm", "dependencies.pth"}
         overrides = [*small_run(tiny("qwen3_vl"), project), "algorithm.kl_coef=0"]
         (project / "configs").mkdir()
         for own in ("trainer.py", "workers.py", "configs/__init__.py"):

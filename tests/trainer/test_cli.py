@@ -5,7 +5,7 @@ import json
 import pytest
 import yaml
 
-from rlvlm.trainer import team, train
+from rlvlm.trainer import team, trackers, train
 from rlvlm.trainer.composition import compose
 from rlvlm.trainer.run_folder import claimed_folder, write_settings
 from rlvlm.workers.training.megatron import families
@@ -15,7 +15,8 @@ from tests.runs import command, small_run
 
 @pytest.fixture
 def run(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(team, "connected", lambda: pytest.fail("Ray was started"))
+    for module in (team, train):
+        monkeypatch.setattr(module, "connected", lambda: pytest.fail("Ray was started"))
     monkeypatch.chdir(tmp_path)
     return small_run(tiny("qwen3_vl"), tmp_path)
 
@@ -59,6 +60,16 @@ def run(tiny, tmp_path, monkeypatch):
         ("actor=megatron actor.pipeline_parallel=3", ["layers (2)", "would work: 1, 2."]),
         ("actor=megatron actor.expert_parallel=2", ["actor.expert_parallel", "would work: 1."]),
         ("actor=megatron actor.tensor_parallel=2 actor.workers=3", ["workers=3", "multiple of 2"]),
+        ("trainer.max_staleness=1", ["trainer.max_staleness", "cluster.placement=split"]),
+        ("trainer.max_staleness=2", ["trainer.max_staleness=2", "0 or 1"]),
+        (
+            "trainer.max_staleness=1 cluster.placement=split algorithm.rollout_correction=none",
+            ["trainer.max_staleness", "algorithm.rollout_correction"],
+        ),
+        ("cluster.sync=nccl", ["cluster.sync=nccl", "cluster.placement=split"]),
+        ("actor.shard_size=2 actor.workers=3", ["actor.workers=3", "actor.shard_size"]),
+        ("trainer.keep_checkpoints=0", ["trainer.keep_checkpoints=0"]),
+        ("trainer.trackers=[mlflow]", ["trainer.trackers=mlflow", "tensorboard, wandb"]),
         ("model.lora.alpha=8", ["model.lora.alpha", "model.lora.rank"]),
         ("rollout.ignore_eos=true algorithm.mask_truncated=true", ["ignore_eos", "mask_truncated"]),
     ],
@@ -84,7 +95,7 @@ def test_an_earlier_run_is_never_overwritten(run, tmp_path, capsys):
     assert read_jsonl(tmp_path / "run/metrics.jsonl") == [{"step": 1}]
 
 
-@pytest.mark.parametrize("name", ["config.yaml", "metrics.jsonl", "adapter"])
+@pytest.mark.parametrize("name", ["config.yaml", "metrics.jsonl", "adapter", "report.html"])
 def test_the_users_own_files_are_never_overwritten(run, tmp_path, name):
     (tmp_path / "run").mkdir()
     (tmp_path / "run" / name).write_text("mine")
@@ -100,6 +111,20 @@ def test_megatron_says_what_it_takes_and_how_to_install_it(run, tiny, capsys, mo
     assert "pip install '.[megatron]'" in capsys.readouterr().err
 
 
+def test_a_tracker_that_is_not_installed_is_named(run, capsys, monkeypatch):
+    monkeypatch.setattr(trackers, "find_spec", lambda name: None)
+    assert command("train", *run, "trainer.trackers=[wandb]") == 2
+    assert "pip install '.[wandb]'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("setting", ["null", "out"])
+def test_nothing_lands_in_a_jobs_temporary_folder(run, tmp_path, capsys, monkeypatch, setting):
+    (copy := tmp_path / "runtime_resources/working_dir_files/_ray_pkg_1").mkdir(parents=True)
+    monkeypatch.chdir(copy)
+    assert command("train", *run, f"trainer.output_dir={setting}") == 2
+    assert "which Ray deletes" in capsys.readouterr().err and not list(copy.iterdir())
+
+
 def test_two_runs_cannot_share_a_folder(run, capsys):
     with claimed_folder(compose(run), "train"):
         assert command("train", *run) == 2
@@ -109,7 +134,9 @@ def test_two_runs_cannot_share_a_folder(run, capsys):
 def test_help_lists_commands_and_recipes(capsys):
     assert command("--help") == 0
     shown = capsys.readouterr().out
-    assert all(word in shown for word in ("train", "eval", "check", "quickstart"))
+    assert all(
+        word in shown for word in ("train", "eval", "check", "export", "report", "quickstart")
+    )
     assert command("trian") == 2
 
 

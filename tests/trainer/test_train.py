@@ -1,5 +1,6 @@
 """The real driver, on Ray workers that the tests share."""
 
+import gzip
 import json
 import runpy
 import sys
@@ -12,10 +13,12 @@ from PIL import Image
 
 import rlvlm
 from rlvlm.trainer.composition import compose
+from rlvlm.workers.group import WorkerGroup
+from rlvlm.workers.placement import Placement
 from rlvlm.workers.rollout_group import RolloutGroup
 from tests.conftest import ROOT
 from tests.rows import image_row, read_jsonl, text_row, write_jsonl
-from tests.runs import command, comparable, small_run
+from tests.runs import command, comparable, metrics, rollouts, small_run
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("pooled")]
 RECIPES = sorted(path.stem for path in (ROOT / "configs/recipe").glob("*.yaml"))
@@ -24,14 +27,6 @@ RECIPES = sorted(path.stem for path in (ROOT / "configs/recipe").glob("*.yaml"))
 @pytest.fixture
 def run(tiny, tmp_path):
     return small_run(tiny("qwen3_vl"), tmp_path)
-
-
-def metrics(folder):
-    return read_jsonl(folder / "metrics.jsonl")
-
-
-def rollouts(folder, step):
-    return read_jsonl(folder / f"rollouts/step_{step:06d}.jsonl")
 
 
 def test_a_run_writes_its_files(run, tmp_path):
@@ -105,6 +100,46 @@ def test_stale_rollout_weights_stop_the_run_unless_the_limit_is_off(run, tmp_pat
     assert (off / "model").exists()
 
 
+def test_with_staleness_each_later_rollout_is_one_update_behind(run, tmp_path):
+    split = [*run, "cluster.placement=split", "trainer.steps=null", "trainer.epochs=3"]
+    fresh = rlvlm.train([*split, f"trainer.output_dir={tmp_path}/fresh"])
+    frozen = rlvlm.train([*split, "actor.lr=0", f"trainer.output_dir={tmp_path}/frozen"])
+    stale = rlvlm.train([*split, "trainer.max_staleness=1", "cluster.sync=nccl"])
+    assert [line["rollout/staleness"] for line in metrics(stale)] == [0, 1, 1]
+    assert [line["mismatch/mean_abs"] > 0.01 for line in metrics(stale)] == [False, True, True]
+    assert rollouts(stale, 2) == rollouts(frozen, 2) != rollouts(fresh, 2)
+    assert rollouts(stale, 3) != rollouts(frozen, 3)
+
+
+def test_groups_that_take_turns_on_a_device_train_the_same(run, tmp_path, monkeypatch, capsys):
+    """A parked tensor has no storage even on a CPU, so using one out of turn would fail."""
+    run = [*run, f"data.val={tmp_path}/rows.jsonl", "trainer.val_every=1", "trainer.save_every=1"]
+    expected = metrics(rlvlm.train([*run, f"trainer.output_dir={tmp_path}/resident"]))
+    monkeypatch.setattr(Placement, "takes_turns", True)
+    seen, hold = set(), WorkerGroup.hold
+
+    def watched(group, parts):
+        hold(group, parts)
+        held[group.name] = group.held
+        seen.add(" ".join(sorted(f"{name}.{part}" for name in held for part in held[name])))
+
+    held = {}
+    monkeypatch.setattr(WorkerGroup, "hold", watched)
+    assert comparable(metrics(rlvlm.train([*run, "cluster.sync=ipc"]))) == comparable(expected)
+    assert seen == {
+        *("", "rollout.weights", "rollout.cache rollout.weights", "reference.weights"),
+        *("actor.weights", "actor.optimizer actor.weights", "actor.weights rollout.weights"),
+    }
+
+
+def test_one_step_is_profiled(run):
+    folder = rlvlm.train([*run, "trainer.profile_step=2"])
+    traces = {path.name: gzip.decompress(path.read_bytes()) for path in folder.glob("profile/*")}
+    assert traces.keys() == {f"step_000002_{g}.json.gz" for g in ("rollout", "actor", "reference")}
+    assert [b"Optimizer.step" in traces[name] for name in sorted(traces)] == [True, False, False]
+    assert all(json.loads(trace)["traceEvents"] for trace in traces.values())
+
+
 def test_non_finite_updates_are_counted_and_several_stop_the_run(run, tmp_path):
     (tmp_path / "loss.py").write_text(
         "def f(log_probs, old, advantages, mask): return log_probs / 0"
@@ -126,7 +161,7 @@ def test_a_users_loss_and_advantage_train_like_the_built_in_ones(run, tmp_path):
     assert metrics(theirs)[-1]["grad_norm"] == pytest.approx(metrics(ours)[-1]["grad_norm"], 1e-4)
 
 
-def test_a_reward_that_breaks_late_stops_the_run_and_keeps_the_model(run, tmp_path):
+def test_a_reward_that_breaks_late_stops_the_run_and_saves_it(run, tmp_path):
     def brittle(completions: list[str], answer, **columns):
         return [1 / answer[0]] * len(completions)
 
@@ -138,7 +173,7 @@ def test_a_reward_that_breaks_late_stops_the_run_and_keeps_the_model(run, tmp_pa
         )
     lines = metrics(tmp_path / "run")
     assert [line["val/unscored"] for line in lines] == pytest.approx([1 / 17] * 2)
-    assert (tmp_path / "run/stopped/model/model.safetensors").exists()
+    assert (tmp_path / "run/checkpoints/step_000001/state.json").exists()
 
 
 def test_a_reward_that_never_scores_stops_the_run(run):
@@ -268,6 +303,7 @@ def test_each_recipe_runs_on_a_tiny_model(tiny, tmp_path, recipe):
     if "30b" in recipe:
         scaled += [f"model.path={tiny('qwen3_vl_moe')}", "rollout.workers=1", "actor.workers=1"]
         scaled += ["reference.workers=1", "actor.tensor_parallel=1", "actor.expert_parallel=1"]
+        scaled += ["rollout.tensor_parallel=1"]
     scaled = [text for text in scaled if not text.startswith("reward.")]
     lines = metrics(rlvlm.train([f"recipe={recipe}", *scaled]))
     assert [line["step"] for line in lines] == [0, 1, 2]

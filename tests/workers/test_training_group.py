@@ -1,15 +1,18 @@
 """Real ranks on Ray: the result must not depend on how the work is spread."""
 
 import pytest
+import ray
 import torch
 
 from rlvlm.algorithm.updates import with_advantages
 from rlvlm.batch import completions, set_tokens
 from rlvlm.models.spec import ModelSpec
 from rlvlm.workers import training_group
+from rlvlm.workers.rollout_group import RolloutGroup
 from rlvlm.workers.training_group import TrainingGroup
-from tests.engines import MAX_TOKENS, made_up_rollout, training_setup
+from tests.engines import MAX_TOKENS, made_up_rollout, rollout_setup, training_setup
 from tests.oracle import Oracle, relative_error
+from tests.resuming import assert_resumes
 from tests.rows import image_row, mixed_rows, text_row, video_row
 
 pytestmark = pytest.mark.slow
@@ -20,8 +23,9 @@ ALGORITHMS = ["grpo", "dapo", "dr_grpo", "gspo", "cispo", "sapo", "rloo"]
 def start(pool, monkeypatch):
     monkeypatch.setitem(training_group.ENGINES, "fsdp", "tests.engines:RecordingFsdp")
 
-    def started(ranks, path, *overrides):
-        group = TrainingGroup("actor", pool("actor", ranks), training_setup(path, *overrides))
+    def started(ranks, path, *overrides, **options):
+        setup = training_setup(path, *overrides, **options)
+        group = TrainingGroup("actor", pool("actor", ranks), setup)
         group.ready()
         return group
 
@@ -123,3 +127,43 @@ def test_old_log_probs_cost_a_pass_only_with_several_updates(start, tiny, epochs
     group.log_probs = lambda *args: calls.append(args) or log_probs(*args)
     update(group, made_up_rollout(ModelSpec(group.setup.model), [text_row()]))
     assert len(calls) == passes
+
+
+@pytest.mark.parametrize(("ranks", "size"), [(2, 1), (4, 2)])
+def test_sharding_within_a_node_and_replicating_across_gives_the_same(start, tiny, ranks, size):
+    group = start(ranks, tiny("qwen3_vl"), f"actor.shard_size={size}")
+    assert group.call("share_held") == pytest.approx([1 / size] * ranks, rel=0.01)
+    assert_equals_oracle(group, tiny("qwen3_vl"), mixed_rows("image"), (4, 1, 7))
+
+
+@pytest.mark.parametrize("option", ["actor.lr=1", "model.lora.rank=4", "model.freeze_vision=true"])
+@pytest.mark.parametrize(("saved", "resumed"), [(2, 1), (1, 2)])
+def test_a_checkpoint_gives_the_same_next_update_on_other_ranks(
+    start, tiny, tmp_path, saved, resumed, option
+):
+    path = tiny("qwen3_vl")
+    assert_resumes(
+        lambda: start(saved, path, option), lambda: start(resumed, path, option), tmp_path
+    )
+
+
+def test_in_bf16_a_checkpoint_holds_the_master_weights(start, tiny, tmp_path):
+    def group():
+        return start(2, tiny("llama"), dtype=torch.bfloat16)
+
+    assert_resumes(group, group, tmp_path, tolerance=0)
+
+
+@pytest.mark.parametrize("route", ["host", "ipc", "nccl"])
+def test_each_route_brings_every_weight_to_every_rollout_worker(start, tiny, pool, route):
+    actor, setup = start(2, tiny("qwen3_vl")), rollout_setup(tiny("qwen3_vl"))
+    rollout = RolloutGroup(pool("rollout", 2), "transformers", setup, 60, route, [[1], [0]])
+    rollout.ready()
+    rollout.sync.bucket_bytes = 2**15
+    for _ in range(2):
+        update(actor, made_up_rollout(ModelSpec(setup.model), [image_row()]))
+        rollout.load_weights(actor)
+        expected = actor.call("state")[0]
+        for host in rollout.hosts:
+            found = ray.get(host.__ray_call__.remote(lambda host: host.engine.state))
+            assert all(torch.equal(found[name], value) for name, value in expected.items())

@@ -1,7 +1,7 @@
 """What every rollout engine does."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -11,7 +11,8 @@ from rlvlm.batch import collate
 from rlvlm.errors import TrainingError
 from rlvlm.models.spec import ModelSpec
 from rlvlm.settings import ModelSettings, RolloutSettings, Sampling
-from rlvlm.weights import Weight
+from rlvlm.workers.rendezvous import Seat
+from rlvlm.workers.transfer import Parcel
 
 
 @dataclass
@@ -23,7 +24,7 @@ class RolloutSetup:
     longest: int
     #: The most images and videos in one prompt.
     media_limits: dict[str, int] = field(default_factory=dict)
-    #: Whether training workers use the same GPU.
+    #: Whether it takes turns on its GPUs with the training workers.
     shares_gpu: bool = False
 
 
@@ -49,22 +50,31 @@ class RolloutEngine(ABC):
     def begin_sync(self) -> None:
         self._awaited = set(self.spec.skeleton.state_dict())
 
-    def load_bucket(self, bucket: Sequence[Weight]) -> None:
-        names = {name for weight in bucket for name in weight.names}
+    def load_parcel(self, *parcels: Parcel) -> None:
+        """One bucket: a parcel for all of this engine's GPUs, or one for each."""
+        names = {name for tied, _, _ in parcels[0].labels for name in tied}
         if unknown := sorted(names - self._awaited):
             raise TrainingError(f"The weight sync sent an unknown or repeated name: {unknown[0]}.")
         self._awaited -= names
-        self._load(bucket)
+        self._load(parcels)
 
     def finish_sync(self) -> None:
         if missing := sorted(self._awaited):
             raise TrainingError(f"The weight sync left out {len(missing)}, such as {missing[0]}.")
 
     @abstractmethod
+    def hold(self, parts: Collection[str]) -> None:
+        """Keeps these of `weights` and `cache` on the GPU. Giving up either may lose both."""
+
+    @abstractmethod
+    def connect(self, seat: Seat) -> None:
+        """Joins the sync's broadcast. Its GPUs take the ranks from `seat.rank` on."""
+
+    @abstractmethod
     def _sample(self, batch: TensorDict, sampling: Sampling) -> list[list[Completion]]: ...
 
     @abstractmethod
-    def _load(self, bucket: Sequence[Weight]) -> None: ...
+    def _load(self, parcels: Sequence[Parcel]) -> None: ...
 
 
 def _fields(group: list[Completion]) -> dict[str, torch.Tensor]:

@@ -1,6 +1,6 @@
 """Samples with transformers, for machines and models that vLLM doesn't serve."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -11,9 +11,11 @@ from rlvlm.batch import rows_of
 from rlvlm.models.layouts import model_positions, require_media
 from rlvlm.models.policy import token_log_probs, with_pixel_dtype
 from rlvlm.settings import Sampling
-from rlvlm.weights import Weight
 from rlvlm.workers.hardware import local_device
+from rlvlm.workers.parking import Parking
+from rlvlm.workers.rendezvous import Seat
 from rlvlm.workers.rollout.engine import Completion, RolloutEngine, RolloutSetup
+from rlvlm.workers.transfer import Parcel, Receiver
 
 
 class TransformersEngine(RolloutEngine):
@@ -24,9 +26,17 @@ class TransformersEngine(RolloutEngine):
         self.model.to(self.device)
         self.state = self.model.state_dict()
         self.banned = torch.tensor(self.spec.banned_ids, dtype=torch.long, device=self.device)
+        self._receiver = Receiver(self.device)
+        self._parking = Parking({"weights": self.model.parameters})
 
-    def _load(self, bucket: Sequence[Weight]) -> None:
-        for weight in bucket:
+    def hold(self, parts: Collection[str]) -> None:
+        self._parking.hold(parts)
+
+    def connect(self, seat: Seat) -> None:
+        self._receiver.connect(seat)
+
+    def _load(self, parcels: Sequence[Parcel]) -> None:
+        for weight in self._receiver.open(parcels[0]):
             for name in weight.names:
                 self.state[name].copy_(weight.tensor)
 

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +10,16 @@ from tensordict import TensorDict
 
 from rlvlm.batch import rows_of
 from rlvlm.errors import TrainingError, UserError
-from rlvlm.models.export import exported_weights, write_description
+from rlvlm.models.export import write_description
 from rlvlm.models.policy import BANNED_LOGIT
 from rlvlm.settings import Sampling
-from rlvlm.weights import Weight
 from rlvlm.workers.hardware import local_device
+from rlvlm.workers.rendezvous import Seat
 from rlvlm.workers.rollout.engine import Completion, RolloutEngine, RolloutSetup
+from rlvlm.workers.transfer import Parcel
+
+# vLLM's name for each part that can sleep.
+TAGS = {"weights": "weights", "cache": "kv_cache"}
 
 
 class VllmEngine(RolloutEngine):
@@ -25,10 +29,14 @@ class VllmEngine(RolloutEngine):
         super().__init__(setup)
         on_cpu = local_device().type == "cpu"
         # In this process, so that weights are not sent on again, and requests batch reproducibly.
-        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        if os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0") != "0":
+            raise UserError("The weight sync needs VLLM_ENABLE_V1_MULTIPROCESSING unset, or 0.")
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
         if on_cpu:
             os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # Or it needs a C++ compiler.
+            if setup.rollout.tensor_parallel > 1:  # Or it wants a NUMA node for each rank.
+                os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
         from vllm import LLM
 
         from rlvlm.workers.rollout import vllm_transfer
@@ -45,6 +53,11 @@ class VllmEngine(RolloutEngine):
             "weight_transfer_config": {"backend": vllm_transfer.BACKEND},
             "worker_extension_cls": f"{vllm_transfer.__name__}.WorkerExtension",
             "trust_remote_code": setup.model.trust_remote_code,
+            "tensor_parallel_size": setup.rollout.tensor_parallel,
+            "pipeline_parallel_size": 1,
+            "data_parallel_size": 1,
+            "distributed_executor_backend": "mp" if setup.rollout.tensor_parallel > 1 else "uni",
+            "enable_sleep_mode": setup.shares_gpu and not on_cpu,
         }
         if taken := sorted(setup.rollout.engine_kwargs.keys() & {*fixed, "mm_processor_kwargs"}):
             raise UserError(
@@ -58,6 +71,8 @@ class VllmEngine(RolloutEngine):
                 f"vLLM can't start: {error}\n"
                 "Change rollout.engine_kwargs, or use rollout=transformers."
             ) from error
+        self.llm.init_weight_transfer_engine({"init_info": {"model": setup.model}})
+        self._held = set(TAGS)
 
     def _defaults(self, setup: RolloutSetup, on_cpu: bool) -> dict[str, Any]:
         longest = min(setup.longest, self.spec.context_length)
@@ -67,7 +82,7 @@ class VllmEngine(RolloutEngine):
             defaults |= {"limit_mm_per_prompt": setup.media_limits, "mm_processor_cache_gb": 0}
         if not on_cpu:
             # Recurrent models need a cache block per sequence, and the default of 1,024 is many.
-            share = 0.4 if setup.shares_gpu else 0.9
+            share = setup.rollout.gpu_memory_share or (0.7 if setup.shares_gpu else 0.9)
             return defaults | {"gpu_memory_utilization": share, "max_num_seqs": 256}
         text = self.spec.config.get_text_config()
         per_token = 2 * text.num_hidden_layers * text.hidden_size * setup.dtype.itemsize
@@ -75,18 +90,23 @@ class VllmEngine(RolloutEngine):
         cache = {"kv_cache_memory_bytes": max(2**29, 2 * longest * per_token), "block_size": 32}
         return defaults | cache | {"enforce_eager": True}
 
+    def hold(self, parts: Collection[str]) -> None:
+        if self._held - set(parts):
+            self.llm.sleep(level=2)  # The weights are dropped, since a sync comes before their use.
+            self._held = set()
+        if waking := set(parts) - self._held:
+            self.llm.wake_up([TAGS[part] for part in waking])
+            self._held |= waking
+
+    def connect(self, seat: Seat) -> None:
+        self.llm.init_weight_transfer_engine({"init_info": {"seat": seat}})
+
     def begin_sync(self) -> None:
         super().begin_sync()
         self.llm.start_weight_update()
 
-    def _load(self, bucket: Sequence[Weight]) -> None:
-        weights = [
-            pair
-            for weight in bucket
-            for name in weight.names
-            for pair in exported_weights(self.spec, name, weight.tensor).items()
-        ]
-        self.llm.update_weights({"update_info": {"weights": weights}})
+    def _load(self, parcels: Sequence[Parcel]) -> None:
+        self.llm.update_weights({"update_info": {"parcels": parcels}})
 
     def finish_sync(self) -> None:
         self.llm.finish_weight_update()

@@ -1,8 +1,10 @@
-"""How weights get into vLLM: it starts empty, and its transfer API reads from host memory."""
+"""How weights get into vLLM: it starts empty, and its transfer API opens our parcels."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
+from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.distributed.weight_transfer.base import (
     WeightTransferEngine,
     WeightTransferInitInfo,
@@ -17,8 +19,13 @@ from vllm.model_executor.model_loader.reload import (
 )
 
 from rlvlm.errors import TrainingError
+from rlvlm.models.export import exported_weights
+from rlvlm.models.spec import ModelSpec
+from rlvlm.settings import ModelSettings
+from rlvlm.workers.rendezvous import Seat
+from rlvlm.workers.transfer import Parcel, Receiver
 
-BACKEND = "rlvlm_host"
+BACKEND = "rlvlm"
 LOAD_FORMAT = "rlvlm_empty"
 
 
@@ -37,19 +44,33 @@ class EmptyLoader(DummyModelLoader):
 
 
 @dataclass
-class HostUpdate(WeightTransferUpdateInfo):
-    weights: list[tuple[str, torch.Tensor]]
+class Start(WeightTransferInitInfo):
+    """The model comes first; a seat may follow."""
+
+    model: ModelSettings | None = None
+    seat: Seat | None = None
 
 
-class HostTransfer(WeightTransferEngine):
-    init_info_cls = WeightTransferInitInfo
-    update_info_cls = HostUpdate
+@dataclass
+class Update(WeightTransferUpdateInfo):
+    parcels: Sequence[Parcel]
 
-    def init_transfer_engine(self, init_info: WeightTransferInitInfo) -> None:
-        """Host memory needs no connection."""
+
+class ParcelTransfer(WeightTransferEngine):
+    """One in each of a replica's tensor-parallel processes."""
+
+    init_info_cls = Start
+    update_info_cls = Update
+
+    def init_transfer_engine(self, init_info: Start) -> None:
+        self.rank = get_tensor_model_parallel_rank()
+        if init_info.model:
+            self.spec, self.receiver = ModelSpec(init_info.model), Receiver(self.device)
+        if seat := init_info.seat:
+            self.receiver.connect(replace(seat, rank=seat.rank + self.rank))
 
     def shutdown(self) -> None:
-        """Nor is there one to close."""
+        """The connection ends with the process."""
 
     def start_weight_update(self) -> None:
         if self.device.type == "cpu":
@@ -66,8 +87,14 @@ class HostTransfer(WeightTransferEngine):
         if self.device.type != "cpu":
             torch.accelerator.synchronize()
 
-    def receive_weights(self, update_info: HostUpdate) -> None:
-        loaded = self.model.load_weights(update_info.weights)
+    def receive_weights(self, update_info: Update) -> None:
+        parcel = update_info.parcels[self.rank % len(update_info.parcels)]
+        loaded = self.model.load_weights(
+            pair
+            for weight in self.receiver.open(parcel)
+            for name in weight.names
+            for pair in exported_weights(self.spec, name, weight.tensor).items()
+        )
         # A few of vLLM's models don't say what they loaded; the mismatch still guards those.
         self.unloaded = set() if loaded is None else self.unloaded - set(loaded)
 
@@ -81,4 +108,4 @@ class WorkerExtension:
     """Named to vLLM so that each of its worker processes imports this module."""
 
 
-WeightTransferEngineFactory.register_engine(BACKEND, HostTransfer)
+WeightTransferEngineFactory.register_engine(BACKEND, ParcelTransfer)

@@ -1,26 +1,34 @@
 """What every training engine does, as the actor or as the reference. One instance is one rank."""
 
+import json
 import math
 import resource
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from tensordict import TensorDict
+from torch.distributed.checkpoint.api import CheckpointException
 
 from rlvlm.algorithm.objective import SUMS, Objective
 from rlvlm.algorithm.settings import AlgorithmSettings
 from rlvlm.batch import collate, keep_completions, merge_tokens
+from rlvlm.checksums import checksums
+from rlvlm.errors import TrainingError
 from rlvlm.models.export import write_model
 from rlvlm.models.spec import ModelSpec
 from rlvlm.packing import micro_batches
+from rlvlm.seeds import derive_seed
 from rlvlm.settings import ActorSettings, ModelSettings
 from rlvlm.weights import Weight, in_buckets
 from rlvlm.workers.hardware import local_device
+from rlvlm.workers.parking import Parking
+from rlvlm.workers.rendezvous import Seat
+from rlvlm.workers.transfer import Parcel, Sender
 
 
 @dataclass
@@ -52,7 +60,11 @@ class TrainingEngine(ABC):
         self.spec = ModelSpec(setup.model)
         self.device = local_device()
         self.objective = Objective(setup.algorithm) if setup.trains else None
-        self._buckets: Iterator[list[Weight]] = iter(())
+        #: The optimizer steps taken, which Adam's bias correction needs.
+        self.updates = 0
+        self._sender = Sender(self.device)
+        self._parcels: Iterator[Parcel] = iter(())
+        self._parking = Parking({"weights": self._parameters, "optimizer": self._optimizer_state})
 
     def describe(self) -> tuple[int, list[str]]:
         return self.data_rank, self.notes
@@ -68,6 +80,8 @@ class TrainingEngine(ABC):
 
     def update(self, batch: TensorDict | None, lr: float) -> dict[str, float]:
         """One optimizer step. Every rank gives the same totals."""
+        # For a user's loss that draws numbers: a resumed run then draws the same.
+        torch.manual_seed(derive_seed(self.setup.seed, "update", self.updates, self.data_rank))
         masks, micros = self._cut(batch)
         sums = torch.zeros(len(SUMS), dtype=torch.float64, device=self.device)
         for micro_sums in self._backward(micros)[: len(masks)]:
@@ -77,15 +91,51 @@ class TrainingEngine(ABC):
         norm = self._clip_gradients()
         finite = math.isfinite(norm) and math.isfinite(totals["loss"])
         self._step(lr if finite else None)
+        self.updates += finite
         return totals | {"grad_norm": norm, "skipped": not finite, "memory": self._peak_memory()}
 
-    def begin_export(self, bucket_bytes: int) -> None:
-        self._buckets = in_buckets(self.weights(), bucket_bytes)
+    def hold(self, parts: Collection[str]) -> None:
+        """Keeps these of `weights` and `optimizer` on the GPU, and the rest in host memory."""
+        self._parking.hold(parts)
 
-    def next_bucket(self) -> tuple[list[Weight], bool]:
-        """The bucket on rank 0, and whether there was one."""
-        bucket = next(self._buckets, [])
-        return bucket if dist.get_rank() == 0 else [], bool(bucket)
+    def connect(self, seat: Seat) -> None:
+        self._sender.connect(seat)
+
+    def begin_export(
+        self, bucket_bytes: int, route: str = "host", senders: Collection[int] = (0,)
+    ) -> None:
+        buckets = in_buckets(self.weights(), bucket_bytes)
+        self._parcels = self._sender.parcels(buckets, route, dist.get_rank() in senders)
+
+    def next_parcel(self) -> tuple[Parcel | None, bool]:
+        """The parcel, and whether there was one, which is all that the driver fetches."""
+        parcel = next(self._parcels, None)
+        return parcel, parcel is not None
+
+    def end_export(self) -> None:
+        self._sender.lent.clear()
+
+    def save_checkpoint(self, folder: Path) -> dict[str, int]:
+        """Gives the checksums of this rank's share of the files."""
+        try:
+            self._save(folder)
+            if dist.get_rank() == 0:
+                (folder / "updates.json").write_text(json.dumps(self.updates))
+        except (CheckpointException, OSError) as error:
+            failures = getattr(error, "failures", {0: (error,)})
+            causes = {str(cause.__context__ or cause) for cause, *_ in failures.values()}
+            raise TrainingError(f"A checkpoint can't be written: {'; '.join(causes)}") from error
+        listing = [sorted(path.name for path in folder.iterdir())]
+        dist.broadcast_object_list(listing, device=torch.device("cpu"))
+        return checksums(folder, listing[0][dist.get_rank() :: dist.get_world_size()])
+
+    def load_checkpoint(self, folder: Path, optimizer: bool = True) -> None:
+        self.updates = json.loads((folder / "updates.json").read_text())
+        try:
+            self._load(folder, optimizer)
+        except CheckpointException as error:
+            cause = next(iter(error.failures.values()))[0]
+            raise TrainingError(f"The checkpoint {folder} can't be loaded: {cause}") from error
 
     def save_model(self, folder: Path) -> None:
         if dist.get_rank() == 0:
@@ -97,6 +147,21 @@ class TrainingEngine(ABC):
     @abstractmethod
     def weights(self) -> Iterator[Weight]:
         """Each whole weight in turn, in the compute dtype. Gathering one takes all ranks."""
+
+    @abstractmethod
+    def _parameters(self) -> Iterator[torch.Tensor]:
+        """This rank's part of the model."""
+
+    @abstractmethod
+    def _optimizer_state(self) -> Iterator[torch.Tensor]:
+        """This rank's part of it, without what shares memory with `_parameters`."""
+
+    @abstractmethod
+    def _save(self, folder: Path) -> None:
+        """Writes the trained weights and Adam's moments, in a form that any ranks can load."""
+
+    @abstractmethod
+    def _load(self, folder: Path, optimizer: bool) -> None: ...
 
     @abstractmethod
     def _forward(self, micros: list[TensorDict]) -> list[torch.Tensor]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from tensordict import TensorDict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -19,6 +20,9 @@ from rlvlm.models.policy import Policy
 from rlvlm.models.structure import blocks, checkpoint_blocks, vision_parameters
 from rlvlm.weights import Weight
 from rlvlm.workers.training.engine import TrainingEngine, TrainingSetup
+from rlvlm.workers.training.fsdp_loading import LazyModel
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class FsdpEngine(TrainingEngine):
@@ -27,7 +31,10 @@ class FsdpEngine(TrainingEngine):
         self.data_rank = dist.get_rank()
         adapts = setup.trains and setup.model.lora.rank > 0
         masters = setup.trains and not adapts
-        self.model = self.spec.load_model(torch.float32 if masters else setup.dtype)
+        several = dist.get_world_size() > 1
+        source = LazyModel(self.spec, torch.float32 if masters else setup.dtype, lazy=several)
+        self.model = source.model
+        loaded_whole = several and not source.is_lazy
         self.model.requires_grad_(masters)
         if setup.model.freeze_vision:
             for parameter in vision_parameters(self.model):
@@ -36,30 +43,37 @@ class FsdpEngine(TrainingEngine):
         self.policy: Any = Policy(self.model, setup.dtype, self.spec.banned_ids, setup.temperature)
         # A lone rank with nothing to cast would only copy its weights back and forth.
         dtypes = {parameter.dtype for parameter in self.model.parameters()}
-        self.sharded = dist.get_world_size() > 1 or dtypes != {setup.dtype}
+        self.sharded = several or dtypes != {setup.dtype}
         if self.sharded:
-            self._shard()
+            self._shard(source)
         else:
             self.model.to(self.device)
         actor = setup.actor
         self.notes = choose_paths(
             self.policy, self.spec, actor.share_prefix, setup.longest, self.device
         )
+        if loaded_whole:
+            self.notes.append("Each rank loaded the whole of this model before it took its part.")
         self.shared = self.policy.shared
         self._reshard()
         if setup.trains:
             self._prepare_to_train()
 
-    def _shard(self) -> None:
+    def _shard(self, source: LazyModel) -> None:
         """The tower stays in the root unit: a rank with only text would not gather its blocks."""
+        ranks = dist.get_world_size()
+        size = self.setup.actor.shard_size or ranks
+        axes = {"replicate": ranks // size, "shard": size} if size < ranks else {"shard": size}
         options: dict[str, Any] = {
-            "mesh": init_device_mesh(self.device.type, (dist.get_world_size(),)),
+            "mesh": init_device_mesh(self.device.type, (*axes.values(),), mesh_dim_names=(*axes,)),
             "mp_policy": MixedPrecisionPolicy(
                 self.setup.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False
             ),
         }
         for block in blocks(self.model.get_decoder()):
+            source.fill(block)
             fully_shard(block, **options)
+        source.fill(self.policy)
         fully_shard(self.policy, **options)
         self.policy.set_reduce_scatter_unused_params(True)
 
@@ -105,6 +119,38 @@ class FsdpEngine(TrainingEngine):
             if isinstance(state[names[0]], torch.nn.Parameter):
                 tensor = tensor.to(self.setup.dtype)
             yield Weight(tuple(name.replace(".base_layer.", ".") for name in names), tensor)
+
+    def _parameters(self) -> Iterator[torch.Tensor]:
+        return self.policy.parameters()
+
+    def _optimizer_state(self) -> Iterator[torch.Tensor]:
+        states = self.optimizer.state.values() if self.setup.trains else ()
+        return (state[moment] for state in states for moment in MOMENTS)
+
+    def _save(self, folder: Path) -> None:
+        dcp.save(self._trained_state(), checkpoint_id=folder)
+
+    def _load(self, folder: Path, optimizer: bool) -> None:
+        if not optimizer:
+            stored = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+            own = {f"weight.{name}": p.detach() for name, p in self.model.named_parameters()}
+            dcp.load({k: own[k] for k in stored if k.startswith("weight.")}, checkpoint_id=folder)
+            return
+        dcp.load(self._trained_state(), checkpoint_id=folder)
+        for state in self.optimizer.state.values():
+            state["step"].fill_(self.updates)
+
+    def _trained_state(self) -> dict[str, torch.Tensor]:
+        """Frozen weights are left out: they are still those of `model.path`."""
+        tensors = {}
+        for name, weight in self.model.named_parameters():
+            if weight.requires_grad:
+                if not (state := self.optimizer.state[weight]):  # Adam would at its first step.
+                    state["step"] = torch.zeros((), device=self.device)
+                    state |= {moment: torch.zeros_like(weight) for moment in MOMENTS}
+                tensors[f"weight.{name}"] = weight.detach()
+                tensors |= {f"{moment}.{name}": state[moment] for moment in MOMENTS}
+        return tensors
 
     def _layout(self, micro: TensorDict) -> Layout:
         return (shared_layout if self.shared else plain_layout)(micro, self.spec, self.device)

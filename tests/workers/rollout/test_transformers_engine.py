@@ -6,6 +6,7 @@ from rlvlm.errors import TrainingError
 from rlvlm.settings import Sampling
 from rlvlm.weights import Weight
 from rlvlm.workers.rollout.transformers_engine import TransformersEngine
+from rlvlm.workers.transfer import Sender
 from tests.engines import prompt_batch, rollout_setup
 from tests.oracle import Oracle
 from tests.rows import image_row, text_row
@@ -66,9 +67,13 @@ def test_samples_depend_on_the_seed_and_not_on_the_other_rows(engine):
 
 def test_an_unknown_or_missing_weight_is_an_error(engine):
     weights = [Weight((name,), value) for name, value in engine.model.state_dict().items()]
+
+    def load(bucket):
+        engine.load_parcel(*Sender(engine.device).parcels([bucket], "host", sends=True))
+
     engine.begin_sync()
     with pytest.raises(TrainingError, match="unknown or repeated name: stray"):
-        engine.load_bucket([Weight(("stray",), torch.zeros(1))])
-    engine.load_bucket([weight for weight in weights if weight.names != ("lm_head.weight",)])
+        load([Weight(("stray",), torch.zeros(1))])
+    load([weight for weight in weights if weight.names != ("lm_head.weight",)])
     with pytest.raises(TrainingError, match="left out 1, such as lm_head.weight"):
         engine.finish_sync()

@@ -17,9 +17,9 @@ from tests.rows import mixed_rows, video_row
 
 pytestmark = pytest.mark.slow
 
+# Qwen3-VL-MoE is in e2e/test_both_engines.py.
 FAMILIES = {
     "qwen3_vl": "image video",
-    "qwen3_vl_moe": "image video",
     "qwen2_vl": "image video",
     "qwen2_5_vl": "image video",
     "qwen3_5": "image video",
@@ -33,6 +33,7 @@ FAMILIES = {
 SMALL_TILES = (
     "model.processor={max_image_size:{longest_edge:16},size:{longest_edge:32},image_seq_len:1}"
 )
+ROUTES = {"qwen3_vl": "ipc", "qwen2_5_vl": "nccl", "llama": "nccl"}
 SAMPLING = Sampling(n=3, temperature=0.6, max_tokens=12)
 
 
@@ -45,6 +46,7 @@ def test_log_probs_match_the_actor_before_and_after_an_update(tiny, pool, family
     overrides = ["rollout.temperature=0.6", "algorithm.kl_coef=0", "rollout.bucket_mb=1"]
     overrides += [SMALL_TILES] if family == "smolvlm" else []
     overrides += ["model.lora.rank=8"] if family == "qwen2_vl" else []  # On the tower too.
+    overrides += ["rollout.tensor_parallel=2"] if family == "llama" else []
     media, rows = dict.fromkeys(FAMILIES[family].split(), 2), mixed_rows(FAMILIES[family])
     if "video" in media:
         rows.append(video_row(frames=12))  # It lasts longer than it is wide.
@@ -54,8 +56,9 @@ def test_log_probs_match_the_actor_before_and_after_an_update(tiny, pool, family
         setup = rollout_setup(tiny(family), *overrides, media=media, dtype=dtype)
         actor_setup = training_setup(tiny(family), *overrides, dtype=dtype)
         actor = TrainingGroup("actor", pool("actor", 1), actor_setup)
-        rollout = RolloutGroup(start_local_hosts(1, cleanup), "vllm", setup)
-        rollout.bucket_bytes = 2**16
+        route = ROUTES.get(family, "host")
+        rollout = RolloutGroup(start_local_hosts(1, cleanup), "vllm", setup, route=route)
+        rollout.sync.bucket_bytes = 2**16
         actor.ready()
         rollout.ready()
         spec = ModelSpec(setup.model)
@@ -77,7 +80,11 @@ def test_log_probs_match_the_actor_before_and_after_an_update(tiny, pool, family
         before["advantages"] = torch.ones(len(before), SAMPLING.n)
         actor.update(before, lr=1e-2, max_tokens=12, seed=0)
         assert gaps(before).min() > 0.1
+        if route == "ipc":  # As when colocated. On a CPU, sleep only pauses the scheduler.
+            rollout.hold(())
+            rollout.hold({"weights"})
         rollout.load_weights(actor)
+        rollout.hold({"weights", "cache"})
         after = rollout.generate(prompts, SAMPLING)
         assert gaps(after).max() < noise, gaps(after)
 

@@ -14,12 +14,14 @@ from tests.engines import (
     training_setup,
 )
 from tests.oracle import Oracle, relative_error
+from tests.resuming import assert_resumes
 from tests.rows import mixed_rows, text_row
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_rank")]
 TP, PP, EP = (f"actor.{kind}_parallel=2" for kind in ("tensor", "pipeline", "expert"))
 # Ranks, overrides, and the share of the layers' weights that a rank may hold.
 LAYOUTS = {
+    "ONE": (1, [], 1),
     "DP": (2, [], 1),
     "TP": (2, [TP], 0.9),
     "PP": (2, [PP], 0.5),
@@ -38,7 +40,7 @@ def start(pool, monkeypatch):
     def started(path, layout, *overrides, **options):
         ranks, sizes, _ = LAYOUTS[layout]
         setup = training_setup(path, "actor=megatron", *sizes, *overrides, **options)
-        group = TrainingGroup("actor", pool("megatron", ranks), setup)
+        group = TrainingGroup("actor", pool("actor", ranks), setup)
         group.ready()
         return group
 
@@ -70,7 +72,7 @@ def assert_equals_fsdp(start, path, layout, *overrides, rows=None):
 
 
 @pytest.mark.parametrize(("head", "recompute"), [("tied", True), ("untied", False)])
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", list(LAYOUTS)[1:])
 def test_moe_log_probs_and_gradients_equal_fsdps(start, tiny, layout, head, recompute):
     overrides = f"actor.gradient_checkpointing={recompute}", "actor.micro_batch_tokens=130"
     assert_equals_fsdp(start, tiny(f"qwen3_vl_moe-{head}"), layout, *overrides)
@@ -102,6 +104,25 @@ def test_a_round_trip_returns_every_weight_bit_for_bit(start, tiny, tmp_path, fa
         start(str(source), layout, trains=False).call("save_model", source := folder)
         states = (Oracle(path).model.state_dict() for path in (folder, tiny(family)))
         torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("saved", "resumed"), [("DP", "ONE"), ("ONE", "DP"), ("TP", "PP"), ("TPxEPxDP", "TPxPP")]
+)
+def test_a_checkpoint_gives_the_same_next_update_in_another_layout(
+    start, tiny, tmp_path, saved, resumed
+):
+    path = tiny("qwen3_vl_moe-tied")
+    assert_resumes(lambda: start(path, saved), lambda: start(path, resumed), tmp_path)
+
+
+def test_in_bf16_a_checkpoint_holds_the_master_weights_and_parking_loses_nothing(
+    start, tiny, tmp_path
+):
+    def group():
+        return start(tiny("qwen3_vl"), "ONE", "model.freeze_vision=true", dtype=torch.bfloat16)
+
+    assert_resumes(group, group, tmp_path, tolerance=0)
 
 
 def test_bf16_trains_and_a_non_finite_update_is_skipped(start, tiny):

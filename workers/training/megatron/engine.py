@@ -1,7 +1,8 @@
 """The Megatron engine: megatron-core's layers, pipeline schedule, DDP and optimizer."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from rlvlm.models.layouts import shared_layout
 from rlvlm.models.structure import blocks, checkpoint_blocks
 from rlvlm.weights import Weight
 from rlvlm.workers.training.engine import TrainingEngine, TrainingSetup
-from rlvlm.workers.training.megatron import cpu
+from rlvlm.workers.training.megatron import checkpoint, cpu
 from rlvlm.workers.training.megatron.families import Architecture
 from rlvlm.workers.training.megatron.model import Stage
 from rlvlm.workers.training.megatron.weights import ShardedWeights
@@ -40,6 +41,7 @@ class MegatronEngine(TrainingEngine):
             actor.pipeline_parallel,
             expert_model_parallel_size=actor.expert_parallel,
             expert_tensor_parallel_size=1,
+            distributed_timeout_minutes=24 * 60,  # The driver's deadline comes first.
         )
         # Weights are loaded and there is no dropout, so nothing is random.
         initialize_rng_tracker(inference_rng_tracker=True, force_reset=True)
@@ -53,6 +55,7 @@ class MegatronEngine(TrainingEngine):
         self.sharded = ShardedWeights(self.stage, self.spec, architecture)
         self.sharded.load()
         self.model: Any = self.stage
+        self.optimizer: Any = None
         if setup.trains:
             self._prepare_to_train()
 
@@ -82,6 +85,29 @@ class MegatronEngine(TrainingEngine):
 
     def weights(self) -> Iterator[Weight]:
         return self.sharded.gather()
+
+    def hold(self, parts: Collection[str]) -> None:
+        if self.optimizer and "optimizer" not in parts:
+            self.model.offload_grad_buffers()  # They hold only zeros, so they are dropped.
+        super().hold(parts)
+        if self.optimizer and "optimizer" in parts:
+            self.model.restore_grad_buffers()
+
+    def _parameters(self) -> Iterator[torch.Tensor]:
+        return self.stage.parameters()
+
+    def _optimizer_state(self) -> Iterator[torch.Tensor]:
+        for part in checkpoint.parts(self.optimizer):
+            for masters in part.shard_fp32_from_float16_groups:
+                yield from masters
+            for moments in part.optimizer.state.values():
+                yield from (moments["exp_avg"], moments["exp_avg_sq"])
+
+    def _save(self, folder: Path) -> None:
+        checkpoint.save(self.stage, self.optimizer, folder)
+
+    def _load(self, folder: Path, optimizer: bool) -> None:
+        checkpoint.load(self.stage, self.optimizer if optimizer else None, folder, self.updates)
 
     def _forward(self, micros: list[TensorDict]) -> list[torch.Tensor]:
         return [scores[0] for scores in self._schedule(micros, None)]
@@ -120,8 +146,8 @@ class MegatronEngine(TrainingEngine):
     def _clip_gradients(self) -> float:
         self.optimizer.prepare_grads()
         norm, limit = self.optimizer.get_grad_norm(), self.setup.actor.max_grad_norm
-        for part in self.optimizer.chained_optimizers:
-            if limit and not part.is_stub_optimizer and (parameters := part.get_parameters()):
+        for part in checkpoint.parts(self.optimizer):
+            if limit and (parameters := part.get_parameters()):
                 clip_grad_by_total_norm_fp32(parameters, limit, norm)
         return float(norm)
 

@@ -1,0 +1,35 @@
+#!/usr/bin/env bash
+# An example, with rlvlm installed in the active environment on a shared file system:
+#   sbatch scripts/slurm.sbatch recipe=geometry3k_qwen3_vl_8b trainer.output_dir=/shared/runs/geometry3k
+#SBATCH --nodes=2 --ntasks-per-node=1 --gpus-per-node=8 --exclusive --time=24:00:00
+#SBATCH --signal=B:TERM@900 --requeue
+set -euo pipefail
+
+mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
+RAY_AUTH_TOKEN=$(python3 -c "import secrets; print(secrets.token_hex(32))")
+export RAY_AUTH_TOKEN RAY_AUTH_MODE=token
+address=${nodes[0]}:${RAY_PORT:-6379}
+
+start() {
+  srun --overlap --nodes=1 --ntasks=1 --nodelist="$1" ray start --block --disable-usage-stats "${@:2}" &
+}
+
+await_nodes() {
+  for _ in {1..120}; do
+    python3 -c "import ray; ray.init('$address'); assert len(ray.nodes()) >= $1" 2>/dev/null && return
+    sleep 5
+  done
+  echo "Fewer than $1 Ray nodes came up." >&2
+  return 1
+}
+
+start "${nodes[0]}" --head --port="${address##*:}" --include-dashboard=false
+await_nodes 1
+for node in "${nodes[@]:1}"; do start "$node" --address="$address"; done
+await_nodes "${#nodes[@]}"
+
+# This script runs on the first node. Slurm's warning goes to the driver, which saves and exits.
+RAY_ADDRESS=$address python3 -m rlvlm train "$@" &
+driver=$!
+trap 'kill -TERM "$driver"; wait "$driver" || scontrol requeue "$SLURM_JOB_ID"; exit' TERM
+wait "$driver"

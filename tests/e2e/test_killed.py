@@ -1,0 +1,56 @@
+"""A run that is killed and started again ends as an unbroken one does."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+
+import pytest
+import ray
+import torch
+from safetensors.torch import load_file
+
+import rlvlm
+from tests.conftest import ROOT
+from tests.processes import environment, shell
+from tests.resuming import stored
+from tests.runs import comparable, metrics, rollouts, small_run
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("pooled")]
+
+
+@pytest.mark.parametrize("engine", ["fsdp", "megatron"])
+def test_killed_in_rollout_in_the_update_and_while_saving(tiny, pool, tmp_path, engine):
+    """With OWN_WORKERS=1 each killed run has its own Ray, and takes four times as long."""
+    run = [*small_run(tiny("qwen3_vl"), tmp_path), f"actor={engine}", "actor.lr_schedule=cosine"]
+    run += ["trainer.steps=7", "trainer.save_every=2", "trainer.keep_checkpoints=1"]
+    run += ["trainer.prompts_per_step=2", f"data.val={tmp_path}/rows.jsonl", "trainer.val_every=3"]
+    unbroken = rlvlm.train([*run, f"trainer.output_dir={tmp_path}/unbroken"])
+
+    hosts, settings = "-", environment()
+    if not os.environ.get("OWN_WORKERS"):
+        borrowed = {role: pool(role, 1) for role in ("rollout", "actor", "reference", "data")}
+        (hosts := tmp_path / "hosts").write_bytes(pickle.dumps(borrowed))
+        settings = os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
+    folder = tmp_path / "run"
+    for phase, step, kept in [("rollout", 4, 2), ("update", 5, 4), ("save", 6, 4)]:
+        driver = [sys.executable, "-m", "tests.e2e.killed_driver", phase, str(step), hosts, *run]
+        done = subprocess.run(
+            driver, env=settings, cwd=ROOT, start_new_session=True, capture_output=True, text=True
+        )
+        assert done.returncode == -signal.SIGKILL, done.stdout + done.stderr
+        assert [path.name for path in folder.glob("checkpoints/step_*")] == [f"step_{kept:06d}"]
+    assert list(folder.glob("checkpoints/.step_000006.partial/actor/*"))
+    rlvlm.train(run)
+
+    assert [line["step"] for line in metrics(folder)] == list(range(8))
+    assert comparable(metrics(folder)) == comparable(metrics(unbroken))
+    assert all(rollouts(folder, step) == rollouts(unbroken, step) for step in range(1, 8))
+    assert [path.name for path in folder.glob("checkpoints/*")] == ["step_000007"]
+    states = (stored(path / "checkpoints/step_000007/actor") for path in (folder, unbroken))
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+    shell(sys.executable, "-m", "rlvlm", "export", folder, tmp_path / "exported", env=environment())
+    expected = load_file(unbroken / "model/model.safetensors")
+    for model in (folder / "model", tmp_path / "exported"):
+        torch.testing.assert_close(load_file(model / "model.safetensors"), expected, rtol=0, atol=0)

@@ -1,0 +1,192 @@
+"""Stopping, resuming and exporting, with the real driver."""
+
+import json
+import os
+import resource
+import shutil
+import signal
+
+import psutil
+import pytest
+import ray
+import torch
+from safetensors.torch import load_file
+
+import rlvlm
+from rlvlm.trainer.loop import Loop
+from rlvlm.trainer.team import Team
+from tests.rows import image_row, text_row, write_jsonl
+from tests.runs import before_call, command, comparable, metrics, rollouts, small_run
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("pooled")]
+
+
+@pytest.fixture
+def run(tiny, tmp_path):
+    return [*small_run(tiny("qwen3_vl"), tmp_path), "trainer.steps=4", "trainer.save_every=1"]
+
+
+def interrupt():
+    raise KeyboardInterrupt
+
+
+def stop_before(step, overrides):
+    with pytest.MonkeyPatch.context() as patch:
+        before_call(patch, Loop, "step", step, interrupt)
+        assert command("train", *overrides) == 130
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("stop", [2, 3, 4], ids=["mid-epoch", "at an epoch's end", "later"])
+def test_epochs_resume_in_the_same_order_past_a_late_bad_row(run, tmp_path, stop):
+    rows = [text_row(), text_row() | {"prompt": "x" * 200}, image_row(), text_row(), image_row(1)]
+    write_jsonl(tmp_path / "rows.jsonl", rows)
+    run += ["trainer.steps=null", "trainer.epochs=2", "trainer.prompts_per_step=2"]
+    run += ["data.max_prompt_tokens=100", "check.scan_s=0", "data.on_bad_row=skip"]
+    run += ["actor.lr_schedule=linear"]
+    unbroken = rlvlm.train([*run, f"trainer.output_dir={tmp_path}/unbroken"])
+    stop_before(stop, run)
+    resumed = rlvlm.train(run)
+    assert comparable(metrics(resumed)) == comparable(metrics(unbroken))
+    assert rollouts(resumed, 4) == rollouts(unbroken, 4)
+
+
+def test_the_same_command_resumes_without_an_output_dir_and_on_more_workers(
+    run, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    run += ["trainer.output_dir=null", "reference.workers=1"]
+    stop_before(3, run)
+    resumed = rlvlm.train([*run, "actor.workers=2", "rollout.workers=2"])
+    assert "Resuming after step 2" in capsys.readouterr().out
+    again = rlvlm.train(run)
+    assert sorted((tmp_path / "runs").iterdir()) == [resumed, again]
+    for ours, theirs in zip(*(comparable(metrics(f)) for f in (resumed, again)), strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "call", "saved"),
+    [(Team, "with_ref_log_probs", 3, 2), (Team, "sync", 3, 3), (Team, "generate", 2, 2)],
+    ids=["before the update", "after it", "in validation"],
+)
+def test_sigterm_saves_and_exits(run, tmp_path, owner, method, call, saved):
+    run += ["trainer.save_every=0", f"data.val={tmp_path}/rows.jsonl", "trainer.val_every=2"]
+    unbroken = rlvlm.train([*run, f"trainer.output_dir={tmp_path}/unbroken"])
+    assert not (unbroken / "checkpoints").exists()
+    with pytest.MonkeyPatch.context() as patch:
+        before_call(patch, owner, method, call, lambda: os.kill(os.getpid(), signal.SIGTERM))
+        assert command("train", *run) == 143
+    assert [path.name for path in tmp_path.glob("run/checkpoints/*")] == [f"step_{saved:06d}"]
+    assert comparable(metrics(rlvlm.train(run))) == comparable(metrics(unbroken))
+
+
+def test_what_does_not_go_with_a_checkpoint_is_refused(run, tiny, tmp_path, capsys):
+    stop_before(3, run)
+    folder, longer = tmp_path / "run", write_jsonl(tmp_path / "more.jsonl", [text_row()] * 4)
+    before = contents(folder)
+    shutil.copytree(tiny("qwen3_vl"), moved := tmp_path / "moved")
+    for override, cause in [
+        (f"model.path={tiny('qwen3_vl_moe')}", "isn't the model"),
+        ("model.lora.rank=4", "model.lora.rank was 0 and is now 4"),
+        ("actor=megatron", "actor.engine was fsdp"),
+        ("trainer.seed=1", "trainer.seed was 0"),
+        (f"data.train={longer}", "had 3 rows and now has 4"),
+        ("trainer.steps=1", "past trainer.steps=1"),
+    ]:
+        assert command("train", *run, override) == 2
+        assert cause in capsys.readouterr().err
+    assert contents(folder) == before
+    path = folder / "checkpoints/step_000002/state.json"
+    path.write_text(json.dumps(json.loads(before[path]) | {"format_version": 2}))
+    assert command("train", *run) == 2
+    assert "has format 2" in capsys.readouterr().err
+
+    path.write_bytes(before[path])
+    assert command("train", *run, f"model.path={moved}", "actor.lr=0.01") == 0
+    assert "actor.lr was 0.001 and is now 0.01" in capsys.readouterr().out
+    assert [line["lr"] for line in metrics(folder)] == [1e-3, 1e-3, 1e-2, 1e-2]
+
+
+def flip_a_bit(checkpoint):
+    data = bytearray((file := next(checkpoint.glob("actor/*.distcp"))).read_bytes())
+    data[len(data) // 2] ^= 1
+    file.write_bytes(data)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        flip_a_bit,
+        lambda checkpoint: (checkpoint / "actor/.metadata").unlink(),
+        lambda checkpoint: (checkpoint / "state.json").write_text("{"),
+    ],
+)
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(run, tmp_path, capsys, damage):
+    stop_before(4, run)
+    folder = tmp_path / "run"
+    expected = comparable(metrics(folder))
+    damage(folder / "checkpoints/step_000003")
+    shutil.copytree(folder, hopeless := tmp_path / "hopeless")
+    assert comparable(metrics(rlvlm.train(run)))[:3] == expected
+    said = capsys.readouterr().out
+    assert "an earlier one is used" in said and "Resuming after step 2" in said
+    assert len(list(folder.glob("checkpoints/step_000003.damaged-*"))) == 1
+
+    damage(hopeless / "checkpoints/step_000002")
+    assert command("train", *run, f"trainer.output_dir={hopeless}") == 2
+    assert "No whole one is left" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("engine", ["fsdp", "megatron"])
+def test_a_full_disk_leaves_the_last_checkpoint_whole(run, pool, tmp_path, capsys, engine):
+    run += ["trainer.keep_checkpoints=1", f"actor={engine}"]
+    actor = psutil.Process(ray.get(pool("actor", 1)[0].__ray_call__.remote(lambda _: os.getpid())))
+    limits = actor.rlimit(resource.RLIMIT_FSIZE)
+    with pytest.MonkeyPatch.context() as patch:
+        small = (resource.RLIMIT_FSIZE, (2**19, limits[1]))
+        before_call(patch, Loop, "step", 3, lambda: actor.rlimit(*small))
+        status = command("train", *run)
+    actor.rlimit(resource.RLIMIT_FSIZE, limits)
+    assert status == 1 and "can't be written: [Errno 27]" in capsys.readouterr().err
+    assert [path.name for path in tmp_path.glob("run/checkpoints/*")] == ["step_000002"]
+    assert [line["step"] for line in metrics(rlvlm.train(run))] == [1, 2, 3, 4]
+
+
+def test_a_finished_run_is_never_overwritten_but_can_go_on(run, tmp_path, capsys):
+    folder = rlvlm.train([*run, "trainer.steps=2"])
+    before = contents(folder)
+    for overrides in (["trainer.steps=2"], ["trainer.steps=1"], ["actor.lr=0.1"]):
+        assert command("train", *run, *overrides) == 2
+        assert "finished run" in capsys.readouterr().err and contents(folder) == before
+    assert [line["step"] for line in metrics(rlvlm.train(run))] == [1, 2, 3, 4]
+    kept = (folder / "finished/step_000002/model/model.safetensors").read_bytes()
+    path = folder / "model/model.safetensors"
+    assert kept == before[path] != path.read_bytes()
+
+
+def test_without_a_checkpoint_only_the_same_run_starts_again(run, tmp_path, capsys):
+    stop_before(3, run := [*run, "trainer.save_every=0"])
+    assert command("train", *run, "actor.lr=0.1") == 2
+    assert "other settings (actor.lr was" in capsys.readouterr().err
+    assert [line["step"] for line in metrics(rlvlm.train(run))] == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    "option", ["model.lora.rank=4", "model.freeze_vision=true", "model.dtype=bfloat16"]
+)
+def test_export_gives_the_model_that_the_run_saved(run, tiny, tmp_path, one_rank, capsys, option):
+    shutil.copytree(tiny("qwen3_vl"), base := tmp_path / "base")
+    folder = rlvlm.train([*run, f"model.path={base}", "trainer.steps=2", option])
+    checkpoint, exported = folder / "checkpoints/step_000002", tmp_path / "exported"
+    base.rename(moved := tmp_path / "moved")
+    assert command("export", checkpoint, exported) == 2
+    assert "--model" in capsys.readouterr().err
+    assert command("export", checkpoint, exported, "--model", moved) == 0
+    models = (load_file(path / "model.safetensors") for path in (exported, folder / "model"))
+    torch.testing.assert_close(*models, rtol=0, atol=0)
+    assert command("export", checkpoint, exported, "--model", moved) == 2
+    assert command("export", tmp_path, tmp_path / "other") == 2

@@ -1,0 +1,65 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rlvlm.errors import UserError
+from rlvlm.workers.plan import Demand, on_cpus, on_gpus, sized
+
+
+@pytest.mark.parametrize(
+    ("demands", "placement", "gpus", "sizes"),
+    [
+        ([Demand(None), Demand(None, multiple=2)], "colocated", [], [1, 2]),
+        ([Demand(3), Demand(2)], "split", [], [3, 2]),
+        ([Demand(None), Demand(2)], "colocated", [8], [8, 2]),
+        ([Demand(None, gpus=4), Demand(None, multiple=4)], "colocated", [8, 6], [3, 12]),
+        ([Demand(2, gpus=2), Demand(None)], "split", [8], [2, 4]),
+        ([Demand(None)] * 3, "split", [8], [3, 3, 2]),
+    ],
+)
+def test_sizes_that_are_not_stated_fill_the_cluster(demands, placement, gpus, sizes):
+    found = sized(dict(enumerate(demands)), placement, gpus)
+    assert [demand.workers for demand in found.values()] == sizes
+
+
+def test_a_request_that_the_gpus_cannot_hold_is_refused_with_the_numbers():
+    with pytest.raises(UserError, match="actor.workers=3 needs 5 GPUs, but the cluster has 4"):
+        on_gpus({"rollout": Demand(2), "actor": Demand(3)}, "split", {"a": 4})
+    threes = {"actor": Demand(6, together=3, key="actor.shard_size")}
+    with pytest.raises(UserError, match=r"sets of 3 on one node \(actor.shard_size\).*4 \+ 2"):
+        on_gpus(threes, "colocated", {"a": 2, "b": 4})
+
+
+def test_on_cpus_ranks_go_round_the_nodes():
+    plan = on_cpus({"rollout": Demand(1), "actor": Demand(4, together=2)}, "split", ["a", "b"])
+    assert [slots[0][0] for slots in plan["rollout"] + plan["actor"]] == list("abbaa")
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 3), st.sampled_from([1, 2, 4])), min_size=2, max_size=2),
+    st.lists(st.integers(1, 8), min_size=1, max_size=5),
+    st.sampled_from(["colocated", "split"]),
+)
+def test_a_plan_keeps_blocks_on_a_node_and_is_refused_only_when_none_exists(asked, gpus, placement):
+    (replicas, width), (blocks, together) = asked
+    demands = {"rollout": Demand(replicas, width), "actor": Demand(blocks * together, 1, together)}
+    nodes = {str(index): count for index, count in enumerate(gpus)}
+    sizes = [[width] * replicas, [together] * blocks]
+    needs = sizes if placement == "colocated" else [sizes[0] + sizes[1]]
+    # With powers of two, counting at each size decides whether blocks can be packed.
+    possible = all(
+        sum(size for size in need if size >= unit) <= sum(count // unit * unit for count in gpus)
+        for need in needs
+        for unit in (1, 2, 4)
+    )
+    if not possible:
+        with pytest.raises(UserError):
+            on_gpus(demands, placement, nodes)
+        return
+    plan = on_gpus(demands, placement, nodes)
+    rollout, actor = ([slot for worker in plan[group] for slot in worker] for group in demands)
+    for slots, block in ((rollout, width), (actor, together)):
+        assert len(set(slots)) == len(slots) and all(index < nodes[n] for n, index in slots)
+        assert all(slot[0] == slots[i - i % block][0] for i, slot in enumerate(slots))
+    assert (len(rollout), len(actor)) == (replicas * width, blocks * together)
+    assert placement == "colocated" or not set(rollout) & set(actor)

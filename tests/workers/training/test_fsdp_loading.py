@@ -1,0 +1,25 @@
+import pytest
+import torch
+
+from rlvlm.models.adapters import ADAPTERS
+from rlvlm.models.spec import ModelSpec
+from rlvlm.models.structure import blocks
+from rlvlm.settings import ModelSettings
+from rlvlm.workers.training.fsdp_loading import LazyModel
+
+
+@pytest.mark.parametrize("family", [*ADAPTERS, "qwen3_vl_moe-tied", "qwen3_vl_moe-untied"])
+def test_a_model_read_block_by_block_is_what_from_pretrained_gives(tiny, family):
+    spec = ModelSpec(ModelSettings(tiny(family)))
+    source, read = LazyModel(spec, torch.float32, lazy=True), []
+    assert source.is_lazy
+    original = source.files.read
+    source.files.read = lambda name: read.append(name) or original(name)
+    source.fill(blocks(source.model.get_decoder())[1])
+    assert read and all(".layers.1." in name for name in read)
+    source.fill(source.model)
+    found, expected = (
+        dict([*model.named_parameters(), *model.named_buffers()])
+        for model in (source.model, spec.load_model(torch.float32))
+    )
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)

@@ -1,0 +1,64 @@
+"""One checkpoint on disk: `actor/` holds the engine's files, and `state.json` all the rest."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from rlvlm.checksums import checksums
+from rlvlm.errors import UserError
+
+FORMAT_VERSION = 1
+
+
+class Damaged(UserError):
+    """The checkpoint's files are not what was saved."""
+
+
+@dataclass
+class State:
+    step: int
+    #: How many rows of the run's order are used up.
+    position: int
+    #: The training set's size, and those of its rows that were found bad.
+    rows: int
+    bad_rows: list[int]
+    #: The starting model's fingerprint.
+    model: str
+    dtype: str
+    settings: dict[str, Any]
+    #: The CRC-32 of each file in `actor/`.
+    files: dict[str, int]
+
+    def write(self, folder: Path) -> None:
+        fields = {"format_version": FORMAT_VERSION} | asdict(self)
+        (folder / "state.json").write_text(json.dumps(fields, indent=1))
+
+
+def saved(run: Path) -> list[Path]:
+    """A run's checkpoints, the newest first."""
+    found = [path for path in (run / "checkpoints").glob("step_*") if path.name[5:].isdigit()]
+    return sorted(found, key=lambda path: -int(path.name[5:]))
+
+
+def read_state(folder: Path) -> State:
+    try:
+        fields = json.loads((folder / "state.json").read_bytes())
+        version = fields.pop("format_version")
+        if version > FORMAT_VERSION:
+            raise UserError(
+                f"The checkpoint {folder} has format {version}, and this rlvlm reads up to "
+                f"{FORMAT_VERSION}. Upgrade rlvlm."
+            )
+        return State(**fields)
+    except (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise Damaged(f"The checkpoint {folder} has no readable state.json.") from error
+
+
+def verify(folder: Path, state: State) -> None:
+    present = [name for name in state.files if (folder / "actor" / name).is_file()]
+    found = checksums(folder / "actor", present)
+    for name, expected in state.files.items():
+        if found.get(name) != expected:
+            harm = "has changed since it was saved" if name in found else "is missing"
+            raise Damaged(f"The checkpoint {folder} is damaged: actor/{name} {harm}.")

@@ -1,0 +1,176 @@
+// Prompts and completions reach the page only as text nodes, never as markup.
+"use strict";
+const byId = (id) => document.getElementById(id);
+const runs = JSON.parse(byId("data").textContent);
+const COLOURS = ["#2f6fde", "#e07b1a", "#2e9e5b", "#c8449b", "#7a5bd6", "#14a0b0", "#8a8f98"];
+const colour = (index) => COLOURS[index % COLOURS.length];
+const PHASES = ["rollout", "reference", "update", "sync", "reward", "data"];
+const TITLES = {
+  "reward/mean": "Reward",
+  "val/reward": "Validation reward",
+  "kl": "KL to the reference",
+  "entropy": "Entropy",
+  "length/mean": "Completion length",
+  "length/truncated": "Share truncated",
+  "groups/constant": "Share of constant groups",
+  "mismatch/mean_abs": "Rollout-actor mismatch",
+  "grad_norm": "Gradient norm",
+  "time/step": "Seconds per step",
+};
+
+function make(tag, attributes, ...children) {
+  const drawn = ["svg", "line", "polyline", "circle", "text"].includes(tag);
+  const node = document.createElementNS(`http://www.w3.org/${drawn ? "2000/svg" : "1999/xhtml"}`, tag);
+  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
+  node.append(...children.flat().filter((child) => child !== null));
+  return node;
+}
+
+const key = (index) => make("span", { class: "key", style: `background: ${colour(index)}` });
+const note = (text) => make("span", { class: "note" }, text);
+const mean = (values) => values.reduce((sum, value) => sum + value, 0) / (values.length || 1);
+
+function number(value) {
+  if (value === null) return "none";
+  if (value && Math.abs(value) < 1e-3) return value.toExponential(1);
+  return String(Math.abs(value) >= 1000 ? Math.round(value) : Number(value.toPrecision(3)));
+}
+
+function heading(run, index) {
+  const validation = run.curves["val/reward"] ?? [];
+  const time = run.seconds < 5400 ? `${number(run.seconds / 60)} min` : `${number(run.seconds / 3600)} h`;
+  const facts = [run.model, `${run.steps} steps in ${time}`];
+  if (validation.length > 1) {
+    facts.push(`validation reward ${number(validation[0][1])} → ${number(validation.at(-1)[1])}`);
+  }
+  const title = make("h1", {}, runs.length > 1 ? key(index) : null, run.name);
+  return [title, make("p", { class: "note" }, facts.filter(Boolean).join(" · "))];
+}
+
+function chart(metric, title) {
+  const curves = runs.map((run) => run.curves[metric] ?? []);
+  const values = curves.flat().map((point) => point[1]);
+  if (!values.length) return null;
+  const [left, right, top, bottom] = [44, 272, 8, 112];
+  const last = Math.max(1, ...runs.map((run) => run.steps));
+  let [low, high] = [Math.min(...values), Math.max(...values)];
+  if (low === high) [low, high] = [Math.min(low, 0), Math.max(high, 0) || 1];
+  const x = (step) => left + (step / last) * (right - left);
+  const y = (value) => bottom - ((value - low) / (high - low)) * (bottom - top);
+  const svg = make("svg", { viewBox: "0 0 280 130", role: "img", "aria-label": title });
+  for (const value of [low, (low + high) / 2, high]) {
+    svg.append(
+      make("line", { x1: left, x2: right, y1: y(value), y2: y(value) }),
+      make("text", { x: left - 5, y: y(value) + 3, "text-anchor": "end" }, number(value)),
+    );
+  }
+  svg.append(
+    make("text", { x: left, y: 126 }, "0"),
+    make("text", { x: right, y: 126, "text-anchor": "end" }, `step ${last}`),
+  );
+  curves.forEach((curve, index) => {
+    const points = curve.map(([step, value]) => [x(step), y(value)]);
+    const dashes = index % 2 ? "5 3" : "none"; // So that a curve shows where it lies on another.
+    svg.append(make("polyline", { points: points.join(" "), stroke: colour(index), "stroke-dasharray": dashes }));
+    if (points.length > 12) return;
+    svg.append(...points.map(([cx, cy]) => make("circle", { cx, cy, r: 2.5, fill: colour(index) })));
+  });
+  const readout = note("");
+  const show = (step) => {
+    const gap = (point) => Math.abs(point[0] - step);
+    const near = curves.filter((c) => c.length).map((c) => c.reduce((a, b) => (gap(b) < gap(a) ? b : a)));
+    readout.textContent = `${step < last ? `step ${near[0][0]}: ` : ""}${near.map((p) => number(p[1])).join(", ")}`;
+  };
+  svg.onpointermove = (event) => show(((event.offsetX * 280) / svg.clientWidth - left) / (right - left) * last);
+  svg.onpointerleave = () => show(last);
+  show(last);
+  return make("div", { class: "card", "data-metric": metric }, make("h3", {}, title, readout), svg);
+}
+
+function charts() {
+  const metrics = [...new Set(runs.flatMap((run) => Object.keys(run.curves)))];
+  const parts = (prefix, title) => {
+    const own = metrics.filter((m) => m.startsWith(prefix) && !["reward/mean", "reward/unscored"].includes(m));
+    return own.length > 1 ? own.map((m) => [m, `${title}: ${m.slice(prefix.length)}`]) : []; // One is the total.
+  };
+  const [reward, validation, ...rest] = Object.entries(TITLES);
+  const all = [reward, ...parts("reward/", "Reward"), validation, ...parts("val/reward/", "Validation")];
+  all.push(...parts("val/source/", "Validation"), ...rest);
+  return all.map(([metric, title]) => chart(metric, title)).filter(Boolean);
+}
+
+function phases(run) {
+  const seconds = PHASES.map((phase) => mean((run.curves[`time/${phase}`] ?? []).map((point) => point[1])));
+  const total = seconds.reduce((sum, value) => sum + value) || 1;
+  const piece = (value, i) => make("span", { style: `width: ${(100 * value) / total}%; background: ${colour(i)}` });
+  return make("div", { class: "card" },
+    runs.length > 1 ? make("h3", {}, run.name) : null,
+    make("div", { class: "bar" }, seconds.map(piece)),
+    make("div", { class: "legend" }, PHASES.map((name, i) => make("span", {}, key(i), `${name} ${seconds[i].toFixed(2)}`))),
+  );
+}
+
+function completion(done, standing) {
+  const parts = Object.entries(done.reward_parts);
+  const facts = parts.length > 1 ? parts.map(([name, value]) => `${name} ${number(value)}`) : [];
+  if (done.truncated) facts.push("truncated");
+  if (!done.text.trim()) facts.push("empty");
+  const tone = standing > 0 ? "better" : standing < 0 ? "worse" : "";
+  const title = done.advantage === null ? "reward" : `reward; its advantage is ${number(done.advantage)}`;
+  return make("div", { class: "completion" },
+    make("span", { class: `reward ${tone}`, title }, number(done.reward)),
+    make("div", {}, make("pre", {}, done.text), facts.length ? note(facts.join(" · ")) : null),
+  );
+}
+
+function group(sample, ...right) {
+  const picture = (jpeg) => make("img", { src: `data:image/jpeg;base64,${jpeg}`, alt: `Row ${sample.row}` });
+  const left = make("div", {},
+    sample.media.map((item) => make("div", { class: item.length > 1 ? "media frames" : "media" }, item.map(picture))),
+    make("h3", {}, `Prompt, row ${sample.row}`), make("pre", { class: "prompt" }, sample.prompt),
+    sample.answer === null ? null : [make("h3", {}, "Answer"), make("pre", {}, sample.answer)],
+  );
+  return make("div", { class: "card group" }, left, make("div", {}, ...right));
+}
+
+function trainingGroups(steps, step) {
+  return steps[step].map((sample) =>
+    group(sample, make("h3", {}, "Completions, by reward"), sample.completions.map((c) => completion(c, c.advantage))));
+}
+
+function validationPairs(steps, step) {
+  const first = Object.keys(steps)[0];
+  const score = (sample) => mean(sample.completions.map((done) => done.reward ?? 0));
+  return steps[step].map((after) => {
+    const before = first === step ? null : steps[first].find((sample) => sample.row === after.row);
+    const side = (at, sample, standing) =>
+      [make("h3", {}, at === "0" ? "Before training" : `After step ${at}`), ...sample.completions.map((c) => completion(c, standing))];
+    return group(after, before ? side(first, before, 0) : null, side(step, after, before ? score(after) - score(before) : 0));
+  });
+}
+
+function browser(id, kind, render) {
+  const [runChoice, stepChoice] = [byId(`${id}-run`), byId(`${id}-step`)];
+  runChoice.append(...runs.map((run, index) => make("option", { value: index }, run.name)));
+  runChoice.parentNode.hidden = runs.length === 1;
+  stepChoice.onchange = () => {
+    const steps = runs[runChoice.value][kind];
+    byId(id).replaceChildren(...(stepChoice.value ? render(steps, stepChoice.value) : [note("None yet.")]));
+  };
+  runChoice.onchange = () => {
+    const [steps, chosen] = [Object.keys(runs[runChoice.value][kind]), stepChoice.value];
+    stepChoice.replaceChildren(...steps.map((step) => make("option", {}, step)));
+    stepChoice.value = steps.includes(chosen) ? chosen : steps.at(-1);
+    stepChoice.onchange();
+  };
+  runChoice.onchange();
+}
+
+byId("runs").append(...runs.flatMap(heading));
+byId("warnings").append(...runs.flatMap((run) => run.warnings.map(({ step, text }) =>
+  make("div", { class: "card warning" }, make("b", {}, `${runs.length > 1 ? `${run.name}, step` : "Step"} ${step}: `), text))));
+byId("curves").append(...charts());
+byId("phases").append(...runs.map(phases));
+byId("before-after").hidden = !runs.some((run) => Object.keys(run.validation).length);
+browser("validation", "validation", validationPairs);
+browser("groups", "train", trainingGroups);

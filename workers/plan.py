@@ -1,0 +1,83 @@
+"""Decides how many workers each group has, and on which node and GPUs each one runs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from itertools import count
+
+from rlvlm.errors import UserError
+
+#: A node, and which of the run's GPUs on it. A node without GPUs has the one slot 0.
+Slot = tuple[str, int]
+#: For each group, each worker's slots.
+Plan = dict[str, list[list[Slot]]]
+
+
+@dataclass(frozen=True)
+class Demand:
+    #: None takes what the cluster has.
+    workers: int | None
+    #: The GPUs of each worker.
+    gpus: int = 1
+    #: So many workers in a row must share a node.
+    together: int = 1
+    #: The number of workers must be a multiple of this.
+    multiple: int = 1
+    #: The setting behind `gpus` or `together`.
+    key: str = ""
+
+
+def sized(demands: Mapping[str, Demand], placement: str, gpus: list[int]) -> dict[str, Demand]:
+    """Fills in the sizes that weren't stated. `gpus` has each node's; none is a CPU cluster."""
+    free = sum(gpus) - sum((demand.workers or 0) * demand.gpus for demand in demands.values())
+    unstated = [group for group, demand in demands.items() if demand.workers is None]
+    result = dict(demands)
+    while unstated:
+        demand = demands[group := unstated.pop()]
+        block = demand.gpus * demand.together
+        usable = sum(node // block * block for node in gpus)
+        share = usable if placement == "colocated" else min(usable, free // (len(unstated) + 1))
+        workers = max(share // demand.gpus // demand.multiple, 1) * demand.multiple
+        result[group], free = replace(demand, workers=workers), free - workers * demand.gpus
+    return result
+
+
+def on_cpus(demands: Mapping[str, Demand], placement: str, nodes: list[str]) -> Plan:
+    """Workers go round the nodes. Split groups go on from where the last one ended."""
+    plan: Plan = {}
+    turns = count()
+    for group, demand in demands.items():
+        turns = count() if placement == "colocated" else turns
+        blocks = [next(turns) for _ in range((demand.workers or 0) // demand.together)]
+        slots = [(nodes[block % len(nodes)], 0) for block in blocks]
+        plan[group] = [[slot] * demand.gpus for slot in slots for _ in range(demand.together)]
+    return plan
+
+
+def on_gpus(demands: Mapping[str, Demand], placement: str, nodes: Mapping[str, int]) -> Plan:
+    """Fills the largest nodes first. Raises UserError, with the numbers, if they are too few."""
+    plan: Plan = {group: [] for group in demands}
+    used = dict.fromkeys(sorted(nodes, key=lambda node: (-nodes[node], node)), 0)
+    for group, demand in sorted(demands.items(), key=lambda d: -d[1].gpus * d[1].together):
+        used = dict.fromkeys(used, 0) if placement == "colocated" else used
+        block = demand.gpus * demand.together
+        for _ in range((demand.workers or 0) // demand.together):
+            node = next((node for node in used if used[node] + block <= nodes[node]), None)
+            if node is None:
+                raise UserError(_refusal(demands, placement, list(nodes.values())))
+            for first in range(used[node], used[node] + block, demand.gpus):
+                plan[group].append([(node, first + index) for index in range(demand.gpus)])
+            used[node] += block
+    return plan
+
+
+def _refusal(demands: Mapping[str, Demand], placement: str, gpus: list[int]) -> str:
+    needs = [(demand.workers or 0) * demand.gpus for demand in demands.values()]
+    listed = ", ".join(f"{group}.workers={demand.workers}" for group, demand in demands.items())
+    blocks = {d.key: d.gpus * d.together for d in demands.values() if d.gpus * d.together > 1}
+    rules = "".join(f", in sets of {size} on one node ({key})" for key, size in blocks.items())
+    nodes = " + ".join(map(str, sorted(gpus, reverse=True)))
+    return (
+        f"cluster.placement={placement} with {listed} needs "
+        f"{max(needs) if placement == 'colocated' else sum(needs)} GPUs{rules}, but the cluster "
+        f"has {sum(gpus)}" + (f" (by node: {nodes})." if len(gpus) > 1 else ".")
+    )

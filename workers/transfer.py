@@ -1,0 +1,131 @@
+"""How a bucket of weights gets from the actor to a rollout engine.
+
+The actor makes a `Parcel` of each bucket, and the engine opens it. Only the payload differs:
+
+| Route  | Payload                                                                     |
+|--------|-----------------------------------------------------------------------------|
+| `host` | The weights themselves, which Ray carries in its object store               |
+| `ipc`  | A handle to one buffer, from the actor rank on the engine's own GPU         |
+| `nccl` | None: rank 0 broadcasts the buffer to every engine, over gloo if on the CPU |
+"""
+
+import math
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
+
+from rlvlm.weights import Weight
+from rlvlm.workers.rendezvous import Seat
+
+ALIGNMENT = 256
+# Of `rebuild_cuda_tensor`'s arguments in torch 2.13. Each process numbers its GPUs its own way.
+DEVICE_ARGUMENT = 6
+
+
+@dataclass
+class Parcel:
+    route: str
+    #: Each weight's names, dtype and shape.
+    labels: list[tuple[tuple[str, ...], torch.dtype, tuple[int, ...]]]
+    payload: Any = None
+
+    @property
+    def size(self) -> int:
+        return self._offsets()[-1]
+
+    def within(self, buffer: torch.Tensor) -> list[Weight]:
+        """The weights, as views of a buffer of `size` bytes."""
+        return [
+            Weight(names, buffer[start:].view(dtype)[: math.prod(shape)].view(shape))
+            for (names, dtype, shape), start in zip(self.labels, self._offsets(), strict=False)
+        ]
+
+    def _offsets(self) -> list[int]:
+        sizes = (math.prod(shape) * dtype.itemsize for _, dtype, shape in self.labels)
+        return [0, *accumulate(size + -size % ALIGNMENT for size in sizes)]
+
+
+class Endpoint:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._link: Any = None
+
+    def connect(self, seat: Seat) -> None:
+        """Joins the group of the `nccl` route, whose rank 0 sends."""
+        self._link = seat.join_apart(self.device)
+
+    def _broadcast(self, buffer: torch.Tensor) -> None:
+        self._link.broadcast(buffer, 0).wait()
+        if self.device.type == "cuda":  # Two NCCL groups at work on one GPU can deadlock.
+            torch.cuda.synchronize(self.device)
+
+    def _buffer(self, parcel: Parcel) -> torch.Tensor:
+        return torch.empty(parcel.size, dtype=torch.uint8, device=self.device)
+
+
+class Sender(Endpoint):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        #: One buffer is still being read while the next is filled.
+        self.lent: deque[Any] = deque(maxlen=2)
+
+    def parcels(self, buckets: Iterable[list[Weight]], route: str, sends: bool) -> Iterator[Parcel]:
+        """A rank that only helps to gather gives parcels with no payload."""
+        for bucket in buckets:
+            parcel = Parcel(route, [(w.names, w.tensor.dtype, (*w.tensor.shape,)) for w in bucket])
+            if not sends:
+                yield parcel
+            elif route == "host":
+                yield Parcel(route, parcel.labels, bucket)
+            elif route == "ipc":
+                self.lent.append(self._lend(parcel, bucket))
+                yield parcel
+            else:
+                buffer = _filled(self._buffer(parcel), parcel, bucket)
+                yield parcel
+                self._broadcast(buffer)  # Only now do the engines have the parcel, and listen.
+
+    def _lend(self, parcel: Parcel, bucket: list[Weight]) -> Any:
+        """Gives what must be kept while the parcel's handle is in use."""
+        if self.device.type == "cuda":
+            buffer = _filled(self._buffer(parcel), parcel, bucket)
+            parcel.payload = reduce_tensor(buffer)[1]
+            return buffer
+        file = os.fdopen(os.memfd_create("weights"), "rb")  # It goes when this process does.
+        parcel.payload = f"/proc/{os.getpid()}/fd/{file.fileno()}"
+        _filled(_mapped(parcel), parcel, bucket)
+        return file
+
+
+class Receiver(Endpoint):
+    def open(self, parcel: Parcel) -> list[Weight]:
+        """They outlive the sender's buffer, since vLLM keeps a layer's until it is whole."""
+        if parcel.route == "host":
+            return parcel.payload
+        buffer = self._buffer(parcel)
+        if parcel.route == "nccl":
+            self._broadcast(buffer)
+        elif self.device.type == "cuda":
+            arguments = list(parcel.payload)
+            arguments[DEVICE_ARGUMENT] = self.device.index
+            buffer.copy_(lent := rebuild_cuda_tensor(*arguments))
+            torch.cuda.synchronize(lent.device)
+        else:
+            buffer.copy_(_mapped(parcel))
+        return parcel.within(buffer)
+
+
+def _filled(buffer: torch.Tensor, parcel: Parcel, bucket: list[Weight]) -> torch.Tensor:
+    for place, weight in zip(parcel.within(buffer), bucket, strict=True):
+        place.tensor.copy_(weight.tensor)
+    return buffer
+
+
+def _mapped(parcel: Parcel) -> torch.Tensor:
+    return torch.from_file(parcel.payload, shared=True, size=parcel.size, dtype=torch.uint8)
