@@ -70,7 +70,7 @@ def pooled(pool, monkeypatch):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Of the two test processes, one has the pool. Each other file stays whole, for its fixtures."""
+    """One of the two test processes has the pool. Other files stay whole, for their fixtures."""
     for item in items:
         group = "pool" if "pool" in item.fixturenames else item.path.stem
         item.add_marker(pytest.mark.xdist_group(group))

@@ -60,9 +60,15 @@ class Checkpoints:
             (partial / "actor").mkdir()
             shares = actor.call("save_checkpoint", partial / "actor")
             files = {name: crc for share in shares for name, crc in share.items()}
-            rows = len(self.data.rows), sorted(self.data.bad)
-            about = self.model, dtype, asdict(self.settings)
-            state = State(progress.step, progress.position, *rows, *about, files)
+            state = State(
+                **asdict(progress),
+                rows=len(self.data.rows),
+                bad_rows=sorted(self.data.bad),
+                model=self.model,
+                dtype=dtype,
+                settings=asdict(self.settings),
+                files=files,
+            )
             state.write(partial)
         self.last = folder, state
         say(f"Saved {folder} in {time.monotonic() - start:.1f} s")

@@ -1,4 +1,4 @@
-"""A real Ray cluster on loopback, started by the image's entrypoint. Its GPUs are only declared."""
+"""A real Ray cluster on loopback, with the image's head. Its GPUs are only declared."""
 
 import json
 import secrets
@@ -6,9 +6,11 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.request
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -30,11 +32,25 @@ def loss(log_probs, old, advantages, mask):
         node, rank = ray.get_runtime_context().get_node_id(), torch.distributed.get_rank()
         folder = pathlib.Path(os.environ["NOTES"])
         note = [node, torch.get_num_threads(), os.environ["TOKENIZERS_PARALLELISM"]]
-        if not (folder / "killed").exists():
+        killed = (folder / "killed").exists
+        if not killed():
             (folder / f"rank{rank}").write_text(json.dumps(note))
-        while (folder / "run/checkpoints/step_000002").exists() and not (folder / "killed").exists():
+        while (folder / "run/checkpoints/step_000002").exists() and not killed():
             time.sleep(0.1)
     return -advantages * (log_probs - old).exp()
+"""
+# As in ray.cluster_utils. `ray start` adds no node while the loopback switch is set.
+JOIN = """
+import signal, sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+
+sizes = {"num_gpus": int(sys.argv[2]), "num_cpus": 1, "object_store_memory": 10**8}
+ports = {"node_manager_port": 0, "min_worker_port": 0, "max_worker_port": 0}
+places = {"gcs_address": sys.argv[1], "node_ip_address": "127.0.0.1", "temp_dir": sys.argv[3]}
+node = Node(RayParams(**sizes, **ports, **places, dashboard_agent_listen_port=None))
+print("--block")
+signal.pause()
 """
 PLACE = """
 import json, os, ray
@@ -55,7 +71,8 @@ with connected(), ExitStack() as cleanup:
     hosts = placement.start(*demands)
     found = {g: ray.get([host.__ray_call__.remote(look) for host in hosts[g]]) for g in hosts}
     found["neighbours"] = placement.neighbours()
-    for name, demand in [("threes", Demand(2, 3, key="rollout.tensor_parallel")), ("taken", Demand(6))]:
+    threes = Demand(2, 3, key="rollout.tensor_parallel")
+    for name, demand in [("threes", threes), ("taken", Demand(6))]:
         try:
             Placement(cluster, {"rollout": demand}, settings, cleanup)
         except UserError as error:
@@ -100,15 +117,16 @@ class Nodes:
         }
 
     def add(self, gpus):
-        options = [f"--num-gpus={gpus}", "--num-cpus=1", "--object-store-memory=100000000"]
-        options += ["--node-ip-address=127.0.0.1", f"--dashboard-agent-listen-port={free_port()}"]
-        options += ["--min-worker-port=0", "--max-worker-port=0"]
-        role = ["worker", self.address]
-        if not self.started:
-            role = ["head", f"--port={self.address[10:]}", f"--dashboard-port={self.dashboard}"]
-        log = self.home / f"node{len(self.started)}.log"
-        with log.open("w") as output:
-            command = [ROOT / "docker/entrypoint.sh", *role, *options]
+        own = self.home / str(len(self.started))  # Nodes that share one delete each other's files.
+        if self.started:
+            command = [sys.executable, "-u", "-c", JOIN, self.address, str(gpus), own]
+        else:
+            command = [ROOT / "docker/entrypoint.sh", "head", f"--port={self.address[10:]}"]
+            command += [f"--num-gpus={gpus}", "--num-cpus=1", "--object-store-memory=100000000"]
+            command += ["--node-ip-address=127.0.0.1", f"--dashboard-port={self.dashboard}"]
+            command += [f"--dashboard-agent-listen-port={free_port()}"]
+            command += ["--min-worker-port=0", "--max-worker-port=0", f"--temp-dir={own}"]
+        with (log := self.home / f"node{len(self.started)}.log").open("w") as output:
             node = subprocess.Popen(command, env=self.environment, stdout=output, stderr=output)
         self.started.append(node)
         until(lambda: "--block" in log.read_text() or node.poll() is not None)
@@ -117,14 +135,15 @@ class Nodes:
 
 
 @pytest.fixture(scope="module")
-def nodes(tmp_path_factory):
-    made = Nodes(tmp_path_factory.mktemp("home"))
-    try:
-        made.add(gpus=1)
-        yield made
-    finally:
-        for node in reversed(made.started):
-            kill_tree(node)
+def nodes():
+    with tempfile.TemporaryDirectory() as home:  # pytest's paths are too long for Ray's sockets.
+        made = Nodes(Path(home))
+        try:
+            made.add(gpus=1)
+            yield made
+        finally:
+            for node in reversed(made.started):
+                kill_tree(node)
 
 
 def test_the_dashboard_needs_the_token_and_listens_on_loopback(nodes):

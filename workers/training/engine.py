@@ -123,7 +123,7 @@ class TrainingEngine(ABC):
                 (folder / "updates.json").write_text(json.dumps(self.updates))
         except (CheckpointException, OSError) as error:
             failures = getattr(error, "failures", {0: (error,)})
-            causes = {str(cause.__context__ or cause) for cause, *_ in failures.values()}
+            causes = {str(_root(cause)) for cause, *_ in failures.values()}
             raise TrainingError(f"A checkpoint can't be written: {'; '.join(causes)}") from error
         listing = [sorted(path.name for path in folder.iterdir())]
         dist.broadcast_object_list(listing, device=torch.device("cpu"))
@@ -209,3 +209,10 @@ class TrainingEngine(ABC):
             return torch.cuda.max_memory_allocated()
         unit = 1 if sys.platform == "darwin" else 1024
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def _root(error: BaseException) -> BaseException:
+    """torch reports a full disk as a wrong position in its archive."""
+    while error.__context__ and not isinstance(error, OSError):
+        error = error.__context__
+    return error

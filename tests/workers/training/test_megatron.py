@@ -1,5 +1,7 @@
 """Real megatron-core on gloo, against the FSDP engine."""
 
+import sys
+
 import pytest
 import torch
 
@@ -14,6 +16,7 @@ from tests.engines import (
     training_setup,
 )
 from tests.oracle import Oracle, relative_error
+from tests.processes import shell
 from tests.resuming import assert_resumes
 from tests.rows import mixed_rows, text_row
 
@@ -90,6 +93,14 @@ def test_each_dense_family_equals_fsdp(start, tiny, family):
 )
 def test_options_equal_fsdps(start, tiny, option):
     assert_equals_fsdp(start, tiny("qwen3_vl"), "TP", option)
+
+
+def test_the_cpu_adaptation_leaves_the_meta_device_working():
+    program = (
+        "import torch; from rlvlm.workers.training.megatron import cpu; cpu.adapt()\n"
+        "with torch.device('meta'): assert torch.tensor([]).is_meta and torch.ones(1).is_meta"
+    )
+    shell(sys.executable, "-c", program)
 
 
 def test_one_text_prompt_on_two_expert_ranks(start, tiny):

@@ -7,6 +7,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch.utils._device import _device_constructors
 
 
 class _Stream:
@@ -22,6 +23,9 @@ def adapt() -> None:
     """Points the CUDA calls that Megatron makes unconditionally at the CPU, for this process."""
     from megatron.core.transformer.moe import token_dispatcher
 
+    # torch 2.13 lists its factories once. With ours in the list, `with torch.device("meta")` would
+    # miss the real ones, and transformers would then load models with garbage in their buffers.
+    _device_constructors()
     stream = _Stream()
     replacements = [
         (torch.cuda, "current_device", lambda: "cpu"),

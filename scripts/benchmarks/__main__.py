@@ -1,0 +1,90 @@
+"""Times a step of rlvlm, of its plain path and of TRL, one after the other."""
+
+import argparse
+import json
+from dataclasses import replace
+
+import torch
+
+from rlvlm.workers.hardware import Hardware
+from scripts.benchmarks.limit import needed_flops, peak_flops
+from scripts.benchmarks.runs import PHASES, Figures, Runner
+from scripts.benchmarks.works import SMOLLM, WORKS, Work
+
+COLUMNS = (*(f"{phase} s" for phase in PHASES), "actor GiB", "all GiB")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("scripts/benchmark", description=__doc__)
+    names = [*WORKS, "scaling"]
+    about = f"any of {', '.join(names)} (by default all), and rlvlm's KEY=VALUE overrides"
+    parser.add_argument("works", nargs="*", metavar="WORK", help=about)
+    parser.add_argument("--steps", type=int, default=3, help="timed, after one to warm up")
+    parser.add_argument("--dtype", default="auto", choices=["auto", "bfloat16", "float32"])
+    parser.add_argument("--against", nargs="*", default=["trl"], choices=["trl", "plain"])
+    parser.add_argument("--trl", type=json.loads, default={}, help="GRPOConfig fields, as JSON")
+    given = parser.parse_intermixed_args()
+    chosen = [text for text in given.works if "=" not in text] or names
+    if not set(chosen) <= set(names) or given.steps < 1:
+        parser.error(f"the works are {', '.join(names)}, and --steps must be 1 or more")
+
+    hardware = Hardware.detect()
+    dtype = hardware.compute_dtype(given.dtype)
+    overrides = [text for text in given.works if "=" in text]
+    runner = Runner(given.steps, str(dtype).removeprefix("torch."), overrides, given.trl)
+    peak = peak_flops(dtype)
+    print(
+        f"{hardware.device}, {torch.get_num_threads()} threads, {runner.dtype}: "
+        f"matrix products reach {peak / 1e9:.0f} GFLOP/s"
+    )
+    for name in chosen:
+        print(f"\n{name:<22}{''.join(f'{column:>13}' for column in COLUMNS)}", flush=True)
+        if name == "scaling":
+            scale(runner)
+        else:
+            compare(runner, WORKS[name], given.against, peak)
+
+
+def compare(runner: Runner, work: Work, against: list[str], peak: float) -> None:
+    ours = show("rlvlm", runner.rlvlm(work))
+    rivals = {}
+    if "plain" in against or (against and work.kind == "video"):  # TRL takes no video.
+        # As many sequences at a time as TRL has, since all at once wouldn't fit a CPU's memory.
+        budget = int(4 * sum(ours.tokens)) if not torch.cuda.is_available() else 8192
+        plain = runner.rlvlm(work, "actor.share_prefix=false", f"actor.micro_batch_tokens={budget}")
+        rivals["plain"] = show("plain", plain)
+    if "trl" in against and work.kind != "video":
+        rivals["TRL"] = show("TRL", runner.trl(work))
+    for name, rival in rivals.items():
+        if rival.tokens != ours.tokens:
+            raise SystemExit(f"{name} had {rival.tokens} tokens, and rlvlm {ours.tokens}.")
+        print(f"{rival.seconds['step'] / ours.seconds['step']:.2f} times as fast as {name}")
+    flops = needed_flops(work)
+    print(
+        f"{ours.tokens[0]:g} + {ours.tokens[1]:g} tokens need {flops / 1e12:.2f} TFLOP a step: "
+        f"{flops / ours.seconds['step'] / peak:.0%} of the peak"
+    )
+
+
+def scale(runner: Runner) -> None:
+    work = Work(SMOLLM, "text", 16, prompt_tokens=64)
+
+    def run(prompts: int, n: int, budget: int) -> Figures:
+        sized = replace(work, prompts=prompts, n=n)
+        figures = runner.rlvlm(sized, f"actor.micro_batch_tokens={budget}")
+        return show(f"{prompts} × {n}, budget {budget}", figures)
+
+    few, many = run(2, 4, 256), run(20, 4, 256)
+    wide = [run(2, n, 2048) for n in (8, 16, 32)]
+    print(f"10 times the prompts: {many.seconds['step'] / few.seconds['step']:.2f} times the step")
+    ratio = wide[-1].seconds["update"] / few.seconds["update"]
+    print(f"8 times the completions: {ratio:.2f} times the update")
+
+
+def show(name: str, figures: Figures) -> Figures:
+    values = (*figures.seconds.values(), figures.actor_gib, figures.all_gib)
+    print(f"{name:<22}{''.join(f'{value:>13.2f}' for value in values)}", flush=True)
+    return figures
+
+
+main()

@@ -1,0 +1,49 @@
+"""The arithmetic that a step can't avoid, and how fast this machine multiplies matrices."""
+
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from rlvlm.data.settings import DataSettings, VideoSettings
+from rlvlm.data.sources import open_rows
+from rlvlm.models.prompts import PromptEncoder
+from rlvlm.models.spec import ModelSpec
+from rlvlm.settings import ModelSettings
+from rlvlm.workers.hardware import local_device
+from scripts.benchmarks.works import Work
+
+# Rollout, reference and actor go forward, and the backward pass counts as two.
+PASSES = 5
+
+
+@torch.no_grad()
+def needed_flops(work: Work) -> float:
+    """With each prompt computed once in each pass. A token costs what the first one does."""
+    spec = ModelSpec(ModelSettings(work.model, processor=work.processor))
+    data = DataSettings(video=VideoSettings(min_frames=2, max_frames=2))
+    with tempfile.TemporaryDirectory() as scratch:
+        rows = open_rows(str(work.write_rows(Path(scratch))), data, "data.train")
+        row = PromptEncoder(spec, data).encode(rows[0])
+    # The counter doesn't see inside the CPU's fused attention.
+    model, ids = spec.load_model(torch.float32, attn_implementation="eager"), row.prompt.ids[None]
+    with FlopCounterMode(display=False) as prompt:
+        cache = model(ids, **row.multi_modal_inputs, logits_to_keep=1).past_key_values
+    with FlopCounterMode(display=False) as token:
+        model(ids[:, -1:], past_key_values=cache)
+    completions = work.n * work.completion_tokens * token.get_total_flops()
+    return PASSES * work.prompts * (prompt.get_total_flops() + completions)
+
+
+def peak_flops(dtype: torch.dtype) -> float:
+    """The best of ten large products."""
+    device = local_device()
+    side, best = 8192 if device.type == "cuda" else 2048, float("inf")
+    matrix = torch.randn(side, side, dtype=dtype, device=device)
+    for _ in range(10):
+        start = time.perf_counter()
+        float((matrix @ matrix)[0, 0])
+        best = min(best, time.perf_counter() - start)
+    return 2 * side**3 / best

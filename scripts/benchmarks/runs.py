@@ -1,0 +1,109 @@
+"""Runs one trainer on one work, in processes of its own, and reads its figures."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import psutil
+
+from rlvlm.trainer.run_folder import read_lines
+from scripts.benchmarks import works
+from scripts.benchmarks.works import Work
+
+PHASES = ("rollout", "reference", "update", "sync", "step")
+# Reading PSS walks every page, so it takes time from the run.
+PSS_EVERY_S = 5
+
+
+@dataclass
+class Figures:
+    #: By phase: the median over the steps after the first, which warms up.
+    seconds: dict[str, float]
+    actor_gib: float
+    all_gib: float
+    #: The mean lengths of a prompt and of a completion.
+    tokens: tuple[float, float]
+
+
+@dataclass
+class Runner:
+    steps: int
+    dtype: str
+    overrides: Sequence[str]
+    trl_options: dict[str, Any]
+
+    def rlvlm(self, work: Work, *overrides: str) -> Figures:
+        def command(rows: Path, folder: Path) -> list[str]:
+            settings = {
+                "model.path": work.model,
+                "model.dtype": self.dtype,
+                "model.processor": json.dumps(work.processor).replace('"', ""),
+                "data.train": rows,
+                "data.shuffle": False,
+                "data.max_prompt_tokens": 1024,
+                "data.video": "{min_frames: 2, max_frames: 2}",
+                "check.scan_s": 0,
+                "reward.functions": f"[{works.__file__}:checksum]",
+                "rollout": "transformers" if work.kind == "video" else "auto",
+                "rollout.n": work.n,
+                "rollout.max_tokens": work.completion_tokens,
+                "rollout.ignore_eos": True,
+                "rollout.workers": 1,
+                "actor.workers": 1,
+                "actor.gradient_checkpointing": False,
+                "trainer.prompts_per_step": work.prompts,
+                "trainer.steps": self.steps + 1,
+                "trainer.save_every": 0,
+                "trainer.output_dir": folder,
+            }
+            given = [f"{key}={value}" for key, value in settings.items()]
+            return ["-m", "rlvlm", "train", *given, *self.overrides, *overrides]
+
+        return _measure(work, command)
+
+    def trl(self, work: Work) -> Figures:
+        def command(rows: Path, folder: Path) -> list[str]:
+            given = [asdict(work), rows, folder, self.steps + 1, self.dtype, self.trl_options]
+            return ["-m", "scripts.benchmarks.with_trl", json.dumps(given, default=str)]
+
+        return _measure(work, command)
+
+
+def _measure(work: Work, command: Callable[[Path, Path], list[str]]) -> Figures:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, log, peak = Path(scratch, "run"), Path(scratch, "log"), 0
+        arguments = [sys.executable, *command(work.write_rows(Path(scratch)), folder)]
+        with log.open("w") as out, psutil.Popen(arguments, stdout=out, stderr=out) as process:
+            while process.poll() is None:
+                peak = max(peak, _pss(process))
+                with suppress(psutil.TimeoutExpired, subprocess.TimeoutExpired):
+                    process.wait(PSS_EVERY_S)
+        if process.returncode:
+            sys.exit(f"A run failed:\n{log.read_text()[-4000:]}")
+        lines = list(read_lines(folder / "metrics.jsonl"))[1:]
+
+    def middle(name: str) -> float:
+        return median(line.get(name, 0) for line in lines)
+
+    return Figures(
+        {phase: middle(f"time/{phase}") for phase in PHASES},
+        lines[-1]["memory/actor_peak_gib"],
+        peak / 2**30,
+        (middle("length/prompt_mean"), middle("length/mean")),
+    )
+
+
+def _pss(root: psutil.Process) -> int:
+    total = 0
+    with suppress(psutil.Error):
+        for process in (root, *root.children(recursive=True)):
+            with suppress(psutil.Error):
+                total += process.memory_full_info().pss
+    return total

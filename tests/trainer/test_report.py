@@ -1,0 +1,96 @@
+"""The report of a real run, in headless Chromium."""
+
+import base64
+import random
+import shutil
+from contextlib import contextmanager
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+import rlvlm
+from rlvlm.models.spec import ModelSpec
+from rlvlm.trainer.run_folder import step_file, write_lines
+from tests.rows import mixed_rows
+from tests.runs import command, metrics, rollouts, small_run
+
+pytestmark = pytest.mark.slow
+HOSTILE = '</script><img src=x onerror="document.title=1"><b>bold</b> &amp; <!--'
+
+
+@contextmanager
+def opened(path):
+    """Fails on a script error, or on a request for anything but the page."""
+    quiet = ["--disable-quic", "--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND"]
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet)
+        page, events = browser.new_page(offline=True), []
+        page.on("pageerror", lambda error: events.append(error))
+        page.on("request", lambda request: events.append(request.url))
+        page.goto(path.as_uri())
+        yield page
+        assert events == [path.as_uri()]
+
+
+def test_the_report_shows_curves_media_and_hostile_text_by_step(
+    tiny, tmp_path, pooled, monkeypatch
+):
+    def length(completions: list[str], **columns):
+        return [len(text) for text in completions]
+
+    monkeypatch.setattr(ModelSpec, "decode", lambda spec, ids: f"{ids} {HOSTILE}")
+    rows = mixed_rows("image video")[1:]
+    rows[0] |= {"prompt": HOSTILE}
+    run = [*small_run(tiny("qwen3_vl"), tmp_path), "trainer.steps=5"]
+    rewards = [f"{tmp_path}/reward.py:checksum", length]
+    folder = rlvlm.train(run, train_data=rows, val_data=rows, rewards=rewards)
+
+    with opened(folder / "report.html") as page:
+        drawn = page.locator("[data-metric]").evaluate_all("all => all.map(c => c.dataset.metric)")
+        names = "reward/mean reward/length val/reward kl entropy length/mean mismatch/mean_abs"
+        assert set(names.split()) <= set(drawn)
+        assert "update" in page.inner_text("#phases")
+        assert "rollout.max_tokens" in page.inner_text("#warnings")
+        for step in (2, 5):
+            page.select_option("#groups-step", str(step))
+            shown = page.locator("#groups .completion pre").all_inner_texts()
+            rewards = {line["completion"]: line["reward"] for line in rollouts(folder, step)}
+            assert sorted(shown) == sorted(rewards) and all(HOSTILE in text for text in shown)
+            assert rewards[shown[0]] >= rewards[shown[1]] >= rewards[shown[2]]
+        page.wait_for_function("() => [...document.images].every(image => image.complete)")
+        widths = page.locator("#groups img").evaluate_all("all => all.map(i => i.naturalWidth)")
+        assert sorted(widths) == [32] * 6 + [48]  # An image, two images, and four frames.
+        for label in ("Before training", "After step 5", "Answer"):
+            assert page.locator("#validation h3").filter(has_text=label).count() == 3
+        assert HOSTILE in page.inner_text("#validation .prompt")
+        assert "[object" not in page.inner_text("body")
+        assert page.locator("#groups b").count() == 0 and page.title() == "run · rlvlm"
+        page.set_viewport_size({"width": 360, "height": 700})
+        assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+    other = shutil.copytree(folder, tmp_path / "other")
+    write_lines(other / "metrics.jsonl", metrics(folder)[:3])
+    assert command("report", folder, other, "-o", tmp_path / "both.html") == 0
+    with opened(tmp_path / "both.html") as page:
+        curves = page.locator('[data-metric="reward/mean"] polyline')
+        assert curves.evaluate_all("all => all.map(line => line.points.length)") == [5, 2]
+
+
+def test_a_thousand_steps_of_large_samples_stay_under_20_mb(tmp_path):
+    noise = base64.b64encode(random.Random(0).randbytes(20_000)).decode()
+    done = {"text": "<é" * 500, "reward": 1, "reward_parts": {}, "advantage": 0, "truncated": False}
+    group = {"row": 0, "prompt": "", "answer": "", "media": [[noise]], "completions": [done] * 8}
+    lines = [{"step": i} | {f"m{k}": i / 7 for k in range(50)} for i in range(1, 1001)]
+    write_lines(tmp_path / "metrics.jsonl", lines)
+    for step in range(1, 1001):
+        write_lines(step_file(tmp_path, "samples/train", step), [group] * 3)
+        if step % 10 == 0:
+            write_lines(step_file(tmp_path, "samples/validation", step), [group] * 8)
+    assert command("report", tmp_path) == 0
+    assert 5e6 < (tmp_path / "report.html").stat().st_size < 20e6
+
+
+def test_a_report_replaces_no_other_file(tmp_path):
+    write_lines(tmp_path / "metrics.jsonl", [{"step": 1}])
+    assert command("report", tmp_path, "-o", tmp_path / "metrics.jsonl") == 2
+    assert metrics(tmp_path) == [{"step": 1}]
