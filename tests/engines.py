@@ -53,7 +53,7 @@ def rollout_setup(path, *overrides, media=None, dtype=torch.float32):
 
 
 def prompt_batch(spec, rows, seed=0):
-    encoder = PromptEncoder(spec, DataSettings())
+    encoder = PromptEncoder(spec, DataSettings(max_prompt_tokens=8192))
     opened = open_rows(rows, DataSettings(), "data.train")
     encoded = [encoder.encode(opened[index]) for index in range(len(rows))]
     return collate(

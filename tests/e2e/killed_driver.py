@@ -23,7 +23,7 @@ patch, take_step, results = pytest.MonkeyPatch(), Loop.step, WorkerGroup.results
 def arming(loop, number):
     def deadly(group, calls, *args):
         if phase == "save":
-            if loop.progress.step < number:
+            if not any(loop.journal.folder.glob("checkpoints/.*.partial")):
                 return results(group, calls, *args)
             while not any(loop.journal.folder.glob("checkpoints/.*.partial/actor/*.distcp")):
                 time.sleep(0.001)

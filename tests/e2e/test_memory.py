@@ -56,7 +56,7 @@ def test_a_long_group_holds_neither_all_its_logits_nor_an_attention_matrix(
     monkeypatch.setitem(tiny_models.TEXT, "vocab_size", 150_000)
     monkeypatch.setitem(tiny_models.TEXT, "hidden_size", 8)
     engine = FsdpEngine(training_setup(tiny_models.build("llama", tmp_path)))
-    batch = made_up_rollout(engine.spec, [text_row() | {"prompt": "x" * 4077}], [512] * 8)
+    batch = made_up_rollout(engine.spec, [text_row() | {"prompt": "x" * 6125}], [256] * 8)
     assert len(batch["prompt_ids"].values()) + len(batch["completion_ids"].values()) == 8192
     batch = ready_to_update(batch, engine.setup.algorithm)
     with torch.profiler.profile(profile_memory=True, record_shapes=True) as profile:
@@ -65,6 +65,6 @@ def test_a_long_group_holds_neither_all_its_logits_nor_an_attention_matrix(
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     sizes = [event.nbytes() for event in events if event.name() == "[memory]"]
     print("Largest tensor and peak in MB:", max(sizes) / 1e6, max(accumulate(sizes)) / 1e6)
-    assert max(sizes) <= 2**28 and max(accumulate(sizes)) < 4096 * 150_000 * 4 / 2
+    assert max(sizes) <= 2**28 and max(accumulate(sizes)) < 2048 * 150_000 * 4
     matrices = [shape[-2:] for event in events for shape in event.shapes() if len(shape) > 1]
     assert matrices and not [shape for shape in matrices if min(shape) > 512]

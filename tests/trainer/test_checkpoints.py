@@ -151,7 +151,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(run, pool, tmp_path, capsy
         before_call(patch, Loop, "step", 3, lambda: actor.rlimit(*small))
         status = command("train", *run)
     actor.rlimit(resource.RLIMIT_FSIZE, limits)
-    assert status == 1 and "can't be written: [Errno 27]" in capsys.readouterr().err
+    assert status == 1 and "Is the disk full" in capsys.readouterr().err
     assert [path.name for path in tmp_path.glob("run/checkpoints/*")] == ["step_000002"]
     assert [line["step"] for line in metrics(rlvlm.train(run))] == [1, 2, 3, 4]
 

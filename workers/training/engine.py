@@ -3,6 +3,7 @@
 import json
 import math
 import resource
+import shutil
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
@@ -123,8 +124,13 @@ class TrainingEngine(ABC):
                 (folder / "updates.json").write_text(json.dumps(self.updates))
         except (CheckpointException, OSError) as error:
             failures = getattr(error, "failures", {0: (error,)})
-            causes = {str(_root(cause)) for cause, *_ in failures.values()}
-            raise TrainingError(f"A checkpoint can't be written: {'; '.join(causes)}") from error
+            causes = "; ".join({str(cause) for cause, *_ in failures.values()})
+            # torch reports a full disk as a wrong position in its archive.
+            free = shutil.disk_usage(folder).free / 1e9
+            raise TrainingError(
+                f"A checkpoint can't be written. Is the disk full, or over its quota? It has "
+                f"{free:.1f} GB free. {causes}"
+            ) from error
         listing = [sorted(path.name for path in folder.iterdir())]
         dist.broadcast_object_list(listing, device=torch.device("cpu"))
         return checksums(folder, listing[0][dist.get_rank() :: dist.get_world_size()])
@@ -209,10 +215,3 @@ class TrainingEngine(ABC):
             return torch.cuda.max_memory_allocated()
         unit = 1 if sys.platform == "darwin" else 1024
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-
-
-def _root(error: BaseException) -> BaseException:
-    """torch reports a full disk as a wrong position in its archive."""
-    while error.__context__ and not isinstance(error, OSError):
-        error = error.__context__
-    return error
