@@ -28,6 +28,8 @@ class Host:
         import torch
 
         torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+        # torch 2.13 prefers cuDNN's attention on recent GPUs, and that plans anew for each length.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         self.engine: Any = None
         self._servers: list[Any] = []
         self._profiler: Any = None

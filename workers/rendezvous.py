@@ -47,8 +47,12 @@ class Seat:
 
     def join_apart(self, device: torch.device) -> Any:
         """A group that stands beside whatever world this process is in."""
-        backend = getattr(dist, "ProcessGroupNCCL" if device.type == "cuda" else "ProcessGroupGloo")
-        return backend(self._store(), self.rank, self.ranks, timedelta(seconds=self.timeout_s))
+        timeout = timedelta(seconds=self.timeout_s)
+        if device.type != "cuda":
+            return dist.ProcessGroupGloo(self._store(), self.rank, self.ranks, timeout)
+        options = dist.ProcessGroupNCCL.Options()
+        options._timeout = timeout
+        return dist.ProcessGroupNCCL(self._store(), self.rank, self.ranks, options)
 
     def _store(self) -> dist.Store:
         if isinstance(self.address, str):

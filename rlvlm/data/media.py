@@ -12,8 +12,6 @@ from rlvlm.data.rows import Row, VideoReference
 from rlvlm.data.settings import DataSettings
 from rlvlm.data.video import Video, load_video, probe_video
 
-__all__ = ["Media", "Video", "load_media", "probe_media"]
-
 T = TypeVar("T")
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rlvlm.data.templates import Template
-from rlvlm.errors import UserError
+from rlvlm.errors import UserError, require, require_choice
 
 
 @dataclass
@@ -89,11 +89,9 @@ class DataSettings:
         """Raises UserError, naming the key, for a value that can't work."""
         for key, source in (("train", self.train), ("val", self.val)):
             named = not isinstance(source, int | float | dict)
-            _require(named, key, source, "a file, a glob, a folder, a Hub id or a list of them")
-        _require(
-            self.on_bad_row in ("error", "skip"), "on_bad_row", self.on_bad_row, "error or skip"
-        )
-        _require(self.columns.prompt != "", "columns.prompt", "", "a column's name, or null")
+            require(f"data.{key}", source, named, "a file, a glob, a folder, a Hub id or a list")
+        require_choice("data.on_bad_row", self.on_bad_row, ["error", "skip"])
+        require("data.columns.prompt", "''", self.columns.prompt != "", "a column's name, or null")
 
         positive = {
             "max_prompt_tokens": self.max_prompt_tokens,
@@ -102,24 +100,20 @@ class DataSettings:
             **{f"limits.{f.name}": getattr(self.limits, f.name) for f in fields(LimitSettings)},
         }
         for key, value in positive.items():
-            _require(0 < value < math.inf, key, value, "a number above 0")
+            require(f"data.{key}", value, 0 < value < math.inf, "a number above 0")
         ratio = self.limits.aspect_ratio
-        _require(ratio >= 1, "limits.aspect_ratio", ratio, "at least 1")
-        low, high = max(2, self.video.min_frames), self.limits.frames
-        _require(
-            low <= self.video.max_frames <= high,
-            "video.max_frames",
-            self.video.max_frames,
-            f"from {low} (data.video.min_frames, and 2 or more) to {high} (data.limits.frames)",
-        )
+        require("data.limits.aspect_ratio", ratio, ratio >= 1, "at least 1")
+        low, most, high = max(2, self.video.min_frames), self.video.max_frames, self.limits.frames
+        bounds = f"from {low} (data.video.min_frames, and 2 or more) to {high} (data.limits.frames)"
+        require("data.video.max_frames", most, low <= most <= high, bounds)
 
         try:
             codecs.lookup(self.encoding)
         except LookupError:
-            _require(False, "encoding", self.encoding, "an encoding, such as utf-8 or cp1252")
+            require("data.encoding", self.encoding, False, "an encoding, such as utf-8 or cp1252")
         if self.media_dir is not None:
             exists = Path(self.media_dir).expanduser().is_dir()
-            _require(exists, "media_dir", self.media_dir, "a folder that exists")
+            require("data.media_dir", self.media_dir, exists, "a folder that exists")
         if self.image_path is not None and self.columns.images:
             raise UserError("data.image_path and data.columns.images are both set. Keep one.")
         self.templates()
@@ -130,8 +124,3 @@ class DataSettings:
             Template.for_prompts(self.prompt_template) if self.prompt_template else None,
             Template(self.image_path, "data.image_path") if self.image_path else None,
         )
-
-
-def _require(holds: bool, key: str, value: object, expected: str) -> None:
-    if not holds:
-        raise UserError(f"data.{key} is {value!r}, but must be {expected}.")

@@ -33,6 +33,8 @@ class VllmEngine(RolloutEngine):
             raise UserError("The weight sync needs VLLM_ENABLE_V1_MULTIPROCESSING unset, or 0.")
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+        if len(self.spec.banned_ids) > 1024:  # The most that vLLM 0.32's newer runner can bias.
+            os.environ.setdefault("VLLM_USE_V2_MODEL_RUNNER", "0")
         if on_cpu:
             os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # Or it needs a C++ compiler.
             if setup.rollout.tensor_parallel > 1:  # Or it wants a NUMA node for each rank.

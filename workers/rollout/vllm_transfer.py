@@ -100,6 +100,9 @@ class ParcelTransfer(WeightTransferEngine):
 
     def finish_weight_update(self) -> None:
         finalize_layerwise_reload(self.model, self.model_config)
+        # vLLM 0.32's Qwen3-VL needs these to be zeros, but its sleep doesn't keep them.
+        for scratch in getattr(self.model, "deepstack_input_embeds", None) or ():
+            scratch.zero_()
         if self.unloaded:
             raise TrainingError(f"The weight sync did not reach vLLM's {min(self.unloaded)}.")
 

@@ -38,5 +38,5 @@ def test_defaults_are_valid():
     ],
 )
 def test_an_invalid_value_names_its_key(override):
-    with pytest.raises(UserError, match=f"^data.{override.partition('=')[0]} "):
+    with pytest.raises(UserError, match=f"^data.{override.partition('=')[0]}[= ]"):
         settings(override).validate()
