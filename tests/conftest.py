@@ -70,7 +70,8 @@ def pooled(pool, monkeypatch):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """One of the two test processes has the pool. Other files stay whole, for their fixtures."""
+    """Files that need several ranks share one test process, and so one set of workers."""
+    ranks = ("training_group", "megatron", "both_engines", "train", "checkpoints", "stored_runs")
     for item in items:
-        group = "pool" if "pool" in item.fixturenames else item.path.stem
-        item.add_marker(pytest.mark.xdist_group(group))
+        name = item.path.stem.removeprefix("test_")
+        item.add_marker(pytest.mark.xdist_group("ranks" if name in ranks else name))

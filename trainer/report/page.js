@@ -7,15 +7,15 @@ const colour = (index) => COLOURS[index % COLOURS.length];
 const PHASES = ["rollout", "reference", "update", "sync", "reward", "data"];
 const TITLES = {
   "reward/mean": "Reward",
-  "val/reward": "Validation reward",
-  "kl": "KL to the reference",
+  "val/reward": "Validation",
+  "kl": "KL",
   "entropy": "Entropy",
-  "length/mean": "Completion length",
-  "length/truncated": "Share truncated",
-  "groups/constant": "Share of constant groups",
-  "mismatch/mean_abs": "Rollout-actor mismatch",
-  "grad_norm": "Gradient norm",
-  "time/step": "Seconds per step",
+  "length/mean": "Length",
+  "length/truncated": "Truncated",
+  "groups/constant": "Constant groups",
+  "mismatch/mean_abs": "Mismatch",
+  "grad_norm": "Grad norm",
+  "time/step": "Step time",
 };
 
 function make(tag, attributes, ...children) {
@@ -51,7 +51,7 @@ function chart(metric, title) {
   const curves = runs.map((run) => run.curves[metric] ?? []);
   const values = curves.flat().map((point) => point[1]);
   if (!values.length) return null;
-  const [left, right, top, bottom] = [44, 272, 8, 112];
+  const [left, right, top, bottom] = [48, 272, 8, 110];
   const last = Math.max(1, ...runs.map((run) => run.steps));
   let [low, high] = [Math.min(...values), Math.max(...values)];
   if (low === high) [low, high] = [Math.min(low, 0), Math.max(high, 0) || 1];
@@ -116,10 +116,10 @@ function completion(done, standing) {
   if (done.truncated) facts.push("truncated");
   if (!done.text.trim()) facts.push("empty");
   const tone = standing > 0 ? "better" : standing < 0 ? "worse" : "";
-  const title = done.advantage === null ? "reward" : `reward; its advantage is ${number(done.advantage)}`;
+  const title = done.advantage === null ? "" : `Its advantage is ${number(done.advantage)}`;
   return make("div", { class: "completion" },
-    make("span", { class: `reward ${tone}`, title }, number(done.reward)),
-    make("div", {}, make("pre", {}, done.text), facts.length ? note(facts.join(" · ")) : null),
+    make("span", { class: `reward ${tone}`, title }, note("reward "), number(done.reward)),
+    make("div", {}, make("pre", {}, done.text), facts.length ? note(`(${facts.join(", ")})`) : null),
   );
 }
 
