@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from xdist.scheduler import LoadScopeScheduling
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -68,10 +69,16 @@ def pooled(pool, monkeypatch):
     use_hosts(pool, monkeypatch)
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Files that need several ranks share one test process, and so one set of workers."""
+def pytest_xdist_make_scheduler(config, log):
+    """Files stay whole, and those that need several ranks share one process and its workers.
+
+    pytest-xdist 3.8's own `loadgroup` forms no groups under pytest 9.2.
+    """
     ranks = ("training_group", "megatron", "both_engines", "train", "checkpoints", "stored_runs")
-    for item in items:
-        name = item.path.stem.removeprefix("test_")
-        item.add_marker(pytest.mark.xdist_group("ranks" if name in ranks else name))
+
+    class ByWorkers(LoadScopeScheduling):
+        def _split_scope(self, nodeid):
+            file = nodeid.partition("::")[0]
+            return "ranks" if Path(file).stem.removeprefix("test_") in ranks else file
+
+    return ByWorkers(config, log)
