@@ -15,7 +15,7 @@ def environment(**extra):
     ours = ("RAY_", "VLLM_", "GLOO_", "NCCL_", "PYTHONPATH")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
     path = f"{Path(sys.executable).parent}:{kept['PATH']}"
-    return kept | {"RAY_ADDRESS": "local", "PATH": path} | extra
+    return kept | {"RAY_ADDRESS": "local", "RAY_worker_niceness": "0", "PATH": path} | extra
 
 
 def shell(*arguments, **options):
