@@ -1,6 +1,4 @@
-import gc
 import os
-import sys
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
@@ -14,7 +12,7 @@ settings.load_profile("seeded")
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["RAY_ADDRESS"] = "local"  # Never a cluster that happens to run on this machine.
 os.environ["OMP_NUM_THREADS"] = "1"  # Models are tiny, and busy cores make threads wait.
-os.environ["RAY_worker_niceness"] = "0"  # Or the other test process would starve the workers.
+os.environ.update(RAY_worker_niceness="0")  # Or the other test process would starve the workers.
 ROOT = Path(__file__).parent.parent
 
 
@@ -61,36 +59,7 @@ def pool():
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("PYTHONPATH", str(ROOT))  # So that workers can import tests.engines.
             cleanup.enter_context(connected())
-        hosts.kept = kept
         yield hosts
-
-
-@pytest.fixture(autouse=True)
-def idle_pool(request):
-    """Each gloo group polls in a thread, and Megatron's would pile up until they took the CPU."""
-    kept = request.getfixturevalue("pool").kept if "pool" in request.fixturenames else {}
-    yield
-    if not kept:
-        return
-    import ray
-
-    def clear(host):
-        state = sys.modules.get("megatron.core.parallel_state")
-        if state and state.model_parallel_is_initialized():
-            import torch.distributed as dist
-
-            host.engine = None
-            state.destroy_model_parallel()
-            for group in list(dist.distributed_c10d._world.pg_map):
-                if group is not dist.group.WORLD:
-                    dist.destroy_process_group(group)
-            group = None
-            gc.collect()
-
-    hosts = [host for group in kept.values() for host in group]
-    ray.wait(
-        [host.__ray_call__.remote(clear) for host in hosts], num_returns=len(hosts), timeout=30
-    )
 
 
 @pytest.fixture

@@ -1,8 +1,23 @@
 """Apart from tests.engines, since importing Megatron takes seconds."""
 
 import torch.distributed as dist
+from megatron.core import parallel_state
 
 from rlvlm.workers.training.megatron.engine import MegatronEngine
+
+_create_group, _groups = parallel_state.create_group, {}
+
+
+def _reused_group(ranks=None, *args, group_desc=None, **kwargs):
+    """A gloo group polls in a thread until its process ends, and hundreds would take the CPU."""
+    key = (tuple(ranks), group_desc if len(ranks) > 1 else None)
+    if key not in _groups:
+        _groups[key] = _create_group(ranks, *args, group_desc=group_desc, **kwargs)
+    return _groups[key]
+
+
+parallel_state.create_group = _reused_group
+dist.destroy_process_group = lambda group=None: None
 
 
 class RecordingMegatron(MegatronEngine):
