@@ -53,6 +53,7 @@ def test_mixed_parquet_trains_on_vllm_and_two_ranks_and_contacts_only_loopback(t
     assert {path.name for path in home.iterdir()} <= {".cache"}
 
 
+@pytest.mark.extra
 def test_one_process_can_start_ray_twice_as_a_sweep_does():
     program = (
         "import os, ray; from rlvlm.workers.cluster import connected\n"

@@ -29,6 +29,7 @@ FAMILIES = {
     "gemma3": "",
     "llama": "",
 }
+EXTRA = ("qwen3_5", "idefics3", "llava", "gemma3")
 # Half-size tiles, as in the quickstart.
 SMALL_TILES = (
     "model.processor={max_image_size:{longest_edge:16},size:{longest_edge:32},image_seq_len:1}"
@@ -41,7 +42,9 @@ def test_a_vllm_build_for_this_machine_is_installed():
     assert Hardware.detect().rollout_engine("auto") == "vllm"
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", [pytest.param(f, marks=[pytest.mark.extra] * (f in EXTRA)) for f in FAMILIES]
+)
 def test_log_probs_match_the_actor_before_and_after_an_update(tiny, pool, family):
     overrides = ["rollout.temperature=0.6", "algorithm.kl_coef=0", "rollout.bucket_mb=1"]
     overrides += [SMALL_TILES] if family == "smolvlm" else []
