@@ -21,6 +21,7 @@ from tests.runs import before_call, small_run
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.extra
 def test_memory_is_flat_over_200_steps_of_distinct_images(
     tiny, tmp_path, pool, pooled, monkeypatch
 ):

@@ -69,7 +69,9 @@ def test_one_process_can_start_ray_twice_as_a_sweep_does():
     ]
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    "stop", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.extra)]
+)
 def test_ctrl_c_exits_and_sigterm_saves_first_and_neither_leaves_a_process(tiny, tmp_path, stop):
     mark = uuid.uuid4().hex
     overrides = [*small_run(tiny("llama"), tmp_path, ""), "trainer.steps=100000"]

@@ -29,7 +29,7 @@ FAMILIES = {
     "gemma3": "",
     "llama": "",
 }
-EXTRA = ("qwen3_5", "idefics3", "llava", "gemma3")
+EXTRA = ("qwen2_5_vl", "qwen3_5", "idefics3", "llava", "gemma3")
 # Half-size tiles, as in the quickstart.
 SMALL_TILES = (
     "model.processor={max_image_size:{longest_edge:16},size:{longest_edge:32},image_seq_len:1}"
