@@ -1,6 +1,6 @@
 """`rlvlm train`, which SIGKILLs itself while its workers are busy with one phase of one step.
 
-Arguments: PHASE STEP HOSTS OVERRIDE... HOSTS is a file of workers to borrow, or `-` for its own.
+Arguments: PHASE STEP HOSTS OVERRIDE... HOSTS is a file of workers to borrow.
 """
 
 import os
@@ -37,6 +37,5 @@ def arming(loop, number):
 
 
 patch.setattr(Loop, "step", arming)
-if hosts != "-":
-    use_hosts(lambda role, count: pickle.loads(Path(hosts).read_bytes())[role], patch)
+use_hosts(lambda role, count: pickle.loads(Path(hosts).read_bytes())[role], patch)
 sys.exit(command("train", *overrides))

@@ -22,17 +22,15 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("pooled")]
 
 @pytest.mark.parametrize("engine", ["fsdp", "megatron"])
 def test_killed_in_rollout_in_the_update_and_while_saving(tiny, pool, tmp_path, engine):
-    """With OWN_WORKERS=1 each killed run has its own Ray, and takes four times as long."""
+    """Each killed driver borrows the pool's workers, which saves starting its own."""
     run = [*small_run(tiny("qwen3_vl"), tmp_path), f"actor={engine}", "actor.lr_schedule=cosine"]
     run += ["trainer.steps=7", "trainer.save_every=2", "trainer.keep_checkpoints=1"]
     run += ["trainer.prompts_per_step=2", f"data.val={tmp_path}/rows.jsonl", "trainer.val_every=3"]
     unbroken = rlvlm.train([*run, f"trainer.output_dir={tmp_path}/unbroken"])
 
-    hosts, settings = "-", environment()
-    if not os.environ.get("OWN_WORKERS"):
-        borrowed = {role: pool(role, 1) for role in ("rollout", "actor", "reference", "data")}
-        (hosts := tmp_path / "hosts").write_bytes(pickle.dumps(borrowed))
-        settings = os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
+    borrowed = {role: pool(role, 1) for role in ("rollout", "actor", "reference", "data")}
+    (hosts := tmp_path / "hosts").write_bytes(pickle.dumps(borrowed))
+    settings = os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
     folder = tmp_path / "run"
     for phase, step, kept in [("rollout", 4, 2), ("update", 5, 4), ("save", 6, 4)]:
         driver = [sys.executable, "-m", "tests.e2e.killed_driver", phase, str(step), hosts, *run]
