@@ -38,5 +38,7 @@ def test_defaults_are_valid():
     ],
 )
 def test_an_invalid_value_names_its_key(override):
-    with pytest.raises(UserError, match=f"^data.{override.partition('=')[0]}[= ]"):
+    key = override.partition("=")[0]
+    follows = " " if key in ("prompt_template", "image_path") else "="
+    with pytest.raises(UserError, match=f"^data.{key}{follows}"):
         settings(override).validate()
