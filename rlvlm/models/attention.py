@@ -9,6 +9,8 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from rlvlm.models.cpu_attention import attend_in_blocks
+
 SHARED_PREFIX = "rlvlm_shared_prefix"
 
 
@@ -21,6 +23,7 @@ class PackedGroup:
     """Where one group's completions lie behind its prompt."""
 
     prompt: int
+    lengths: list[int]
     #: (n, longest): indices into the completions' tokens. Padding repeats index 0.
     padded: Tensor
     #: (completion tokens,): indices into the flattened `padded`.
@@ -28,16 +31,26 @@ class PackedGroup:
 
     @classmethod
     def of(cls, prompt: int, lengths: list[int], device: torch.device) -> "PackedGroup":
-        sizes = torch.tensor([length for length in lengths if length], dtype=torch.long)
-        real = torch.arange(max(lengths)) < sizes[:, None]
+        fed = [length for length in lengths if length]
+        real = torch.arange(max(lengths)) < torch.tensor(fed, dtype=torch.long)[:, None]
         padded = (real.flatten().cumsum(0) - 1).view(real.shape) * real
-        return cls(prompt, padded.to(device), real.flatten().nonzero().flatten().to(device))
+        return cls(prompt, fed, padded.to(device), real.flatten().nonzero().flatten().to(device))
 
 
 def shared_prefix_attention(
     query: Tensor, key: Tensor, value: Tensor, groups: list[PackedGroup], scale: float | None
 ) -> Tensor:
     """Takes and gives (tokens, heads, head size); key and value may have fewer heads."""
+    if query.is_cpu and query.shape[-1] == value.shape[-1]:
+        lengths = [[group.prompt, *group.lengths] for group in groups]
+        return attend_in_blocks(query, key, value, lengths, scale)
+    return attend_in_batches(query, key, value, groups, scale)
+
+
+def attend_in_batches(
+    query: Tensor, key: Tensor, value: Tensor, groups: list[PackedGroup], scale: float | None
+) -> Tensor:
+    """Two calls a group. CUDA's fused kernels take the second's shifted diagonal with no mask."""
     if (repeats := query.shape[1] // key.shape[1]) > 1:
         key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
     # One split, because the backward pass of each slice would fill a tensor of the whole size.
