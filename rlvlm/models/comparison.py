@@ -30,10 +30,10 @@ def choose_paths(
     if not spec.adapter.tested:
         batch = _probe(spec)
         plain = plain_layout(batch, spec, device)
-        chunked = policy(plain)[0]
+        chunked, linear = policy(plain)[0], not policy.own_logits
         policy.own_logits = True
         expected = policy(plain)[0]
-        policy.own_logits = not torch.allclose(chunked, expected, rtol=0, atol=1e-5)
+        policy.own_logits = not (linear and torch.allclose(chunked, expected, rtol=0, atol=1e-5))
         if policy.own_logits:
             notes.append("This model edits its logits after its head, so they are not chunked.")
         if share_prefix and not obstacle:

@@ -57,7 +57,8 @@ def test_a_long_group_holds_neither_all_its_logits_nor_an_attention_matrix(
     monkeypatch.setitem(tiny_models.TEXT, "vocab_size", 150_000)
     monkeypatch.setitem(tiny_models.TEXT, "hidden_size", 8)
     engine = FsdpEngine(training_setup(tiny_models.build("llama", tmp_path)))
-    engine.policy.banned = engine.policy.banned[:300]  # As in real models. Banning all is slow.
+    distribution = engine.policy.distribution
+    distribution.banned = distribution.banned[:300]  # As in real models. Banning all is slow.
     batch = made_up_rollout(engine.spec, [text_row() | {"prompt": "x" * 6125}], [256] * 8)
     assert len(batch["prompt_ids"].values()) + len(batch["completion_ids"].values()) == 8192
     batch = ready_to_update(batch, engine.setup.algorithm)

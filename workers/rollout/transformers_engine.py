@@ -8,8 +8,9 @@ from tensordict import TensorDict
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from rlvlm.batch import rows_of
+from rlvlm.models.head import Distribution
 from rlvlm.models.layouts import model_positions, require_media
-from rlvlm.models.policy import token_log_probs, with_pixel_dtype
+from rlvlm.models.policy import with_pixel_dtype
 from rlvlm.settings import Sampling
 from rlvlm.workers.hardware import local_device
 from rlvlm.workers.parking import Parking
@@ -81,7 +82,8 @@ class TransformersEngine(RolloutEngine):
     def _draw(
         self, logits: torch.Tensor, sampling: Sampling, generator: torch.Generator
     ) -> tuple[list[int], list[float]]:
-        log_probs = token_log_probs(logits, self.banned, sampling.temperature or 1.0)
+        log_probs = Distribution(self.banned, sampling.temperature or 1.0).adjust_(logits)
+        log_probs = log_probs.log_softmax(-1)
         if sampling.top_k:
             log_probs = TopKLogitsWarper(sampling.top_k)(None, log_probs).log_softmax(-1)
         if sampling.top_p < 1:

@@ -11,7 +11,7 @@ from tensordict import TensorDict
 from rlvlm.batch import rows_of
 from rlvlm.errors import TrainingError, UserError
 from rlvlm.models.export import write_description
-from rlvlm.models.policy import BANNED_LOGIT
+from rlvlm.models.head import BANNED_LOGIT
 from rlvlm.settings import Sampling
 from rlvlm.workers.hardware import local_device
 from rlvlm.workers.rendezvous import Seat

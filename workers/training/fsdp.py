@@ -142,15 +142,21 @@ class FsdpEngine(TrainingEngine):
 
     def _trained_state(self) -> dict[str, torch.Tensor]:
         """Frozen weights are left out: they are still those of `model.path`."""
+        self._make_moments()
         tensors = {}
         for name, weight in self.model.named_parameters():
             if weight.requires_grad:
-                if not (state := self.optimizer.state[weight]):  # Adam would at its first step.
-                    state["step"] = torch.zeros((), device=self.device)
-                    state |= {moment: torch.zeros_like(weight) for moment in MOMENTS}
+                state = self.optimizer.state[weight]
                 tensors[f"weight.{name}"] = weight.detach()
                 tensors |= {f"{moment}.{name}": state[moment] for moment in MOMENTS}
         return tensors
+
+    def _make_moments(self) -> None:
+        """Adam would only at its first step."""
+        for weight in self.trained:
+            if not (state := self.optimizer.state[weight]):
+                state["step"] = torch.zeros((), device=self.device)
+                state |= {moment: torch.zeros_like(weight) for moment in MOMENTS}
 
     def _layout(self, micro: TensorDict) -> Layout:
         return (shared_layout if self.shared else plain_layout)(micro, self.spec, self.device)
@@ -163,6 +169,7 @@ class FsdpEngine(TrainingEngine):
     def _backward(self, micros: list[TensorDict]) -> list[torch.Tensor]:
         assert self.objective
         bonus = self.setup.algorithm.entropy_coef > 0
+        self._make_moments()  # So that a run too large for the memory fails at its first step.
         sums = []
         for micro in micros:
             loss, micro_sums = self.objective(micro, *self.policy(self._layout(micro), bonus))

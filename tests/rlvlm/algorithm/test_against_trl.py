@@ -96,7 +96,7 @@ def test_loss_and_gradients_equal_trls(tiny, one_rank, tmp_path, case, off_polic
     correction = "token" if case == "rollout correction" else "none"
     overrides = [*CASES[case][0], f"algorithm.rollout_correction={correction}"]
     engine = RecordingFsdp(training_setup(tiny("qwen3_vl"), *overrides))
-    engine.policy.banned = torch.zeros(0, dtype=torch.long)
+    engine.policy.distribution.banned = torch.zeros(0, dtype=torch.long)
     batch = prompt_batch(engine.spec, ROWS)
     batch["completion_lengths"] = mask.sum(1).view(-1, N)
     batch["rewards"] = torch.tensor(REWARDS, dtype=torch.float64).view(-1, N)

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from rlvlm.batch import collate, completions, rows_of, set_tokens, take
 from rlvlm.errors import TrainingError, UserError
-from rlvlm.models import policy
+from rlvlm.models import comparison, head, policy
 from rlvlm.models.adapters import Adapter
 from rlvlm.models.structure import vision_parameters
 from rlvlm.workers.rollout.transformers_engine import TransformersEngine
@@ -66,12 +66,33 @@ def test_the_tower_and_the_prompt_run_once_per_group(tiny, share, copies):
 def test_logits_exist_only_a_chunk_at_a_time(tiny, monkeypatch):
     engine, batch = engine_and_batch(tiny("llama"), "algorithm.entropy_coef=0.1", rows=[text_row()])
     engine.update(batch, lr=0.0)
-    whole, sizes = engine.gradients(), []
-    monkeypatch.setattr(policy, "CHUNK_LOGITS", 4 * 320)
-    engine.model.lm_head.register_forward_hook(lambda _, args, logits: sizes.append(logits.numel()))
-    engine.update(batch, lr=0.0)
-    assert max(sizes) == 4 * 320
+    whole = engine.gradients()
+    monkeypatch.setattr(head, "CHUNK_LOGITS", 4 * 320)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        engine.update(batch, lr=0.0)
+    shapes = [shape for event in profile.events() for shape in event.input_shapes]
+    hidden = engine.spec.config.hidden_size  # The head's own weight is not logits.
+    assert max(s[-2] for s in shapes if len(s) > 1 and s[-1] == 320 and s[-2] != hidden) == 4
     assert relative_error(engine.gradients(), whole) < 1e-6
+
+
+def test_a_head_that_is_not_a_linear_layer_gives_its_own_logits(tiny):
+    engine, batch = engine_and_batch(tiny("qwen2"), rows=[text_row()])
+    expected = engine.log_probs(batch)
+    engine.policy.share_prefix(False)
+    engine.model.lm_head = torch.nn.Sequential(engine.model.lm_head)
+    engine.policy = policy.Policy(engine.model, torch.float32, engine.spec.banned_ids, 1.0)
+    comparison.choose_paths(engine.policy, engine.spec, True, 512, engine.device)
+    assert engine.policy.own_logits
+    torch.testing.assert_close(engine.log_probs(batch), expected)
+
+
+def test_adams_moments_already_take_their_memory_in_the_first_pass(tiny):
+    engine, batch = engine_and_batch(tiny("llama"), rows=[text_row()])
+    held = []
+    engine.policy.register_forward_hook(lambda *_: held.append(len([*engine._optimizer_state()])))
+    engine.update(batch, lr=0.0)
+    assert held == [2 * len(engine.trained)]
 
 
 def test_placeholders_and_ids_past_the_tokenizer_have_no_probability(tiny):
@@ -134,7 +155,7 @@ def test_a_non_finite_update_never_reaches_the_weights(tiny, field):
     broken[field].values()[3] = torch.nan
     assert engine.update(broken, lr=1e-2)["skipped"]
     torch.testing.assert_close(engine.state(), before, rtol=0, atol=0)
-    assert not engine.optimizer.state
+    assert not any(v.any() for state in engine.optimizer.state.values() for v in state.values())
     assert not engine.update(batch, lr=1e-2)["skipped"]
 
 

@@ -5,15 +5,14 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from megatron.core import parallel_state as state
 from megatron.core import tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from torch import Tensor, nn
 
 from rlvlm.models.attention import PackedGroup
+from rlvlm.models.head import Distribution
 from rlvlm.models.layouts import Layout
-from rlvlm.models.policy import BANNED_LOGIT, score_in_chunks
 from rlvlm.models.spec import ModelSpec
 from rlvlm.workers.training.engine import TrainingSetup
 from rlvlm.workers.training.megatron.families import Architecture
@@ -49,10 +48,10 @@ class Stage(GPTModel):
                 parameter.average_gradients_across_tp_domain = True  # type: ignore[attr-defined]
             for index, layer in enumerate(self.decoder.layers[: architecture.deepstack]):
                 layer.register_forward_hook(partial(_add_deepstack, index), with_kwargs=True)
-        self.width = text.vocab_size // self.tensor_group.size()
-        self.first_id = self.width * self.tensor_group.rank()
-        own = [i - self.first_id for i in spec.banned_ids if 0 <= i - self.first_id < self.width]
-        self.banned = torch.tensor(own, dtype=torch.long)
+        width = text.vocab_size // self.tensor_group.size()
+        local = torch.tensor(spec.banned_ids, dtype=torch.long) - width * self.tensor_group.rank()
+        own = local[(local >= 0) & (local < width)]
+        self.distribution = Distribution(own, setup.temperature, self.tensor_group)
 
     def forward(self, layout: Layout) -> Tensor:
         """Hidden states for the next stage; from the last, log-probs and entropy (2, tokens)."""
@@ -72,7 +71,9 @@ class Stage(GPTModel):
         if self.config.sequence_parallel:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden)
         features = hidden[layout.predictors, 0]
-        return torch.stack(score_in_chunks(self._score, features, layout.targets, self.width))
+        log_probs, entropy = self.distribution.score(features, layout.targets, self._head())
+        bonus = self.setup.algorithm.entropy_coef > 0
+        return torch.stack([log_probs, entropy if bonus else entropy.detach()])
 
     def _padded(self, inputs: dict[str, Any]) -> dict[str, Any]:
         """Sequence parallelism gives each rank an equal run of tokens."""
@@ -91,24 +92,6 @@ class Stage(GPTModel):
         if self.config.sequence_parallel:
             return tensor_parallel.scatter_to_sequence_parallel_region(values)
         return values
-
-    def _score(self, features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """From this rank's part of the vocabulary. Ranks exchange only four numbers a token."""
-        logits = nn.functional.linear(features, self._head())
-        logits = logits.float() / self.setup.temperature
-        logits = logits.index_fill_(-1, self.banned.to(logits.device), BANNED_LOGIT)
-        highest = logits.detach().amax(-1, keepdim=True)
-        dist.all_reduce(highest, dist.ReduceOp.MAX, self.tensor_group)
-        logits = logits - highest
-        weights, local = logits.exp(), targets - self.first_id
-        chosen = logits.gather(-1, local.clamp(0, self.width - 1)[:, None])[:, 0]
-        with torch.set_grad_enabled(self.setup.algorithm.entropy_coef > 0 and logits.requires_grad):
-            weighted = (weights * logits).sum(-1)
-        sums = [weights.sum(-1), chosen * ((local >= 0) & (local < self.width)), weighted]
-        total, chosen, weighted = tensor_parallel.reduce_from_tensor_model_parallel_region(
-            torch.stack(sums)
-        )
-        return chosen - total.log(), total.log() - weighted / total
 
     def _head(self) -> Tensor:
         if self.share_embeddings_and_output_weights:

@@ -1,0 +1,65 @@
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rlvlm.models import head
+from rlvlm.models.head import Distribution
+
+WORDS, HIDDEN, BANNED = 11, 5, torch.tensor([0, 7])
+
+
+def by_autograd(features, targets, weight, bias, temperature):
+    logits = features if weight is None else torch.nn.functional.linear(features, weight, bias)
+    allowed = torch.tensor([word for word in range(WORDS) if word not in BANNED])
+    distribution = torch.distributions.Categorical(logits=logits[:, allowed].float() / temperature)
+    return distribution.log_prob(torch.searchsorted(allowed, targets)), distribution.entropy()
+
+
+def assert_equal_to_autograd(tokens, layer, temperature, used, dtype, **tolerance):
+    torch.manual_seed(0)
+    shapes = {
+        "none": [(tokens, WORDS)],
+        "plain": [(tokens, HIDDEN), (WORDS, HIDDEN)],
+        "biased": [(tokens, HIDDEN), (WORDS, HIDDEN), (WORDS,)],
+    }[layer]
+    inputs = [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes]
+    before = [value.clone() for value in inputs]
+    features, weight, bias = [*inputs, None, None][:3]
+    targets, upstream = torch.randint(1, 7, (tokens,)), torch.randn(2, tokens)
+    found = Distribution(BANNED, temperature).score(features, targets, weight, bias)
+    expected = by_autograd(features, targets, weight, bias, temperature)
+    torch.testing.assert_close(found, expected, **tolerance)
+    gradients = [
+        torch.autograd.grad([outputs[i] for i in used], inputs, [upstream[i] for i in used])
+        for outputs in (found, expected)
+    ]
+    torch.testing.assert_close(*gradients, **tolerance)
+    assert all(map(torch.equal, inputs, before))
+
+
+@given(
+    tokens=st.integers(1, 9),
+    chunk=st.integers(1, 10),
+    layer=st.sampled_from(["none", "plain", "biased"]),
+    temperature=st.sampled_from([0.7, 1.0]),
+    used=st.sampled_from([(0,), (1,), (0, 1)]),
+)
+def test_values_and_gradients_equal_autograd(tokens, chunk, layer, temperature, used):
+    with mock.patch.object(head, "CHUNK_LOGITS", chunk * WORDS):
+        assert_equal_to_autograd(tokens, layer, temperature, used, torch.float32)
+
+
+@pytest.mark.parametrize("layer", ["none", "biased"])
+def test_bf16_equals_autograd_within_its_rounding(layer, monkeypatch):
+    monkeypatch.setattr(head, "CHUNK_LOGITS", 4 * WORDS)
+    assert_equal_to_autograd(9, layer, 0.7, (0, 1), torch.bfloat16, rtol=0.02, atol=0.02)
+
+
+def test_a_near_certain_token_keeps_its_precision_among_large_logits():
+    logits = torch.tensor([[0.0, 90.0, 100.0]])
+    log_prob, entropy = Distribution(BANNED[:1], 1.0).score(logits, torch.tensor([2]), None)
+    assert float(log_prob) == pytest.approx(-4.54e-5, rel=0.01)
+    assert float(entropy) == pytest.approx(4.99e-4, rel=0.01)
