@@ -26,6 +26,7 @@ from rlvlm.packing import micro_batches
 from rlvlm.seeds import derive_seed
 from rlvlm.settings import ActorSettings, ModelSettings
 from rlvlm.weights import Weight, in_buckets
+from rlvlm.workers.allocator import keep_freed_memory
 from rlvlm.workers.hardware import local_device
 from rlvlm.workers.parking import Parking
 from rlvlm.workers.rendezvous import Seat
@@ -60,6 +61,7 @@ class TrainingEngine(ABC):
         self.setup = setup
         self.spec = ModelSpec(setup.model)
         self.device = local_device()
+        keep_freed_memory()
         self.objective = Objective(setup.algorithm) if setup.trains else None
         #: The optimizer steps taken, which Adam's bias correction needs.
         self.updates = 0

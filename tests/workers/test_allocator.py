@@ -1,0 +1,29 @@
+import os
+import platform
+import subprocess
+import sys
+
+import pytest
+import torch
+
+# In a process of its own, since the setting can't be undone.
+PAGES_FAULTED_AGAIN = """
+import resource
+from rlvlm.workers.allocator import keep_freed_memory
+
+keep_freed_memory()
+for _ in range(2):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    b"x" * 2**27
+print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+"""
+
+
+@pytest.mark.skipif(
+    platform.libc_ver()[0] != "glibc" or torch.cuda.is_available(), reason="for glibc on a CPU"
+)
+@pytest.mark.parametrize("own", [{}, {"MALLOC_MMAP_MAX_": "65536"}], ids=["kept", "user's"])
+def test_freed_memory_is_used_again_unless_the_user_has_set_the_allocator(own):
+    command = [sys.executable, "-c", PAGES_FAULTED_AGAIN]
+    faults = int(subprocess.check_output(command, env=os.environ | own))
+    assert (faults >= 2**27 / 2**21) == bool(own)  # Even huge pages would take so many.

@@ -1,0 +1,23 @@
+"""Keeps a CPU training worker's freed memory for its next tensors, as torch does on a GPU."""
+
+import ctypes
+import os
+import platform
+
+from rlvlm.workers.hardware import local_device
+
+# From glibc's malloc.h.
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+
+
+def keep_freed_memory() -> None:
+    """glibc gives large blocks back at once, so each step would fault in gigabytes anew.
+
+    A user's own settings of the allocator stand.
+    """
+    own = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "")
+    own = own or bool({"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_MAX_"} & os.environ.keys())
+    if local_device().type == "cpu" and platform.libc_ver()[0] == "glibc" and not own:
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(M_MMAP_MAX, 0)
+        mallopt(M_TRIM_THRESHOLD, -1)
