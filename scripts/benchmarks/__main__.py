@@ -74,11 +74,15 @@ def scale(runner: Runner) -> None:
         figures = runner.rlvlm(sized, f"actor.micro_batch_tokens={budget}")
         return show(f"{prompts} × {n}, budget {budget}", figures)
 
-    few, many = run(2, 4, 256), run(20, 4, 256)
-    wide = [run(2, n, 2048) for n in (8, 16, 32)]
-    print(f"10 times the prompts: {many.seconds['step'] / few.seconds['step']:.2f} times the step")
+    few, many, at_once = run(2, 4, 256), run(20, 4, 256), run(20, 4, 2560)
+    wide = [run(2, n, 2560) for n in (8, 16, 32)]
     ratio = wide[-1].seconds["update"] / few.seconds["update"]
     print(f"8 times the completions: {ratio:.2f} times the update")
+    print(
+        f"10 times the prompts: {many.seconds['step'] / few.seconds['step']:.2f} times the step, "
+        f"and {many.actor_gib - few.actor_gib:+.2f} GiB in the actor"
+    )
+    print(f"10 times the budget: {at_once.actor_gib - many.actor_gib:+.2f} GiB in the actor")
 
 
 def show(name: str, figures: Figures) -> Figures:

@@ -17,6 +17,8 @@ from scripts.benchmarks.works import Work
 
 # Rollout, reference and actor go forward, and the backward pass counts as two.
 PASSES = 5
+# The first few products can run at half speed, which would double the share of the peak.
+PEAK_S = 10
 
 
 @torch.no_grad()
@@ -38,12 +40,12 @@ def needed_flops(work: Work) -> float:
 
 
 def peak_flops(dtype: torch.dtype) -> float:
-    """The best of ten large products."""
+    """The best of many large products."""
     device = local_device()
     side, best = 8192 if device.type == "cuda" else 2048, float("inf")
     matrix = torch.randn(side, side, dtype=dtype, device=device)
-    for _ in range(10):
-        start = time.perf_counter()
+    end = time.perf_counter() + PEAK_S
+    while (start := time.perf_counter()) < end:
         float((matrix @ matrix)[0, 0])
         best = min(best, time.perf_counter() - start)
     return 2 * side**3 / best

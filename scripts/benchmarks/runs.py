@@ -12,6 +12,7 @@ from statistics import median
 from typing import Any
 
 import psutil
+import torch
 
 from rlvlm.trainer.run_folder import read_lines
 from scripts.benchmarks import works
@@ -20,6 +21,8 @@ from scripts.benchmarks.works import Work
 PHASES = ("rollout", "reference", "update", "sync", "step")
 # Reading PSS walks every page, so it takes time from the run.
 PSS_EVERY_S = 5
+# As many tokens as four of the `text` work's sequences, which TRL takes at a time.
+CPU_BUDGET = 2304
 
 
 @dataclass
@@ -58,6 +61,7 @@ class Runner:
                 "rollout.workers": 1,
                 "actor.workers": 1,
                 "actor.gradient_checkpointing": False,
+                "actor.micro_batch_tokens": 8192 if torch.cuda.is_available() else CPU_BUDGET,
                 "trainer.prompts_per_step": work.prompts,
                 "trainer.steps": self.steps + 1,
                 "trainer.save_every": 0,
