@@ -1,11 +1,13 @@
 """The `rlvlm` command."""
 
 import errno
+import gc
 import importlib
 import os
 import signal
 import sys
 from importlib import resources
+from types import ModuleType
 from typing import NoReturn
 
 from rlvlm.errors import TrainingError, UserError
@@ -36,9 +38,9 @@ def main() -> None:
     module = f"rlvlm.trainer.{COMMANDS[command][0]}"
     try:
         if command in PATH_COMMANDS:
-            importlib.import_module(module).main(arguments)
+            _imported(module).main(arguments)
         else:  # Imported once the settings hold, since torch takes seconds to load.
-            run_with_hydra(arguments, lambda given: importlib.import_module(module).run(given))
+            run_with_hydra(arguments, lambda given: _imported(module).run(given))
     except UserError as error:
         _exit(2, str(error))
     except TrainingError as error:
@@ -49,6 +51,18 @@ def main() -> None:
         _exit(1, f"{error.filename or 'A file'} can't be used: {error.strerror}.")
     except KeyboardInterrupt:
         _exit(130, "Interrupted.")
+
+
+def _imported(module: str) -> ModuleType:
+    """What an import makes lasts, so the collector needn't search it: now, later or at exit."""
+    if module in sys.modules:  # A sweep's next job, whose leftovers must stay collectable.
+        return sys.modules[module]
+    gc.disable()
+    try:
+        return importlib.import_module(module)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _usage() -> str:

@@ -1,6 +1,7 @@
 """The command line, up to the point where workers would start."""
 
 import json
+import sys
 
 import pytest
 import yaml
@@ -9,6 +10,7 @@ from rlvlm.trainer import team, trackers, train
 from rlvlm.trainer.composition import compose
 from rlvlm.trainer.run_folder import claimed_folder, write_settings
 from rlvlm.workers.training.megatron import families
+from tests.processes import shell
 from tests.rows import image_row, read_jsonl, text_row, write_jsonl
 from tests.runs import command, small_run
 
@@ -213,3 +215,28 @@ def test_check_never_overwrites_the_data_that_it_reads(run, tmp_path, capsys):
     before = (tmp_path / "rows.jsonl").read_text()
     assert command("check", *run, "check.engines=false", f"trainer.output_dir={tmp_path}") == 2
     assert (tmp_path / "rows.jsonl").read_text() == before
+
+
+COLLECTED = """
+import contextlib, gc, sys, weakref
+from rlvlm.trainer.cli import main
+
+def report():
+    with contextlib.suppress(SystemExit):
+        main()
+
+class Cycle: ...
+
+report()
+cycle = Cycle()
+cycle.itself, alive = cycle, weakref.ref(cycle)
+report()
+del cycle
+gc.collect()
+print(gc.isenabled(), gc.get_freeze_count() > 0, alive())
+"""
+
+
+def test_only_a_commands_imports_are_kept_from_the_garbage_collector(tmp_path):
+    done = shell(sys.executable, "-c", COLLECTED, "report", tmp_path / "missing")
+    assert done.stdout.split() == ["True", "True", "None"]
