@@ -4,8 +4,6 @@ import ctypes
 import os
 import platform
 
-from rlvlm.workers.hardware import local_device
-
 # From glibc's malloc.h.
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
@@ -17,7 +15,7 @@ def keep_freed_memory() -> None:
     """
     own = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "")
     own = own or bool({"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_MAX_"} & os.environ.keys())
-    if local_device().type == "cpu" and platform.libc_ver()[0] == "glibc" and not own:
+    if platform.libc_ver()[0] == "glibc" and not own:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(M_MMAP_MAX, 0)
         mallopt(M_TRIM_THRESHOLD, -1)

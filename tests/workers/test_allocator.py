@@ -4,7 +4,6 @@ import subprocess
 import sys
 
 import pytest
-import torch
 
 # In a process of its own, since the setting can't be undone.
 PAGES_FAULTED_AGAIN = """
@@ -19,9 +18,7 @@ print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
 """
 
 
-@pytest.mark.skipif(
-    platform.libc_ver()[0] != "glibc" or torch.cuda.is_available(), reason="for glibc on a CPU"
-)
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="for glibc")
 @pytest.mark.parametrize("own", [{}, {"MALLOC_MMAP_MAX_": "65536"}], ids=["kept", "user's"])
 def test_freed_memory_is_used_again_unless_the_user_has_set_the_allocator(own):
     command = [sys.executable, "-c", PAGES_FAULTED_AGAIN]

@@ -61,7 +61,8 @@ class TrainingEngine(ABC):
         self.setup = setup
         self.spec = ModelSpec(setup.model)
         self.device = local_device()
-        keep_freed_memory()
+        if self.device.type == "cpu":
+            keep_freed_memory()
         self.objective = Objective(setup.algorithm) if setup.trains else None
         #: The optimizer steps taken, which Adam's bias correction needs.
         self.updates = 0
