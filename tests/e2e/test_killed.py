@@ -20,7 +20,7 @@ from tests.runs import comparable, metrics, rollouts, small_run
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("pooled")]
 
 
-@pytest.mark.parametrize("engine", ["fsdp", "megatron"])
+@pytest.mark.parametrize("engine", ["fsdp", pytest.param("megatron", marks=pytest.mark.extra)])
 def test_killed_in_rollout_in_the_update_and_while_saving(tiny, pool, tmp_path, engine):
     """Each killed driver borrows the pool's workers, which saves starting its own."""
     run = [*small_run(tiny("qwen3_vl"), tmp_path), f"actor={engine}", "actor.lr_schedule=cosine"]

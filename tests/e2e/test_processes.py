@@ -9,6 +9,7 @@ import sys
 import time
 import uuid
 import zipfile
+from pathlib import Path
 
 import psutil
 import pytest
@@ -16,7 +17,7 @@ from datasets import Dataset
 
 from tests.processes import bare_python, copy_source, environment, shell
 from tests.rows import mixed_rows, read_jsonl
-from tests.runs import comparable, small_run
+from tests.runs import small_run
 
 pytestmark = pytest.mark.slow
 
@@ -104,7 +105,10 @@ def test_ctrl_c_exits_and_sigterm_saves_first_and_neither_leaves_a_process(tiny,
     assert not survivors()
 
 
-def test_a_wheel_and_a_git_install_train_alike_beside_the_users_own_modules(tiny, tmp_path):
+@pytest.mark.parametrize("trained", ["wheel", pytest.param("git", marks=pytest.mark.extra)])
+def test_a_wheel_and_a_git_install_are_alike_and_train_beside_the_users_own_modules(
+    tiny, tmp_path, trained
+):
     names = "rlvlm trainer workers configs scripts examples pyproject.toml README.md LICENSE"
     source = copy_source(names.split(), tmp_path / "source")
     git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@localhost"]
@@ -116,18 +120,21 @@ def test_a_wheel_and_a_git_install_train_alike_beside_the_users_own_modules(tiny
     tops = {name.split("/")[0] for name in zipfile.ZipFile(wheel).namelist()}
     assert {top for top in tops if not top.endswith(".dist-info")} == {"rlvlm"}
 
-    results = []
+    files = {}
     for name, package in [("wheel", wheel), ("git", f"git+{source.as_uri()}")]:
-        venv, project = tmp_path / f"{name}-venv", tmp_path / name
-        packages = bare_python(venv)
-        shell(*uv, "pip", "install", "--no-deps", "--python", venv / "bin/python", package)
+        packages = bare_python(tmp_path / name)
+        shell(*uv, "pip", "install", "--no-deps", "-p", tmp_path / name / "bin/python", package)
         installed = {path.name for path in packages.iterdir() if "-" not in path.name}
         assert installed == {"rlvlm", "dependencies.pth"}
-        overrides = [*small_run(tiny("qwen3_vl"), project), "algorithm.kl_coef=0"]
-        (project / "configs").mkdir()
-        for own in ("trainer.py", "workers.py", "configs/__init__.py"):
-            (project / own).write_text("raise SystemExit('the wrong module was imported')")
-        start = [venv / "bin/rlvlm"] if name == "wheel" else [venv / "bin/python", "-m", "rlvlm"]
-        shell(*start, "train", *overrides, cwd=project, env=environment())
-        results.append(comparable(read_jsonl(project / "run/metrics.jsonl")))
-    assert len(results[0]) == 2 and results[0] == results[1]
+        found = filter(Path.is_file, (packages / "rlvlm").rglob("*"))
+        files[name] = {path.relative_to(packages): path.read_bytes() for path in found}
+    assert files["wheel"] == files["git"]
+
+    programs, project = tmp_path / trained / "bin", tmp_path / "project"
+    overrides = [*small_run(tiny("qwen3_vl"), project), "algorithm.kl_coef=0"]
+    (project / "configs").mkdir()
+    for own in ("trainer.py", "workers.py", "configs/__init__.py"):
+        (project / own).write_text("raise SystemExit('the wrong module was imported')")
+    start = [programs / "rlvlm"] if trained == "wheel" else [programs / "python", "-m", "rlvlm"]
+    shell(*start, "train", *overrides, cwd=project, env=environment())
+    assert [line["step"] for line in read_jsonl(project / "run/metrics.jsonl")] == [1, 2]
