@@ -9,13 +9,14 @@ The actor makes a `Parcel` of each bucket, and the engine opens it. Only the pay
 | `nccl` | None: rank 0 broadcasts the buffer to every engine, over gloo if on the CPU |
 """
 
+import ctypes
 import math
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
@@ -26,6 +27,8 @@ from rlvlm.workers.rendezvous import Seat
 ALIGNMENT = 256
 # Of `rebuild_cuda_tensor`'s arguments in torch 2.13. Each process numbers its GPUs its own way.
 DEVICE_ARGUMENT = 6
+# From Linux's memfd.h.
+MFD_CLOEXEC = 1
 
 
 @dataclass
@@ -97,7 +100,7 @@ class Sender(Endpoint):
             buffer = _filled(self._buffer(parcel), parcel, bucket)
             parcel.payload = reduce_tensor(buffer)[1]
             return buffer
-        file = os.fdopen(os.memfd_create("weights"), "rb")  # It goes when this process does.
+        file = _memory_file()
         parcel.payload = f"/proc/{os.getpid()}/fd/{file.fileno()}"
         _filled(_mapped(parcel), parcel, bucket)
         return file
@@ -125,6 +128,14 @@ def _filled(buffer: torch.Tensor, parcel: Parcel, bucket: list[Weight]) -> torch
     for place, weight in zip(parcel.within(buffer), bucket, strict=True):
         place.tensor.copy_(weight.tensor)
     return buffer
+
+
+def _memory_file() -> BinaryIO:
+    """It goes when this process does. conda-forge's Python 3.12 has no `os.memfd_create`."""
+    number = ctypes.CDLL(None, use_errno=True).memfd_create(b"weights", MFD_CLOEXEC)
+    if number < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return os.fdopen(number, "rb")
 
 
 def _mapped(parcel: Parcel) -> torch.Tensor:

@@ -10,7 +10,8 @@ from rlvlm.workers.transfer import DEVICE_ARGUMENT, Receiver, Sender
 CPU = torch.device("cpu")
 
 
-def test_a_buffer_carries_any_dtypes_and_shapes_and_outlives_its_sender():
+def test_a_buffer_carries_any_dtypes_and_shapes_and_outlives_its_sender(monkeypatch):
+    monkeypatch.delattr("os.memfd_create", raising=False)  # As in conda's Python.
     tensors = [torch.rand(3).bfloat16(), torch.rand(5, 7).T, torch.tensor(7), torch.rand(2) > 0.5]
     buckets = [[Weight((str(i), "tied"), tensor) for i, tensor in enumerate(tensors)]] * 4
     sender = Sender(CPU)
