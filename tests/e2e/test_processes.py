@@ -17,7 +17,7 @@ from datasets import Dataset
 
 from tests.processes import bare_python, copy_source, environment, shell
 from tests.rows import mixed_rows, read_jsonl
-from tests.runs import small_run
+from tests.runs import comparable, small_run
 
 pytestmark = pytest.mark.slow
 
@@ -105,7 +105,9 @@ def test_ctrl_c_exits_and_sigterm_saves_first_and_neither_leaves_a_process(tiny,
     assert not survivors()
 
 
-@pytest.mark.parametrize("trained", ["wheel", pytest.param("git", marks=pytest.mark.extra)])
+@pytest.mark.parametrize(
+    "trained", [["wheel"], pytest.param(["wheel", "git"], marks=pytest.mark.extra)], ids="-".join
+)
 def test_a_wheel_and_a_git_install_are_alike_and_train_beside_the_users_own_modules(
     tiny, tmp_path, trained
 ):
@@ -130,11 +132,15 @@ def test_a_wheel_and_a_git_install_are_alike_and_train_beside_the_users_own_modu
         files[name] = {path.relative_to(packages): path.read_bytes() for path in found}
     assert files["wheel"] == files["git"]
 
-    programs, project = tmp_path / trained / "bin", tmp_path / "project"
-    overrides = [*small_run(tiny("qwen3_vl"), project), "algorithm.kl_coef=0"]
-    (project / "configs").mkdir()
-    for own in ("trainer.py", "workers.py", "configs/__init__.py"):
-        (project / own).write_text("raise SystemExit('the wrong module was imported')")
-    start = [programs / "rlvlm"] if trained == "wheel" else [programs / "python", "-m", "rlvlm"]
-    shell(*start, "train", *overrides, cwd=project, env=environment())
-    assert [line["step"] for line in read_jsonl(project / "run/metrics.jsonl")] == [1, 2]
+    results = []
+    for name in trained:
+        programs, project = tmp_path / name / "bin", tmp_path / f"{name}-project"
+        overrides = [*small_run(tiny("qwen3_vl"), project), "algorithm.kl_coef=0"]
+        (project / "configs").mkdir()
+        for own in ("trainer.py", "workers.py", "configs/__init__.py"):
+            (project / own).write_text("raise SystemExit('the wrong module was imported')")
+        start = [programs / "rlvlm"] if name == "wheel" else [programs / "python", "-m", "rlvlm"]
+        shell(*start, "train", *overrides, cwd=project, env=environment())
+        results.append(comparable(read_jsonl(project / "run/metrics.jsonl")))
+    assert [line["step"] for line in results[0]] == [1, 2]
+    assert results[-1] == results[0]
