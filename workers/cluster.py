@@ -15,6 +15,7 @@ from ray._private import node, ray_constants, utils
 from ray._private.authentication.authentication_token_setup import AuthenticationTokenLoader
 
 from rlvlm.errors import UserError
+from rlvlm.workers.agents import unawaited_agents
 
 # For the embedded Ray only. On a real cluster these would cut the nodes off from each other.
 LOOPBACK_ONLY = {
@@ -37,6 +38,7 @@ def connected() -> Iterator[None]:
         address = _running_cluster()
         if address is None:
             stack.enter_context(_loopback_only())
+            stack.enter_context(unawaited_agents())
         stack.callback(ray.shutdown)
         try:
             with _deaf_to_sigterm():

@@ -116,9 +116,9 @@ class Nodes:
             "RAY_prestart_worker_first_driver": "0",
         }
 
-    def add(self, gpus):
+    def add(self, gpus, tries=3):
         own = self.home / str(len(self.started))  # Nodes that share one delete each other's files.
-        if self.started:
+        if any(node.poll() is None for node in self.started):
             command = [sys.executable, "-u", "-c", JOIN, self.address, str(gpus), own]
         else:
             command = [ROOT / "docker/entrypoint.sh", "head", f"--port={self.address[10:]}"]
@@ -130,6 +130,11 @@ class Nodes:
             node = subprocess.Popen(command, env=self.environment, stdout=output, stderr=output)
         self.started.append(node)
         until(lambda: "--block" in log.read_text() or node.poll() is not None)
+        # Ray's own abort on a busy machine, after which compose.yaml also starts a node again.
+        errors = "".join(path.read_text() for path in own.glob("session_*/logs/raylet*.err"))
+        if tries > 1 and "Timed out waiting for file" in errors:
+            kill_tree(node)
+            return self.add(gpus, tries - 1)
         assert node.poll() is None, log.read_text()
         return node
 
@@ -149,7 +154,8 @@ def nodes():
 def test_the_dashboard_needs_the_token_and_listens_on_loopback(nodes):
     with pytest.raises(urllib.error.HTTPError, match="401"):
         urllib.request.urlopen(f"http://127.0.0.1:{nodes.dashboard}/api/jobs/")
-    family = psutil.Process(nodes.started[0].pid).children(recursive=True)
+    head = next(node for node in nodes.started if node.poll() is None)
+    family = psutil.Process(head.pid).children(recursive=True)
     sockets = [link.laddr for member in family for link in member.net_connections("tcp")]
     assert {address.ip for address in sockets if address.port == nodes.dashboard} == {"127.0.0.1"}
 

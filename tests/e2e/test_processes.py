@@ -21,6 +21,17 @@ from tests.runs import comparable, small_run
 
 pytestmark = pytest.mark.slow
 
+# As a sitecustomize, it holds back Ray's agents until Ray is up.
+LATE_AGENTS = """
+import pathlib, sys, time
+if any(part.endswith(("dashboard/agent.py", "agent/main.py")) for part in sys.orig_argv):
+    pathlib.Path(__file__).with_name("held").touch()
+    for _ in range(1200):
+        if pathlib.Path(__file__).with_name("up").exists():
+            break
+        time.sleep(0.1)
+"""
+
 
 def test_mixed_parquet_trains_on_vllm_and_two_ranks_and_contacts_only_loopback(tiny, tmp_path):
     def stored(image):
@@ -70,6 +81,20 @@ def test_one_process_can_start_ray_twice_as_a_sweep_does():
     ]
 
 
+def test_ray_starts_however_late_its_agents_are_and_runtime_environments_work(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(LATE_AGENTS)
+    program = (
+        "import os, ray; from rlvlm.workers.cluster import connected\n"
+        "with connected():\n"
+        "    open('up', 'w').close()\n"
+        "    task = ray.remote(runtime_env={'env_vars': {'OWN': '7'}})(lambda: os.getenv('OWN'))\n"
+        "    print(ray.get(task.remote()))"
+    )
+    late = environment(PYTHONPATH=str(tmp_path))
+    done = shell(sys.executable, "-c", program, env=late, cwd=tmp_path)
+    assert (done.stdout, done.stderr) == ("7\n", "") and (tmp_path / "held").exists()
+
+
 @pytest.mark.parametrize(
     "stop", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.extra)]
 )
@@ -80,7 +105,7 @@ def test_ctrl_c_exits_and_sigterm_saves_first_and_neither_leaves_a_process(tiny,
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     run = subprocess.Popen(train, env=environment(MARK=mark), start_new_session=True, **options)
     try:
-        assert any(line.startswith("Step 2/") for line in run.stdout)
+        assert any(line.startswith("Step 2/") for line in run.stdout), run.stderr.read()
         started = psutil.Process(run.pid).children(recursive=True)
         assert len(started) >= 6
         os.killpg(run.pid, stop)  # To every process, as a terminal and Slurm do.
