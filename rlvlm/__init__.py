@@ -23,7 +23,7 @@ def train(
     replaces `reward.functions`. Raises UserError for a mistake in any of them.
     """
     # Here, so that importing the core doesn't import the driver.
+    from rlvlm.trainer.commands.train import run
     from rlvlm.trainer.composition import compose
-    from rlvlm.trainer.train import run
 
     return run(compose(overrides), train_data, val_data, rewards)

@@ -12,15 +12,13 @@
 A completion of length 0 is absent, which is how a group is cut into smaller ones.
 """
 
-import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict
 
-# torch 2.13 logs a notice about its own internals when it builds the first jagged tensor.
-logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)
+from rlvlm.compat.torch import jagged
 
 COMPLETION_TOKEN_FIELDS = (
     "completion_ids",
@@ -96,7 +94,7 @@ def merge_tokens(
 
 def set_tokens(batch: TensorDict, name: str, values: torch.Tensor) -> None:
     """Stores flat per-token values as a jagged field."""
-    batch[name] = _jagged(values, batch["completion_lengths"].sum(1))
+    batch[name] = jagged(values, batch["completion_lengths"].sum(1))
 
 
 def completions(batch: TensorDict, name: str = "completion_ids") -> list[list[torch.Tensor]]:
@@ -111,16 +109,10 @@ def prompt_lengths(batch: TensorDict) -> list[int]:
 
 def _stack(name: str, values: list[Any]) -> Any:
     if name in JAGGED_FIELDS:
-        return _jagged(torch.cat(values), torch.tensor([len(value) for value in values]))
+        return jagged(torch.cat(values), torch.tensor([len(value) for value in values]))
     if isinstance(values[0], torch.Tensor):
         return torch.stack(values)
     return NonTensorStack(*(NonTensorData(_own_storage(value)) for value in values))
-
-
-def _jagged(values: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
-    # `as_nested_tensor` can pick the wrong ragged axis when all rows are equally long (torch 2.13).
-    offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
-    return torch.nested.nested_tensor_from_jagged(values, offsets)
 
 
 def _own_storage(value: Any) -> Any:

@@ -41,8 +41,8 @@ def pool():
     """Gives Ray workers by role and count. They are kept, since each takes seconds to import."""
     import ray
 
-    from rlvlm.workers.cluster import connected
-    from rlvlm.workers.placement import start_local_hosts
+    from rlvlm.workers.runtime.cluster import connected
+    from rlvlm.workers.runtime.placement import start_local_workers
 
     kept = {}
 
@@ -52,7 +52,7 @@ def pool():
         except (KeyError, ray.exceptions.RayActorError):
             for host in kept.get((role, count), ()):
                 ray.kill(host)
-            kept[role, count] = start_local_hosts(count, cleanup)
+            kept[role, count] = start_local_workers(count, cleanup)
         return kept[role, count]
 
     with ExitStack() as cleanup:

@@ -96,6 +96,6 @@ def ready_to_update(batch, algorithm):
 def sync(actor, rollout, bucket_bytes=2**16):
     rollout.begin_sync()
     actor.begin_export(bucket_bytes)
-    while (parcel := actor.next_parcel())[1]:
-        rollout.load_parcel(parcel[0])
+    while (bucket := actor.next_bucket())[1]:
+        rollout.load_bucket(bucket[0])
     rollout.finish_sync()

@@ -6,7 +6,7 @@ from unittest import mock
 
 from rlvlm.trainer import staffing
 from rlvlm.trainer.cli import main
-from rlvlm.workers.placement import Placement
+from rlvlm.workers.runtime.placement import Placement
 from tests.rows import mixed_rows, read_jsonl, write_jsonl
 
 REWARD = """
@@ -42,7 +42,7 @@ def use_hosts(hosts, patch):
         return {group: hosts(group, len(placement.plan[group])) for group in groups}
 
     patch.setattr(Placement, "start", start)
-    patch.setattr(staffing, "start_local_hosts", lambda count, cleanup: hosts("data", 1))
+    patch.setattr(staffing, "start_local_workers", lambda count, cleanup: hosts("data", 1))
 
 
 def before_call(patch, owner, method, number, action):

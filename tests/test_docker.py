@@ -84,5 +84,9 @@ def test_the_install_step_works_from_what_the_dockerfile_copies(tmp_path):
     shell(
         source / "docker/install.sh", tmp_path / "venv/bin/python", "--no-deps", env=environment()
     )
-    for name in ("configs/recipe/quickstart.yaml", "trainer/report/page.js", "workers/host.py"):
+    for name in (
+        "configs/recipe/quickstart.yaml",
+        "trainer/logs/report/page.js",
+        "workers/data.py",
+    ):
         assert (packages / "rlvlm" / name).is_file()

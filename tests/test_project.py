@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from rlvlm.settings import Settings
-from rlvlm.trainer import check, evaluate, train
+from rlvlm.trainer.commands import check, evaluate, train
 from scripts.settings_page import entries, page
 from tests.conftest import ROOT
 from tests.runs import command
@@ -87,13 +87,20 @@ def test_every_setting_is_read():
 
 
 def test_imports_run_one_way_and_engines_import_no_ray():
-    engines = ("workers/rollout/", "workers/training/", "workers/transfer", "workers/rendezvous")
+    engines = (
+        "workers/rollout/",
+        "workers/training/",
+        "workers/sync/",
+        "workers/data",
+        "workers/runtime/rendezvous",
+    )
+    drivers_side = ("/group.py", "/stream.py")
     for name, tree in SOURCES.items():
         banned = () if name.startswith("trainer/") else ("rlvlm.trainer.",)
         if name.startswith("rlvlm/"):
-            banned += ("rlvlm.workers.", "ray.")
-        elif name.startswith(engines):
-            banned += ("ray.", "rlvlm.workers.group.", "rlvlm.workers.placement.")
+            banned += ("rlvlm.workers.",) + ("ray.",) * (name != "rlvlm/compat/ray.py")
+        elif name.startswith(engines) and not name.endswith(drivers_side):
+            banned += ("ray.", "rlvlm.workers.runtime.group.", "rlvlm.workers.runtime.placement.")
         for node in ast.walk(tree):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 parent = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""

@@ -35,7 +35,7 @@ def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     # A shell starts background jobs deaf to SIGINT, which would leave no clean way to stop one.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    module = f"rlvlm.trainer.{COMMANDS[command][0]}"
+    module = f"rlvlm.trainer.commands.{COMMANDS[command][0]}"
     try:
         if command in PATH_COMMANDS:
             _imported(module).main(arguments)

@@ -17,13 +17,13 @@ from unittest import mock
 import hydra
 import yaml
 from hydra.core.config_store import ConfigStore
-from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from rlvlm.compat.hydra import uninitialised, within_job
 from rlvlm.errors import UserError
 from rlvlm.settings import ModelSettings, Settings
 
@@ -39,10 +39,12 @@ def compose(overrides: Sequence[str] | Mapping[str, Any]) -> Settings:
         raise UserError(f"Give the overrides as a list, as in {overrides.split()}.")
     if isinstance(overrides, Mapping):
         overrides = [f"{key}={_as_override(value)}" for key, value in overrides.items()]
-    # The caller may be a Hydra application itself.
-    with _user_errors(), mock.patch.object(GlobalHydra.instance(), "hydra", None):  # noqa: SIM117
-        with hydra.initialize_config_module(CONFIGS, version_base="1.3"):
-            return _checked(hydra.compose(PRIMARY, _open_free_keys(overrides)))
+    with (
+        _user_errors(),
+        uninitialised(),
+        hydra.initialize_config_module(CONFIGS, version_base="1.3"),
+    ):
+        return _checked(hydra.compose(PRIMARY, _open_free_keys(overrides)))
 
 
 def run_with_hydra(arguments: Sequence[str], command: Callable[[Settings], object]) -> None:
@@ -84,7 +86,7 @@ def _hydra_argv(arguments: Sequence[str], scratch: str) -> list[str]:
 
 def _job_settings(about: Any, config: DictConfig) -> Settings:
     """Each job of a sweep gets a numbered folder, unless the folder's name varies by itself."""
-    with mock.patch.object(HydraConfig, "get", lambda: about):  # For ${hydra:...}.
+    with within_job(about):
         settings = _checked(config)
     folder, sweeping = settings.trainer.output_dir, about.mode == RunMode.MULTIRUN
     if folder and sweeping and not OmegaConf.is_interpolation(config.trainer, "output_dir"):

@@ -3,19 +3,19 @@
 import math
 
 from rlvlm.algorithm.updates import learning_rate, with_advantages
+from rlvlm.console import progress
 from rlvlm.seeds import derive_seed
 from rlvlm.settings import Settings
-from rlvlm.trainer.checkpoints import Checkpoints, Progress
-from rlvlm.trainer.console import progress
-from rlvlm.trainer.guards import check_step
-from rlvlm.trainer.journal import Journal
-from rlvlm.trainer.preflight import Inputs
-from rlvlm.trainer.profiling import profiled
-from rlvlm.trainer.run_folder import step_file
-from rlvlm.trainer.sampler import Sampler
+from rlvlm.trainer.inputs.preflight import Inputs
+from rlvlm.trainer.logs.metrics import MetricsLog
+from rlvlm.trainer.logs.profiling import profiled
+from rlvlm.trainer.run.checkpoints import Checkpoints, Progress
+from rlvlm.trainer.run.folder import step_file
+from rlvlm.trainer.run.guards import check_step
+from rlvlm.trainer.run.signals import Sigterm
+from rlvlm.trainer.run.validation import validate
+from rlvlm.trainer.sources.sampler import Sampler
 from rlvlm.trainer.team import Team
-from rlvlm.trainer.termination import Termination
-from rlvlm.trainer.validation import validate
 
 
 class Loop:
@@ -24,9 +24,9 @@ class Loop:
         settings: Settings,
         inputs: Inputs,
         team: Team,
-        journal: Journal,
+        journal: MetricsLog,
         checkpoints: Checkpoints,
-        termination: Termination,
+        termination: Sigterm,
     ) -> None:
         self.settings, self.inputs, self.team, self.journal = settings, inputs, team, journal
         self.checkpoints, self.termination = checkpoints, termination

@@ -4,18 +4,18 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
+from rlvlm.console import say
 from rlvlm.errors import UserError, require
 from rlvlm.settings import Settings
-from rlvlm.trainer.console import say
-from rlvlm.trainer.preflight import Inputs
-from rlvlm.workers.group import START_TIMEOUT_S, WorkerGroup
-from rlvlm.workers.hardware import usable_cores
-from rlvlm.workers.placement import Cluster, Placement, start_local_hosts
-from rlvlm.workers.plan import Demand
+from rlvlm.trainer.inputs.preflight import Inputs
 from rlvlm.workers.rollout.engine import RolloutSetup
-from rlvlm.workers.rollout_group import RolloutGroup
+from rlvlm.workers.rollout.group import RolloutGroup
+from rlvlm.workers.runtime.group import START_TIMEOUT_S, WorkerGroup
+from rlvlm.workers.runtime.hardware import usable_cores
+from rlvlm.workers.runtime.placement import Cluster, Placement, start_local_workers
+from rlvlm.workers.runtime.slots import Demand
 from rlvlm.workers.training.engine import TrainingSetup
-from rlvlm.workers.training_group import TrainingGroup
+from rlvlm.workers.training.group import TrainingGroup
 
 
 class Staffing:
@@ -67,9 +67,9 @@ class Staffing:
     def preparers(self, cleanup: ExitStack) -> WorkerGroup:
         s = self.settings
         count = s.data.workers or min(8, max(1, usable_cores() // 4))
-        group = WorkerGroup("data", start_local_hosts(count, cleanup), s.cluster.timeout_s)
+        group = WorkerGroup("data", start_local_workers(count, cleanup), s.cluster.timeout_s)
         given = (s.model, s.data, s.rollout.longest_completion, self.dtype, self.engine == "vllm")
-        engine = "rlvlm.workers.preparer:Preparer"
+        engine = "rlvlm.workers.data:DataEngine"
         group.results([host.start.remote(engine, *given) for host in group.hosts], START_TIMEOUT_S)
         return group
 

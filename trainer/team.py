@@ -9,16 +9,16 @@ from typing import Any, TypeVar
 from tensordict import TensorDict
 
 from rlvlm.batch import set_tokens
+from rlvlm.console import say
 from rlvlm.errors import UserError
 from rlvlm.settings import Sampling, Settings
-from rlvlm.trainer.console import say
-from rlvlm.trainer.preflight import Inputs
-from rlvlm.trainer.restarts import Restarts
+from rlvlm.trainer.inputs.preflight import Inputs
 from rlvlm.trainer.staffing import Staffing
-from rlvlm.workers.cluster import connected
-from rlvlm.workers.group import WorkerGroup, WorkerLost
-from rlvlm.workers.placement import Cluster
-from rlvlm.workers.training_group import TrainingGroup
+from rlvlm.workers.runtime.cluster import connected
+from rlvlm.workers.runtime.group import WorkerGroup, WorkerLost
+from rlvlm.workers.runtime.placement import Cluster
+from rlvlm.workers.runtime.restarts import Restarts
+from rlvlm.workers.training.group import TrainingGroup
 
 T = TypeVar("T")
 

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from rlvlm.data import references
 from rlvlm.data.cells import holds_media, is_empty, stored_size
 from rlvlm.data.columns import ABSENT, Columns, find_columns, folded, lookup, names_for
+from rlvlm.data.media import references
 from rlvlm.data.messages import Turn, as_messages, mismatch, read_turn, slots_of, to_messages
 from rlvlm.data.rows import Row
 from rlvlm.data.settings import DataSettings

@@ -11,14 +11,14 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from rlvlm.data.arrow_files import DatasetTable, read_hub, read_parquet, read_saved
 from rlvlm.data.columns import folded, names_for
-from rlvlm.data.csv_files import CsvTable
-from rlvlm.data.json_files import JsonTable
+from rlvlm.data.readers.arrow_files import DatasetTable, read_hub, read_parquet, read_saved
+from rlvlm.data.readers.csv_files import CsvTable
+from rlvlm.data.readers.json_files import JsonTable
+from rlvlm.data.readers.tables import ListTable, Table
 from rlvlm.data.rows import Row
 from rlvlm.data.schemas import RowBuilder, describe
 from rlvlm.data.settings import DataSettings
-from rlvlm.data.tables import ListTable, Table
 from rlvlm.errors import BadRow, UserError
 
 _FORMATS = (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from rlvlm.compat.transformers import keep_patch_coordinates_exact, resume_after_videos
 from rlvlm.errors import BadRow
 
 Size = tuple[int, int]
@@ -86,15 +87,8 @@ class Qwen2VL(Tested):
     def prompt_positions(
         self, skeleton: Any, ids: torch.Tensor, inputs: Mapping[str, torch.Tensor]
     ) -> torch.Tensor:
-        """Text resumes after a video's last time step, as in vLLM.
-
-        transformers 5.19 resumes after its height or width, which is inside a long video.
-        """
         positions = super().prompt_positions(skeleton, ids, inputs)
-        video = ids == self.config.video_token_id
-        for end in ((video[:-1] & ~video[1:]).nonzero().flatten() + 1).tolist():
-            positions[end:] += positions[:end].max() + 1 - positions[end].min()
-        return positions
+        return resume_after_videos(positions, ids == self.config.video_token_id)
 
 
 class Qwen3VLMoe(Tested):
@@ -145,16 +139,7 @@ class SmolVLM(Tested):
         return None
 
     def correct(self, model: Any) -> None:
-        # transformers 5.19 rounds patch coordinates to the pixels' dtype. In bf16, a grid whose
-        # side is not a power of two then reads its neighbours' position embeddings.
-        embeddings = model.base_model.vision_model.embeddings
-        embeddings.register_forward_pre_hook(
-            lambda _, args, named: (args, named | {"pixel_values": named["pixel_values"].float()}),
-            with_kwargs=True,
-        )
-        embeddings.patch_embedding.register_forward_pre_hook(
-            lambda layer, args: args[0].to(layer.weight.dtype)
-        )
+        keep_patch_coordinates_exact(model.base_model.vision_model.embeddings)
 
     def check_media(self, images: int, videos: int) -> None:
         if images and videos:

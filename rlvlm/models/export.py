@@ -7,9 +7,8 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import PrefixChange, revert_weight_conversion
 
+from rlvlm.compat.transformers import under_hub_names
 from rlvlm.models.spec import ModelSpec
 from rlvlm.weights import Weight, in_buckets
 
@@ -18,16 +17,7 @@ SHARD_BYTES = 4 * 2**30
 
 def exported_weights(spec: ModelSpec, name: str, weight: torch.Tensor) -> dict[str, torch.Tensor]:
     """One of the running model's weights, by its names on the Hub. Fused ones become several."""
-    skeleton = spec.skeleton
-    if getattr(skeleton, "_weight_conversions", None) is None:
-        # transformers 5.19 would leave out the `vision_model.` that CLIP towers have on the Hub.
-        skeleton._weight_conversions = [
-            conversion
-            for conversion in get_model_conversion_mapping(skeleton, add_legacy=False)
-            if not isinstance(conversion, PrefixChange)
-            or conversion.prefix_to_remove == "vision_model"
-        ]
-    reverted = revert_weight_conversion(skeleton, {name: weight})
+    reverted = under_hub_names(spec.skeleton, name, weight)
     return {name: spec.adapter.export_weight(name, value) for name, value in reverted.items()}
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from rlvlm.data.media import Media, load_media
+from rlvlm.data.media.loading import Media, load_media
 from rlvlm.data.rows import Row
 from rlvlm.data.settings import DataSettings
 from rlvlm.errors import BadRow

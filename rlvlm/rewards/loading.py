@@ -2,17 +2,16 @@
 
 import inspect
 import io
-import marshal
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from types import CodeType
 from typing import Any
 
 import cloudpickle
 
 import rlvlm.rewards
+from rlvlm.compat.cloudpickle import FileNamePickler
 from rlvlm.errors import UserError
 from rlvlm.plugins import load_function
 from rlvlm.rewards.conventions import is_builtin
@@ -81,15 +80,6 @@ def _unique(name: str, taken: list[str]) -> str:
     return next(candidate for candidate in names if candidate not in taken)
 
 
-class _Pickler(cloudpickle.Pickler):
-    """cloudpickle 3.1.3 drops file names from code, and errors need the user's file:line."""
-
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, CodeType):
-            return marshal.loads, (marshal.dumps(value),)
-        return super().reducer_override(value)
-
-
 def _pickle(function: Callable[..., Any], name: str) -> bytes:
     inner = function.func if isinstance(function, partial) else function
     module = sys.modules.get(getattr(inner, "__module__", ""))
@@ -99,7 +89,7 @@ def _pickle(function: Callable[..., Any], name: str) -> bytes:
         if not any(finder.find_spec(package, None) for finder in sys.meta_path):
             cloudpickle.register_pickle_by_value(module)
     try:
-        _Pickler(pickled := io.BytesIO()).dump(function)
+        FileNamePickler(pickled := io.BytesIO()).dump(function)
         return pickled.getvalue()
     except Exception as error:
         raise UserError(

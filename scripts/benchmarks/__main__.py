@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from rlvlm.workers.hardware import Hardware
+from rlvlm.workers.runtime.hardware import Hardware
 from scripts.benchmarks.limit import needed_flops, peak_flops
 from scripts.benchmarks.runs import PHASES, Figures, Runner
 from scripts.benchmarks.works import SMOLLM, WORKS, Work

@@ -12,7 +12,7 @@ from rlvlm.data.sources import open_rows
 from rlvlm.models.prompts import PromptEncoder
 from rlvlm.models.spec import ModelSpec
 from rlvlm.settings import ModelSettings
-from rlvlm.workers.hardware import local_device
+from rlvlm.workers.runtime.hardware import local_device
 from scripts.benchmarks.works import Work
 
 # Rollout, reference and actor go forward, and the backward pass counts as two.

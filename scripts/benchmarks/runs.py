@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 import torch
 
-from rlvlm.trainer.run_folder import read_lines
+from rlvlm.trainer.run.folder import read_lines
 from scripts.benchmarks import works
 from scripts.benchmarks.works import Work
 

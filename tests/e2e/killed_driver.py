@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from rlvlm.trainer.loop import Loop
-from rlvlm.workers.group import WorkerGroup
+from rlvlm.workers.runtime.group import WorkerGroup
 from tests.runs import command, use_hosts
 
 phase, step, hosts, *overrides = sys.argv[1:]

@@ -2,7 +2,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from rlvlm.workers.placement import start_local_hosts
+from rlvlm.workers.runtime.placement import start_local_workers
 from tests.engines import RecordingFsdp, training_setup
 from tests.rows import read_jsonl
 from tests.runs import command, small_run, use_hosts
@@ -22,7 +22,7 @@ def test_fsdp_and_megatron_give_the_same_five_steps_with_vllm(tiny, pool, tmp_pa
 
         def hosts(role, count, engine=engine):
             if role == "rollout":
-                return start_local_hosts(1, cleanup)  # One vLLM per process.
+                return start_local_workers(1, cleanup)  # One vLLM per process.
             return pool({("megatron", "reference"): "second"}.get((engine, role), role), count)
 
         use_hosts(hosts, monkeypatch)

@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from rlvlm.workers.cluster import LOOPBACK_ONLY
+from rlvlm.workers.runtime.cluster import LOOPBACK_ONLY
 from tests.conftest import ROOT
 from tests.processes import environment, shell
 from tests.runs import metrics, small_run
@@ -57,9 +57,9 @@ import json, os, ray
 from contextlib import ExitStack
 from rlvlm.errors import UserError
 from rlvlm.settings import ClusterSettings
-from rlvlm.workers.cluster import connected
-from rlvlm.workers.placement import Cluster, Placement
-from rlvlm.workers.plan import Demand
+from rlvlm.workers.runtime.cluster import connected
+from rlvlm.workers.runtime.placement import Cluster, Placement
+from rlvlm.workers.runtime.slots import Demand
 
 def look(host):
     return ray.get_runtime_context().get_node_id(), os.environ["CUDA_VISIBLE_DEVICES"].split(",")

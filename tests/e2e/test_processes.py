@@ -68,7 +68,7 @@ def test_mixed_parquet_trains_on_vllm_and_two_ranks_and_contacts_only_loopback(t
 @pytest.mark.extra
 def test_one_process_can_start_ray_twice_as_a_sweep_does():
     program = (
-        "import os, ray; from rlvlm.workers.cluster import connected\n"
+        "import os, ray; from rlvlm.workers.runtime.cluster import connected\n"
         "before = dict(os.environ)\n"
         "for _ in range(2):\n"
         "    with connected(): print(ray.get(ray.remote(lambda: 7).remote()))\n"
@@ -84,7 +84,7 @@ def test_one_process_can_start_ray_twice_as_a_sweep_does():
 def test_ray_starts_however_late_its_agents_are_and_runtime_environments_work(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(LATE_AGENTS)
     program = (
-        "import os, ray; from rlvlm.workers.cluster import connected\n"
+        "import os, ray; from rlvlm.workers.runtime.cluster import connected\n"
         "with connected():\n"
         "    open('up', 'w').close()\n"
         "    task = ray.remote(runtime_env={'env_vars': {'OWN': '7'}})(lambda: os.getenv('OWN'))\n"

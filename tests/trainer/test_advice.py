@@ -1,7 +1,7 @@
 import pytest
 
 from rlvlm.settings import Settings
-from rlvlm.trainer.advice import Advisor
+from rlvlm.trainer.logs.advice import Advisor
 
 HEALTHY = {"groups/constant": 0.3, "length/truncated": 0.1, "entropy": 1, "mismatch/mean_abs": 0.02}
 

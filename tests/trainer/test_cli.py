@@ -6,9 +6,11 @@ import sys
 import pytest
 import yaml
 
-from rlvlm.trainer import team, trackers, train
+from rlvlm.trainer import team
+from rlvlm.trainer.commands import train
 from rlvlm.trainer.composition import compose
-from rlvlm.trainer.run_folder import claimed_folder, write_settings
+from rlvlm.trainer.logs import trackers
+from rlvlm.trainer.run.folder import claimed_folder, write_settings
 from rlvlm.workers.training.megatron import families
 from tests.processes import shell
 from tests.rows import image_row, read_jsonl, text_row, write_jsonl

@@ -1,7 +1,7 @@
 import io
 import sys
 
-from rlvlm.trainer.console import say
+from rlvlm.console import say
 
 
 def test_text_stays_text_on_an_ascii_terminal(monkeypatch):

@@ -3,7 +3,7 @@ from statistics import fmean
 
 import pytest
 
-from rlvlm.trainer.evaluate import pass_at, summarise, wilson_interval
+from rlvlm.trainer.commands.evaluate import pass_at, summarise, wilson_interval
 
 
 @pytest.mark.parametrize("k", [1, 2, 4])

@@ -9,7 +9,7 @@ import ray
 
 import rlvlm
 from rlvlm.trainer.team import Team, require_shared
-from rlvlm.workers.group import WorkerGroup, WorkerLost
+from rlvlm.workers.runtime.group import WorkerGroup, WorkerLost
 from tests.runs import before_call, command, comparable, metrics, small_run
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("pooled")]

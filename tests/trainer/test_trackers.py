@@ -6,7 +6,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import rlvlm
-from rlvlm.trainer.trackers import TensorBoard
+from rlvlm.trainer.logs.trackers import TensorBoard
 from tests.runs import before_call, metrics, small_run
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("pooled")]

@@ -13,9 +13,9 @@ from PIL import Image
 
 import rlvlm
 from rlvlm.trainer.composition import compose
-from rlvlm.workers.group import WorkerGroup
-from rlvlm.workers.placement import Placement
-from rlvlm.workers.rollout_group import RolloutGroup
+from rlvlm.workers.rollout.group import RolloutGroup
+from rlvlm.workers.runtime.group import WorkerGroup
+from rlvlm.workers.runtime.placement import Placement
 from tests.conftest import ROOT
 from tests.rows import image_row, read_jsonl, text_row, write_jsonl
 from tests.runs import command, comparable, metrics, rollouts, small_run

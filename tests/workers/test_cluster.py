@@ -3,7 +3,7 @@ import os
 import pytest
 import ray
 
-from rlvlm.workers.cluster import LOOPBACK_ONLY, connected
+from rlvlm.workers.runtime.cluster import LOOPBACK_ONLY, connected
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from rlvlm.errors import UserError
-from rlvlm.workers.hardware import Hardware
+from rlvlm.workers.runtime.hardware import Hardware
 
 
 def test_auto_follows_the_hardware():

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlvlm.errors import UserError
-from rlvlm.workers.plan import Demand, on_cpus, on_gpus, sized
+from rlvlm.workers.runtime.slots import Demand, on_cpus, on_gpus, sized
 
 
 @pytest.mark.parametrize(

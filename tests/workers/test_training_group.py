@@ -7,9 +7,9 @@ import torch
 from rlvlm.algorithm.updates import with_advantages
 from rlvlm.batch import completions, set_tokens
 from rlvlm.models.spec import ModelSpec
-from rlvlm.workers import training_group
-from rlvlm.workers.rollout_group import RolloutGroup
-from rlvlm.workers.training_group import TrainingGroup
+from rlvlm.workers.rollout.group import RolloutGroup
+from rlvlm.workers.training import group as training_group
+from rlvlm.workers.training.group import TrainingGroup
 from tests.engines import MAX_TOKENS, made_up_rollout, rollout_setup, training_setup
 from tests.oracle import Oracle, relative_error
 from tests.resuming import assert_resumes

@@ -11,8 +11,8 @@ from rlvlm.batch import collate
 from rlvlm.errors import TrainingError
 from rlvlm.models.spec import ModelSpec
 from rlvlm.settings import ModelSettings, RolloutSettings, Sampling
-from rlvlm.workers.rendezvous import Seat
-from rlvlm.workers.transfer import Parcel
+from rlvlm.workers.runtime.rendezvous import Member
+from rlvlm.workers.sync.buckets import Bucket
 
 
 @dataclass
@@ -50,13 +50,13 @@ class RolloutEngine(ABC):
     def begin_sync(self) -> None:
         self._awaited = set(self.spec.skeleton.state_dict())
 
-    def load_parcel(self, *parcels: Parcel) -> None:
-        """One bucket: a parcel for all of this engine's GPUs, or one for each."""
-        names = {name for tied, _, _ in parcels[0].labels for name in tied}
+    def load_bucket(self, *buckets: Bucket) -> None:
+        """One bucket: a bucket for all of this engine's GPUs, or one for each."""
+        names = {name for tied, _, _ in buckets[0].labels for name in tied}
         if unknown := sorted(names - self._awaited):
             raise TrainingError(f"The weight sync sent an unknown or repeated name: {unknown[0]}.")
         self._awaited -= names
-        self._load(parcels)
+        self._load(buckets)
 
     def finish_sync(self) -> None:
         if missing := sorted(self._awaited):
@@ -67,14 +67,14 @@ class RolloutEngine(ABC):
         """Keeps these of `weights` and `cache` on the GPU. Giving up either may lose both."""
 
     @abstractmethod
-    def connect(self, seat: Seat) -> None:
-        """Joins the sync's broadcast. Its GPUs take the ranks from `seat.rank` on."""
+    def connect(self, member: Member) -> None:
+        """Joins the sync's broadcast. Its GPUs take the ranks from `member.rank` on."""
 
     @abstractmethod
     def _sample(self, batch: TensorDict, sampling: Sampling) -> list[list[Completion]]: ...
 
     @abstractmethod
-    def _load(self, parcels: Sequence[Parcel]) -> None: ...
+    def _load(self, buckets: Sequence[Bucket]) -> None: ...
 
 
 def _fields(group: list[Completion]) -> dict[str, torch.Tensor]:

@@ -12,11 +12,11 @@ from rlvlm.models.head import Distribution
 from rlvlm.models.layouts import model_positions, require_media
 from rlvlm.models.policy import with_pixel_dtype
 from rlvlm.settings import Sampling
-from rlvlm.workers.hardware import local_device
-from rlvlm.workers.parking import Parking
-from rlvlm.workers.rendezvous import Seat
 from rlvlm.workers.rollout.engine import Completion, RolloutEngine, RolloutSetup
-from rlvlm.workers.transfer import Parcel, Receiver
+from rlvlm.workers.runtime.hardware import local_device
+from rlvlm.workers.runtime.offload import Offload
+from rlvlm.workers.runtime.rendezvous import Member
+from rlvlm.workers.sync.buckets import Bucket, Receiver
 
 
 class TransformersEngine(RolloutEngine):
@@ -28,16 +28,16 @@ class TransformersEngine(RolloutEngine):
         self.state = self.model.state_dict()
         self.banned = torch.tensor(self.spec.banned_ids, dtype=torch.long, device=self.device)
         self._receiver = Receiver(self.device)
-        self._parking = Parking({"weights": self.model.parameters})
+        self._offload = Offload({"weights": self.model.parameters})
 
     def hold(self, parts: Collection[str]) -> None:
-        self._parking.hold(parts)
+        self._offload.hold(parts)
 
-    def connect(self, seat: Seat) -> None:
-        self._receiver.connect(seat)
+    def connect(self, member: Member) -> None:
+        self._receiver.connect(member)
 
-    def _load(self, parcels: Sequence[Parcel]) -> None:
-        for weight in self._receiver.open(parcels[0]):
+    def _load(self, buckets: Sequence[Bucket]) -> None:
+        for weight in self._receiver.open(buckets[0]):
             for name in weight.names:
                 self.state[name].copy_(weight.tensor)
 

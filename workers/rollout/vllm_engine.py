@@ -13,10 +13,10 @@ from rlvlm.errors import TrainingError, UserError
 from rlvlm.models.export import write_description
 from rlvlm.models.head import BANNED_LOGIT
 from rlvlm.settings import Sampling
-from rlvlm.workers.hardware import local_device
-from rlvlm.workers.rendezvous import Seat
 from rlvlm.workers.rollout.engine import Completion, RolloutEngine, RolloutSetup
-from rlvlm.workers.transfer import Parcel
+from rlvlm.workers.runtime.hardware import local_device
+from rlvlm.workers.runtime.rendezvous import Member
+from rlvlm.workers.sync.buckets import Bucket
 
 # vLLM's name for each part that can sleep.
 TAGS = {"weights": "weights", "cache": "kv_cache"}
@@ -41,7 +41,8 @@ class VllmEngine(RolloutEngine):
                 os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
         from vllm import LLM
 
-        from rlvlm.workers.rollout import vllm_transfer
+        from rlvlm.compat.vllm import LOAD_FORMAT
+        from rlvlm.workers.sync import vllm_transfer
 
         # vLLM reads the config and the processor from here, so it has exactly the actor's.
         self.folder = tempfile.TemporaryDirectory(prefix="rlvlm-vllm-")
@@ -49,7 +50,7 @@ class VllmEngine(RolloutEngine):
         fixed = {
             "model": self.folder.name,
             "dtype": setup.dtype,
-            "load_format": vllm_transfer.LOAD_FORMAT,
+            "load_format": LOAD_FORMAT,
             "generation_config": "vllm",
             "logprobs_mode": "processed_logprobs",  # The default leaves out the temperature.
             "weight_transfer_config": {"backend": vllm_transfer.BACKEND},
@@ -100,15 +101,15 @@ class VllmEngine(RolloutEngine):
             self.llm.wake_up([TAGS[part] for part in waking])
             self._held |= waking
 
-    def connect(self, seat: Seat) -> None:
-        self.llm.init_weight_transfer_engine({"init_info": {"seat": seat}})
+    def connect(self, member: Member) -> None:
+        self.llm.init_weight_transfer_engine({"init_info": {"member": member}})
 
     def begin_sync(self) -> None:
         super().begin_sync()
         self.llm.start_weight_update()
 
-    def _load(self, parcels: Sequence[Parcel]) -> None:
-        self.llm.update_weights({"update_info": {"parcels": parcels}})
+    def _load(self, buckets: Sequence[Bucket]) -> None:
+        self.llm.update_weights({"update_info": {"buckets": buckets}})
 
     def finish_sync(self) -> None:
         self.llm.finish_weight_update()

@@ -26,11 +26,11 @@ from rlvlm.packing import micro_batches
 from rlvlm.seeds import derive_seed
 from rlvlm.settings import ActorSettings, ModelSettings
 from rlvlm.weights import Weight, in_buckets
-from rlvlm.workers.allocator import keep_freed_memory
-from rlvlm.workers.hardware import local_device
-from rlvlm.workers.parking import Parking
-from rlvlm.workers.rendezvous import Seat
-from rlvlm.workers.transfer import Parcel, Sender
+from rlvlm.workers.runtime.hardware import local_device
+from rlvlm.workers.runtime.offload import Offload
+from rlvlm.workers.runtime.rendezvous import Member
+from rlvlm.workers.sync.buckets import Bucket, Sender
+from rlvlm.workers.training.allocator import keep_freed_memory
 
 
 @dataclass
@@ -67,8 +67,8 @@ class TrainingEngine(ABC):
         #: The optimizer steps taken, which Adam's bias correction needs.
         self.updates = 0
         self._sender = Sender(self.device)
-        self._parcels: Iterator[Parcel] = iter(())
-        self._parking = Parking({"weights": self._parameters, "optimizer": self._optimizer_state})
+        self._buckets: Iterator[Bucket] = iter(())
+        self._offload = Offload({"weights": self._parameters, "optimizer": self._optimizer_state})
 
     def describe(self) -> tuple[int, list[str]]:
         return self.data_rank, self.notes
@@ -100,21 +100,21 @@ class TrainingEngine(ABC):
 
     def hold(self, parts: Collection[str]) -> None:
         """Keeps these of `weights` and `optimizer` on the GPU, and the rest in host memory."""
-        self._parking.hold(parts)
+        self._offload.hold(parts)
 
-    def connect(self, seat: Seat) -> None:
-        self._sender.connect(seat)
+    def connect(self, member: Member) -> None:
+        self._sender.connect(member)
 
     def begin_export(
         self, bucket_bytes: int, route: str = "host", senders: Collection[int] = (0,)
     ) -> None:
         buckets = in_buckets(self.weights(), bucket_bytes)
-        self._parcels = self._sender.parcels(buckets, route, dist.get_rank() in senders)
+        self._buckets = self._sender.pack(buckets, route, dist.get_rank() in senders)
 
-    def next_parcel(self) -> tuple[Parcel | None, bool]:
-        """The parcel, and whether there was one, which is all that the driver fetches."""
-        parcel = next(self._parcels, None)
-        return parcel, parcel is not None
+    def next_bucket(self) -> tuple[Bucket | None, bool]:
+        """The bucket, and whether there was one, which is all that the driver fetches."""
+        bucket = next(self._buckets, None)
+        return bucket, bucket is not None
 
     def end_export(self) -> None:
         self._sender.lent.clear()

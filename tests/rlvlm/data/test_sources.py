@@ -7,7 +7,7 @@ import pyarrow.parquet
 import pytest
 from PIL import Image
 
-from rlvlm.data.media import load_media
+from rlvlm.data.media.loading import load_media
 from rlvlm.data.settings import DataSettings, LimitSettings
 from rlvlm.data.sources import open_rows
 from rlvlm.errors import BadRow, UserError

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from rlvlm.data import video_files
-from rlvlm.data.media import load_media, probe_media
+from rlvlm.data.media import video_files
+from rlvlm.data.media.loading import load_media, probe_media
 from rlvlm.data.settings import DataSettings, LimitSettings, VideoSettings
 from rlvlm.data.sources import open_rows
 from rlvlm.errors import BadRow

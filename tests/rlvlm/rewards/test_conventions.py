@@ -4,8 +4,8 @@ import pytest
 
 from rlvlm.errors import UserError
 from rlvlm.rewards.detection import detect
-from rlvlm.rewards.scorer import Group, Scorer
 from rlvlm.rewards.settings import RewardSettings
+from rlvlm.workers.rewards.scorer import Group, Scorer
 
 REWARDS = """
 import asyncio

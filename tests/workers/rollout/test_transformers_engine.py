@@ -6,7 +6,7 @@ from rlvlm.errors import TrainingError
 from rlvlm.settings import Sampling
 from rlvlm.weights import Weight
 from rlvlm.workers.rollout.transformers_engine import TransformersEngine
-from rlvlm.workers.transfer import Sender
+from rlvlm.workers.sync.buckets import Sender
 from tests.engines import prompt_batch, rollout_setup
 from tests.oracle import Oracle
 from tests.rows import image_row, text_row
@@ -69,7 +69,7 @@ def test_an_unknown_or_missing_weight_is_an_error(engine):
     weights = [Weight((name,), value) for name, value in engine.model.state_dict().items()]
 
     def load(bucket):
-        engine.load_parcel(*Sender(engine.device).parcels([bucket], "host", sends=True))
+        engine.load_bucket(*Sender(engine.device).pack([bucket], "host", sends=True))
 
     engine.begin_sync()
     with pytest.raises(TrainingError, match="unknown or repeated name: stray"):

@@ -8,10 +8,10 @@ import torch
 from rlvlm.batch import column, completions
 from rlvlm.models.spec import ModelSpec
 from rlvlm.settings import Sampling
-from rlvlm.workers.hardware import Hardware
-from rlvlm.workers.placement import start_local_hosts
-from rlvlm.workers.rollout_group import RolloutGroup
-from rlvlm.workers.training_group import TrainingGroup
+from rlvlm.workers.rollout.group import RolloutGroup
+from rlvlm.workers.runtime.hardware import Hardware
+from rlvlm.workers.runtime.placement import start_local_workers
+from rlvlm.workers.training.group import TrainingGroup
 from tests.engines import prompt_batch, rollout_setup, training_setup
 from tests.rows import mixed_rows, video_row
 
@@ -60,7 +60,7 @@ def test_log_probs_match_the_actor_before_and_after_an_update(tiny, pool, family
         actor_setup = training_setup(tiny(family), *overrides, dtype=dtype)
         actor = TrainingGroup("actor", pool("actor", 1), actor_setup)
         route = ROUTES.get(family, "host")
-        rollout = RolloutGroup(start_local_hosts(1, cleanup), "vllm", setup, route=route)
+        rollout = RolloutGroup(start_local_workers(1, cleanup), "vllm", setup, route=route)
         rollout.sync.bucket_bytes = 2**16
         actor.ready()
         rollout.ready()

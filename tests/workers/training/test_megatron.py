@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from rlvlm.algorithm.updates import with_advantages
-from rlvlm.workers import training_group
-from rlvlm.workers.training_group import TrainingGroup
+from rlvlm.workers.training import group as training_group
+from rlvlm.workers.training.group import TrainingGroup
 from tests.engines import (
     MAX_TOKENS,
     RecordingFsdp,
@@ -97,7 +97,7 @@ def test_options_equal_fsdps(start, tiny, option):
 
 def test_the_cpu_adaptation_leaves_the_meta_device_working():
     program = (
-        "import torch; from rlvlm.workers.training.megatron import cpu; cpu.adapt()\n"
+        "import torch; from rlvlm.compat.megatron import run_on_cpu; run_on_cpu()\n"
         "with torch.device('meta'): assert torch.tensor([]).is_meta and torch.ones(1).is_meta"
     )
     shell(sys.executable, "-c", program)
@@ -127,7 +127,7 @@ def test_a_checkpoint_gives_the_same_next_update_in_another_layout(
     assert_resumes(lambda: start(path, saved), lambda: start(path, resumed), tmp_path)
 
 
-def test_in_bf16_a_checkpoint_holds_the_master_weights_and_parking_loses_nothing(
+def test_in_bf16_a_checkpoint_holds_the_master_weights_and_offload_loses_nothing(
     start, tiny, tmp_path
 ):
     def group():

@@ -19,11 +19,12 @@ from megatron.core.tensor_parallel.random import initialize_rng_tracker
 from tensordict import TensorDict
 
 from rlvlm.batch import separate_completions
+from rlvlm.compat import megatron as compat
 from rlvlm.models.layouts import shared_layout
 from rlvlm.models.structure import blocks, checkpoint_blocks
 from rlvlm.weights import Weight
 from rlvlm.workers.training.engine import TrainingEngine, TrainingSetup
-from rlvlm.workers.training.megatron import checkpoint, cpu
+from rlvlm.workers.training.megatron import checkpoint
 from rlvlm.workers.training.megatron.families import Architecture
 from rlvlm.workers.training.megatron.model import Stage
 from rlvlm.workers.training.megatron.weights import ShardedWeights
@@ -34,7 +35,7 @@ class MegatronEngine(TrainingEngine):
         super().__init__(setup)
         actor, self.on_cpu = setup.actor, self.device.type == "cpu"
         if self.on_cpu:
-            cpu.adapt()
+            compat.run_on_cpu()
         state.destroy_model_parallel()
         state.initialize_model_parallel(
             actor.tensor_parallel,
@@ -79,7 +80,7 @@ class MegatronEngine(TrainingEngine):
             params_dtype=self.setup.dtype,
             use_distributed_optimizer=True,
         )
-        with cpu.cuda_type_names() if self.on_cpu else nullcontext():
+        with compat.cuda_type_names() if self.on_cpu else nullcontext():
             # No overrides: by default, norms and biases would not decay as they do under FSDP.
             self.optimizer = get_megatron_optimizer(settings, [self.model], config_overrides={})
 

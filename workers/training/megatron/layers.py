@@ -14,6 +14,7 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
+from rlvlm.compat.megatron import local_norm
 from rlvlm.models.attention import PackedGroup, shared_prefix_attention
 from rlvlm.workers.training.engine import TrainingSetup
 from rlvlm.workers.training.megatron.families import Architecture
@@ -103,17 +104,11 @@ def block_spec(config: Any, on_cpu: bool) -> Any:
         layer = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(**options)
     else:
         layer = gpt_layer_specs.get_gpt_layer_local_spec(**options, normalization="RMSNorm")
-        layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = _norm
+        layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = local_norm
         if config.qk_layernorm:
             attention = layer.submodules.self_attention.submodules
-            attention.q_layernorm = attention.k_layernorm = _norm
+            attention.q_layernorm = attention.k_layernorm = local_norm
     layer.submodules.self_attention.submodules.core_attention = CoreAttention
-    return TransformerBlockSubmodules([layer] * get_num_layers_to_build(config), layer_norm=_norm)
-
-
-def _norm(config: Any, hidden_size: int, eps: float, **unused: Any) -> nn.Module:
-    """megatron-core 0.21's local norm refuses sequence parallelism, which only needs this mark."""
-    norm: Any = nn.RMSNorm(hidden_size, eps, dtype=config.params_dtype)
-    norm.weight.sequence_parallel = config.sequence_parallel
-    norm.returns_residual = False
-    return norm
+    return TransformerBlockSubmodules(
+        [layer] * get_num_layers_to_build(config), layer_norm=local_norm
+    )

@@ -1,0 +1,77 @@
+"""megatron-core 0.21: running on CPUs and gloo, and without Transformer Engine."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache, wraps
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.utils._device import _device_constructors
+
+
+class _Stream:
+    """CPU work is synchronous, so there is never anything to wait for."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.wait_stream = self.wait_event = self.synchronize = lambda *args: None
+        self.record_event = lambda: self
+
+
+@cache
+def run_on_cpu() -> None:
+    """Points the CUDA calls that Megatron makes unconditionally at the CPU, for this process."""
+    from megatron.core.transformer.moe import token_dispatcher
+
+    # torch 2.13 lists its factories once. With ours in the list, `with torch.device("meta")` would
+    # miss the real ones, and transformers would then load models with garbage in their buffers.
+    _device_constructors()
+    stream = _Stream()
+    replacements = [
+        (torch.cuda, "current_device", lambda: "cpu"),
+        (torch.cuda, "synchronize", lambda *args: None),
+        (torch.cuda, "Stream", _Stream),
+        (torch.cuda, "current_stream", lambda *args: stream),
+        (torch.cuda, "stream", lambda stream: nullcontext()),
+        (torch.cuda, "is_current_stream_capturing", lambda: False),
+        (torch.Tensor, "cuda", lambda tensor, *args, **kwargs: tensor),
+        (token_dispatcher, "maybe_move_tensor_to_cpu", _split_sizes),
+        *((torch, name, _on_cpu(getattr(torch, name))) for name in ("zeros", "ones", "tensor")),
+    ]
+    for owner, name, replacement in replacements:
+        setattr(owner, name, replacement)
+    torch.compiler.set_stance("force_eager")  # Its fused functions would need a C++ compiler.
+
+
+def cuda_type_names() -> AbstractContextManager[Any]:
+    """The optimizer sorts parameters by names such as `torch.cuda.FloatTensor`."""
+    real = torch.Tensor.type
+
+    def as_cuda(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        found = real(tensor, *args, **kwargs)
+        return found.replace("torch.", "torch.cuda.") if isinstance(found, str) else found
+
+    return mock.patch.object(torch.Tensor, "type", as_cuda)
+
+
+def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    @wraps(factory)
+    def make(*args: Any, **kwargs: Any) -> torch.Tensor:
+        return factory(
+            *args, **kwargs | ({"device": "cpu"} if kwargs.get("device") == "cuda" else {})
+        )
+
+    return make
+
+
+def _split_sizes(tensor: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
+    """The original converts only what it has moved from a GPU."""
+    return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
+
+
+def local_norm(config: Any, hidden_size: int, eps: float, **unused: Any) -> torch.nn.Module:
+    """Megatron's own local norm refuses sequence parallelism, which only needs this mark."""
+    norm: Any = torch.nn.RMSNorm(hidden_size, eps, dtype=config.params_dtype)
+    norm.weight.sequence_parallel = config.sequence_parallel
+    norm.returns_residual = False
+    return norm

@@ -1,0 +1,37 @@
+"""transformers 5.19: where its models would differ from vLLM's, or from the Hub's files."""
+
+from typing import Any
+
+import torch
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import PrefixChange, revert_weight_conversion
+
+
+def under_hub_names(skeleton: Any, name: str, weight: torch.Tensor) -> dict[str, torch.Tensor]:
+    """By itself, transformers leaves out the `vision_model.` that CLIP towers have on the Hub."""
+    if getattr(skeleton, "_weight_conversions", None) is None:
+        skeleton._weight_conversions = [
+            conversion
+            for conversion in get_model_conversion_mapping(skeleton, add_legacy=False)
+            if not isinstance(conversion, PrefixChange)
+            or conversion.prefix_to_remove == "vision_model"
+        ]
+    return revert_weight_conversion(skeleton, {name: weight})
+
+
+def resume_after_videos(positions: torch.Tensor, video: torch.Tensor) -> torch.Tensor:
+    """Qwen2-VL's text should follow a video's last time step, not its height or width."""
+    for end in ((video[:-1] & ~video[1:]).nonzero().flatten() + 1).tolist():
+        positions[end:] += positions[:end].max() + 1 - positions[end].min()
+    return positions
+
+
+def keep_patch_coordinates_exact(embeddings: Any) -> None:
+    """SmolVLM rounds them to the pixels' dtype, so in bf16 a patch may get its neighbour's."""
+    embeddings.register_forward_pre_hook(
+        lambda _, args, named: (args, named | {"pixel_values": named["pixel_values"].float()}),
+        with_kwargs=True,
+    )
+    embeddings.patch_embedding.register_forward_pre_hook(
+        lambda layer, args: args[0].to(layer.weight.dtype)
+    )

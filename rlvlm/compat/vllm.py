@@ -1,0 +1,33 @@
+"""vLLM 0.32: what its models need around a load of weights that come from outside."""
+
+from typing import Any
+
+from vllm.model_executor.model_loader import register_model_loader
+from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+
+LOAD_FORMAT = "rlvlm_empty"
+
+
+@register_model_loader(LOAD_FORMAT)
+class EmptyLoader(DummyModelLoader):
+    """The dummy loader also scrambles buffers that no sync restores, such as Qwen's pixel mean."""
+
+    def load_weights(self, model: Any, model_config: object) -> None:
+        kept = {name: value.clone() for name, value in model.named_buffers() if not value.is_meta}
+        super().load_weights(model, model_config)
+        for name, buffer in model.named_buffers():
+            if name in kept:
+                buffer.copy_(kept[name])
+
+
+def forget_cpu_expert_kernels(model: Any) -> None:
+    """On a CPU, new expert weights are repacked only if they have no kernel yet."""
+    for module in model.modules():
+        if hasattr(getattr(module, "quant_method", None), "moe_kernel"):
+            module.quant_method.moe_kernel = None
+
+
+def clear_deepstack_buffers(model: Any) -> None:
+    """Qwen3-VL expects zeros in them, but they hold garbage after a sleep."""
+    for scratch in getattr(model, "deepstack_input_embeds", None) or ():
+        scratch.zero_()

@@ -1,0 +1,1 @@
+"""Finds, checks and decodes a row's images and videos."""

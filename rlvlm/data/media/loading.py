@@ -1,0 +1,49 @@
+"""Decodes, or cheaply checks, all the images and video of a row."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from PIL import Image
+
+from rlvlm.data.media.images import load_image, probe_image
+from rlvlm.data.media.references import naming
+from rlvlm.data.media.video import Video, load_video, probe_video
+from rlvlm.data.rows import Row, VideoReference
+from rlvlm.data.settings import DataSettings
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Media:
+    #: RGB, as a viewer shows them on white.
+    images: list[Image.Image]
+    videos: list[Video]
+
+
+def load_media(row: Row, settings: DataSettings) -> Media:
+    """Raises BadRow, naming the file and the cause."""
+    return Media(
+        images=_each("image", row.images, load_image, settings),
+        videos=_each("video", row.videos, load_video, settings),
+    )
+
+
+def probe_media(row: Row, settings: DataSettings) -> None:
+    """Raises BadRow for media that is missing, unreadable, truncated or over a limit.
+
+    Damage in the middle of a file shows only when it is decoded.
+    """
+    _each("image", row.images, probe_image, settings)
+    _each("video", row.videos, probe_video, settings)
+
+
+def _each(
+    kind: str, items: list[Any], read: Callable[[Any, DataSettings], T], settings: DataSettings
+) -> list[T]:
+    results = []
+    for number, item in enumerate(items, 1):
+        with naming(f"{kind} {number}", item.source if isinstance(item, VideoReference) else item):
+            results.append(read(item, settings))
+    return results

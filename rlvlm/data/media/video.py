@@ -1,0 +1,93 @@
+"""Samples a video, from a file or a list of frames, with the time of each frame."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from rlvlm.data.media.frames import check_volume, frame_count, sample, span
+from rlvlm.data.media.images import load_image, probe_image
+from rlvlm.data.media.references import naming
+from rlvlm.data.media.video_files import open_video
+from rlvlm.data.rows import Reference, VideoReference
+from rlvlm.data.settings import DataSettings
+from rlvlm.errors import BadRow
+
+
+@dataclass(frozen=True)
+class Video:
+    #: uint8 (T, H, W, 3). T is even.
+    frames: np.ndarray
+    #: The source's rate. A source whose rate varies is described at a constant 100.
+    fps: float
+    #: Of the source, in seconds.
+    duration: float
+    #: Of the source, at `fps`.
+    total_num_frames: int
+    #: Frame t is shown `frames_indices[t] / fps` seconds in.
+    frames_indices: list[int]
+
+
+def load_video(video: VideoReference, settings: DataSettings) -> Video:
+    if isinstance(video.source, list | Image.Image):
+        frames = _frame_list(video.source)
+        rate, numbers = _sample_list(frames, video.options, settings)
+        images = {}
+        for number in dict.fromkeys(numbers):
+            with naming(f"frame {number + 1}", frames[number]):
+                images[number] = load_image(frames[number], settings)
+            check_volume(len(numbers), *images[number].size, settings)
+        _check_alike({number: image.size for number, image in images.items()})
+        pixels = np.stack([np.asarray(images[number]) for number in numbers])
+        return Video(pixels, rate, len(frames) / rate, len(frames), numbers)
+
+    with open_video(video.source, settings) as file:
+        ticks, rate, duration = file.timeline()
+        moments, numbers = sample(ticks, rate, duration, video.options, settings)
+        check_volume(len(numbers), file.width, file.height, settings)
+        return Video(file.frames(numbers), rate, duration, round(duration * rate), moments)
+
+
+def probe_video(video: VideoReference, settings: DataSettings) -> None:
+    if isinstance(video.source, list | Image.Image):
+        frames = _frame_list(video.source)
+        _, numbers = _sample_list(frames, video.options, settings)
+        sizes = {}
+        for number in dict.fromkeys(numbers):
+            with naming(f"frame {number + 1}", frames[number]):
+                sizes[number] = probe_image(frames[number], settings)
+        _check_alike(sizes)
+        check_volume(len(numbers), *sizes[numbers[0]], settings)
+        return
+
+    with open_video(video.source, settings) as file:
+        duration = file.duration or file.timeline()[2]
+        start, end = span(duration, video.options)
+        count = frame_count(end - start, round((end - start) * file.rate), video.options, settings)
+        check_volume(count, file.width, file.height, settings)
+
+
+def _frame_list(source: list[Reference] | Image.Image) -> list[Reference]:
+    if isinstance(source, Image.Image):
+        raise BadRow("is one picture. Give a file, or a list of frames")
+    if not source:
+        raise BadRow("has no frames")
+    return source
+
+
+def _sample_list(
+    frames: list[Reference], options: dict[str, float], settings: DataSettings
+) -> tuple[float, list[int]]:
+    """A list was sampled already, so `fps` is its rate and only the frame limits thin it."""
+    rate = options.get("fps", settings.video.fps)
+    return rate, sample(np.arange(len(frames)), rate, len(frames) / rate, options, settings)[1]
+
+
+def _check_alike(sizes: dict[int, tuple[int, int]]) -> None:
+    first, (width, height) = next(iter(sizes.items()))
+    for number, size in sizes.items():
+        if size != (width, height):
+            raise BadRow(
+                f"has frames of different sizes: frame {first + 1} is {width}x{height}, "
+                f"and frame {number + 1} is {size[0]}x{size[1]}"
+            )

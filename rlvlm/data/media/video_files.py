@@ -1,0 +1,177 @@
+"""Reads video files with PyAV: when their frames appear, and the pixels of chosen ones."""
+
+import io
+from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any, BinaryIO
+
+import av
+import numpy as np
+from PIL import Image
+
+from rlvlm.data.media.images import check_size, on_white
+from rlvlm.data.media.references import open_reference
+from rlvlm.data.settings import DataSettings
+from rlvlm.errors import BadRow
+
+#: Only containers that hold their own frames, and no protocol for anything they might name.
+#: FFmpeg would otherwise follow a playlist, whatever its suffix, to other files or hosts.
+_CLOSED = {
+    "format_whitelist": "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,gif,apng",
+    "protocol_whitelist": "none",
+}
+#: These store true presentation times and an index. Others are decoded from their start.
+_SEEKABLE = ("mov", "matroska")
+#: Ticks a second for a video whose rate varies, so that index / fps is still the time.
+_VARIABLE_RATE = 100.0
+_UNREADABLE = "is truncated, or isn't a video file (playlists aren't followed)"
+
+
+class VideoFile:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._size = file, file.seek(0, io.SEEK_END)
+        self._open()
+        self._seekable = self._container.format.name.startswith(_SEEKABLE)
+        self._stamps: list[int] = []  # Of every frame and every keyframe, once `timeline` has run.
+        self._keys: list[int] = []
+        self.height: int = self._stream.cctx.height
+        self.width = round(self._stream.cctx.width * (self._stream.sample_aspect_ratio or 1))
+        self.rate = float(self._stream.average_rate or self._stream.guessed_rate or 25)
+        #: As the header states it, or 0.
+        self.duration: float = (self._container.duration or 0) / av.time_base
+
+    def _open(self) -> None:
+        self._file.seek(0)
+        self._container: Any = av.open(self._file, "r", container_options=dict(_CLOSED))
+        cover_art = av.stream.Disposition.attached_pic
+        streams = [s for s in self._container.streams.video if not s.disposition & cover_art]
+        if not streams or streams[0].cctx is None:
+            self.close()
+            raise BadRow("has no video stream that can be decoded")
+        self._stream = streams[0]
+
+    def _rewind(self) -> None:
+        """Opens the file again, because not every container can seek to its very start."""
+        self.close()
+        self._open()
+
+    def close(self) -> None:
+        self._container.close()
+
+    def check_complete(self) -> None:
+        """Compares the end of the file with what its header promises, without decoding."""
+        entries = self._stream.index_entries
+        last = entries[len(entries) - 1] if len(entries) else None
+        if last is not None and last.pos + last.size > self._size:
+            raise BadRow("is truncated: its index lists frames past its end")
+        promised = self.duration
+        if self._container.format.name == "avi":  # FFmpeg shortens `duration` to fit the file.
+            promised = self._stream.frames * float(self._stream.time_base)
+        elif self._container.format.name.startswith("matroska"):
+            self._container.seek(self._container.duration or 0)
+        else:
+            return
+        ends = [
+            float((stamp + (packet.duration or 0)) * packet.time_base)
+            for packet in self._container.demux()
+            if (stamp := packet.dts if packet.pts is None else packet.pts) is not None
+        ]
+        if max(ends, default=0) < promised - max(0.25, 1.5 / self.rate):
+            raise BadRow(f"is truncated: it ends before the {promised:g} s that its header states")
+        self._rewind()
+
+    def timeline(self) -> tuple[np.ndarray, float, float]:
+        """When each frame appears (frames,), in ticks; the ticks a second; and the duration."""
+        packets = [
+            (p.pts if self._seekable or p.dts is None else p.dts, p.duration, p.is_keyframe)
+            for p in self._container.demux(self._stream)
+            if p.size and not p.is_discard
+        ]
+        if not packets:
+            raise BadRow("has no frames")
+        numbers = np.arange(len(packets))
+        if len({stamp for stamp, _, _ in packets} - {None}) < len(packets):
+            self._seekable = False  # Without a time for each frame, only their order is known.
+            return numbers, self.rate, len(numbers) / self.rate
+        packets.sort()
+        self._stamps = [stamp for stamp, _, _ in packets]
+        self._keys = [stamp for stamp, _, is_key in packets if is_key]
+        unit = float(self._stream.time_base)
+        times = (np.array(self._stamps) - self._stamps[0]) * unit
+        for rate in (self.rate, float(self._stream.guessed_rate or self.rate)):
+            if np.abs(times * rate - numbers).max() < 0.25:
+                return numbers, rate, len(numbers) / rate
+        duration = float(times[-1] + (packets[-1][1] or 0) * unit)
+        ticks = np.rint(times * _VARIABLE_RATE).astype(int)
+        return ticks, _VARIABLE_RATE, max(duration, (int(ticks[-1]) + 1) / _VARIABLE_RATE)
+
+    def frames(self, numbers: list[int]) -> np.ndarray:
+        """The frames with these ascending numbers, as uint8 (T, H, W, 3). Needs `timeline`."""
+        wanted = sorted(set(numbers))
+        decoded = self._by_seeking(wanted) if self._seekable else self._in_order(wanted)
+        pixels = {number: self._shown(frame) for number, frame in decoded}
+        if missing := [number for number in wanted if number not in pixels]:
+            raise BadRow(f"is truncated or damaged: frame {missing[0]} can't be decoded")
+        return np.stack([pixels[number] for number in numbers])
+
+    def _by_seeking(self, wanted: list[int]) -> Iterator[tuple[int, Any]]:
+        frames: Iterator[Any] = iter(())
+        reached = None
+        for number in wanted:
+            stamp = self._stamps[number]
+            key = bisect_right(self._keys, stamp) - 1
+            # Decoding on is cheaper than seeking, until a keyframe lies in between.
+            if reached is None or (key >= 0 and self._keys[key] > reached):
+                frames = self._decode_from(self._keys[key] if key >= 0 else self._stamps[0])
+            frame = _advance(frames, stamp)
+            if frame is None:  # Some files flag keyframes that decoding can't start from.
+                frames = self._decode_from(self._stamps[0])
+                frame = _advance(frames, stamp)
+            if frame is None:
+                return
+            reached = stamp
+            yield number, frame
+
+    def _in_order(self, wanted: list[int]) -> Iterator[tuple[int, Any]]:
+        self._rewind()
+        frames = islice(self._container.decode(self._stream), wanted[-1] + 1)
+        return ((number, frame) for number, frame in enumerate(frames) if number in wanted)
+
+    def _decode_from(self, stamp: int) -> Iterator[Any]:
+        self._container.seek(stamp, stream=self._stream)
+        return self._container.decode(self._stream)
+
+    def _shown(self, frame: Any) -> np.ndarray:
+        """As a player shows it: with square pixels, upright, and on white."""
+        size = {"width": self.width, "height": self.height}
+        if any(component.is_alpha for component in frame.format.components):
+            pixels = np.asarray(on_white(Image.fromarray(frame.to_ndarray(format="rgba", **size))))
+        else:
+            pixels = frame.to_ndarray(format="rgb24", **size)
+        return np.rot90(pixels, round(frame.rotation / 90))
+
+
+def _advance(frames: Iterator[Any], stamp: int) -> Any:
+    """Decodes up to the frame with this timestamp. None if it never comes."""
+    frame = next((f for f in frames if f.pts is not None and f.pts >= stamp), None)
+    return frame if frame is not None and frame.pts == stamp else None
+
+
+@contextmanager
+def open_video(source: str | bytes, settings: DataSettings) -> Iterator[VideoFile]:
+    """A whole file within the limits. FFmpeg's errors inside the block become BadRow."""
+    with open_reference(source, settings) as file:
+        video = None
+        try:
+            video = VideoFile(file)
+            check_size(video.width, video.height, settings.limits)
+            video.check_complete()
+            yield video
+        except (av.FFmpegError, OSError) as error:
+            cause = "is truncated or damaged" if video else _UNREADABLE
+            raise BadRow(f"{cause}: {error.strerror}") from None
+        finally:
+            if video:
+                video.close()

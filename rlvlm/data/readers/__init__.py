@@ -1,0 +1,1 @@
+"""Each file format, as a table of records."""

@@ -1,0 +1,105 @@
+"""`rlvlm eval`: accuracy and pass@k on `data.val`, per data source."""
+
+import json
+import math
+from collections import defaultdict
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from rlvlm.console import say, warn
+from rlvlm.errors import UserError
+from rlvlm.settings import EvalSettings, Settings
+from rlvlm.trainer.inputs.preflight import open_inputs
+from rlvlm.trainer.run.folder import claimed_folder, write_settings
+from rlvlm.trainer.run.validation import by_source, validate
+from rlvlm.trainer.sources.scoring import means
+from rlvlm.trainer.team import start_team
+
+Z_95 = 1.959964
+
+
+def run(settings: Settings) -> Path:
+    with ExitStack() as cleanup:
+        root = cleanup.enter_context(claimed_folder(settings, "eval"))
+        # Its own folder, so that it may sit beside a run's files and earlier results.
+        names = ("eval" if not count else f"eval-{count + 1}" for count in range(10**6))
+        folder = next(root / name for name in names if not (root / name).exists())
+        inputs = open_inputs(settings, {"data.val": settings.data.val}, folder, cleanup)
+        inputs.scan(settings.check.scan_s)
+        val = settings.rollout.val
+        say(f"Sampling: rollout.val.n={val.n}, rollout.val.temperature={val.temperature:g}")
+        # The actor only reads the weights, in any layout that transformers knows.
+        team = start_team(settings, inputs, cleanup, trains=False)
+        validate(settings, inputs, team, folder / "completions.jsonl")
+        write_settings(settings, folder)
+    sources = by_source(folder / "completions.jsonl")
+    everything = [line for lines in sources.values() for line in lines]
+    part = _graded_part(everything, settings.eval)
+    results: dict[str, Any] = {
+        "graded_by": part or "reward",
+        "overall": summarise(everything, part, settings.eval.threshold),
+        "sources": {n: summarise(s, part, settings.eval.threshold) for n, s in sources.items()},
+    }
+    (folder / "results.json").write_text(json.dumps(results, indent=2) + "\n")
+    say(f"Correct means {results['graded_by']} ≥ {settings.eval.threshold:g}; intervals are 95%.")
+    for name, result in [("overall", results["overall"]), *results["sources"].items()]:
+        if name == "overall" or len(sources) > 1:
+            say(f"{name}: {_describe(result)}")
+    if unscored := results["overall"]["unscored"]:
+        warn(f"{unscored} completions got no score, and count as wrong.")
+    say(f"The results and every completion are in {folder}")
+    return folder
+
+
+def summarise(lines: list[dict[str, Any]], part: str | None, threshold: float) -> dict[str, Any]:
+    scores = [line["reward_parts"].get(part) if part else line["reward"] for line in lines]
+    groups = defaultdict(list)
+    for line, score in zip(lines, scores, strict=True):
+        groups[line["row"]].append(score is not None and score >= threshold)
+    n = len(lines) // len(groups)
+
+    def estimate(k: int) -> dict[str, float]:
+        value = fmean(pass_at(k, n, sum(group)) for group in groups.values())
+        low, high = wilson_interval(value, len(groups))
+        return {"value": value, "low": low, "high": high}
+
+    reward = means(lines)["reward"]
+    return {
+        "prompts": len(groups),
+        "reward": None if math.isnan(reward) else reward,
+        "unscored": scores.count(None),
+        "accuracy": estimate(1),
+        "pass@k": {k: estimate(k) for k in sorted({n, *(2**i for i in range(n.bit_length()))})},
+    }
+
+
+def pass_at(k: int, n: int, correct: int) -> float:
+    """The chance that k of the n completions hold a correct one (Chen et al. 2021)."""
+    return 1 - math.comb(n - correct, k) / math.comb(n, k)
+
+
+def wilson_interval(share: float, prompts: int) -> tuple[float, float]:
+    """Over prompts, since one prompt's completions are not independent."""
+    spread = Z_95**2 / prompts
+    half = math.sqrt(spread * share * (1 - share) + spread**2 / 4)
+    low, high = ((share + spread / 2 + side * half) / (1 + spread) for side in (-1, 1))
+    return max(low, 0.0), min(high, 1.0)
+
+
+def _graded_part(lines: list[dict[str, Any]], settings: EvalSettings) -> str | None:
+    parts = sorted({name for line in lines for name in line["reward_parts"]})
+    if settings.part is None:
+        return next((p for p in parts if p.rpartition("/")[2] in ("accuracy", "acc")), None)
+    if settings.part not in parts:
+        raise UserError(f"eval.part={settings.part} is not one of the parts: {', '.join(parts)}.")
+    return settings.part
+
+
+def _describe(result: dict[str, Any]) -> str:
+    estimates = {"accuracy": result["accuracy"]}
+    estimates |= {f"pass@{k}": estimate for k, estimate in result["pass@k"].items() if k > 1}
+    shown = [f"{n} {e['value']:.3f} ({e['low']:.3f}-{e['high']:.3f})" for n, e in estimates.items()]
+    reward = "none" if result["reward"] is None else f"{result['reward']:.3f}"
+    return ", ".join([f"{result['prompts']} prompts", f"reward {reward}", *shown])

@@ -1,0 +1,70 @@
+"""`rlvlm export`: turns a checkpoint into a transformers folder, in this process, on the CPU."""
+
+import argparse
+import os
+import pkgutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from rlvlm.algorithm.settings import AlgorithmSettings
+from rlvlm.console import say
+from rlvlm.errors import UserError
+from rlvlm.models.files import fingerprint
+from rlvlm.models.spec import ModelSpec
+from rlvlm.settings import ActorSettings
+from rlvlm.trainer.composition import stored_model_settings
+from rlvlm.trainer.run.checkpoint_format import State, read_state, saved, verify
+from rlvlm.trainer.run.folder import whole_or_absent
+from rlvlm.workers.runtime.cluster import LOOPBACK_ONLY
+from rlvlm.workers.training.engine import TrainingSetup
+from rlvlm.workers.training.group import ENGINES
+from rlvlm.workers.training.megatron.families import check_supported
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser("rlvlm export")
+    parser.add_argument("checkpoint", type=Path, help="a checkpoint, or a run for its newest")
+    parser.add_argument("destination", type=Path, help="the folder to make")
+    parser.add_argument("--model", help="the run's model.path, if that folder has moved")
+    given = parser.parse_args(arguments)
+    folder, destination = [*saved(given.checkpoint), given.checkpoint][0], given.destination
+    if not (folder / "actor").is_dir():
+        raise UserError(f"{folder} is neither a checkpoint nor a run that has one.")
+    if destination.exists() and (destination.is_file() or any(destination.iterdir())):
+        raise UserError(f"{destination} would be overwritten. Choose a new folder.")
+    verify(folder, state := read_state(folder))
+    setup = _setup(state, given.model)
+    with _alone_on_the_cpu(), whole_or_absent(destination.absolute()) as partial:
+        engine = pkgutil.resolve_name(ENGINES[setup.actor.engine])(setup)
+        engine.load_checkpoint(folder / "actor", optimizer=False)
+        engine.save_model(partial)
+    say(f"The model after step {state.step} is in {destination}")
+
+
+def _setup(state: State, moved_to: str | None) -> TrainingSetup:
+    model = stored_model_settings(state.settings["model"])
+    model = replace(model, path=moved_to or model.path)
+    if fingerprint(str(model.path)) != state.model:
+        raise UserError(
+            f"The checkpoint needs the model that the run started from, which is not at "
+            f"{model.path}. Say where it is with --model."
+        )
+    actor = ActorSettings(engine=state.settings["actor"]["engine"], share_prefix=False)
+    if actor.engine == "megatron":
+        check_supported(ModelSpec(model), actor, 1)
+    dtype, adapts = getattr(torch, state.dtype), model.lora.rank > 0
+    return TrainingSetup(model, actor, AlgorithmSettings(), dtype, 1.0, 1, trains=adapts)
+
+
+@contextmanager
+def _alone_on_the_cpu() -> Iterator[None]:
+    with mock.patch.dict(os.environ, LOOPBACK_ONLY, CUDA_VISIBLE_DEVICES=""):
+        if not dist.is_initialized():
+            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        yield

@@ -1,0 +1,114 @@
+"""`rlvlm train`: checks the inputs, then runs the loop on workers until the model is saved."""
+
+import signal
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from rlvlm.console import duration, say, warn
+from rlvlm.errors import TrainingError, UserError
+from rlvlm.settings import Settings
+from rlvlm.trainer.inputs.preflight import open_inputs, require_answers
+from rlvlm.trainer.logs.metrics import MetricsLog
+from rlvlm.trainer.logs.trackers import require_installed
+from rlvlm.trainer.loop import Loop
+from rlvlm.trainer.run.checkpoints import Checkpoints
+from rlvlm.trainer.run.folder import claimed_folder, read_lines, whole_or_absent, write_settings
+from rlvlm.trainer.run.resume import default_folder, keep_finished_model, require_resumable
+from rlvlm.trainer.run.signals import Sigterm
+from rlvlm.trainer.staffing import Staffing
+from rlvlm.trainer.team import Team
+from rlvlm.workers.runtime.cluster import connected
+from rlvlm.workers.runtime.group import WorkerLost
+from rlvlm.workers.runtime.placement import Cluster
+from rlvlm.workers.runtime.restarts import Restarts
+
+
+def run(
+    settings: Settings,
+    train_data: Any = None,
+    val_data: Any = None,
+    rewards: Sequence[Callable[..., Any] | str] | None = None,
+) -> Path:
+    start = time.monotonic()
+    # Settings alone can't tell whether data or rewards from Python are those of an earlier run.
+    if not settings.trainer.output_dir and all(x is None for x in (train_data, val_data, rewards)):
+        settings.trainer.output_dir = str(default_folder(settings))
+    sources = {"data.train": settings.data.train if train_data is None else train_data}
+    val_data = settings.data.val if val_data is None else val_data
+    if val_data is not None and settings.trainer.val_every:
+        sources["data.val"] = val_data
+    require_installed(settings.trainer.trackers)
+    with ExitStack() as cleanup:
+        folder = cleanup.enter_context(claimed_folder(settings, "train"))
+        require_resumable(folder, settings)
+        inputs = open_inputs(settings, sources, folder, cleanup, rewards)
+        inputs.scan(settings.check.scan_s)
+        require_answers(inputs, settings.reward.functions if rewards is None else rewards)
+        if note := settings.algorithm.idle_clip():
+            say(note)
+        checkpoints = Checkpoints(folder, settings, inputs)
+        journal = cleanup.enter_context(MetricsLog(folder, settings, inputs.data))
+        cleanup.enter_context(connected())
+        staffing = Staffing(settings, inputs, Cluster.survey(settings.cluster.wait_s))
+        restarts, termination = Restarts(settings.cluster.max_restarts), Sigterm()
+
+        def attempt() -> None:
+            with ExitStack() as workers:
+                termination.allow()
+                team = Team(staffing, workers, restarts, shared_folder=folder)
+                keep_finished_model(folder)
+                write_settings(settings, folder)
+                say(f"Writing to {folder}")
+                _finish(Loop(settings, inputs, team, journal, checkpoints, termination))
+
+        with termination.listening():
+            _until_done(attempt, restarts, termination)
+    _summarise(folder, time.monotonic() - start)
+    return folder
+
+
+def _until_done(attempt: Callable[[], None], restarts: Restarts, termination: Sigterm) -> None:
+    while True:
+        try:
+            return attempt()
+        except WorkerLost as lost:
+            if termination.requested:
+                warn(str(lost))
+                break
+            restarts.spend(lost, "Starting all workers again, from the last checkpoint.")
+        except KeyboardInterrupt:
+            if not termination.requested:
+                raise
+            break
+    say("Stopped by SIGTERM. The same command resumes from the last checkpoint.", "bold")
+    raise SystemExit(128 + signal.SIGTERM)
+
+
+def _finish(loop: Loop) -> None:
+    try:
+        loop.run()
+    except (UserError, WorkerLost, KeyboardInterrupt) as cause:
+        # None of these says anything against the steps so far. Only Ctrl-C can't wait for a save.
+        hurried = isinstance(cause, KeyboardInterrupt) and not loop.termination.requested
+        if not (hurried or loop.midway or getattr(cause, "group", None) == "actor"):
+            try:
+                loop.save()
+            except TrainingError as error:
+                warn(f"Step {loop.progress.step} could not be saved: {error}")
+        raise
+    loop.termination.deferred = True
+    actor = loop.team.actor_for("actor")
+    for name in ("adapter", "model") if loop.settings.model.lora.rank else ("model",):
+        with whole_or_absent(loop.journal.folder / name) as partial:
+            actor.call(f"save_{name}", partial)
+
+
+def _summarise(folder: Path, seconds: float) -> None:
+    say(f"Finished in {duration(seconds)}.", "bold")
+    figures = [line.get("val/reward") for line in read_lines(folder / "metrics.jsonl")]
+    if len(known := [figure for figure in figures if figure is not None]) > 1:
+        say(f"Validation reward went from {known[0]:.3f} to {known[-1]:.3f}.")
+    say(f"Model:  {folder / 'model'}\nReport: {folder / 'report.html'}")

@@ -1,0 +1,79 @@
+"""Everything that can be checked before a worker starts."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rlvlm.algorithm.parts import try_parts
+from rlvlm.console import say
+from rlvlm.errors import UserError
+from rlvlm.models.lora import lora_targets
+from rlvlm.models.prompts import PromptEncoder
+from rlvlm.models.spec import ModelSpec
+from rlvlm.settings import Settings
+from rlvlm.trainer.inputs.datasets import Dataset
+from rlvlm.trainer.sources.scoring import Rewards
+from rlvlm.workers.rewards.scorer import Scorer
+from rlvlm.workers.training.megatron.families import check_supported
+
+
+@dataclass
+class Inputs:
+    """What the user brings to a run."""
+
+    spec: ModelSpec
+    encoder: PromptEncoder
+    rewards: Rewards
+    #: By key: `data.train`, `data.val` or both.
+    data: dict[str, Dataset]
+
+    def scan(self, seconds: float) -> None:
+        for dataset in self.data.values():
+            for _ in dataset.scan(self.encoder, seconds / len(self.data)):
+                pass
+        self.settle_bad_rows()
+
+    def settle_bad_rows(self) -> None:
+        errors = []
+        for dataset in self.data.values():
+            try:
+                dataset.settle_bad_rows()
+            except UserError as error:
+                errors.append(str(error))
+        if errors:
+            raise UserError("\n".join(errors))
+
+
+def require_answers(inputs: Inputs, functions: Sequence[Callable[..., Any] | str]) -> None:
+    """Without answers, these built-in rewards score nothing, and a run would learn nothing."""
+    needy = [name for name in ("accuracy", "iou") if name in functions]
+    for dataset in inputs.data.values():
+        if needy and not dataset.answered:
+            raise UserError(
+                f"No row of {dataset.key} has an answer, which the reward {needy[0]} needs. "
+                "Name its column with data.columns.answer."
+            )
+
+
+def open_inputs(
+    settings: Settings,
+    sources: dict[str, Any],
+    folder: Path,
+    cleanup: ExitStack,
+    functions: Sequence[Callable[..., Any] | str] | None = None,
+) -> Inputs:
+    try_parts(settings.algorithm)
+    data = {key: Dataset(key, source, settings.data, folder) for key, source in sources.items()}
+    scorer = cleanup.enter_context(Scorer(settings.reward, functions))
+    spec = ModelSpec(settings.model)
+    if settings.model.lora.rank:
+        lora_targets(spec.skeleton, settings.model)
+    if settings.actor.engine == "megatron":
+        check_supported(spec, settings.actor, settings.longest_sequence)
+    say(f"Model: {spec.path} ({spec.config.model_type})")
+    for line in scorer.describe():
+        say(f"Reward {line}")
+    encoder = PromptEncoder(spec, settings.data, settings.rollout.longest_completion)
+    return Inputs(spec, encoder, Rewards(scorer, spec), data)

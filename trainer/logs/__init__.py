@@ -1,0 +1,1 @@
+"""What a run records: metrics, samples, trackers, traces and the report."""

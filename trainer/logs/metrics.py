@@ -1,0 +1,135 @@
+"""Records each step: its times, metrics and completions, on disk and in the terminal."""
+
+import itertools
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from tensordict import TensorDict
+
+from rlvlm.algorithm.updates import constant_groups
+from rlvlm.batch import prompt_lengths
+from rlvlm.console import duration, say, warn
+from rlvlm.settings import Settings
+from rlvlm.trainer.inputs.datasets import Dataset
+from rlvlm.trainer.logs.advice import Advisor
+from rlvlm.trainer.logs.report import write_report
+from rlvlm.trainer.logs.samples import training_samples, validation_samples
+from rlvlm.trainer.logs.trackers import Trackers
+from rlvlm.trainer.run.folder import read_lines, replace_lines, step_file, write_lines
+from rlvlm.trainer.sources.scoring import completion_lines, means
+
+REPORT_EVERY_S = 30
+STEP_FOLDERS = ("rollouts", "validation", "samples/train", "samples/validation")
+
+
+class MetricsLog:
+    def __init__(self, folder: Path, settings: Settings, data: Mapping[str, Dataset]) -> None:
+        self.folder, self.settings, self.data = folder, settings, data
+        self.metrics, self.warnings = folder / "metrics.jsonl", folder / "warnings.jsonl"
+        self.trackers = Trackers(settings, folder)
+        self.unscored_steps = 0
+        self._times: dict[str, float] = defaultdict(float)
+        self._step_times: list[float] = []
+        self._reported_at: float | None = None
+
+    def __enter__(self) -> "MetricsLog":
+        return self
+
+    def __exit__(self, failure: type | None, *_: object) -> None:
+        self.trackers.close()
+        if self._reported_at is not None:
+            with suppress(*([OSError] if failure else [])):  # It must not hide the real cause.
+                self._report()
+
+    def rewind(self, step: int) -> dict[str, Any]:
+        """Forgets what came after `step`, which is about to be done again. Gives its line."""
+        last = step or -1  # With no checkpoint, the settings behind step 0 may have changed.
+        for path in (self.metrics, self.warnings):
+            if path.exists():
+                kept = itertools.takewhile(lambda line: line["step"] <= last, read_lines(path))
+                replace_lines(path, kept)
+        for kind in STEP_FOLDERS:
+            for path in (self.folder / kind).glob("step_*.jsonl"):
+                if int(path.stem[5:]) > last:
+                    path.unlink()
+        self._times.clear()
+        self.advisor, line = Advisor(self.settings), dict[str, Any]()
+        for line in read_lines(self.metrics):
+            self.advisor.observe(line)
+        self.trackers.open(last + 1)
+        self._reported_at = 0.0
+        return line
+
+    @contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._times[f"time/{phase}"] += time.perf_counter() - start
+
+    def describe(self, step: int, batch: TensorDict) -> dict[str, float]:
+        """Writes the step's completions, and gives the metrics that come from them."""
+        lines = list(completion_lines(batch))
+        write_lines(step_file(self.folder, "rollouts", step), lines)
+        self._keep("train", step, training_samples(lines, self.data["data.train"]))
+        found, lengths = means(lines), batch["completion_lengths"]
+        self.unscored_steps = self.unscored_steps + 1 if found["unscored"] == 1 else 0
+        if self.unscored_steps:
+            warn(f"No completion of step {step} got a reward.")
+        parts = {name: value for name, value in found.items() if name.startswith("reward/")}
+        return parts | {
+            "reward/mean": found["reward"],
+            "reward/unscored": int(batch["rewards"].isnan().sum()),
+            "length/mean": found["length"],
+            "length/max": int(lengths.max()),
+            "length/truncated": found["truncated"],
+            "length/prompt_mean": sum(prompt_lengths(batch)) / len(batch),
+            "groups/constant": float(constant_groups(batch).float().mean()),
+            "tokens": int(lengths.sum()),
+        }
+
+    def write(self, step: int, steps: int, metrics: dict[str, float]) -> None:
+        line = {"step": step} | metrics | self._times
+        line["time/tokens_per_s"] = line["tokens"] / line["time/step"]
+        write_lines(self.metrics, [line], "a")
+        self._step_times = [*self._step_times[-19:], line["time/step"]]
+        left = (steps - step) * sum(self._step_times) / len(self._step_times)
+        say(
+            f"Step {step}/{steps}  reward {line['reward/mean']:.3f}  "
+            f"length {line['length/mean']:.1f}  mismatch {line['mismatch/mean_abs']:.1e}  "
+            f"{line['time/step']:.1f} s  {duration(left)} left"
+        )
+        if line["updates/skipped"]:
+            warn(f"Step {step} skipped an update whose loss or gradient was not finite.")
+        for advice in self.advisor.observe(line):
+            warn(advice)
+            write_lines(self.warnings, [{"step": step, "text": advice}], "a")
+        self._publish(step, line)
+
+    def amend(self, step: int, validation: dict[str, float]) -> None:
+        """Adds a validation to the last line: step 0's, or one that a stop cut short."""
+        if validation:
+            *lines, last = [*read_lines(self.metrics)] or [{"step": step}]
+            replace_lines(self.metrics, [*lines, last | validation | self._times])
+            self._publish(step, validation)
+
+    def _publish(self, step: int, line: dict[str, float]) -> None:
+        self._times.clear()
+        if "val/reward" in line:
+            say(f"Validation at step {step}: reward {line['val/reward']:.3f}", "bold")
+            lines = read_lines(step_file(self.folder, "validation", step))
+            self._keep("validation", step, validation_samples(lines, self.data["data.val"]))
+        self.trackers.log("scalars", step, line)
+        if time.time() > (self._reported_at or 0) + REPORT_EVERY_S:
+            self._report()
+
+    def _keep(self, kind: str, step: int, samples: list[dict[str, Any]]) -> None:
+        write_lines(step_file(self.folder, f"samples/{kind}", step), samples)
+        self.trackers.log("table", step, kind, samples)
+
+    def _report(self) -> None:
+        write_report([self.folder], self.folder / "report.html")
+        self._reported_at = time.time()

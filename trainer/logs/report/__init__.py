@@ -1,0 +1,83 @@
+"""`report.html`: one page that holds its own data, script and pictures."""
+
+import json
+import math
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import jinja2
+
+from rlvlm.trainer.run.folder import read_lines, read_settings, replace_text
+
+#: For the groups of all runs together.
+SAMPLE_BYTES = 14 * 10**6
+#: Of each curve, for all runs together. Longer ones are averaged down.
+POINTS = 2000
+MARK = "<!-- An rlvlm report. -->"
+
+
+def write_report(runs: Sequence[Path], page: Path) -> None:
+    runs = [run.resolve() for run in runs]
+    parent = os.path.commonpath([run.parent for run in runs])
+    data = [_run(run, str(run.relative_to(parent)), len(runs)) for run in runs]
+    files = resources.files(__name__)
+    parts = {name: (files / f"page.{name}").read_text("utf-8") for name in ("html", "css", "js")}
+    template = jinja2.Template(parts.pop("html"), autoescape=True)
+    title = ", ".join(run["name"] for run in data)
+    replace_text(page, [template.render(mark=MARK, title=title, data=_json(data), **parts)])
+
+
+def _run(folder: Path, name: str, runs: int) -> dict[str, Any]:
+    settings, budget = read_settings(folder) or {}, SAMPLE_BYTES // runs
+    curves = defaultdict(list)
+    for line in read_lines(folder / "metrics.jsonl"):
+        for metric, value in line.items():
+            if isinstance(value, int | float):
+                curves[metric].append((line["step"], value))
+    steps = curves.pop("step", [(0, 0)])
+    validation = _within(folder / "samples/validation", budget // 4)
+    return {
+        "name": name,
+        "model": settings.get("model", {}).get("path"),
+        "steps": steps[-1][0],
+        "seconds": sum(value for _, value in curves.get("time/step", ())),
+        "curves": {metric: _thinned(curve, POINTS // runs) for metric, curve in curves.items()},
+        "warnings": list(read_lines(folder / "warnings.jsonl")),
+        "validation": validation,
+        "train": _within(folder / "samples/train", budget - _size(validation)),
+    }
+
+
+def _thinned(curve: list[tuple[int, float]], points: int) -> list[tuple[int, float]]:
+    size = math.ceil(len(curve) / points)
+    runs = (curve[start : start + size] for start in range(0, len(curve), size))
+    return [(run[-1][0], float(f"{fmean(value for _, value in run):.5g}")) for run in runs]
+
+
+def _within(folder: Path, budget: int) -> dict[int, list[Any]]:
+    """Groups by step: the first, the last, and as many evenly between them as fit."""
+    files = sorted(folder.glob("step_*.jsonl"))
+    stride = math.ceil(sum(file.stat().st_size for file in files) / budget) or 1
+    while True:
+        chosen = {
+            int(file.stem[5:]): list(read_lines(file)) for file in files[::stride] + files[-1:]
+        }
+        if _size(chosen) <= budget:
+            return chosen
+        if stride > len(files):
+            return {}
+        stride *= 2
+
+
+def _json(value: Any) -> str:
+    """With no `<`, nothing in it can end the script element."""
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).replace("<", "\\u003c")
+
+
+def _size(value: Any) -> int:
+    return len(_json(value).encode(errors="backslashreplace"))

@@ -1,0 +1,95 @@
+"""Picks a few groups to show, and gives each its pictures in small."""
+
+import base64
+import io
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from statistics import fmean
+from typing import Any, TypeVar
+
+from PIL import Image
+
+from rlvlm.data.media.loading import load_media
+from rlvlm.errors import BadRow
+from rlvlm.trainer.inputs.datasets import Dataset
+
+T = TypeVar("T")
+Line = dict[str, Any]
+
+VALIDATION_GROUPS = 8
+COMPLETIONS = 16
+IMAGES, IMAGE_SIDE = 4, 384
+VIDEOS, FRAMES, FRAME_SIDE = 2, 6, 160
+CHARACTERS = 4000
+
+
+def training_samples(lines: Iterable[Line], data: Dataset) -> list[Line]:
+    """The best, the middle and the worst group: hacks show at the top, bad rows at the bottom."""
+    ranked = sorted(_groups(lines), key=lambda group: -fmean(c["reward"] or 0 for c in group))
+    return [_sample(group, data) for group in _spread(ranked, 3)]
+
+
+def validation_samples(lines: Iterable[Line], data: Dataset) -> list[Line]:
+    """The same rows each time."""
+    return [_sample(group, data) for group in itertools.islice(_groups(lines), VALIDATION_GROUPS)]
+
+
+def _groups(lines: Iterable[Line]) -> Iterator[list[Line]]:
+    group: list[Line] = []
+    for line in lines:
+        if group and line["sample"] == 0:
+            yield group
+            group = []
+        group.append(line)
+    if group:
+        yield group
+
+
+def _sample(group: list[Line], data: Dataset) -> Line:
+    ranked = sorted(group, key=lambda line: (line["reward"] is None, -(line["reward"] or 0)))
+    fields = ("reward", "reward_parts", "advantage", "truncated")
+    return {
+        "row": group[0]["row"],
+        "prompt": _shortened(group[0]["prompt"]),
+        "answer": None if group[0]["answer"] is None else _shortened(str(group[0]["answer"])),
+        "media": _media(data, group[0]["row"]),
+        "completions": [
+            {"text": _shortened(line["completion"])} | {name: line.get(name) for name in fields}
+            for line in _spread(ranked, COMPLETIONS)
+        ],
+    }
+
+
+def _media(data: Dataset, index: int) -> list[list[str]]:
+    """For each image its one picture, and for each video some of its frames."""
+    try:
+        media = load_media(data.rows[index], data.settings)
+    except BadRow:  # The file has gone since the step read it.
+        return []
+    return [[_thumbnail(image, IMAGE_SIDE)] for image in media.images[:IMAGES]] + [
+        [_thumbnail(Image.fromarray(frame), FRAME_SIDE) for frame in _spread([*v.frames], FRAMES)]
+        for v in media.videos[:VIDEOS]
+    ]
+
+
+def _thumbnail(image: Image.Image, side: int) -> str:
+    """A JPEG, in base 64."""
+    image = image.copy()  # It may be the caller's own, which later steps train on.
+    image.thumbnail((side, side))
+    image.save(file := io.BytesIO(), "JPEG", quality=70)
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def _shortened(text: str) -> str:
+    """From the middle, since the answer is at the end."""
+    if len(text) <= CHARACTERS:
+        return text
+    half = CHARACTERS // 2
+    return f"{text[:half]}\n[{len(text) - CHARACTERS} characters left out]\n{text[-half:]}"
+
+
+def _spread(items: Sequence[T], count: int) -> list[T]:
+    """At most `count`, evenly spaced from the first to the last."""
+    if len(items) <= count:
+        return list(items)
+    return [items[round(index * (len(items) - 1) / (count - 1))] for index in range(count)]

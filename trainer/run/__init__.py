@@ -1,0 +1,1 @@
+"""A run's folder, checkpoints, validation, and what stops it."""

@@ -1,0 +1,115 @@
+"""Saves a run's checkpoints, prunes them, and finds the one to resume from."""
+
+import shutil
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from rlvlm.console import say, warn
+from rlvlm.errors import UserError
+from rlvlm.models.files import fingerprint
+from rlvlm.settings import Settings
+from rlvlm.trainer.inputs.preflight import Inputs
+from rlvlm.trainer.run.checkpoint_format import Damaged, State, read_state, saved, verify
+from rlvlm.trainer.run.folder import flush, whole_or_absent
+from rlvlm.trainer.run.resume import changes
+from rlvlm.trainer.team import Team
+
+# The stored weights, moments and data position mean something only under these.
+BINDING = ("model.lora.", "model.freeze_vision", "actor.engine", "trainer.seed", "data.shuffle")
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Seeds and the learning rate follow from the step, so this is all of the driver's state."""
+
+    step: int = 0
+    position: int = 0
+
+
+class Checkpoints:
+    def __init__(self, run: Path, settings: Settings, inputs: Inputs) -> None:
+        """Raises UserError if the run's last checkpoint doesn't go with these settings."""
+        self.run, self.settings, self.data = run, settings, inputs.data["data.train"]
+        self.model = fingerprint(inputs.spec.path)
+        #: The last whole checkpoint.
+        self.last: tuple[Path, State] | None = None
+        self._find_last()
+        if self.last:
+            self.data.recheck(inputs.encoder, self.last[1].bad_rows)
+            for change in changes(self.last[1].settings, settings).values():
+                say(f"Changed since the checkpoint: {change}")
+
+    @property
+    def progress(self) -> Progress:
+        return Progress(self.last[1].step, self.last[1].position) if self.last else Progress()
+
+    def restore(self, team: Team) -> Progress:
+        if self.last:
+            say(f"Resuming after step {self.progress.step}, from {self.last[0]}")
+            team.actor_for("update").call("load_checkpoint", self.last[0] / "actor")
+        return self.progress
+
+    def save(self, progress: Progress, team: Team) -> None:
+        if progress == self.progress:
+            return
+        start, folder = time.monotonic(), self.run / f"checkpoints/step_{progress.step:06d}"
+        actor, dtype = team.actor_for("update"), str(team.dtype).removeprefix("torch.")
+        flush(self.run / "metrics.jsonl")  # Or a power cut could leave it behind the checkpoint.
+        with whole_or_absent(folder) as partial:
+            (partial / "actor").mkdir()
+            shares = actor.call("save_checkpoint", partial / "actor")
+            files = {name: crc for share in shares for name, crc in share.items()}
+            state = State(
+                **asdict(progress),
+                rows=len(self.data.rows),
+                bad_rows=sorted(self.data.bad),
+                model=self.model,
+                dtype=dtype,
+                settings=asdict(self.settings),
+                files=files,
+            )
+            state.write(partial)
+        self.last = folder, state
+        say(f"Saved {folder} in {time.monotonic() - start:.1f} s")
+        if keep := self.settings.trainer.keep_checkpoints:
+            for old in saved(self.run)[keep:]:  # Renamed first, so that no half is left in view.
+                old.rename(old.with_name(f".{old.name}.partial"))
+        for leftover in folder.parent.glob(".step_*.partial"):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+    def _find_last(self) -> None:
+        damaged: dict[Path, Damaged] = {}
+        for folder in saved(self.run):
+            try:
+                self._require_fit(folder, state := read_state(folder))
+                verify(folder, state)
+            except Damaged as error:
+                damaged[folder] = error
+                continue
+            self.last = folder, state
+            break
+        if damaged and not self.last:
+            causes = "\n".join(map(str, damaged.values()))
+            raise UserError(f"{causes}\nNo whole one is left. Choose another trainer.output_dir.")
+        for folder, cause in damaged.items():
+            aside = folder.rename(folder.with_name(f"{folder.name}.damaged-{time.time_ns()}"))
+            warn(f"{cause} It is now {aside.name}, and an earlier one is used.")
+
+    def _require_fit(self, folder: Path, state: State) -> None:
+        differences = changes(state.settings, self.settings)
+        causes = [change for key, change in differences.items() if key.startswith(BINDING)]
+        if state.model != self.model:
+            earlier = state.settings["model"]["path"]
+            causes.append(
+                f"model.path={self.settings.model.path} isn't the model at {earlier} then"
+            )
+        if state.rows != len(self.data.rows):
+            causes.append(f"data.train had {state.rows} rows and now has {len(self.data.rows)}")
+        if state.step > (self.settings.trainer.steps or state.step):
+            causes.append(f"it is past trainer.steps={self.settings.trainer.steps}")
+        if causes:
+            raise UserError(
+                f"The checkpoint {folder} can't be resumed: {'; '.join(causes)}. "
+                "Change that back, or choose another trainer.output_dir."
+            )

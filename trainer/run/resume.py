@@ -1,0 +1,102 @@
+"""What to do about a run that is already in the output folder."""
+
+import hashlib
+import itertools
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from rlvlm.console import say
+from rlvlm.errors import UserError
+from rlvlm.settings import Settings
+from rlvlm.trainer.run.checkpoint_format import saved
+from rlvlm.trainer.run.folder import read_lines, read_settings
+
+# Settings that say where and how a run is carried out, but not what it computes.
+OPERATIONAL = re.compile(
+    r"(cluster|check|eval)\.|\w+\.(workers|\w+_parallel|shard_size|bucket_mb|gpu_memory_share)$"
+    r"|actor\.(micro_batch_tokens|gradient_checkpointing|share_prefix)$"
+    r"|trainer\.(output_dir|save_every|keep_checkpoints|trackers|profile_step)$"
+)
+OUTPUTS = ("model", "adapter", "checkpoints", "rollouts", "validation", "samples", "report.html")
+RECORDS = ("config.yaml", "metrics.jsonl", "warnings.jsonl")
+
+
+def changes(earlier: Mapping[str, Any], settings: Settings) -> dict[str, str]:
+    """Each change that alters the training, by key. A key that is new to rlvlm had its default."""
+    old = dict(_flat(asdict(Settings()))) | dict(_flat(earlier))
+    new = dict(_flat(asdict(settings)))
+    return {
+        key: f"{key} was {old.get(key)} and is now {new.get(key)}"
+        for key in sorted(old.keys() | new.keys())
+        if old.get(key) != new.get(key) and not OPERATIONAL.match(key)
+    }
+
+
+def default_folder(settings: Settings) -> Path:
+    """The same for the same settings, so that the same command resumes, until it has finished."""
+    own = changes({}, settings)
+    chosen = [pair for pair in sorted(_flat(asdict(settings))) if pair[0] in own]
+    digest = hashlib.sha256(repr(chosen).encode()).hexdigest()[:6]
+    name = f"{Path(str(settings.model.path)).name}-{digest}"
+    folders = (Path("runs", f"{name}-{n}" if n > 1 else name) for n in itertools.count(1))
+    return next(folder for folder in folders if not (folder / "model").exists())
+
+
+def require_resumable(folder: Path, settings: Settings) -> None:
+    """Refuses a folder in which this run would replace anything but its own unfinished work."""
+    earlier, key = read_settings(folder), f"trainer.output_dir={folder}"
+    if earlier is None:
+        for name in (*OUTPUTS, *RECORDS):
+            if (folder / name).exists():
+                raise UserError(
+                    f"{key} already holds a run, or its {name} would be overwritten. "
+                    "Choose another folder, or delete it."
+                )
+        return
+    changed = changes(earlier, settings)
+    if (folder / "model").exists():
+        if not (saved(folder) and _only_longer(earlier, settings, changed)):
+            raise UserError(
+                f"{key} already holds a finished run. Choose another folder"
+                + (", or change nothing but its length to go on." if saved(folder) else ".")
+            )
+    elif changed and not saved(folder) and _last_step(folder):
+        raise UserError(
+            f"{key} already holds a run with other settings ({'; '.join(changed.values())}) "
+            "and no checkpoint. Choose another folder, or delete it."
+        )
+
+
+def keep_finished_model(folder: Path) -> None:
+    """Before a finished run goes on. `model/` moves last, since it marks the run as finished."""
+    if (folder / "model").exists():
+        kept = folder / f"finished/step_{_last_step(folder):06d}"
+        kept.mkdir(parents=True, exist_ok=True)
+        shutil.copy(folder / "config.yaml", kept)
+        for name in ("adapter", "model"):
+            if (folder / name).exists():
+                (folder / name).rename(kept / name)
+        say(f"This run had finished. Its model is kept in {kept}")
+
+
+def _only_longer(earlier: Mapping[str, Any], settings: Settings, changed: dict[str, str]) -> bool:
+    old, new = earlier["trainer"], settings.trainer
+    if changed.keys() == {"trainer.steps"} and old["steps"]:
+        return (new.steps or 0) > old["steps"]
+    return changed.keys() == {"trainer.epochs"} and (new.epochs or 1) > (old["epochs"] or 1)
+
+
+def _last_step(folder: Path) -> int:
+    return max((line["step"] for line in read_lines(folder / "metrics.jsonl")), default=0)
+
+
+def _flat(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

@@ -1,0 +1,1 @@
+"""Ray processes: the cluster, their placement, calls to them, and their recovery."""

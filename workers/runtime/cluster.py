@@ -1,0 +1,74 @@
+"""Joins a Ray cluster, or starts a private one that talks to nothing but loopback."""
+
+import logging
+import os
+import secrets
+import signal
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from unittest import mock
+
+import psutil
+import ray
+
+from rlvlm.compat.ray import private_cluster, read_ray_address
+from rlvlm.errors import UserError
+
+# For the private Ray only. On a real cluster these would cut the nodes off from each other.
+LOOPBACK_ONLY = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo0" if psutil.MACOS else "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+
+
+@contextmanager
+def connected() -> Iterator[None]:
+    """Inside, Ray is up. A connection that the caller made is used, and left open."""
+    if ray.is_initialized():
+        yield
+        return
+    with ExitStack() as stack:
+        address = _running_cluster()
+        if address is None:
+            # A token from the environment keeps Ray from writing one into the home folder.
+            defaults = LOOPBACK_ONLY | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
+            stack.enter_context(mock.patch.dict(os.environ, defaults | dict(os.environ)))
+            stack.enter_context(private_cluster())
+        stack.callback(ray.shutdown)
+        try:
+            with _deaf_to_sigterm():
+                ray.init(
+                    address or "local",
+                    include_dashboard=None if address else False,
+                    log_to_driver=False,
+                    logging_level=logging.ERROR,
+                )
+        except (ConnectionError, ray.exceptions.AuthenticationError) as error:
+            raise UserError(f"Ray can't be reached at {address or 'loopback'}: {error}") from error
+        yield
+
+
+@contextmanager
+def _deaf_to_sigterm() -> Iterator[None]:
+    """Ray's processes inherit the blocked signal. Slurm sends it to all, and a save needs them."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _running_cluster() -> str | None:
+    """The one that RAY_ADDRESS names, as under `ray job submit`, or that `ray start` left here."""
+    if address := os.environ.get("RAY_ADDRESS"):
+        return None if address == "local" else address
+    if address := read_ray_address():
+        host, _, port = address.rpartition(":")
+        # The file outlives a cluster that was killed.
+        with suppress(OSError), socket.create_connection((host, int(port)), timeout=2):
+            return address
+    return None

@@ -1,0 +1,162 @@
+"""Reserves a plan's slots in a Ray placement group, and starts the workers' processes in them."""
+
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.scheduling_strategies import (
+    NodeAffinitySchedulingStrategy,
+    PlacementGroupSchedulingStrategy,
+)
+
+from rlvlm.compat.ray import available_resources_per_node
+from rlvlm.errors import UserError
+from rlvlm.settings import ClusterSettings
+from rlvlm.workers.runtime.group import WorkerLost
+from rlvlm.workers.runtime.hardware import Hardware
+from rlvlm.workers.runtime.slots import Demand, Plan, Slot, on_cpus, on_gpus, sized
+from rlvlm.workers.runtime.worker import Worker
+
+POLL_S = 2
+# Enough to be placed by. The reservation, not this share, keeps other jobs off a GPU.
+GPU_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """What a run finds at its start, and holds to when it restarts on the nodes that are left."""
+
+    has_gpus: bool
+    #: The workers', which a head node without GPUs doesn't share.
+    hardware: Hardware
+
+    @classmethod
+    def survey(cls, wait_s: float) -> "Cluster":
+        if not (gpus := sum(_nodes("GPU").values())):
+            return cls(False, Hardware.detect())
+        probe = ray.remote(num_gpus=0.01, num_cpus=0)(lambda: Hardware.detect()).remote()
+        if not ray.wait([probe], timeout=max(wait_s, 60))[0]:
+            raise UserError(f"Other jobs hold all {gpus} of the cluster's GPUs (cluster.wait_s).")
+        return cls(True, ray.get(probe))
+
+
+class Placement:
+    def __init__(
+        self,
+        cluster: Cluster,
+        demands: Mapping[str, Demand],
+        settings: ClusterSettings,
+        cleanup: ExitStack,
+        expects_nodes: bool = False,
+    ) -> None:
+        """With `expects_nodes`, a cluster that is too small gets `wait_s` to grow back."""
+        self.has_gpus, self.settings, self.cleanup = cluster.has_gpus, settings, cleanup
+        deadline = time.monotonic() + settings.wait_s
+        while True:
+            late = time.monotonic() >= deadline
+            try:
+                if plan := self._plan(demands, settings.placement, late):
+                    self.plan = plan
+                    self.slots = sorted({s for group in plan.values() for w in group for s in w})
+                    if self._reserve():
+                        return
+                if late:
+                    raise UserError("The cluster has no free node for the run (cluster.wait_s).")
+            except UserError:
+                if late or not expects_nodes:
+                    raise
+            time.sleep(POLL_S)
+
+    @property
+    def takes_turns(self) -> bool:
+        """Whether the groups share GPUs, and so can't all stay in their memory."""
+        return self.has_gpus and self.settings.placement == "colocated"
+
+    def start(self, *groups: str) -> dict[str, list[Any]]:
+        """New processes for the groups, which `cleanup` ends."""
+        hosts = {group: self._hosts(group) for group in groups}
+        starting = [host.where.remote() for group in hosts.values() for host in group]
+        # Ray would wait for ever for a slot whose node has gone.
+        while starting := ray.wait(starting, num_returns=len(starting), timeout=POLL_S)[1]:
+            if not self.intact():
+                raise WorkerLost("cluster", "A node died while its workers were starting.")
+        return hosts
+
+    def intact(self) -> bool:
+        return {node for node, _ in self.slots} <= {n["NodeID"] for n in ray.nodes() if n["Alive"]}
+
+    def neighbours(self) -> list[list[int]] | None:
+        """For each GPU of each rollout worker, the actor rank on it. None if one has none."""
+        ranks = {slots[0]: rank for rank, slots in enumerate(self.plan["actor"])}
+        with suppress(KeyError):
+            return [[ranks[slot] for slot in slots] for slots in self.plan["rollout"]]
+        return None
+
+    def _plan(self, demands: Mapping[str, Demand], placement: str, late: bool) -> Plan | None:
+        """None while other jobs hold what the run needs."""
+        if not self.has_gpus:
+            nodes = sorted(_nodes("CPU"))
+            return on_cpus(sized(demands, placement, []), placement, nodes) if nodes else None
+        totals, available = _nodes("GPU"), available_resources_per_node()
+        demands = sized(demands, placement, list(totals.values()))
+        on_gpus(demands, placement, totals)
+        try:
+            free = {node: int(available.get(node, {}).get("GPU", 0)) for node in totals}
+            return on_gpus(demands, placement, free)
+        except UserError as error:
+            if late:
+                raise UserError(f"{error} Other jobs hold the rest (cluster.wait_s).") from None
+            return None
+
+    def _reserve(self) -> bool:
+        bundles = [{"GPU": 1} if self.has_gpus else {"CPU": 0.01} for _ in self.slots]
+        pins = [{"ray.io/node-id": node} for node, _ in self.slots]
+        self.reserved = placement_group(bundles, bundle_label_selector=pins)
+        self.cleanup.callback(remove_placement_group, self.reserved)
+        if self.reserved.wait(5 * POLL_S):
+            return True
+        remove_placement_group(self.reserved)
+        return False
+
+    def _hosts(self, group: str) -> list[Any]:
+        cores, hosts = _nodes("CPU"), []
+        # On CPUs the groups take turns, so each may use every core.
+        sharers = self.slots if self.has_gpus else [s for w in self.plan[group] for s in w]
+        for slots in self.plan[group]:
+            node, gpus = slots[0][0], None
+            if self.has_gpus and len(slots) > 1:
+                probe = ray.remote(lambda: ray.get_gpu_ids()[0])
+                ids = ray.get([probe.options(**self._in(slot)).remote() for slot in slots])
+                gpus = ",".join(map(str, ids))
+            threads = cores.get(node, 1) // sum(other == node for other, _ in sharers)
+            hosts.append(_start(max(threads, 1), gpus, self.cleanup, self._in(slots[0])))
+        return hosts
+
+    def _in(self, slot: Slot) -> dict[str, Any]:
+        strategy = PlacementGroupSchedulingStrategy(self.reserved, self.slots.index(slot))
+        share = GPU_SHARE if self.has_gpus else 0
+        return {"scheduling_strategy": strategy, "num_gpus": share, "num_cpus": 0}
+
+
+def start_local_workers(count: int, cleanup: ExitStack) -> list[Any]:
+    """Processes beside the driver, which see the same files."""
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    options = {"scheduling_strategy": here, "num_cpus": 0}
+    return [_start(1, None, cleanup, options) for _ in range(count)]
+
+
+def _start(threads: int, gpus: str | None, cleanup: ExitStack, options: dict[str, Any]) -> Any:
+    host = ray.remote(Worker).options(**options).remote(threads, Path.cwd(), gpus)
+    cleanup.callback(ray.kill, host)
+    return host
+
+
+def _nodes(resource: str) -> dict[str, int]:
+    """How much each living node has of it, for those that have some."""
+    amounts = {n["NodeID"]: int(n["Resources"].get(resource, 0)) for n in ray.nodes() if n["Alive"]}
+    return {node: amount for node, amount in amounts.items() if amount}

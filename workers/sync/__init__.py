@@ -1,0 +1,1 @@
+"""Moves the actor's weights to the rollout engines."""

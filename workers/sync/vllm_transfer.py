@@ -1,0 +1,93 @@
+"""How weights get into vLLM: it starts empty, and its transfer API opens our buckets."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.distributed.weight_transfer.base import (
+    WeightTransferEngine,
+    WeightTransferInitInfo,
+    WeightTransferUpdateInfo,
+)
+from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
+from vllm.model_executor.model_loader.reload import (
+    finalize_layerwise_reload,
+    initialize_layerwise_reload,
+)
+
+from rlvlm.compat.vllm import clear_deepstack_buffers, forget_cpu_expert_kernels
+from rlvlm.errors import TrainingError
+from rlvlm.models.export import exported_weights
+from rlvlm.models.spec import ModelSpec
+from rlvlm.settings import ModelSettings
+from rlvlm.workers.runtime.rendezvous import Member
+from rlvlm.workers.sync.buckets import Bucket, Receiver
+
+BACKEND = "rlvlm"
+
+
+@dataclass
+class Start(WeightTransferInitInfo):
+    """The model comes first; a member may follow."""
+
+    model: ModelSettings | None = None
+    member: Member | None = None
+
+
+@dataclass
+class Update(WeightTransferUpdateInfo):
+    buckets: Sequence[Bucket]
+
+
+class BucketTransfer(WeightTransferEngine):
+    """One in each of a replica's tensor-parallel processes."""
+
+    init_info_cls = Start
+    update_info_cls = Update
+
+    def init_transfer_engine(self, init_info: Start) -> None:
+        self.rank = get_tensor_model_parallel_rank()
+        if init_info.model:
+            self.spec, self.receiver = ModelSpec(init_info.model), Receiver(self.device)
+        if member := init_info.member:
+            self.receiver.connect(replace(member, rank=member.rank + self.rank))
+
+    def shutdown(self) -> None:
+        """The connection ends with the process."""
+
+    def start_weight_update(self) -> None:
+        if self.device.type == "cpu":
+            forget_cpu_expert_kernels(self.model)
+        initialize_layerwise_reload(self.model)
+        self.unloaded = {name for name, _ in self.model.named_parameters()}
+
+    def update_weights(self, update_info: dict[str, object]) -> None:
+        # The base class ends by waiting for an accelerator, which a CPU doesn't have.
+        self.receive_weights(self.parse_update_info(update_info))
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize()
+
+    def receive_weights(self, update_info: Update) -> None:
+        bucket = update_info.buckets[self.rank % len(update_info.buckets)]
+        loaded = self.model.load_weights(
+            pair
+            for weight in self.receiver.open(bucket)
+            for name in weight.names
+            for pair in exported_weights(self.spec, name, weight.tensor).items()
+        )
+        # A few of vLLM's models don't say what they loaded; the mismatch still guards those.
+        self.unloaded = set() if loaded is None else self.unloaded - set(loaded)
+
+    def finish_weight_update(self) -> None:
+        finalize_layerwise_reload(self.model, self.model_config)
+        clear_deepstack_buffers(self.model)
+        if self.unloaded:
+            raise TrainingError(f"The weight sync did not reach vLLM's {min(self.unloaded)}.")
+
+
+class WorkerExtension:
+    """Named to vLLM so that each of its worker processes imports this module."""
+
+
+WeightTransferEngineFactory.register_engine(BACKEND, BucketTransfer)
