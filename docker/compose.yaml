@@ -1,10 +1,10 @@
-# On one machine:   docker compose -f docker/compose.yaml up head
-# On each other:    HEAD=10.0.0.1 docker compose -f docker/compose.yaml up worker
+# On one machine:         docker compose -f docker/compose.yaml up head
+# On every other machine: HEAD=10.0.0.1 docker compose -f docker/compose.yaml up worker
 # Both need RAY_AUTH_TOKEN, and SHARED: a folder that all the machines mount.
 x-node: &node
   image: rlvlm
   build: {context: .., dockerfile: docker/Dockerfile}
-  # For NCCL and Ray. The dashboard still listens only on the head's 127.0.0.1.
+  # NCCL and Ray need the host's network. The dashboard still listens only on the head's 127.0.0.1.
   network_mode: host
   ipc: host
   init: true

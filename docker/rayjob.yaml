@@ -1,4 +1,4 @@
-# For KubeRay 1.6 or later. Set the image, and the claim of a ReadWriteMany volume.
+# For KubeRay 1.6 or later. Set `image`, and set `claimName` to a ReadWriteMany volume's claim.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:

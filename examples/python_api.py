@@ -1,4 +1,4 @@
-"""Trains from Python, on rows and a reward made right here. Arguments are further overrides."""
+"""Trains on rows and a reward defined in this file. Command-line arguments are extra overrides."""
 
 import sys
 

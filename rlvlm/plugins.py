@@ -13,7 +13,7 @@ from rlvlm.errors import UserError
 
 
 def load_function(spec: str, key: str) -> Callable[..., Any]:
-    """`key` is the setting that holds `spec`, for messages."""
+    """`key` is the setting that holds `spec`, for error messages."""
     source, _, name = spec.rpartition(":")
     if not source or not name:
         raise UserError(f"{key}: '{spec}' should be file.py:name or module:name.")
@@ -39,13 +39,13 @@ def load_function(spec: str, key: str) -> Callable[..., Any]:
 
 def _import_file(source: str) -> ModuleType:
     path = Path(source).expanduser().resolve()
-    # Named after the whole path, so that two files called reward.py stay apart.
+    # The module is named after its whole path, so that two files called reward.py don't collide.
     name = f"rlvlm_user_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
     if name in sys.modules:
         return sys.modules[name]
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
-    # Last on the path: the file can import its neighbours, but they shadow no library.
+    # The folder goes last in sys.path, so the file's neighbours import but shadow no library.
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
     module = sys.modules[name] = importlib.util.module_from_spec(spec)

@@ -28,7 +28,8 @@ await_nodes 1
 for node in "${nodes[@]:1}"; do start "$node" --address="$address"; done
 await_nodes "${#nodes[@]}"
 
-# This script runs on the first node. Slurm's warning goes to the driver, which saves and exits.
+# The driver runs here, on the first node. Slurm sends SIGTERM 900 s before the time limit, and the
+# trap passes it to the driver, which saves and exits. The job is then requeued.
 RAY_ADDRESS=$address python3 -m rlvlm train "$@" &
 driver=$!
 trap 'kill -TERM "$driver"; wait "$driver" || scontrol requeue "$SLURM_JOB_ID"; exit' TERM

@@ -1,4 +1,4 @@
-# CISPO (MiniMax 2025), with the weight capped at 5.
+# CISPO (MiniMax 2025), with the importance weight capped at 1 + clip_high = 5.
 advantage: grpo
 loss: cispo
 aggregation: token_mean

@@ -3,7 +3,7 @@
 model:
   path: HuggingFaceTB/SmolVLM-256M-Instruct
   freeze_vision: true
-  processor:  # One 256 px tile: a quarter of the tower's usual work.
+  processor:  # One 256 px tile, which has a quarter of the patches of the usual 512 px tile.
     do_image_splitting: false
     size: {longest_edge: 256}
     max_image_size: {longest_edge: 256}
@@ -12,7 +12,7 @@ data:
   train: drawn:circles@train
   val: drawn:circles@val
   max_prompt_tokens: 512
-  shuffle: false  # The rows cycle through the counts, which keeps small steps balanced.
+  shuffle: false  # The rows cycle through 1 to 5 circles, so each step of 5 sees every count.
 rollout:
   n: 8
   max_tokens: 6

@@ -6,7 +6,7 @@ defaults:
 model:
   path: Qwen/Qwen3-VL-8B-Instruct
   freeze_vision: true
-  processor:  # For a video, these bound the pixels of all its frames together.
+  processor:  # For a video, these two "edges" bound the pixels of all its frames together.
     size: {shortest_edge: 4096, longest_edge: 6291456}
 data:
   max_prompt_tokens: 8192

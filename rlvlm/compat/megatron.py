@@ -11,7 +11,7 @@ from torch.utils._device import _device_constructors
 
 
 class _Stream:
-    """CPU work is synchronous, so there is never anything to wait for."""
+    """A CUDA stream that does nothing: CPU work is synchronous, so there is nothing to wait for."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.wait_stream = self.wait_event = self.synchronize = lambda *args: None
@@ -23,8 +23,8 @@ def run_on_cpu() -> None:
     """Points the CUDA calls that Megatron makes unconditionally at the CPU, for this process."""
     from megatron.core.transformer.moe import token_dispatcher
 
-    # torch 2.13 lists its factories once. With ours in the list, `with torch.device("meta")` would
-    # miss the real ones, and transformers would then load models with garbage in their buffers.
+    # torch 2.13 caches its list of tensor factories, so fill the cache before wrapping them.
+    # Otherwise `with torch.device("meta")` misses them, and transformers loads garbage buffers.
     _device_constructors()
     stream = _Stream()
     replacements = [
@@ -40,11 +40,11 @@ def run_on_cpu() -> None:
     ]
     for owner, name, replacement in replacements:
         setattr(owner, name, replacement)
-    torch.compiler.set_stance("force_eager")  # Its fused functions would need a C++ compiler.
+    torch.compiler.set_stance("force_eager")  # Megatron's fused functions need a C++ compiler.
 
 
 def cuda_type_names() -> AbstractContextManager[Any]:
-    """The optimizer sorts parameters by names such as `torch.cuda.FloatTensor`."""
+    """Makes CPU tensors report CUDA type names, by which Megatron's optimizer sorts parameters."""
     real = torch.Tensor.type
 
     def as_cuda(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -65,12 +65,12 @@ def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]
 
 
 def _split_sizes(tensor: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
-    """The original converts only what it has moved from a GPU."""
+    """Replaces `maybe_move_tensor_to_cpu`, which applies `as_numpy` only to GPU tensors."""
     return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
 
 
 def local_norm(config: Any, hidden_size: int, eps: float, **unused: Any) -> torch.nn.Module:
-    """Megatron's own local norm refuses sequence parallelism, which only needs this mark."""
+    """An RMSNorm marked for sequence parallelism, which Megatron's own torch norm refuses."""
     norm: Any = torch.nn.RMSNorm(hidden_size, eps, dtype=config.params_dtype)
     norm.weight.sequence_parallel = config.sequence_parallel
     norm.returns_residual = False

@@ -1,4 +1,4 @@
-"""What a cell of a table may hold, whatever the file's format."""
+"""Inspects and parses the values in a table's cells, whatever the file's format."""
 
 import ast
 import json
@@ -18,7 +18,7 @@ def is_empty(value: Any) -> bool:
 
 
 def unpacked(value: Any) -> Any:
-    """The list or dict that text spells, as JSON or as pandas writes it; otherwise the value."""
+    """Parses text that holds a list or dict, as JSON or pandas' repr. Other values pass as is."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         for parse in (json.loads, ast.literal_eval):
             try:
@@ -31,12 +31,12 @@ def unpacked(value: Any) -> Any:
 
 
 def without_nulls(struct: dict[str, Any]) -> dict[str, Any]:
-    """Arrow gives each struct of a column the keys of all the others, as nulls."""
+    """Drops null keys, because Arrow pads each struct in a column with the others' keys."""
     return {key: value for key, value in struct.items() if value is not None}
 
 
 def holds_media(value: Any) -> bool:
-    """Whether this is the content of an image or video, or a list of them."""
+    """Whether the value is an embedded image or video, or a list of them."""
     if isinstance(value, list | tuple):
         return bool(value) and holds_media(value[0])
     if isinstance(value, dict):

@@ -19,7 +19,7 @@ ABSENT = object()
 
 @dataclass(frozen=True)
 class Columns:
-    """Names for `lookup`, or None where the record has no such column."""
+    """Each role's column name, for `lookup`, or None where the record has no such column."""
 
     prompt: str | None
     images: str | None
@@ -28,19 +28,18 @@ class Columns:
 
 
 def folded(name: object) -> str:
-    """A name without the letter case and spacing that spreadsheets add."""
+    """Normalises a column name, so that a spreadsheet's "Image Path" matches `image_path`."""
     return "_".join(str(name).lower().replace("-", " ").split())
 
 
 def names_for(role: str, settings: ColumnSettings) -> list[str]:
-    """The names that a role's column may have."""
     if (stated := getattr(settings, role)) is not None:
         return [stated] if stated else []
     return [name for group in _NAMES[role] for name in group]
 
 
 def lookup(record: Any, name: str | None) -> Any:
-    """The value in a column, or ABSENT. Dots go inside a column."""
+    """The value in a column, or ABSENT. A name such as `meta.label` reads a nested field."""
     if name is None or not isinstance(record, dict):
         return ABSENT
     if name in record:
@@ -55,7 +54,7 @@ def lookup(record: Any, name: str | None) -> Any:
 
 
 def find_columns(record: dict[str, Any], settings: ColumnSettings) -> Columns:
-    """Looks at one record alone, because the lines of a JSON file needn't have the same keys."""
+    """Finds the columns per record, because the lines of a JSON file may have different keys."""
     return Columns(**{role: _find(record, role, getattr(settings, role)) for role in _NAMES})
 
 
@@ -70,7 +69,7 @@ def _find(record: dict[str, Any], role: str, stated: str | None) -> str | None:
             )
         if filled:
             return filled[0]
-        if values and role == "answer":  # A worked solution doesn't stand in for a blank answer.
+        if values and role == "answer":  # A blank answer must not fall back to `solution`.
             return next(iter(values))
     return None
 

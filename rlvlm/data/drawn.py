@@ -1,4 +1,4 @@
-"""Small data sets that rlvlm draws itself, named as `drawn:circles@train`."""
+"""Small synthetic data sets for the CPU recipes, with names such as `drawn:circles@train`."""
 
 import io
 import math

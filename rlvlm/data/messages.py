@@ -1,7 +1,7 @@
 """Reads a prompt in any chat convention, and writes it as turns of typed parts.
 
-In between, a turn is text with `<image>` and `<video>` tags. Every schema passes through that
-one form, so the same problem gives the same prompt, and a template can place the media.
+Every schema is first converted to text with `<image>` and `<video>` tags, so that the same problem
+gives the same prompt in any schema, and a template can place the media.
 """
 
 import re
@@ -29,9 +29,9 @@ class Turn:
     role: str
     #: The content, with a tag for each image or video.
     text: str = ""
-    #: For each tag, the part that it stands for, which may hold the media or a video's options.
+    #: The typed part behind each tag. A part may hold the media itself, or a video's options.
     slots: list[dict[str, Any]] = field(default_factory=list)
-    #: The content as the data has it, less the media.
+    #: The content as written in the data, with the media removed.
     original: str | list[dict[str, Any]] = ""
 
     def add_text(self, text: str) -> None:
@@ -45,7 +45,7 @@ def as_messages(prompt: Any) -> list[Any] | None:
     messages = [parsed] if isinstance(parsed, dict) else parsed
     if not isinstance(messages, list | tuple) or not messages:
         return None
-    if isinstance(prompt, str):  # A CSV cell may spell messages, but a question may be JSON too.
+    if isinstance(prompt, str):  # JSON text needs a role to be messages, not a plain question.
         first = messages[0]
         if not isinstance(first, dict) or not {"role", "from"} & first.keys():
             return None
@@ -62,7 +62,7 @@ def read_turn(message: Any) -> Turn:
     content = message.get("value") if content is None else content
     turn = Turn(_ROLES[role.lower()])
     if isinstance(content, str | int | float):
-        turn.original = content  # type: ignore[assignment]  # A number here may be the answer.
+        turn.original = content  # type: ignore[assignment]  # A numeric answer stays a number.
         turn.add_text(str(content))
     elif isinstance(content, list | tuple):
         turn.original = [_read_part(part, turn) for part in content]
@@ -98,7 +98,7 @@ def to_messages(
 ) -> list[dict[str, Any]]:
     """Typed messages with `counts[kind]` parts of each kind of media."""
     texts = [turn.text for turn in turns]
-    # Media that neither the prompt nor the template places opens the first user turn.
+    # Media with no tag in the prompt or the template goes at the start of the first user turn.
     first_user = next(i for i, turn in enumerate(turns) if turn.role == "user")
     for kind in reversed(KINDS):
         if not slots_of(turns, kind) and not (template and f"<{kind}>" in template.text):
@@ -127,7 +127,7 @@ def mismatch(kind: str, tags: int, given: int) -> str:
 def _parts(text: str) -> list[dict[str, str]]:
     try:
         text.encode()
-    except UnicodeEncodeError:  # JSON can spell these, and tokenizers crash on them.
+    except UnicodeEncodeError:  # JSON allows lone surrogates, and tokenizers crash on them.
         raise BadRow("the prompt holds half of a Unicode surrogate pair") from None
     parts = [
         {"type": piece} if i % 2 else {"type": "text", "text": piece}

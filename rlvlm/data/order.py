@@ -8,7 +8,7 @@ from rlvlm.seeds import derive_seed
 
 
 def row_order(rows: int, epochs: int | None, seed: int | None) -> Iterator[tuple[int, int]]:
-    """(epoch, row) pairs. No `epochs` is endless, and no `seed` is the data's own order."""
+    """Yields (epoch, row) pairs: for ever if `epochs` is None, unshuffled if `seed` is None."""
     for epoch in count() if epochs is None else range(epochs):
         order = list(range(rows))
         if seed is not None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from PIL import Image
 
-#: An absolute path, a URL, the bytes of a file, or a picture that the caller had opened.
+#: An absolute path, a URL, the bytes of a file, or a PIL image.
 Reference = str | bytes | Image.Image
 
 
@@ -27,9 +27,9 @@ class Row:
     images: list[Reference]
     #: Undecoded, in the order of the video parts.
     videos: list[VideoReference]
-    #: As the data has it, or None.
+    #: The answer as written in the data, or None if the row has none.
     answer: Any
-    #: The data's own text or messages, without media or the answer. Rewards get this.
+    #: The prompt that rewards get: the data's own text or messages, without media or the answer.
     prompt: str | list[dict[str, Any]]
     #: The columns that aren't media, and `answer`.
     columns: dict[str, Any]

@@ -11,7 +11,7 @@ from rlvlm.data.rows import Row
 from rlvlm.data.settings import DataSettings
 from rlvlm.errors import BadRow, UserError
 
-#: Rewards ask for these by name, so they get this spelling beside the header's own.
+#: Rewards take these columns by name, so a header such as "Data Source" also gets this spelling.
 _REWARD_COLUMNS = ("solution", "ground_truth", "data_source", "reward_model", "extra_info")
 
 
@@ -63,13 +63,13 @@ class RowBuilder:
         return self.image_path.render(record) if self.image_path else lookup(record, names.images)
 
     def _media(self, turns: list[Turn], kind: str, cell: Any) -> list[tuple[Any, dict[str, Any]]]:
-        """Each image or video with its part. Parts that hold none take the column's in order."""
+        """Pairs each image or video with its part. Empty parts take the cell's items in order."""
         given = [] if cell is ABSENT else references.listed(cell, kind)
         slots = slots_of(turns, kind)
         if not slots:
             return [(item, {}) for item in given]
         inline = [references.payload(slot) for slot in slots]
-        if inline == [references.payload(item) for item in given]:  # Stored in both places.
+        if inline == [references.payload(item) for item in given]:  # The cell repeats the parts.
             return list(zip(given, slots, strict=True))
         held = sum(item is not None for item in inline)
         if held + len(given) != len(slots):
@@ -114,7 +114,7 @@ class RowBuilder:
 
 
 def describe(records: list[dict[str, Any]], settings: DataSettings) -> str:
-    """Which columns a sample of a source uses. Raises UserError if its rows can't be read."""
+    """Says which column fills each role in `records`. Raises UserError if they are unusable."""
     present = ", ".join(dict.fromkeys(str(name) for record in records for name in record))
     found, causes = [], []
     for record in records:
@@ -153,14 +153,14 @@ def describe(records: list[dict[str, Any]], settings: DataSettings) -> str:
 def _turns(prompt: Any) -> list[Turn]:
     try:
         return [read_turn(message) for message in as_messages(prompt) or []]
-    except BadRow:  # The row says so when it is read.
+    except BadRow:  # The error is reported later, when the row itself is read.
         return []
 
 
 def _refuse_unread_media(
     records: list[dict[str, Any]], settings: DataSettings, used: dict[str, list[str]]
 ) -> None:
-    """Pictures under an unknown name would otherwise train, unnoticed, as text alone."""
+    """Refuses media in an unrecognised column, whose rows would silently train as text only."""
     if "" in (settings.columns.images, settings.columns.videos):
         return
     suffixes = references.IMAGE_SUFFIXES + references.VIDEO_SUFFIXES

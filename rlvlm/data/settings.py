@@ -86,7 +86,6 @@ class DataSettings:
     workers: int | None = None
 
     def validate(self) -> None:
-        """Raises UserError, naming the key, for a value that can't work."""
         for key, source in (("train", self.train), ("val", self.val)):
             named = not isinstance(source, int | float | dict)
             require(f"data.{key}", source, named, "a file, a glob, a folder, a Hub id or a list")
@@ -119,7 +118,6 @@ class DataSettings:
         self.templates()
 
     def templates(self) -> tuple[Template | None, Template | None]:
-        """`prompt_template` and `image_path`, compiled."""
         return (
             Template.for_prompts(self.prompt_template) if self.prompt_template else None,
             Template(self.image_path, "data.image_path") if self.image_path else None,

@@ -23,7 +23,7 @@ from rlvlm.errors import BadRow, UserError
 
 _FORMATS = (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 _HUB_ID = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(?::(?P<config>[\w.-]+))?@(?P<split>.+)")
-_SAMPLE = 100  # Records of each file that decide whether it can be read at all.
+_SAMPLE = 100  # About this many records of each file are read to check its schema.
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class _Part:
 
 
 class Rows:
-    """Rows by position. Each is read when it is asked for, and none is kept."""
+    """Gives rows by position. Each row is read on demand, and none is cached."""
 
     def __init__(self, parts: list[_Part], settings: DataSettings, schema: str) -> None:
         #: Which columns were recognised, for the user to confirm.
@@ -72,10 +72,9 @@ class Rows:
 
 
 def open_rows(source: Any, settings: DataSettings, key: str) -> Rows:
-    """Opens names (see docs/data.md), a `datasets.Dataset` or a list of dicts.
+    """Opens paths or Hub ids (see docs/data.md), a `datasets.Dataset` or a list of dicts.
 
-    `key` is the setting that `source` came from. Raises UserError if the source as a whole
-    can't be used.
+    Raises UserError, naming the setting `key`, if the source as a whole can't be used.
     """
     parts = _parts(source, settings, key)
     schemas = []
@@ -128,7 +127,7 @@ def _named_parts(name: str, settings: DataSettings, key: str) -> list[_Part]:
 
 
 def _split_part(name: str) -> _Part:
-    """`folder@split`, or `org/name[:config]@split` on the Hub."""
+    """Opens `folder@split`, or `org/name[:config]@split` on the Hub."""
     stem, _, split = name.rpartition("@")
     if stem and (folder := Path(stem).expanduser().absolute()).is_dir():
         return _Part(_read_folder(folder, split), name, folder)
@@ -178,7 +177,7 @@ def _unwrapped(table: Table, settings: DataSettings) -> Table:
 
 
 def _sample(table: Table) -> list[dict[str, Any]]:
-    """Records from all through the table, since one kind of row often follows another."""
+    """Evenly spaced records, because a file often lists one kind of row after another."""
     records, causes = [], []
     for i in range(0, len(table), max(1, len(table) // _SAMPLE)):
         try:

@@ -12,15 +12,14 @@ from rlvlm.errors import BadRow, UserError
 
 _JINJA = jinja2.sandbox.SandboxedEnvironment(
     undefined=jinja2.StrictUndefined,
-    finalize=lambda value: "" if value is None else value,  # An empty cell isn't the word None.
+    finalize=lambda value: "" if value is None else value,  # A null cell must not print "None".
 )
-_compile = cache(_JINJA.from_string)  # Kept outside Template, which has to pickle.
+_compile = cache(_JINJA.from_string)  # Not stored on Template, which must be picklable.
 
 
 class Template:
-    """The template in the setting `key`."""
-
     def __init__(self, text: str, key: str) -> None:
+        """`key` is the setting that holds the template, for error messages."""
         self.text, self.key = text, key
         try:
             _compile(text)
@@ -47,7 +46,7 @@ class Template:
     def render(self, values: dict[str, Any]) -> str:
         try:
             return _compile(self.text).render(values)
-        except Exception as error:  # The template is the user's code.
+        except Exception as error:  # The template is user code, so it may raise anything.
             raise BadRow(
                 f"{self.key} failed: {error}. It can use {', '.join(map(str, values))}"
             ) from None

@@ -13,7 +13,7 @@ Size = tuple[int, int]
 
 
 class Adapter:
-    #: Whether the test suite covers the family. Others are compared with plain sequences at start.
+    #: A tested family loads a block at a time, and skips the start-up comparison (`choose_paths`).
     tested = False
 
     def __init__(self, config: Any, processor: Any) -> None:
@@ -25,7 +25,7 @@ class Adapter:
         return {kind for kind in kinds if getattr(self.processor, f"{kind}_processor", None)}
 
     def vllm_obstacle(self, modalities: set[str], device: str, dtype: torch.dtype) -> str | None:
-        """Why vLLM can't run this model on such rows, if that is known."""
+        """Why vLLM can't run this model with these modalities, device and dtype, if known."""
         return None
 
     def sharing_obstacle(self, longest: int) -> str | None:
@@ -40,15 +40,15 @@ class Adapter:
         return None
 
     def correct(self, model: Any) -> None:
-        """Mends a loaded transformers model where it would differ from vLLM's."""
+        """Patches a loaded transformers model where its output would differ from vLLM's."""
 
     def check_media(self, images: int, videos: int) -> None:
-        """Raises BadRow for a mix that the processor would get wrong."""
+        """Raises BadRow for a mix of images and videos that the processor would get wrong."""
 
     def prompt_positions(
         self, skeleton: Any, ids: torch.Tensor, inputs: Mapping[str, torch.Tensor]
     ) -> torch.Tensor:
-        """(tokens, axes). Models with several rotary axes bring their own `get_rope_index`."""
+        """Position ids (tokens, axes), from `get_rope_index` in models with several rotary axes."""
         rope_index = getattr(skeleton.base_model, "get_rope_index", None)
         if rope_index is None:
             return torch.arange(len(ids))[:, None]
@@ -58,7 +58,7 @@ class Adapter:
         return positions[:, 0].T.contiguous()
 
     def completion_positions(self, prompt: torch.Tensor, length: int) -> torch.Tensor:
-        """(length, axes). They follow the prompt's largest position, which is not its length."""
+        """Position ids (length, axes), counted from the prompt's largest id, not its length."""
         return (prompt.max() + 1 + torch.arange(length))[:, None].expand(-1, prompt.shape[1])
 
     def image_sizes(self, sizes: list[Size], inputs: Mapping[str, Any]) -> list[Size] | None:
@@ -72,7 +72,7 @@ class Adapter:
         return None
 
     def export_config(self, config: Any) -> None:
-        """Edits a copy of the config into the one that goes with `export_weight`."""
+        """Edits a copy of the config in place, to match the weights from `export_weight`."""
 
     def export_weight(self, name: str, weight: torch.Tensor) -> torch.Tensor:
         """A weight as vLLM expects it, in a sync and in a saved folder."""
@@ -118,8 +118,8 @@ class Gemma3(Tested):
 class SmolVLM(Tested):
     """Idefics3 and SmolVLM.
 
-    vLLM 0.32 takes only tiles of the config's size. A tile k times smaller reads every k-th
-    position embedding, so such a model is exported as the same function at that size.
+    vLLM 0.32 takes only tiles of the config's size. A tile k times smaller reads only every k-th
+    position embedding, so export keeps just those and shrinks the config's size: outputs are equal.
     """
 
     @property

@@ -20,7 +20,7 @@ class NotShareable(Exception):
 
 @dataclass(frozen=True)
 class PackedGroup:
-    """Where one group's completions lie behind its prompt."""
+    """The token counts of a group's prompt and completions, and indices for padding the latter."""
 
     prompt: int
     lengths: list[int]
@@ -50,10 +50,10 @@ def shared_prefix_attention(
 def attend_in_batches(
     query: Tensor, key: Tensor, value: Tensor, groups: list[PackedGroup], scale: float | None
 ) -> Tensor:
-    """Two calls a group. CUDA's fused kernels take the second's shifted diagonal with no mask."""
+    """Makes two SDPA calls per group: one for the prompt, and one for the padded completions."""
     if (repeats := query.shape[1] // key.shape[1]) > 1:
         key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
-    # One split, because the backward pass of each slice would fill a tensor of the whole size.
+    # Split once instead of slicing, since each slice's backward would allocate a full-size tensor.
     sizes = [size for group in groups for size in (group.prompt, len(group.unpadded))]
     pieces = zip(query.split(sizes), key.split(sizes), value.split(sizes), strict=True)
     outputs = []
@@ -70,8 +70,9 @@ def attend_in_batches(
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-    """Causal, with the queries at the end of the keys. Shapes are (batch, tokens, heads, size)."""
+    """Causal attention on (batch, tokens, heads, size), with the queries at the end of the keys."""
     queries, keys = query.shape[1], key.shape[1]
+    # CUDA's fused kernels apply this shifted diagonal without building a mask.
     mask = causal_lower_right(queries, keys) if queries < keys else None
     query, key, value = (part.transpose(1, 2) for part in (query, key, value))
     output = scaled_dot_product_attention(

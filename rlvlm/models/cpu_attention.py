@@ -1,7 +1,7 @@
 """Shared-prefix attention on a CPU, with no mask and no copy of the prompt's keys.
 
-A completion attends to its prompt and to itself in separate kernel calls, which are then weighted
-by their softmax denominators. Only torch's private kernels give those.
+A completion attends to its prompt and to itself in separate kernel calls, whose outputs are then
+weighted by their softmax denominators. Only torch's private kernels return the denominators.
 """
 
 from typing import Any
@@ -13,14 +13,14 @@ from torch.autograd.function import once_differentiable
 _forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
-#: The tokens that ask, and those that they see. Both start together, and the block is causal.
+#: The query tokens and the key tokens of one causal kernel call. Both start at the same token.
 Block = tuple[slice, slice]
 
 
 def attend_in_blocks(
     query: Tensor, key: Tensor, value: Tensor, groups: list[list[int]], scale: float | None
 ) -> Tensor:
-    """Takes and gives (tokens, heads, head size). A group is its prompt's length, then the rest."""
+    """Takes and gives (tokens, heads, head size). A group is [prompt, *completions] lengths."""
     to_prompt: list[Block] = []
     to_itself: list[Block] = []
     end = 0
@@ -62,7 +62,7 @@ class _Blocks(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, by_output: Tensor) -> Any:
-        """Given the joined output and denominator, the kernel gives a block's exact share."""
+        """Given the merged output and denominator, the kernel gives each block's exact gradient."""
         query, key, value, output, log_sum = ctx.saved_tensors
         by_output, by_query = by_output.contiguous(), torch.zeros_like(query)
         by_key, by_value = torch.empty_like(key), torch.empty_like(value)
@@ -76,5 +76,5 @@ class _Blocks(torch.autograd.Function):
 
 
 def _by_head(tokens: slice, *tensors: Tensor) -> list[Tensor]:
-    """As the kernels take them: (1, heads, tokens, ...)."""
+    """Slices each tensor to `tokens`, in the kernels' layout: (1, heads, tokens, ...)."""
     return [tensor[tokens].transpose(0, 1)[None] for tensor in tensors]

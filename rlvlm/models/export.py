@@ -1,4 +1,4 @@
-"""A model in the form that the Hub uses, which both transformers and vLLM load."""
+"""Writes a model in the form that the Hub uses, which both transformers and vLLM load."""
 
 import copy
 import json
@@ -16,13 +16,13 @@ SHARD_BYTES = 4 * 2**30
 
 
 def exported_weights(spec: ModelSpec, name: str, weight: torch.Tensor) -> dict[str, torch.Tensor]:
-    """One of the running model's weights, by its names on the Hub. Fused ones become several."""
+    """Converts one weight to its Hub name and layout. A fused weight may become several."""
     reverted = under_hub_names(spec.skeleton, name, weight)
     return {name: spec.adapter.export_weight(name, value) for name, value in reverted.items()}
 
 
 def write_description(spec: ModelSpec, dtype: torch.dtype, folder: Path) -> None:
-    """All of a model's folder but the weights. The processor keeps the run's options."""
+    """Writes a model's folder except the weights. The processor is saved with the run's options."""
     config = copy.deepcopy(spec.config)
     spec.adapter.export_config(config)
     for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
@@ -36,7 +36,7 @@ def write_description(spec: ModelSpec, dtype: torch.dtype, folder: Path) -> None
 def write_model(
     spec: ModelSpec, weights: Iterable[Weight], dtype: torch.dtype, folder: Path
 ) -> None:
-    """Holds one shard in memory at a time."""
+    """Writes a model's whole folder, holding one shard of weights in memory at a time."""
     write_description(spec, dtype, folder)
     files: dict[str, str] = {}
     size = 0

@@ -1,4 +1,4 @@
-"""A model's weight files: single weights by their names in the running model, and a fingerprint."""
+"""Reads single weights from a model's files by their run-time names, and fingerprints the files."""
 
 import hashlib
 from pathlib import Path
@@ -23,7 +23,7 @@ class WeightFiles:
         renamings = [
             c for c in get_model_conversion_mapping(model) if isinstance(c, WeightRenaming)
         ]
-        # By tensor rather than by name, since a file holds only one name of a tied pair.
+        # Keyed by the tensor's id, not its name, since a file holds only one name of a tied pair.
         self.stored: dict[int, tuple[Path, str]] = {}
         for file in sorted(folder.glob("model*.safetensors")):
             with safe_open(file, "pt") as opened:
@@ -45,7 +45,7 @@ class WeightFiles:
         with safe_open(file, "pt") as opened:
             value = opened.get_tensor(key) if expert is None else opened.get_slice(key)[expert]
         shape = expected.shape if expert is None else expected.shape[1:]
-        # The Hub stores experts as [in, out]. Like transformers, tell that from the shape.
+        # The Hub stores experts transposed, as [in, out]. Like transformers, detect it by shape.
         if value.shape != shape and ".experts." in name:
             value = value.mT
         if value.shape != shape:
@@ -54,7 +54,7 @@ class WeightFiles:
 
 
 def fingerprint(path: str) -> str:
-    """A Hub model's id. For a folder, which may move, a hash of samples from its weight files."""
+    """Identifies a model by its Hub id or, since a folder may move, a hash of weight samples."""
     folder = Path(path).expanduser()
     if not folder.is_dir():
         return path

@@ -9,24 +9,22 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-# Logits per chunk: 256 MiB in fp32.
-CHUNK_LOGITS = 2**26
-# Finite, so that a banned token adds 0 to the entropy and not NaN.
-BANNED_LOGIT = -1e9
+CHUNK_LOGITS = 2**26  # A chunk of this many logits takes 256 MiB in fp32.
+BANNED_LOGIT = -1e9  # Not -inf, with which a banned token would add NaN to the entropy.
 
 
 @dataclass
 class Distribution:
     """How logits become the distribution that is both sampled and trained."""
 
-    #: Columns of the logits.
+    #: The banned tokens, as columns of this rank's logits.
     banned: Tensor
     temperature: float
-    #: Ranks that each hold an equal run of the vocabulary.
+    #: The tensor-parallel group, whose ranks each hold an equal slice of the vocabulary, or None.
     group: Any = None
 
     def adjust_(self, logits: Tensor) -> Tensor:
-        """In fp32, and so in place if they already are."""
+        """Applies the temperature and the bans in fp32, in place if the logits are already fp32."""
         logits = logits.float()
         if self.temperature != 1:
             logits /= self.temperature
@@ -40,7 +38,7 @@ class Distribution:
 
 
 class _Score(torch.autograd.Function):
-    """Autograd would make a dozen copies of each chunk. This works in place, and recomputes."""
+    """Works in place and recomputes logits, where autograd would copy each chunk a dozen times."""
 
     @staticmethod
     def forward(
@@ -79,7 +77,8 @@ class _Score(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, by_log_prob: Tensor | None, by_entropy: Tensor | None) -> Any:
-        """By logit z with probability p: 1[target] - p for a log-prob, p (E[z] - z) for entropy."""
+        # For a logit z with probability p, d log_prob / dz = 1[target] - p,
+        # and d entropy / dz = p (E[z] - z).
         features, weight, bias, targets, highest, total, mean = ctx.saved_tensors
         distribution = ctx.distribution
         by_log_prob = torch.zeros_like(total) if by_log_prob is None else by_log_prob
@@ -109,7 +108,7 @@ class _Score(torch.autograd.Function):
 def _chunks(
     features: Tensor, weight: Tensor | None, bias: Tensor | None, distribution: Distribution
 ) -> Iterator[tuple[slice, Tensor]]:
-    """Rows, and their adjusted logits. All chunks use one buffer, so each ends the one before."""
+    """Yields row slices and their adjusted logits. Each chunk overwrites the previous one."""
     width = features.shape[1] if weight is None else len(weight)
     size = min(max(1, CHUNK_LOGITS // width), len(features))
     buffer = features.new_empty(size, width)
@@ -126,6 +125,6 @@ def _chunks(
 
 
 def _columns(targets: Tensor, width: int, group: Any) -> tuple[Tensor, Tensor]:
-    """Each (tokens, 1): the target's column in this rank's logits, and whether it has one."""
+    """Each target's column in this rank's logits, and whether this rank holds it: (tokens, 1)."""
     local = targets[:, None] - (0 if group is None else width * group.rank())
     return local.clamp(0, width - 1), (local >= 0) & (local < width)

@@ -1,4 +1,4 @@
-"""Log-probs of completion tokens from a transformers model, without ever holding all logits."""
+"""Log-probs of completion tokens from a transformers model, with chunked logits where possible."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ def with_pixel_dtype(inputs: dict[str, Any], dtype: torch.dtype) -> dict[str, An
 
 
 class Policy(nn.Module):
-    """The root that FSDP wraps, so that the head's weights are whole while its chunks run."""
+    """FSDP's root module, so that the head's weights stay gathered while the chunks are scored."""
 
     def __init__(
         self, model: Any, dtype: torch.dtype, banned: list[int], temperature: float
@@ -26,7 +26,7 @@ class Policy(nn.Module):
         self.dtype = dtype
         self.distribution = Distribution(torch.tensor(banned, dtype=torch.long), temperature)
         self.shared = False
-        # For logits that are rescaled, capped or otherwise not one product. They can't be chunked.
+        # A model that rescales or caps its logits, or has no linear head, computes them unchunked.
         self.own_logits = not isinstance(model.get_output_embeddings(), nn.Linear)
         self._own_attention = model.get_decoder().config._attn_implementation
 
@@ -44,7 +44,7 @@ class Policy(nn.Module):
         return log_probs, entropy if entropy_gradient else entropy.detach()
 
     def _features(self, layout: Layout) -> Tensor:
-        """Runs the model, and catches the predicting tokens' hidden states at its head."""
+        """The predicting tokens' hidden states, caught at the head; with `own_logits`, logits."""
         caught = []
 
         def catch(head: nn.Module, args: tuple[Tensor]) -> tuple[Tensor]:

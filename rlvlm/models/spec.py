@@ -31,7 +31,7 @@ class ModelSpec:
         self.adapter = ADAPTERS.get(self.config.model_type, Adapter)(self.config, self.processor)
 
     def load_model(self, dtype: torch.dtype, **kwargs: Any) -> Any:
-        """The model on the CPU, in eval mode: dropout would make the two policies differ."""
+        """Loads on the CPU, in eval mode, since dropout would make actor and rollout differ."""
         model, info = self._load(self.model_class, dtype=dtype, output_loading_info=True, **kwargs)
         if missing := sorted(info["missing_keys"]):
             raise UserError(
@@ -42,7 +42,7 @@ class ModelSpec:
 
     @cached_property
     def skeleton(self) -> Any:
-        """The model without storage, for its names and its position arithmetic."""
+        """The model on the meta device, for its weights' names and for computing position ids."""
         with torch.device("meta"):
             return self.model_class.from_config(self.config, **self._trust)
 
@@ -71,12 +71,12 @@ class ModelSpec:
 
     @property
     def filler_id(self) -> int:
-        """An id to pad with: any but a placeholder."""
+        """The id to pad with, which may be any id that is not a media placeholder."""
         return min(set(range(len(self.media_ids) + 1)) - set(self.media_ids))
 
     @cached_property
     def banned_ids(self) -> list[int]:
-        """Never sampled: a placeholder with no media behind it, or an id with no text."""
+        """Ids never sampled: placeholders, which would lack media, and ids the tokenizer lacks."""
         size = self.config.get_text_config().vocab_size
         known = set(self.tokenizer.get_vocab().values()) - set(self.media_ids)
         return [token for token in range(size) if token not in known]
@@ -109,7 +109,7 @@ class ModelSpec:
         )
 
     def _refuse_unknown_processor_keys(self) -> None:
-        """`from_pretrained` would drop a misspelt one in silence."""
+        """`from_pretrained` would silently ignore a misspelt key of `model.processor`."""
         parts = [getattr(self.processor, f"{kind}_processor", None) for kind in ("image", "video")]
         known = {"use_fast", "backend"}
         for part in (self.processor, self.tokenizer, *parts):

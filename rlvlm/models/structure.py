@@ -28,7 +28,7 @@ def vision_parameters(model: Any) -> set[nn.Parameter]:
 
 
 def checkpoint_blocks(layers: list[nn.Module]) -> None:
-    """transformers' own switch works only in train mode, which would also turn dropout on."""
+    """Turns on gradient checkpointing. transformers' switch needs train mode, and so dropout."""
     for block in layers:
         block.forward = partial(_checkpointed, block.forward)
 

@@ -10,7 +10,7 @@ Box = tuple[float, ...]
 Size = tuple[float, float]
 
 _NUMBER = r"-?\d++(?:\.\d++)?"
-# As in [x1, y1, x2, y2], or Qwen2-VL's (x1,y1),(x2,y2).
+# Matches [x1, y1, x2, y2], and Qwen2-VL's (x1,y1),(x2,y2).
 _COORDINATES = re.compile(rf"{_NUMBER}(?:[\s)\]]*+,[\s(\[]*+{_NUMBER})*")
 _GRIDS = {"unit": 1.0, "thousand": 1000.0}
 
@@ -56,7 +56,7 @@ def iou(
 
 
 def _boxes(text: str) -> list[Box]:
-    """The different boxes in the final answer."""
+    """The distinct boxes in the final answer."""
     text = without_reasoning(text)
     boxes = set()
     for run in _COORDINATES.findall("; ".join(marked(text) or [text])):

@@ -1,4 +1,4 @@
-"""Tells a reward function's convention from its signature and, where that is shared, its code."""
+"""Detects a reward function's convention from its signature or, if that is ambiguous, bytecode."""
 
 import dis
 import inspect
@@ -33,7 +33,7 @@ def detect(function: Callable[..., Any], name: str) -> tuple[str, str]:
     if telling != ["completions"]:
         return _TELLING_ARGUMENTS[telling[0]], f"it takes {telling[0]}"
 
-    # Native and TRL functions can have the same signature, and want strings or message lists.
+    # Native functions want strings and TRL's may want message lists, under the same signature.
     annotation = str(parameters["completions"].annotation).lower()
     if re.fullmatch(r"[\w.]*(list|sequence)\[str\]", annotation):
         if "prompts" in parameters:
@@ -62,9 +62,9 @@ def parameters_of(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
 
 
 def _keys_before_content(function: Any, seen: set[CodeType]) -> Iterator[Any]:
-    """The `k` of each `[k]["content"]`, here or in a helper, and None for any other "content".
+    """Yields `k` for each `[k]["content"]` in the function or its helpers; None if there is no `k`.
 
-    Those that plainly belong to a prompt, or to a field of something else, are left out.
+    Skips reads from a variable named like a prompt, and nested fields such as `x["a"]["content"]`.
     """
     while isinstance(function, partial):
         function = function.func
@@ -90,7 +90,7 @@ def _keys_before_content(function: Any, seen: set[CodeType]) -> Iterator[Any]:
 
 
 def _subscripts_before(steps: list[dis.Instruction], i: int) -> tuple[list[Any], str]:
-    """For the last key of `x["a"][0]["content"]`: `[0, "a"]` and "x"."""
+    """The keys and variable before step `i`: `x["a"][0]["content"]` gives `[0, "a"]` and "x"."""
     keys = []
     while steps[i - 1].opname == "BINARY_SUBSCR" and steps[i - 2].opname == "LOAD_CONST":
         i -= 2

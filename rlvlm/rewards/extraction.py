@@ -15,7 +15,7 @@ _ALTERNATIVE = re.compile(
 
 
 def without_reasoning(text: str) -> str:
-    """Reasoning may try out answers. Where it never ends, only a marked answer counts."""
+    """Drops reasoning, which tries out answers. An open `<think>` stays if it marks an answer."""
     text = text.rpartition("</think>")[2]
     return text if "<think>" not in text or marked(text) else ""
 
@@ -37,7 +37,7 @@ def boxed(text: str) -> list[str]:
 def marked(text: str) -> list[str]:
     """Every answer in a box, in `<answer>` tags, or after a closing `####`."""
     found = boxed(text) + [tag for tag in _TAG.findall(text) if not boxed(tag)]
-    # Only at the end, since elsewhere `####` starts a Markdown heading.
+    # `####` marks an answer only on the last lines, since elsewhere it starts a Markdown heading.
     for line in reversed([line for line in text.splitlines() if line.strip()]):
         if "####" not in line or boxed(line) or "<answer>" in line:
             break

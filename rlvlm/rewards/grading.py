@@ -11,11 +11,10 @@ from rlvlm.rewards import maths, prose
 from rlvlm.rewards.extraction import announced, marked, sentences, without_reasoning
 from rlvlm.rewards.values import Value, tidy, values, with_digits
 
-# Only the end of long prose is read, and more marked answers than this are a list of guesses.
-_MAX_CHARACTERS = 4000
-_MAX_ANSWERS = 20
+_MAX_CHARACTERS = 4000  # Only this much of the end of a long answer is read.
+_MAX_ANSWERS = 20  # A completion with more answers than this is guessing, and scores 0.
 _OPTION = re.compile(r"\(?([A-Z])(?:[.):](?: .*)?)?|\(([a-z])\)", re.DOTALL)
-# Also ranges and phone numbers: none of these is a sum to work out.
+# Times, dates, ranges and phone numbers are compared as text, not evaluated as arithmetic.
 _TIME_OR_DATE = re.compile(r"\d+(?::\d\d)+|\d+(?:-\d+)+|\d+/\d+/\d+")
 
 
@@ -72,7 +71,7 @@ def _is_right(completion: str, expected: str, options: dict[str, str]) -> bool:
     for place in places:
         place = tidy(place[-_MAX_CHARACTERS:])
         statements = list(dict.fromkeys(announced(place)))
-        # "Answer: let me count." announces nothing, and "Answer: 4" after it does.
+        # Ignore a statement with no candidate, such as "Answer: let me count." before "Answer: 4".
         statements = [s for s in statements if _has_candidate(s)] or statements[-1:]
         if len(statements) == 1 and not _has_candidate(statements[0]) and _has_candidate(expected):
             statements = []
@@ -100,7 +99,7 @@ def _agrees(given: str, expected: str, options: dict[str, str]) -> bool:
     if options:
         picked &= options.keys()
     if picked:
-        # "D. 40" names two options when 40 is the text of B.
+        # "D. 40" is wrong when 40 is the text of option B, because it then names two options.
         rest = given.partition(" ")[2].rstrip(".") if _OPTION.fullmatch(given) else None
         return picked == {letter} and (rest == options.get(letter) or rest not in options.values())
     if letter in options:
@@ -117,7 +116,7 @@ def _same(given: str, expected: str) -> bool:
         found = prose.value(given)
         return found is not None and _same_value(found, wanted)
     if _is_formula(expected):
-        # Equations, tuples, sets and intervals: all that follows the last word is the answer.
+        # An equation, tuple, set or interval is the last sentence, after its first "is", "so", etc.
         last = (sentences(given) or [""])[-1].rstrip(".")
         formula = re.split(r"(?<![\\{a-zA-Z])(?:is|are|be|get|[Ss]o)\b:?", last, maxsplit=1)[
             -1
@@ -132,7 +131,7 @@ def _same(given: str, expected: str) -> bool:
 
 def _expected_value(expected: str) -> Value | None:
     """The value in "7", "x = 7", "7 cm", "7 apples" or a sentence, but not in "Boeing 747"."""
-    if re.fullmatch(r"0\d+", expected):  # A code, such as 007.
+    if re.fullmatch(r"0\d+", expected):  # A code such as 007 is text, not a number.
         return None
     text = with_digits(expected)
     found = values(text)
@@ -141,7 +140,7 @@ def _expected_value(expected: str) -> Value | None:
         and re.fullmatch(r"(?: [a-z]+s)?\.?", text[found[0].end :])
         and not found[0].start
     ):
-        # Variables make it algebra, where both sides of an equation matter.
+        # A label with variables is compared as a formula, where both sides of an equation matter.
         return (
             None
             if re.search(r"(?<![a-z\\])[a-z]", found[0].text) and found[0].number is None
@@ -174,7 +173,7 @@ def _same_value(given: Value, expected: Value) -> bool:
 
 
 def _rounds(decimal: Value, exact: Value) -> bool:
-    """Whether `decimal` is a fraction or formula to two places or more, or a float's noise."""
+    """Whether `decimal` rounds `exact`: to 2+ places for a fraction or formula, otherwise 10+."""
     places = len(decimal.text.partition(".")[2])
     if decimal.number is None or places < 2 or max(len(decimal.text), len(exact.text)) > 100:
         return False

@@ -23,7 +23,7 @@ from rlvlm.rewards.settings import RewardSettings
 class Reward:
     name: str
     function: Callable[..., Any]
-    #: What `resolve` makes the function from: its spec, or its pickle.
+    #: The function's spec or its pickle, from which `resolve` rebuilds it in another process.
     source: str | bytes
     weight: float
     convention: str
@@ -112,7 +112,7 @@ def _share_kwargs(kwargs: Mapping[str, Any], rewards: list[Reward]) -> None:
 
 
 def _takers(key: str, rewards: list[Reward], setting: str) -> list[Reward]:
-    """The functions that name the argument or, failing that, the user's that take any."""
+    """The rewards with a parameter called `key` or, if none has one, the user's with `**kwargs`."""
     takers = [reward for reward in rewards if key in parameters_of(reward.function)] or [
         reward
         for reward in rewards

@@ -1,4 +1,4 @@
-"""Compares two formulas through math-verify, within limits on the work."""
+"""Compares two formulas through math-verify, refusing those that would take too long."""
 
 import functools
 import logging
@@ -57,5 +57,5 @@ def _parse(formula: str) -> list[Any]:
 
 
 def _timeout_s() -> int | None:
-    """math-verify's own deadline is a signal, which only the main thread can take."""
+    """math-verify times out through a signal, which works only on the main thread."""
     return 5 if threading.current_thread() is threading.main_thread() else None

@@ -1,6 +1,6 @@
 """Reads the one value, choice, verdict or phrase that a piece of prose commits to.
 
-No reader sees the right answer, so listing more candidates can never earn more.
+These functions never see the right answer, so listing more candidates can never earn more.
 """
 
 import re
@@ -22,7 +22,7 @@ _CONCLUSION = re.compile(
     re.I,
 )
 _NOTHING = re.compile(r"^none\b|\b(?:are|is|see|has|contains) (?:no|none)\b", re.I)
-# "A" and "I" are also words, when a word other than these follows.
+# An option's letter. "A" and "I" are plain words before any word but or, and, is and because.
 _LETTER = re.compile(
     r"(?<![\w\\'-])(?:[B-HJ]|[AI](?! (?!(?:or|and|is|because)\b)[a-z]))(?![\w'-])"
     r"|(?<=\()[a-j](?=\))"
@@ -39,7 +39,7 @@ def value(text: str) -> Value | None:
     if len(stated) > 1:
         before, earlier = stated[-2]
         if _shape(before) == _shape(sentence) and _differ(earlier + found) and "=" not in sentence:
-            return None  # "There are 3. There are 4."
+            return None  # "There are 3. There are 4." is two guesses.
         if len(earlier) == 1 and _is_breakdown(sentence, earlier[0], found):
             return earlier[0]
         if len(stated) == 2 and len(earlier) == 1 and _trails_off(before, sentence):
@@ -57,7 +57,7 @@ def value(text: str) -> Value | None:
         if _differ(found) and (not cues or _hedges(sentence, found) or "=" not in sentence):
             return None
         if re.search(r"\b([a-z]) ?=.*\b\1 ?=", sentence) and re.search(r",|\band\b", sentence):
-            return None  # "x = 3, x = 4"
+            return None  # "x = 3, x = 4" is two answers.
     return found[0]
 
 
@@ -70,7 +70,7 @@ def letters(text: str) -> set[str]:
         {m[0].upper() for m in _LETTER.finditer(s) if not _DENIAL.search(s[: m.start()][-30:])}
         for s in parts
     ]
-    # "B. 40" and "(B) 40" are picks; several of them are a copy of the options.
+    # "B. 40" or "(B) 40" picks B. Several such sentences copy out the options, and pick them all.
     heads = [p for s, p in zip(parts, picks, strict=True) if re.match(r"\(?[A-J](?:[.):]|$)", s)]
     if heads and (_LETTER.match(parts[0].lstrip("(")) or len(heads) > 1):
         return set().union(*heads, picks[-1] if len(parts) > len(heads) and len(heads) == 1 else ())
@@ -78,7 +78,7 @@ def letters(text: str) -> set[str]:
 
 
 def verdicts(text: str) -> set[bool]:
-    """Each yes and no. The "no" of "no circles" is none."""
+    """The text's verdicts, with True for yes. The "no" in "no circles" is not a verdict."""
     found = re.findall(
         r"\b(?:not (?:true|false)|yes|true|false|no(?! (?!(?:or|and|yes|it|there)\b)[a-z]))\b",
         text.lower(),
@@ -87,7 +87,7 @@ def verdicts(text: str) -> set[bool]:
 
 
 def phrases(text: str) -> set[str]:
-    """Spellings of the one phrase given: "It is a cat." is also "cat"."""
+    """The forms in which the text's answer may match a label: "It is a cat." also gives "cat"."""
     parts = sentences(text)
     found = {words(text)}
     if len(parts) > 1 and len(parts[0].split()) <= 3:
@@ -102,7 +102,7 @@ def phrases(text: str) -> set[str]:
 
 
 def words(text: str) -> str:
-    """Without case, punctuation or a leading article, and with numbers as digits."""
+    """The text without case, punctuation or a leading article, and with numbers as digits."""
     found = re.findall(r"\w+(?:\+\+|#)?", with_digits(text).casefold())
     if len(found) > 1 and found[0] in ("a", "an", "the"):
         del found[0]
@@ -123,7 +123,7 @@ def _hedges(sentence: str, found: list[Value]) -> bool:
 
 
 def _trails_off(count: str, remark: str) -> bool:
-    """As in "There are 3 circles. The circles differ in size, with 1", cut short."""
+    """Whether a cut-off remark follows a count: "There are 3 circles. They differ, with 1"."""
     return (
         count.lower().startswith(("there are ", "there is "))
         and remark.startswith(("The ", "They ", "Each "))
@@ -134,7 +134,7 @@ def _trails_off(count: str, remark: str) -> bool:
 
 
 def _is_breakdown(sentence: str, total: Value, parts: list[Value]) -> bool:
-    """As in "3 circles: 2 red and 1 blue"."""
+    """Whether `parts` add up to `total`, as in "3 circles: 2 red and 1 blue"."""
     return (
         len(parts) > 1
         and " and " in sentence

@@ -103,7 +103,7 @@ class Value:
 
 
 def tidy(text: str) -> str:
-    """One spelling for each symbol, and no typesetting."""
+    """Gives each symbol one spelling, and strips LaTeX and Markdown formatting."""
     text = re.sub(r"(?<=\d)(?=[¼-¾⅐-⅞])", " ", text).replace("²", "^2").replace("³", "^3")
     text = unicodedata.normalize("NFKC", text)
     for pattern, replacement in _REWRITES:
@@ -118,7 +118,7 @@ def with_digits(text: str) -> str:
 
 
 def values(text: str) -> list[Value]:
-    """Of an equation, only the last side counts."""
+    """The numbers and formulas in the text. An equation gives only its last side."""
     found = []
     for match in _FORMULA.finditer(text):
         formula = match[1].rpartition("=")[2].strip()

@@ -4,15 +4,12 @@ import ctypes
 import os
 import platform
 
-# From glibc's malloc.h.
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
 
 
 def keep_freed_memory() -> None:
-    """glibc gives large blocks back at once, so each step would fault in gigabytes anew.
-
-    A user's own settings of the allocator stand.
-    """
+    """Stops glibc from unmapping freed blocks, which makes each step fault in gigabytes anew."""
+    # A user's own settings of the allocator take precedence.
     own = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "")
     own = own or bool({"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_MAX_"} & os.environ.keys())
     if platform.libc_ver()[0] == "glibc" and not own:

@@ -1,4 +1,4 @@
-"""Gives FSDP a model whose weights arrive a block at a time, so that no rank ever holds all."""
+"""Loads a model a block at a time as FSDP shards it, so that no rank holds all of its weights."""
 
 import copy
 
@@ -11,10 +11,10 @@ from rlvlm.models.spec import ModelSpec
 
 
 class LazyModel:
-    """Memory that has never been written takes up none, so the empty model is free."""
+    """An uninitialised model, which uses no RAM until `fill` writes to its pages."""
 
     def __init__(self, spec: ModelSpec, dtype: torch.dtype, lazy: bool) -> None:
-        # Another family's files may need conversions that only `from_pretrained` knows.
+        # An untested family is loaded whole: it may need conversions that only from_pretrained has.
         self.files = WeightFiles(spec) if lazy and spec.adapter.tested else None
         self._unread: dict[torch.Tensor, str] = {}
         if self.files is None or not self.files.complete():
@@ -34,7 +34,7 @@ class LazyModel:
 
     @torch.no_grad()
     def fill(self, module: nn.Module) -> None:
-        """Reads what is still missing under `module`."""
+        """Reads the weights and buffers under `module` that have not been read yet."""
         for tensor in (*module.parameters(), *module.buffers()):
             if self.files and (name := self._unread.pop(tensor, None)):
                 tensor.copy_(self.files.read(name))

@@ -49,7 +49,7 @@ def sample(
     options: dict[str, float],
     settings: DataSettings,
 ) -> tuple[list[int], list[int]]:
-    """Evenly spaced moments, in ticks, and the number of the frame on show at each.
+    """Evenly spaced moments, in ticks, and the index of the frame that is visible at each.
 
     `ticks` (frames,) is when each frame appears, in units of 1 / `rate` seconds.
     """

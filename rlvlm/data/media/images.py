@@ -13,10 +13,10 @@ from rlvlm.data.rows import Reference
 from rlvlm.data.settings import DataSettings, LimitSettings
 from rlvlm.errors import BadRow
 
-#: Pillow reads others by running a program, such as Ghostscript for EPS.
+#: Only these are allowed, since Pillow runs a program for some formats (Ghostscript for EPS).
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")
 _ENDINGS = {"PNG": b"IEND\xaeB`\x82", "JPEG": b"\xff\xd9"}
-_ORIENTATION = 0x0112  # The EXIF tag; 5 to 8 are quarter turns.
+_ORIENTATION = 0x0112  # The EXIF tag. Its values 5 to 8 swap width and height.
 
 
 def load_image(source: Reference, settings: DataSettings) -> Image.Image:
@@ -25,12 +25,12 @@ def load_image(source: Reference, settings: DataSettings) -> Image.Image:
 
 
 def probe_image(source: Reference, settings: DataSettings) -> tuple[int, int]:
-    """The size as shown. Only a file that doesn't end as its format should is decoded."""
+    """The size after EXIF rotation. Only a PNG or JPEG with its end marker avoids a decode."""
     with _opened(source, settings) as (image, content):
         ending = _ENDINGS.get(image.format or "")
         if ending is None or not content.endswith(ending):
             image.load()
-        # PNG's own getexif would decode the pixels to look behind them.
+        # The base class's getexif is called, since PNG's decodes the pixels to find trailing EXIF.
         turned = Image.Image.getexif(image).get(_ORIENTATION) in (5, 6, 7, 8)
         return (image.height, image.width) if turned else image.size
 
@@ -63,7 +63,7 @@ def on_white(image: Image.Image) -> Image.Image:
 
 def _eight_bit(image: Image.Image) -> Image.Image:
     values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-    # Floats and 32-bit integers state no white, so it is the first usual one that fits.
+    # Float and 32-bit images don't state their white level, so take the first usual one that fits.
     whites = {"F": (1, 255, 65535), "I": (255, 65535)}.get(image.mode, (65535,))
     white = next((white for white in whites if values.max() <= white), values.max())
     grey = np.rint(values.clip(0) * (255 / white)).astype(np.uint8)
@@ -74,9 +74,10 @@ def _eight_bit(image: Image.Image) -> Image.Image:
 
 @contextmanager
 def _opened(source: Reference, settings: DataSettings) -> Iterator[tuple[Image.Image, bytes]]:
-    """The undecoded image, within the limits, and its file. Decoding errors become BadRow."""
+    """Yields the undecoded, size-checked image and its bytes. Decoding errors become BadRow."""
     try:
-        with warnings.catch_warnings(action="ignore"):  # Odd metadata; sizes that we check.
+        # Pillow warns about odd metadata, and about large sizes, which `check_size` handles.
+        with warnings.catch_warnings(action="ignore"):
             if isinstance(source, Image.Image):
                 image, content = source, b""
             else:

@@ -31,10 +31,8 @@ def load_media(row: Row, settings: DataSettings) -> Media:
 
 
 def probe_media(row: Row, settings: DataSettings) -> None:
-    """Raises BadRow for media that is missing, unreadable, truncated or over a limit.
-
-    Damage in the middle of a file shows only when it is decoded.
-    """
+    """Raises BadRow for media that is missing, unreadable, truncated or over a limit."""
+    # Most files are not decoded here, so damage in the middle of one goes unnoticed.
     _each("image", row.images, probe_image, settings)
     _each("video", row.videos, probe_video, settings)
 

@@ -20,7 +20,7 @@ from rlvlm.data.rows import Reference, VideoReference
 from rlvlm.data.settings import DataSettings
 from rlvlm.errors import BadRow
 
-#: Where a dict keeps its media. Bytes come first: the path beside them is only a name.
+#: The keys that may hold a dict's media. `bytes` is first, since a `path` beside it is only a name.
 _PAYLOAD_KEYS = ("bytes", "image", "video", "image_url", "video_url", "url", "path", "base64")
 _VIDEO_OPTIONS = ("fps", "nframes", "min_frames", "max_frames", "video_start", "video_end")
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".avif")
@@ -64,7 +64,7 @@ def _is_frame(value: Any) -> bool:
 
 
 def reference(value: Any, folder: Path) -> Reference:
-    """One image or file as the data gives it. Relative paths start from `folder`."""
+    """Converts one image or file in the data to a Reference. Relative paths start at `folder`."""
     media = payload(value)
     if isinstance(media, bytes | Image.Image):
         return media
@@ -85,7 +85,7 @@ def reference(value: Any, folder: Path) -> Reference:
     elif _URL.match(text):
         return text
     else:
-        spellings = [text, text.replace("\\", "/")]  # As written on Windows.
+        spellings = [text, text.replace("\\", "/")]  # The data may have Windows paths.
     paths = [(folder / os.path.expanduser(name)).absolute() for name in spellings]  # noqa: PTH111
     if paths[0] != paths[1] and not os.path.exists(paths[0]):  # noqa: PTH110 (never raises)
         return str(paths[1])
@@ -93,7 +93,7 @@ def reference(value: Any, folder: Path) -> Reference:
 
 
 def video_reference(value: Any, part: dict[str, Any], folder: Path) -> VideoReference:
-    """A video, with the options beside it in its column and, ahead of those, in its part."""
+    """A video and its options. Options in the message's `part` override those in the column."""
     options = {}
     for holder in (value if isinstance(value, dict) else {}, part):
         for name in _VIDEO_OPTIONS:
@@ -117,7 +117,7 @@ def _checked_option(name: str, value: Any) -> float:
 
 @contextmanager
 def naming(label: str, source: object) -> Iterator[None]:
-    """Starts the message of any BadRow with which image or video it is about."""
+    """Prefixes any BadRow's message with `label`, and with the path or URL if there is one."""
     try:
         yield
     except BadRow as error:

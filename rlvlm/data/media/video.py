@@ -18,11 +18,11 @@ from rlvlm.errors import BadRow
 class Video:
     #: uint8 (T, H, W, 3). T is even.
     frames: np.ndarray
-    #: The source's rate. A source whose rate varies is described at a constant 100.
+    #: The source's frame rate. A variable-rate source is described as a constant 100 fps.
     fps: float
-    #: Of the source, in seconds.
+    #: The source's length, in seconds.
     duration: float
-    #: Of the source, at `fps`.
+    #: The source's length, in frames at `fps`.
     total_num_frames: int
     #: Frame t is shown `frames_indices[t] / fps` seconds in.
     frames_indices: list[int]
@@ -78,7 +78,7 @@ def _frame_list(source: list[Reference] | Image.Image) -> list[Reference]:
 def _sample_list(
     frames: list[Reference], options: dict[str, float], settings: DataSettings
 ) -> tuple[float, list[int]]:
-    """A list was sampled already, so `fps` is its rate and only the frame limits thin it."""
+    """The rate and the chosen indices. A list is already at `fps`, so only the limits thin it."""
     rate = options.get("fps", settings.video.fps)
     return rate, sample(np.arange(len(frames)), rate, len(frames) / rate, options, settings)[1]
 

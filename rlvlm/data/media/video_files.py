@@ -16,15 +16,15 @@ from rlvlm.data.media.references import open_reference
 from rlvlm.data.settings import DataSettings
 from rlvlm.errors import BadRow
 
-#: Only containers that hold their own frames, and no protocol for anything they might name.
+#: Allows only containers that hold their own frames, and no protocol for opening other files.
 #: FFmpeg would otherwise follow a playlist, whatever its suffix, to other files or hosts.
 _CLOSED = {
     "format_whitelist": "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,gif,apng",
     "protocol_whitelist": "none",
 }
-#: These store true presentation times and an index. Others are decoded from their start.
+#: These containers store presentation times and an index. Others are decoded from their start.
 _SEEKABLE = ("mov", "matroska")
-#: Ticks a second for a video whose rate varies, so that index / fps is still the time.
+#: The nominal fps of a variable-rate video, so that index / fps still gives a frame's time.
 _VARIABLE_RATE = 100.0
 _UNREADABLE = "is truncated, or isn't a video file (playlists aren't followed)"
 
@@ -34,12 +34,12 @@ class VideoFile:
         self._file, self._size = file, file.seek(0, io.SEEK_END)
         self._open()
         self._seekable = self._container.format.name.startswith(_SEEKABLE)
-        self._stamps: list[int] = []  # Of every frame and every keyframe, once `timeline` has run.
-        self._keys: list[int] = []
+        self._stamps: list[int] = []  # Every frame's timestamp, filled in by `timeline`.
+        self._keys: list[int] = []  # The keyframes' timestamps.
         self.height: int = self._stream.cctx.height
         self.width = round(self._stream.cctx.width * (self._stream.sample_aspect_ratio or 1))
         self.rate = float(self._stream.average_rate or self._stream.guessed_rate or 25)
-        #: As the header states it, or 0.
+        #: In seconds, from the header. It is 0 if the header states no duration.
         self.duration: float = (self._container.duration or 0) / av.time_base
 
     def _open(self) -> None:
@@ -122,7 +122,7 @@ class VideoFile:
         for number in wanted:
             stamp = self._stamps[number]
             key = bisect_right(self._keys, stamp) - 1
-            # Decoding on is cheaper than seeking, until a keyframe lies in between.
+            # Seek only if a keyframe lies before the next frame; otherwise decoding on is cheaper.
             if reached is None or (key >= 0 and self._keys[key] > reached):
                 frames = self._decode_from(self._keys[key] if key >= 0 else self._stamps[0])
             frame = _advance(frames, stamp)
@@ -144,7 +144,7 @@ class VideoFile:
         return self._container.decode(self._stream)
 
     def _shown(self, frame: Any) -> np.ndarray:
-        """As a player shows it: with square pixels, upright, and on white."""
+        """The frame as a player shows it: with square pixels, upright, and on white."""
         size = {"width": self.width, "height": self.height}
         if any(component.is_alpha for component in frame.format.components):
             pixels = np.asarray(on_white(Image.fromarray(frame.to_ndarray(format="rgba", **size))))
@@ -154,14 +154,14 @@ class VideoFile:
 
 
 def _advance(frames: Iterator[Any], stamp: int) -> Any:
-    """Decodes up to the frame with this timestamp. None if it never comes."""
+    """Decodes up to the frame with this timestamp and returns it, or None if there is none."""
     frame = next((f for f in frames if f.pts is not None and f.pts >= stamp), None)
     return frame if frame is not None and frame.pts == stamp else None
 
 
 @contextmanager
 def open_video(source: str | bytes, settings: DataSettings) -> Iterator[VideoFile]:
-    """A whole file within the limits. FFmpeg's errors inside the block become BadRow."""
+    """Opens a video, checking its size and completeness. FFmpeg's errors become BadRow."""
     with open_reference(source, settings) as file:
         video = None
         try:

@@ -1,1 +1,1 @@
-"""Each file format, as a table of records."""
+"""Reads each file format as a table of records."""

@@ -1,4 +1,4 @@
-"""Parquet, saved datasets and the Hub, through `datasets`, which maps them from disk."""
+"""Reads Parquet, saved datasets and the Hub through `datasets`, which memory-maps them."""
 
 import glob
 import json
@@ -13,7 +13,7 @@ from rlvlm.errors import UserError
 
 class DatasetTable:
     def __init__(self, dataset: Any) -> None:
-        # Arrow's own values leave media undecoded. A user's transform has to run, though.
+        # The Arrow format leaves media undecoded, but it would skip a user's `set_transform`.
         self._transformed = dataset.format["type"] == "custom"
         self._dataset = dataset if self._transformed else dataset.with_format("arrow")
         self._features = dataset.features
@@ -37,7 +37,7 @@ def _with_json(value: Any, feature: Any) -> Any:
     if isinstance(value, list) and hasattr(feature, "feature"):
         return [_with_json(item, feature.feature) for item in value]
     if isinstance(value, str) and type(feature).__name__ == "Json":
-        # datasets 5.2 stores the text 007 unquoted, and its own lax parser reads that as 7.
+        # datasets 5.2 stores the text 007 unquoted and parses it as 7. `json` leaves it as text.
         with suppress(ValueError):
             return json.loads(value)
     return value
@@ -74,8 +74,8 @@ def read_hub(name: str, config: str | None, split: str) -> DatasetTable:
 
 @contextmanager
 def _quiet_datasets(failure: str) -> Iterator[Any]:
-    """The `datasets` module, with no progress bars or logs, and its errors as one message."""
-    import datasets  # Takes seconds, and text files don't need it.
+    """Yields `datasets` with its progress bars and logs off. Any error becomes a UserError."""
+    import datasets  # This import takes seconds, and text files don't need it.
 
     had_bars, verbosity = datasets.is_progress_bar_enabled(), datasets.logging.get_verbosity()
     datasets.disable_progress_bars()

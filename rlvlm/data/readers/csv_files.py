@@ -13,7 +13,7 @@ from rlvlm.data.settings import DataSettings
 from rlvlm.errors import BadRow, UserError
 
 _DELIMITERS = ",;\t|"
-_HEADER_WITHIN = 50  # Lines.
+_HEADER_WITHIN = 50  # The header must be among this many first lines.
 
 
 class CsvTable(TextTable):
@@ -40,12 +40,12 @@ class CsvTable(TextTable):
                 except StopIteration:
                     return
                 except csv.Error:
-                    if reader.line_num + above + 1 > line:  # Later rows went into the open cell.
+                    if reader.line_num + above + 1 > line:  # The open quote swallowed later lines.
                         raise UserError(
                             f"a quote on line {line} isn't closed. In a quoted cell, write "
                             '" as "".'
                         ) from None
-                    is_row = True  # Reading it gives the cause.
+                    is_row = True  # `record` reports the error as a bad row.
                 if is_row:
                     self._add(start, file.tell(), line)
 
@@ -75,9 +75,9 @@ def _find_header(lines: list[str], settings: DataSettings) -> tuple[int, str, li
     wanted |= {name.partition(".")[0] for name in wanted}
     splits = list(_splits(lines))
     headers = [split for split in splits if wanted & set(map(folded, split[2]))]
-    if not headers:  # The caller lists the columns, and asks which is the prompt.
+    if not headers:  # Guess a header, so that the "no prompt found" error can list the columns.
         return max(splits, key=lambda split: (_width(split[2]) > 1, -split[0], _width(split[2])))
-    # A title such as "Question" loses to a real header below it.
+    # Prefer a line with several columns, since a title above the header may also read "Question".
     return next((split for split in headers if _width(split[2]) > 1), headers[0])
 
 

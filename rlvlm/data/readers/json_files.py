@@ -1,4 +1,4 @@
-"""JSON and JSON Lines, a record at a time. Arrow would force one type on each column."""
+"""Reads JSON and JSON Lines a record at a time, since Arrow would force one type per column."""
 
 import json
 import re
@@ -13,7 +13,7 @@ _BETWEEN = re.compile(r"[\s,]*", re.ASCII)
 
 
 class JsonTable(TextTable):
-    """One object a line, an array of objects, or objects that each span lines."""
+    """Reads one object per line, an array of objects, or objects that each span several lines."""
 
     def __init__(self, path: Path, settings: DataSettings) -> None:
         super().__init__(path, settings)
@@ -34,7 +34,7 @@ class JsonTable(TextTable):
             start += len(line)
 
     def _index_values(self, file: BinaryIO) -> None:
-        text = file.read().decode("latin-1")  # One character a byte, so positions are offsets.
+        text = file.read().decode("latin-1")  # In Latin-1, string positions are byte offsets.
         decoder = json.JSONDecoder()
         at = _skip(text, 0)
         in_array = text.startswith("[", at)
@@ -54,7 +54,7 @@ class JsonTable(TextTable):
             raise UserError("it is cut short: the array has no closing bracket.")
 
     def record(self, i: int) -> dict[str, Any]:
-        text = self._text(i).lstrip("\ufeff")  # Files joined with `cat` keep their marks.
+        text = self._text(i).lstrip("\ufeff")  # `cat` leaves byte-order marks inside a file.
         try:
             return as_record(json.loads(text, object_pairs_hook=_unique_keys))
         except json.JSONDecodeError as error:

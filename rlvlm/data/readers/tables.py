@@ -1,4 +1,4 @@
-"""Records by position: what every format is read through."""
+"""The `Table` interface, which gives records by position, and its list and text-file bases."""
 
 import codecs
 import io
@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, Protocol
 from rlvlm.data.settings import DataSettings
 from rlvlm.errors import BadRow, UserError
 
-_MARKS = {  # UTF-32's marks start like UTF-16's, so they come first.
+_MARKS = {  # UTF-32 comes first, because its little-endian mark starts with UTF-16's.
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
@@ -51,7 +51,7 @@ def as_record(value: Any) -> dict[str, Any]:
 
 
 class TextTable:
-    """A text file, and where in it each record lies. Subclasses find and parse the records."""
+    """Indexes the byte range of each record in a text file. Subclasses find and parse them."""
 
     def __init__(self, path: Path, settings: DataSettings) -> None:
         self.path, self.limits = path, settings.limits
@@ -63,7 +63,7 @@ class TextTable:
         self._start = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
         marked = (name for mark, name in _MARKS.items() if head.startswith(mark))
         encoding = codecs.lookup(next(marked, settings.encoding)).name
-        if encoding == "utf-8" and head[:64].count(0) > 4:  # UTF-16 without its mark.
+        if encoding == "utf-8" and head[:64].count(0) > 4:  # Zero bytes suggest unmarked UTF-16.
             raise UserError(f"it isn't UTF-8 text. {_ENCODING_FIX}.")
         if encoding != "utf-8" or (b"\r" in head and b"\n" not in head):
             try:

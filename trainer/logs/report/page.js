@@ -70,7 +70,7 @@ function chart(metric, title) {
   );
   curves.forEach((curve, index) => {
     const points = curve.map(([step, value]) => [x(step), y(value)]);
-    const dashes = index % 2 ? "5 3" : "none"; // So that a curve shows where it lies on another.
+    const dashes = index % 2 ? "5 3" : "none"; // Dashes keep both curves visible where they overlap.
     svg.append(make("polyline", { points: points.join(" "), stroke: colour(index), "stroke-dasharray": dashes }));
     if (points.length > 12) return;
     svg.append(...points.map(([cx, cy]) => make("circle", { cx, cy, r: 2.5, fill: colour(index) })));
@@ -91,7 +91,8 @@ function charts() {
   const metrics = [...new Set(runs.flatMap((run) => Object.keys(run.curves)))];
   const parts = (prefix, title) => {
     const own = metrics.filter((m) => m.startsWith(prefix) && !["reward/mean", "reward/unscored"].includes(m));
-    return own.length > 1 ? own.map((m) => [m, `${title}: ${m.slice(prefix.length)}`]) : []; // One is the total.
+    // A single part would only repeat the total's chart.
+    return own.length > 1 ? own.map((m) => [m, `${title}: ${m.slice(prefix.length)}`]) : [];
   };
   const [reward, validation, ...rest] = Object.entries(TITLES);
   const all = [reward, ...parts("reward/", "Reward"), validation, ...parts("val/reward/", "Validation")];

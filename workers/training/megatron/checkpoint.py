@@ -15,12 +15,12 @@ def save(stage: Any, optimizer: Any, folder: Path) -> None:
 
 
 def load(stage: Any, optimizer: Any, folder: Path, updates: int) -> None:
-    """With no optimizer, only the weights."""
+    """Loads only the weights if `optimizer` is None."""
     state = dist_checkpointing.load(_state(stage, optimizer, loading=True), str(folder))
     stage.load_state_dict(state["model"])
     for index, part in enumerate(parts(optimizer)):
         part.load_parameter_state_from_fully_reshardable(state.get(f"optimizer{index}", {}))
-        # PyTorch's Adam counts for each weight, and Transformer Engine's for each group.
+        # PyTorch's Adam keeps a step count per weight, and Transformer Engine's one per group.
         for group in part.optimizer.param_groups:
             group["step"] = updates
             for weight in group["params"]:
@@ -35,7 +35,7 @@ def parts(optimizer: Any) -> list[Any]:
 
 
 def _state(stage: Any, optimizer: Any, loading: bool) -> dict[str, Any]:
-    """Not the optimizer's own `sharded_state_dict`, whose keys depend on the expert sizes."""
+    """Avoids the optimizer's `sharded_state_dict`, whose keys depend on the expert parallelism."""
     state = {"model": stage.sharded_state_dict()}
     for index, part in enumerate(parts(optimizer)):
         part.init_state_fn(part.optimizer, part.config)

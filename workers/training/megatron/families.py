@@ -1,4 +1,4 @@
-"""Which models and sizes the Megatron engine takes. The driver asks before anything loads."""
+"""Which models and parallel sizes the Megatron engine takes, checked before any weights load."""
 
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -17,7 +17,7 @@ from rlvlm.workers.training.megatron.weight_map import (
 )
 
 _LLAMA = (*ATTENTION, *DENSE_MLP)
-# Each family's layer. The tower stays transformers' own, so it needs no rules.
+# The rules for each family's decoder layer. The tower stays transformers' own, and needs none.
 FAMILIES: dict[str, tuple[Rule, ...]] = {
     "llama": _LLAMA,
     "idefics3": _LLAMA,
@@ -41,7 +41,7 @@ class Architecture:
     tied: bool
     #: 0 for a dense model.
     experts: int
-    #: Layers that take features from the tower, beyond the embeddings.
+    #: How many of the first layers have tower features added to their output (Qwen3-VL).
     deepstack: int
 
     @classmethod
@@ -84,7 +84,7 @@ def check_supported(spec: ModelSpec, actor: ActorSettings, longest: int) -> None
 
 
 def _variant(model: Architecture, spec: ModelSpec) -> str | None:
-    """What this model's layers have that its family's rules don't describe."""
+    """How this model's layers differ from what its family's rules describe, or None."""
     if model.text.hidden_act != "silu":
         return f"its activation is {model.text.hidden_act}"
     if model.experts and not getattr(model.text, "norm_topk_prob", True):

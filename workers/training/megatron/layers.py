@@ -23,17 +23,17 @@ from rlvlm.workers.training.megatron.weight_map import QK_NORM, QKV_BIAS
 
 @dataclass
 class Context:
-    """One micro-batch's layout. It travels as `attention_mask`, which Megatron only passes on."""
+    """A micro-batch's layout, passed as `attention_mask`, which Megatron forwards untouched."""
 
     groups: list[PackedGroup]
     #: cos and sin, each (1, tokens, head size).
     rotary: tuple[Tensor, Tensor]
-    #: What to add to this rank's tokens after each of the first layers.
+    #: The tower's features to add to this rank's tokens after each of the first layers.
     deepstack: list[Tensor]
 
 
 class CoreAttention(nn.Module):
-    """It rotates by transformers' own angles, since Megatron's mRoPE is not interleaved."""
+    """Applies transformers' rotary angles itself, since Megatron's mRoPE is not interleaved."""
 
     def __init__(self, **unused: Any) -> None:
         super().__init__()

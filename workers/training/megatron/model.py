@@ -1,4 +1,4 @@
-"""One pipeline stage of the policy: Megatron's GPT, with the tower before it on the first."""
+"""One pipeline stage of the policy: Megatron's GPT, preceded on the first stage by the tower."""
 
 import copy
 from functools import partial
@@ -34,7 +34,7 @@ class Stage(GPTModel):
             post_process=state.is_pipeline_last_stage(),
             share_embeddings_and_output_weights=architecture.tied,
             position_embedding_type="none",
-            scatter_embedding_sequence_parallel=False,  # The tower's features go in first.
+            scatter_embedding_sequence_parallel=False,  # Scattered after the tower has run.
         )
         self.setup, self.filler_id = setup, spec.filler_id
         self.tensor_group = state.get_tensor_model_parallel_group()
@@ -76,7 +76,7 @@ class Stage(GPTModel):
         return torch.stack([log_probs, entropy if bonus else entropy.detach()])
 
     def _padded(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        """Sequence parallelism gives each rank an equal run of tokens."""
+        """Pads the tokens, because sequence parallelism splits them equally among the ranks."""
         ids = inputs["input_ids"]
         if not (extra := -ids.shape[1] % self.tensor_group.size()):
             return dict(inputs)

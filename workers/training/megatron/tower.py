@@ -14,7 +14,7 @@ from rlvlm.models.spec import ModelSpec
 
 
 class Tower(nn.Module):
-    """Each family's own code places the features, so there is none here to get wrong."""
+    """Lets the family's own code place the features, and catches its language model's inputs."""
 
     def __init__(
         self, spec: ModelSpec, dtype: torch.dtype, embed: Callable[[Tensor], Tensor]
@@ -33,7 +33,7 @@ class Tower(nn.Module):
         embeddings.forward, language.forward = embed, self._catch
 
     def forward(self, inputs: dict[str, Any]) -> tuple[Tensor, list[Tensor]]:
-        """The embeddings, and what to add after each of the first layers: (1, tokens, hidden)."""
+        """The embeddings, and the deepstack features of the first layers: (1, tokens, hidden)."""
         self.shell.base_model(**with_pixel_dtype(inputs, self.dtype), use_cache=False)
         given, self._handed_over = self._handed_over, {}
         embeddings = given["inputs_embeds"]

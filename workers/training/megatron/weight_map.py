@@ -11,16 +11,16 @@ from torch import Tensor
 class Rule:
     #: Megatron's name with local layers, then with Transformer Engine's if that differs.
     names: tuple[str, ...]
-    #: The transformers weights that it is made of.
+    #: The transformers weights that make up the Megatron weight.
     parts: tuple[str, ...]
     #: The axis that tensor parallelism splits, if any.
     axis: int | None = None
-    #: Several parts alternate, once per key-value `head` or per tensor-parallel `rank`.
+    #: How several parts' rows alternate: once per key-value `head` or per tensor-parallel `rank`.
     interleave: str | None = None
 
     @property
     def per_expert(self) -> bool:
-        """The one part stacks all experts, and Megatron has a weight for each."""
+        """Whether transformers stacks all experts in one tensor, where Megatron has one each."""
         return "{expert}" in self.names[0]
 
 

@@ -65,14 +65,15 @@ class ShardedWeights:
                     value = fuse(parts, self.runs[place.rule.interleave])
                 if place.rule.axis is not None:
                     value = value.chunk(group.size(), place.rule.axis)[group.rank()]
-                    parameter.tensor_model_parallel = True  # Or the norm counts only rank 0's.
+                    # Without this mark, the gradient norm counts only rank 0's shard.
+                    parameter.tensor_model_parallel = True
                 parameter.copy_(value.view_as(parameter))
                 unloaded.discard(parameter)
         missed = [name for name, parameter in self.parameters.items() if parameter in unloaded]
         assert not missed, f"No rule loads {missed}"
 
     def gather(self, value_of: Callable[[Any], Tensor] = Tensor.detach) -> Iterator[Weight]:
-        """Each whole weight, on every rank. `value_of` may pick a parameter's gradient instead."""
+        """Yields each whole weight on every rank. `value_of` may select its gradient instead."""
         tied, like = self.architecture.tied, value_of(next(iter(self.parameters.values())))
         for place in self.places:
             if tied and place.rule is HEAD:
@@ -91,7 +92,7 @@ class ShardedWeights:
                 )
 
     def _place(self) -> Iterator[_Placed]:
-        """The whole model, in the same order on every rank."""
+        """Places a rule for every weight of the whole model, in the same order on every rank."""
         model, stages = self.architecture, state.get_pipeline_model_parallel_world_size()
         tower = vision_parameters(self.spec.skeleton)
         for name, parameter in self.spec.skeleton.named_parameters():
@@ -105,7 +106,7 @@ class ShardedWeights:
                     rule, stage, f"decoder.layers.{local}.", f"{model.prefix}layers.{layer}."
                 )
         yield _Placed(FINAL_NORM, stages - 1, theirs=model.prefix)
-        if not model.tied or stages > 1:  # A tied head on a later stage is a copy kept in step.
+        if not model.tied or stages > 1:  # A later stage has its own copy of a tied head.
             yield _Placed(HEAD, stages - 1)
 
     def _held(self, place: _Placed) -> list[Any]:
