@@ -1,6 +1,5 @@
 """Finds the columns that hold a record's prompt, media and answer."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from rlvlm.data.cells import is_empty, unpacked
@@ -15,16 +14,6 @@ _NAMES: dict[str, list[tuple[str, ...]]] = {
     "answer": [("reward_model.ground_truth",), ("answer", "ground_truth"), ("solution",)],
 }
 ABSENT = object()
-
-
-@dataclass(frozen=True)
-class Columns:
-    """Each role's column name, for `lookup`, or None where the record has no such column."""
-
-    prompt: str | None
-    images: str | None
-    videos: str | None
-    answer: str | None
 
 
 def folded(name: object) -> str:
@@ -53,9 +42,9 @@ def lookup(record: Any, name: str | None) -> Any:
     return lookup(unpacked(lookup(record, outer)), inner) if dot else ABSENT
 
 
-def find_columns(record: dict[str, Any], settings: ColumnSettings) -> Columns:
-    """Finds the columns per record, because the lines of a JSON file may have different keys."""
-    return Columns(**{role: _find(record, role, getattr(settings, role)) for role in _NAMES})
+def find_columns(record: dict[str, Any], settings: ColumnSettings) -> dict[str, str | None]:
+    """Each role's column or None, per record, since a JSON file's lines may have different keys."""
+    return {role: _find(record, role, getattr(settings, role)) for role in _NAMES}
 
 
 def _find(record: dict[str, Any], role: str, stated: str | None) -> str | None:

@@ -17,11 +17,9 @@ COLOURS = ("red", "blue", "green", "orange", "purple")
 
 
 def drawn_rows(name: str, key: str) -> list[dict[str, Any]]:
-    task, _, split = name.removeprefix(PREFIX).partition("@")
-    if (task, split) not in SETS:
-        known = ", ".join(f"{PREFIX}{task}@{split}" for task, split in SETS)
-        raise UserError(f"{key}: there is no {name}. The drawn sets are {known}.")
-    draw, rows = SETS[task, split]
+    if name not in SETS:
+        raise UserError(f"{key}: there is no {name}. The drawn sets are {', '.join(SETS)}.")
+    draw, rows = SETS[name]
     return [draw(index, random.Random(f"{name} {index}")) for index in range(rows)]
 
 
@@ -62,9 +60,9 @@ def _picture(circles: list[tuple[tuple[int, int], str]]) -> Image.Image:
     return picture
 
 
-SETS: dict[tuple[str, str], tuple[Callable[[int, random.Random], dict[str, Any]], int]] = {
-    ("circles", "train"): (_circles, 500),
-    ("circles", "val"): (_circles, 130),
-    ("clips", "train"): (_clip, 128),
-    ("clips", "val"): (_clip, 32),
+SETS: dict[str, tuple[Callable[[int, random.Random], dict[str, Any]], int]] = {
+    "drawn:circles@train": (_circles, 500),
+    "drawn:circles@val": (_circles, 130),
+    "drawn:clips@train": (_clip, 128),
+    "drawn:clips@val": (_clip, 32),
 }

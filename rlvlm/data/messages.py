@@ -14,14 +14,8 @@ from rlvlm.errors import BadRow
 
 KINDS = ("image", "video")
 _TAG = re.compile("<(image|video)>")
-_ROLES = {
-    "system": "system",
-    "developer": "system",
-    "user": "user",
-    "human": "user",
-    "assistant": "assistant",
-    "gpt": "assistant",
-}
+_ROLES = ("system", "user", "assistant")
+_ALIASES = {"developer": "system", "human": "user", "gpt": "assistant"}
 
 
 @dataclass
@@ -57,10 +51,10 @@ def read_turn(message: Any) -> Turn:
         raise BadRow(f"the message {message!r:.60} isn't an object with a role and content")
     message = {str(key).lower(): value for key, value in without_nulls(message).items()}
     role, content = message.get("role", message.get("from")), message.get("content")
-    if str(role).lower() not in _ROLES:
+    if str(role).lower() not in (*_ROLES, *_ALIASES):
         raise BadRow(f"a message's role is {role!r}, but must be system, user or assistant")
     content = message.get("value") if content is None else content
-    turn = Turn(_ROLES[role.lower()])
+    turn = Turn(_ALIASES.get(role.lower(), role.lower()))
     if isinstance(content, str | int | float):
         turn.original = content  # type: ignore[assignment]  # A numeric answer stays a number.
         turn.add_text(str(content))

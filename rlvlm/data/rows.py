@@ -7,14 +7,15 @@ from PIL import Image
 
 #: An absolute path, a URL, the bytes of a file, or a PIL image.
 Reference = str | bytes | Image.Image
+#: A row's own `fps`, `nframes`, `min_frames`, `max_frames`, `video_start` and `video_end`.
+Options = dict[str, float]
 
 
 @dataclass(frozen=True)
 class VideoReference:
     #: A video file, or its frames.
     source: Reference | list[Reference]
-    #: The row's own `fps`, `nframes`, `min_frames`, `max_frames`, `video_start` and `video_end`.
-    options: dict[str, float] = field(default_factory=dict)
+    options: Options = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

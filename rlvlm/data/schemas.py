@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from rlvlm.data.cells import holds_media, is_empty, stored_size
-from rlvlm.data.columns import ABSENT, Columns, find_columns, folded, lookup, names_for
+from rlvlm.data.columns import ABSENT, find_columns, folded, lookup, names_for
 from rlvlm.data.media import references
 from rlvlm.data.messages import Turn, as_messages, mismatch, read_turn, slots_of, to_messages
 from rlvlm.data.rows import Row
@@ -25,11 +25,11 @@ class RowBuilder:
         if cause := self.settings.limits.check_bytes(stored_size(record)):
             raise BadRow(f"the row {cause}")
         names = find_columns(record, self.settings.columns)
-        if names.prompt is None:
+        if names["prompt"] is None:
             wanted = ", ".join(names_for("prompt", self.settings.columns))
             raise BadRow(f"the prompt is missing or empty (looked in {wanted})")
 
-        cell = lookup(record, names.prompt)
+        cell = lookup(record, names["prompt"])
         chat = as_messages(cell)
         turns = [read_turn(turn) for turn in chat or [{"role": "user", "content": cell}]]
         written = [{"role": turn.role, "content": turn.original} for turn in turns]
@@ -38,15 +38,17 @@ class RowBuilder:
             raise BadRow("the prompt must end with a user turn, or with one answer to it")
         prompt = written[: len(turns)] if chat else str(cell)
 
-        answer = lookup(record, names.answer)
+        answer = lookup(record, names["answer"])
         if answer is ABSENT or answer is None:
             answer = None
             if reply and self.settings.columns.answer is None:
                 answer = reply.text if isinstance(reply.original, list) else reply.original
-        columns = self._plain_columns(record, names, written) | {"answer": answer}
+        columns = self._plain_columns(record, names["prompt"], written) | {"answer": answer}
 
-        images = self._media(turns, "image", self._image_cell(record, names))
-        videos = self._media(turns, "video", lookup(record, names.videos))
+        path = self.image_path
+        image_cell = path.render(record) if path else lookup(record, names["images"])
+        images = self._media(turns, "image", image_cell)
+        videos = self._media(turns, "video", lookup(record, names["videos"]))
         counts = {"image": len(images), "video": len(videos)}
         messages = to_messages(turns, counts, self.template, columns)
         return Row(
@@ -58,9 +60,6 @@ class RowBuilder:
             prompt=prompt,
             columns=columns,
         )
-
-    def _image_cell(self, record: dict[str, Any], names: Columns) -> Any:
-        return self.image_path.render(record) if self.image_path else lookup(record, names.images)
 
     def _media(self, turns: list[Turn], kind: str, cell: Any) -> list[tuple[Any, dict[str, Any]]]:
         """Pairs each image or video with its part. Empty parts take the cell's items in order."""
@@ -81,19 +80,16 @@ class RowBuilder:
         ]
 
     def _plain_columns(
-        self, record: dict[str, Any], names: Columns, messages: list[dict[str, Any]]
+        self, record: dict[str, Any], prompt: str, messages: list[dict[str, Any]]
     ) -> dict[str, Any]:
-        media = {
-            folded(name)
-            for role in ("images", "videos")
-            for name in names_for(role, self.settings.columns)
-        }
+        chosen = self.settings.columns
+        media = set(map(folded, names_for("images", chosen) + names_for("videos", chosen)))
         columns = {}
         for name, value in record.items():
             if folded(name) in media or holds_media(value):
                 continue
             has_parts = any(isinstance(message["content"], list) for message in messages)
-            is_prompt = folded(name) == folded(names.prompt)
+            is_prompt = folded(name) == folded(prompt)
             columns[name] = messages if is_prompt and has_parts else value
             if folded(name) in _REWARD_COLUMNS:
                 columns.setdefault(folded(name), value)
@@ -125,7 +121,7 @@ def describe(records: list[dict[str, Any]], settings: DataSettings) -> str:
     if not found:
         raise UserError(f"{causes[0]}.")
     used = {
-        role: list(dict.fromkeys(name for names in found if (name := getattr(names, role))))
+        role: list(dict.fromkeys(name for names in found if (name := names[role])))
         for role in ("prompt", "images", "videos", "answer")
     }
     if not used["prompt"]:

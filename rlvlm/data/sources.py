@@ -15,7 +15,7 @@ from rlvlm.data.columns import folded, names_for
 from rlvlm.data.readers.arrow_files import DatasetTable, read_hub, read_parquet, read_saved
 from rlvlm.data.readers.csv_files import CsvTable
 from rlvlm.data.readers.json_files import JsonTable
-from rlvlm.data.readers.tables import ListTable, Table
+from rlvlm.data.readers.tables import Table
 from rlvlm.data.rows import Row
 from rlvlm.data.schemas import RowBuilder, describe
 from rlvlm.data.settings import DataSettings
@@ -103,7 +103,7 @@ def _parts(source: Any, settings: DataSettings, key: str) -> list[_Part]:
             "a datasets.Dataset or a list of dicts."
         )
     if not all(isinstance(name, str | os.PathLike) for name in source):
-        return [_Part(ListTable(source), key, Path.cwd())]
+        return [_Part(Table(source), key, Path.cwd())]
     return [part for name in source for part in _named_parts(str(name), settings, key)]
 
 
@@ -130,7 +130,7 @@ def _split_part(name: str) -> _Part:
     """Opens `folder@split`, or `org/name[:config]@split` on the Hub."""
     stem, _, split = name.rpartition("@")
     if stem and (folder := Path(stem).expanduser().absolute()).is_dir():
-        return _Part(_read_folder(folder, split), name, folder)
+        return _Part(read_saved(folder, split), name, folder)
     hub = _HUB_ID.fullmatch(name)
     if hub and not any(text.lower().endswith(_FORMATS) for text in (stem, split)):
         return _Part(read_hub(hub["name"], hub["config"], hub["split"]), name, Path.cwd())
@@ -142,18 +142,9 @@ def _split_part(name: str) -> _Part:
     raise UserError(f"{cause}.")
 
 
-def _read_folder(folder: Path, split: str | None) -> Table:
-    if not any((folder / name).exists() for name in ("state.json", "dataset_dict.json")):
-        raise UserError(
-            "this folder isn't a saved dataset. Name its files with a glob, "
-            f"as in '{folder}/*.parquet'."
-        )
-    return read_saved(folder, split)
-
-
 def _read_path(path: Path, settings: DataSettings) -> Table:
     if path.is_dir():
-        return _read_folder(path, None)
+        return read_saved(path, None)
     suffix = path.suffix.lower()
     if suffix not in _FORMATS or not path.is_file():
         raise UserError(f"it must be a file that ends in one of {', '.join(_FORMATS)}.")
@@ -172,7 +163,7 @@ def _unwrapped(table: Table, settings: DataSettings) -> Table:
     prompts = {folded(name.partition(".")[0]) for name in names_for("prompt", settings.columns)}
     lists = [v for v in record.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
     if len(lists) == 1 and not prompts & set(map(folded, record)):
-        return ListTable(lists[0])
+        return Table(lists[0])
     return table
 
 

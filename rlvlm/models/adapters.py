@@ -13,12 +13,11 @@ Size = tuple[int, int]
 
 
 class Adapter:
-    #: A tested family loads a block at a time, and skips the start-up comparison (`choose_paths`).
-    tested = False
-
     def __init__(self, config: Any, processor: Any) -> None:
         self.config = config
         self.processor = processor
+        #: A tested family loads a block at a time, and skips `choose_paths`' start-up comparison.
+        self.tested = config.model_type in ADAPTERS
 
     def modalities(self) -> set[str]:
         kinds = ("image", "video")
@@ -79,11 +78,7 @@ class Adapter:
         return weight
 
 
-class Tested(Adapter):
-    tested = True
-
-
-class Qwen2VL(Tested):
+class Qwen2VL(Adapter):
     def prompt_positions(
         self, skeleton: Any, ids: torch.Tensor, inputs: Mapping[str, torch.Tensor]
     ) -> torch.Tensor:
@@ -91,21 +86,21 @@ class Qwen2VL(Tested):
         return resume_after_videos(positions, ids == self.config.video_token_id)
 
 
-class Qwen3VLMoe(Tested):
+class Qwen3VLMoe(Adapter):
     def export_weight(self, name: str, weight: torch.Tensor) -> torch.Tensor:
         # transformers 5.19 holds and saves experts as [E, out, in]; the Hub and vLLM, [E, in, out].
         fused = name.endswith(("experts.gate_up_proj", "experts.down_proj"))
         return weight.transpose(1, 2) if fused else weight
 
 
-class Qwen35(Tested):
+class Qwen35(Adapter):
     def vllm_obstacle(self, modalities: set[str], device: str, dtype: torch.dtype) -> str | None:
         if device == "cpu" and dtype != torch.bfloat16:
             return "on a CPU it runs this model's recurrent layers only in bfloat16"
         return None
 
 
-class Gemma3(Tested):
+class Gemma3(Adapter):
     def vllm_obstacle(self, modalities: set[str], device: str, dtype: torch.dtype) -> str | None:
         if device == "cpu" and "image" in modalities:
             return "on a CPU it doesn't let this model's image tokens attend in both directions"
@@ -115,7 +110,7 @@ class Gemma3(Tested):
         return "its image tokens attend in both directions"
 
 
-class SmolVLM(Tested):
+class SmolVLM(Adapter):
     """Idefics3 and SmolVLM.
 
     vLLM 0.32 takes only tiles of the config's size. A tile k times smaller reads only every k-th
@@ -160,16 +155,17 @@ class SmolVLM(Tested):
         return weight.view(side, side, -1)[:: self.stride, :: self.stride].flatten(0, 1)
 
 
+#: The tested families.
 ADAPTERS: dict[str, type[Adapter]] = {
     "gemma3": Gemma3,
     "idefics3": SmolVLM,
-    "llama": Tested,
-    "llava": Tested,
+    "llama": Adapter,
+    "llava": Adapter,
     "qwen2_5_vl": Qwen2VL,
     "qwen2_vl": Qwen2VL,
-    "qwen3": Tested,
+    "qwen3": Adapter,
     "qwen3_5": Qwen35,
-    "qwen3_vl": Tested,
+    "qwen3_vl": Adapter,
     "qwen3_vl_moe": Qwen3VLMoe,
     "smolvlm": SmolVLM,
 }

@@ -20,9 +20,8 @@ class WeightFiles:
         if not folder.is_dir():
             folder = Path(snapshot_download(spec.path, allow_patterns="model*.safetensors"))
         self.expected = model.state_dict(keep_vars=True)
-        renamings = [
-            c for c in get_model_conversion_mapping(model) if isinstance(c, WeightRenaming)
-        ]
+        conversions = get_model_conversion_mapping(model)
+        renamings = [c for c in conversions if isinstance(c, WeightRenaming)]
         # Keyed by the tensor's id, not its name, since a file holds only one name of a tied pair.
         self.stored: dict[int, tuple[Path, str]] = {}
         for file in sorted(folder.glob("model*.safetensors")):

@@ -53,7 +53,7 @@ class _Score(torch.autograd.Function):
         for rows, logits in _chunks(features, weight, bias, distribution):
             highest = logits.amax(-1)
             logits -= highest[:, None]
-            columns, own = _columns(targets[rows], logits.shape[1], distribution.group)
+            columns, own = own_columns(targets[rows], logits.shape[1], distribution.group)
             chosen = (logits.gather(-1, columns) * own)[:, 0]
             shares = logits.exp()
             total = shares.sum(-1)
@@ -64,7 +64,7 @@ class _Score(torch.autograd.Function):
             shift = highest.clone()
             dist.all_reduce(highest, dist.ReduceOp.MAX, distribution.group)
             shift -= highest
-            chosen += shift * _columns(targets, logits.shape[1], distribution.group)[1][:, 0]
+            chosen += shift * own_columns(targets, logits.shape[1], distribution.group)[1][:, 0]
             weighted.addcmul_(shift, total).mul_(shift.exp())
             total *= shift.exp()
             dist.all_reduce(found[1:], group=distribution.group)
@@ -93,7 +93,7 @@ class _Score(torch.autograd.Function):
                 scale = by_entropy[rows, None] / distribution.temperature
                 factor = (mean[rows, None] - logits).mul_(scale).add_(factor)
             by_logits = logits.exp_().mul_(factor.div_(total[rows, None]))
-            columns, own = _columns(targets[rows], logits.shape[1], distribution.group)
+            columns, own = own_columns(targets[rows], logits.shape[1], distribution.group)
             by_logits.scatter_add_(-1, columns, by_log_prob[rows] * own)
             by_logits.index_fill_(-1, distribution.banned.to(logits.device), 0)
             by_logits = by_logits.to(features.dtype)
@@ -124,7 +124,7 @@ def _chunks(
         yield slice(start, start + size), distribution.adjust_(logits)
 
 
-def _columns(targets: Tensor, width: int, group: Any) -> tuple[Tensor, Tensor]:
+def own_columns(targets: Tensor, width: int, group: Any) -> tuple[Tensor, Tensor]:
     """Each target's column in this rank's logits, and whether this rank holds it: (tokens, 1)."""
     local = targets[:, None] - (0 if group is None else width * group.rank())
     return local.clamp(0, width - 1), (local >= 0) & (local < width)

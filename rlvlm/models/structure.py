@@ -3,7 +3,6 @@
 from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -30,10 +29,4 @@ def vision_parameters(model: Any) -> set[nn.Parameter]:
 def checkpoint_blocks(layers: list[nn.Module]) -> None:
     """Turns on gradient checkpointing. transformers' switch needs train mode, and so dropout."""
     for block in layers:
-        block.forward = partial(_checkpointed, block.forward)
-
-
-def _checkpointed(forward: Any, *args: Any, **kwargs: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-    return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False)

@@ -22,9 +22,7 @@ _TELLING_ARGUMENTS = {
 def detect(function: Callable[..., Any], name: str) -> tuple[str, str]:
     """The convention, and the reason for it in words."""
     parameters = parameters_of(function)
-    telling = [
-        argument for argument in (*_TELLING_ARGUMENTS, "completions") if argument in parameters
-    ]
+    telling = [key for key in (*_TELLING_ARGUMENTS, "completions") if key in parameters]
     if len(telling) != 1:
         raise UserError(
             f"reward.conventions: can't tell how to call {name}({', '.join(parameters)}). Write it "

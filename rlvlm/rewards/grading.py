@@ -102,9 +102,7 @@ def _agrees(given: str, expected: str, options: dict[str, str]) -> bool:
         # "D. 40" is wrong when 40 is the text of option B, because it then names two options.
         rest = given.partition(" ")[2].rstrip(".") if _OPTION.fullmatch(given) else None
         return picked == {letter} and (rest == options.get(letter) or rest not in options.values())
-    if letter in options:
-        return _same(given, options[letter])
-    return _same(given, expected)
+    return _same(given, options.get(letter, expected))
 
 
 def _same(given: str, expected: str) -> bool:
@@ -118,10 +116,8 @@ def _same(given: str, expected: str) -> bool:
     if _is_formula(expected):
         # An equation, tuple, set or interval is the last sentence, after its first "is", "so", etc.
         last = (sentences(given) or [""])[-1].rstrip(".")
-        formula = re.split(r"(?<![\\{a-zA-Z])(?:is|are|be|get|[Ss]o)\b:?", last, maxsplit=1)[
-            -1
-        ].strip()
-        formula = re.sub(r",? and ", ", ", formula)
+        formula = re.split(r"(?<![\\{a-zA-Z])(?:is|are|be|get|[Ss]o)\b:?", last, maxsplit=1)[-1]
+        formula = re.sub(r",? and ", ", ", formula.strip())
         if " or " in formula and "," not in expected:
             return False
         formula = formula.replace(" or ", ", ")
@@ -135,17 +131,11 @@ def _expected_value(expected: str) -> Value | None:
         return None
     text = with_digits(expected)
     found = values(text)
-    if (
-        len(found) == 1
-        and re.fullmatch(r"(?: [a-z]+s)?\.?", text[found[0].end :])
-        and not found[0].start
-    ):
+    alone = len(found) == 1 and found[0].start == 0
+    if alone and re.fullmatch(r"(?: [a-z]+s)?\.?", text[found[0].end :]):
         # A label with variables is compared as a formula, where both sides of an equation matter.
-        return (
-            None
-            if re.search(r"(?<![a-z\\])[a-z]", found[0].text) and found[0].number is None
-            else found[0]
-        )
+        has_variables = found[0].number is None and re.search(r"(?<![a-z\\])[a-z]", found[0].text)
+        return None if has_variables else found[0]
     if len(text.split()) >= 4 and text.endswith(".") and found and not _is_formula(text):
         return prose.value(expected)
     return None

@@ -1,6 +1,5 @@
 """Turns the settings into named, weighted functions that another process can load."""
 
-import inspect
 import io
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -103,25 +102,22 @@ def _share_kwargs(kwargs: Mapping[str, Any], rewards: list[Reward]) -> None:
     own = {k: v for k, v in kwargs.items() if k in by_name and isinstance(v, Mapping)}
     for key, value in kwargs.items():
         if key not in own:
-            for reward in _takers(key, rewards, f"reward.kwargs.{key}"):
-                reward.kwargs[key] = value
+            _give(key, value, rewards, f"reward.kwargs.{key}")
     for name, arguments in own.items():
         for key, value in arguments.items():
-            for reward in _takers(key, [by_name[name]], f"reward.kwargs.{name}.{key}"):
-                reward.kwargs[key] = value
+            _give(key, value, [by_name[name]], f"reward.kwargs.{name}.{key}")
 
 
-def _takers(key: str, rewards: list[Reward], setting: str) -> list[Reward]:
-    """The rewards with a parameter called `key` or, if none has one, the user's with `**kwargs`."""
+def _give(key: str, value: Any, rewards: list[Reward], setting: str) -> None:
+    """Gives it to the rewards with that parameter or, if none has, the user's with `**kwargs`."""
     takers = [reward for reward in rewards if key in parameters_of(reward.function)] or [
         reward
         for reward in rewards
         if not is_builtin(reward.function)
-        and any(
-            p.kind is inspect.Parameter.VAR_KEYWORD for p in parameters_of(reward.function).values()
-        )
+        and any(p.kind is p.VAR_KEYWORD for p in parameters_of(reward.function).values())
     ]
     if not takers:
         names = ", ".join(reward.name for reward in rewards)
         raise UserError(f"{setting}: '{key}' is not an argument of {names}.")
-    return takers
+    for reward in takers:
+        reward.kwargs[key] = value

@@ -54,28 +54,25 @@ _UNITS = {
 }
 _UNIT = rf"(?:square |cubic )?({'|'.join(_UNITS.values())})(?:\^\{{?[23]\}}?)?(?:/[a-z]+)?(?![a-z])"
 _REWRITES = [
-    (re.compile(pattern), replacement)
-    for pattern, replacement in [
-        (r"\\(?:text|textbf|mathrm|mathbf|mbox)\s?\{([^{}]*)\}", r" \1 "),
-        (r"(?<=\d)(?:\{,\}|,\\!|\\,)(?=\d{3})", ","),
-        (r"\^\s?\{?\\circ\}?|\\degree", "°"),
-        (r"\\%", "%"),
-        (r"<<[^<>]*>>", ""),  # GSM8K's calculator notes.
-        (r"[-=]>|[→⇒]", "="),
-        (r"(?<=\d)\*\*(?=\d)", "^"),
-        (r"\\?[$€£]|(?<!\\)\\[()\[\]]|\*\*|`|\\(?:left|right|displaystyle)(?![a-z])", ""),
-        (r"(?<!\\)\\[,;! ]|\\q?quad|<\|\w+\|>", " "),
-        (r"\\[dt]frac", r"\\frac"),
-        (r"√ ?(?:\(([^()]*)\)|\{([^{}]*)\}|(\d+(?:\.\d+)?|[a-z]))", r"\\sqrt{\1\2\3}"),
-        (r"π|(?<![a-zA-Z\\])pi\b", r"\\pi "),
-        (r"[−–]", "-"),
-        (r"⁄", "/"),
-        (r"×|·|(?<=\d )x(?= \d)", r"\\times "),
-        (r"÷", "/"),
-        (r"≈|\\approx", "="),
-        (r"[^\S\n]+", " "),
-        (r"(?m)^ ?[-*•] ", ""),
-    ]
+    (r"\\(?:text|textbf|mathrm|mathbf|mbox)\s?\{([^{}]*)\}", r" \1 "),
+    (r"(?<=\d)(?:\{,\}|,\\!|\\,)(?=\d{3})", ","),
+    (r"\^\s?\{?\\circ\}?|\\degree", "°"),
+    (r"\\%", "%"),
+    (r"<<[^<>]*>>", ""),  # GSM8K's calculator notes.
+    (r"[-=]>|[→⇒]", "="),
+    (r"(?<=\d)\*\*(?=\d)", "^"),
+    (r"\\?[$€£]|(?<!\\)\\[()\[\]]|\*\*|`|\\(?:left|right|displaystyle)(?![a-z])", ""),
+    (r"(?<!\\)\\[,;! ]|\\q?quad|<\|\w+\|>", " "),
+    (r"\\[dt]frac", r"\\frac"),
+    (r"√ ?(?:\(([^()]*)\)|\{([^{}]*)\}|(\d+(?:\.\d+)?|[a-z]))", r"\\sqrt{\1\2\3}"),
+    (r"π|(?<![a-zA-Z\\])pi\b", r"\\pi "),
+    (r"[−–]", "-"),
+    (r"⁄", "/"),
+    (r"×|·|(?<=\d )x(?= \d)", r"\\times "),
+    (r"÷", "/"),
+    (r"≈|\\approx", "="),
+    (r"[^\S\n]+", " "),
+    (r"(?m)^ ?[-*•] ", ""),
 ]
 _DECIMAL = r"(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+"
 _PLAIN = re.compile(rf"[-+]?(?:{_DECIMAL})(?:[eE][-+]?\d{{1,3}})?")
@@ -107,7 +104,7 @@ def tidy(text: str) -> str:
     text = re.sub(r"(?<=\d)(?=[¼-¾⅐-⅞])", " ", text).replace("²", "^2").replace("³", "^3")
     text = unicodedata.normalize("NFKC", text)
     for pattern, replacement in _REWRITES:
-        text = pattern.sub(replacement, text)
+        text = re.sub(pattern, replacement, text)
     return text.strip()
 
 
@@ -125,10 +122,8 @@ def values(text: str) -> list[Value]:
         if re.fullmatch(r"[(\[{]*[-\d.,/]+[)\]}]*", formula) and "," not in formula:
             formula = formula.strip("()[]{}")
         if re.search(r"\d|\\(?:pi|infty|frac|sqrt)|[a-z] ?[-+^]", formula):
-            unit = next(
-                (u for u, names in _UNITS.items() if re.fullmatch(names, match[2] or "")), None
-            )
-            found.append(Value(formula, _number(formula), unit, *match.span()))
+            units = (u for u, names in _UNITS.items() if re.fullmatch(names, match[2] or ""))
+            found.append(Value(formula, _number(formula), next(units, None), *match.span()))
     return found
 
 

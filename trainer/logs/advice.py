@@ -1,7 +1,7 @@
 """Notices the common ways in which a run stops learning, and says what to change."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
 
@@ -24,43 +24,40 @@ class Advisor:
             return []
         self._first = [*self._first, line][:WINDOW]
         self._recent.append(line)
-        found = dict(self._findings()) if len(self._recent) == WINDOW else {}
+        found = self._findings() if len(self._recent) == WINDOW else {}
         new = [text for name, text in found.items() if name not in self._said]
         self._said |= found.keys()
         return new
 
-    def _findings(self) -> Iterator[tuple[str, str]]:
-        rollout = self.settings.rollout
+    def _findings(self) -> dict[str, str]:
+        rollout, found = self.settings.rollout, {}
         if (constant := self._means("groups/constant")[1]) >= 0.9:
-            yield (
-                "constant",
+            found["constant"] = (
                 f"In {constant:.0%} of recent groups every completion got the same reward, so "
                 "they teach nothing. The task may be too easy or too hard, or the reward broken. "
-                "Raise rollout.n or rollout.temperature, or set algorithm.dynamic_sampling_rounds.",
+                "Raise rollout.n or rollout.temperature, or set algorithm.dynamic_sampling_rounds."
             )
         if (truncated := self._means("length/truncated")[1]) > 0.5 and not rollout.ignore_eos:
-            yield (
-                "truncated",
+            found["truncated"] = (
                 f"{truncated:.0%} of recent completions were cut off before they ended. "
-                f"Raise rollout.max_tokens from {rollout.max_tokens}.",
+                f"Raise rollout.max_tokens from {rollout.max_tokens}."
             )
         first, recent = self._means("entropy")
         if recent < first / 5:
-            yield (
-                "entropy",
+            found["entropy"] = (
                 f"Entropy has fallen from {first:.2g} to {recent:.2g}, so the model barely "
                 "explores. Unless the task is solved, lower actor.lr or raise "
-                "algorithm.entropy_coef.",
+                "algorithm.entropy_coef."
             )
         first, recent = self._means("mismatch/mean_abs")
         if recent > max(3 * first, 1e-3):
             stale = ", set trainer.max_staleness=0" * self.settings.trainer.max_staleness
-            yield (
-                "mismatch",
+            found["mismatch"] = (
                 f"The gap between the rollout's and the actor's log-probs has grown from "
                 f"{first:.1e} to {recent:.1e}, which often comes before a collapse. "
-                f"Lower actor.lr{stale}, or use algorithm.rollout_correction=sequence.",
+                f"Lower actor.lr{stale}, or use algorithm.rollout_correction=sequence."
             )
+        return found
 
     def _means(self, metric: str) -> tuple[float, float]:
         """Over the first steps, and over the latest."""

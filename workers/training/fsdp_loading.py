@@ -24,9 +24,8 @@ class LazyModel:
             self.model = spec.model_class.from_config(copy.deepcopy(spec.config), dtype=dtype)
         self.model.tie_weights()
         spec.adapter.correct(self.model.eval())
-        self._unread = {
-            value: name for name, value in self.model.state_dict(keep_vars=True).items()
-        }
+        tensors = self.model.state_dict(keep_vars=True)
+        self._unread = {tensor: name for name, tensor in tensors.items()}
 
     @property
     def is_lazy(self) -> bool:

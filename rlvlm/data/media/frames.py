@@ -2,11 +2,12 @@
 
 import numpy as np
 
+from rlvlm.data.rows import Options
 from rlvlm.data.settings import DataSettings
 from rlvlm.errors import BadRow
 
 
-def span(duration: float, options: dict[str, float]) -> tuple[float, float]:
+def span(duration: float, options: Options) -> tuple[float, float]:
     """The start and end, in seconds, of the stretch that a row asks for."""
     start, end = options.get("video_start", 0.0), min(options.get("video_end", duration), duration)
     if start >= end:
@@ -14,9 +15,7 @@ def span(duration: float, options: dict[str, float]) -> tuple[float, float]:
     return start, end
 
 
-def frame_count(
-    seconds: float, available: int, options: dict[str, float], settings: DataSettings
-) -> int:
+def frame_count(seconds: float, available: int, options: Options, settings: DataSettings) -> int:
     """How many frames to take: an even number, because Qwen encodes frames in pairs."""
     if "nframes" in options:
         low = high = options["nframes"]
@@ -43,11 +42,7 @@ def check_volume(count: int, width: int, height: int, settings: DataSettings) ->
 
 
 def sample(
-    ticks: np.ndarray,
-    rate: float,
-    duration: float,
-    options: dict[str, float],
-    settings: DataSettings,
+    ticks: np.ndarray, rate: float, duration: float, options: Options, settings: DataSettings
 ) -> tuple[list[int], list[int]]:
     """Evenly spaced moments, in ticks, and the index of the frame that is visible at each.
 

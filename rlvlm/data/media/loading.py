@@ -2,17 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from PIL import Image
 
 from rlvlm.data.media.images import load_image, probe_image
-from rlvlm.data.media.references import naming
+from rlvlm.data.media.references import T, named
 from rlvlm.data.media.video import Video, load_video, probe_video
-from rlvlm.data.rows import Row, VideoReference
+from rlvlm.data.rows import Row
 from rlvlm.data.settings import DataSettings
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -37,11 +35,5 @@ def probe_media(row: Row, settings: DataSettings) -> None:
     _each("video", row.videos, probe_video, settings)
 
 
-def _each(
-    kind: str, items: list[Any], read: Callable[[Any, DataSettings], T], settings: DataSettings
-) -> list[T]:
-    results = []
-    for number, item in enumerate(items, 1):
-        with naming(f"{kind} {number}", item.source if isinstance(item, VideoReference) else item):
-            results.append(read(item, settings))
-    return results
+def _each(kind: str, items: list[Any], read: Callable[..., T], settings: DataSettings) -> list[T]:
+    return [named(f"{kind} {number}", read, item, settings) for number, item in enumerate(items, 1)]

@@ -8,10 +8,9 @@ import os
 import re
 import urllib.parse
 import urllib.request
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 from PIL import Image
 
@@ -19,6 +18,8 @@ from rlvlm.data.cells import is_empty, unpacked
 from rlvlm.data.rows import Reference, VideoReference
 from rlvlm.data.settings import DataSettings
 from rlvlm.errors import BadRow
+
+T = TypeVar("T")
 
 #: The keys that may hold a dict's media. `bytes` is first, since a `path` beside it is only a name.
 _PAYLOAD_KEYS = ("bytes", "image", "video", "image_url", "video_url", "url", "path", "base64")
@@ -115,12 +116,12 @@ def _checked_option(name: str, value: Any) -> float:
     return number
 
 
-@contextmanager
-def naming(label: str, source: object) -> Iterator[None]:
-    """Prefixes any BadRow's message with `label`, and with the path or URL if there is one."""
+def named(label: str, read: Callable[..., T], item: Any, settings: DataSettings) -> T:
+    """Reads `item`, prefixing any BadRow with `label`, and with the path or URL if there is one."""
     try:
-        yield
+        return read(item, settings)
     except BadRow as error:
+        source = item.source if isinstance(item, VideoReference) else item
         name = f" ({source:.300})" if isinstance(source, str) else ""
         raise BadRow(f"{label}{name} {error}") from None
 

@@ -7,7 +7,7 @@ from PIL import Image
 
 from rlvlm.data.media.frames import check_volume, frame_count, sample, span
 from rlvlm.data.media.images import load_image, probe_image
-from rlvlm.data.media.references import naming
+from rlvlm.data.media.references import named
 from rlvlm.data.media.video_files import open_video
 from rlvlm.data.rows import Reference, VideoReference
 from rlvlm.data.settings import DataSettings
@@ -30,12 +30,10 @@ class Video:
 
 def load_video(video: VideoReference, settings: DataSettings) -> Video:
     if isinstance(video.source, list | Image.Image):
-        frames = _frame_list(video.source)
-        rate, numbers = _sample_list(frames, video.options, settings)
+        frames, rate, numbers = _sample_list(video, settings)
         images = {}
         for number in dict.fromkeys(numbers):
-            with naming(f"frame {number + 1}", frames[number]):
-                images[number] = load_image(frames[number], settings)
+            images[number] = named(f"frame {number + 1}", load_image, frames[number], settings)
             check_volume(len(numbers), *images[number].size, settings)
         _check_alike({number: image.size for number, image in images.items()})
         pixels = np.stack([np.asarray(images[number]) for number in numbers])
@@ -50,12 +48,10 @@ def load_video(video: VideoReference, settings: DataSettings) -> Video:
 
 def probe_video(video: VideoReference, settings: DataSettings) -> None:
     if isinstance(video.source, list | Image.Image):
-        frames = _frame_list(video.source)
-        _, numbers = _sample_list(frames, video.options, settings)
+        frames, _, numbers = _sample_list(video, settings)
         sizes = {}
         for number in dict.fromkeys(numbers):
-            with naming(f"frame {number + 1}", frames[number]):
-                sizes[number] = probe_image(frames[number], settings)
+            sizes[number] = named(f"frame {number + 1}", probe_image, frames[number], settings)
         _check_alike(sizes)
         check_volume(len(numbers), *sizes[numbers[0]], settings)
         return
@@ -67,20 +63,18 @@ def probe_video(video: VideoReference, settings: DataSettings) -> None:
         check_volume(count, file.width, file.height, settings)
 
 
-def _frame_list(source: list[Reference] | Image.Image) -> list[Reference]:
-    if isinstance(source, Image.Image):
-        raise BadRow("is one picture. Give a file, or a list of frames")
-    if not source:
-        raise BadRow("has no frames")
-    return source
-
-
 def _sample_list(
-    frames: list[Reference], options: dict[str, float], settings: DataSettings
-) -> tuple[float, list[int]]:
-    """The rate and the chosen indices. A list is already at `fps`, so only the limits thin it."""
+    video: VideoReference, settings: DataSettings
+) -> tuple[list[Reference], float, list[int]]:
+    """The frames, their rate and those chosen. A list is at `fps`, so only the limits thin it."""
+    frames, options = video.source, video.options
+    if not isinstance(frames, list):
+        raise BadRow("is one picture. Give a file, or a list of frames")
+    if not frames:
+        raise BadRow("has no frames")
     rate = options.get("fps", settings.video.fps)
-    return rate, sample(np.arange(len(frames)), rate, len(frames) / rate, options, settings)[1]
+    _, numbers = sample(np.arange(len(frames)), rate, len(frames) / rate, options, settings)
+    return frames, rate, numbers
 
 
 def _check_alike(sizes: dict[int, tuple[int, int]]) -> None:

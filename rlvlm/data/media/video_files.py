@@ -3,7 +3,7 @@
 import io
 from bisect import bisect_right
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from itertools import islice
 from typing import Any, BinaryIO
 
@@ -26,7 +26,6 @@ _CLOSED = {
 _SEEKABLE = ("mov", "matroska")
 #: The nominal fps of a variable-rate video, so that index / fps still gives a frame's time.
 _VARIABLE_RATE = 100.0
-_UNREADABLE = "is truncated, or isn't a video file (playlists aren't followed)"
 
 
 class VideoFile:
@@ -163,15 +162,12 @@ def _advance(frames: Iterator[Any], stamp: int) -> Any:
 def open_video(source: str | bytes, settings: DataSettings) -> Iterator[VideoFile]:
     """Opens a video, checking its size and completeness. FFmpeg's errors become BadRow."""
     with open_reference(source, settings) as file:
-        video = None
+        cause = "is truncated, or isn't a video file (playlists aren't followed)"
         try:
-            video = VideoFile(file)
-            check_size(video.width, video.height, settings.limits)
-            video.check_complete()
-            yield video
+            with closing(VideoFile(file)) as video:
+                cause = "is truncated or damaged"
+                check_size(video.width, video.height, settings.limits)
+                video.check_complete()
+                yield video
         except (av.FFmpegError, OSError) as error:
-            cause = "is truncated or damaged" if video else _UNREADABLE
             raise BadRow(f"{cause}: {error.strerror}") from None
-        finally:
-            if video:
-                video.close()

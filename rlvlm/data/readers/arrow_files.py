@@ -1,46 +1,28 @@
 """Reads Parquet, saved datasets and the Hub through `datasets`, which memory-maps them."""
 
 import glob
-import json
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from rlvlm.compat.datasets import with_json
+from rlvlm.data.readers.tables import Table
 from rlvlm.errors import UserError
 
 
-class DatasetTable:
+class DatasetTable(Table):
     def __init__(self, dataset: Any) -> None:
         # The Arrow format leaves media undecoded, but it would skip a user's `set_transform`.
         self._transformed = dataset.format["type"] == "custom"
-        self._dataset = dataset if self._transformed else dataset.with_format("arrow")
+        super().__init__(dataset if self._transformed else dataset.with_format("arrow"))
         self._features = dataset.features
-
-    def __len__(self) -> int:
-        return len(self._dataset)
 
     def record(self, i: int) -> dict[str, Any]:
         if self._transformed:
-            return self._dataset[i]
-        return _with_json(self._dataset[i].to_pylist()[0], self._features)
-
-    def line(self, i: int) -> None:
-        return None
-
-
-def _with_json(value: Any, feature: Any) -> Any:
-    """Parses the `Json` features, in which `datasets` stores values of mixed types as text."""
-    if isinstance(value, dict) and isinstance(feature, dict):
-        return {key: _with_json(item, feature.get(key)) for key, item in value.items()}
-    if isinstance(value, list) and hasattr(feature, "feature"):
-        return [_with_json(item, feature.feature) for item in value]
-    if isinstance(value, str) and type(feature).__name__ == "Json":
-        # datasets 5.2 stores the text 007 unquoted and parses it as 7. `json` leaves it as text.
-        with suppress(ValueError):
-            return json.loads(value)
-    return value
+            return self._entries[i]
+        return with_json(self._entries[i].to_pylist()[0], self._features)
 
 
 def read_parquet(path: Path) -> DatasetTable:
@@ -54,6 +36,11 @@ def read_parquet(path: Path) -> DatasetTable:
 
 
 def read_saved(folder: Path, split: str | None) -> DatasetTable:
+    if not any((folder / name).exists() for name in ("state.json", "dataset_dict.json")):
+        raise UserError(
+            "this folder isn't a saved dataset. Name its files with a glob, "
+            f"as in '{folder}/*.parquet'."
+        )
     with _quiet_datasets("it can't be read as a saved dataset") as datasets:
         saved = datasets.load_from_disk(str(folder))
     if not isinstance(saved, dict):

@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -73,20 +73,17 @@ def _find_header(lines: list[str], settings: DataSettings) -> tuple[int, str, li
     """The number of lines above the header, the delimiter, and the column names."""
     wanted = {folded(name) for name in names_for("prompt", settings.columns)}
     wanted |= {name.partition(".")[0] for name in wanted}
-    splits = list(_splits(lines))
+    splits = []
+    for above, line in enumerate(lines):
+        for delimiter in _DELIMITERS:
+            (cells,) = _reader([line.rstrip().replace("\r", " ")], delimiter, strict=False)
+            if any(names := [cell.strip() for cell in cells]):
+                splits.append((above, delimiter, names))
     headers = [split for split in splits if wanted & set(map(folded, split[2]))]
     if not headers:  # Guess a header, so that the "no prompt found" error can list the columns.
         return max(splits, key=lambda split: (_width(split[2]) > 1, -split[0], _width(split[2])))
     # Prefer a line with several columns, since a title above the header may also read "Question".
     return next((split for split in headers if _width(split[2]) > 1), headers[0])
-
-
-def _splits(lines: list[str]) -> Iterator[tuple[int, str, list[str]]]:
-    for above, line in enumerate(lines):
-        for delimiter in _DELIMITERS:
-            (cells,) = _reader([line.rstrip().replace("\r", " ")], delimiter, strict=False)
-            if any(names := [cell.strip() for cell in cells]):
-                yield above, delimiter, names
 
 
 def _width(names: list[str]) -> int:

@@ -1,46 +1,37 @@
-"""The `Table` interface, which gives records by position, and its list and text-file bases."""
+"""`Table`, which gives records by position, and its subclass for text files."""
 
 import codecs
 import io
 from array import array
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, BinaryIO, Protocol
+from typing import Any, BinaryIO
 
 from rlvlm.data.settings import DataSettings
 from rlvlm.errors import BadRow, UserError
 
 _MARKS = {  # UTF-32 comes first, because its little-endian mark starts with UTF-16's.
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+    "utf-8": (codecs.BOM_UTF8,),
 }
 _ENCODING_FIX = "Save it as UTF-8, or set data.encoding (cp1252 for Excel in the West)"
 
 
-class Table(Protocol):
-    def __len__(self) -> int: ...
+class Table:
+    def __init__(self, entries: Sequence[Any]) -> None:
+        """There is an entry for each record: the record itself, unless a subclass reads it."""
+        self._entries = entries
+
+    def __len__(self) -> int:
+        return len(self._entries)
 
     def record(self, i: int) -> dict[str, Any]:
         """Raises BadRow if this record can't be read."""
+        return as_record(self._entries[i])
 
     def line(self, i: int) -> int | None:
         """The line of the file that the record starts on, if the format has lines."""
-
-
-class ListTable:
-    def __init__(self, records: Sequence[Any]) -> None:
-        self.records = records
-
-    def __len__(self) -> int:
-        return len(self.records)
-
-    def record(self, i: int) -> dict[str, Any]:
-        return as_record(self.records[i])
-
-    def line(self, i: int) -> None:
         return None
 
 
@@ -50,18 +41,19 @@ def as_record(value: Any) -> dict[str, Any]:
     return value
 
 
-class TextTable:
+class TextTable(Table):
     """Indexes the byte range of each record in a text file. Subclasses find and parse them."""
 
     def __init__(self, path: Path, settings: DataSettings) -> None:
         self.path, self.limits = path, settings.limits
-        self._spans = array("q")  # Start, end and line number of each record.
+        self._spans, self._lines = array("q"), array("q")  # A span is a start and an end.
+        super().__init__(self._lines)
         self._converted: bytes | None = None
         self._version = self._stat()
         with path.open("rb") as file:
             head = file.read(1 << 16)
         self._start = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
-        marked = (name for mark, name in _MARKS.items() if head.startswith(mark))
+        marked = (name for name, marks in _MARKS.items() if head.startswith(marks))
         encoding = codecs.lookup(next(marked, settings.encoding)).name
         if encoding == "utf-8" and head[:64].count(0) > 4:  # Zero bytes suggest unmarked UTF-16.
             raise UserError(f"it isn't UTF-8 text. {_ENCODING_FIX}.")
@@ -71,11 +63,8 @@ class TextTable:
             except UnicodeError:
                 raise UserError(f"it isn't {encoding} text. {_ENCODING_FIX}.") from None
 
-    def __len__(self) -> int:
-        return len(self._spans) // 3
-
     def line(self, i: int) -> int:
-        return self._spans[3 * i + 2]
+        return self._lines[i]
 
     def _stat(self) -> tuple[int, int]:
         stat = self.path.stat()
@@ -88,10 +77,11 @@ class TextTable:
         return file
 
     def _add(self, start: int, end: int, line: int) -> None:
-        self._spans.extend((start, end, line))
+        self._spans.extend((start, end))
+        self._lines.append(line)
 
     def _text(self, i: int) -> str:
-        start, end = self._spans[3 * i : 3 * i + 2]
+        start, end = self._spans[2 * i : 2 * i + 2]
         if cause := self.limits.check_bytes(end - start):
             raise BadRow(f"the row {cause}")
         if not self.path.exists() or self._stat() != self._version:

@@ -7,26 +7,19 @@ from typing import Any
 from rlvlm.errors import UserError
 from rlvlm.models.spec import ModelSpec
 from rlvlm.settings import ActorSettings
-from rlvlm.workers.training.megatron.weight_map import (
-    ATTENTION,
-    DENSE_MLP,
-    EXPERTS,
-    QK_NORM,
-    QKV_BIAS,
-    Rule,
-)
+from rlvlm.workers.training.megatron import weight_map
 
-_LLAMA = (*ATTENTION, *DENSE_MLP)
+_LLAMA = (*weight_map.ATTENTION, *weight_map.DENSE_MLP)
 # The rules for each family's decoder layer. The tower stays transformers' own, and needs none.
-FAMILIES: dict[str, tuple[Rule, ...]] = {
+FAMILIES: dict[str, tuple[weight_map.Rule, ...]] = {
     "llama": _LLAMA,
     "idefics3": _LLAMA,
     "smolvlm": _LLAMA,
-    "qwen2": (*_LLAMA, QKV_BIAS),
-    "qwen2_5_vl": (*_LLAMA, QKV_BIAS),
-    "qwen3": (*_LLAMA, *QK_NORM),
-    "qwen3_vl": (*_LLAMA, *QK_NORM),
-    "qwen3_vl_moe": (*ATTENTION, *QK_NORM, *EXPERTS),
+    "qwen2": (*_LLAMA, weight_map.QKV_BIAS),
+    "qwen2_5_vl": (*_LLAMA, weight_map.QKV_BIAS),
+    "qwen3": (*_LLAMA, *weight_map.QK_NORM),
+    "qwen3_vl": (*_LLAMA, *weight_map.QK_NORM),
+    "qwen3_vl_moe": (*weight_map.ATTENTION, *weight_map.QK_NORM, *weight_map.EXPERTS),
 }
 
 
@@ -34,7 +27,7 @@ FAMILIES: dict[str, tuple[Rule, ...]] = {
 class Architecture:
     """What the engine needs to know about a language model, whatever its config calls it."""
 
-    rules: tuple[Rule, ...]
+    rules: tuple[weight_map.Rule, ...]
     text: Any
     #: The transformers name of the language model, with its closing dot.
     prefix: str
@@ -51,7 +44,7 @@ class Architecture:
         rules, text = FAMILIES[config.model_type], config.get_text_config()
         tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
         deepstack = getattr(getattr(config, "vision_config", None), "deepstack_visual_indexes", ())
-        experts = text.num_experts if EXPERTS[0] in rules else 0
+        experts = text.num_experts if weight_map.EXPERTS[0] in rules else 0
         return cls(rules, text, f"{name}.", tied, experts, len(deepstack))
 
 

@@ -11,7 +11,7 @@ from megatron.core.models.gpt import GPTModel
 from torch import Tensor, nn
 
 from rlvlm.models.attention import PackedGroup
-from rlvlm.models.head import Distribution
+from rlvlm.models.head import Distribution, own_columns
 from rlvlm.models.layouts import Layout
 from rlvlm.models.spec import ModelSpec
 from rlvlm.workers.training.engine import TrainingSetup
@@ -49,9 +49,9 @@ class Stage(GPTModel):
             for index, layer in enumerate(self.decoder.layers[: architecture.deepstack]):
                 layer.register_forward_hook(partial(_add_deepstack, index), with_kwargs=True)
         width = text.vocab_size // self.tensor_group.size()
-        local = torch.tensor(spec.banned_ids, dtype=torch.long) - width * self.tensor_group.rank()
-        own = local[(local >= 0) & (local < width)]
-        self.distribution = Distribution(own, setup.temperature, self.tensor_group)
+        banned = torch.tensor(spec.banned_ids, dtype=torch.long)
+        columns, own = own_columns(banned, width, self.tensor_group)
+        self.distribution = Distribution(columns[own], setup.temperature, self.tensor_group)
 
     def forward(self, layout: Layout) -> Tensor:
         """Hidden states for the next stage; from the last, log-probs and entropy (2, tokens)."""
@@ -71,7 +71,9 @@ class Stage(GPTModel):
         if self.config.sequence_parallel:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden)
         features = hidden[layout.predictors, 0]
-        log_probs, entropy = self.distribution.score(features, layout.targets, self._head())
+        tied = self.share_embeddings_and_output_weights
+        head = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
+        log_probs, entropy = self.distribution.score(features, layout.targets, head)
         bonus = self.setup.algorithm.entropy_coef > 0
         return torch.stack([log_probs, entropy if bonus else entropy.detach()])
 
@@ -92,11 +94,6 @@ class Stage(GPTModel):
         if self.config.sequence_parallel:
             return tensor_parallel.scatter_to_sequence_parallel_region(values)
         return values
-
-    def _head(self) -> Tensor:
-        if self.share_embeddings_and_output_weights:
-            return self.shared_embedding_or_output_weight()
-        return self.output_layer.weight
 
 
 def _add_deepstack(index: int, layer: Any, args: Any, named: dict[str, Any], output: Any) -> Any:

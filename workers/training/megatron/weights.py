@@ -13,15 +13,9 @@ from rlvlm.models.files import WeightFiles
 from rlvlm.models.spec import ModelSpec
 from rlvlm.models.structure import vision_parameters
 from rlvlm.weights import Weight
+from rlvlm.workers.training.megatron import weight_map
 from rlvlm.workers.training.megatron.families import Architecture
-from rlvlm.workers.training.megatron.weight_map import (
-    EMBEDDING,
-    FINAL_NORM,
-    HEAD,
-    Rule,
-    fuse,
-    unfuse,
-)
+from rlvlm.workers.training.megatron.weight_map import Rule
 
 
 @dataclass
@@ -62,7 +56,7 @@ class ShardedWeights:
                     value = files.read(place.parts[0], expert)
                 else:
                     parts = [files.read(name) for name in place.parts]
-                    value = fuse(parts, self.runs[place.rule.interleave])
+                    value = weight_map.fuse(parts, self.runs[place.rule.interleave])
                 if place.rule.axis is not None:
                     value = value.chunk(group.size(), place.rule.axis)[group.rank()]
                     # Without this mark, the gradient norm counts only rank 0's shard.
@@ -76,7 +70,7 @@ class ShardedWeights:
         """Yields each whole weight on every rank. `value_of` may select its gradient instead."""
         tied, like = self.architecture.tied, value_of(next(iter(self.parameters.values())))
         for place in self.places:
-            if tied and place.rule is HEAD:
+            if tied and place.rule is weight_map.HEAD:
                 continue
             shapes = [self.shapes[name] for name in place.parts]
             if held := [value_of(parameter) for parameter in self._held(place)]:
@@ -87,9 +81,8 @@ class ShardedWeights:
                 if (stages := state.get_pipeline_model_parallel_group()).size() > 1:
                     part = part.contiguous()
                     dist.broadcast(part, group=stages, group_src=place.stage)
-                yield Weight(
-                    (name, *HEAD.parts) if tied and place.rule is EMBEDDING else (name,), part
-                )
+                is_head_too = tied and place.rule is weight_map.EMBEDDING
+                yield Weight((name, *weight_map.HEAD.parts) if is_head_too else (name,), part)
 
     def _place(self) -> Iterator[_Placed]:
         """Places a rule for every weight of the whole model, in the same order on every rank."""
@@ -98,16 +91,15 @@ class ShardedWeights:
         for name, parameter in self.spec.skeleton.named_parameters():
             if parameter in tower:
                 yield _Placed(Rule((name,), (name,)), 0, ours="tower.shell.")
-        yield _Placed(EMBEDDING, 0, theirs=model.prefix)
+        yield _Placed(weight_map.EMBEDDING, 0, theirs=model.prefix)
         for layer in range(model.text.num_hidden_layers):
             stage, local = divmod(layer, model.text.num_hidden_layers // stages)
+            ours, theirs = f"decoder.layers.{local}.", f"{model.prefix}layers.{layer}."
             for rule in model.rules:
-                yield _Placed(
-                    rule, stage, f"decoder.layers.{local}.", f"{model.prefix}layers.{layer}."
-                )
-        yield _Placed(FINAL_NORM, stages - 1, theirs=model.prefix)
+                yield _Placed(rule, stage, ours, theirs)
+        yield _Placed(weight_map.FINAL_NORM, stages - 1, theirs=model.prefix)
         if not model.tied or stages > 1:  # A later stage has its own copy of a tied head.
-            yield _Placed(HEAD, stages - 1)
+            yield _Placed(weight_map.HEAD, stages - 1)
 
     def _held(self, place: _Placed) -> list[Any]:
         """This rank's parameters for a place: none, one, or one for each of its experts."""
@@ -126,7 +118,7 @@ class ShardedWeights:
         whole = (
             held[0] if rule.axis is None else _concatenated(held[0], rule.axis, self.tensor_group)
         )
-        return unfuse(whole, shapes, self.runs[rule.interleave])
+        return weight_map.unfuse(whole, shapes, self.runs[rule.interleave])
 
 
 def _concatenated(shard: Tensor, axis: int, group: dist.ProcessGroup) -> Tensor:
