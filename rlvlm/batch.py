@@ -1,41 +1,92 @@
-"""Builds, splits and joins batches. One row is one prompt with its n completions.
+"""Groups as a TensorDict, a row for each: its fields, and how it is cut and put together.
 
-| Field                                               | Form                                    |
-|-----------------------------------------------------|-----------------------------------------|
-| `prompt_ids`                                        | jagged (B, j)                           |
-| `position_ids`                                      | jagged (B, j, axes)                     |
-| `multi_modal_inputs`                                | NonTensorStack; `{}` for a text row     |
-| `completion_ids`, `loss_mask`, `*_log_probs`        | jagged (B, j): n completions end to end |
-| `completion_lengths`, `truncated`, `rewards`,       | dense (B, n)                            |
-| `advantages`, `loss_weights`                        |                                         |
-
-A completion of length 0 is absent, which is how a group is cut into smaller ones.
+An episode of length 0 is absent, which is how a group is cut into smaller ones.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict
 
 from rlvlm.compat.torch import jagged
-
-COMPLETION_TOKEN_FIELDS = (
-    "completion_ids",
-    "loss_mask",
-    "rollout_log_probs",
-    "old_log_probs",
-    "ref_log_probs",
-)
-JAGGED_FIELDS = ("prompt_ids", "position_ids", *COMPLETION_TOKEN_FIELDS)
+from rlvlm.episode import Group
 
 
-def collate(rows: Sequence[Mapping[str, Any]]) -> TensorDict:
-    """Tensors become jagged or dense fields, and all else a NonTensorStack. Values are copied."""
-    if any(row.keys() != rows[0].keys() for row in rows):
-        raise ValueError(f"Rows have different fields: {[sorted(row) for row in rows]}")
-    fields = {name: _stack(name, [row[name] for row in rows]) for name in rows[0]}
-    return TensorDict(fields, batch_size=[len(rows)])
+@dataclass(frozen=True)
+class TokenField:
+    dtype: torch.dtype
+    #: Whether a forward pass needs it. The others are sent only with an update.
+    model_input: bool = False
+
+
+#: Every per-token field: jagged (B, j), with a group's n episodes end to end. One that is declared
+#: here is collated from `Segment.values`, cut with its episodes, and sent to the loss.
+TOKEN_FIELDS = {
+    "completion_ids": TokenField(torch.int32, model_input=True),
+    "sampled": TokenField(torch.bool),
+    "loss_mask": TokenField(torch.bool),
+    "rollout_log_probs": TokenField(torch.float32),
+    "old_log_probs": TokenField(torch.float32),
+    "ref_log_probs": TokenField(torch.float32),
+    "advantages": TokenField(torch.float32),
+    "loss_weights": TokenField(torch.float32),
+}
+#: Jagged (B, j) and (B, j, axes).
+PROMPT_FIELDS = ("prompt_ids", "position_ids")
+#: A NonTensorStack of the prompts' media, with `{}` for text; and a dense (B, n).
+GROUP_FIELDS = ("multi_modal_inputs", "completion_lengths")
+#: Dense (B, n), for the driver alone. A missing reward is NaN.
+EPISODE_FIELDS = ("rewards", "truncated", "episode_advantages")
+
+Row = dict[str, Any]
+
+
+class Part(list[Row]):
+    """Some of a batch's rows, as NumPy views. They are far cheaper to send than a TensorDict."""
+
+
+def collate(groups: Sequence[Group]) -> TensorDict:
+    segments = [s for group in groups for episode in group.episodes for s in episode.segments]
+    if any(segment.media or segment.positions is not None for segment in segments):
+        raise ValueError("Only a prompt can have media, or positions of its own.")
+    batch = from_rows([_row(group) for group in groups])
+    set_tokens(batch, "completion_ids", np.concatenate([s.ids for s in segments]))
+    sampled = np.repeat([s.sampled for s in segments], [len(s.ids) for s in segments])
+    set_tokens(batch, "sampled", sampled)
+    set_tokens(batch, "loss_mask", sampled)
+    for name in {name for segment in segments for name in segment.values}:
+        # What the policy didn't sample gets zeros. A sampled segment must have the value.
+        values = [s.values[name] if s.sampled else np.zeros(len(s.ids)) for s in segments]
+        set_tokens(batch, name, np.concatenate(values))
+    return batch
+
+
+def set_tokens(batch: TensorDict, name: str, values: torch.Tensor | np.ndarray) -> None:
+    """Stores flat values, one for each token after the prompts."""
+    _require_declared([name], TOKEN_FIELDS)
+    lengths = batch["completion_lengths"].sum(1)
+    if len(values) != lengths.sum():
+        raise ValueError(f"{name} has {len(values)} values for {lengths.sum()} tokens.")
+    batch[name] = jagged(torch.as_tensor(values, dtype=TOKEN_FIELDS[name].dtype), lengths)
+
+
+def over_tokens(batch: TensorDict, values: torch.Tensor) -> np.ndarray:
+    """Repeats each episode's value (B, n) for all of its tokens."""
+    return np.repeat(values.flatten().numpy(), batch["completion_lengths"].flatten().numpy())
+
+
+def by_episode(batch: TensorDict, name: str = "completion_ids") -> list[list[torch.Tensor]]:
+    """A per-token field, by group and episode."""
+    pairs = zip(column(batch, name), batch["completion_lengths"].tolist(), strict=True)
+    return [list(values.split(lengths)) for values, lengths in pairs]
+
+
+def model_inputs(batch: TensorDict) -> TensorDict:
+    unused = [name for name, field in TOKEN_FIELDS.items() if not field.model_input]
+    return batch.exclude(*unused)
 
 
 def column(batch: TensorDict, name: str) -> list[Any]:
@@ -48,77 +99,82 @@ def column(batch: TensorDict, name: str) -> list[Any]:
     return list(field)
 
 
-def rows_of(batch: TensorDict) -> list[dict[str, Any]]:
+def rows_of(batch: TensorDict) -> list[Row]:
     columns = {name: column(batch, name) for name in batch.keys()}  # noqa: SIM118
+    _require_declared(columns, [*TOKEN_FIELDS, *PROMPT_FIELDS, *GROUP_FIELDS, *EPISODE_FIELDS])
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
-def take(batch: TensorDict, indices: Sequence[int]) -> TensorDict:
-    """Copies the rows: a slice of a TensorDict would pickle its parent's whole storage."""
-    rows = rows_of(batch)
-    return collate([rows[index] for index in indices])
+def from_rows(rows: Sequence[Mapping[str, Any]]) -> TensorDict:
+    """Undoes `rows_of` and `cut`. The values are copied."""
+    if any(row.keys() != rows[0].keys() for row in rows):
+        raise ValueError(f"Rows have different fields: {[sorted(row) for row in rows]}")
+    fields = {name: _stack(name, [row[name] for row in rows]) for name in rows[0]}
+    return TensorDict(fields, batch_size=[len(rows)])
 
 
-def join(batches: Sequence[TensorDict]) -> TensorDict:
-    return collate([row for batch in batches for row in rows_of(batch)])
+def cut(batch: TensorDict, masks: Sequence[torch.Tensor]) -> list[Part]:
+    """For each mask (B, n), the episodes that it marks. Groups left with none are dropped."""
+    rows = [
+        {name: value.numpy() if torch.is_tensor(value) else value for name, value in row.items()}
+        for row in rows_of(batch.exclude(*EPISODE_FIELDS))
+    ]
+    return [
+        Part(_keep(rows[index], mask[index]) for index in np.flatnonzero(mask.any(1)))
+        for mask in (mask.numpy() for mask in masks)
+    ]
 
 
-def keep_completions(batch: TensorDict, keep: torch.Tensor) -> TensorDict:
-    """The completions marked in `keep` (B, n), in order. Rows left with none are dropped."""
-    rows = []
-    for row, kept in zip(rows_of(batch), keep, strict=True):
-        if kept.any():
-            tokens = kept.repeat_interleave(row["completion_lengths"])
-            row |= {name: row[name][tokens] for name in COMPLETION_TOKEN_FIELDS if name in row}
-            rows.append(row | {"completion_lengths": row["completion_lengths"] * kept})
-    return collate(rows)
-
-
-def separate_completions(batch: TensorDict) -> TensorDict:
-    """A row for each completion, in order."""
+def separate_episodes(batch: TensorDict) -> TensorDict:
+    """A row for each episode, in order."""
     present = batch["completion_lengths"] > 0
     singles = torch.eye(present.numel(), dtype=torch.bool)[present.flatten()]
-    return join([keep_completions(batch, single.view_as(present)) for single in singles])
+    return from_rows([row for (row,) in cut(batch, list(singles.view(-1, *present.shape)))])
 
 
 def merge_tokens(
-    batch: TensorDict, parts: Sequence[tuple[torch.Tensor, torch.Tensor]]
+    batch: TensorDict, parts: Iterable[tuple[torch.Tensor, torch.Tensor]]
 ) -> torch.Tensor:
-    """Undoes `keep_completions` for flat per-token results: parts are (keep, values) pairs."""
+    """Undoes `cut` for flat per-token results, from (mask, values) pairs. The rest is 0."""
     lengths = batch["completion_lengths"].flatten()
     merged = torch.zeros(int(lengths.sum()))
-    for keep, values in parts:
-        merged[keep.flatten().repeat_interleave(lengths)] = values
+    episodes = merged.split(lengths.tolist())
+    for mask, values in parts:
+        kept = mask.flatten().nonzero().flatten()
+        for index, piece in zip(kept.tolist(), values.split(lengths[kept].tolist()), strict=True):
+            episodes[index].copy_(piece)
     return merged
 
 
-def set_tokens(batch: TensorDict, name: str, values: torch.Tensor) -> None:
-    """Stores flat per-token values as a jagged field."""
-    batch[name] = jagged(values, batch["completion_lengths"].sum(1))
+def _row(group: Group) -> Row:
+    return {
+        "prompt_ids": group.prompt.ids,
+        "position_ids": group.prompt.positions,
+        "multi_modal_inputs": group.prompt.media or {},
+        "completion_lengths": [sum(len(s.ids) for s in e.segments) for e in group.episodes],
+        "truncated": [episode.truncated for episode in group.episodes],
+        "rewards": np.array([episode.reward for episode in group.episodes], dtype=float),
+    }
 
 
-def completions(batch: TensorDict, name: str = "completion_ids") -> list[list[torch.Tensor]]:
-    """A per-token field, by row and completion."""
-    pairs = zip(column(batch, name), batch["completion_lengths"].tolist(), strict=True)
-    return [list(values.split(lengths)) for values, lengths in pairs]
-
-
-def prompt_lengths(batch: TensorDict) -> list[int]:
-    return batch["prompt_ids"].offsets().diff().tolist()
+def _keep(row: Row, kept: np.ndarray) -> Row:
+    if kept.all():
+        return row
+    lengths = row["completion_lengths"]
+    tokens = kept.repeat(lengths)
+    shorter = {name: row[name][tokens] for name in TOKEN_FIELDS if name in row}
+    return row | shorter | {"completion_lengths": lengths * kept}
 
 
 def _stack(name: str, values: list[Any]) -> Any:
-    if name in JAGGED_FIELDS:
-        return jagged(torch.cat(values), torch.tensor([len(value) for value in values]))
-    if isinstance(values[0], torch.Tensor):
-        return torch.stack(values)
-    return NonTensorStack(*(NonTensorData(_own_storage(value)) for value in values))
+    if name == "multi_modal_inputs":
+        return NonTensorStack(*map(NonTensorData, values))
+    if name in TOKEN_FIELDS or name in PROMPT_FIELDS:
+        lengths = torch.tensor([len(value) for value in values])
+        return jagged(torch.from_numpy(np.concatenate(values)), lengths)
+    return torch.from_numpy(np.stack(values))
 
 
-def _own_storage(value: Any) -> Any:
-    """A view would pickle all of the tensor that it looks into."""
-    if isinstance(value, dict):
-        return {key: _own_storage(item) for key, item in value.items()}
-    if isinstance(value, torch.Tensor) and value.untyped_storage().nbytes() > value.nbytes:
-        return value.clone()
-    return value
+def _require_declared(names: Iterable[str], declared: Iterable[str]) -> None:
+    if unknown := sorted({*names} - {*declared}):
+        raise ValueError(f"The field {unknown[0]} is not declared. See batch.TOKEN_FIELDS.")

@@ -16,7 +16,3 @@ class TrainingError(Exception):
 def require(key: str, value: object, holds: bool, expected: str) -> None:
     if not holds:
         raise UserError(f"{key}={value} is not allowed: it must be {expected}.")
-
-
-def require_choice(key: str, value: object, choices: list[str]) -> None:
-    require(key, value, value in choices, f"one of {', '.join(choices)}")

@@ -1,20 +1,18 @@
-"""Decides which completions run together: on which rank, and in which micro-batch.
+"""Decides which episodes run together: on which rank, and in which micro-batch.
 
-Each answer is a list of (B, n) masks that hold every completion exactly once.
+Each answer is a list of (B, n) masks that hold every episode exactly once.
 """
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 
 import torch
 from tensordict import TensorDict
 
-from rlvlm.batch import prompt_lengths
-
 
 @dataclass
 class _Piece:
-    """Some completions of one row, which run behind one copy of its prompt."""
+    """Some episodes of one group, which run behind one copy of its prompt."""
 
     row: int
     prompt: int
@@ -48,9 +46,7 @@ def balance(costs: Sequence[int], bins: int) -> list[list[int]]:
     return [sorted(indices) for indices in chosen]
 
 
-def rank_shares(
-    batch: TensorDict, ranks: int, rows: Sequence[int] | None = None
-) -> list[torch.Tensor]:
+def rank_shares(batch: TensorDict, ranks: int, rows: Set[int] | None = None) -> list[torch.Tensor]:
     """Balances the tokens of `rows`, or of all. A group is cut only if a rank would be idle."""
     pieces = [group for group in _groups(batch) if rows is None or group.row in rows]
     while len(pieces) < ranks and (divisible := [p for p in pieces if len(p.lengths) > 1]):
@@ -80,7 +76,8 @@ def micro_batches(batch: TensorDict, budget: int, shared: bool) -> list[torch.Te
 
 
 def _groups(batch: TensorDict) -> list[_Piece]:
-    pairs = zip(prompt_lengths(batch), batch["completion_lengths"].tolist(), strict=True)
+    prompts = batch["prompt_ids"].offsets().diff().tolist()
+    pairs = zip(prompts, batch["completion_lengths"].tolist(), strict=True)
     return [
         _Piece(row, prompt, {index: length for index, length in enumerate(lengths) if length})
         for row, (prompt, lengths) in enumerate(pairs)

@@ -2,20 +2,36 @@
 
 import math
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from typing import Annotated, Any
 
 from rlvlm.algorithm.settings import AlgorithmSettings
 from rlvlm.data.settings import DataSettings
-from rlvlm.errors import UserError, require, require_choice
+from rlvlm.errors import UserError, require
+from rlvlm.limits import (
+    FINITE,
+    POSITIVE,
+    SHARE,
+    Count,
+    Limit,
+    Natural,
+    NonNegative,
+    OptionalCount,
+    at_least,
+    check_limits,
+    one_of,
+)
 from rlvlm.rewards.settings import RewardSettings
+
+# vLLM would raise a smaller temperature to 0.01 by itself.
+TEMPERATURE = Limit(lambda value: value == 0 or 0.01 <= value <= 2, "0, or from 0.01 to 2")
 
 
 @dataclass
 class LoraSettings:
     #: The adapters' rank. 0 trains the weights themselves.
-    rank: int = 0
+    rank: Natural = 0
     #: Updates are scaled by alpha / rank. Null is twice the rank.
-    alpha: float | None = None
+    alpha: Annotated[float | None, POSITIVE] = None
     #: Ends of the names of the linear layers to adapt, such as `q_proj`. Null is all of them.
     targets: list[str] | None = None
 
@@ -25,7 +41,7 @@ class ModelSettings:
     #: A Hub id or a local folder.
     path: str | None = None
     #: The compute dtype: `bfloat16`, `float32`, or `auto` for bf16 where the hardware has it.
-    dtype: str = "auto"
+    dtype: Annotated[str, one_of("auto", "bfloat16", "float32")] = "auto"
     #: Keyword arguments for the processor, such as `max_pixels`.
     processor: dict[str, Any] = field(default_factory=dict)
     #: Leave the tower and its projectors untrained, and without adapters.
@@ -37,10 +53,7 @@ class ModelSettings:
     def validate(self) -> None:
         if not self.path:
             raise UserError("model.path is not set. Give a Hub id or a folder, or a recipe=NAME.")
-        require_choice("model.dtype", self.dtype, ["auto", "bfloat16", "float32"])
         lora = self.lora
-        require("model.lora.rank", lora.rank, lora.rank >= 0, "0 or more")
-        require("model.lora.alpha", lora.alpha, lora.alpha is None or lora.alpha > 0, "above 0")
         if not lora.rank and (lora.alpha is not None or lora.targets is not None):
             raise UserError("model.lora.alpha and model.lora.targets need model.lora.rank above 0.")
 
@@ -48,46 +61,36 @@ class ModelSettings:
 @dataclass
 class Sampling:
     #: Completions per prompt.
-    n: int = 1
+    n: Count = 1
     #: 0 is greedy, which only validation may be.
-    temperature: float = 0.0
+    temperature: Annotated[float, TEMPERATURE] = 0.0
     #: Sample from the likeliest tokens that hold this much probability.
-    top_p: float = 1.0
+    top_p: Annotated[float, SHARE] = 1.0
     #: Sample from this many of the likeliest tokens. 0 is all.
-    top_k: int = 0
+    top_k: Natural = 0
     #: The longest completion. Null, in validation, is the same as in training.
-    max_tokens: int | None = None
+    max_tokens: Annotated[int | None, at_least(1)] = None
     #: Always sample `max_tokens` tokens, for benchmarks.
     ignore_eos: bool = False
-
-    def validate(self, key: str) -> None:
-        require(f"{key}.n", self.n, self.n >= 1, "1 or more")
-        # vLLM would raise a smaller temperature to 0.01 by itself.
-        warm = self.temperature == 0 or 0.01 <= self.temperature <= 2
-        require(f"{key}.temperature", self.temperature, warm, "0, or from 0.01 to 2")
-        require(f"{key}.top_p", self.top_p, 0 < self.top_p <= 1, "above 0 and at most 1")
-        require(f"{key}.top_k", self.top_k, self.top_k >= 0, "0 (all tokens) or more")
-        some = self.max_tokens is None or self.max_tokens >= 1
-        require(f"{key}.max_tokens", self.max_tokens, some, "1 or more")
 
 
 @dataclass
 class RolloutSettings(Sampling):
-    n: int = 8
-    temperature: float = 1.0
-    max_tokens: int = 1024
+    n: Annotated[int, at_least(2, ", because GRPO compares the completions of one prompt")] = 8
+    temperature: Annotated[float, TEMPERATURE] = 1.0
+    max_tokens: Annotated[int, at_least(1)] = 1024
     #: Set by `rollout=auto|vllm|transformers`.
-    engine: str = "auto"
+    engine: Annotated[str, one_of("auto", "vllm", "transformers")] = "auto"
     #: Replicas of the engine. Null fills the GPUs, or is 1 on CPU.
-    workers: int | None = None
+    workers: OptionalCount = None
     #: The GPUs of each vLLM replica, all on one node.
-    tensor_parallel: int = 1
+    tensor_parallel: Count = 1
     #: vLLM's share of each GPU's memory. Null is 0.7 when colocated, and 0.9 when split.
-    gpu_memory_share: float | None = None
+    gpu_memory_share: Annotated[float | None, SHARE] = None
     #: Passed to vLLM's `LLM`, or to transformers' `from_pretrained`.
     engine_kwargs: dict[str, Any] = field(default_factory=dict)
     #: The size of the pieces in which new weights arrive, in MiB. A larger tensor travels alone.
-    bucket_mb: int = 256
+    bucket_mb: Count = 256
     val: Sampling = field(default_factory=Sampling)
 
     @property
@@ -102,18 +105,9 @@ class RolloutSettings(Sampling):
     def longest_completion(self) -> int:
         return max(self.max_tokens, self.val.max_tokens or 0)
 
-    def validate(self, key: str = "rollout") -> None:
-        compared = "2 or more, because GRPO compares the completions of one prompt"
-        require("rollout.n", self.n, self.n >= 2, compared)
+    def validate(self) -> None:
         differ = "above 0, or a prompt's completions would all be the same"
         require("rollout.temperature", self.temperature, self.temperature > 0, differ)
-        super().validate(key)
-        require_choice("rollout.engine", self.engine, ["auto", "vllm", "transformers"])
-        require("rollout.bucket_mb", self.bucket_mb, self.bucket_mb >= 1, "1 or more")
-        size, share = self.tensor_parallel, self.gpu_memory_share
-        require("rollout.tensor_parallel", size, size >= 1, "1 or more")
-        require("rollout.gpu_memory_share", share, share is None or 0 < share <= 1, "up to 1")
-        self.val.validate("rollout.val")
         if self.val.n > 1 and self.val.temperature == 0:
             raise UserError(
                 f"rollout.val.n={self.val.n} with rollout.val.temperature=0 would repeat one "
@@ -124,35 +118,35 @@ class RolloutSettings(Sampling):
 @dataclass
 class ActorSettings:
     #: Set by `actor=fsdp|megatron`.
-    engine: str = "fsdp"
+    engine: Annotated[str, one_of("fsdp", "megatron")] = "fsdp"
     #: Ranks. Null fills the GPUs, or on CPU is the fewest that hold the model.
-    workers: int | None = None
+    workers: OptionalCount = None
     #: AdamW's peak learning rate.
-    lr: float = 1e-6
+    lr: Annotated[float, at_least(0), FINITE] = 1e-6
     #: After the warm-up: `constant`, `linear` or `cosine`. The last two fall towards 0.
-    lr_schedule: str = "constant"
+    lr_schedule: Annotated[str, one_of("constant", "linear", "cosine")] = "constant"
     #: Steps over which the learning rate rises to its peak.
-    warmup_steps: int = 0
+    warmup_steps: Natural = 0
     #: AdamW's decay rates.
     betas: list[float] = field(default_factory=lambda: [0.9, 0.999])
     #: AdamW's weight decay.
-    weight_decay: float = 0.0
+    weight_decay: Annotated[float, at_least(0), FINITE] = 0.0
     #: Gradients are clipped to this norm. 0 is no clipping.
-    max_grad_norm: float = 1.0
+    max_grad_norm: Annotated[float, at_least(0), FINITE] = 1.0
     #: Run the tower and the prompt once per group. False gives plain sequences.
     share_prefix: bool = True
     #: The most tokens in one forward pass of a rank. A longer sequence runs alone.
-    micro_batch_tokens: int = 8192
+    micro_batch_tokens: Count = 8192
     #: Recompute each layer in the backward pass, to save memory.
     gradient_checkpointing: bool = True
     #: FSDP: so many ranks on one node share a copy of the model. Null is all, across nodes.
-    shard_size: int | None = None
+    shard_size: OptionalCount = None
     #: Megatron: ranks that split each layer, and its tokens (sequence parallelism).
-    tensor_parallel: int = 1
+    tensor_parallel: Count = 1
     #: Megatron: stages that split the layers between them.
-    pipeline_parallel: int = 1
+    pipeline_parallel: Count = 1
     #: Megatron: ranks that split the experts between them.
-    expert_parallel: int = 1
+    expert_parallel: Count = 1
 
     @property
     def fewest_workers(self) -> int:
@@ -166,53 +160,37 @@ class ActorSettings:
         require(key, workers, workers % fewest == 0, f"a multiple of {fewest}, to fit {sizes}")
 
     def validate(self) -> None:
-        require_choice("actor.engine", self.engine, ["fsdp", "megatron"])
         for name in ("tensor_parallel", "pipeline_parallel", "expert_parallel"):
-            size = getattr(self, name)
-            require(f"actor.{name}", size, size >= 1, "1 or more")
-            if size > 1 and self.engine != "megatron":
+            if (size := getattr(self, name)) > 1 and self.engine != "megatron":
                 raise UserError(
                     f"actor.{name}={size} needs actor=megatron, not actor={self.engine}."
                 )
-        if self.shard_size is not None:
-            require("actor.shard_size", self.shard_size, self.shard_size >= 1, "1 or more")
-            if self.engine != "fsdp":
-                raise UserError(f"actor.shard_size needs actor=fsdp, not actor={self.engine}.")
-        require_choice("actor.lr_schedule", self.lr_schedule, ["constant", "linear", "cosine"])
-        for name in ("lr", "warmup_steps", "weight_decay", "max_grad_norm"):
-            value = getattr(self, name)
-            require(f"actor.{name}", value, 0 <= value < float("inf"), "0 or more")
+        if self.shard_size and self.engine != "fsdp":
+            raise UserError(f"actor.shard_size needs actor=fsdp, not actor={self.engine}.")
         rates = len(self.betas) == 2 and all(0 <= beta < 1 for beta in self.betas)
         require("actor.betas", self.betas, rates, "two numbers from 0 to below 1")
-        budget = self.micro_batch_tokens
-        require("actor.micro_batch_tokens", budget, budget >= 1, "1 or more")
 
 
 @dataclass
 class ReferenceSettings:
     #: Ranks. Null is `actor.workers`.
-    workers: int | None = None
+    workers: OptionalCount = None
 
 
 @dataclass
 class ClusterSettings:
     #: `colocated`: the groups take turns on the same GPUs. `split`: each worker has its own.
-    placement: str = "colocated"
+    placement: Annotated[str, one_of("colocated", "split")] = "colocated"
     #: How weights reach the rollout: `ipc`, `nccl`, `host`, or `auto` to follow the placement.
-    sync: str = "auto"
+    sync: Annotated[str, one_of("auto", "ipc", "nccl", "host")] = "auto"
     #: A worker that takes longer over one call counts as hung.
-    timeout_s: float = 3600.0
+    timeout_s: Annotated[float, Limit(lambda seconds: 0 < seconds <= 1e6, "up to 1e6")] = 3600.0
     #: How long to wait for GPUs that other jobs hold, or for a lost node's replacement.
-    wait_s: float = 300.0
+    wait_s: NonNegative = 300.0
     #: Stop after this many recoveries from lost workers with no new step between them.
-    max_restarts: int = 3
+    max_restarts: Natural = 3
 
     def validate(self) -> None:
-        require_choice("cluster.placement", self.placement, ["colocated", "split"])
-        require_choice("cluster.sync", self.sync, ["auto", "ipc", "nccl", "host"])
-        require("cluster.timeout_s", self.timeout_s, 0 < self.timeout_s <= 1e6, "up to 1e6")
-        for name in ("wait_s", "max_restarts"):
-            require(f"cluster.{name}", getattr(self, name), getattr(self, name) >= 0, "0 or more")
         needed = {"ipc": "colocated", "nccl": "split"}.get(self.sync, self.placement)
         if needed != self.placement:
             raise UserError(f"cluster.sync={self.sync} needs cluster.placement={needed}.")
@@ -221,31 +199,31 @@ class ClusterSettings:
 @dataclass
 class TrainerSettings:
     #: Rollouts to train on. Set this or `epochs`; with neither, a run is one epoch.
-    steps: int | None = None
+    steps: OptionalCount = None
     #: Passes over the training rows.
-    epochs: int | None = None
+    epochs: OptionalCount = None
     #: Prompts in each rollout.
-    prompts_per_step: int = 128
+    prompts_per_step: Count = 128
     #: Seeds the data order, the sampling and new adapters.
     seed: int = 0
     #: Where the run is written, and resumed from. Null is a folder under `runs/`.
     output_dir: str | None = None
     #: Save a checkpoint every so many steps, and at the end. 0 saves one only to stop early.
-    save_every: int = 20
+    save_every: Natural = 20
     #: Older checkpoints are deleted once a new one is whole. Null keeps all.
-    keep_checkpoints: int | None = 2
+    keep_checkpoints: OptionalCount = 2
     #: 1 samples the next rollout during this update, in `split` placement. 0 is on-policy.
-    max_staleness: int = 0
+    max_staleness: Annotated[int, Limit((0, 1).__contains__, "0 or 1")] = 0
     #: Any of `tensorboard` and `wandb`.
-    trackers: list[str] = field(default_factory=list)
+    trackers: Annotated[list[str], one_of("tensorboard", "wandb")] = field(default_factory=list)
     #: Write a torch profiler trace of this step, for the first worker of each group.
-    profile_step: int | None = None
+    profile_step: OptionalCount = None
     #: Validate before training, every so many steps, and at the end. 0 is never.
-    val_every: int = 20
+    val_every: Natural = 20
     #: Stop when `mismatch/mean_abs` passes this. `auto` follows the dtype; null is never.
     max_mismatch: Any = "auto"
     #: Stop after this many updates in a row with a non-finite loss or gradient.
-    max_skipped_updates: int = 3
+    max_skipped_updates: Count = 3
 
     def validate(self) -> None:
         if self.steps is not None and self.epochs is not None:
@@ -253,16 +231,6 @@ class TrainerSettings:
                 f"trainer.steps={self.steps} and trainer.epochs={self.epochs} both set the "
                 "length of the run. Set one of them to null."
             )
-        counts = ("steps", "epochs", "prompts_per_step", "max_skipped_updates")
-        for name in (*counts, "keep_checkpoints", "profile_step"):
-            value = getattr(self, name)
-            require(f"trainer.{name}", value, value is None or value >= 1, "1 or more")
-        for name in ("val_every", "save_every"):
-            value = getattr(self, name)
-            require(f"trainer.{name}", value, value >= 0, "0 (never) or more")
-        require("trainer.max_staleness", self.max_staleness, self.max_staleness in (0, 1), "0 or 1")
-        for tracker in self.trackers:
-            require_choice("trainer.trackers", tracker, ["tensorboard", "wandb"])
         limit = self.max_mismatch
         valid = limit in ("auto", None) or (type(limit) in (int, float) and limit > 0)
         require("trainer.max_mismatch", limit, valid, "auto, null (never stop) or above 0")
@@ -273,7 +241,7 @@ class CheckSettings:
     #: Whether `rlvlm check` also starts the workers and compares their log-probs.
     engines: bool = True
     #: Seconds that `train` spends tokenising rows ahead of time, to find long ones early.
-    scan_s: float = 20.0
+    scan_s: NonNegative = 20.0
 
 
 @dataclass
@@ -303,20 +271,12 @@ class Settings:
         return self.data.max_prompt_tokens + self.rollout.longest_completion
 
     def validate(self) -> None:
-        self.rollout.validate()
-        self.algorithm.validate()
-        self.actor.validate()
-        self.trainer.validate()
-        self.data.validate()
-        self.reward.validate()
-        self.model.validate()
-        self.cluster.validate()
-        require("check.scan_s", self.check.scan_s, self.check.scan_s >= 0, "0 or more")
-        for group in ("rollout", "actor", "reference"):
-            count = getattr(self, group).workers
-            require(f"{group}.workers", count, count is None or count >= 1, "1 or more")
-            if count and group != "rollout":
-                self.actor.require_fit(f"{group}.workers", count)
+        check_limits(self)
+        groups = (self.rollout, self.algorithm, self.actor, self.trainer, self.data, self.reward)
+        for group in (*groups, self.model, self.cluster):
+            group.validate()
+        for name, count in (("actor", self.actor.workers), ("reference", self.reference.workers)):
+            self.actor.require_fit(f"{name}.workers", count or 0)
         self._refuse_contradictions()
 
     def _refuse_contradictions(self) -> None:

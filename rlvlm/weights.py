@@ -37,3 +37,8 @@ def in_buckets(weights: Iterable[Weight], limit: int) -> Iterator[list[Weight]]:
 def _rebuild(names: tuple[str, ...], data: Any, dtype: torch.dtype, shape: Any) -> Weight:
     with warnings.catch_warnings(action="ignore"):  # The array is read-only, and is only read.
         return Weight(names, torch.from_numpy(data).view(dtype).view(shape))
+
+
+def whole(tensor: Any) -> torch.Tensor:
+    """Gathers a tensor that FSDP has sharded, which takes all ranks."""
+    return tensor.detach().full_tensor() if hasattr(tensor, "full_tensor") else tensor.detach()

@@ -12,7 +12,8 @@ settings.load_profile("seeded")
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["RAY_ADDRESS"] = "local"  # Never a cluster that happens to run on this machine.
 os.environ["OMP_NUM_THREADS"] = "1"  # Models are tiny, and busy cores make threads wait.
-os.environ.update(RAY_worker_niceness="0")  # Or the other test process would starve the workers.
+os.environ.update(RAY_worker_niceness="0")  # The other test process would starve nice workers.
+os.environ.update(RAY_ENABLE_AUTO_CONNECT="0")  # A stray call must not start Ray's own way.
 ROOT = Path(__file__).parent.parent
 
 
@@ -46,12 +47,12 @@ def pool():
 
     kept = {}
 
-    def hosts(role, count):
+    def workers(role, count):
         try:
-            ray.get([host.where.remote() for host in kept[role, count]])
+            ray.get([worker.where.remote() for worker in kept[role, count]])
         except (KeyError, ray.exceptions.RayActorError):
-            for host in kept.get((role, count), ()):
-                ray.kill(host)
+            for worker in kept.get((role, count), ()):
+                ray.kill(worker)
             kept[role, count] = start_local_workers(count, cleanup)
         return kept[role, count]
 
@@ -59,27 +60,36 @@ def pool():
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("PYTHONPATH", str(ROOT))  # So that workers can import tests.engines.
             cleanup.enter_context(connected())
-        yield hosts
+        yield workers
 
 
 @pytest.fixture
 def pooled(pool, monkeypatch):
     """Runs of the real driver take their processes from the pool."""
-    from tests.runs import use_hosts
+    from tests.runs import use_workers
 
-    use_hosts(pool, monkeypatch)
+    use_workers(pool, monkeypatch)
+
+
+@pytest.fixture
+def local(one_rank, monkeypatch):
+    """Runs of the real driver keep their engines in this process."""
+    from tests.local import install, local_workers
+    from tests.runs import use_workers
+
+    install(monkeypatch)
+    use_workers(local_workers, monkeypatch)
+    return local_workers
 
 
 def pytest_xdist_make_scheduler(config, log):
-    """Files stay whole, and those that need several ranks share one process and its workers.
+    """Files stay whole, and those under tests/ranks share one process and its pool of workers.
 
     pytest-xdist 3.8's own `loadgroup` forms no groups under pytest 9.2.
     """
-    ranks = ("training_group", "megatron", "both_engines", "train", "checkpoints", "stored_runs")
 
     class ByWorkers(LoadScopeScheduling):
         def _split_scope(self, nodeid):
-            file = nodeid.partition("::")[0]
-            return "ranks" if Path(file).stem.removeprefix("test_") in ranks else file
+            return "ranks" if nodeid.startswith("tests/ranks/") else nodeid.partition("::")[0]
 
     return ByWorkers(config, log)

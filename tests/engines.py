@@ -1,16 +1,24 @@
 """Builds real engines and batches on tiny models."""
 
+import copy
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
 import torch
 
 from rlvlm.algorithm.updates import with_advantages, with_loss_weights
-from rlvlm.batch import collate, set_tokens
+from rlvlm.batch import collate, from_rows, rows_of
 from rlvlm.data.settings import DataSettings
 from rlvlm.data.sources import open_rows
+from rlvlm.episode import Episode, Segment
 from rlvlm.models.prompts import PromptEncoder
+from rlvlm.settings import Sampling
 from rlvlm.trainer.composition import compose
-from rlvlm.workers.rollout.engine import RolloutSetup
+from rlvlm.weights import whole
+from rlvlm.workers.rollout.engine import Request, RolloutSetup
 from rlvlm.workers.training.engine import TrainingSetup
-from rlvlm.workers.training.fsdp import FsdpEngine, whole
+from rlvlm.workers.training.fsdp import FsdpEngine
 
 MAX_TOKENS = 128
 
@@ -37,14 +45,23 @@ class RecordingFsdp(FsdpEngine):
         return sum(parts) / sum(p.numel() for p in self._parameters())
 
 
+@cache
+def _composed(overrides):
+    return compose(["model.path=any", f"rollout.max_tokens={MAX_TOKENS}", *overrides])
+
+
 def settings_for(path, *overrides):
-    return compose([f"model.path={path}", f"rollout.max_tokens={MAX_TOKENS}", *overrides])
+    settings = copy.deepcopy(_composed(overrides))
+    settings.model.path = str(path)
+    return settings
 
 
 def training_setup(path, *overrides, dtype=torch.float32, trains=True):
     s = settings_for(path, *overrides)
     temperature = s.rollout.temperature
-    return TrainingSetup(s.model, s.actor, s.algorithm, dtype, temperature, 512, trains=trains)
+    return TrainingSetup(
+        s.model, s.actor, s.algorithm, dtype, temperature, 512, MAX_TOKENS, trains=trains
+    )
 
 
 def rollout_setup(path, *overrides, media=None, dtype=torch.float32):
@@ -52,40 +69,36 @@ def rollout_setup(path, *overrides, media=None, dtype=torch.float32):
     return RolloutSetup(s.model, s.rollout, dtype, 512, media or {})
 
 
-def prompt_batch(spec, rows, seed=0):
+def prompt_groups(spec, rows):
     encoder = PromptEncoder(spec, DataSettings(max_prompt_tokens=8192))
     opened = open_rows(rows, DataSettings(), "data.train")
-    encoded = [encoder.encode(opened[index]) for index in range(len(rows))]
-    return collate(
-        [
-            {
-                "row": torch.tensor(index),
-                "seed": torch.tensor(1000 * seed + 100 * index),
-                "prompt_ids": row.prompt.ids,
-                "position_ids": row.prompt.positions,
-                "multi_modal_inputs": row.multi_modal_inputs,
-                "raw_inputs": row.raw_inputs,
-            }
-            for index, row in enumerate(encoded)
-        ]
-    )
+    return [replace(encoder.encode(opened[i]), seed=100 * i) for i in range(len(rows))]
 
 
 def made_up_rollout(spec, rows, lengths=(5, 1, 9), seed=0):
     """A scored batch of random completions. Each row takes `lengths` in another rotation."""
-    generator = torch.Generator().manual_seed(seed)
-    batch = prompt_batch(spec, rows)
-    batch["completion_lengths"] = torch.stack(
-        [torch.tensor(lengths).roll(index) for index in range(len(rows))]
+    rng, groups = np.random.default_rng(seed), prompt_groups(spec, rows)
+    for index, group in enumerate(groups):
+        for length in np.roll(lengths, index):
+            values = {
+                name: rng.random(length) - 6 for name in ("rollout_log_probs", "ref_log_probs")
+            }
+            turn = Segment(rng.integers(256, size=length), sampled=True, values=values)
+            group.episodes.append(Episode([turn], length == max(lengths), rng.random()))
+    return collate(groups)
+
+
+def take(batch, indices):
+    rows = rows_of(batch)
+    return from_rows([rows[index] for index in indices])
+
+
+def generate(engine, groups, sampling):
+    requests = [Request(group.prompt, sampling, group.seed, group.row) for group in groups]
+    finished = engine.advance(requests, to_the_end=True)
+    return collate(
+        [replace(g, episodes=finished[r.id]) for g, r in zip(groups, requests, strict=True)]
     )
-    tokens = sum(lengths) * len(rows)
-    set_tokens(batch, "completion_ids", torch.randint(256, (tokens,), generator=generator))
-    set_tokens(batch, "loss_mask", torch.ones(tokens, dtype=torch.bool))
-    for name in ("rollout_log_probs", "ref_log_probs"):
-        set_tokens(batch, name, -6 + torch.rand(tokens, generator=generator))
-    batch["truncated"] = batch["completion_lengths"] == max(lengths)
-    batch["rewards"] = torch.rand(len(rows), len(lengths), generator=generator).double()
-    return batch
 
 
 def ready_to_update(batch, algorithm):
@@ -94,8 +107,28 @@ def ready_to_update(batch, algorithm):
 
 
 def sync(actor, rollout, bucket_bytes=2**16):
-    rollout.begin_sync()
+    rollout.begin_sync(1)
     actor.begin_export(bucket_bytes)
     while (bucket := actor.next_bucket())[1]:
         rollout.load_bucket(bucket[0])
     rollout.finish_sync()
+
+
+def assert_streams(engine, groups):
+    """A request ends before a longer one, joins a busy engine, and can be aborted."""
+
+    def request(group, tokens):
+        return Request(group.prompt, Sampling(2, 1.0, max_tokens=tokens, ignore_eos=True), 7, 0)
+
+    short, long, doomed, late = map(request, groups[:2] * 2, (2, 40, 40, 3))
+    alone = engine.advance([request(groups[1], 3)], to_the_end=True)
+    for first in (short, long, doomed):
+        engine.submit(first)
+    while not (finished := engine.step()):
+        pass
+    assert list(finished) == [short.id] and engine.running.keys() == {long.id, doomed.id}
+    engine.abort({doomed.id, short.id})
+    finished = engine.advance([late], to_the_end=True)
+    assert finished.keys() == {long.id, late.id} and not engine.running
+    assert [len(episode.ids) for episode in finished[long.id]] == [40, 40]
+    assert [e.text for e in finished[late.id]] == [e.text for e in alone.popitem()[1]]

@@ -42,7 +42,7 @@ class Oracle:
         return dict(self.processor(text=[text], return_tensors="pt", **media))
 
     def distribution(self, row, completion, temperature=1.0):
-        inputs = self.encode(row)
+        inputs, completion = self.encode(row), completion.long()
         prompt = inputs["input_ids"].shape[1]
         inputs["input_ids"] = torch.cat([inputs["input_ids"], completion[None]], 1)
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])

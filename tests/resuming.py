@@ -27,12 +27,11 @@ def assert_resumes(start_first, start_second, folder, tolerance=1e-5):
     def update(group, seed):
         spec = ModelSpec(group.setup.model)
         batch = made_up_rollout(spec, mixed_rows(spec.adapter.modalities() - {"video"}), seed=seed)
-        group.update(with_advantages(batch, group.setup.algorithm, MAX_TOKENS), 1e-2, MAX_TOKENS, 0)
+        group.update(with_advantages(batch, group.setup.algorithm, MAX_TOKENS), 1e-2)
 
     def save(group, name):
         (folder / name).mkdir()
-        shares = group.call("save_checkpoint", folder / name)
-        checked = sorted(file for share in shares for file in share)
+        checked = sorted(group.save_checkpoint(folder / name))
         assert checked == sorted(path.name for path in (folder / name).iterdir())
         return stored(folder / name)
 
@@ -45,7 +44,7 @@ def assert_resumes(start_first, start_second, folder, tolerance=1e-5):
     expected = save(first, "unbroken")
 
     second = start_second()
-    second.call("load_checkpoint", folder / "saved")
+    second.load_checkpoint(folder / "saved", 2)
     for parts in ((), {"weights"}, {"weights", "optimizer"}):
         second.hold(parts)
     update(second, 2)

@@ -2,11 +2,26 @@
 
 import itertools
 import sys
+from contextlib import nullcontext
 from unittest import mock
 
-from rlvlm.trainer import staffing
+import pytest
+
+import rlvlm
+from rlvlm.batch import collate
+from rlvlm.settings import ClusterSettings
 from rlvlm.trainer.cli import main
-from rlvlm.workers.runtime.placement import Placement
+from rlvlm.trainer.commands import train
+from rlvlm.trainer.composition import compose
+from rlvlm.trainer.run.run import Run
+from rlvlm.trainer.sources.round import Round
+from rlvlm.workers import roles
+from rlvlm.workers.rollout.group import RolloutGroup
+from rlvlm.workers.runtime.hardware import Hardware
+from rlvlm.workers.runtime.placement import Cluster, Placement
+from rlvlm.workers.runtime.slots import Demand, on_cpus, sized
+from rlvlm.workers.runtime.supervisor import Restarts, Role, Supervisor
+from rlvlm.workers.training.group import TrainingGroup
 from tests.rows import mixed_rows, read_jsonl, write_jsonl
 
 REWARD = """
@@ -32,17 +47,59 @@ def small_run(model, folder, modalities="image"):
         "actor.lr=1e-3",
         "model.dtype=float32",
         "rollout=transformers",
+        "actor.gradient_checkpointing=false",
     ]
 
 
-def use_hosts(hosts, patch):
-    """Makes runs take their processes from `hosts(role, count)`."""
+def placement_on(workers):
+    """A Placement that takes its processes from `workers(role, count)`, and needs no cluster."""
 
-    def start(placement, *groups):
-        return {group: hosts(group, len(placement.plan[group])) for group in groups}
+    class Given(Placement):
+        def _plan(self, demands, placement, late):
+            return on_cpus(sized(demands, placement, []), placement, ["here"])
 
-    patch.setattr(Placement, "start", start)
-    patch.setattr(staffing, "start_local_workers", lambda count, cleanup: hosts("data", 1))
+        def _reserve(self):
+            return True
+
+        def intact(self):
+            return True
+
+        def start(self, *groups):
+            return {group: workers(group, len(self.plan[group])) for group in groups}
+
+    return Given
+
+
+def use_workers(workers, patch):
+    """Makes runs take their processes from `workers(role, count)`."""
+    patch.setattr(roles, "Placement", placement_on(workers))
+    patch.setattr(roles, "start_local_workers", lambda count, cleanup: workers("data", 1))
+    patch.setattr(Cluster, "survey", lambda wait_s: Cluster(False, Hardware.detect()))
+    for module in (roles, train):
+        patch.setattr(module, "connected", nullcontext)
+
+
+def start_groups(workers, *table, sync="auto"):
+    """The running groups of some roles, without a run around them."""
+    settings = ClusterSettings(sync=sync, timeout_s=600)
+    demands = {role.name: role.demand for role in table}
+    placement = placement_on(workers)(Cluster(False, Hardware.detect()), demands, settings, None)
+    supervisor = Supervisor(table, placement, Restarts(0))
+    supervisor.load(*demands)
+    return list(supervisor.groups.values())
+
+
+def actor_role(setup, ranks=1):
+    return Role("actor", TrainingGroup, setup.actor.engine, setup, Demand(ranks))
+
+
+def rollout_role(setup, engine, replicas=1):
+    return Role("rollout", RolloutGroup, engine, setup, Demand(replicas), weights_from="actor")
+
+
+def sampled_by(rollout, groups, sampling):
+    list(Round(groups, sampling, rollout).sampled())
+    return collate(groups)
 
 
 def before_call(patch, owner, method, number, action):
@@ -55,6 +112,19 @@ def before_call(patch, owner, method, number, action):
         return original(*args, **kwargs)
 
     patch.setattr(owner, method, wrapped)
+
+
+def before_step(patch, number, action):
+    """Runs `action` once the step before is recorded and saved."""
+    steps = Run.steps
+
+    def watched(run):
+        for step in steps(run):
+            if step.number == number:
+                action()
+            yield step
+
+    patch.setattr(Run, "steps", watched)
 
 
 def metrics(folder):
@@ -79,3 +149,41 @@ def comparable(lines):
     """Metrics without times and memory."""
     varying = ("time/", "memory/")
     return [{k: v for k, v in line.items() if not k.startswith(varying)} for line in lines]
+
+
+def assert_recipe_runs(tiny, tmp_path, recipe):
+    settings = compose([f"recipe={recipe}"])
+    families = {
+        "SmolVLM-": "idefics3",
+        "SmolVLM2": "smolvlm",
+        "2.5-VL": "qwen2_5_vl",
+        "3-VL": "qwen3_vl",
+    }
+    family = next((f for part, f in families.items() if part in settings.model.path), "qwen2")
+    modalities = "video" if "video" in recipe else "" if family == "qwen2" else "image"
+    scaled = small_run(tiny(family), tmp_path, modalities)
+    scaled += ["trainer.epochs=null", f"data.val={tmp_path}/rows.jsonl"]
+    if "drawn:" in str(settings.data.train):
+        scaled += [f"data.train={settings.data.train}", "check.scan_s=0"]
+        scaled += [f"model.processor.{key}.longest_edge=16" for key in ("size", "max_image_size")]
+        scaled += ["model.processor.image_seq_len=1"]
+    elif "min_pixels" in settings.model.processor:
+        scaled += ["model.processor.min_pixels=256"]
+    if "30b" in recipe:
+        scaled += [f"model.path={tiny('qwen3_vl_moe')}", "rollout.workers=1", "actor.workers=1"]
+        scaled += ["reference.workers=1", "actor.tensor_parallel=1", "actor.expert_parallel=1"]
+        scaled += ["rollout.tensor_parallel=1"]
+    scaled = [text for text in scaled if not text.startswith("reward.")]
+    lines = metrics(rlvlm.train([f"recipe={recipe}", *scaled]))
+    assert [line["step"] for line in lines] == [0, 1, 2]
+    assert lines[-1]["mismatch/mean_abs"] < 1e-4 and "val/reward/accuracy" in lines[-1]
+
+
+def interrupt():
+    raise KeyboardInterrupt
+
+
+def stop_before(step, overrides):
+    with pytest.MonkeyPatch.context() as patch:
+        before_step(patch, step, interrupt)
+        assert command("train", *overrides) == 130

@@ -1,8 +1,12 @@
 """Policy losses and KL estimators.
 
-A policy loss takes `log_probs`, `old_log_probs` and `mask`, each (sequences, tokens), and
-`advantages` (sequences, 1). It gives the loss per token, and may add which tokens it clipped.
+A policy loss takes `log_probs`, `old_log_probs`, `advantages` and `mask`, each (sequences, tokens).
+It gives the loss per token, and may add which tokens it clipped.
 """
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +16,7 @@ MAX_LOG_RATIO = 20.0
 
 
 def clip(
+    pool: Callable[[Tensor, Tensor], Tensor],
     log_probs: Tensor,
     old_log_probs: Tensor,
     advantages: Tensor,
@@ -20,36 +25,13 @@ def clip(
     clip_high: float,
     dual_clip: float | None,
 ) -> tuple[Tensor, Tensor]:
-    """PPO's clipped loss, with a ratio per token (Schulman et al. 2017)."""
-    return _clipped(log_probs - old_log_probs, advantages, clip_low, clip_high, dual_clip)
-
-
-def gspo(
-    log_probs: Tensor,
-    old_log_probs: Tensor,
-    advantages: Tensor,
-    mask: Tensor,
-    clip_low: float,
-    clip_high: float,
-    dual_clip: float | None,
-) -> tuple[Tensor, Tensor]:
-    """One ratio per sequence: the geometric mean of its tokens' (Zheng et al. 2025)."""
-    log_ratio = sequence_sum(log_probs - old_log_probs, mask) / mask.sum(1, True).clamp(min=1)
-    return _clipped(log_ratio.expand_as(mask), advantages, clip_low, clip_high, dual_clip)
-
-
-def sequence_clip(
-    log_probs: Tensor,
-    old_log_probs: Tensor,
-    advantages: Tensor,
-    mask: Tensor,
-    clip_low: float,
-    clip_high: float,
-    dual_clip: float | None,
-) -> tuple[Tensor, Tensor]:
-    """The whole completion is one action, as in RLOO (Ahmadian et al. 2024)."""
-    log_ratio = sequence_sum(log_probs - old_log_probs, mask)
-    return _clipped(log_ratio.expand_as(mask), advantages, clip_low, clip_high, dual_clip)
+    """PPO's clipped loss (Schulman et al. 2017). `pool` may join a sequence's log-ratios."""
+    ratios = ratio(pool(log_probs - old_log_probs, mask).expand_as(mask))
+    unclipped = -advantages * ratios
+    loss = torch.maximum(unclipped, -advantages * ratios.clamp(1 - clip_low, 1 + clip_high))
+    if dual_clip is not None:
+        loss = torch.where(advantages < 0, torch.minimum(loss, -dual_clip * advantages), loss)
+    return loss, loss != unclipped
 
 
 def cispo(
@@ -99,14 +81,14 @@ def sequence_sum(values: Tensor, mask: Tensor) -> Tensor:
     return (values * mask).sum(1, keepdim=True)
 
 
-def _clipped(
-    log_ratio: Tensor, advantages: Tensor, low: float, high: float, dual: float | None
-) -> tuple[Tensor, Tensor]:
-    unclipped = -advantages * ratio(log_ratio)
-    loss = torch.maximum(unclipped, -advantages * ratio(log_ratio).clamp(1 - low, 1 + high))
-    if dual is not None:
-        loss = torch.where(advantages < 0, torch.minimum(loss, -dual * advantages), loss)
-    return loss, loss != unclipped
+def sequence_mean(values: Tensor, mask: Tensor) -> Tensor:
+    return sequence_sum(values, mask) / mask.sum(1, keepdim=True).clamp(min=1)
 
 
-LOSSES = {"clip": clip, "gspo": gspo, "sequence_clip": sequence_clip, "cispo": cispo, "sapo": sapo}
+LOSSES: dict[str, Callable[..., Any]] = {
+    "clip": partial(clip, lambda log_ratio, mask: log_ratio),
+    "gspo": partial(clip, sequence_mean),  # The ratios' geometric mean (Zheng et al. 2025).
+    "sequence_clip": partial(clip, sequence_sum),  # Their product, as in RLOO.
+    "cispo": cispo,
+    "sapo": sapo,
+}

@@ -4,7 +4,7 @@ import torch
 from tensordict import TensorDict
 from torch.nn.utils.rnn import pad_sequence
 
-from rlvlm.algorithm.losses import kl_estimate, rollout_weights
+from rlvlm.algorithm.losses import LOSSES, kl_estimate, rollout_weights
 from rlvlm.algorithm.parts import loss_function
 from rlvlm.algorithm.settings import AlgorithmSettings
 
@@ -22,11 +22,10 @@ class Objective:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The micro-batch's part of the update's loss, and its SUMS.
 
-        `log_probs` and `entropy` are flat, with a value for each completion token.
+        `log_probs` and `entropy` are flat, with a value for each token after the prompts.
         """
         settings, device = self.settings, log_probs.device
-        present = batch["completion_lengths"] > 0
-        lengths = batch["completion_lengths"][present].tolist()
+        lengths = [length for length in batch["completion_lengths"].flatten().tolist() if length]
 
         def padded(flat: torch.Tensor) -> torch.Tensor:
             return pad_sequence(list(flat.to(device).split(lengths)), batch_first=True)
@@ -34,15 +33,15 @@ class Objective:
         def per_token(name: str) -> torch.Tensor:
             return padded(batch[name].values())
 
-        def per_sequence(name: str) -> torch.Tensor:
-            return batch[name][present].to(device, torch.float32)[:, None]
-
         log_probs, entropy, mask = padded(log_probs), padded(entropy), per_token("loss_mask")
         # With one update per rollout, the old policy is the one that just ran.
         old = per_token("old_log_probs") if "old_log_probs" in batch else log_probs.detach()
-        gap = old - per_token("rollout_log_probs")
+        sampled, advantages = per_token("sampled"), per_token("advantages")
+        gap = (old - per_token("rollout_log_probs")).masked_fill(~sampled, 0)
+        if settings.loss not in LOSSES and (advantages == advantages[:, :1])[mask].all():
+            advantages = advantages[:, :1]  # The shape that users' own losses are promised.
 
-        result = self.policy_loss(log_probs, old, per_sequence("advantages"), mask)
+        result = self.policy_loss(log_probs, old, advantages, mask)
         losses, clipped = result if isinstance(result, tuple) else (result, torch.zeros_like(mask))
         if settings.rollout_correction != "none":
             limit = settings.rollout_correction_max
@@ -51,10 +50,10 @@ class Objective:
         if settings.kl_coef:
             kl = kl_estimate(settings.kl_estimator, log_probs, per_token("ref_log_probs"))
         losses = losses + settings.kl_coef * kl - settings.entropy_coef * entropy
-        loss = (losses.masked_fill(~mask, 0) * per_sequence("loss_weights")).sum()
+        loss = (losses.masked_fill(~mask, 0) * per_token("loss_weights")).sum()
 
-        sums = [loss, (kl * mask).sum(), entropy.sum(), (clipped * mask).sum(), mask.sum()]
-        sums += [gap.abs().sum(), gap.new_tensor(sum(lengths))]
+        sums = [loss, (kl * mask).sum(), (entropy * sampled).sum(), (clipped * mask).sum()]
+        sums += [mask.sum(), gap.abs().sum(), sampled.sum()]
         return loss, torch.stack([value.detach().double() for value in sums])
 
 

@@ -2,75 +2,77 @@
 
 import math
 import random
+from collections.abc import Iterator
 
+import numpy as np
 import torch
 from tensordict import TensorDict
 
-from rlvlm.algorithm.advantages import is_constant
 from rlvlm.algorithm.losses import LOSSES
 from rlvlm.algorithm.parts import advantage_function
 from rlvlm.algorithm.settings import AlgorithmSettings
-from rlvlm.batch import completions, set_tokens, take
+from rlvlm.batch import by_episode, column, over_tokens, set_tokens
+from rlvlm.episode import Group
 from rlvlm.errors import TrainingError
 from rlvlm.settings import ActorSettings
 
 
-def constant_groups(batch: TensorDict) -> torch.Tensor:
-    """(B,): groups whose rewards can't tell one completion from another."""
-    return is_constant(batch["rewards"], ~batch["rewards"].isnan())
+def is_informative(group: Group) -> bool:
+    """Whether its rewards tell one episode from another."""
+    return len({episode.reward for episode in group.episodes} - {None}) > 1
 
 
 def with_advantages(batch: TensorDict, settings: AlgorithmSettings, max_tokens: int) -> TensorDict:
-    """Adds `advantages`, and takes unscored (NaN) completions out of `loss_mask`."""
+    """Gives each token its episode's advantage, and takes unscored episodes out of the loss."""
     lengths, known = batch["completion_lengths"], ~batch["rewards"].isnan()
     rewards = batch["rewards"].double().nan_to_num(0.0)
     if buffer := settings.overlong_share * max_tokens:
         excess = (lengths.double() - (max_tokens - buffer)).clamp(min=0)
         rewards = rewards - settings.overlong_penalty * excess / buffer
-    batch["advantages"] = advantage_function(settings)(rewards, known).masked_fill(~known, 0)
-    if not batch["advantages"].isfinite().all():
+    advantages = advantage_function(settings)(rewards, known).masked_fill(~known, 0).detach()
+    if not advantages.isfinite().all():
         raise TrainingError(f"algorithm.advantage={settings.advantage} gave a non-finite value.")
+    batch["episode_advantages"] = advantages
+    set_tokens(batch, "advantages", over_tokens(batch, advantages.float()))
     in_loss = known & ~batch["truncated"] if settings.mask_truncated else known
-    tokens = in_loss.flatten().repeat_interleave(lengths.flatten())
-    set_tokens(batch, "loss_mask", batch["loss_mask"].values() & tokens)
+    set_tokens(batch, "loss_mask", over_tokens(batch, in_loss) & batch["sampled"].values().numpy())
     return batch
 
 
 def with_loss_weights(batch: TensorDict, aggregation: str, max_tokens: int) -> TensorDict:
-    """Adds the weight of each completion's tokens in one update.
+    """Adds each token's weight in one update.
 
-    The denominators are fixed here, so it no longer matters where or whether a completion runs.
+    The denominators are fixed here, so it no longer matters where or whether an episode runs.
     """
-    masks = completions(batch, "loss_mask")
-    tokens = torch.tensor([[int(mask.sum()) for mask in group] for group in masks]).double()
+    masks = by_episode(batch, "loss_mask")
+    tokens = torch.tensor(
+        [[np.count_nonzero(m.numpy()) for m in group] for group in masks]
+    ).double()
     sequences = (tokens > 0).sum()
     denominator = {
         "token_mean": tokens.sum(),
         "sequence_mean": sequences * tokens,
         "constant": sequences * max_tokens,
     }[aggregation]
-    batch["loss_weights"] = (tokens > 0).double() / denominator.clamp(min=1)
+    weights = ((tokens > 0) / denominator.double().clamp(min=1)).float()
+    set_tokens(batch, "loss_weights", over_tokens(batch, weights))
     return batch
 
 
-def groups_to_compute(batch: TensorDict, settings: AlgorithmSettings) -> torch.Tensor:
-    """(B,): the groups that can have a gradient. One always runs, for mismatch and entropy."""
+def groups_to_compute(batch: TensorDict, settings: AlgorithmSettings) -> set[int]:
+    """The rows that can have a gradient. One always runs, to measure mismatch and entropy."""
     if settings.kl_coef or settings.entropy_coef or settings.loss not in LOSSES:
-        return torch.ones(len(batch), dtype=torch.bool)
-    useful = (batch["advantages"] != 0).any(1)
-    useful[0] |= ~useful.any()
-    return useful
+        return set(range(len(batch)))
+    return {row for row, values in enumerate(column(batch, "advantages")) if values.any()} or {0}
 
 
-def mini_batches(batch: TensorDict, settings: AlgorithmSettings, seed: int) -> list[TensorDict]:
-    """The batch of each update, in order. Groups stay whole."""
-    count = min(settings.mini_batches, len(batch))
-    order, shuffler = list(range(len(batch))), random.Random(seed)
-    updates = []
+def mini_batches(groups: int, settings: AlgorithmSettings, seed: int) -> Iterator[list[int]]:
+    """The rows of each update, in order. Groups stay whole."""
+    count = min(settings.mini_batches, groups)
+    order, shuffler = list(range(groups)), random.Random(seed)
     for _ in range(settings.epochs):
         shuffler.shuffle(order)
-        updates += [take(batch, sorted(order[start::count])) for start in range(count)]
-    return updates
+        yield from (sorted(order[start::count]) for start in range(count))
 
 
 def learning_rate(settings: ActorSettings, step: int, steps: int) -> float:

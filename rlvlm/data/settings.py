@@ -1,13 +1,20 @@
 """The `data` group of the settings."""
 
 import codecs
-import math
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from rlvlm.data.templates import Template
-from rlvlm.errors import UserError, require, require_choice
+from rlvlm.errors import UserError, require
+from rlvlm.limits import (
+    FINITE,
+    POSITIVE,
+    Count,
+    OptionalCount,
+    at_least,
+    one_of,
+)
 
 
 @dataclass
@@ -25,9 +32,9 @@ class ColumnSettings:
 @dataclass
 class VideoSettings:
     #: Frames sampled for each second of video, and the rate of a list of frames.
-    fps: float = 2.0
+    fps: Annotated[float, POSITIVE] = 2.0
     #: The fewest frames sampled from a video that has that many.
-    min_frames: int = 4
+    min_frames: Count = 4
     #: The most frames sampled from a video.
     max_frames: int = 32
 
@@ -35,15 +42,15 @@ class VideoSettings:
 @dataclass
 class LimitSettings:
     #: The most pixels in an image or a frame, before the processor resizes it.
-    pixels: int = 64_000_000
+    pixels: Count = 64_000_000
     #: The most that one side of a picture may be of the other. Qwen's processors stop at 200.
-    aspect_ratio: float = 200.0
-    #: The most frames sampled from a video, whatever its row asks for.
-    frames: int = 768
+    aspect_ratio: Annotated[float, at_least(1), FINITE] = 200.0
+    #: The most frames that a row may ask for from one video.
+    frames: Count = 768
     #: The most pixels in the sampled frames of a video together.
-    video_pixels: int = 1_000_000_000
+    video_pixels: Count = 1_000_000_000
     #: The largest row as stored, image file or download, in MB.
-    row_mb: float = 256.0
+    row_mb: Annotated[float, POSITIVE] = 256.0
 
     def check_bytes(self, size: int) -> str | None:
         """Why something of `size` bytes is refused, or None."""
@@ -54,7 +61,8 @@ class LimitSettings:
 
 @dataclass
 class DataSettings:
-    #: The training rows: a file, a glob, a saved dataset, `org/name@split`, or a list of them.
+    #: The training rows: a file, a glob, a saved dataset, `org/name@split`, or a list of them;
+    #: or one of the `drawn:` sets.
     train: Any = None
     #: The validation rows, in the same forms.
     val: Any = None
@@ -68,7 +76,7 @@ class DataSettings:
     prompt_template: str | None = None
     #: Jinja text that gives each row's image from its columns, as in `images/{{ id }}.png`.
     image_path: str | None = None
-    #: The folder that relative media paths start from. Null is the data file's folder.
+    #: The folder that relative media paths start from. Null is the data file's, or the working one.
     media_dir: str | None = None
     #: Whether http and https addresses in the data are fetched.
     allow_urls: bool = False
@@ -77,31 +85,19 @@ class DataSettings:
     #: A row over one of these is a bad row, and is refused before it is decoded.
     limits: LimitSettings = field(default_factory=LimitSettings)
     #: The longest prompt, in tokens, after images and video are expanded.
-    max_prompt_tokens: int = 4096
+    max_prompt_tokens: Count = 4096
     #: `error` stops at a bad row; `skip` counts it, lists it and goes on.
-    on_bad_row: str = "error"
+    on_bad_row: Annotated[str, one_of("error", "skip")] = "error"
     #: Whether each epoch takes the rows in a new order.
     shuffle: bool = True
     #: Processes that decode and tokenise rows. Null is one for every four cores, 1 to 8.
-    workers: int | None = None
+    workers: OptionalCount = None
 
     def validate(self) -> None:
         for key, source in (("train", self.train), ("val", self.val)):
             named = not isinstance(source, int | float | dict)
             require(f"data.{key}", source, named, "a file, a glob, a folder, a Hub id or a list")
-        require_choice("data.on_bad_row", self.on_bad_row, ["error", "skip"])
         require("data.columns.prompt", "''", self.columns.prompt != "", "a column's name, or null")
-
-        positive = {
-            "max_prompt_tokens": self.max_prompt_tokens,
-            "workers": 1 if self.workers is None else self.workers,
-            **{f"video.{f.name}": getattr(self.video, f.name) for f in fields(VideoSettings)},
-            **{f"limits.{f.name}": getattr(self.limits, f.name) for f in fields(LimitSettings)},
-        }
-        for key, value in positive.items():
-            require(f"data.{key}", value, 0 < value < math.inf, "a number above 0")
-        ratio = self.limits.aspect_ratio
-        require("data.limits.aspect_ratio", ratio, ratio >= 1, "at least 1")
         low, most, high = max(2, self.video.min_frames), self.video.max_frames, self.limits.frames
         bounds = f"from {low} (data.video.min_frames, and 2 or more) to {high} (data.limits.frames)"
         require("data.video.max_frames", most, low <= most <= high, bounds)

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 
+import numpy as np
 import torch
 from PIL import Image
 from tensordict import TensorDict
@@ -9,6 +10,7 @@ from tensordict import TensorDict
 from rlvlm.batch import collate
 from rlvlm.data.settings import DataSettings
 from rlvlm.data.sources import open_rows
+from rlvlm.episode import Episode, Segment
 from rlvlm.errors import BadRow
 from rlvlm.models.attention import NotShareable
 from rlvlm.models.layouts import plain_layout, shared_layout
@@ -59,19 +61,10 @@ def _probe(spec: ModelSpec) -> TensorDict:
     data = [{"prompt": question, "images": []}, {"prompt": "What is this?", "images": [image]}]
     settings = DataSettings(max_prompt_tokens=2**20)
     rows, encoder = open_rows(data, settings, "the probe"), PromptEncoder(spec, settings)
-    encoded = [encoder.encode(rows[0])]
+    groups = [encoder.encode(rows[0])]
     with suppress(BadRow):
-        encoded.append(encoder.encode(rows[1]))
+        groups.append(encoder.encode(rows[1]))
     words = spec.tokenizer(f" {question}" * 3, add_special_tokens=False)["input_ids"][:24]
-    return collate(
-        [
-            {
-                "prompt_ids": row.prompt.ids,
-                "position_ids": row.prompt.positions,
-                "multi_modal_inputs": row.multi_modal_inputs,
-                "completion_ids": torch.tensor(words),
-                "completion_lengths": torch.tensor([12, 4, 8]),
-            }
-            for row in encoded
-        ]
-    )
+    for group in groups:
+        group.episodes = [Episode([Segment(ids)]) for ids in np.split(np.array(words), [12, 16])]
+    return collate(groups)

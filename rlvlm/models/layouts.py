@@ -9,7 +9,7 @@ from tensordict import TensorDict
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from rlvlm.batch import column, completions, rows_of
+from rlvlm.batch import by_episode, column, rows_of
 from rlvlm.errors import TrainingError
 from rlvlm.models.attention import PackedGroup
 from rlvlm.models.spec import ModelSpec
@@ -29,8 +29,8 @@ def shared_layout(batch: TensorDict, spec: ModelSpec, device: torch.device) -> L
     """One sequence. A completion's last token predicts nothing, so it is not fed."""
     ids, positions, predictors, groups = [], [], [], []
     end = 0
-    for row, group in zip(rows_of(batch), completions(batch), strict=True):
-        require_media(row, spec)
+    for row, group in zip(rows_of(batch), by_episode(batch), strict=True):
+        require_media(row["prompt_ids"], row["multi_modal_inputs"], spec)
         ids.append(row["prompt_ids"])
         positions.append(row["position_ids"])
         end += len(row["prompt_ids"])
@@ -51,8 +51,8 @@ def shared_layout(batch: TensorDict, spec: ModelSpec, device: torch.device) -> L
 def plain_layout(batch: TensorDict, spec: ModelSpec, device: torch.device) -> Layout:
     """A sequence per completion, padded on the right, under the model's own attention."""
     sequences = []
-    for row, group in zip(rows_of(batch), completions(batch), strict=True):
-        require_media(row, spec)
+    for row, group in zip(rows_of(batch), by_episode(batch), strict=True):
+        require_media(row["prompt_ids"], row["multi_modal_inputs"], spec)
         sequences += [(row, completion) for completion in group if len(completion)]
     ids = [torch.cat([row["prompt_ids"], completion[:-1]]) for row, completion in sequences]
     media = [row["multi_modal_inputs"] for row, _ in sequences]
@@ -60,7 +60,7 @@ def plain_layout(batch: TensorDict, spec: ModelSpec, device: torch.device) -> La
     inputs = _merge_media(media)
     inputs["input_ids"] = pad_sequence(ids, batch_first=True, padding_value=spec.filler_id)
     inputs["attention_mask"] = pad_sequence([torch.ones_like(t) for t in ids], batch_first=True)
-    if spec.adapter.tested:  # Any other model finds its own, which the comparison relies on.
+    if spec.adapter.tested:  # An untested model computes its own, as the comparison's baseline.
         prompts = [row["position_ids"] for row, _ in sequences]
         positions = [
             torch.cat([prompt, spec.adapter.completion_positions(prompt, width - len(prompt))])
@@ -84,10 +84,10 @@ def model_positions(positions: Tensor) -> Tensor:
     return positions.permute(2, 0, 1) if positions.shape[2] > 1 else positions[..., 0]
 
 
-def require_media(row: Mapping[str, Any], spec: ModelSpec) -> None:
-    """Given no pixels, a model reads the placeholders as text and says nothing."""
-    placeholders = torch.isin(row["prompt_ids"], torch.tensor(spec.media_ids)).any()
-    if placeholders and not any(v.is_floating_point() for v in row["multi_modal_inputs"].values()):
+def require_media(ids: Tensor, media: Mapping[str, Tensor], spec: ModelSpec) -> None:
+    """Given no pixels, a model would read the placeholders as text, and raise no error."""
+    placeholders = torch.isin(ids, torch.tensor(spec.media_ids)).any()
+    if placeholders and not any(v.is_floating_point() for v in media.values()):
         raise TrainingError("A prompt has media placeholders, but its pixels did not arrive.")
 
 
@@ -99,7 +99,7 @@ def _layout(
     **extra: Any,
 ) -> Layout:
     moved = {name: value.to(device) for name, value in inputs.items()}
-    targets = batch["completion_ids"].values().to(device)
+    targets = batch["completion_ids"].values().to(device, torch.long)
     return Layout(moved | extra, torch.cat(predictors).to(device), targets)
 
 

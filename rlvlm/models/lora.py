@@ -1,6 +1,6 @@
 """LoRA through peft: adding adapters, switching them off, and merging them out of place."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,7 @@ from torch import nn
 from rlvlm.errors import UserError
 from rlvlm.models.structure import vision_parameters
 from rlvlm.settings import ModelSettings
-
-Gather = Callable[[torch.Tensor], torch.Tensor]
+from rlvlm.weights import whole
 
 
 def lora_targets(model: Any, settings: ModelSettings) -> list[str]:
@@ -53,7 +52,7 @@ class Lora:
 
     @contextmanager
     def switched_off(self) -> Iterator[None]:
-        """By scale, since peft's own switch flips `requires_grad` under FSDP's feet."""
+        """Scales them to 0. peft's own switch changes `requires_grad`, which FSDP relies on."""
         try:
             for layer in self.layers.values():
                 layer.set_scale("default", 0)
@@ -62,19 +61,19 @@ class Lora:
             for layer in self.layers.values():
                 layer.set_scale("default", 1)
 
-    def merged(self, name: str, weight: torch.Tensor, gather: Gather) -> torch.Tensor:
+    def merged(self, name: str, weight: torch.Tensor) -> torch.Tensor:
         """The whole `weight` called `name`, plus its adapter if it has one, in fp32."""
         layer = self.layers.get(name.removesuffix(".base_layer.weight"))
         if layer is None:
             return weight
-        delta = gather(layer.lora_B["default"].weight) @ gather(layer.lora_A["default"].weight)
+        delta = whole(layer.lora_B["default"].weight) @ whole(layer.lora_A["default"].weight)
         delta = delta.T if layer.fan_in_fan_out else delta
         return weight.float() + layer.scaling["default"] * delta
 
-    def save(self, folder: Path | None, gather: Gather) -> None:
+    def save(self, folder: Path | None) -> None:
         """Writes what `PeftModel.from_pretrained` reads. Ranks with no folder only gather."""
         weights = {
-            f"base_model.model.{name}.{part}.weight": gather(
+            f"base_model.model.{name}.{part}.weight": whole(
                 getattr(layer, part)["default"].weight
             ).cpu()
             for name, layer in self.layers.items()

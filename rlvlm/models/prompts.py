@@ -1,6 +1,5 @@
 """Turns a row into tokens and pixels, once, for every worker group."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,6 +7,7 @@ import torch
 from rlvlm.data.media.loading import Media, load_media
 from rlvlm.data.rows import Row
 from rlvlm.data.settings import DataSettings
+from rlvlm.episode import Group, Segment
 from rlvlm.errors import BadRow
 from rlvlm.models.spec import ModelSpec
 
@@ -20,36 +20,6 @@ MEDIA_MARKERS = (
     "vision_start_token",
     "vision_end_token",
 )
-
-
-@dataclass
-class About:
-    """What rewards and records need to know about a row."""
-
-    #: As the model sees it, with one placeholder for each image or video.
-    text: str
-    #: As the data has it.
-    prompt: str | list[dict[str, Any]]
-    #: The row's columns, and the sizes of its images.
-    columns: dict[str, Any]
-
-
-@dataclass
-class Prompt:
-    about: About
-    #: (tokens,), with the placeholders expanded.
-    ids: torch.Tensor
-    #: (tokens, axes).
-    positions: torch.Tensor
-
-
-@dataclass
-class EncodedRow:
-    prompt: Prompt
-    #: The processor's tensors, for a transformers model. Empty for a text row.
-    multi_modal_inputs: dict[str, torch.Tensor]
-    #: Unexpanded ids and decoded media, for an engine that runs its own processor.
-    raw_inputs: dict[str, Any]
 
 
 class PromptEncoder:
@@ -67,10 +37,11 @@ class PromptEncoder:
         markers = {str(getattr(spec.processor, name, None) or "") for name in MEDIA_MARKERS}
         self.markers = sorted(markers - {""})
 
-    def encode(self, row: Row) -> EncodedRow:
+    def encode(self, row: Row) -> Group:
+        """The row's group, with no episodes yet."""
         spec, text = self.spec, self.render(row)
         media = load_media(row, self.settings)
-        # A chat template writes its own start token, if the tokenizer doesn't add one.
+        # The tokenizer adds a start token only where the chat template has written none.
         start = spec.tokenizer.bos_token
         add_start = not (start and text.startswith(start))
         if spec.processor is spec.tokenizer:
@@ -87,7 +58,10 @@ class PromptEncoder:
             columns["model_image_sizes"] = spec.adapter.image_sizes(sizes, inputs)
         self._check_length(len(ids))
         positions = spec.adapter.prompt_positions(spec.skeleton, ids, inputs)
-        return EncodedRow(Prompt(About(text, row.prompt, columns), ids, positions), inputs, raw)
+        prompt = Segment(
+            ids.numpy(), text, positions=positions.numpy(), media=inputs, raw_media=raw
+        )
+        return Group(row.index, prompt, row.prompt, columns)
 
     def check(self, row: Row) -> None:
         """What can be known without decoding or tokenising."""

@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,16 +16,16 @@ Result = tuple[float | None, dict[str, float | None]]
 
 
 @dataclass
-class Group:
+class RewardRequest:
     """One prompt and its completions. `columns` holds the row's other data, and `answer`."""
 
     row: int
     prompt: str | list[dict]
     completions: list[str]
-    completion_ids: list[list[int]]
+    completion_ids: list[Sequence[int]]
     columns: dict[str, Any]
 
-    def select(self, indices: list[int]) -> "Group":
+    def select(self, indices: list[int]) -> "RewardRequest":
         return replace(
             self,
             completions=[self.completions[i] for i in indices],
@@ -41,7 +41,7 @@ def call(
     function: Callable[..., Any],
     convention: str,
     kwargs: dict[str, Any],
-    group: Group,
+    group: RewardRequest,
     loop: asyncio.AbstractEventLoop,
 ) -> list[Result]:
     """`loop` runs only for async functions, so a plain one is free to start its own."""
@@ -61,7 +61,7 @@ def call(
 
 
 def _arguments(
-    function: Callable[..., Any], convention: str, group: Group
+    function: Callable[..., Any], convention: str, group: RewardRequest
 ) -> list[tuple[tuple, dict[str, Any]]]:
     """The positional and the named arguments of each call."""
     columns, count = group.columns, len(group.completions)
@@ -89,7 +89,8 @@ def _arguments(
         return [((), {f"{key}s": [named[key] for named in calls] for key in calls[0]})]
 
     named: dict[str, Any] = {key: [value] * count for key, value in columns.items()}
-    named |= {"completions": list(group.completions), "completion_ids": group.completion_ids}
+    named["completions"] = list(group.completions)
+    named["completion_ids"] = [list(ids) for ids in group.completion_ids]
     if convention == "native":
         named["prompt"] = [group.prompt] * count
         by_name = "completions" in inspect.signature(function).parameters
@@ -121,7 +122,7 @@ def _accepted(function: Callable[..., Any], named: dict[str, Any]) -> dict[str, 
         return named
     parameters = inspect.signature(function).parameters.values()
     if is_builtin(function):
-        # Their options are keyword-only, and a column that is called `pattern` must not set one.
+        # A built-in's options are keyword-only, and a column called `pattern` must not set one.
         names = {p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD}
     elif any(p.kind is p.VAR_KEYWORD for p in parameters):
         return named

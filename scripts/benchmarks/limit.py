@@ -28,11 +28,12 @@ def needed_flops(work: Work) -> float:
     data = DataSettings(video=VideoSettings(min_frames=2, max_frames=2))
     with tempfile.TemporaryDirectory() as scratch:
         rows = open_rows(str(work.write_rows(Path(scratch))), data, "data.train")
-        row = PromptEncoder(spec, data).encode(rows[0])
+        encoded = PromptEncoder(spec, data).encode(rows[0]).prompt
     # The counter doesn't see inside the CPU's fused attention.
-    model, ids = spec.load_model(torch.float32, attn_implementation="eager"), row.prompt.ids[None]
+    model = spec.load_model(torch.float32, attn_implementation="eager")
+    ids = torch.tensor(encoded.ids)[None]
     with FlopCounterMode(display=False) as prompt:
-        cache = model(ids, **row.multi_modal_inputs, logits_to_keep=1).past_key_values
+        cache = model(ids, **encoded.media, logits_to_keep=1).past_key_values
     with FlopCounterMode(display=False) as token:
         model(ids[:, -1:], past_key_values=cache)
     completions = work.n * work.completion_tokens * token.get_total_flops()

@@ -61,16 +61,16 @@ from rlvlm.workers.runtime.cluster import connected
 from rlvlm.workers.runtime.placement import Cluster, Placement
 from rlvlm.workers.runtime.slots import Demand
 
-def look(host):
+def look(worker):
     return ray.get_runtime_context().get_node_id(), os.environ["CUDA_VISIBLE_DEVICES"].split(",")
 
 with connected(), ExitStack() as cleanup:
     cluster, settings = Cluster.survey(60), ClusterSettings(wait_s=0)
     demands = {"rollout": Demand(2, 2), "actor": Demand(4)}
     placement = Placement(cluster, demands, settings, cleanup)
-    hosts = placement.start(*demands)
-    found = {g: ray.get([host.__ray_call__.remote(look) for host in hosts[g]]) for g in hosts}
-    found["neighbours"] = placement.neighbours()
+    workers = placement.start(*demands)
+    found = {g: ray.get([w.__ray_call__.remote(look) for w in workers[g]]) for g in workers}
+    found["neighbours"] = placement.neighbours("rollout", "actor")
     threes = Demand(2, 3, key="rollout.tensor_parallel")
     for name, demand in [("threes", threes), ("taken", Demand(6))]:
         try:

@@ -11,12 +11,11 @@ import torch
 from ray._private import internal_api
 
 import rlvlm
-from rlvlm.trainer.loop import Loop
 from rlvlm.workers.training.fsdp import FsdpEngine
 from tests import tiny as tiny_models
 from tests.engines import made_up_rollout, ready_to_update, training_setup
 from tests.rows import image_row, text_row, write_jsonl
-from tests.runs import before_call, small_run
+from tests.runs import before_step, small_run
 
 pytestmark = pytest.mark.slow
 
@@ -44,7 +43,7 @@ def test_memory_is_flat_over_200_steps_of_distinct_images(
 
     address = ray.get_runtime_context().gcs_address
     for step in (50, 200):
-        before_call(monkeypatch, Loop, "step", step, read)
+        before_step(monkeypatch, step, read)
     rlvlm.train(run)
     growth = {name: (readings[1][name] - readings[0][name]) / 1e6 for name in readings[0]}
     print("Growth in MB:", growth)

@@ -1,4 +1,4 @@
-"""The installed command, in processes of its own, with its own embedded Ray."""
+"""The installed command, in processes of its own, with its own private Ray."""
 
 import io
 import os
@@ -15,9 +15,10 @@ import psutil
 import pytest
 from datasets import Dataset
 
+import rlvlm
 from tests.processes import bare_python, copy_source, environment, shell
 from tests.rows import mixed_rows, read_jsonl
-from tests.runs import comparable, small_run
+from tests.runs import comparable, metrics, small_run
 
 pytestmark = pytest.mark.slow
 
@@ -95,47 +96,10 @@ def test_ray_starts_however_late_its_agents_are_and_runtime_environments_work(tm
     assert (done.stdout, done.stderr) == ("7\n", "") and (tmp_path / "held").exists()
 
 
-@pytest.mark.parametrize(
-    "stop", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.extra)]
-)
-def test_ctrl_c_exits_and_sigterm_saves_first_and_neither_leaves_a_process(tiny, tmp_path, stop):
-    mark = uuid.uuid4().hex
-    overrides = [*small_run(tiny("llama"), tmp_path, ""), "trainer.steps=100000"]
-    train = [sys.executable, "-m", "rlvlm", "train", *overrides, "algorithm.kl_coef=0"]
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    run = subprocess.Popen(train, env=environment(MARK=mark), start_new_session=True, **options)
-    try:
-        assert any(line.startswith("Step 2/") for line in run.stdout), run.stderr.read()
-        started = psutil.Process(run.pid).children(recursive=True)
-        assert len(started) >= 6
-        os.killpg(run.pid, stop)  # To every process, as a terminal and Slurm do.
-        _, errors = run.communicate(timeout=120)
-    finally:
-        run.kill()
-    if stop == signal.SIGINT:
-        assert (run.returncode, errors) == (130, "rlvlm: Interrupted.\n")
-    else:
-        assert (run.returncode, errors) == (143, "")
-        last = read_jsonl(tmp_path / "run/metrics.jsonl")[-1]["step"]
-        assert (tmp_path / f"run/checkpoints/step_{last:06d}/state.json").exists()
-
-    def survivors():
-        found = psutil.process_iter(["environ", "status"])
-        ours = [p for p in found if p in started or (p.info["environ"] or {}).get("MARK") == mark]
-        return [p for p in ours if p.info["status"] != psutil.STATUS_ZOMBIE]
-
-    deadline = time.monotonic() + 30
-    while survivors() and time.monotonic() < deadline:
-        time.sleep(0.2)
-    assert not survivors()
-
-
-@pytest.mark.parametrize(
-    "trained", [["wheel"], pytest.param(["wheel", "git"], marks=pytest.mark.extra)], ids="-".join
-)
-def test_a_wheel_and_a_git_install_are_alike_and_train_beside_the_users_own_modules(
-    tiny, tmp_path, trained
-):
+@pytest.fixture(scope="module")
+def installs(tmp_path_factory):
+    """A folder with two environments, `wheel` and `git`, named for how they got rlvlm."""
+    tmp_path = tmp_path_factory.mktemp("installs")
     names = "rlvlm trainer workers configs scripts examples pyproject.toml README.md LICENSE"
     source = copy_source(names.split(), tmp_path / "source")
     git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@localhost"]
@@ -156,16 +120,51 @@ def test_a_wheel_and_a_git_install_are_alike_and_train_beside_the_users_own_modu
         found = filter(Path.is_file, (packages / "rlvlm").rglob("*"))
         files[name] = {path.relative_to(packages): path.read_bytes() for path in found}
     assert files["wheel"] == files["git"]
+    return tmp_path
 
-    results = []
-    for name in trained:
-        programs, project = tmp_path / name / "bin", tmp_path / f"{name}-project"
-        overrides = [*small_run(tiny("qwen3_vl"), project), "algorithm.kl_coef=0"]
-        (project / "configs").mkdir()
-        for own in ("trainer.py", "workers.py", "configs/__init__.py"):
-            (project / own).write_text("raise SystemExit('the wrong module was imported')")
-        start = [programs / "rlvlm"] if name == "wheel" else [programs / "python", "-m", "rlvlm"]
-        shell(*start, "train", *overrides, cwd=project, env=environment())
-        results.append(comparable(read_jsonl(project / "run/metrics.jsonl")))
-    assert [line["step"] for line in results[0]] == [1, 2]
-    assert results[-1] == results[0]
+
+@pytest.mark.parametrize(
+    ("install", "stop"),
+    [("wheel", signal.SIGINT), pytest.param("git", signal.SIGTERM, marks=pytest.mark.extra)],
+)
+def test_an_install_trains_like_the_checkout_and_a_signal_leaves_no_process(
+    tiny, installs, local, tmp_path, install, stop
+):
+    """It runs beside a user's own modules. Ctrl-C exits at once, and SIGTERM saves first."""
+    overrides = [*small_run(tiny("qwen3_vl"), tmp_path), "algorithm.kl_coef=0"]
+    expected = metrics(rlvlm.train([*overrides, f"trainer.output_dir={tmp_path}/checkout"]))
+    (tmp_path / "configs").mkdir()
+    for own in ("trainer.py", "workers.py", "configs/__init__.py"):
+        (tmp_path / own).write_text("raise SystemExit('the wrong module was imported')")
+    programs, mark = installs / install / "bin", uuid.uuid4().hex
+    start = [programs / "rlvlm"] if install == "wheel" else [programs / "python", "-m", "rlvlm"]
+    train = [*start, "train", *overrides, "trainer.steps=100000"]
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": tmp_path}
+    run = subprocess.Popen(train, env=environment(MARK=mark), start_new_session=True, **options)
+    try:
+        assert any(line.startswith("Step 2/") for line in run.stdout), run.stderr.read()
+        started = psutil.Process(run.pid).children(recursive=True)
+        assert len(started) >= 6
+        os.killpg(run.pid, stop)  # To every process, as a terminal and Slurm do.
+        _, errors = run.communicate(timeout=120)
+    finally:
+        run.kill()
+    found = metrics(tmp_path / "run")[:2]
+    for ours, theirs in zip(comparable(found), comparable(expected), strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-6)  # Thread counts differ.
+    if stop == signal.SIGINT:
+        assert (run.returncode, errors) == (130, "rlvlm: Interrupted.\n")
+    else:
+        assert (run.returncode, errors) == (143, "")
+        last = read_jsonl(tmp_path / "run/metrics.jsonl")[-1]["step"]
+        assert (tmp_path / f"run/checkpoints/step_{last:06d}/state.json").exists()
+
+    def survivors():
+        found = psutil.process_iter(["environ", "status"])
+        ours = [p for p in found if p in started or (p.info["environ"] or {}).get("MARK") == mark]
+        return [p for p in ours if p.info["status"] != psutil.STATUS_ZOMBIE]
+
+    deadline = time.monotonic() + 30
+    while survivors() and time.monotonic() < deadline:
+        time.sleep(0.2)
+    assert not survivors()

@@ -1,13 +1,27 @@
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from tensordict import NonTensorStack
 
-from rlvlm.batch import collate, completions, join, keep_completions, merge_tokens, rows_of, take
+from rlvlm.batch import (
+    TOKEN_FIELDS,
+    TokenField,
+    by_episode,
+    collate,
+    cut,
+    from_rows,
+    merge_tokens,
+    model_inputs,
+    rows_of,
+    set_tokens,
+)
+from rlvlm.episode import Episode, Group, Segment
 from rlvlm.packing import micro_batches, rank_shares
+from tests.engines import take
 
 MEDIA_KEYS = ["pixel_values", "image_grid_thw", "pixel_values_videos", "second_per_grid_ts"]
 
@@ -19,7 +33,6 @@ def make_row(prompt, lengths, keys=(), axes=3, seed=0):
         return torch.randint(1000, shape, generator=generator)
 
     return {
-        "row": torch.tensor(seed),
         "prompt_ids": ids(prompt),
         "position_ids": ids(prompt, axes),
         "multi_modal_inputs": {key: ids(1 + seed % 3, 2).float() for key in keys},
@@ -53,58 +66,95 @@ def pickled(batch):
 def test_rows_survive_collate_split_pickle_and_join(rows, data):
     order = data.draw(st.permutations(range(len(rows))))
     cuts = sorted(data.draw(st.sets(st.integers(0, len(rows)))) | {0, len(rows)})
-    batch = pickled(collate(rows))
+    batch = pickled(from_rows(rows))
     assert_holds(batch, rows)
     parts = [pickled(take(batch, order[a:b])) for a, b in zip(cuts, cuts[1:], strict=False)]
-    assert_holds(join(parts), [rows[index] for index in order])
+    assert_holds(
+        from_rows([row for part in parts for row in rows_of(part)]),
+        [rows[index] for index in order],
+    )
 
 
 @pytest.mark.parametrize("keys", [[(), MEDIA_KEYS], [MEDIA_KEYS, ()], [(), ()]])
 def test_text_and_image_rows_collate_in_any_order(keys):
     rows = [make_row(3, [1, 2], row_keys, seed=seed) for seed, row_keys in enumerate(keys)]
-    assert_holds(collate(rows), rows)
+    assert_holds(from_rows(rows), rows)
 
 
 @pytest.mark.parametrize("count", [1, 3])
 def test_the_ragged_axis_stays_with_one_row_or_equal_lengths(count):
     rows = [make_row(4, [2, 2], axes=4, seed=seed) for seed in range(count)]
-    positions = take(pickled(collate(rows)), [count - 1])["position_ids"]
+    positions = take(pickled(from_rows(rows)), [count - 1])["position_ids"]
     assert isinstance(positions.shape[1], torch.SymInt)
     assert torch.equal(positions.unbind()[0], rows[-1]["position_ids"])
 
 
-def test_a_part_pickles_only_its_own_pixels():
-    pixels = torch.zeros(8, 50_000)
-    rows = [make_row(2, [1, 1]) | {"multi_modal_inputs": {"pixels": view}} for view in pixels]
-    assert len(pickle.dumps(take(collate(rows), [3]))) < 1.1 * pixels[3].nbytes
+def test_a_part_pickles_only_its_own_pixels_and_tokens():
+    media = [{"multi_modal_inputs": {"pixels": torch.zeros(50_000)}} for _ in range(8)]
+    batch = from_rows([make_row(2, [10_000] * 2) | own for own in media])
+    (part,) = cut(batch, [(torch.arange(8) == 3)[:, None].expand(8, 2)])
+    assert len(pickle.dumps(part)) < 1.1 * (50_000 * 4 + 20_000 * 9)
+
+
+def group_of(*episodes):
+    prompt = Segment(np.arange(3), positions=np.arange(3)[:, None])
+    return Group(0, prompt, "", {}, episodes=[Episode(list(segments)) for segments in episodes])
+
+
+def turn(*ids, **values):
+    return Segment(np.array(ids), sampled=True, values={k: np.array(v) for k, v in values.items()})
+
+
+def test_one_declaration_takes_a_field_from_the_segments_to_the_ranks(monkeypatch):
+    first = [turn(1, 2, expert=[5, 6]), Segment(np.array([3])), turn(4, expert=[7])]
+    group = group_of(first, [turn(9, expert=[8])])
+    with pytest.raises(ValueError, match="expert is not declared"):
+        collate([group])
+    monkeypatch.setitem(TOKEN_FIELDS, "expert", TokenField(torch.int16, model_input=True))
+    batch = collate([group])
+    assert batch["loss_mask"].values().tolist() == [True, True, False, True, True]
+    parts = cut(model_inputs(batch), torch.tensor([[[True, False]], [[False, True]]]))
+    assert [from_rows(part)["expert"].values().tolist() for part in parts] == [[5, 6, 0, 7], [8]]
+    assert "loss_mask" not in parts[0][0]
+
+
+def test_nothing_is_dropped_from_a_batch_in_silence():
+    batch = collate([group_of([turn(1, 2)])])
+    with pytest.raises(ValueError, match="3 values for 2 tokens"):
+        set_tokens(batch, "advantages", torch.ones(3))
+    batch["stray"] = torch.ones(1)
+    with pytest.raises(ValueError, match="stray is not declared"):
+        cut(batch, [torch.ones(1, 1, dtype=torch.bool)])
+    with pytest.raises(ValueError, match="Only a prompt can have media"):
+        collate([group_of([turn(1), Segment(np.array([2]), media={"pixels": 0})])])
 
 
 def test_rows_with_different_fields_are_refused():
     with pytest.raises(ValueError, match="different fields"):
-        collate([make_row(1, [1, 1]), make_row(1, [1, 1]) | {"extra": 1}])
+        from_rows([make_row(1, [1, 1]), make_row(1, [1, 1]) | {"extra": 1}])
 
 
 @given(row_lists(), st.integers(1, 7))
 def test_ranks_get_every_completion_once_and_none_is_idle_needlessly(rows, ranks):
-    batch = collate(rows)
+    batch = from_rows(rows)
     shares = rank_shares(batch, ranks)
     assert (torch.stack(shares).sum(0) == 1).all()
     busy = [share for share in shares if share.any()]
     assert len(busy) == min(ranks, batch["completion_lengths"].numel())
-    parts = [(s, pickled(keep_completions(batch, s))["completion_ids"].values()) for s in busy]
+    parts = [(s, from_rows(pickled(cut(batch, [s])[0]))["completion_ids"].values()) for s in busy]
     merged = merge_tokens(batch, [(share, ids.float()) for share, ids in parts])
     assert torch.equal(merged.long(), batch["completion_ids"].values())
 
 
 @given(row_lists(), st.integers(1, 60), st.booleans())
 def test_micro_batches_hold_every_completion_once_within_the_budget(rows, budget, shared):
-    batch = collate(rows)
+    batch = from_rows(rows)
     masks = micro_batches(batch, budget, shared)
     assert (torch.stack(masks).sum(0) == 1).all()
     for mask in masks:
-        micro = keep_completions(batch, mask)
+        micro = from_rows(cut(batch, [mask])[0])
         prompts = [len(row["prompt_ids"]) for row in rows_of(micro)]
-        groups = zip(prompts, completions(micro), strict=True)
+        groups = zip(prompts, by_episode(micro), strict=True)
         sequences = [prompt + len(ids) for prompt, group in groups for ids in group if len(ids)]
         packed = sum(prompts) + int(micro["completion_lengths"].sum())
         tokens = packed if shared else len(sequences) * max(sequences)

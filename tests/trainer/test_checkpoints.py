@@ -2,38 +2,26 @@
 
 import json
 import os
-import resource
 import shutil
 import signal
 
-import psutil
 import pytest
-import ray
 import torch
 from safetensors.torch import load_file
 
 import rlvlm
-from rlvlm.trainer.loop import Loop
-from rlvlm.trainer.team import Team
+from rlvlm.workers.roles import Roles
+from rlvlm.workers.rollout.group import RolloutGroup
+from rlvlm.workers.training.group import TrainingGroup
 from tests.rows import image_row, text_row, write_jsonl
-from tests.runs import before_call, command, comparable, metrics, rollouts, small_run
+from tests.runs import before_call, command, comparable, metrics, rollouts, small_run, stop_before
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("pooled")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local")]
 
 
 @pytest.fixture
 def run(tiny, tmp_path):
     return [*small_run(tiny("qwen3_vl"), tmp_path), "trainer.steps=4", "trainer.save_every=1"]
-
-
-def interrupt():
-    raise KeyboardInterrupt
-
-
-def stop_before(step, overrides):
-    with pytest.MonkeyPatch.context() as patch:
-        before_call(patch, Loop, "step", step, interrupt)
-        assert command("train", *overrides) == 130
 
 
 def contents(folder):
@@ -54,24 +42,15 @@ def test_epochs_resume_in_the_same_order_past_a_late_bad_row(run, tmp_path, stop
     assert rollouts(resumed, 4) == rollouts(unbroken, 4)
 
 
-def test_the_same_command_resumes_without_an_output_dir_and_on_more_workers(
-    run, tmp_path, monkeypatch, capsys
-):
-    monkeypatch.chdir(tmp_path)
-    run += ["trainer.output_dir=null", "reference.workers=1"]
-    stop_before(3, run)
-    resumed = rlvlm.train([*run, "actor.workers=2", "rollout.workers=2"])
-    assert "Resuming after step 2" in capsys.readouterr().out
-    again = rlvlm.train(run)
-    assert sorted((tmp_path / "runs").iterdir()) == [resumed, again]
-    for ours, theirs in zip(*(comparable(metrics(f)) for f in (resumed, again)), strict=True):
-        assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-6)
-
-
 @pytest.mark.parametrize(
     ("owner", "method", "call", "saved"),
-    [(Team, "with_ref_log_probs", 3, 2), (Team, "sync", 3, 3), (Team, "generate", 2, 2)],
-    ids=["before the update", "after it", "in validation"],
+    [
+        (Roles, "with_log_probs", 3, 2),
+        (TrainingGroup, "update", 3, 3),
+        (RolloutGroup, "load_weights", 3, 3),
+        (RolloutGroup, "submit", 4, 2),
+    ],
+    ids=["before the update", "in it", "after it", "in validation"],
 )
 def test_sigterm_saves_and_exits(run, tmp_path, owner, method, call, saved):
     run += ["trainer.save_every=0", f"data.val={tmp_path}/rows.jsonl", "trainer.val_every=2"]
@@ -141,21 +120,6 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(run, tmp_path, capsys,
     assert "No whole one is left" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("engine", ["fsdp", "megatron"])
-def test_a_full_disk_leaves_the_last_checkpoint_whole(run, pool, tmp_path, capsys, engine):
-    run += ["trainer.keep_checkpoints=1", f"actor={engine}"]
-    actor = psutil.Process(ray.get(pool("actor", 1)[0].__ray_call__.remote(lambda _: os.getpid())))
-    limits = actor.rlimit(resource.RLIMIT_FSIZE)
-    with pytest.MonkeyPatch.context() as patch:
-        small = (resource.RLIMIT_FSIZE, (2**19, limits[1]))
-        before_call(patch, Loop, "step", 3, lambda: actor.rlimit(*small))
-        status = command("train", *run)
-    actor.rlimit(resource.RLIMIT_FSIZE, limits)
-    assert status == 1 and "Is the disk full" in capsys.readouterr().err
-    assert [path.name for path in tmp_path.glob("run/checkpoints/*")] == ["step_000002"]
-    assert [line["step"] for line in metrics(rlvlm.train(run))] == [1, 2, 3, 4]
-
-
 def test_a_finished_run_is_never_overwritten_but_can_go_on(run, tmp_path, capsys):
     folder = rlvlm.train([*run, "trainer.steps=2"])
     before = contents(folder)
@@ -190,3 +154,16 @@ def test_export_gives_the_model_that_the_run_saved(run, tiny, tmp_path, one_rank
     torch.testing.assert_close(*models, rtol=0, atol=0)
     assert command("export", checkpoint, exported, "--model", moved) == 2
     assert command("export", tmp_path, tmp_path / "other") == 2
+
+
+def test_an_error_inside_the_atomic_section_saves_no_half_of_the_step(run, tmp_path):
+    def fail():
+        raise rlvlm.UserError("Anywhere else, this would save the run.")
+
+    run += ["trainer.save_every=2"]
+    unbroken = rlvlm.train([*run, f"trainer.output_dir={tmp_path}/unbroken"])
+    with pytest.MonkeyPatch.context() as patch:
+        before_call(patch, RolloutGroup, "load_weights", 4, fail)
+        assert command("train", *run) == 2
+    assert [path.name for path in tmp_path.glob("run/checkpoints/*")] == ["step_000002"]
+    assert comparable(metrics(rlvlm.train(run))) == comparable(metrics(unbroken))

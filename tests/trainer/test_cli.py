@@ -6,11 +6,11 @@ import sys
 import pytest
 import yaml
 
-from rlvlm.trainer import team
 from rlvlm.trainer.commands import train
 from rlvlm.trainer.composition import compose
 from rlvlm.trainer.logs import trackers
 from rlvlm.trainer.run.folder import claimed_folder, write_settings
+from rlvlm.workers import roles
 from rlvlm.workers.training.megatron import families
 from tests.processes import shell
 from tests.rows import image_row, read_jsonl, text_row, write_jsonl
@@ -19,7 +19,7 @@ from tests.runs import command, small_run
 
 @pytest.fixture
 def run(tiny, tmp_path, monkeypatch):
-    for module in (team, train):
+    for module in (roles, train):
         monkeypatch.setattr(module, "connected", lambda: pytest.fail("Ray was started"))
     monkeypatch.chdir(tmp_path)
     return small_run(tiny("qwen3_vl"), tmp_path)

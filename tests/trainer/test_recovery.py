@@ -1,18 +1,16 @@
-"""Real workers are killed or frozen under a run."""
-
-import os
-import signal
-from pathlib import Path
+"""Workers are lost under a run. ranks/test_driver.py kills and freezes real processes."""
 
 import pytest
-import ray
 
 import rlvlm
-from rlvlm.trainer.team import Team, require_shared
-from rlvlm.workers.runtime.group import WorkerGroup, WorkerLost
-from tests.runs import before_call, command, comparable, metrics, small_run
+from rlvlm.workers.roles import Roles
+from rlvlm.workers.rollout.group import RolloutGroup
+from rlvlm.workers.runtime.group import WorkerLost
+from rlvlm.workers.runtime.placement import Cluster
+from rlvlm.workers.training.group import TrainingGroup
+from tests.runs import before_call, command, comparable, metrics, small_run, use_workers
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("pooled")]
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -20,57 +18,53 @@ def run(tiny, tmp_path):
     return [*small_run(tiny("llama"), tmp_path, ""), "trainer.steps=6", "trainer.save_every=2"]
 
 
-def process_id(host):
-    return ray.get(host.__ray_call__.remote(lambda _: os.getpid()))
+@pytest.fixture
+def kill(local, monkeypatch):
+    """Gives a function that kills the worker that a role has at that time."""
+    newest = {}
+
+    def workers(role, count):
+        newest[role] = local(role, count)
+        return newest[role]
+
+    use_workers(workers, monkeypatch)
+    return lambda role: lambda: setattr(newest[role][0], "dead", True)
 
 
-def test_the_run_outlives_a_rollout_worker_a_reference_and_an_actor_rank(
-    run, pool, tmp_path, monkeypatch, capsys
-):
-    run += ["actor.workers=2", "reference.workers=1", "cluster.max_restarts=1"]
+@pytest.mark.parametrize("turns", [False, True], ids=["resident", "taking turns"])
+def test_the_run_outlives_a_worker_of_each_role(run, kill, tmp_path, monkeypatch, capsys, turns):
+    run += ["cluster.max_restarts=1"]
     unbroken = rlvlm.train([*run, f"trainer.output_dir={tmp_path}/unbroken"])
-    for method, call, hosts in [
-        ("start_generating", 2, pool("rollout", 1)),
-        ("with_ref_log_probs", 3, pool("reference", 1)),
-        ("update", 6, pool("actor", 2)),
-    ]:
-        victim = process_id(hosts[-1])
-        before_call(monkeypatch, Team, method, call, lambda v=victim: os.kill(v, signal.SIGKILL))
+    monkeypatch.setattr(Cluster, "takes_turns", lambda *_: turns)
+    before_call(monkeypatch, RolloutGroup, "_receive", 2, kill("rollout"))
+    before_call(monkeypatch, Roles, "with_log_probs", 3, kill("reference"))
+    before_call(monkeypatch, RolloutGroup, "load_weights", 4, kill("rollout"))
+    before_call(monkeypatch, TrainingGroup, "update", 6, kill("actor"))
     assert comparable(metrics(rlvlm.train(run))) == comparable(metrics(unbroken))
     said = capsys.readouterr().out
-    assert "Replacing the rollout workers" in said and "Replacing the reference workers" in said
-    assert f"actor worker 1 (process {victim} on" in said
+    assert [said.count(f"Replacing the {r} workers") for r in ("rollout", "reference")] == [2, 1]
     assert said.count("Resuming after step") == said.count("Resuming after step 4") == 1
 
 
-def test_a_hung_worker_is_named_and_replaced(run, pool, monkeypatch, capsys):
-    victim = process_id(pool("rollout", 1)[0])
-    before_call(monkeypatch, Team, "sync", 2, lambda: os.kill(victim, signal.SIGSTOP))
-    assert len(metrics(rlvlm.train([*run, "cluster.timeout_s=10"]))) == 6
-    said = capsys.readouterr().out
-    assert f"rollout worker 0 (process {victim} on" in said and "no answer in 10 s" in said
+def test_a_rollout_lost_while_running_ahead_is_sampled_again_on_policy(run, kill, monkeypatch):
+    before_call(monkeypatch, TrainingGroup, "update", 2, kill("rollout"))
+    lines = metrics(rlvlm.train([*run, "cluster.placement=split", "trainer.max_staleness=1"]))
+    assert [line["rollout/staleness"] for line in lines] == [0, 1, 0, 1, 1, 1]
+    assert lines[2]["mismatch/mean_abs"] < 1e-5
 
 
 def test_a_fault_that_always_returns_ends_the_run_with_its_steps_saved(
-    run, tmp_path, monkeypatch, capsys
+    run, local, tmp_path, monkeypatch, capsys
 ):
-    original, calls = Team.with_ref_log_probs, []
+    original, calls = Roles.with_log_probs, []
 
-    def failing(team, batch):
+    def failing(roles, batch):
         calls.append(batch)
         if len(calls) > 3:
             raise WorkerLost("data", "data worker 0 died")
-        return original(team, batch)
+        return original(roles, batch)
 
-    monkeypatch.setattr(Team, "with_ref_log_probs", failing)
+    monkeypatch.setattr(Roles, "with_log_probs", failing)
     assert command("train", *run, "cluster.max_restarts=2") == 1
     assert "Giving up after 2 restarts" in capsys.readouterr().err and len(calls) == 3 + 3
     assert (tmp_path / "run/checkpoints/step_000003").exists()
-
-
-def test_a_folder_that_a_worker_does_not_see_is_refused(pool, tmp_path, monkeypatch):
-    actor = WorkerGroup("actor", pool("actor", 1))
-    require_shared(tmp_path, actor)
-    monkeypatch.chdir(tmp_path)
-    with pytest.raises(rlvlm.UserError, match="not shared with actor worker 0"):
-        require_shared(Path("/proc/self/cwd"), actor)  # Another folder in each process.

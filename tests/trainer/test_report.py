@@ -32,9 +32,7 @@ def opened(path):
         assert events == [path.as_uri()]
 
 
-def test_the_report_shows_curves_media_and_hostile_text_by_step(
-    tiny, tmp_path, pooled, monkeypatch
-):
+def test_the_report_shows_curves_media_and_hostile_text_by_step(tiny, tmp_path, local, monkeypatch):
     def length(completions: list[str], **columns):
         return [len(text) for text in completions]
 

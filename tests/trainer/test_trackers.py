@@ -9,7 +9,7 @@ import rlvlm
 from rlvlm.trainer.logs.trackers import TensorBoard
 from tests.runs import before_call, metrics, small_run
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("pooled")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local")]
 
 
 @pytest.fixture

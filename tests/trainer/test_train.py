@@ -1,6 +1,5 @@
-"""The real driver, on Ray workers that the tests share."""
+"""The real driver and engines, in this process."""
 
-import gzip
 import json
 import runpy
 import sys
@@ -12,15 +11,14 @@ from datasets import Dataset
 from PIL import Image
 
 import rlvlm
-from rlvlm.trainer.composition import compose
 from rlvlm.workers.rollout.group import RolloutGroup
-from rlvlm.workers.runtime.group import WorkerGroup
-from rlvlm.workers.runtime.placement import Placement
+from rlvlm.workers.runtime.placement import Cluster
+from rlvlm.workers.runtime.supervisor import RoleGroup
 from tests.conftest import ROOT
 from tests.rows import image_row, read_jsonl, text_row, write_jsonl
-from tests.runs import command, comparable, metrics, rollouts, small_run
+from tests.runs import assert_recipe_runs, command, comparable, metrics, rollouts, small_run
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("pooled")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local")]
 RECIPES = sorted(path.stem for path in (ROOT / "configs/recipe").glob("*.yaml"))
 
 
@@ -51,26 +49,13 @@ def test_a_run_writes_its_files(run, tmp_path):
     assert (folder / "model/model.safetensors").exists()
 
 
-def test_a_seed_fixes_the_run_whatever_the_number_of_workers(run, tmp_path):
+def test_a_seed_fixes_the_run(run, tmp_path):
     def train(name, *overrides):
-        return rlvlm.train(
-            [*run, "rollout.n=5", f"trainer.output_dir={tmp_path / name}", *overrides]
+        return comparable(
+            metrics(rlvlm.train([*run, f"trainer.output_dir={tmp_path / name}", *overrides]))
         )
 
-    first, again, other = train("a"), train("b"), train("c", "trainer.seed=1")
-    assert comparable(metrics(first)) == comparable(metrics(again)) != comparable(metrics(other))
-    spread = train("d", "rollout.workers=2", "actor.workers=2", "reference.workers=1")
-    assert rollouts(spread, 2) == rollouts(first, 2)
-    for ours, theirs in zip(*map(comparable, (metrics(spread), metrics(first))), strict=True):
-        assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-6)
-    lone = train(
-        "e",
-        "rollout.workers=2",
-        "actor.workers=2",
-        "trainer.prompts_per_step=1",
-        "reference.workers=1",
-    )
-    assert [line["sample"] for line in rollouts(lone, 2)] == [0, 1, 2, 3, 4]
+    assert train("a") == train("b") != train("c", "trainer.seed=1")
 
 
 def test_each_epoch_takes_each_good_row_once_and_skipped_rows_are_listed(run, tmp_path):
@@ -92,7 +77,7 @@ def test_each_epoch_takes_each_good_row_once_and_skipped_rows_are_listed(run, tm
 
 
 def test_stale_rollout_weights_stop_the_run_unless_the_limit_is_off(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(RolloutGroup, "load_weights", lambda self, source: None)
+    monkeypatch.setattr(RolloutGroup, "load_weights", lambda self: None)
     with pytest.raises(rlvlm.TrainingError, match="Likely causes"):
         rlvlm.train(run)
     assert [line["mismatch/mean_abs"] > 0.01 for line in metrics(tmp_path / "run")] == [False, True]
@@ -104,7 +89,7 @@ def test_with_staleness_each_later_rollout_is_one_update_behind(run, tmp_path):
     split = [*run, "cluster.placement=split", "trainer.steps=null", "trainer.epochs=3"]
     fresh = rlvlm.train([*split, f"trainer.output_dir={tmp_path}/fresh"])
     frozen = rlvlm.train([*split, "actor.lr=0", f"trainer.output_dir={tmp_path}/frozen"])
-    stale = rlvlm.train([*split, "trainer.max_staleness=1", "cluster.sync=nccl"])
+    stale = rlvlm.train([*split, "trainer.max_staleness=1"])
     assert [line["rollout/staleness"] for line in metrics(stale)] == [0, 1, 1]
     assert [line["mismatch/mean_abs"] > 0.01 for line in metrics(stale)] == [False, True, True]
     assert rollouts(stale, 2) == rollouts(frozen, 2) != rollouts(fresh, 2)
@@ -112,11 +97,11 @@ def test_with_staleness_each_later_rollout_is_one_update_behind(run, tmp_path):
 
 
 def test_groups_that_take_turns_on_a_device_train_the_same(run, tmp_path, monkeypatch, capsys):
-    """A parked tensor has no storage even on a CPU, so using one out of turn would fail."""
+    """An offloaded tensor has no storage even on a CPU, so using one out of turn would fail."""
     run = [*run, f"data.val={tmp_path}/rows.jsonl", "trainer.val_every=1", "trainer.save_every=1"]
     expected = metrics(rlvlm.train([*run, f"trainer.output_dir={tmp_path}/resident"]))
-    monkeypatch.setattr(Placement, "takes_turns", True)
-    seen, hold = set(), WorkerGroup.hold
+    monkeypatch.setattr(Cluster, "takes_turns", lambda *_: True)
+    seen, hold = set(), RoleGroup.hold
 
     def watched(group, parts):
         hold(group, parts)
@@ -124,20 +109,12 @@ def test_groups_that_take_turns_on_a_device_train_the_same(run, tmp_path, monkey
         seen.add(" ".join(sorted(f"{name}.{part}" for name in held for part in held[name])))
 
     held = {}
-    monkeypatch.setattr(WorkerGroup, "hold", watched)
+    monkeypatch.setattr(RoleGroup, "hold", watched)
     assert comparable(metrics(rlvlm.train([*run, "cluster.sync=ipc"]))) == comparable(expected)
     assert seen == {
         *("", "rollout.weights", "rollout.cache rollout.weights", "reference.weights"),
         *("actor.weights", "actor.optimizer actor.weights", "actor.weights rollout.weights"),
     }
-
-
-def test_one_step_is_profiled(run):
-    folder = rlvlm.train([*run, "trainer.profile_step=2"])
-    traces = {path.name: gzip.decompress(path.read_bytes()) for path in folder.glob("profile/*")}
-    assert traces.keys() == {f"step_000002_{g}.json.gz" for g in ("rollout", "actor", "reference")}
-    assert [b"Optimizer.step" in traces[name] for name in sorted(traces)] == [True, False, False]
-    assert all(json.loads(trace)["traceEvents"] for trace in traces.values())
 
 
 def test_non_finite_updates_are_counted_and_several_stop_the_run(run, tmp_path):
@@ -271,7 +248,7 @@ def test_check_compares_each_modality_and_notices_a_broken_sync(
     assert command("check", *run) == 0
     (line,) = [text for text in capsys.readouterr().out.splitlines() if "after syncing" in text]
     assert all(f" {kind} " in line for kind in ("text", "image", "multi-image", "video"))
-    monkeypatch.setattr(RolloutGroup, "load_weights", lambda self, source: None)
+    monkeypatch.setattr(RolloutGroup, "load_weights", lambda self: None)
     assert command("check", *run) == 1
 
 
@@ -281,33 +258,9 @@ def test_what_vllm_cannot_take_is_said_at_the_start(tiny, tmp_path, capsys, fami
     assert "Use rollout=transformers" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", [name for name in RECIPES if "megatron" not in name])
 def test_each_recipe_runs_on_a_tiny_model(tiny, tmp_path, recipe):
-    settings = compose([f"recipe={recipe}"])
-    families = {
-        "SmolVLM-": "idefics3",
-        "SmolVLM2": "smolvlm",
-        "2.5-VL": "qwen2_5_vl",
-        "3-VL": "qwen3_vl",
-    }
-    family = next((f for part, f in families.items() if part in settings.model.path), "qwen2")
-    modalities = "video" if "video" in recipe else "" if family == "qwen2" else "image"
-    scaled = small_run(tiny(family), tmp_path, modalities)
-    scaled += ["trainer.epochs=null", f"data.val={tmp_path}/rows.jsonl"]
-    if "drawn:" in str(settings.data.train):
-        scaled += [f"data.train={settings.data.train}", "check.scan_s=0"]
-        scaled += [f"model.processor.{key}.longest_edge=16" for key in ("size", "max_image_size")]
-        scaled += ["model.processor.image_seq_len=1"]
-    elif "min_pixels" in settings.model.processor:
-        scaled += ["model.processor.min_pixels=256"]
-    if "30b" in recipe:
-        scaled += [f"model.path={tiny('qwen3_vl_moe')}", "rollout.workers=1", "actor.workers=1"]
-        scaled += ["reference.workers=1", "actor.tensor_parallel=1", "actor.expert_parallel=1"]
-        scaled += ["rollout.tensor_parallel=1"]
-    scaled = [text for text in scaled if not text.startswith("reward.")]
-    lines = metrics(rlvlm.train([f"recipe={recipe}", *scaled]))
-    assert [line["step"] for line in lines] == [0, 1, 2]
-    assert lines[-1]["mismatch/mean_abs"] < 1e-4 and "val/reward/accuracy" in lines[-1]
+    assert_recipe_runs(tiny, tmp_path, recipe)
 
 
 def test_the_python_example(tiny, tmp_path, monkeypatch):

@@ -14,11 +14,14 @@ from omegaconf import OmegaConf
 
 from rlvlm.errors import UserError
 from rlvlm.rewards.settings import RewardSettings
-from rlvlm.workers.rewards.scorer import Group, Scorer
+from rlvlm.settings import ModelSettings, Settings
+from rlvlm.workers.rewards.scorer import RewardRequest, Scorer
 
 
 def group(*completions, row=0, **columns):
-    return Group(row, "?", list(completions), [[0]] * len(completions), {"answer": 3, **columns})
+    return RewardRequest(
+        row, "?", list(completions), [[0]] * len(completions), {"answer": 3, **columns}
+    )
 
 
 def score(functions, *groups, **settings):
@@ -140,7 +143,7 @@ def test_scores_do_not_depend_on_the_number_of_processes():
 DRIVER = """
 import os, re, subprocess, sys
 from pathlib import Path
-from rlvlm.workers.rewards.scorer import Group, Scorer
+from rlvlm.workers.rewards.scorer import RewardRequest, Scorer
 from rlvlm.rewards.settings import RewardSettings
 
 def hang(completions):
@@ -150,7 +153,7 @@ def hang(completions):
 
 with open("runs", "a") as runs:
     runs.write("x")
-Scorer(RewardSettings(timeout_s=999), [hang]).score([Group(0, "", ["a"], [[0]], {})])
+Scorer(RewardSettings(timeout_s=999), [hang]).score([RewardRequest(0, "", ["a"], [[0]], {})])
 """
 
 
@@ -196,7 +199,7 @@ def test_nothing_outlives_a_script_that_has_no_main_guard(tmp_path, ending):
         ({"weights": [1, 2]}, "reward.weights: 2 given for 1"),
         ({"weights": [float("nan")]}, "reward.weights"),
         ({"weights": [0]}, "reward.weights"),
-        ({"conventions": ["swift"]}, "reward.conventions: 'swift'"),
+        ({"conventions": ["swift"]}, "reward.conventions=swift"),
         ({"kwargs": {"treshold": 1}}, "reward.kwargs.treshold"),
         ({"kwargs": {"accuracy": {"x": 1}}}, "reward.kwargs.accuracy.x"),
         ({"timeout_s": 0}, "reward.timeout_s"),
@@ -205,6 +208,7 @@ def test_nothing_outlives_a_script_that_has_no_main_guard(tmp_path, ending):
 )
 def test_a_bad_setting_is_named(settings, message):
     with pytest.raises(UserError, match=message):
+        Settings(ModelSettings("any"), reward=RewardSettings(**settings)).validate()
         Scorer(RewardSettings(**settings))
 
 

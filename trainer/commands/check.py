@@ -9,19 +9,21 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-import torch
 from tensordict import TensorDict
 
+from rlvlm.batch import collate, set_tokens
 from rlvlm.console import say, warn
+from rlvlm.episode import Group
 from rlvlm.errors import TrainingError, UserError
+from rlvlm.rewards.conventions import RewardRequest
 from rlvlm.settings import Settings
 from rlvlm.trainer.inputs.datasets import Dataset, modality
 from rlvlm.trainer.inputs.preflight import Inputs, open_inputs, require_answers
 from rlvlm.trainer.run.folder import claimed_folder, write_lines
-from rlvlm.trainer.run.guards import check_mismatch, mismatch_limit
+from rlvlm.trainer.run.guards import Guards
 from rlvlm.trainer.sources.prompts import PromptStream
-from rlvlm.trainer.team import Team, start_team
-from rlvlm.workers.rewards.scorer import Group
+from rlvlm.trainer.sources.round import Round
+from rlvlm.workers.roles import Roles, start_roles
 
 REWARDED_ROWS = 8
 SAMPLED_TOKENS = 16
@@ -34,7 +36,7 @@ def run(settings: Settings) -> Path:
     with ExitStack() as cleanup:
         folder = cleanup.enter_context(claimed_folder(settings, "check"))
         inputs = open_inputs(settings, sources or {"data.train": None}, folder, cleanup)
-        groups: list[Group] = []
+        groups: list[RewardRequest] = []
         for dataset, name in zip(inputs.data.values(), ("rows", "rows_val"), strict=False):
             path = folder / f"{name}.jsonl"
             _refuse_foreign_file(path)
@@ -44,7 +46,8 @@ def run(settings: Settings) -> Path:
         require_answers(inputs, settings.reward.functions)
         _call_rewards(inputs, groups)
         if settings.check.engines:
-            _compare_engines(settings, inputs, start_team(settings, inputs, cleanup))
+            roles = start_roles(settings, inputs.spec, inputs.most_media(), cleanup, trains=True)
+            _compare_engines(settings, inputs, roles)
     say("All checks passed.", "bold")
     return folder
 
@@ -58,19 +61,21 @@ def _refuse_foreign_file(path: Path) -> None:
             raise UserError(f"{path} would be overwritten. Choose another trainer.output_dir.")
 
 
-def _measure(dataset: Dataset, inputs: Inputs, groups: list[Group]) -> Iterator[dict[str, Any]]:
+def _measure(
+    dataset: Dataset, inputs: Inputs, groups: list[RewardRequest]
+) -> Iterator[dict[str, Any]]:
     """Yields each good row's line, and adds the first few to `groups` for the rewards."""
     lengths: Counter[int] = Counter()
-    for row, prompt in dataset.scan(inputs.encoder, math.inf):
-        lengths[len(prompt.ids)] += 1
+    for row, group in dataset.scan(inputs.encoder, math.inf):
+        lengths[len(group.prompt.ids)] += 1
         if lengths.total() <= REWARDED_ROWS:
             texts = [str(row.answer), "I don't know."]
             ids = inputs.spec.tokenizer(texts, add_special_tokens=False)["input_ids"]
-            groups.append(Group(row.index, row.prompt, texts, ids, prompt.about.columns))
+            groups.append(RewardRequest(row.index, row.prompt, texts, ids, group.columns))
         yield {
             "row": row.index,
-            "prompt": prompt.about.text,
-            "prompt_tokens": len(prompt.ids),
+            "prompt": group.prompt.text,
+            "prompt_tokens": len(group.prompt.ids),
             "answer": row.answer,
             "modality": modality(row),
         }
@@ -83,8 +88,8 @@ def _measure(dataset: Dataset, inputs: Inputs, groups: list[Group]) -> Iterator[
         warn(f"{unanswered} rows of {dataset.key} have no answer. Is data.columns.answer needed?")
 
 
-def _call_rewards(inputs: Inputs, groups: list[Group]) -> None:
-    scores = inputs.rewards.scorer.score(groups)
+def _call_rewards(inputs: Inputs, groups: list[RewardRequest]) -> None:
+    scores = inputs.scorer.score(groups)
     for index, completion in enumerate(("each row's own answer", '"I don\'t know."')):
         shown = ["none" if row[index] is None else f"{row[index]:g}" for row in scores.total]
         say(f"Rewards for {completion}: {', '.join(shown)}")
@@ -92,43 +97,44 @@ def _call_rewards(inputs: Inputs, groups: list[Group]) -> None:
         raise UserError("\n".join(scores.problems))
 
 
-def _compare_engines(settings: Settings, inputs: Inputs, team: Team) -> None:
+def _compare_engines(settings: Settings, inputs: Inputs, roles: Roles) -> None:
     """Compares rollout and actor, moves every weight, syncs, and compares them again."""
-    kinds, prompts = [], []
+    prompts: dict[str, list[Group]] = {}
     for dataset in inputs.data.values():
         for kind, rows in dataset.examples.items():
-            stream = PromptStream(dataset, [(0, row) for row in rows], team.preparers, len(rows))
-            if kind not in kinds:
-                kinds.append(kind)
-                prompts.append(stream.take(settings.trainer.seed))
+            if kind not in prompts:
+                order, seed = [(0, row) for row in rows], settings.trainer.seed
+                prompts[kind] = PromptStream(dataset, order, roles.data, len(rows), seed).take()
     limit = min(SAMPLED_TOKENS, settings.rollout.max_tokens)
     sampling = replace(settings.rollout.train_sampling, n=2, max_tokens=limit, top_p=1.0, top_k=0)
+    guards = Guards(settings.trainer, roles.actor)
+
+    def gap(batch: TensorDict) -> float:
+        gaps = roles.actor.log_probs(batch) - batch["rollout_log_probs"].values()
+        return float(gaps.abs().mean())
 
     def compare(moment: str) -> list[TensorDict]:
-        batches = [team.generate(batch, sampling) for batch in prompts]
-        gaps = [_gap(batch, team) for batch in batches]
-        shown = ", ".join(f"{kind} {gap:.1e}" for kind, gap in zip(kinds, gaps, strict=True))
+        for groups in prompts.values():
+            list(Round(groups, sampling, roles.rollout).sampled())
+        batches = [collate(groups) for groups in prompts.values()]
+        gaps = [gap(batch) for batch in batches]
+        shown = ", ".join(f"{kind} {gap:.1e}" for kind, gap in zip(prompts, gaps, strict=True))
         say(f"Mismatch {moment}: {shown}")
         if not all(map(math.isfinite, gaps)):
             raise TrainingError("An engine gave non-finite log-probs. Try model.dtype=float32.")
-        check_mismatch(max(gaps), settings, team.dtype)
+        guards.check_mismatch(max(gaps))
         return batches
 
     batches = compare("at the start")
-    for lr in TRIAL_RATES:  # Until stale weights would stand out from rounding.
+    for lr in TRIAL_RATES:  # The rate rises until stale weights would stand out from rounding.
         for batch in batches:
-            batch["advantages"] = -torch.ones_like(batch["completion_lengths"], dtype=torch.float64)
-            team.update(team.with_ref_log_probs(batch), lr, limit, seed=0)
-        moved = max(_gap(batch, team) for batch in batches)
-        if moved > 2 * (mismatch_limit(settings, team.dtype) or 0):
+            set_tokens(batch, "advantages", -batch["sampled"].values().float())
+            roles.actor.update(roles.with_log_probs(batch), lr)
+        moved = max(map(gap, batches))
+        if moved > 2 * (guards.max_mismatch or 0):
             break
     else:
         warn("Trial updates barely changed the model, so the sync is not proven.")
     say(f"Trial updates moved the actor's log-probs by {moved:.1e}.")
-    team.sync()
+    roles.rollout.load_weights()
     compare("after syncing the changed weights")
-
-
-def _gap(batch: TensorDict, team: Team) -> float:
-    log_probs = team.actor_for("actor").log_probs(batch)
-    return float((log_probs - batch["rollout_log_probs"].values()).abs().mean())

@@ -12,10 +12,10 @@ from rlvlm.console import say, warn
 from rlvlm.errors import UserError
 from rlvlm.settings import EvalSettings, Settings
 from rlvlm.trainer.inputs.preflight import open_inputs
+from rlvlm.trainer.logs.completions import means
 from rlvlm.trainer.run.folder import claimed_folder, write_settings
 from rlvlm.trainer.run.validation import by_source, validate
-from rlvlm.trainer.sources.scoring import means
-from rlvlm.trainer.team import start_team
+from rlvlm.workers.roles import start_roles
 
 Z_95 = 1.959964
 
@@ -23,7 +23,7 @@ Z_95 = 1.959964
 def run(settings: Settings) -> Path:
     with ExitStack() as cleanup:
         root = cleanup.enter_context(claimed_folder(settings, "eval"))
-        # Its own folder, so that it may sit beside a run's files and earlier results.
+        # The results get a new folder, so that they can sit beside a run and earlier results.
         names = ("eval" if not count else f"eval-{count + 1}" for count in range(10**6))
         folder = next(root / name for name in names if not (root / name).exists())
         inputs = open_inputs(settings, {"data.val": settings.data.val}, folder, cleanup)
@@ -31,8 +31,8 @@ def run(settings: Settings) -> Path:
         val = settings.rollout.val
         say(f"Sampling: rollout.val.n={val.n}, rollout.val.temperature={val.temperature:g}")
         # The actor only reads the weights, in any layout that transformers knows.
-        team = start_team(settings, inputs, cleanup, trains=False)
-        validate(settings, inputs, team, folder / "completions.jsonl")
+        roles = start_roles(settings, inputs.spec, inputs.most_media(), cleanup, trains=False)
+        validate(settings, inputs, roles, folder / "completions.jsonl")
         write_settings(settings, folder)
     sources = by_source(folder / "completions.jsonl")
     everything = [line for lines in sources.values() for line in lines]

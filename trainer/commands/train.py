@@ -8,22 +8,22 @@ from pathlib import Path
 from typing import Any
 
 from rlvlm.console import duration, say, warn
-from rlvlm.errors import TrainingError, UserError
 from rlvlm.settings import Settings
+from rlvlm.trainer import loop
 from rlvlm.trainer.inputs.preflight import open_inputs, require_answers
 from rlvlm.trainer.logs.metrics import MetricsLog
 from rlvlm.trainer.logs.trackers import require_installed
-from rlvlm.trainer.loop import Loop
 from rlvlm.trainer.run.checkpoints import Checkpoints
 from rlvlm.trainer.run.folder import claimed_folder, read_lines, whole_or_absent, write_settings
 from rlvlm.trainer.run.resume import default_folder, keep_finished_model, require_resumable
+from rlvlm.trainer.run.run import Run
 from rlvlm.trainer.run.signals import Sigterm
-from rlvlm.trainer.staffing import Staffing
-from rlvlm.trainer.team import Team
+from rlvlm.trainer.sources import open_source
+from rlvlm.workers.roles import Roles, role_table
 from rlvlm.workers.runtime.cluster import connected
 from rlvlm.workers.runtime.group import WorkerLost
 from rlvlm.workers.runtime.placement import Cluster
-from rlvlm.workers.runtime.restarts import Restarts
+from rlvlm.workers.runtime.supervisor import Restarts
 
 
 def run(
@@ -50,60 +50,49 @@ def run(
         if note := settings.algorithm.idle_clip():
             say(note)
         checkpoints = Checkpoints(folder, settings, inputs)
-        journal = cleanup.enter_context(MetricsLog(folder, settings, inputs.data))
+        logs = cleanup.enter_context(MetricsLog(folder, settings, inputs.data))
         cleanup.enter_context(connected())
-        staffing = Staffing(settings, inputs, Cluster.survey(settings.cluster.wait_s))
-        restarts, termination = Restarts(settings.cluster.max_restarts), Sigterm()
+        cluster = Cluster.survey(settings.cluster.wait_s)
+        table = role_table(settings, inputs.spec, inputs.most_media(), cluster)
+        restarts, sigterm = Restarts(settings.cluster.max_restarts), Sigterm()
 
         def attempt() -> None:
             with ExitStack() as workers:
-                termination.allow()
-                team = Team(staffing, workers, restarts, shared_folder=folder)
+                roles = Roles(table, cluster, settings, workers, restarts, shared_folder=folder)
                 keep_finished_model(folder)
                 write_settings(settings, folder)
                 say(f"Writing to {folder}")
-                _finish(Loop(settings, inputs, team, journal, checkpoints, termination))
+                checkpoints.restore(roles.actor)
+                source = open_source(settings, inputs, roles, checkpoints.progress.position)
+                run = Run(settings, inputs, roles, source, logs, checkpoints, sigterm)
+                with run.saving_on_stop():
+                    loop.train(run, source, roles, settings)
+                with sigterm.held(then_stop=False):  # The run is about to end anyway.
+                    for name in ("adapter", "model") if settings.model.lora.rank else ("model",):
+                        with whole_or_absent(folder / name) as partial:
+                            roles.actor.save_model(partial, adapter_only=name == "adapter")
 
-        with termination.listening():
-            _until_done(attempt, restarts, termination)
+        with sigterm.listening():
+            _until_done(attempt, restarts, sigterm)
     _summarise(folder, time.monotonic() - start)
     return folder
 
 
-def _until_done(attempt: Callable[[], None], restarts: Restarts, termination: Sigterm) -> None:
+def _until_done(attempt: Callable[[], None], restarts: Restarts, sigterm: Sigterm) -> None:
     while True:
         try:
             return attempt()
         except WorkerLost as lost:
-            if termination.requested:
+            if sigterm.received:
                 warn(str(lost))
                 break
             restarts.spend(lost, "Starting all workers again, from the last checkpoint.")
         except KeyboardInterrupt:
-            if not termination.requested:
+            if not sigterm.received:
                 raise
             break
     say("Stopped by SIGTERM. The same command resumes from the last checkpoint.", "bold")
     raise SystemExit(128 + signal.SIGTERM)
-
-
-def _finish(loop: Loop) -> None:
-    try:
-        loop.run()
-    except (UserError, WorkerLost, KeyboardInterrupt) as cause:
-        # None of these says anything against the steps so far. Only Ctrl-C can't wait for a save.
-        hurried = isinstance(cause, KeyboardInterrupt) and not loop.termination.requested
-        if not (hurried or loop.midway or getattr(cause, "group", None) == "actor"):
-            try:
-                loop.save()
-            except TrainingError as error:
-                warn(f"Step {loop.progress.step} could not be saved: {error}")
-        raise
-    loop.termination.deferred = True
-    actor = loop.team.actor_for("actor")
-    for name in ("adapter", "model") if loop.settings.model.lora.rank else ("model",):
-        with whole_or_absent(loop.journal.folder / name) as partial:
-            actor.call(f"save_{name}", partial)
 
 
 def _summarise(folder: Path, seconds: float) -> None:

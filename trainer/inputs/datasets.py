@@ -12,8 +12,9 @@ from rlvlm.data.media.loading import probe_media
 from rlvlm.data.rows import Row
 from rlvlm.data.settings import DataSettings
 from rlvlm.data.sources import open_rows
+from rlvlm.episode import Group
 from rlvlm.errors import BadRow, UserError
-from rlvlm.models.prompts import Prompt, PromptEncoder
+from rlvlm.models.prompts import PromptEncoder
 from rlvlm.trainer.run.folder import write_lines
 
 SHOWN_BAD_ROWS = 20
@@ -36,7 +37,7 @@ class Dataset:
         self.answered = 0
         self._listing = folder / f"bad_rows_{key.removeprefix('data.')}.jsonl"
 
-    def scan(self, encoder: PromptEncoder, seconds: float) -> Iterator[tuple[Row, Prompt]]:
+    def scan(self, encoder: PromptEncoder, seconds: float) -> Iterator[tuple[Row, Group]]:
         """Looks over every row. Decodes and tokenises them too, and yields them, for `seconds`."""
         self._listing.unlink(missing_ok=True)
         deadline, tokenised = time.monotonic() + seconds, 0
@@ -48,7 +49,7 @@ class Dataset:
                     row = self.rows[index]
                     encoder.check(row)
                     if in_full:
-                        yield row, encoder.encode(row).prompt
+                        yield row, encoder.encode(row)
                     else:
                         probe_media(row, self.settings)
                     self._count(row)
@@ -61,7 +62,7 @@ class Dataset:
             say(f"  Tokenised the first {tokenised}. `rlvlm check` measures every row.")
 
     def settle_bad_rows(self) -> None:
-        """Lists those found so far, as an error or a warning."""
+        """Lists the bad rows found so far, as an error or a warning."""
         if not self.bad:
             return
         lines = [f"  {self.rows.where(i)}: {self.bad[i]}" for i in list(self.bad)[:SHOWN_BAD_ROWS]]

@@ -14,7 +14,6 @@ from rlvlm.models.prompts import PromptEncoder
 from rlvlm.models.spec import ModelSpec
 from rlvlm.settings import Settings
 from rlvlm.trainer.inputs.datasets import Dataset
-from rlvlm.trainer.sources.scoring import Rewards
 from rlvlm.workers.rewards.scorer import Scorer
 from rlvlm.workers.training.megatron.families import check_supported
 
@@ -25,7 +24,7 @@ class Inputs:
 
     spec: ModelSpec
     encoder: PromptEncoder
-    rewards: Rewards
+    scorer: Scorer
     #: By key: `data.train`, `data.val` or both.
     data: dict[str, Dataset]
 
@@ -34,6 +33,11 @@ class Inputs:
             for _ in dataset.scan(self.encoder, seconds / len(self.data)):
                 pass
         self.settle_bad_rows()
+
+    def most_media(self) -> dict[str, int]:
+        """The most images and videos in one row, of the kinds that the model takes."""
+        kinds = self.spec.adapter.modalities()
+        return {kind: max(data.most_media[kind] for data in self.data.values()) for kind in kinds}
 
     def settle_bad_rows(self) -> None:
         errors = []
@@ -76,4 +80,4 @@ def open_inputs(
     for line in scorer.describe():
         say(f"Reward {line}")
     encoder = PromptEncoder(spec, settings.data, settings.rollout.longest_completion)
-    return Inputs(spec, encoder, Rewards(scorer, spec), data)
+    return Inputs(spec, encoder, scorer, data)

@@ -1,26 +1,26 @@
-"""Records each step: its times, metrics and completions, on disk and in the terminal."""
+"""Records each step's metrics and episodes: on disk, in the terminal and with the trackers."""
 
 import itertools
 import time
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from tensordict import TensorDict
 
-from rlvlm.algorithm.updates import constant_groups
-from rlvlm.batch import prompt_lengths
+from rlvlm.algorithm.updates import is_informative
 from rlvlm.console import duration, say, warn
+from rlvlm.episode import Group
 from rlvlm.settings import Settings
 from rlvlm.trainer.inputs.datasets import Dataset
 from rlvlm.trainer.logs.advice import Advisor
+from rlvlm.trainer.logs.completions import completion_lines, means
 from rlvlm.trainer.logs.report import write_report
 from rlvlm.trainer.logs.samples import training_samples, validation_samples
 from rlvlm.trainer.logs.trackers import Trackers
 from rlvlm.trainer.run.folder import read_lines, replace_lines, step_file, write_lines
-from rlvlm.trainer.sources.scoring import completion_lines, means
 
 REPORT_EVERY_S = 30
 STEP_FOLDERS = ("rollouts", "validation", "samples/train", "samples/validation")
@@ -31,8 +31,6 @@ class MetricsLog:
         self.folder, self.settings, self.data = folder, settings, data
         self.metrics, self.warnings = folder / "metrics.jsonl", folder / "warnings.jsonl"
         self.trackers = Trackers(settings, folder)
-        self.unscored_steps = 0
-        self._times: dict[str, float] = defaultdict(float)
         self._step_times: list[float] = []
         self._reported_at: float | None = None
 
@@ -42,7 +40,7 @@ class MetricsLog:
     def __exit__(self, failure: type | None, *_: object) -> None:
         self.trackers.close()
         if self._reported_at is not None:
-            with suppress(*([OSError] if failure else [])):  # It must not hide the real cause.
+            with suppress(*([OSError] if failure else [])):  # A second error would hide the first.
                 self._report()
 
     def rewind(self, step: int) -> dict[str, Any]:
@@ -56,7 +54,6 @@ class MetricsLog:
             for path in (self.folder / kind).glob("step_*.jsonl"):
                 if int(path.stem[5:]) > last:
                     path.unlink()
-        self._times.clear()
         self.advisor, line = Advisor(self.settings), dict[str, Any]()
         for line in read_lines(self.metrics):
             self.advisor.observe(line)
@@ -64,35 +61,31 @@ class MetricsLog:
         self._reported_at = 0.0
         return line
 
-    @contextmanager
-    def timing(self, phase: str) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self._times[f"time/{phase}"] += time.perf_counter() - start
-
-    def describe(self, step: int, batch: TensorDict) -> dict[str, float]:
-        """Writes the step's completions, and gives the metrics that come from them."""
-        lines = list(completion_lines(batch))
+    def write_rollouts(self, step: int, groups: list[Group], batch: TensorDict) -> dict[str, float]:
+        """Writes the step's episodes, and gives the metrics that come from them."""
+        lines, lengths = list(completion_lines(groups)), batch["completion_lengths"]
+        advantages = batch["episode_advantages"].flatten().tolist()
+        for line, advantage in zip(lines, advantages, strict=True):
+            line["advantage"] = float(advantage)
         write_lines(step_file(self.folder, "rollouts", step), lines)
         self._keep("train", step, training_samples(lines, self.data["data.train"]))
-        found, lengths = means(lines), batch["completion_lengths"]
-        self.unscored_steps = self.unscored_steps + 1 if found["unscored"] == 1 else 0
-        if self.unscored_steps:
-            warn(f"No completion of step {step} got a reward.")
-        parts = {name: value for name, value in found.items() if name.startswith("reward/")}
-        return parts | {
+        found = means(lines)
+        versions = {s.version for group in groups for e in group.episodes for s in e.segments}
+        return {name: value for name, value in found.items() if name.startswith("reward/")} | {
             "reward/mean": found["reward"],
-            "reward/unscored": int(batch["rewards"].isnan().sum()),
+            "reward/unscored": sum(line["reward"] is None for line in lines),
             "length/mean": found["length"],
             "length/max": int(lengths.max()),
             "length/truncated": found["truncated"],
-            "length/prompt_mean": sum(prompt_lengths(batch)) / len(batch),
-            "groups/constant": float(constant_groups(batch).float().mean()),
+            "length/prompt_mean": fmean(len(group.prompt.ids) for group in groups),
+            "groups/constant": fmean(not is_informative(group) for group in groups),
             "tokens": int(lengths.sum()),
+            "rollout/staleness": max((step - 1 - v for v in versions if v is not None), default=0),
+            "data/skipped_rows": len(self.data["data.train"].bad),
         }
 
     def write(self, step: int, steps: int, metrics: dict[str, float]) -> None:
-        line = {"step": step} | metrics | self._times
+        line = {"step": step} | metrics
         line["time/tokens_per_s"] = line["tokens"] / line["time/step"]
         write_lines(self.metrics, [line], "a")
         self._step_times = [*self._step_times[-19:], line["time/step"]]
@@ -113,11 +106,10 @@ class MetricsLog:
         """Adds a validation to the last line: step 0's, or one that a stop cut short."""
         if validation:
             *lines, last = [*read_lines(self.metrics)] or [{"step": step}]
-            replace_lines(self.metrics, [*lines, last | validation | self._times])
+            replace_lines(self.metrics, [*lines, last | validation])
             self._publish(step, validation)
 
     def _publish(self, step: int, line: dict[str, float]) -> None:
-        self._times.clear()
         if "val/reward" in line:
             say(f"Validation at step {step}: reward {line['val/reward']:.3f}", "bold")
             lines = read_lines(step_file(self.folder, "validation", step))

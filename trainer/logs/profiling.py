@@ -1,25 +1,20 @@
 """Writes torch profiler traces of `trainer.profile_step`."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from rlvlm.console import say
-from rlvlm.settings import TrainerSettings
-from rlvlm.trainer.team import Team
+from rlvlm.workers.runtime.group import Call, WorkerGroup
 
 
 @contextmanager
-def profiled(team: Team, step: int, settings: TrainerSettings) -> Iterator[None]:
-    if step != settings.profile_step:
-        yield
-        return
-    for group in team.groups:
-        group.result(group.hosts[0].start_profile.remote(), 0)
+def profiled(groups: Collection[WorkerGroup], step: int, folder: Path) -> Iterator[None]:
+    for group in groups:
+        Call(group, 0, group.workers[0].start_profile.remote()).result()
     yield
-    folder = Path(str(settings.output_dir), "profile")
     folder.mkdir(exist_ok=True)
-    for group in team.groups:
-        if trace := group.result(group.hosts[0].stop_profile.remote(), 0):
+    for group in groups:
+        if trace := Call[bytes](group, 0, group.workers[0].stop_profile.remote()).result():
             (folder / f"step_{step:06d}_{group.name}.json.gz").write_bytes(trace)
     say(f"The traces of step {step} are in {folder}")

@@ -13,9 +13,9 @@ from rlvlm.trainer.inputs.preflight import Inputs
 from rlvlm.trainer.run.checkpoint_format import Damaged, State, read_state, saved, verify
 from rlvlm.trainer.run.folder import flush, whole_or_absent
 from rlvlm.trainer.run.resume import changes
-from rlvlm.trainer.team import Team
+from rlvlm.workers.training.group import TrainingGroup
 
-# The stored weights, moments and data position mean something only under these.
+# The stored weights, moments and data position are valid only while these stay the same.
 BINDING = ("model.lora.", "model.freeze_vision", "actor.engine", "trainer.seed", "data.shuffle")
 
 
@@ -44,30 +44,26 @@ class Checkpoints:
     def progress(self) -> Progress:
         return Progress(self.last[1].step, self.last[1].position) if self.last else Progress()
 
-    def restore(self, team: Team) -> Progress:
+    def restore(self, actor: TrainingGroup) -> None:
         if self.last:
             say(f"Resuming after step {self.progress.step}, from {self.last[0]}")
-            team.actor_for("update").call("load_checkpoint", self.last[0] / "actor")
-        return self.progress
+            actor.load_checkpoint(self.last[0] / "actor", self.progress.step)
 
-    def save(self, progress: Progress, team: Team) -> None:
+    def save(self, progress: Progress, actor: TrainingGroup) -> None:
         if progress == self.progress:
             return
         start, folder = time.monotonic(), self.run / f"checkpoints/step_{progress.step:06d}"
-        actor, dtype = team.actor_for("update"), str(team.dtype).removeprefix("torch.")
-        flush(self.run / "metrics.jsonl")  # Or a power cut could leave it behind the checkpoint.
+        flush(self.run / "metrics.jsonl")  # A power cut must not leave it behind the checkpoint.
         with whole_or_absent(folder) as partial:
             (partial / "actor").mkdir()
-            shares = actor.call("save_checkpoint", partial / "actor")
-            files = {name: crc for share in shares for name, crc in share.items()}
             state = State(
                 **asdict(progress),
                 rows=len(self.data.rows),
                 bad_rows=sorted(self.data.bad),
                 model=self.model,
-                dtype=dtype,
+                dtype=str(actor.setup.dtype).removeprefix("torch."),
                 settings=asdict(self.settings),
-                files=files,
+                files=actor.save_checkpoint(partial / "actor"),
             )
             state.write(partial)
         self.last = folder, state

@@ -13,12 +13,15 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import orjson
 import yaml
 
 from rlvlm.errors import UserError
 from rlvlm.settings import Settings
 
 SETTINGS_HEADER = "# The resolved settings of an rlvlm run.\n"
+_ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
 
 
 @contextmanager
@@ -52,7 +55,7 @@ def write_settings(settings: Settings, folder: Path) -> None:
 
 
 def read_settings(folder: Path) -> dict[str, Any] | None:
-    """None unless rlvlm wrote the folder's `config.yaml`."""
+    """Gives None unless rlvlm wrote the folder's `config.yaml`."""
     path = folder / "config.yaml"
     if not (path.is_file() and path.read_bytes().startswith(SETTINGS_HEADER.encode())):
         return None
@@ -102,7 +105,7 @@ def flush(*paths: Path) -> None:
 
 
 def read_lines(path: Path) -> Iterator[dict[str, Any]]:
-    """Nothing for a missing file, nor for a last line that was cut short."""
+    """A missing file has no lines, and a last line that was cut short is left out."""
     if path.exists():
         with path.open("rb") as file:
             for number, line in enumerate(file, 1):
@@ -150,7 +153,14 @@ def _make_folder(setting: str | None, command: str) -> Path:
 
 
 def _encoded(line: Mapping[str, Any]) -> str:
-    return json.dumps(_finite(line), ensure_ascii=False, default=str) + "\n"
+    return "{" + ", ".join(f"{_json(key)}: {_json(value)}" for key, value in line.items()) + "}\n"
+
+
+def _json(value: Any) -> str:
+    # orjson writes a step's millions of ids ten times as fast, but refuses some of users' values.
+    if isinstance(value, np.ndarray) and value.dtype == np.int32:
+        return orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY).decode()
+    return _ENCODER.encode(_finite(value))
 
 
 def _finite(value: Any) -> Any:

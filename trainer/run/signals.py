@@ -1,4 +1,4 @@
-"""Turns SIGTERM into an interruption, at a point where the run can be saved."""
+"""Turns SIGTERM into a KeyboardInterrupt, the one error that Ray's waits pass on unchanged."""
 
 import signal
 import threading
@@ -8,14 +8,8 @@ from contextlib import contextmanager
 
 class Sigterm:
     def __init__(self) -> None:
-        self.requested = False
-        #: While set, a request waits for `allow`.
-        self.deferred = False
-
-    def allow(self) -> None:
-        self.deferred = False
-        if self.requested:
-            self._interrupt()
+        self.received = False
+        self._holds = 0
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -29,11 +23,18 @@ class Sigterm:
         finally:
             signal.signal(signal.SIGTERM, before)
 
-    def _on_signal(self, *_: object) -> None:
-        self.requested = True
-        if not self.deferred:
-            self._interrupt()
+    @contextmanager
+    def held(self, then_stop: bool = True) -> Iterator[None]:
+        """A signal that comes inside interrupts only once the section has ended."""
+        self._holds += 1
+        try:
+            yield
+        finally:
+            self._holds -= 1
+        if then_stop and self.received and not self._holds:
+            raise KeyboardInterrupt
 
-    def _interrupt(self) -> None:
-        self.deferred = True  # A second signal must not cut the save short.
-        raise KeyboardInterrupt  # The one error that Ray's waits pass on as it is.
+    def _on_signal(self, *_: object) -> None:
+        first, self.received = not self.received, True
+        if first and not self._holds:  # A second signal must not cut the stop's own save short.
+            raise KeyboardInterrupt

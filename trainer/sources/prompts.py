@@ -1,78 +1,67 @@
-"""Batches of prompts, prepared by the data workers ahead of the step that needs them."""
+"""Prompts, which the data workers prepare ahead of the step that needs them."""
 
 import itertools
 from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
-import torch
-from tensordict import TensorDict
-
-from rlvlm.batch import collate
+from rlvlm.episode import Group
 from rlvlm.errors import BadRow
 from rlvlm.seeds import derive_seed
 from rlvlm.trainer.inputs.datasets import Dataset
-from rlvlm.workers.runtime.group import WorkerGroup
+from rlvlm.workers.data import DataEngine
+from rlvlm.workers.runtime.group import Call, WorkerGroup
 
 
 class PromptStream:
-    """The driver holds only references to media. A skipped row is replaced by the next."""
+    """Gives groups with no episodes yet. A skipped row is replaced by the next."""
 
     def __init__(
         self,
         data: Dataset,
         order: Iterable[tuple[int, int]],
-        preparers: WorkerGroup,
+        workers: WorkerGroup[DataEngine],
         size: int,
+        seed: int,
         position: int = 0,
     ) -> None:
-        self.data = data
+        self.data, self.workers, self.size, self.seed = data, workers, size, seed
         self.order = itertools.islice(enumerate(order, 1), position, None)
-        #: How far into `order` the batches have come, skipped rows included.
+        #: How far into `order` the groups taken have come, skipped rows included.
         self.position = position
-        self.preparers = preparers
-        self.size = size
-        self._turns = itertools.cycle(range(len(preparers.hosts)))
-        self._ahead: deque[tuple[int, int, int, int, list[Any]]] = deque()
+        self._turns = itertools.cycle(range(len(workers.workers)))
+        self._ahead: deque[tuple[int, int, int, list[Call[Any]]]] = deque()
         self._fill()
 
-    def take(self, *seed: int | str) -> TensorDict | None:
-        """The next batch, or None at the end. A row's seed comes from `seed` and the row."""
-        rows: list[dict[str, Any]] = []
-        while len(rows) < self.size and not self.exhausted():
-            self.position, epoch, index, worker, (prepared, inputs, raw) = self._ahead.popleft()
-            prompt = self.preparers.result(prepared, worker)
-            rows.append(
-                {
-                    "row": torch.tensor(index),
-                    "seed": torch.tensor(derive_seed(*seed, epoch, index)),
-                    "prompt_ids": prompt.ids,
-                    "position_ids": prompt.positions,
-                    "multi_modal_inputs": inputs,
-                    "raw_inputs": raw,
-                    "about": prompt.about,
-                }
-            )
+    def take(self, *occasion: int | str) -> list[Group]:
+        """Up to `size` groups. Each one's seed comes from the run's, `occasion` and its row."""
+        groups: list[Group] = []
+        while len(groups) < self.size and (group := self._peek()):
+            self.position, epoch, index, (_, media, raw_media) = self._ahead.popleft()
+            group.prompt.media, group.prompt.raw_media = media.ref, raw_media.ref
+            group.seed = derive_seed(self.seed, *occasion, epoch, index)
+            groups.append(group)
         self._fill()
-        return collate(rows) if rows else None
+        return groups
 
     def exhausted(self) -> bool:
+        return self._peek() is None
+
+    def _peek(self) -> Group | None:
         """Passes over bad rows until it finds a good one."""
         while self._fill():
-            _, _, index, worker, (prepared, _, _) = self._ahead[0]
-            result = self.preparers.result(prepared, worker)
-            if not isinstance(result, BadRow):
-                return False
+            _, _, index, (prepared, _, _) = self._ahead[0]
+            if not isinstance(result := prepared.result(), BadRow):
+                return result
             self._ahead.popleft()
             self.data.reject(index, result)
-        return True
+        return None
 
     def _fill(self) -> bool:
         while len(self._ahead) < self.size and (following := next(self.order, None)):
             position, (epoch, index) = following
             if index not in self.data.bad:
-                worker = next(self._turns)
-                call = self.preparers.hosts[worker].call.options(num_returns=3)
-                results = call.remote("prepare", self.data.rows[index])
-                self._ahead.append((position, epoch, index, worker, results))
+                worker, row = next(self._turns), self.data.rows[index]
+                calls = self.workers.send_split(worker, 3, DataEngine.prepare, row)
+                self._ahead.append((position, epoch, index, calls))
         return bool(self._ahead)

@@ -13,7 +13,7 @@ from typing import Any
 import cloudpickle
 
 from rlvlm.errors import UserError
-from rlvlm.rewards.conventions import Group, Result
+from rlvlm.rewards.conventions import Result, RewardRequest
 from rlvlm.rewards.loading import Reward
 
 # A fresh interpreter: multiprocessing would fork the driver's threads or re-run its __main__.
@@ -69,7 +69,7 @@ class RewardProcess:
                 f"{self.take_printed()[-1000:]}".strip()
             )
 
-    def call(self, index: int, group: Group, timeout_s: float) -> list[Result] | Failure:
+    def call(self, index: int, group: RewardRequest, timeout_s: float) -> list[Result] | Failure:
         self.start()
         return self._ask((index, group), timeout_s)
 

@@ -3,22 +3,22 @@
 import inspect
 import os
 import sys
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, replace
 from queue import LifoQueue
 from typing import Self
 
 from rlvlm.errors import UserError
-from rlvlm.rewards.conventions import ONE_AT_A_TIME, Group, Result
+from rlvlm.rewards.conventions import ONE_AT_A_TIME, Result, RewardRequest
 from rlvlm.rewards.loading import Reward, load_rewards
 from rlvlm.rewards.settings import RewardSettings
 from rlvlm.workers.rewards.process import Failure, RewardProcess
 
-__all__ = ["Group", "Scorer", "Scores"]
-
 #: What one function made of each completion of one group.
 Outcomes = list[Result | Failure]
+#: A group that is being scored, with a future for each function.
+Job = tuple[RewardRequest, list[Future[Outcomes]]]
 
 # A function that has never worked and hangs on this many whole groups isn't waited for further.
 _HUNG_GROUPS = 4
@@ -41,7 +41,6 @@ class Scorer:
     def __init__(
         self, settings: RewardSettings, functions: Sequence[Callable | str] | None = None
     ) -> None:
-        settings.validate()
         self._rewards = load_rewards(
             settings, settings.functions if functions is None else functions
         )
@@ -55,7 +54,7 @@ class Scorer:
         for process in self._processes:
             self._idle.put(process)
         try:
-            self._processes[-1].start()  # Shows now whether the functions load over there.
+            self._processes[-1].start()  # A function that can't load there should fail now.
         except BaseException:
             self.close()
             raise
@@ -79,54 +78,55 @@ class Scorer:
             for reward in self._rewards
         ]
 
-    def score(self, groups: list[Group], forgiving: bool = False) -> Scores:
+    def score(self, groups: list[RewardRequest], forgiving: bool = False) -> Scores:
+        columns = dict.fromkeys(key for group in groups for key in group.columns)
+        return self.collect([self.submit(group, columns) for group in groups], forgiving)
+
+    def submit(self, group: RewardRequest, columns: Iterable[str]) -> Job:
+        """Starts scoring. As in a table, those of `columns` that the row lacks are None."""
+        group = replace(group, columns=dict.fromkeys(columns) | group.columns)
+        indices = range(len(self._rewards))
+        return group, [self._threads.submit(self._run_group, index, group) for index in indices]
+
+    def collect(self, jobs: Sequence[Job], forgiving: bool = False) -> Scores:
         """Raises if a function fails throughout, unless `forgiving` and it has worked before."""
-        # As in a table, a column that only some rows have is None in the others.
-        blank = {key: None for group in groups for key in group.columns}
-        groups = [replace(group, columns=blank | group.columns) for group in groups]
+        owners = {f: (i, group.row) for group, futures in jobs for i, f in enumerate(futures)}
         try:
-            outcomes = [self._run(index, groups, forgiving) for index in range(len(self._rewards))]
+            self._wait(owners)
         except KeyboardInterrupt:
-            self.close()  # Or Python would wait at exit for the threads, and they for a hang.
+            self.close()  # Otherwise Python would wait at exit for a thread whose function hangs.
             raise
         finally:
+            for future in owners:
+                future.cancel()
             # Through sys.stdout, which a progress bar redirects to the lines above itself.
             for process in self._processes:
                 sys.stdout.write(process.take_printed())
+        groups = [group for group, _ in jobs]
+        outcomes = [[futures[i].result() for _, futures in jobs] for i in range(len(self._rewards))]
+        for reward, found in zip(self._rewards, outcomes, strict=True):
+            every = [(g.row, o) for g, own in zip(groups, found, strict=True) for o in own]
+            failures = [(row, o) for row, o in every if isinstance(o, Failure)]
+            excused = forgiving and reward.name in self._has_worked
+            if failures and len(failures) == len(every) and not excused:
+                raise _failed_throughout(reward, failures)
         return _combine(self._rewards, groups, outcomes)
 
-    def _run(self, index: int, groups: list[Group], forgiving: bool) -> list[Outcomes]:
-        name = self._rewards[index].name
-        futures = [self._threads.submit(self._run_group, index, group) for group in groups]
-        outcomes: list[Outcomes] = []
-        failures: list[tuple[int, Failure]] = []
-        worked = False
-        try:
-            for group, future in zip(groups, futures, strict=True):
-                outcomes.append(future.result())
-                failures += [(group.row, o) for o in outcomes[-1] if isinstance(o, Failure)]
-                worked = worked or not all(isinstance(o, Failure) for o in outcomes[-1])
-                if worked:
-                    self._has_worked.add(name)
-                elif (
-                    len(outcomes) == _HUNG_GROUPS
-                    and name not in self._has_worked
-                    and all(failure.timed_out for _, failure in failures)
-                    and failures
-                ):
-                    break
-        finally:
-            for future in futures:
-                future.cancel()
-        if failures and not worked and not (forgiving and name in self._has_worked):
-            row, failure = failures[0]
-            raise UserError(
-                f"reward.functions: {name}, called in the {self._rewards[index].convention} "
-                f"convention, failed on all {len(failures)} completions. Row {row}: {failure.cause}"
-            )
-        return outcomes
+    def _wait(self, owners: dict[Future[Outcomes], tuple[int, int]]) -> None:
+        """`owners` has each future's function and row. Gives up on a function that only hangs."""
+        failed: list[list[list[tuple[int, Failure]]]] = [[] for _ in self._rewards]
+        for future in as_completed(owners):
+            (index, row), outcomes = owners[future], future.result()
+            reward = self._rewards[index]
+            failed[index].append([(row, o) for o in outcomes if isinstance(o, Failure)])
+            if len(failed[index][-1]) < len(outcomes):
+                self._has_worked.add(reward.name)
+            elif len(failed[index]) == _HUNG_GROUPS and reward.name not in self._has_worked:
+                failures = [failure for group in failed[index] for failure in group]
+                if failures and all(failure.timed_out for _, failure in failures):
+                    raise _failed_throughout(reward, failures)
 
-    def _run_group(self, index: int, group: Group) -> Outcomes:
+    def _run_group(self, index: int, group: RewardRequest) -> Outcomes:
         """When a call for the whole group fails, finds the completions that are to blame."""
         reward = self._rewards[index]
         everyone = list(range(len(group.completions)))
@@ -156,7 +156,17 @@ class Scorer:
             self._idle.put(process)
 
 
-def _combine(rewards: list[Reward], groups: list[Group], outcomes: list[list[Outcomes]]) -> Scores:
+def _failed_throughout(reward: Reward, failures: list[tuple[int, Failure]]) -> UserError:
+    row, failure = failures[0]
+    return UserError(
+        f"reward.functions: {reward.name}, called in the {reward.convention} convention, "
+        f"failed on all {len(failures)} completions. Row {row}: {failure.cause}"
+    )
+
+
+def _combine(
+    rewards: list[Reward], groups: list[RewardRequest], outcomes: list[list[Outcomes]]
+) -> Scores:
     """`outcomes` is indexed by function, group and completion."""
 
     def empty() -> list[list[float | None]]:

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from rlvlm.rewards.conventions import Group, call
+from rlvlm.rewards.conventions import RewardRequest, call
 from rlvlm.rewards.loading import resolve
 
 
@@ -70,7 +70,7 @@ def _serve(connection: Connection) -> None:
         connection.send(reply)
 
 
-def _seed(group: Group) -> None:
+def _seed(group: RewardRequest) -> None:
     """A function that draws random numbers gives the same scores in whichever process."""
     seed = zlib.crc32(ascii((group.row, group.completions)).encode())
     random.seed(seed)

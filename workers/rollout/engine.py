@@ -1,18 +1,24 @@
 """What every rollout engine does."""
 
+import itertools
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
+import numpy as np
 import torch
-from tensordict import TensorDict
 
-from rlvlm.batch import collate
+from rlvlm.episode import Episode, Segment
 from rlvlm.errors import TrainingError
 from rlvlm.models.spec import ModelSpec
 from rlvlm.settings import ModelSettings, RolloutSettings, Sampling
 from rlvlm.workers.runtime.rendezvous import Member
 from rlvlm.workers.sync.buckets import Bucket
+
+#: How long a worker samples before it takes its next call, which may bring a request or an abort.
+SLICE_S = 0.5
 
 
 @dataclass
@@ -29,29 +35,58 @@ class RolloutSetup:
 
 
 @dataclass
-class Completion:
-    #: With the end token, if one was sampled.
-    ids: list[int]
-    log_probs: list[float]
-    truncated: bool
+class Request:
+    """Asks for `sampling.n` continuations of a prompt."""
+
+    prompt: Segment
+    sampling: Sampling
+    seed: int
+    #: The data's row, for error messages.
+    row: int
+    id: int = field(default_factory=itertools.count().__next__)
+
+
+#: The episodes of requests that have ended, by their ids.
+Finished = dict[int, list[Episode]]
 
 
 class RolloutEngine(ABC):
-    """Its weights count as loaded only after the first sync."""
+    """Requests come and go one at a time. The weights count as loaded only after a sync."""
 
     def __init__(self, setup: RolloutSetup) -> None:
         self.spec = ModelSpec(setup.model)
+        self.version = 0
+        #: What the engine keeps for each request that has not ended, by its id.
+        self.running: dict[int, Any] = {}
         self._awaited: set[str] = set()
 
-    def generate(self, batch: TensorDict, sampling: Sampling) -> TensorDict:
-        """Only the new fields. Each row of `batch` brings its own `seed`."""
-        return collate([_fields(group) for group in self._sample(batch, sampling)])
+    @abstractmethod
+    def submit(self, request: Request) -> None: ...
 
-    def begin_sync(self) -> None:
+    @abstractmethod
+    def step(self) -> Finished:
+        """Runs the model once."""
+
+    @abstractmethod
+    def abort(self, ids: Collection[int]) -> None:
+        """Ids that are not running are ignored."""
+
+    def advance(self, new: Sequence[Request] = (), to_the_end: bool = False) -> Finished:
+        """Takes the new requests, and steps until one ends or it is time to look for more."""
+        for request in new:
+            self.submit(request)
+        finished: Finished = {}
+        deadline = time.monotonic() + SLICE_S
+        while self.running and (to_the_end or not (finished or time.monotonic() > deadline)):
+            finished |= self.step()
+        return finished
+
+    def begin_sync(self, version: int) -> None:
+        self.version = version
         self._awaited = set(self.spec.skeleton.state_dict())
 
     def load_bucket(self, *buckets: Bucket) -> None:
-        """One bucket: a bucket for all of this engine's GPUs, or one for each."""
+        """The same weights, in one bucket for all of this engine's GPUs or in one for each."""
         names = {name for tied, _, _ in buckets[0].labels for name in tied}
         if unknown := sorted(names - self._awaited):
             raise TrainingError(f"The weight sync sent an unknown or repeated name: {unknown[0]}.")
@@ -68,21 +103,13 @@ class RolloutEngine(ABC):
 
     @abstractmethod
     def connect(self, member: Member) -> None:
-        """Joins the sync's broadcast. Its GPUs take the ranks from `member.rank` on."""
-
-    @abstractmethod
-    def _sample(self, batch: TensorDict, sampling: Sampling) -> list[list[Completion]]: ...
+        """Joins the sync's broadcast. This engine's GPUs take the ranks from `member.rank` on."""
 
     @abstractmethod
     def _load(self, buckets: Sequence[Bucket]) -> None: ...
 
-
-def _fields(group: list[Completion]) -> dict[str, torch.Tensor]:
-    ids = torch.tensor([token for completion in group for token in completion.ids])
-    return {
-        "completion_ids": ids,
-        "loss_mask": torch.ones_like(ids, dtype=torch.bool),
-        "rollout_log_probs": torch.tensor([value for c in group for value in c.log_probs]),
-        "completion_lengths": torch.tensor([len(completion.ids) for completion in group]),
-        "truncated": torch.tensor([completion.truncated for completion in group]),
-    }
+    def _episode(self, ids: list[int], log_probs: list[float], truncated: bool) -> Episode:
+        """`ids` include the end token, if one was sampled."""
+        values, text = {"rollout_log_probs": np.array(log_probs, np.float32)}, self.spec.decode(ids)
+        turn = Segment(np.array(ids, np.int32), text, True, values, self.version)
+        return Episode([turn], truncated)

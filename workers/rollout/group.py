@@ -1,69 +1,115 @@
-"""The rollout workers, as the driver sees them."""
+"""The rollout workers, as the driver sees them: requests go in, and episodes come out."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections import deque
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, cast
 
-from tensordict import TensorDict
-
-from rlvlm.batch import join, prompt_lengths, take
+from rlvlm.episode import Episode
 from rlvlm.packing import balance
-from rlvlm.settings import Sampling
-from rlvlm.workers.rollout.engine import RolloutSetup
-from rlvlm.workers.runtime.group import START_TIMEOUT_S, WorkerGroup
+from rlvlm.workers.rollout.engine import Finished, Request, RolloutEngine
+from rlvlm.workers.runtime.group import Call, as_completed
+from rlvlm.workers.runtime.supervisor import RoleGroup
 from rlvlm.workers.sync.stream import WeightSync
+from rlvlm.workers.training.group import TrainingGroup
 
-# Each engine, and the fields that it reads.
 ENGINES = {
-    "vllm": ("rlvlm.workers.rollout.vllm_engine:VllmEngine", ["raw_inputs"]),
-    "transformers": (
-        "rlvlm.workers.rollout.transformers_engine:TransformersEngine",
-        ["position_ids", "multi_modal_inputs"],
-    ),
+    "vllm": "rlvlm.workers.rollout.vllm_engine:VllmEngine",
+    "transformers": "rlvlm.workers.rollout.transformers_engine:TransformersEngine",
 }
 
 
-class RolloutGroup(WorkerGroup):
-    def __init__(
-        self,
-        hosts: Sequence[Any],
-        engine: str,
-        setup: RolloutSetup,
-        timeout_s: float = START_TIMEOUT_S,
-        route: str = "host",
-        neighbours: list[list[int]] | None = None,
-    ) -> None:
-        """Returns at once, so that groups load side by side. `ready` waits."""
-        super().__init__("rollout", hosts, timeout_s)
-        engine_class, fields = ENGINES[engine]
-        self.fields = ["row", "seed", "prompt_ids", *fields]
-        self.sync = WeightSync(self, setup.rollout, route, neighbours)
-        self._starting = [host.start.remote(engine_class, setup) for host in hosts]
+class RolloutGroup(RoleGroup[RolloutEngine]):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        #: The requests that have not ended, and the episodes that nobody has taken yet.
+        self._open: dict[int, Request] = {}
+        self._finished: Finished = {}
 
-    def ready(self) -> None:
-        self.results(self._starting, START_TIMEOUT_S)
+    def load(self) -> list[Call[Any]]:
+        """New workers have no weights yet, and get the open requests again."""
+        role, supervisor = self.role, self.supervisor
+        self._source = cast(TrainingGroup, supervisor.groups[str(role.weights_from)])
+        self.sync = WeightSync(self._source, self, role.setup.rollout, supervisor.placement)
+        self._has_weights, self._unsent = False, set(self._open)
+        #: For each worker, the ids of its requests, and its unanswered calls in order.
+        self._sent: list[set[int]] = [set() for _ in self.workers]
+        self._calls: list[deque[Call[Finished]]] = [deque() for _ in self.workers]
+        return self.each(lambda worker: worker.start.remote(ENGINES[role.engine], role.setup))
 
-    def generate(self, batch: TensorDict, sampling: Sampling) -> TensorDict:
-        """Adds `sampling.n` completions to each row."""
-        return self.start_generating(batch, sampling)()
+    def submit(self, requests: Sequence[Request], unattended: bool = False) -> None:
+        """`unattended` requests run to their end even while the driver is busy elsewhere."""
+        self._open |= {request.id: request for request in requests}
+        self._unsent |= {request.id for request in requests}
+        with self.supervisor.timer.phase(self.name):
+            self.supervisor.run(lambda: self._send(unattended))
 
-    def start_generating(self, batch: TensorDict, sampling: Sampling) -> Callable[[], TensorDict]:
-        """Returns at once. Call the result to wait for the batch."""
-        sampled_tokens = sampling.n * (sampling.max_tokens or 0)
-        costs = [length + sampled_tokens for length in prompt_lengths(batch)]
-        shares = [share for share in balance(costs, len(self.hosts)) if share]
-        needed = batch.select(*self.fields)
-        calls = [
-            host.call.remote("generate", take(needed, share), sampling)
-            for host, share in zip(self.hosts, shares, strict=False)
-        ]
+    def as_finished(self, requests: Sequence[Request]) -> Iterator[tuple[int, list[Episode]]]:
+        """Each request's index and episodes, as it ends. Leaving early aborts the rest."""
+        waiting = {request.id: index for index, request in enumerate(requests)}
+        try:
+            while waiting:
+                if not (ended := waiting.keys() & self._finished.keys()):
+                    self._wait()
+                yield from ((waiting.pop(key), self._finished.pop(key)) for key in sorted(ended))
+        finally:
+            self.abort(set(waiting))
 
-        def finish() -> TensorDict:
-            order = [row for share in shares for row in share]
-            restored = sorted(range(len(order)), key=order.__getitem__)
-            sampled = take(join(self.results(calls)), restored)
-            return batch.exclude(*sampled.keys()).update(sampled)
+    def abort(self, ids: set[int]) -> None:
+        self._open = {key: request for key, request in self._open.items() if key not in ids}
+        self._unsent -= ids
+        for worker, sent in enumerate(self._sent):
+            if own := sent & ids:
+                self.send(worker, RolloutEngine.abort, own)
+                sent -= own
 
-        return finish
+    def load_weights(self) -> None:
+        """Takes the actor's. Open requests end first, so that none sees two versions."""
+        while self._open:
+            self._wait()
+        with self.supervisor.timer.phase("sync"):
+            self.supervisor.run(self._sync)
 
-    def load_weights(self, actor: WorkerGroup) -> None:
-        self.sync.run(actor)
+    def hold(self, parts: Collection[str]) -> None:
+        if self.held is None or self.held - set(parts):
+            self._has_weights = False  # vLLM drops its weights when any part of it sleeps.
+        super().hold(parts)
+
+    def _sync(self) -> None:
+        self.supervisor.turn({self._source.name: {"weights"}, self.name: {"weights"}})
+        self.sync.run(self._source.version)
+        self._has_weights = True
+
+    def _send(self, to_the_end: bool = False) -> None:
+        """A worker gets its whole share in one call, so that timing can't change its batches."""
+        if not self._unsent:
+            return
+        if not self._has_weights:
+            self._sync()
+        self.supervisor.turn({self.name: {"weights", "cache"}})
+        requests = [self._open[key] for key in sorted(self._unsent)]
+        if self.role.engine == "vllm":  # It reads only `raw_media`.
+            requests = [replace(r, prompt=replace(r.prompt, media=None)) for r in requests]
+        costs = [len(r.prompt.ids) + r.sampling.n * (r.sampling.max_tokens or 0) for r in requests]
+        for worker, share in enumerate(balance(costs, len(self.workers))):
+            if own := [requests[index] for index in share]:
+                self._calls[worker].append(
+                    self.send(worker, RolloutEngine.advance, own, to_the_end)
+                )
+                self._sent[worker] |= {request.id for request in own}
+        self._unsent.clear()
+
+    def _wait(self) -> None:
+        with self.supervisor.timer.phase(self.name):
+            self.supervisor.run(self._receive)
+
+    def _receive(self) -> None:
+        self._send()
+        for worker, calls in enumerate(self._calls):
+            # A second call waits in line, so that the engine never waits for the driver.
+            while self._sent[worker] and len(calls) < 2:
+                calls.append(self.send(worker, RolloutEngine.advance))
+        call, finished = next(as_completed([calls[0] for calls in self._calls if calls]))
+        self._calls[call.worker].popleft()
+        self._sent[call.worker] -= finished.keys()
+        self._finished |= {key: finished[key] for key in finished if self._open.pop(key, None)}

@@ -1,18 +1,17 @@
 """Samples with transformers, for machines and models that vLLM doesn't serve."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
-from tensordict import TensorDict
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from rlvlm.batch import rows_of
+from rlvlm.episode import Episode
 from rlvlm.models.head import Distribution
 from rlvlm.models.layouts import model_positions, require_media
 from rlvlm.models.policy import with_pixel_dtype
 from rlvlm.settings import Sampling
-from rlvlm.workers.rollout.engine import Completion, RolloutEngine, RolloutSetup
+from rlvlm.workers.rollout.engine import Finished, Request, RolloutEngine, RolloutSetup
 from rlvlm.workers.runtime.hardware import local_device
 from rlvlm.workers.runtime.offload import Offload
 from rlvlm.workers.runtime.rendezvous import Member
@@ -41,38 +40,50 @@ class TransformersEngine(RolloutEngine):
             for name in weight.names:
                 self.state[name].copy_(weight.tensor)
 
-    def _sample(self, batch: TensorDict, sampling: Sampling) -> list[list[Completion]]:
-        return [self._sample_group(row, sampling) for row in rows_of(batch)]
+    def submit(self, request: Request) -> None:
+        self.running[request.id] = self._decode(request)
+
+    def step(self) -> Finished:
+        """Groups run one after another, the oldest first."""
+        oldest = next(iter(self.running))
+        if episodes := next(self.running[oldest]):
+            del self.running[oldest]
+        return {oldest: episodes} if episodes else {}
+
+    def abort(self, ids: Collection[int]) -> None:
+        self.running = {key: work for key, work in self.running.items() if key not in ids}
 
     @torch.no_grad()
-    def _sample_group(self, row: dict[str, Any], sampling: Sampling) -> list[Completion]:
-        """Prefills the prompt once, then decodes its completions together."""
+    def _decode(self, request: Request) -> Iterator[list[Episode]]:
+        """Prefills once, then decodes the group together. Yields [] until it has the episodes."""
+        sampling, media = request.sampling, request.prompt.media or {}
         assert sampling.max_tokens
-        require_media(row, self.spec)
-        inputs = {"input_ids": row["prompt_ids"][None], **row["multi_modal_inputs"]}
-        output = self._forward(with_pixel_dtype(inputs, self.dtype), row["position_ids"][None])
-        positions = self.spec.adapter.completion_positions(row["position_ids"], sampling.max_tokens)
-        generator = torch.Generator(self.device).manual_seed(int(row["seed"]))
+        prompt, positions = torch.tensor(request.prompt.ids), torch.tensor(request.prompt.positions)
+        require_media(prompt, media, self.spec)
+        inputs = with_pixel_dtype({"input_ids": prompt[None], **media}, self.dtype)
+        output = self._forward(inputs, positions[None])
+        generator = torch.Generator(self.device).manual_seed(request.seed)
         end_ids = () if sampling.ignore_eos else self.spec.end_ids
 
-        group = [Completion([], [], truncated=True) for _ in range(sampling.n)]
+        # Each completion's ids and log-probs.
+        group: list[tuple[list[int], list[float]]] = [([], []) for _ in range(sampling.n)]
         live, cache_rows = group, [0] * sampling.n
-        for position in positions:
-            tokens, log_probs = self._draw(output.logits[cache_rows, -1], sampling, generator)
-            for completion, token, log_prob in zip(live, tokens, log_probs, strict=True):
-                completion.ids.append(token)
-                completion.log_probs.append(log_prob)
-                completion.truncated = token not in end_ids
-            going = [index for index, completion in enumerate(live) if completion.truncated]
-            if not going or len(live[0].ids) == sampling.max_tokens:
+        for position in self.spec.adapter.completion_positions(positions, sampling.max_tokens):
+            tokens, values = self._draw(output.logits[cache_rows, -1], sampling, generator)
+            for (ids, log_probs), token, value in zip(live, tokens, values, strict=True):
+                ids.append(token)
+                log_probs.append(value)
+            going = [index for index, token in enumerate(tokens) if token not in end_ids]
+            if not going or len(ids) == sampling.max_tokens:
                 break
+            yield []
             cache, kept = output.past_key_values, [cache_rows[index] for index in going]
             if kept != list(range(len(output.logits))):
                 cache.reorder_cache(torch.tensor(kept, device=self.device))
             live, cache_rows = [live[index] for index in going], list(range(len(going)))
-            inputs = {"input_ids": torch.tensor([completion.ids[-1:] for completion in live])}
+            inputs = {"input_ids": torch.tensor([ids[-1:] for ids, _ in live])}
             output = self._forward(inputs, position.expand(len(live), 1, -1), cache)
-        return group
+        yield [self._episode(ids, log_probs, ids[-1] not in end_ids) for ids, log_probs in group]
 
     def _forward(self, inputs: dict[str, Any], positions: torch.Tensor, cache: Any = None) -> Any:
         inputs = inputs | {"position_ids": model_positions(positions)}

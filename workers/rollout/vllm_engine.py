@@ -6,14 +6,12 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from tensordict import TensorDict
-
-from rlvlm.batch import rows_of
+from rlvlm.episode import Episode, Segment
 from rlvlm.errors import TrainingError, UserError
 from rlvlm.models.export import write_description
 from rlvlm.models.head import BANNED_LOGIT
 from rlvlm.settings import Sampling
-from rlvlm.workers.rollout.engine import Completion, RolloutEngine, RolloutSetup
+from rlvlm.workers.rollout.engine import Finished, Request, RolloutEngine, RolloutSetup
 from rlvlm.workers.runtime.hardware import local_device
 from rlvlm.workers.runtime.rendezvous import Member
 from rlvlm.workers.sync.buckets import Bucket
@@ -28,7 +26,7 @@ class VllmEngine(RolloutEngine):
     def __init__(self, setup: RolloutSetup) -> None:
         super().__init__(setup)
         on_cpu = local_device().type == "cpu"
-        # In this process, so that weights are not sent on again, and requests batch reproducibly.
+        # vLLM runs in this process: weights take no second hop, and requests batch reproducibly.
         if os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0") != "0":
             raise UserError("The weight sync needs VLLM_ENABLE_V1_MULTIPROCESSING unset, or 0.")
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
@@ -36,8 +34,8 @@ class VllmEngine(RolloutEngine):
         if len(self.spec.banned_ids) > 1024:  # The most that vLLM 0.32's newer runner can bias.
             os.environ.setdefault("VLLM_USE_V2_MODEL_RUNNER", "0")
         if on_cpu:
-            os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # Or it needs a C++ compiler.
-            if setup.rollout.tensor_parallel > 1:  # Or it wants a NUMA node for each rank.
+            os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # Compiling needs a C++ compiler.
+            if setup.rollout.tensor_parallel > 1:  # Binding needs a NUMA node for each rank.
                 os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
         from vllm import LLM
 
@@ -104,8 +102,8 @@ class VllmEngine(RolloutEngine):
     def connect(self, member: Member) -> None:
         self.llm.init_weight_transfer_engine({"init_info": {"member": member}})
 
-    def begin_sync(self) -> None:
-        super().begin_sync()
+    def begin_sync(self, version: int) -> None:
+        super().begin_sync(version)
         self.llm.start_weight_update()
 
     def _load(self, buckets: Sequence[Bucket]) -> None:
@@ -114,26 +112,43 @@ class VllmEngine(RolloutEngine):
     def finish_sync(self) -> None:
         self.llm.finish_weight_update()
         super().finish_sync()
-        # Both hold what the old weights computed.
+        # The prefix cache and the encoder cache both hold what the old weights computed.
         if not self.llm.reset_prefix_cache():
             raise TrainingError("vLLM kept its prefix cache through a weight sync.")
         self.llm.llm_engine.reset_encoder_cache()
 
-    def _sample(self, batch: TensorDict, sampling: Sampling) -> list[list[Completion]]:
-        rows = rows_of(batch)
-        parameters = [self._parameters(sampling, int(row["seed"])) for row in rows]
-        outputs = self.llm.generate([_request(row) for row in rows], parameters, use_tqdm=False)
-        for row, output in zip(rows, outputs, strict=True):
-            if output.prompt_token_ids != row["prompt_ids"].tolist():
-                raise TrainingError(
-                    f"vLLM and the actor expand the media of row {int(row['row'])} differently "
-                    f"({len(output.prompt_token_ids)} and {len(row['prompt_ids'])} tokens). "
-                    "Use rollout=transformers for this model."
-                )
-        return [[_completion(sample) for sample in output.outputs] for output in outputs]
+    def submit(self, request: Request) -> None:
+        (prompt,) = self.llm.renderer.render_cmpl([_unexpanded(request.prompt)])
+        parameters = self._parameters(request.sampling, request.seed)
+        self.llm.llm_engine.add_request(str(request.id), prompt, parameters)
+        self.running[request.id] = request.row, request.prompt.ids.tolist()
+
+    def step(self) -> Finished:
+        outputs = [output for output in self.llm.llm_engine.step() if output.finished]
+        return {int(output.request_id): self._episodes(output) for output in outputs}
+
+    def abort(self, ids: Collection[int]) -> None:
+        self.llm.llm_engine.abort_request([str(key) for key in ids if self.running.pop(key, None)])
+
+    def _episodes(self, output: Any) -> list[Episode]:
+        row, expected = self.running.pop(int(output.request_id))
+        if output.prompt_token_ids != expected:
+            raise TrainingError(
+                f"vLLM and the actor expand the media of row {row} differently "
+                f"({len(output.prompt_token_ids)} and {len(expected)} tokens). "
+                "Use rollout=transformers for this model."
+            )
+        episodes = []
+        for sample in output.outputs:
+            ids, truncated = list(sample.token_ids), sample.finish_reason == "length"
+            log_probs = [
+                top[token].logprob for token, top in zip(ids, sample.logprobs, strict=True)
+            ]
+            episodes.append(self._episode(ids, log_probs, truncated))
+        return episodes
 
     def _parameters(self, sampling: Sampling, seed: int) -> Any:
-        from vllm import SamplingParams
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         return SamplingParams(
             n=sampling.n,
@@ -147,20 +162,15 @@ class VllmEngine(RolloutEngine):
             seed=seed,
             logprobs=0,
             detokenize=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,
         )
 
 
-def _request(row: dict[str, Any]) -> dict[str, Any]:
+def _unexpanded(prompt: Segment) -> dict[str, Any]:
     """Placeholders go unexpanded, because vLLM would expand them again."""
-    if not (raw := row["raw_inputs"]):
-        return {"prompt_token_ids": row["prompt_ids"].tolist()}
+    if not (raw := prompt.raw_media):
+        return {"prompt_token_ids": prompt.ids.tolist()}
     videos = [(frames, about | {"do_sample_frames": False}) for frames, about in raw["video"]]
     media = {"image": raw["image"], "video": videos}
     present = {kind: items for kind, items in media.items() if items}
     return {"prompt_token_ids": raw["ids"], "multi_modal_data": present}
-
-
-def _completion(sample: Any) -> Completion:
-    pairs = zip(sample.token_ids, sample.logprobs, strict=True)
-    log_probs = [candidates[token].logprob for token, candidates in pairs]
-    return Completion(list(sample.token_ids), log_probs, sample.finish_reason == "length")

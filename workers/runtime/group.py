@@ -2,13 +2,18 @@
 
 import re
 import time
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import ray
 from ray import exceptions
 
 from rlvlm.errors import TrainingError, UserError
+
+E = TypeVar("E")
+P = ParamSpec("P")
+R = TypeVar("R")
 
 #: Loading may have to download a model first.
 START_TIMEOUT_S = 3 * 3600.0
@@ -26,33 +31,48 @@ class WorkerLost(TrainingError):
         self.group = group
 
 
-class WorkerGroup:
-    def __init__(self, name: str, hosts: Sequence[Any], timeout_s: float = START_TIMEOUT_S) -> None:
-        self.name, self.hosts, self.timeout_s = name, list(hosts), timeout_s
-        self._places = [host.where.remote() for host in hosts]
-        #: Which parts of the engine are on the GPU, if that is known.
-        self.held: frozenset[str] | None = None
+@dataclass(frozen=True)
+class Call(Generic[R]):
+    """A call that one worker has been sent. `result` waits for it."""
 
-    def call(self, method: str, *args: Any) -> list[Any]:
-        """Calls the same engine method on every worker."""
-        return self.results([host.call.remote(method, *args) for host in self.hosts])
+    group: "WorkerGroup[Any]"
+    worker: int
+    ref: Any
 
-    def hold(self, parts: Collection[str]) -> None:
-        if self.held != (wanted := frozenset(parts)):
-            self.held = None
-            self.call("hold", wanted)
-            self.held = wanted
+    def result(self) -> R:
+        return gather([self])[0]
 
-    def stop(self) -> None:
-        for host in self.hosts:
-            ray.kill(host)
 
-    def results(self, calls: Sequence[Any], timeout_s: float = 0) -> list[Any]:
-        """Takes a call per worker, from the first."""
-        return gather({call: (self, worker) for worker, call in enumerate(calls)}, timeout_s)
+class WorkerGroup(Generic[E]):
+    """Its workers each run an engine of type E. Calls name a method of E, so mypy checks them."""
 
-    def result(self, call: Any, worker: int) -> Any:
-        return gather({call: (self, worker)})[0]
+    def __init__(self, name: str, workers: Sequence[Any], timeout_s: float) -> None:
+        self.name, self.timeout_s = name, timeout_s
+        self.attach(workers)
+
+    def attach(self, workers: Sequence[Any]) -> None:
+        self.workers = list(workers)
+        self._places = [worker.where.remote() for worker in workers]
+
+    def send(
+        self, worker: int, method: Callable[Concatenate[E, P], R], *args: P.args, **named: P.kwargs
+    ) -> Call[R]:
+        return Call(self, worker, self.workers[worker].call.remote(method.__name__, *args, **named))
+
+    def send_split(self, worker: int, count: int, method: Callable[..., Any], *args: Any) -> Any:
+        """For a method that gives `count` results: a Call for each, to fetch or to pass on."""
+        refs = self.workers[worker].call.options(num_returns=count).remote(method.__name__, *args)
+        return [Call(self, worker, ref) for ref in refs]
+
+    def call(
+        self, method: Callable[Concatenate[E, P], R], *args: P.args, **named: P.kwargs
+    ) -> list[R]:
+        """Runs the method on every worker, and waits."""
+        return gather([self.send(i, method, *args, **named) for i in range(len(self.workers))])
+
+    def each(self, send: Callable[[Any], Any]) -> list[Call[Any]]:
+        """For the methods of `Worker` itself. `send` gets each worker's Ray handle."""
+        return [Call(self, index, send(worker)) for index, worker in enumerate(self.workers)]
 
     def label(self, worker: int) -> str:
         try:
@@ -61,40 +81,45 @@ class WorkerGroup:
             return f"{self.name} worker {worker}"
 
 
-Calls = dict[Any, tuple[WorkerGroup, int]]
+def gather(calls: Sequence[Call[R]], timeout_s: float = 0) -> list[R]:
+    results = {call.ref: result for call, result in as_completed(calls, timeout_s)}
+    return [results[call.ref] for call in calls]
 
 
-def gather(calls: Calls, timeout_s: float = 0) -> list[Any]:
+def as_completed(calls: Sequence[Call[R]], timeout_s: float = 0) -> Iterator[tuple[Call[R], R]]:
     """Raises as soon as one call fails, since the others may be waiting for it."""
-    timeout_s = max([timeout_s, *(group.timeout_s for group, _ in calls.values())])
-    deadline, pending, done = time.monotonic() + timeout_s, list(calls), {}
+    timeout_s = max([timeout_s, *(call.group.timeout_s for call in calls)])
+    deadline, pending = time.monotonic() + timeout_s, {call.ref: call for call in calls}
     while pending:
-        ready, pending = ray.wait(pending, timeout=max(deadline - time.monotonic(), 0))
+        ready, _ = ray.wait(list(pending), timeout=max(deadline - time.monotonic(), 0))
         if not ready:
-            late = ", ".join(calls[call][0].label(calls[call][1]) for call in pending)
+            late = ", ".join(call.group.label(call.worker) for call in pending.values())
             message = f"{late} gave no answer in {timeout_s:g} s (cluster.timeout_s)."
-            raise WorkerLost(calls[pending[0]][0].name, message)
+            raise WorkerLost(next(iter(pending.values())).group.name, message)
+        call = pending.pop(ready[0])
         try:
-            done[ready[0]] = _fetch(ready[0], *calls[ready[0]])
+            result = _fetch(call)
         except WorkerLost as lost:
             if pending and isinstance(lost.__cause__, exceptions.RayTaskError):
-                _raise_for_the_dead({call: calls[call] for call in pending})
+                _raise_for_the_dead(pending)
             raise
-    return [done[call] for call in calls]
+        yield call, result
 
 
-def _raise_for_the_dead(calls: Calls) -> None:
-    for call in ray.wait(list(calls), num_returns=len(calls), timeout=CULPRIT_WAIT_S)[0]:
+def _raise_for_the_dead(calls: dict[Any, Call[Any]]) -> None:
+    """One worker has lost a peer. Blames the worker that died, if news of one arrives."""
+    for ref in ray.wait(list(calls), num_returns=len(calls), timeout=CULPRIT_WAIT_S)[0]:
         try:
-            _fetch(call, *calls[call])
+            _fetch(calls[ref])
         except WorkerLost as lost:
             if not isinstance(lost.__cause__, exceptions.RayTaskError):
                 raise
 
 
-def _fetch(call: Any, group: WorkerGroup, worker: int) -> Any:
+def _fetch(call: Call[R]) -> R:
+    group, worker = call.group, call.worker
     try:
-        return ray.get(call)
+        return ray.get(call.ref)
     except exceptions.RayTaskError as error:
         if isinstance(error.cause, UserError | TrainingError):
             raise error.cause from None

@@ -23,7 +23,7 @@ from rlvlm.workers.runtime.slots import Demand, Plan, Slot, on_cpus, on_gpus, si
 from rlvlm.workers.runtime.worker import Worker
 
 POLL_S = 2
-# Enough to be placed by. The reservation, not this share, keeps other jobs off a GPU.
+# Ray needs some share to show a worker its GPU. The reservation is what keeps other jobs off it.
 GPU_SHARE = 0.25
 
 
@@ -32,7 +32,7 @@ class Cluster:
     """What a run finds at its start, and holds to when it restarts on the nodes that are left."""
 
     has_gpus: bool
-    #: The workers', which a head node without GPUs doesn't share.
+    #: The workers' hardware, which may differ from the driver's.
     hardware: Hardware
 
     @classmethod
@@ -43,6 +43,10 @@ class Cluster:
         if not ray.wait([probe], timeout=max(wait_s, 60))[0]:
             raise UserError(f"Other jobs hold all {gpus} of the cluster's GPUs (cluster.wait_s).")
         return cls(True, ray.get(probe))
+
+    def takes_turns(self, settings: ClusterSettings) -> bool:
+        """Whether the roles share GPUs, and so can't all stay in their memory."""
+        return self.has_gpus and settings.placement == "colocated"
 
 
 class Placement:
@@ -56,6 +60,7 @@ class Placement:
     ) -> None:
         """With `expects_nodes`, a cluster that is too small gets `wait_s` to grow back."""
         self.has_gpus, self.settings, self.cleanup = cluster.has_gpus, settings, cleanup
+        self.takes_turns, self.device = cluster.takes_turns(settings), cluster.hardware.device
         deadline = time.monotonic() + settings.wait_s
         while True:
             late = time.monotonic() >= deadline
@@ -72,29 +77,24 @@ class Placement:
                     raise
             time.sleep(POLL_S)
 
-    @property
-    def takes_turns(self) -> bool:
-        """Whether the groups share GPUs, and so can't all stay in their memory."""
-        return self.has_gpus and self.settings.placement == "colocated"
-
     def start(self, *groups: str) -> dict[str, list[Any]]:
         """New processes for the groups, which `cleanup` ends."""
-        hosts = {group: self._hosts(group) for group in groups}
-        starting = [host.where.remote() for group in hosts.values() for host in group]
+        workers = {group: self._workers(group) for group in groups}
+        starting = [worker.where.remote() for group in workers.values() for worker in group]
         # Ray would wait for ever for a slot whose node has gone.
         while starting := ray.wait(starting, num_returns=len(starting), timeout=POLL_S)[1]:
             if not self.intact():
                 raise WorkerLost("cluster", "A node died while its workers were starting.")
-        return hosts
+        return workers
 
     def intact(self) -> bool:
         return {node for node, _ in self.slots} <= {n["NodeID"] for n in ray.nodes() if n["Alive"]}
 
-    def neighbours(self) -> list[list[int]] | None:
-        """For each GPU of each rollout worker, the actor rank on it. None if one has none."""
-        ranks = {slots[0]: rank for rank, slots in enumerate(self.plan["actor"])}
+    def neighbours(self, group: str, other: str) -> list[list[int]] | None:
+        """For each GPU of each of `group`'s workers, `other`'s rank on it. None if one has none."""
+        ranks = {slots[0]: rank for rank, slots in enumerate(self.plan[other])}
         with suppress(KeyError):
-            return [[ranks[slot] for slot in slots] for slots in self.plan["rollout"]]
+            return [[ranks[slot] for slot in slots] for slots in self.plan[group]]
         return None
 
     def _plan(self, demands: Mapping[str, Demand], placement: str, late: bool) -> Plan | None:
@@ -123,8 +123,8 @@ class Placement:
         remove_placement_group(self.reserved)
         return False
 
-    def _hosts(self, group: str) -> list[Any]:
-        cores, hosts = _nodes("CPU"), []
+    def _workers(self, group: str) -> list[Any]:
+        cores, workers = _nodes("CPU"), []
         # On CPUs the groups take turns, so each may use every core.
         sharers = self.slots if self.has_gpus else [s for w in self.plan[group] for s in w]
         for slots in self.plan[group]:
@@ -134,8 +134,8 @@ class Placement:
                 ids = ray.get([probe.options(**self._in(slot)).remote() for slot in slots])
                 gpus = ",".join(map(str, ids))
             threads = cores.get(node, 1) // sum(other == node for other, _ in sharers)
-            hosts.append(_start(max(threads, 1), gpus, self.cleanup, self._in(slots[0])))
-        return hosts
+            workers.append(_start(max(threads, 1), gpus, self.cleanup, self._in(slots[0])))
+        return workers
 
     def _in(self, slot: Slot) -> dict[str, Any]:
         strategy = PlacementGroupSchedulingStrategy(self.reserved, self.slots.index(slot))
@@ -151,9 +151,9 @@ def start_local_workers(count: int, cleanup: ExitStack) -> list[Any]:
 
 
 def _start(threads: int, gpus: str | None, cleanup: ExitStack, options: dict[str, Any]) -> Any:
-    host = ray.remote(Worker).options(**options).remote(threads, Path.cwd(), gpus)
-    cleanup.callback(ray.kill, host)
-    return host
+    worker = ray.remote(Worker).options(**options).remote(threads, Path.cwd(), gpus)
+    cleanup.callback(ray.kill, worker)
+    return worker
 
 
 def _nodes(resource: str) -> dict[str, int]:

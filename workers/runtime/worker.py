@@ -15,9 +15,9 @@ from rlvlm.compat.ray import session_folder
 
 class Worker:
     def __init__(self, threads: int, folder: Path, gpus: str | None = None) -> None:
-        if folder.is_dir():  # The driver's, so that relative paths mean the same here.
+        if folder.is_dir():  # The driver's folder, so that relative paths mean the same here.
             os.chdir(folder)
-        if gpus:  # A tensor-parallel replica uses more than the one that Ray gave it.
+        if gpus:  # A tensor-parallel replica uses more GPUs than the one that Ray gave it.
             os.environ["CUDA_VISIBLE_DEVICES"] = gpus
         if "OMP_NUM_THREADS" not in ray.get_runtime_context().runtime_env.get("env_vars", {}):
             cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else threads
@@ -26,7 +26,7 @@ class Worker:
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
         # Workers are killed rather than closed, so their scratch files go with Ray's own.
         tempfile.tempdir = session_folder()
-        gc.disable()  # Until `start`: it would spend a sixth of the imports' time on nothing.
+        gc.disable()  # Until `start`, since collecting takes a sixth of the imports' time.
         import torch
 
         from rlvlm.compat.torch import avoid_cudnn_attention
@@ -67,8 +67,8 @@ class Worker:
             gc.enable()
         self.engine = engine_class(*args)
 
-    def call(self, method: str, *args: Any) -> Any:
-        return getattr(self.engine, method)(*map(_with_media, args))
+    def call(self, method: str, *args: Any, **named: Any) -> Any:
+        return getattr(self.engine, method)(*map(_received, args), **named)
 
     def start_profile(self) -> None:
         from torch.profiler import profile
@@ -87,16 +87,20 @@ class Worker:
             return gzip.compress(Path(scratch, "trace.json").read_bytes(), 1)
 
 
-def _with_media(value: Any) -> Any:
-    """The driver sends references to media; each worker fetches those of its own rows."""
-    from tensordict import TensorDict
+def _received(value: Any) -> Any:
+    """The driver sends rows and references to media. An engine gets a TensorDict and the media."""
+    from rlvlm.batch import Part, from_rows
+    from rlvlm.workers.rollout.engine import Request
 
-    from rlvlm.batch import collate, rows_of
+    if isinstance(value, Part):
+        return from_rows(_fetched(value)) if value else None
+    if isinstance(value, list) and value and isinstance(value[0], Request):
+        _fetched([vars(request.prompt) for request in value])
+    return value
 
-    if not isinstance(value, TensorDict):
-        return value
-    rows = rows_of(value)
-    held = [(row, name) for row in rows for name in row if isinstance(row[name], ray.ObjectRef)]
-    for (row, name), media in zip(held, ray.get([row[name] for row, name in held]), strict=True):
-        row[name] = media
-    return collate(rows)
+
+def _fetched(holders: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    places = [(h, name) for h in holders for name in h if isinstance(h[name], ray.ObjectRef)]
+    for (holder, name), media in zip(places, ray.get([h[n] for h, n in places]), strict=True):
+        holder[name] = media
+    return holders

@@ -1,67 +1,83 @@
-"""Directs a weight sync. Buckets go from worker to worker; the driver never opens one."""
+"""Directs a weight sync. Buckets go from worker to worker, and the driver never opens one."""
 
 from typing import Any
 
+from rlvlm.errors import UserError
 from rlvlm.settings import RolloutSettings
-from rlvlm.workers.runtime.group import Calls, WorkerGroup, WorkerLost, gather
+from rlvlm.workers.rollout.engine import RolloutEngine
+from rlvlm.workers.runtime.group import Call, WorkerGroup, WorkerLost, gather
+from rlvlm.workers.runtime.placement import Placement
 from rlvlm.workers.runtime.rendezvous import Member
+from rlvlm.workers.training.engine import TrainingEngine
+
+
+def choose_route(placement: Placement, receiver: str, sender: str) -> str:
+    cluster, side_by_side = placement.settings, placement.neighbours(receiver, sender)
+    if cluster.sync == "ipc" and not side_by_side:
+        raise UserError(
+            "cluster.sync=ipc needs an actor rank on each of the rollout's GPUs. "
+            "Raise actor.workers, or use cluster.sync=host."
+        )
+    if cluster.sync != "auto":
+        return cluster.sync
+    if placement.device != "cuda":
+        return "host"
+    return "nccl" if cluster.placement == "split" else "ipc" if side_by_side else "host"
 
 
 class WeightSync:
     def __init__(
         self,
-        rollout: WorkerGroup,
+        actor: WorkerGroup[TrainingEngine],
+        rollout: WorkerGroup[RolloutEngine],
         settings: RolloutSettings,
-        route: str,
-        neighbours: list[list[int]] | None,
+        placement: Placement,
     ) -> None:
-        self.rollout, self.route, self.gpus_each = rollout, route, settings.tensor_parallel
+        self.actor, self.rollout, self.gpus_each = actor, rollout, settings.tensor_parallel
+        self.route = choose_route(placement, rollout.name, actor.name)
         self.bucket_bytes = settings.bucket_mb * 2**20
+        neighbours = self.route == "ipc" and placement.neighbours(rollout.name, actor.name)
         #: For each rollout worker, the actor ranks whose buckets it gets.
-        self.sources = neighbours if route == "ipc" and neighbours else [[0]] * len(rollout.hosts)
-        self._linked = route != "nccl"
+        self.sources = neighbours or [[0]] * len(rollout.workers)
+        self._linked = self.route != "nccl"
 
-    def run(self, actor: WorkerGroup) -> None:
-        self.rollout.call("begin_sync")
+    def run(self, version: int) -> None:
+        self.rollout.call(RolloutEngine.begin_sync, version)
         senders = {rank for ranks in self.sources for rank in ranks}
-        actor.call("begin_export", self.bucket_bytes, self.route, senders)
+        self.actor.call(TrainingEngine.begin_export, self.bucket_bytes, self.route, senders)
         try:
-            self._link(actor)
-            self._stream(actor)
+            if not self._linked:
+                self._link()
+            self._stream()
         except WorkerLost as lost:
-            if self.route == "nccl":  # Rank 0 may be left waiting in a broadcast.
-                lost.group = actor.name
+            if self.route == "nccl":  # The actor's rank 0 may be left waiting in a broadcast.
+                lost.group = self.actor.name
             raise
-        actor.call("end_export")
-        self.rollout.call("finish_sync")
+        self.actor.call(TrainingEngine.end_export)
+        self.rollout.call(RolloutEngine.finish_sync)
 
-    def _link(self, actor: WorkerGroup) -> None:
-        if self._linked:
-            return
-        address = actor.result(actor.hosts[0].listen.remote(), 0)
-        ranks = 1 + len(self.rollout.hosts) * self.gpus_each
-        members = [(actor, 0), *((self.rollout, i) for i in range(len(self.rollout.hosts)))]
-        calls: Calls = {}
-        for (group, worker), rank in zip(
-            members, [0, *range(1, ranks, self.gpus_each)], strict=True
-        ):
-            member = Member(address, rank, ranks, 2 * actor.timeout_s)
-            calls[group.hosts[worker].call.remote("connect", member)] = (group, worker)
+    def _link(self) -> None:
+        """Puts the actor's rank 0 and every rollout GPU in one broadcast group."""
+        actor, ranks = self.actor, 1 + len(self.rollout.workers) * self.gpus_each
+        address: Any = Call(actor, 0, actor.workers[0].listen.remote()).result()
+        first, *others = (Member(address, i, ranks, 2 * actor.timeout_s) for i in range(ranks))
+        calls = [actor.send(0, TrainingEngine.connect, first)]
+        for worker, member in enumerate(others[:: self.gpus_each]):
+            calls.append(self.rollout.send(worker, RolloutEngine.connect, member))
         gather(calls)
         self._linked = True
 
-    def _stream(self, actor: WorkerGroup) -> None:
+    def _stream(self) -> None:
         """One bucket is gathered while the one before is loaded."""
-        loading: Calls = {}
+        ranks = range(len(self.actor.workers))
+        loading: list[Call[None]] = []
         while True:
-            pairs = [host.call.options(num_returns=2).remote("next_bucket") for host in actor.hosts]
-            gathering = {more: (actor, rank) for rank, (_, more) in enumerate(pairs)}
-            if not gather(gathering | loading)[0]:
+            pairs = [self.actor.send_split(rank, 2, TrainingEngine.next_bucket) for rank in ranks]
+            if not gather([more for _, more in pairs] + loading)[0]:
                 return
-            loading = {
-                self._load(worker, [pairs[rank][0] for rank in ranks]): (self.rollout, worker)
-                for worker, ranks in enumerate(self.sources)
-            }
-
-    def _load(self, worker: int, buckets: list[Any]) -> Any:
-        return self.rollout.hosts[worker].call.remote("load_bucket", *buckets)
+            loading = [
+                self.rollout.send(
+                    worker, RolloutEngine.load_bucket, *(pairs[r][0].ref for r in own)
+                )
+                for worker, own in enumerate(self.sources)
+            ]

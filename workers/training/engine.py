@@ -7,6 +7,7 @@ import shutil
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,10 +18,11 @@ from torch.distributed.checkpoint.api import CheckpointException
 
 from rlvlm.algorithm.objective import SUMS, Objective
 from rlvlm.algorithm.settings import AlgorithmSettings
-from rlvlm.batch import collate, keep_completions, merge_tokens
+from rlvlm.batch import TOKEN_FIELDS, cut, from_rows, merge_tokens
 from rlvlm.checksums import checksums
 from rlvlm.errors import TrainingError
 from rlvlm.models.export import write_model
+from rlvlm.models.lora import Lora
 from rlvlm.models.spec import ModelSpec
 from rlvlm.packing import micro_batches
 from rlvlm.seeds import derive_seed
@@ -42,6 +44,8 @@ class TrainingSetup:
     temperature: float
     #: The most tokens in a prompt and a completion together.
     longest: int
+    #: The longest completion in training.
+    max_tokens: int = 1
     seed: int = 0
     #: False for the reference, which has no optimizer and no master weights.
     trains: bool = True
@@ -56,6 +60,7 @@ class TrainingEngine(ABC):
     notes: list[str]
     #: Ranks with the same number get the same rows.
     data_rank: int
+    lora: Lora | None = None
 
     def __init__(self, setup: TrainingSetup) -> None:
         self.setup = setup
@@ -75,16 +80,21 @@ class TrainingEngine(ABC):
 
     @torch.no_grad()
     def log_probs(self, batch: TensorDict | None) -> torch.Tensor | None:
-        """Flat, a value per completion token. None on a rank with no rows, or an early stage."""
+        """Flat, a value per episode token. None on a rank with no rows, or in an early stage."""
         masks, micros = self._cut(batch)
         values = [value.float().cpu() for value in self._forward(micros)]
         if batch is None or not values:
             return None
         return merge_tokens(batch, list(zip(masks, values, strict=False)))
 
+    def frozen_log_probs(self, batch: TensorDict | None) -> torch.Tensor | None:
+        """The same with any adapters off, which is how a LoRA actor serves as the reference."""
+        with self.lora.switched_off() if self.lora else nullcontext():
+            return self.log_probs(batch)
+
     def update(self, batch: TensorDict | None, lr: float) -> dict[str, float]:
         """One optimizer step. Every rank gives the same totals."""
-        # For a user's loss that draws numbers: a resumed run then draws the same.
+        # A user's loss may draw random numbers, and a resumed run must draw the same ones.
         torch.manual_seed(derive_seed(self.setup.seed, "update", self.updates, self.data_rank))
         masks, micros = self._cut(batch)
         sums = torch.zeros(len(SUMS), dtype=torch.float64, device=self.device)
@@ -153,6 +163,10 @@ class TrainingEngine(ABC):
             for _ in self.weights():
                 pass
 
+    def save_adapter(self, folder: Path) -> None:
+        assert self.lora
+        self.lora.save(folder if dist.get_rank() == 0 else None)
+
     @abstractmethod
     def weights(self) -> Iterator[Weight]:
         """Each whole weight in turn, in the compute dtype. Gathering one takes all ranks."""
@@ -197,7 +211,7 @@ class TrainingEngine(ABC):
         masks = [] if batch is None else micro_batches(batch, budget, self.shared)
         most = torch.tensor(len(masks), device=self.device)
         dist.all_reduce(most, dist.ReduceOp.MAX)
-        micros = [keep_completions(batch, mask) for mask in masks]
+        micros = [from_rows(part) for part in cut(batch, masks)] if masks else []
         return masks, micros + [self._filler() for _ in range(max(int(most), 1) - len(masks))]
 
     def _filler(self) -> TensorDict:
@@ -206,12 +220,10 @@ class TrainingEngine(ABC):
             "prompt_ids": ids,
             "position_ids": self.spec.adapter.prompt_positions(self.spec.skeleton, ids, {}),
             "multi_modal_inputs": {},
-            "completion_ids": ids,
-            "completion_lengths": torch.tensor([2]),
-            "loss_mask": torch.ones(2, dtype=torch.bool),
+            "completion_lengths": [2],
         }
-        row |= dict.fromkeys(("rollout_log_probs", "ref_log_probs"), torch.zeros(2))
-        return collate([row | dict.fromkeys(("advantages", "loss_weights"), torch.zeros(1))])
+        row |= {name: torch.zeros(2, dtype=field.dtype) for name, field in TOKEN_FIELDS.items()}
+        return from_rows([row | {"completion_ids": ids}])
 
     def _peak_memory(self) -> int:
         if self.device.type == "cuda":

@@ -11,14 +11,13 @@ import torch.distributed.checkpoint as dcp
 from tensordict import TensorDict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
 
 from rlvlm.models.comparison import choose_paths
 from rlvlm.models.layouts import Layout, plain_layout, shared_layout
 from rlvlm.models.lora import Lora
 from rlvlm.models.policy import Policy
 from rlvlm.models.structure import blocks, checkpoint_blocks, vision_parameters
-from rlvlm.weights import Weight
+from rlvlm.weights import Weight, whole
 from rlvlm.workers.training.engine import TrainingEngine, TrainingSetup
 from rlvlm.workers.training.fsdp_loading import LazyModel
 
@@ -78,7 +77,7 @@ class FsdpEngine(TrainingEngine):
         self.policy.set_reduce_scatter_unused_params(True)
 
     def _reshard(self) -> None:
-        """By itself, the root unit does so only after a backward pass."""
+        """The root unit frees its gathered weights by itself only after a backward pass."""
         if self.sharded:
             self.policy.reshard()
 
@@ -96,16 +95,6 @@ class FsdpEngine(TrainingEngine):
             self.trained, betas=betas, weight_decay=actor.weight_decay, fused=True
         )
 
-    def base_log_probs(self, batch: TensorDict | None) -> torch.Tensor | None:
-        """The reference's log-probs, for a LoRA actor."""
-        assert self.lora
-        with self.lora.switched_off():
-            return self.log_probs(batch)
-
-    def save_adapter(self, folder: Path) -> None:
-        assert self.lora
-        self.lora.save(folder if dist.get_rank() == 0 else None, whole)
-
     def weights(self) -> Iterator[Weight]:
         state = self.model.state_dict(keep_vars=True)
         tied = defaultdict(list)
@@ -115,7 +104,7 @@ class FsdpEngine(TrainingEngine):
         for names in tied.values():
             tensor = whole(state[names[0]])
             if self.lora:
-                tensor = self.lora.merged(names[0], tensor, whole)
+                tensor = self.lora.merged(names[0], tensor)
             if isinstance(state[names[0]], torch.nn.Parameter):
                 tensor = tensor.to(self.setup.dtype)
             yield Weight(tuple(name.replace(".base_layer.", ".") for name in names), tensor)
@@ -152,7 +141,7 @@ class FsdpEngine(TrainingEngine):
         return tensors
 
     def _make_moments(self) -> None:
-        """Adam would only at its first step."""
+        """Adam itself would make them only at its first step."""
         for weight in self.trained:
             if not (state := self.optimizer.state[weight]):
                 state["step"] = torch.zeros((), device=self.device)
@@ -176,7 +165,7 @@ class FsdpEngine(TrainingEngine):
             (loss * dist.get_world_size()).backward()  # FSDP averages over ranks.
             sums.append(micro_sums)
         for parameter in self.trained:
-            if parameter.grad is None:  # AdamW would pass it over, as it doesn't when sharded.
+            if parameter.grad is None:  # AdamW would skip it, unlike in a sharded run.
                 parameter.grad = torch.zeros_like(parameter)
         return sums
 
@@ -189,8 +178,3 @@ class FsdpEngine(TrainingEngine):
             self.optimizer.param_groups[0]["lr"] = lr
             self.optimizer.step()
         self.optimizer.zero_grad()
-
-
-def whole(tensor: torch.Tensor) -> torch.Tensor:
-    tensor = tensor.detach()
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor

@@ -1,6 +1,7 @@
-"""The actor's or the reference's ranks, as the driver sees them."""
+"""The ranks of a model that is trained or that gives log-probs, as the driver sees them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Set
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,94 +9,100 @@ from tensordict import TensorDict
 
 from rlvlm.algorithm.objective import summarise
 from rlvlm.algorithm.updates import groups_to_compute, mini_batches, with_loss_weights
-from rlvlm.batch import keep_completions, merge_tokens, set_tokens
+from rlvlm.batch import cut, from_rows, merge_tokens, model_inputs, rows_of, set_tokens
 from rlvlm.packing import rank_shares
-from rlvlm.workers.runtime.group import START_TIMEOUT_S, WorkerGroup
-from rlvlm.workers.training.engine import TrainingSetup
+from rlvlm.seeds import derive_seed
+from rlvlm.workers.runtime.group import START_TIMEOUT_S, Call, R, gather
+from rlvlm.workers.runtime.supervisor import RoleGroup
+from rlvlm.workers.training.engine import TrainingEngine, TrainingSetup
 
 ENGINES = {
     "fsdp": "rlvlm.workers.training.fsdp:FsdpEngine",
     "megatron": "rlvlm.workers.training.megatron.engine:MegatronEngine",
 }
-MODEL_FIELDS = (
-    "prompt_ids",
-    "position_ids",
-    "multi_modal_inputs",
-    "completion_ids",
-    "completion_lengths",
-)
-LOSS_FIELDS = (
-    "loss_mask",
-    "rollout_log_probs",
-    "old_log_probs",
-    "ref_log_probs",
-    "advantages",
-    "loss_weights",
-)
 
 
-class TrainingGroup(WorkerGroup):
-    def __init__(
-        self,
-        name: str,
-        hosts: Sequence[Any],
-        setup: TrainingSetup,
-        timeout_s: float = START_TIMEOUT_S,
-    ) -> None:
-        """Returns at once, so that groups load side by side. `ready` waits."""
-        super().__init__(name, hosts, timeout_s)
-        self.setup = setup
-        address = hosts[0].listen.remote()
-        # Later than the driver's deadline, which names the workers.
-        members = [(address, i, len(hosts), timeout_s + START_TIMEOUT_S) for i in range(len(hosts))]
-        self._joining = [
-            host.join.remote(*member) for host, member in zip(hosts, members, strict=True)
+class TrainingGroup(RoleGroup[TrainingEngine]):
+    #: The steps that have trained its weights.
+    version = 0
+    skipped_in_a_row = most_skipped_in_a_row = 0
+
+    @property
+    def setup(self) -> TrainingSetup:
+        return self.role.setup
+
+    def load(self) -> list[Call[Any]]:
+        address, ranks = self.workers[0].listen.remote(), len(self.workers)
+        # torch's deadline comes after the driver's, whose message names the workers.
+        joining: list[Call[Any]] = [
+            Call(self, i, worker.join.remote(address, i, ranks, self.timeout_s + START_TIMEOUT_S))
+            for i, worker in enumerate(self.workers)
         ]
-        self._starting = [host.start.remote(ENGINES[setup.actor.engine], setup) for host in hosts]
-        self.data_ranks: list[int] = []
-        self.skipped_in_a_row = self.most_skipped_in_a_row = 0
+        return joining + self.each(lambda w: w.start.remote(ENGINES[self.role.engine], self.setup))
 
-    def ready(self) -> list[str]:
-        """Gives the engine's notes on how it runs this model."""
-        self.results(self._joining, START_TIMEOUT_S)
-        self.results(self._starting, START_TIMEOUT_S)
-        described = self.call("describe")
+    def loaded(self) -> list[str]:
+        described = self.call(TrainingEngine.describe)
         self.data_ranks = [data_rank for data_rank, _ in described]
         return described[0][1]
 
-    def log_probs(
-        self, batch: TensorDict, rows: Sequence[int] | None = None, method: str = "log_probs"
-    ) -> torch.Tensor:
-        """Flat, a value per completion token; 0 outside `rows`."""
-        shares, results = self._run(method, batch.select(*MODEL_FIELDS), rows)
-        pairs = zip(self.data_ranks, results, strict=True)
-        found = {rank: values for rank, values in pairs if values is not None}
-        return merge_tokens(batch, [(s, found[rank]) for rank, s in enumerate(shares) if s.any()])
+    def log_probs(self, batch: TensorDict, frozen: bool = False) -> torch.Tensor:
+        """Flat, a value per token of the episodes. `frozen` switches any adapters off."""
+        method = TrainingEngine.frozen_log_probs if frozen else TrainingEngine.log_probs
+        return self._with({"weights"}, lambda: self._log_probs(method, batch))
 
-    def update(self, batch: TensorDict, lr: float, max_tokens: int, seed: int) -> dict[str, float]:
+    def update(self, batch: TensorDict, lr: float) -> dict[str, float]:
         """All the optimizer steps of one rollout, and their metrics."""
-        algorithm = self.setup.algorithm
-        batch = batch.select(*MODEL_FIELDS, *LOSS_FIELDS, strict=False)
-        batch["computed"] = groups_to_compute(batch, algorithm)
+        with self.supervisor.timer.phase("update"):
+            return self._with({"weights", "optimizer"}, lambda: self._update(batch.copy(), lr))
+
+    def save_checkpoint(self, folder: Path) -> dict[str, int]:
+        """Gives each file's checksum."""
+        save = TrainingEngine.save_checkpoint
+        shares = self._with({"weights", "optimizer"}, lambda: self.call(save, folder))
+        return {name: crc for share in shares for name, crc in share.items()}
+
+    def load_checkpoint(self, folder: Path, version: int) -> None:
+        load = TrainingEngine.load_checkpoint
+        self._with({"weights", "optimizer"}, lambda: self.call(load, folder))
+        self.version = version
+
+    def save_model(self, folder: Path, adapter_only: bool = False) -> None:
+        save = TrainingEngine.save_adapter if adapter_only else TrainingEngine.save_model
+        self._with({"weights"}, lambda: self.call(save, folder))
+
+    def _with(self, parts: set[str], work: Callable[[], R]) -> R:
+        return self.supervisor.run(work, {self.name: parts})
+
+    def _update(self, batch: TensorDict, lr: float) -> dict[str, float]:
+        self.version += 1
+        algorithm, totals = self.setup.algorithm, []
+        computed = groups_to_compute(batch, algorithm)
         if algorithm.mini_batches * algorithm.epochs > 1:
-            set_tokens(batch, "old_log_probs", self.log_probs(batch, _computed(batch)))
-        totals = []
-        for part in mini_batches(batch, algorithm, seed):
-            part = with_loss_weights(part, algorithm.aggregation, max_tokens)
-            totals.append(self._run("update", part, _computed(part), lr)[1][0])
+            old = self._log_probs(TrainingEngine.log_probs, batch, computed)
+            set_tokens(batch, "old_log_probs", old)
+        seed, rows = derive_seed(self.setup.seed, "mini-batches", self.version), rows_of(batch)
+        for chosen in mini_batches(len(batch), algorithm, seed):
+            mini = batch if len(chosen) == len(batch) else from_rows([rows[i] for i in chosen])
+            mini = with_loss_weights(mini, algorithm.aggregation, self.setup.max_tokens)
+            own = {index for index, row in enumerate(chosen) if row in computed}
+            parts = cut(mini, rank_shares(mini, max(self.data_ranks) + 1, own))
+            ranks = enumerate(self.data_ranks)
+            calls = [self.send(i, TrainingEngine.update, parts[rank], lr) for i, rank in ranks]
+            totals.append(gather(calls)[0])
             self.skipped_in_a_row = self.skipped_in_a_row + 1 if totals[-1]["skipped"] else 0
             self.most_skipped_in_a_row = max(self.most_skipped_in_a_row, self.skipped_in_a_row)
-        skipped_groups = 1 - float(batch["computed"].float().mean())
-        return summarise(totals) | {"groups/not_computed": skipped_groups}
+        return summarise(totals) | {"groups/not_computed": 1 - len(computed) / len(batch)}
 
-    def _run(
-        self, method: str, batch: TensorDict, rows: Sequence[int] | None, *args: Any
-    ) -> tuple[list[torch.Tensor], list[Any]]:
+    def _log_probs(
+        self,
+        method: Callable[[TrainingEngine, TensorDict], torch.Tensor | None],
+        batch: TensorDict,
+        rows: Set[int] | None = None,
+    ) -> torch.Tensor:
+        """Rows outside `rows` get zeros."""
         shares = rank_shares(batch, max(self.data_ranks) + 1, rows)
-        parts = [keep_completions(batch, share) if share.any() else None for share in shares]
-        pairs = zip(self.hosts, self.data_ranks, strict=True)
-        return shares, self.results([h.call.remote(method, parts[r], *args) for h, r in pairs])
-
-
-def _computed(batch: TensorDict) -> list[int]:
-    return batch["computed"].nonzero().flatten().tolist()
+        parts = cut(model_inputs(batch), shares)
+        calls = [self.send(i, method, parts[rank]) for i, rank in enumerate(self.data_ranks)]
+        pairs = zip(self.data_ranks, gather(calls), strict=True)
+        found = {rank: values for rank, values in pairs if values is not None}
+        return merge_tokens(batch, [(s, found[rank]) for rank, s in enumerate(shares) if s.any()])

@@ -6,8 +6,9 @@ import trl
 from datasets import Dataset
 
 from rlvlm.algorithm.updates import with_advantages, with_loss_weights
-from rlvlm.batch import set_tokens
-from tests.engines import RecordingFsdp, prompt_batch, training_setup
+from rlvlm.batch import collate, set_tokens
+from rlvlm.episode import Episode, Segment
+from tests.engines import RecordingFsdp, prompt_groups, training_setup
 from tests.oracle import Oracle, gradients, relative_error
 from tests.rows import image_row
 
@@ -97,11 +98,11 @@ def test_loss_and_gradients_equal_trls(tiny, one_rank, tmp_path, case, off_polic
     overrides = [*CASES[case][0], f"algorithm.rollout_correction={correction}"]
     engine = RecordingFsdp(training_setup(tiny("qwen3_vl"), *overrides))
     engine.policy.distribution.banned = torch.zeros(0, dtype=torch.long)
-    batch = prompt_batch(engine.spec, ROWS)
-    batch["completion_lengths"] = mask.sum(1).view(-1, N)
-    batch["rewards"] = torch.tensor(REWARDS, dtype=torch.float64).view(-1, N)
-    set_tokens(batch, "completion_ids", inputs["completion_ids"][mask])
-    set_tokens(batch, "loss_mask", mask[mask])
+    groups = prompt_groups(engine.spec, ROWS)
+    for index, ids in enumerate(inputs["completion_ids"]):
+        turn = Segment(ids[mask[index]].numpy(), sampled=True)
+        groups[index // N].episodes.append(Episode([turn], reward=REWARDS[index]))
+    batch = collate(groups)
     current = torch.zeros(mask.shape).masked_scatter(mask, engine.log_probs(batch))
     torch.manual_seed(0)
 

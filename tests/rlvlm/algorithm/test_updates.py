@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 
@@ -15,29 +16,27 @@ from rlvlm.algorithm.updates import (
     with_loss_weights,
 )
 from rlvlm.batch import collate
+from rlvlm.episode import Episode, Group, Segment
 from rlvlm.errors import UserError
 from rlvlm.settings import ActorSettings
 
 
 def scored(rewards, lengths=None, **settings):
-    lengths = torch.tensor(lengths or [2] * len(rewards[0]))
-    rows = [
-        {
-            "row": torch.tensor(index),
-            "rewards": torch.tensor(group, dtype=torch.float64),
-            "completion_lengths": lengths,
-            "truncated": lengths == 10,
-            "loss_mask": torch.ones(int(lengths.sum()), dtype=torch.bool),
-        }
-        for index, group in enumerate(rewards)
-    ]
-    return with_advantages(collate(rows), AlgorithmSettings(**settings), max_tokens=10)
+    groups = [Group(0, Segment(np.zeros(1), positions=np.zeros((1, 1))), "", {}) for _ in rewards]
+    for group, values in zip(groups, rewards, strict=True):
+        for reward, length in zip(values, lengths or [2] * len(values), strict=True):
+            group.episodes.append(
+                Episode([Segment(np.zeros(length), "", True)], length == 10, reward)
+            )
+    return with_advantages(collate(groups), AlgorithmSettings(**settings), max_tokens=10)
 
 
 @pytest.mark.parametrize("advantage", ADVANTAGES)
 @pytest.mark.parametrize("group", [[0.9] * 8, [0.1] * 3, [0.7, math.nan], [math.nan] * 2])
 def test_a_constant_group_has_advantages_of_exactly_zero(advantage, group):
-    assert scored([group], advantage=advantage)["advantages"].tolist() == [[0.0] * len(group)]
+    assert scored([group], advantage=advantage)["episode_advantages"].tolist() == [
+        [0.0] * len(group)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -45,7 +44,11 @@ def test_a_constant_group_has_advantages_of_exactly_zero(advantage, group):
 )
 def test_an_unscored_completion_is_left_out_of_statistics_and_loss(advantage, scale):
     batch = scored([[1, math.nan, 2, 3]], [1, 2, 3, 4], advantage=advantage)
-    assert batch["advantages"][0].tolist() == pytest.approx([-scale, 0, 0, scale], rel=1e-12)
+    assert batch["episode_advantages"][0].tolist() == pytest.approx(
+        [-scale, 0, 0, scale], rel=1e-12
+    )
+    per_token = np.repeat([-scale, 0, 0, scale], [1, 2, 3, 4])
+    assert batch["advantages"].values().tolist() == pytest.approx(per_token)
     assert batch["loss_mask"].values().tolist() == [True, False, False] + [True] * 7
 
 
@@ -59,12 +62,12 @@ def test_an_unscored_completion_is_left_out_of_statistics_and_loss(advantage, sc
 )
 def test_aggregations_with_a_truncated_completion_masked(aggregation, weights):
     batch = with_loss_weights(scored([[0, 1, 1]], [1, 4, 10], mask_truncated=True), aggregation, 10)
-    assert batch["loss_weights"][0].tolist() == pytest.approx(weights)
+    assert batch["loss_weights"].values().tolist() == pytest.approx(np.repeat(weights, [1, 4, 10]))
 
 
 def test_the_penalty_grows_linearly_near_the_length_limit():
     batch = scored([[1, 1, 1, 1]], [3, 6, 8, 10], advantage="centered", overlong_share=0.4)
-    advantages = batch["advantages"][0]
+    advantages = batch["episode_advantages"][0]
     assert (advantages - advantages[0]).tolist() == pytest.approx([0, 0, -0.5, -1])
 
 
@@ -80,12 +83,11 @@ def test_the_penalty_grows_linearly_near_the_length_limit():
 )
 def test_only_groups_that_can_have_a_gradient_are_computed(rewards, settings, computed):
     settings = AlgorithmSettings(**{"kl_coef": 0} | settings)
-    assert groups_to_compute(scored(rewards), settings).tolist() == computed
+    assert groups_to_compute(scored(rewards), settings) == set(np.flatnonzero(computed))
 
 
 def test_each_epoch_of_mini_batches_holds_every_group_once():
-    parts = mini_batches(scored([[0, 1]] * 5), AlgorithmSettings(mini_batches=2, epochs=2), 0)
-    rows = [part["row"].tolist() for part in parts]
+    rows = list(mini_batches(5, AlgorithmSettings(mini_batches=2, epochs=2), 0))
     assert [len(part) for part in rows] == [3, 2, 3, 2]
     assert sorted(rows[0] + rows[1]) == sorted(rows[2] + rows[3]) == list(range(5))
 
@@ -106,7 +108,9 @@ def test_learning_rate_schedules(schedule, rates):
 def test_the_dual_clip_caps_only_negative_advantages():
     log_probs = torch.tensor([[5.0, 2.0], [5.0, 2.0]]).log()
     advantages, mask = torch.tensor([[-1.0], [1.0]]), torch.ones(2, 2, dtype=torch.bool)
-    loss, clipped = losses.clip(log_probs, 0 * log_probs, advantages, mask, 0.2, 0.28, 3.0)
+    loss, clipped = losses.LOSSES["clip"](
+        log_probs, 0 * log_probs, advantages, mask, 0.2, 0.28, 3.0
+    )
     torch.testing.assert_close(loss, torch.tensor([[3.0, 2.0], [-1.28, -1.28]]))
     assert clipped.tolist() == [[True, False], [True, True]]
 
@@ -129,7 +133,7 @@ def test_rollout_weights_cap_tokens_and_drop_sequences():
 def test_a_users_advantage_gets_its_options(tmp_path):
     (tmp_path / "mine.py").write_text("def shifted(rewards, mask, by): return rewards - by")
     batch = scored([[1, 3]], advantage=f"{tmp_path}/mine.py:shifted", kwargs={"by": 2})
-    assert batch["advantages"].tolist() == [[-1, 1]]
+    assert batch["episode_advantages"].tolist() == [[-1, 1]]
 
 
 @pytest.mark.parametrize(

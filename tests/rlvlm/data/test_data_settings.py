@@ -3,15 +3,16 @@ from omegaconf import OmegaConf
 
 from rlvlm.data.settings import DataSettings
 from rlvlm.errors import UserError
+from rlvlm.settings import ModelSettings, Settings
 
 
-def settings(*overrides):
+def validate(*overrides):
     merged = OmegaConf.merge(OmegaConf.structured(DataSettings), OmegaConf.from_dotlist(overrides))
-    return OmegaConf.to_object(merged)
+    Settings(ModelSettings("any"), OmegaConf.to_object(merged)).validate()
 
 
 def test_defaults_are_valid():
-    settings().validate()
+    validate()
 
 
 @pytest.mark.parametrize(
@@ -41,4 +42,4 @@ def test_an_invalid_value_names_its_key(override):
     key = override.partition("=")[0]
     follows = " " if key in ("prompt_template", "image_path") else "="
     with pytest.raises(UserError, match=f"^data.{key}{follows}"):
-        settings(override).validate()
+        validate(override)

@@ -21,7 +21,7 @@ def encode(path, row, max_tokens=0, processor=None, dtype=torch.float32, **setti
 def test_the_limit_is_measured_after_expansion_and_nothing_is_cut(tiny):
     encoded = encode(tiny("qwen3_vl"), image_row())
     tokens = len(encoded.prompt.ids)
-    assert tokens == len(encoded.raw_inputs["ids"]) + 5
+    assert tokens == len(encoded.prompt.raw_media["ids"]) + 5
     assert len(encode(tiny("qwen3_vl"), image_row(), max_prompt_tokens=tokens).prompt.ids) == tokens
     with pytest.raises(BadRow, match=f"{tokens} tokens, over data.max_prompt_tokens={tokens - 1}"):
         encode(tiny("qwen3_vl"), image_row(), max_prompt_tokens=tokens - 1)
@@ -33,7 +33,7 @@ def test_a_prompt_must_leave_room_for_its_completion(tiny):
 
 
 def test_a_text_row_has_no_media_inputs(tiny):
-    assert encode(tiny("qwen3_vl"), text_row()).multi_modal_inputs == {}
+    assert encode(tiny("qwen3_vl"), text_row()).prompt.media == {}
 
 
 @pytest.mark.parametrize("text", ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>"])
@@ -57,7 +57,7 @@ def test_media_that_the_model_cannot_take_is_named(tiny, family, row, cause):
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "idefics3", "llava"])
 def test_thin_images_are_handled_or_named(tiny, family):
-    assert encode(tiny(family), image_row(size=(198, 24))).multi_modal_inputs
+    assert encode(tiny(family), image_row(size=(198, 24))).prompt.media
     with pytest.raises(BadRow, match="1093"):
         encode(tiny(family), image_row(size=(1093, 5)))
 
@@ -66,20 +66,20 @@ def test_thin_images_are_handled_or_named(tiny, family):
     ("family", "seen"), [("qwen3_vl", (80, 32)), ("idefics3", (64, 32)), ("llava", (32, 32))]
 )
 def test_rewards_can_see_both_sizes_of_an_image(tiny, family, seen):
-    columns = encode(tiny(family), image_row(size=(200, 100))).prompt.about.columns
+    columns = encode(tiny(family), image_row(size=(200, 100))).columns
     assert (columns["image_sizes"], columns["model_image_sizes"]) == ([(200, 100)], [seen])
 
 
 def test_a_video_keeps_its_timestamps(tiny):
     encoded = encode(tiny("qwen3_vl"), video_row())
-    text = ModelSpec(ModelSettings(tiny("qwen3_vl"))).tokenizer.decode(encoded.prompt.ids)
+    text = ModelSpec(ModelSettings(tiny("qwen3_vl"))).tokenizer.decode(encoded.prompt.ids.tolist())
     assert "<0.2 seconds>" in text and "<1.2 seconds>" in text
-    assert encoded.raw_inputs["video"][0][1]["frames_indices"] == [0, 1, 2, 3]
+    assert encoded.prompt.raw_media["video"][0][1]["frames_indices"] == [0, 1, 2, 3]
 
 
 def test_text_after_a_long_video_starts_past_its_last_time_step(tiny):
     positions = encode(tiny("qwen2_5_vl"), video_row(frames=12)).prompt.positions
-    after = int((positions[:, 0] != positions[:, 1]).nonzero().max()) + 1
+    after = int((positions[:, 0] != positions[:, 1]).nonzero()[0].max()) + 1
     assert positions[after].tolist() == [int(positions[:after].max()) + 1] * 3
 
 
@@ -87,15 +87,15 @@ def test_video_positions_use_seconds_rounded_as_vllm_rounds_them(tiny):
     row = video_row() | {"videos": [{"video": video_row()["videos"][0], "fps": 2.002}]}
     for dtype, step in ((torch.float32, 0), (torch.bfloat16, 1)):  # 0.999 s is 1 s in bf16.
         encoded = encode(tiny("qwen2_5_vl"), row, dtype=dtype)
-        times = encoded.prompt.positions[encoded.multi_modal_inputs["mm_token_type_ids"][0] == 2, 0]
+        times = encoded.prompt.positions[encoded.prompt.media["mm_token_type_ids"][0] == 2, 0]
         assert times[-1] - times[0] == step
 
 
 def test_processor_options_apply_and_a_misspelt_one_is_refused(tiny):
     row, options = image_row(size=(64, 64)), {"max_pixels": 32 * 32, "min_pixels": 16 * 16}
-    columns = encode(tiny("qwen3_vl"), row, processor=options).prompt.about.columns
+    columns = encode(tiny("qwen3_vl"), row, processor=options).columns
     assert columns["model_image_sizes"] == [(32, 32)]
-    columns = encode(tiny("qwen3_vl"), row, processor={"max_pixels": 1024}).prompt.about.columns
+    columns = encode(tiny("qwen3_vl"), row, processor={"max_pixels": 1024}).columns
     assert columns["model_image_sizes"] == [(32, 32)]
     with pytest.raises(UserError, match="model.processor.max_pixel is not an option"):
         encode(tiny("qwen3_vl"), row, processor={"max_pixel": 1024})

@@ -5,7 +5,7 @@ import pytest
 from rlvlm.errors import UserError
 from rlvlm.rewards.detection import detect
 from rlvlm.rewards.settings import RewardSettings
-from rlvlm.workers.rewards.scorer import Group, Scorer
+from rlvlm.workers.rewards.scorer import RewardRequest, Scorer
 
 REWARDS = """
 import asyncio
@@ -71,7 +71,10 @@ def test_the_same_reward_scores_the_same_in_every_convention(tmp_path):
     columns = {"answer": "3", "solution": "3", "data_source": "shapes"}
     columns |= {"extra_info": {"index": 1}, "image_sizes": [(4, 2)]}
     chat = [{"role": "user", "content": [{"type": "text", "text": "How many?"}]}]
-    groups = [Group(0, prompt, ["3", "four"], [[0], [0] * 4], columns) for prompt in ("How?", chat)]
+    groups = [
+        RewardRequest(0, prompt, ["3", "four"], [[0], [0] * 4], columns)
+        for prompt in ("How?", chat)
+    ]
     with Scorer(settings) as scorer:
         scores = scorer.score(groups)
         for line, (name, convention) in zip(scorer.describe(), CONVENTIONS.items(), strict=True):
@@ -131,4 +134,4 @@ def test_a_stated_convention_is_used():
         lambda texts, **columns: [len(text) for text in texts],
     ]
     with Scorer(settings, functions) as scorer:
-        assert scorer.score([Group(0, "", ["ab"], [[0]], {"answer": None})]).total == [[6]]
+        assert scorer.score([RewardRequest(0, "", ["ab"], [[0]], {"answer": None})]).total == [[6]]

@@ -1,13 +1,13 @@
 import pytest
 import torch
 
-from rlvlm.batch import completions, take
+from rlvlm.batch import by_episode
 from rlvlm.errors import TrainingError
 from rlvlm.settings import Sampling
 from rlvlm.weights import Weight
 from rlvlm.workers.rollout.transformers_engine import TransformersEngine
 from rlvlm.workers.sync.buckets import Sender
-from tests.engines import prompt_batch, rollout_setup
+from tests.engines import assert_streams, generate, prompt_groups, rollout_setup
 from tests.oracle import Oracle
 from tests.rows import image_row, text_row
 
@@ -20,7 +20,7 @@ def engine(tiny):
 
 
 def sample(engine, rows=ROWS, **sampling):
-    return engine.generate(prompt_batch(engine.spec, rows), Sampling(**sampling))
+    return generate(engine, prompt_groups(engine.spec, rows), Sampling(**sampling))
 
 
 def test_any_end_token_ends_a_completion_and_banned_ids_never_appear(engine):
@@ -28,7 +28,7 @@ def test_any_end_token_ends_a_completion_and_banned_ids_never_appear(engine):
     batch = sample(engine, n=16, temperature=2.0, max_tokens=100)
     assert not set(batch["completion_ids"].values().tolist()) & set(engine.spec.banned_ids)
     assert batch["loss_mask"].values().all()
-    sampled = [ids.tolist() for group in completions(batch) for ids in group]
+    sampled = [ids.tolist() for group in by_episode(batch) for ids in group]
     for ids, truncated in zip(sampled, batch["truncated"].flatten(), strict=True):
         assert not set(ids[:-1]) & set(engine.spec.end_ids)
         assert bool(truncated) == (ids[-1] not in engine.spec.end_ids)
@@ -42,7 +42,7 @@ def test_a_prompt_is_prefilled_once_for_all_its_samples(engine):
     layer = engine.model.get_decoder().layers[0]
     with layer.register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape[:2])):
         sample(engine, [image_row()], n=5, temperature=1.0, max_tokens=3, ignore_eos=True)
-    prompt = len(prompt_batch(engine.spec, [image_row()])["prompt_ids"].values())
+    prompt = len(prompt_groups(engine.spec, [image_row()])[0].prompt.ids)
     assert shapes == [(1, prompt), (5, 1), (5, 1)]
 
 
@@ -50,19 +50,21 @@ def test_a_prompt_is_prefilled_once_for_all_its_samples(engine):
     "sampling", [{}, {"temperature": 1.0, "top_k": 1}, {"temperature": 1.0, "top_p": 1e-6}]
 )
 def test_greedy_sampling_takes_the_likeliest_token(engine, tiny, sampling):
-    groups = completions(sample(engine, max_tokens=6, **sampling))
+    groups = by_episode(sample(engine, max_tokens=6, **sampling))
     for row, (ids,) in zip(ROWS, groups, strict=True):
-        assert torch.equal(Oracle(tiny("qwen3_vl")).distribution(row, ids).argmax(-1), ids)
+        assert torch.equal(Oracle(tiny("qwen3_vl")).distribution(row, ids).argmax(-1), ids.long())
 
 
 def test_samples_depend_on_the_seed_and_not_on_the_other_rows(engine):
-    batch, sampling = prompt_batch(engine.spec, ROWS), Sampling(3, 1.0, max_tokens=5)
-    together = completions(engine.generate(batch, sampling))[1]
-    torch.testing.assert_close(
-        completions(engine.generate(take(batch, [1]), sampling))[0], together
-    )
-    batch["seed"] += 1
-    assert not torch.equal(completions(engine.generate(batch, sampling))[1][0], together[0])
+    groups, sampling = prompt_groups(engine.spec, ROWS), Sampling(3, 1.0, max_tokens=5)
+    together = by_episode(generate(engine, groups, sampling))[1]
+    torch.testing.assert_close(by_episode(generate(engine, groups[1:], sampling))[0], together)
+    groups[1].seed += 1
+    assert not torch.equal(by_episode(generate(engine, groups, sampling))[1][0], together[0])
+
+
+def test_requests_come_and_go_one_at_a_time(engine):
+    assert_streams(engine, prompt_groups(engine.spec, ROWS))
 
 
 def test_an_unknown_or_missing_weight_is_an_error(engine):
@@ -71,7 +73,7 @@ def test_an_unknown_or_missing_weight_is_an_error(engine):
     def load(bucket):
         engine.load_bucket(*Sender(engine.device).pack([bucket], "host", sends=True))
 
-    engine.begin_sync()
+    engine.begin_sync(1)
     with pytest.raises(TrainingError, match="unknown or repeated name: stray"):
         load([Weight(("stray",), torch.zeros(1))])
     load([weight for weight in weights if weight.names != ("lm_head.weight",)])

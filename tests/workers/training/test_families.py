@@ -3,13 +3,14 @@
 import pytest
 import torch
 
-from rlvlm.batch import completions
+from rlvlm.batch import by_episode
 from rlvlm.settings import Sampling
 from rlvlm.workers.rollout.transformers_engine import TransformersEngine
 from tests.engines import (
     RecordingFsdp,
+    generate,
     made_up_rollout,
-    prompt_batch,
+    prompt_groups,
     ready_to_update,
     rollout_setup,
     sync,
@@ -55,7 +56,7 @@ def test_log_probs_and_gradients_equal_plain_transformers(tiny, one_rank, family
 
     rows = mixed_rows(modalities)
     batch = ready_to_update(made_up_rollout(engine.spec, rows), setup.algorithm)
-    groups, reference = completions(batch), batch["ref_log_probs"].values()
+    groups, reference = by_episode(batch), batch["ref_log_probs"].values()
     expected = oracle.all_log_probs(rows, groups, 0.6)
     torch.testing.assert_close(engine.log_probs(batch), expected, rtol=0, atol=2e-5)
 
@@ -72,7 +73,6 @@ def test_the_transformers_engine_matches_the_actor_through_a_sync(tiny, one_rank
     actor.update(ready_to_update(made_up_rollout(actor.spec, rows), setup.algorithm), lr=1e-2)
     sync(actor, rollout)
     rollout.spec.end_ids = list(range(40))  # So that completions end at different times.
-    batch = prompt_batch(actor.spec, rows)
-    batch.update(rollout.generate(batch, Sampling(n=4, temperature=0.6, max_tokens=20)))
+    batch = generate(rollout, prompt_groups(actor.spec, rows), Sampling(4, 0.6, max_tokens=20))
     assert len(batch["completion_lengths"].unique()) > 1
     assert (actor.log_probs(batch) - batch["rollout_log_probs"].values()).abs().max() < 1e-4

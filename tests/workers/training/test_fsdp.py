@@ -6,7 +6,9 @@ import transformers as tf
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 
-from rlvlm.batch import collate, completions, rows_of, set_tokens, take
+from rlvlm.algorithm.updates import with_loss_weights
+from rlvlm.batch import by_episode, collate, from_rows, rows_of, set_tokens
+from rlvlm.episode import Episode, Segment
 from rlvlm.errors import TrainingError, UserError
 from rlvlm.models import comparison, head, policy
 from rlvlm.models.adapters import Adapter
@@ -15,12 +17,14 @@ from rlvlm.workers.rollout.transformers_engine import TransformersEngine
 from tests.engines import (
     RecordingFsdp,
     made_up_rollout,
+    prompt_groups,
     ready_to_update,
     rollout_setup,
     sync,
+    take,
     training_setup,
 )
-from tests.oracle import Oracle, relative_error
+from tests.oracle import Oracle, gradients, relative_error
 from tests.rows import image_row, mixed_rows, text_row
 
 pytestmark = pytest.mark.usefixtures("one_rank")
@@ -46,7 +50,7 @@ def test_the_image_matters_and_missing_pixels_are_an_error(tiny, share):
     other = made_up_rollout(engine.spec, [image_row(1)])
     assert (engine.log_probs(batch) - engine.log_probs(other)).abs().mean() > 1e-2
     with pytest.raises(TrainingError, match="pixels did not arrive"):
-        engine.log_probs(collate([rows_of(batch)[0] | {"multi_modal_inputs": {}}]))
+        engine.log_probs(from_rows([rows_of(batch)[0] | {"multi_modal_inputs": {}}]))
 
 
 @pytest.mark.parametrize(("share", "copies"), [(True, 1), (False, 3)])
@@ -179,13 +183,13 @@ def test_lora_trains_adapters_serves_the_reference_and_exports_both(tiny, tmp_pa
     engine.save_model(tmp_path / "model")
     engine.save_adapter(tmp_path / "adapter")
     # Neither merging nor switching off may leave a trace.
-    assert torch.equal(engine.base_log_probs(batch), base)
+    assert torch.equal(engine.frozen_log_probs(batch), base)
     assert torch.equal(engine.log_probs(batch), adapted)
 
     merged, with_adapter = Oracle(tmp_path / "model"), Oracle(path)
     with_adapter.model = PeftModel.from_pretrained(with_adapter.model, tmp_path / "adapter")
     for oracle in (merged, with_adapter):
-        found = oracle.all_log_probs(ROWS, completions(batch))
+        found = oracle.all_log_probs(ROWS, by_episode(batch))
         torch.testing.assert_close(found, adapted, rtol=0, atol=2e-5)
     rollout = TransformersEngine(rollout_setup(path))
     sync(engine, rollout)
@@ -213,7 +217,7 @@ def test_the_saved_model_is_the_trained_one(tiny, tmp_path, family):
     engine, batch = engine_and_batch(tiny(family), *[small] * (family == "idefics3"))
     engine.update(batch, lr=1e-2)
     engine.save_model(tmp_path)
-    found = Oracle(tmp_path).all_log_probs(ROWS, completions(batch))
+    found = Oracle(tmp_path).all_log_probs(ROWS, by_episode(batch))
     torch.testing.assert_close(found, engine.log_probs(batch), rtol=0, atol=2e-5)
     ends = [tf.GenerationConfig.from_pretrained(f).eos_token_id for f in (tmp_path, tiny(family))]
     assert ends[0] == ends[1] and len(ends[0]) == 2
@@ -236,3 +240,34 @@ def test_a_folder_that_lacks_a_weight_is_refused(tiny, tmp_path):
     save_file(weights, tmp_path / "model.safetensors")
     with pytest.raises(UserError, match="lacks 1 weights, such as model.norm.weight"):
         RecordingFsdp(training_setup(str(tmp_path)))
+
+
+def test_text_between_sampled_turns_is_seen_but_neither_trained_nor_measured(tiny):
+    engine, oracle = RecordingFsdp(training_setup(tiny("qwen3_vl"))), Oracle(tiny("qwen3_vl"))
+    (group,), ids = prompt_groups(engine.spec, [image_row()]), torch.arange(10, 19)
+    expected = oracle.log_probs(image_row(), ids)
+
+    def turn(span):
+        values = dict.fromkeys(("rollout_log_probs", "ref_log_probs"), expected[span].detach())
+        return Segment(ids[span].numpy(), sampled=True, values=values)
+
+    group.episodes = [Episode([turn(slice(3)), Segment(ids[3:7].numpy()), turn(slice(7, 9))])]
+    batch, advantages = collate([group]), torch.linspace(-1, 2, 9)
+    set_tokens(batch, "advantages", advantages)
+    totals = engine.update(with_loss_weights(batch, "token_mean", 9), lr=0.0)
+    (-advantages * expected)[[0, 1, 2, 7, 8]].mean().backward()
+    assert relative_error(engine.gradients(), gradients(oracle.model)) < 1e-5
+    assert totals["tokens"] == 5 and totals["mismatch"] < 1e-4
+
+
+def test_a_users_loss_gets_one_advantage_for_each_completion(tiny, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "def loss(log_probs, old, advantages, mask):\n"
+        "    return -advantages.view(len(mask), 1) * (log_probs - old).exp()"
+    )
+    found = []
+    for loss in ("clip", f"{tmp_path}/mine.py:loss"):
+        engine, batch = engine_and_batch(tiny("llama"), f"algorithm.loss={loss}", rows=[text_row()])
+        engine.update(batch, lr=0.0)
+        found.append(engine.gradients())
+    assert relative_error(*found) < 1e-6

@@ -18,7 +18,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel.random import initialize_rng_tracker
 from tensordict import TensorDict
 
-from rlvlm.batch import separate_completions
+from rlvlm.batch import separate_episodes
 from rlvlm.compat import megatron as compat
 from rlvlm.models.layouts import shared_layout
 from rlvlm.models.structure import blocks, checkpoint_blocks
@@ -130,7 +130,7 @@ class MegatronEngine(TrainingEngine):
 
         def forward(remaining: Iterator[TensorDict], model: Any) -> tuple[torch.Tensor, Any]:
             micro = next(remaining)
-            rows = micro if self.shared else separate_completions(micro)
+            rows = micro if self.shared else separate_episodes(micro)
             output = model(shared_layout(rows, self.spec, self.device))
             return output, loss_of and (lambda scores: loss_of(micro, scores))
 

@@ -29,11 +29,19 @@ def test_killed_in_rollout_in_the_update_and_while_saving(tiny, pool, tmp_path, 
     unbroken = rlvlm.train([*run, f"trainer.output_dir={tmp_path}/unbroken"])
 
     borrowed = {role: pool(role, 1) for role in ("rollout", "actor", "reference", "data")}
-    (hosts := tmp_path / "hosts").write_bytes(pickle.dumps(borrowed))
+    (workers := tmp_path / "workers").write_bytes(pickle.dumps(borrowed))
     settings = os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
     folder = tmp_path / "run"
-    for phase, step, kept in [("rollout", 4, 2), ("update", 5, 4), ("save", 6, 4)]:
-        driver = [sys.executable, "-m", "tests.e2e.killed_driver", phase, str(step), hosts, *run]
+    for phase, step, kept in [("advance", 4, 2), ("update", 5, 4), ("save_checkpoint", 6, 4)]:
+        driver = [
+            sys.executable,
+            "-m",
+            "tests.ranks.killed_driver",
+            phase,
+            str(step),
+            workers,
+            *run,
+        ]
         done = subprocess.run(
             driver, env=settings, cwd=ROOT, start_new_session=True, capture_output=True, text=True
         )

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from rlvlm.algorithm.updates import with_advantages
+from rlvlm.batch import set_tokens
 from rlvlm.workers.training import group as training_group
-from rlvlm.workers.training.group import TrainingGroup
 from tests.engines import (
     MAX_TOKENS,
     RecordingFsdp,
@@ -19,6 +19,7 @@ from tests.oracle import Oracle, relative_error
 from tests.processes import shell
 from tests.resuming import assert_resumes
 from tests.rows import mixed_rows, text_row
+from tests.runs import actor_role, start_groups
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_rank")]
 TP, PP, EP = (f"actor.{kind}_parallel=2" for kind in ("tensor", "pipeline", "expert"))
@@ -43,9 +44,7 @@ def start(pool, monkeypatch):
     def started(path, layout, *overrides, **options):
         ranks, sizes, _ = LAYOUTS[layout]
         setup = training_setup(path, "actor=megatron", *sizes, *overrides, **options)
-        group = TrainingGroup("actor", pool("actor", ranks), setup)
-        group.ready()
-        return group
+        return start_groups(pool, actor_role(setup, ranks))[0]
 
     return started
 
@@ -53,23 +52,21 @@ def start(pool, monkeypatch):
 def assert_equals_fsdp(start, path, layout, *overrides, rows=None):
     overrides = ("rollout.temperature=0.6", "actor.weight_decay=0.1", *overrides)
     fsdp, group = RecordingFsdp(training_setup(path, *overrides)), start(path, layout, *overrides)
-    torch.testing.assert_close(group.call("state")[0], fsdp.state(), rtol=0, atol=0)
-    assert max(group.call("share_held")) <= LAYOUTS[layout][2]
+    torch.testing.assert_close(group.call(RecordingFsdp.state)[0], fsdp.state(), rtol=0, atol=0)
+    assert max(group.call(RecordingFsdp.share_held)) <= LAYOUTS[layout][2]
     batch = made_up_rollout(fsdp.spec, rows or mixed_rows(fsdp.spec.adapter.modalities()))
     torch.testing.assert_close(group.log_probs(batch), fsdp.log_probs(batch), rtol=0, atol=1e-5)
 
     before, algorithm = fsdp.state(), fsdp.setup.algorithm
     for _ in range(2):  # The second shows that the first was applied, and cleared, on every rank.
         expected = fsdp.update(ready_to_update(batch.clone(), algorithm), 1e-4)
-        found = group.update(
-            with_advantages(batch.clone(), algorithm, MAX_TOKENS), 1e-4, MAX_TOKENS, 0
-        )
-        gradients = group.call("gradients")[0]
+        found = group.update(with_advantages(batch.clone(), algorithm, MAX_TOKENS), 1e-4)
+        gradients = group.call(RecordingFsdp.gradients)[0]
         assert relative_error({n: gradients[n] for n in fsdp.gradients()}, fsdp.gradients()) < 1e-5
         assert found["grad_norm"] == pytest.approx(expected["grad_norm"], rel=1e-5)
         assert found["loss"] == pytest.approx(expected["loss"], rel=1e-5, abs=1e-6)
         assert found["entropy"] == pytest.approx(expected["entropy"] / expected["tokens"], rel=1e-5)
-    states = (group.call("state")[0], fsdp.state())
+    states = (group.call(RecordingFsdp.state)[0], fsdp.state())
     moved = [{name: state[name] - before[name] for name in before} for state in states]
     assert relative_error(*moved) < 1e-2  # Adam magnifies the rounding of gradients near 0.
 
@@ -112,7 +109,7 @@ def test_a_round_trip_returns_every_weight_bit_for_bit(start, tiny, tmp_path, fa
     """Twice, since the second folder has its experts in the Hub's layout."""
     source, layout = tiny(family), "TPxEPxDP" if "moe" in family else "TPxPP"
     for folder in (tmp_path / "once", tmp_path / "twice"):
-        start(str(source), layout, trains=False).call("save_model", source := folder)
+        start(str(source), layout, trains=False).save_model(source := folder)
         states = (Oracle(path).model.state_dict() for path in (folder, tiny(family)))
         torch.testing.assert_close(*states, rtol=0, atol=0)
 
@@ -142,8 +139,8 @@ def test_bf16_trains_and_a_non_finite_update_is_skipped(start, tiny):
     batch = ready_to_update(made_up_rollout(fsdp.spec, mixed_rows("image")), fsdp.setup.algorithm)
     before, broken = group.log_probs(batch), batch.clone()
     assert (before - fsdp.log_probs(batch)).abs().mean() < 0.05
-    broken["advantages"] = broken["advantages"] * torch.nan
-    assert group.update(broken, 1e-2, MAX_TOKENS, 0)["updates/skipped"] == 1
+    set_tokens(broken, "advantages", broken["advantages"].values() * torch.nan)
+    assert group.update(broken, 1e-2)["updates/skipped"] == 1
     assert torch.equal(group.log_probs(batch), before)
-    assert group.update(batch, 1e-2, MAX_TOKENS, 0)["updates/skipped"] == 0
+    assert group.update(batch, 1e-2)["updates/skipped"] == 0
     assert (group.log_probs(batch) - before).abs().mean() > 0.1

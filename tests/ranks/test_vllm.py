@@ -1,0 +1,151 @@
+"""Real vLLM in a Ray actor, fed by a real actor."""
+
+import pytest
+import ray
+import torch
+
+from rlvlm.batch import by_episode, column, set_tokens
+from rlvlm.models.spec import ModelSpec
+from rlvlm.settings import Sampling
+from rlvlm.workers.rollout import group as rollout_group
+from rlvlm.workers.runtime.hardware import Hardware
+from tests.engines import (
+    RecordingFsdp,
+    assert_streams,
+    prompt_groups,
+    rollout_setup,
+    training_setup,
+)
+from tests.rows import mixed_rows, video_row
+from tests.runs import (
+    actor_role,
+    command,
+    metrics,
+    rollout_role,
+    sampled_by,
+    small_run,
+    start_groups,
+    use_workers,
+)
+
+pytestmark = pytest.mark.slow
+
+# Qwen3-VL-MoE is in the last test.
+FAMILIES = {
+    "qwen3_vl": "image video",
+    "qwen2_vl": "image video",
+    "qwen2_5_vl": "image video",
+    "qwen3_5": "image video",
+    "idefics3": "image",
+    "smolvlm": "image",
+    "llava": "image",
+    "gemma3": "",
+    "llama": "",
+}
+EXTRA = ("qwen2_5_vl", "qwen3_5", "idefics3", "llava", "gemma3")
+# Half-size tiles, as in the quickstart.
+SMALL_TILES = (
+    "model.processor={max_image_size:{longest_edge:16},size:{longest_edge:32},image_seq_len:1}"
+)
+ROUTES = {"qwen3_vl": "ipc", "qwen2_5_vl": "nccl", "llama": "nccl"}
+SAMPLING = Sampling(n=3, temperature=0.6, max_tokens=12)
+
+
+@pytest.fixture
+def workers(pool, monkeypatch):
+    """All the engines take turns in one process, since importing vLLM takes longest."""
+    monkeypatch.setitem(rollout_group.ENGINES, "vllm", "tests.vllm_engine:in_turn")
+    return lambda role, count: pool("vllm" if role == "rollout" else role, count)
+
+
+def test_a_vllm_build_for_this_machine_is_installed():
+    assert Hardware.detect().rollout_engine("auto") == "vllm"
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(f, marks=[pytest.mark.extra] * (f in EXTRA)) for f in FAMILIES]
+)
+def test_log_probs_match_the_actor_before_and_after_an_update(tiny, workers, family):
+    overrides = ["rollout.temperature=0.6", "algorithm.kl_coef=0"]
+    overrides += [SMALL_TILES] if family == "smolvlm" else []
+    overrides += ["model.lora.rank=8"] if family == "qwen2_vl" else []  # On the tower too.
+    overrides += ["rollout.tensor_parallel=2"] if family == "llama" else []
+    media, rows = dict.fromkeys(FAMILIES[family].split(), 2), mixed_rows(FAMILIES[family])
+    if "video" in media:
+        rows.append(video_row(frames=12))  # It lasts longer than it is wide.
+    # On a CPU, vLLM has Qwen3.5's recurrent layers only in bf16, whose rounding is far coarser.
+    dtype, noise = (torch.bfloat16, 0.05) if family == "qwen3_5" else (torch.float32, 1e-4)
+    setup = rollout_setup(tiny(family), *overrides, media=media, dtype=dtype)
+    training, route = training_setup(tiny(family), *overrides, dtype=dtype), ROUTES.get(family)
+    table = rollout_role(setup, "vllm"), actor_role(training)
+    rollout, actor = start_groups(workers, *table, sync=route or "host")
+    rollout.sync.bucket_bytes = 2**16
+    spec = ModelSpec(setup.model)
+    prompts = prompt_groups(spec, rows)
+
+    def gaps(batch):
+        """The mean for each row, so that a wrong modality can't hide behind the others."""
+        found = actor.log_probs(batch).split(batch["completion_lengths"].sum(1).tolist())
+        pairs = zip(found, column(batch, "rollout_log_probs"), strict=True)
+        return torch.stack([(ours - theirs).abs().mean() for ours, theirs in pairs])
+
+    def in_the_worker(function):
+        return ray.get(rollout.workers[0].__ray_call__.remote(lambda w: function(w.engine)))
+
+    before = sampled_by(rollout, prompts, SAMPLING)
+    assert gaps(before).max() < noise, gaps(before)
+    again = sampled_by(rollout, prompts, SAMPLING)
+    assert torch.equal(again["completion_ids"].values(), before["completion_ids"].values())
+    assert len({tuple(ids.tolist()) for ids in by_episode(before)[0]}) == SAMPLING.n
+    if family == "qwen3_vl":
+        in_the_worker(lambda engine: assert_streams(engine, prompts))
+
+    set_tokens(before, "advantages", before["sampled"].values())
+    actor.update(before, lr=1e-2)
+    assert gaps(before).min() > 0.1
+    if route == "ipc":  # As when colocated. On a CPU, sleep only pauses the scheduler.
+        rollout.hold(())
+        rollout.hold({"weights"})
+        in_the_worker(lambda engine: engine.spoil_scratch_buffers())
+    rollout.load_weights()
+    rollout.hold({"weights", "cache"})
+    after = sampled_by(rollout, prompts, SAMPLING)
+    assert gaps(after).max() < noise, gaps(after)
+
+    if family == "qwen3_vl":
+        check_ends_and_bans(rollout, prompts, spec)
+
+
+def check_ends_and_bans(rollout, prompts, spec):
+    hot = sampled_by(rollout, prompts, Sampling(n=8, temperature=2.0, max_tokens=100))
+    assert not torch.isin(hot["completion_ids"].values(), torch.tensor(spec.banned_ids)).any()
+    sampled = [ids.tolist() for group in by_episode(hot) for ids in group]
+    for ids, truncated in zip(sampled, hot["truncated"].flatten(), strict=True):
+        assert not set(ids[:-1]) & set(spec.end_ids)
+        assert bool(truncated) == (ids[-1] not in spec.end_ids)
+    assert {ids[-1] for ids in sampled if len(ids) < 100} == set(spec.end_ids)
+    endless = Sampling(n=8, temperature=2.0, max_tokens=100, ignore_eos=True)
+    assert (sampled_by(rollout, prompts[:2], endless)["completion_lengths"] == 100).all()
+
+
+def test_fsdp_and_megatron_give_the_same_five_steps(tiny, workers, one_rank, tmp_path, monkeypatch):
+    # FSDP starts from the Hub's layout of the experts, and Megatron from transformers'.
+    RecordingFsdp(training_setup(tiny("qwen3_vl_moe"))).save_model(tmp_path / "hub")
+    runs = {
+        "fsdp": [f"model.path={tmp_path}/hub", "reference.workers=1"],
+        "megatron": ["actor.expert_parallel=2"],
+    }
+    use_workers(workers, monkeypatch)
+    for engine, own in runs.items():
+        overrides = small_run(tiny("qwen3_vl_moe"), tmp_path / engine, "image video")
+        overrides += [f"actor={engine}", "rollout=vllm", "trainer.steps=5", "actor.workers=2"]
+        assert command("train", *overrides, "actor.lr=1e-4", *own) == 0
+    lines = {engine: metrics(tmp_path / engine / "run") for engine in runs}
+
+    assert len(lines["fsdp"]) == 5
+    for fsdp, megatron in zip(lines["fsdp"], lines["megatron"], strict=True):
+        assert max(fsdp["mismatch/mean_abs"], megatron["mismatch/mean_abs"]) < 1e-4
+        assert megatron["reward/mean"] == fsdp["reward/mean"]
+        assert megatron["grad_norm"] == pytest.approx(fsdp["grad_norm"], rel=1e-3)
+        # With equal lengths, the first loss is 0 but for rounding.
+        assert megatron["loss"] == pytest.approx(fsdp["loss"], rel=1e-3, abs=1e-7)

@@ -1,0 +1,21 @@
+"""Lets one process run one vLLM engine after another."""
+
+from vllm.distributed import cleanup_dist_env_and_memory
+
+from rlvlm.workers.rollout.vllm_engine import VllmEngine
+
+_running = []
+
+
+class Engine(VllmEngine):
+    def spoil_scratch_buffers(self):
+        """As a sleep does on a GPU."""
+        self.llm.apply_model(lambda model: [b.fill_(9) for b in model.deepstack_input_embeds])
+
+
+def in_turn(setup):
+    while _running:
+        _running.pop().llm.llm_engine.engine_core.shutdown()
+        cleanup_dist_env_and_memory()
+    _running.append(Engine(setup))
+    return _running[0]

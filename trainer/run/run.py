@@ -1,0 +1,127 @@
+"""What surrounds the loop: the count of steps, records, validation, checkpoints and stopping."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+from tensordict import TensorDict
+
+from rlvlm.console import progress, warn
+from rlvlm.episode import Group
+from rlvlm.errors import TrainingError, UserError
+from rlvlm.settings import Settings
+from rlvlm.trainer.inputs.preflight import Inputs
+from rlvlm.trainer.logs.metrics import MetricsLog
+from rlvlm.trainer.logs.profiling import profiled
+from rlvlm.trainer.run.checkpoints import Checkpoints, Progress
+from rlvlm.trainer.run.folder import step_file
+from rlvlm.trainer.run.guards import Guards
+from rlvlm.trainer.run.signals import Sigterm
+from rlvlm.trainer.run.validation import validate
+from rlvlm.trainer.sources.source import GroupSource, Step
+from rlvlm.workers.roles import Roles
+from rlvlm.workers.runtime.group import WorkerLost
+
+
+class Run:
+    def __init__(
+        self,
+        settings: Settings,
+        inputs: Inputs,
+        roles: Roles,
+        source: GroupSource,
+        logs: MetricsLog,
+        checkpoints: Checkpoints,
+        sigterm: Sigterm,
+    ) -> None:
+        self.settings, self.inputs, self.roles, self.source = settings, inputs, roles, source
+        self.logs, self.checkpoints, self.sigterm = logs, checkpoints, sigterm
+        self.guards = Guards(settings.trainer, roles.actor)
+        #: What a checkpoint would hold. Inside `atomic` there is nothing that could be saved.
+        self._saveable: Progress | None = checkpoints.progress
+        self.done = checkpoints.progress.step
+        self.total = self._expected_steps()
+        #: The current step's metrics, from `log` until they are written.
+        self._line: dict[str, float] = {}
+
+    def steps(self) -> Iterator[Step]:
+        """Yields each step that is left. After each, it validates, records and saves."""
+        trainer, logs = self.settings.trainer, self.logs
+        if "val/reward" not in logs.rewind(self.done):
+            logs.amend(self.done, self._validate())
+        with progress("Training", self.total, self.done) as advance:
+            while self.done < self.total:
+                self._step = step = Step(self.done + 1, self.total)
+                trace = profiled(self.roles.groups.values(), step.number, logs.folder / "profile")
+                with trace if step.number == trainer.profile_step else nullcontext():
+                    self._started = time.perf_counter()
+                    yield step
+                self.total = self._expected_steps()
+                self._line |= self._validate()
+                advance(note=f"(reward {self._line['reward/mean']:.3f})", total=self.total)
+                self._record(save=self._due(trainer.save_every))
+
+    @contextmanager
+    def atomic(self, step: Step) -> Iterator[None]:
+        """No checkpoint sees half of this: SIGTERM waits for it, and an error inside saves none."""
+        with self.sigterm.held():
+            self._saveable = None
+            yield
+            self.done, self._saveable = step.number, Progress(step.number, self.source.position)
+            self.roles.restarts.reached(step.number)
+
+    def log(self, groups: list[Group], batch: TensorDict, metrics: dict[str, float]) -> None:
+        """Raises if the metrics show that the step went wrong. It is recorded even then."""
+        line = self.logs.write_rollouts(self._step.number, groups, batch)
+        line |= self.source.metrics | metrics | {"time/reference": 0.0} | self.roles.timer.take()
+        self._line = line | {"time/step": time.perf_counter() - self._started}
+        self.guards.check(
+            self._step.number, line, line["reward/unscored"] == batch["rewards"].numel()
+        )
+
+    @contextmanager
+    def saving_on_stop(self) -> Iterator[None]:
+        """Saves when a stop says nothing against the steps so far. Only Ctrl-C can't wait."""
+        try:
+            yield
+        except BaseException as cause:
+            save = isinstance(cause, UserError)
+            save |= isinstance(cause, WorkerLost) and cause.group != self.roles.actor.name
+            save |= isinstance(cause, KeyboardInterrupt) and self.sigterm.received
+            try:
+                self._record(save, then_stop=False)
+            except TrainingError as error:
+                warn(f"Step {self.done} could not be saved: {error}")
+            raise
+
+    def _record(self, save: bool, then_stop: bool = True) -> None:
+        with self.sigterm.held(then_stop):
+            line, self._line = self._line, {}
+            if line:
+                self.logs.write(self._step.number, self.total, line)
+            if save and self._saveable:
+                self.checkpoints.save(self._saveable, self.roles.actor)
+
+    def _validate(self) -> dict[str, float]:
+        if "data.val" not in self.inputs.data or not self._due(self.settings.trainer.val_every):
+            return {}
+        with self.roles.timer.phase("validation"):
+            path = step_file(self.logs.folder, "validation", self.done)
+            metrics = validate(self.settings, self.inputs, self.roles, path)
+        return metrics | self.roles.timer.take()
+
+    def _due(self, every: int) -> bool:
+        return every > 0 and (self.done % every == 0 or self.done >= self.total)
+
+    def _expected_steps(self) -> int:
+        """A run of so many epochs gets shorter as rows are skipped or resampled."""
+        trainer = self.settings.trainer
+        if trainer.steps:
+            return trainer.steps
+        if self.source.exhausted():
+            return self.done
+        rows = (trainer.epochs or 1) * len(self.inputs.data["data.train"].rows)
+        if not self.done:
+            return math.ceil(rows / trainer.prompts_per_step)
+        return math.ceil(rows * self.done / self.source.position)

@@ -1,0 +1,149 @@
+"""Runs a table of roles, knowing none by name: starts them, shares out the GPUs, and recovers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+import ray
+
+from rlvlm.console import say, warn
+from rlvlm.errors import TrainingError
+from rlvlm.workers.runtime.group import START_TIMEOUT_S, Call, WorkerGroup, WorkerLost, gather
+from rlvlm.workers.runtime.placement import Placement
+from rlvlm.workers.runtime.slots import Demand
+from rlvlm.workers.runtime.timer import Timer
+
+
+class Offloadable(Protocol):
+    def hold(self, parts: Collection[str]) -> None: ...
+
+
+E = TypeVar("E", bound=Offloadable)
+T = TypeVar("T")
+#: By role, the parts of its engine that must be on the GPUs.
+Needs = Mapping[str, Collection[str]]
+
+
+@dataclass(frozen=True)
+class Role:
+    name: str
+    #: Its typed calls.
+    group: type["RoleGroup[Any]"]
+    #: A key of that group's ENGINES, and the argument that the engine starts with.
+    engine: str
+    setup: Any
+    #: Its size, and what must share a node.
+    demand: Demand
+    #: It writes checkpoints, and a lost worker means going back to the last one.
+    stateful: bool = False
+    #: On shared GPUs, it starts while they are empty.
+    starts_alone: bool = False
+    #: The role whose weights it runs.
+    weights_from: str | None = None
+    #: The per-token field that gets its frozen log-probs, and the phase in which that is timed.
+    fills: tuple[str, str] | None = None
+
+
+class RoleGroup(WorkerGroup[E], ABC):
+    """A role's workers. The object outlives them when they are replaced."""
+
+    def __init__(self, role: Role, supervisor: "Supervisor", workers: Sequence[Any]) -> None:
+        super().__init__(role.name, workers, supervisor.placement.settings.timeout_s)
+        self.role, self.supervisor = role, supervisor
+        #: Which parts of the engine are on the GPU, if that is known.
+        self.held: frozenset[str] | None = None
+
+    @abstractmethod
+    def load(self) -> list[Call[Any]]:
+        """Starts an engine in each worker, without waiting."""
+
+    def loaded(self) -> list[str]:
+        """Called once the engines are up. Gives notes for the user."""
+        return []
+
+    def hold(self, parts: Collection[str]) -> None:
+        if self.held != (wanted := frozenset(parts)):
+            self.held = None
+            self.call(Offloadable.hold, wanted)
+            self.held = wanted
+
+
+class Restarts:
+    """Bounds how often a run recovers from lost workers."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.total = self._in_a_row = self._furthest = 0
+
+    def reached(self, step: int) -> None:
+        """Only a new step counts, or a fault that returns at one step would repeat for ever."""
+        if step > self._furthest:
+            self._furthest, self._in_a_row = step, 0
+
+    def spend(self, lost: WorkerLost, remedy: str) -> None:
+        if self._in_a_row >= self.limit:
+            raise TrainingError(
+                f"{lost}\nGiving up after {self.limit} restarts with no new step "
+                "(cluster.max_restarts). The same command resumes from the last checkpoint."
+            ) from lost
+        self.total += 1
+        self._in_a_row += 1
+        warn(f"{lost}\n{remedy}")
+
+
+class Supervisor:
+    def __init__(self, table: Sequence[Role], placement: Placement, restarts: Restarts) -> None:
+        """Starts the processes. `load` then starts their engines."""
+        self.placement, self.restarts, self.timer = placement, restarts, Timer()
+        workers = placement.start(*(role.name for role in table))
+        self.groups = {role.name: role.group(role, self, workers[role.name]) for role in table}
+
+    def load(self, *names: str) -> None:
+        """Roles load side by side, in the order given."""
+        groups, loading = [self.groups[name] for name in names], []
+        for group in groups:
+            loading += group.load()
+            if group.role.starts_alone and self.placement.takes_turns:
+                gather(loading, START_TIMEOUT_S)
+                group.hold(())
+        gather(loading, START_TIMEOUT_S)
+        for note in dict.fromkeys(note for group in groups for note in group.loaded()):
+            say(note)
+
+    def turn(self, needs: Needs) -> None:
+        """On shared GPUs, offloads all else. Every role makes room before any takes it."""
+        if self.placement.takes_turns:
+            for name, group in self.groups.items():
+                group.hold(set(needs.get(name, ())) & (group.held or frozenset()))
+            for name, parts in needs.items():
+                self.groups[name].hold(parts)
+
+    def run(self, work: Callable[[], T], needs: Needs | None = None) -> T:
+        """Does the work again if it loses a worker that keeps no state."""
+        broken: list[str] = []
+        while True:
+            try:
+                while broken:
+                    self._replace(broken[-1])
+                    broken.pop()
+                if needs is not None:
+                    self.turn(needs)
+                return work()
+            except WorkerLost as lost:
+                group = self.groups.get(lost.group)
+                if group is None or group.role.stateful or not self.placement.intact():
+                    raise
+                self.restarts.spend(lost, f"Replacing the {lost.group} workers.")
+                broken = [*(name for name in broken if name != lost.group), lost.group]
+
+    def _replace(self, name: str) -> None:
+        """Replaces the whole group, since its other workers may be stuck in the same call."""
+        group = self.groups[name]
+        for worker in group.workers:
+            ray.kill(worker)
+        group.held = frozenset()
+        self.turn({})
+        group.attach(self.placement.start(name)[name])
+        group.held = None
+        self.load(name)
