@@ -8,6 +8,7 @@ COPY trainer trainer
 COPY workers workers
 COPY configs configs
 COPY docker docker
+COPY scripts scripts
 # Without the second file, a Ray head asks cloud metadata addresses where it runs.
 RUN docker/install.sh python3 && echo '{}' > "$HOME/ray_bootstrap_config.yaml"
 ENV RAY_USAGE_STATS_ENABLED=0 RAY_AUTH_MODE=token VLLM_NO_USAGE_STATS=1

@@ -5,6 +5,6 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 python=$(command -v "$1")
 shift
 uv pip install --python "$python" --break-system-packages --no-cache --compile-bytecode \
-  "$@" '.[megatron,tensorboard,wandb]'
+  -c scripts/constraints.txt "$@" '.[megatron,tensorboard,wandb]'
 cd /
 "$python" -m rlvlm --help >/dev/null

@@ -1,16 +1,26 @@
 """The manual, the settings and the layout agree with the code."""
 
 import ast
+import copy
+import os
 import re
 import shlex
+import sys
+import tomllib
+from functools import reduce
 from unittest import mock
 
 import pytest
+from mypy import build
+from mypy.nodes import MemberExpr
+from mypy.options import Options
+from packaging.specifiers import SpecifierSet
 
 from rlvlm.settings import Settings
 from rlvlm.trainer.commands import check, evaluate, train
 from scripts.settings_page import entries, page
 from tests.conftest import ROOT
+from tests.processes import shell
 from tests.runs import command
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
@@ -21,6 +31,8 @@ SOURCES = {
     if path == path.resolve()
 }
 KEYS = [key for key, _, _ in entries(Settings(), "")]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+PYTHONS = list(SpecifierSet(PROJECT["requires-python"]).filter(f"3.{n}" for n in range(8, 30)))
 # What each of these runs is an rlvlm command.
 LAUNCHERS = r"(?:\brlvlm|scripts/submit) (?=(?:train|eval|check|export|report)\b)|slurm\.sbatch "
 
@@ -66,24 +78,61 @@ def test_the_settings_page_is_current():
     assert (ROOT / "docs/settings.md").read_text() == page()
 
 
-def names_read(node):
-    """Attributes that are read, other than to check the settings themselves."""
-    checks = ("validate", "_refuse_contradictions")
-    if (
-        isinstance(node, ast.FunctionDef)
-        and node.name in checks
-        and ast.unparse(node.returns) == "None"
-    ):
-        return
-    if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load):
-        yield node.attr
-    for child in ast.iter_child_nodes(node):
-        yield from names_read(child)
+class OnlyUses(ast.NodeTransformer):
+    """Drops the code that only checks the settings, and assignments to attributes."""
+
+    def visit_FunctionDef(self, node):
+        if node.name in ("validate", "_refuse_contradictions") and node.args.args[0].arg == "self":
+            node.body = [ast.Pass()]
+        return self.generic_visit(node)
+
+    def visit_Attribute(self, node):
+        if isinstance(node.ctx, ast.Store) and ast.unparse(node.value) != "self":
+            node.attr = "assigned"
+        return self.generic_visit(node)
 
 
+def attributes_read():
+    """(class, attribute) pairs, with the class as mypy infers it."""
+    options, sources = Options(), []
+    options.export_types = options.preserve_asts = options.ignore_missing_imports = True
+    options.incremental, options.cache_dir = False, os.devnull
+    options.python_executable, options.follow_imports = None, "skip"
+    for name, tree in SOURCES.items():
+        module = f"rlvlm/{name.removeprefix('rlvlm/')}"[:-3].removesuffix("/__init__")
+        text = ast.unparse(OnlyUses().visit(copy.deepcopy(tree)))
+        sources.append(build.BuildSource(name, module.replace("/", "."), text))
+    types = build.build(sources, options).types
+    members = [node for node in types if isinstance(node, MemberExpr)]
+    return {(str(types.get(node.expr)), node.name) for node in members}
+
+
+@pytest.mark.slow
 def test_every_setting_is_read():
-    read = {name for tree in SOURCES.values() for name in names_read(tree)}
-    assert [key for key in KEYS if key.rpartition(".")[2] not in read] == []
+    """By its owner's type, so that `trainer.epochs` can't pass because `algorithm.epochs` is."""
+    read, unread = attributes_read(), []
+    for key in KEYS:
+        *path, name = key.split(".")
+        owners = type(reduce(getattr, path, Settings())).__mro__
+        if not read & {(f"{owner.__module__}.{owner.__name__}", name) for owner in owners}:
+            unread.append(key)
+    assert unread == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("python", PYTHONS)
+def test_the_tested_versions_resolve_on_each_python_that_is_claimed(python):
+    compile_ = [sys.executable, "-m", "uv", "pip", "compile", "pyproject.toml", "--all-extras"]
+    target = ["--python-version", python, "--python-platform", "x86_64-manylinux_2_39"]
+    found = shell(*compile_, "--group", "dev", "-c", "scripts/constraints.txt", *target, cwd=ROOT)
+    assert "\nvllm==" in found.stdout and "\nav==" in found.stdout
+    assert f"Python {PYTHONS[0]} to {PYTHONS[-1]}" in (ROOT / "README.md").read_text()
+
+
+def test_only_compat_patches_a_library():
+    patch = re.compile(r"\bray\._private|\bsetattr\(|mock\.patch\.(object|multiple)\((?!sys, )")
+    outside = [name for name in SOURCES if not name.startswith("rlvlm/compat/")]
+    assert [name for name in outside if patch.search(ast.unparse(SOURCES[name]))] == []
 
 
 def test_imports_run_one_way_and_engines_import_no_ray():
