@@ -4,8 +4,7 @@ An episode of length 0 is absent, which is how a group is cut into smaller ones.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,8 +14,7 @@ from rlvlm.compat.torch import jagged
 from rlvlm.episode import Group
 
 
-@dataclass(frozen=True)
-class TokenField:
+class TokenField(NamedTuple):
     dtype: torch.dtype
     #: Whether a forward pass needs it. The others are sent only with an update.
     model_input: bool = False

@@ -1,25 +1,15 @@
 """The typed schema of all settings. Each `#:` comment is that key's entry in the manual."""
 
 import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Annotated, Any
 
+from rlvlm import limits
 from rlvlm.algorithm.settings import AlgorithmSettings
 from rlvlm.data.settings import DataSettings
 from rlvlm.errors import UserError, require
-from rlvlm.limits import (
-    FINITE,
-    POSITIVE,
-    SHARE,
-    Count,
-    Limit,
-    Natural,
-    NonNegative,
-    OptionalCount,
-    at_least,
-    check_limits,
-    one_of,
-)
+from rlvlm.limits import Count, Limit, Natural, NonNegative, OptionalCount, at_least, one_of
 from rlvlm.rewards.settings import RewardSettings
 
 # vLLM would raise a smaller temperature to 0.01 by itself.
@@ -31,7 +21,7 @@ class LoraSettings:
     #: The adapters' rank. 0 trains the weights themselves.
     rank: Natural = 0
     #: Updates are scaled by alpha / rank. Null is twice the rank.
-    alpha: Annotated[float | None, POSITIVE] = None
+    alpha: Annotated[float | None, limits.POSITIVE] = None
     #: Ends of the names of the linear layers to adapt, such as `q_proj`. Null is all of them.
     targets: list[str] | None = None
 
@@ -65,7 +55,7 @@ class Sampling:
     #: 0 is greedy, which only validation may be.
     temperature: Annotated[float, TEMPERATURE] = 0.0
     #: Sample from the likeliest tokens that hold this much probability.
-    top_p: Annotated[float, SHARE] = 1.0
+    top_p: Annotated[float, limits.SHARE] = 1.0
     #: Sample from this many of the likeliest tokens. 0 is all.
     top_k: Natural = 0
     #: The longest completion. Null, in validation, is the same as in training.
@@ -86,7 +76,7 @@ class RolloutSettings(Sampling):
     #: The GPUs of each vLLM replica, all on one node.
     tensor_parallel: Count = 1
     #: vLLM's share of each GPU's memory. Null is 0.7 when colocated, and 0.9 when split.
-    gpu_memory_share: Annotated[float | None, SHARE] = None
+    gpu_memory_share: Annotated[float | None, limits.SHARE] = None
     #: Passed to vLLM's `LLM`, or to transformers' `from_pretrained`.
     engine_kwargs: dict[str, Any] = field(default_factory=dict)
     #: The size of the pieces in which new weights arrive, in MiB. A larger tensor travels alone.
@@ -108,11 +98,8 @@ class RolloutSettings(Sampling):
     def validate(self) -> None:
         differ = "above 0, or a prompt's completions would all be the same"
         require("rollout.temperature", self.temperature, self.temperature > 0, differ)
-        if self.val.n > 1 and self.val.temperature == 0:
-            raise UserError(
-                f"rollout.val.n={self.val.n} with rollout.val.temperature=0 would repeat one "
-                "greedy completion. Raise the temperature, or set rollout.val.n=1."
-            )
+        greedy = "1, or rollout.val.temperature=0 would repeat one greedy completion"
+        require("rollout.val.n", self.val.n, self.val.n == 1 or self.val.temperature > 0, greedy)
 
 
 @dataclass
@@ -122,7 +109,7 @@ class ActorSettings:
     #: Ranks. Null fills the GPUs, or on CPU is the fewest that hold the model.
     workers: OptionalCount = None
     #: AdamW's peak learning rate.
-    lr: Annotated[float, at_least(0), FINITE] = 1e-6
+    lr: Annotated[float, at_least(0), limits.FINITE] = 1e-6
     #: After the warm-up: `constant`, `linear` or `cosine`. The last two fall towards 0.
     lr_schedule: Annotated[str, one_of("constant", "linear", "cosine")] = "constant"
     #: Steps over which the learning rate rises to its peak.
@@ -130,9 +117,9 @@ class ActorSettings:
     #: AdamW's decay rates.
     betas: list[float] = field(default_factory=lambda: [0.9, 0.999])
     #: AdamW's weight decay.
-    weight_decay: Annotated[float, at_least(0), FINITE] = 0.0
+    weight_decay: Annotated[float, at_least(0), limits.FINITE] = 0.0
     #: Gradients are clipped to this norm. 0 is no clipping.
-    max_grad_norm: Annotated[float, at_least(0), FINITE] = 1.0
+    max_grad_norm: Annotated[float, at_least(0), limits.FINITE] = 1.0
     #: Run the tower and the prompt once per group. False gives plain sequences.
     share_prefix: bool = True
     #: The most tokens in one forward pass of a rank. A longer sequence runs alone.
@@ -162,9 +149,7 @@ class ActorSettings:
     def validate(self) -> None:
         for name in ("tensor_parallel", "pipeline_parallel", "expert_parallel"):
             if (size := getattr(self, name)) > 1 and self.engine != "megatron":
-                raise UserError(
-                    f"actor.{name}={size} needs actor=megatron, not actor={self.engine}."
-                )
+                raise UserError(f"actor.{name}={size} needs actor=megatron, not {self.engine}.")
         if self.shard_size and self.engine != "fsdp":
             raise UserError(f"actor.shard_size needs actor=fsdp, not actor={self.engine}.")
         rates = len(self.betas) == 2 and all(0 <= beta < 1 for beta in self.betas)
@@ -226,11 +211,9 @@ class TrainerSettings:
     max_skipped_updates: Count = 3
 
     def validate(self) -> None:
-        if self.steps is not None and self.epochs is not None:
-            raise UserError(
-                f"trainer.steps={self.steps} and trainer.epochs={self.epochs} both set the "
-                "length of the run. Set one of them to null."
-            )
+        if self.steps and self.epochs:
+            both = f"trainer.steps={self.steps} and trainer.epochs={self.epochs}"
+            raise UserError(f"{both} both set the length of the run. Set one of them to null.")
         limit = self.max_mismatch
         valid = limit in ("auto", None) or (type(limit) in (int, float) and limit > 0)
         require("trainer.max_mismatch", limit, valid, "auto, null (never stop) or above 0")
@@ -271,7 +254,7 @@ class Settings:
         return self.data.max_prompt_tokens + self.rollout.longest_completion
 
     def validate(self) -> None:
-        check_limits(self)
+        limits.check_limits(self)
         groups = (self.rollout, self.algorithm, self.actor, self.trainer, self.data, self.reward)
         for group in (*groups, self.model, self.cluster):
             group.validate()
@@ -280,44 +263,38 @@ class Settings:
         self._refuse_contradictions()
 
     def _refuse_contradictions(self) -> None:
-        algorithm, rollout = self.algorithm, self.rollout
-        if algorithm.mini_batches > self.trainer.prompts_per_step:
-            raise UserError(
-                f"algorithm.mini_batches={algorithm.mini_batches} needs at least that many "
-                f"prompts, but trainer.prompts_per_step={self.trainer.prompts_per_step}."
-            )
+        algorithm, rollout, trainer = self.algorithm, self.rollout, self.trainer
+        count, prompts = algorithm.mini_batches, trainer.prompts_per_step
+        most = f"at most trainer.prompts_per_step={prompts}, since groups stay whole"
+        require("algorithm.mini_batches", count, count <= prompts, most)
         cut = "rollout.top_p" if rollout.top_p < 1 else "rollout.top_k" if rollout.top_k else None
-        compared = algorithm.rollout_correction != "none" or self.trainer.max_mismatch == "auto"
-        if cut and compared:
+        corrected = algorithm.rollout_correction != "none"
+        if cut and (corrected or trainer.max_mismatch == "auto"):
             raise UserError(
                 f"{cut} samples from fewer tokens than the actor scores, so their log-probs "
                 f"can't be compared. Leave {cut} at its default, or set both "
                 "algorithm.rollout_correction=none and trainer.max_mismatch=null."
             )
-        if self.trainer.max_staleness and self.cluster.placement != "split":
-            raise UserError(
-                "trainer.max_staleness=1 samples during the update, so it needs "
-                "cluster.placement=split."
-            )
-        if self.trainer.max_staleness and algorithm.rollout_correction == "none":
-            raise UserError(
-                "trainer.max_staleness=1 trains on an older policy's samples, so "
-                "algorithm.rollout_correction can't be none."
-            )
-        if algorithm.mask_truncated and rollout.ignore_eos:
-            raise UserError(
-                "rollout.ignore_eos=true truncates every completion, so "
-                "algorithm.mask_truncated=true would leave nothing to train on."
-            )
-        if self.reference.workers is not None and not algorithm.kl_coef:
-            raise UserError(
-                "algorithm.kl_coef=0 starts no reference, so reference.workers has no use. "
-                "Set it to null."
-            )
+        if trainer.max_staleness:
+            apart = "0, unless cluster.placement=split lets the rollout run during the update"
+            require("trainer.max_staleness", 1, self.cluster.placement == "split", apart)
+            stale = "token or sequence, since trainer.max_staleness=1 trains on older samples"
+            require("algorithm.rollout_correction", "none", corrected, stale)
+        if algorithm.mask_truncated:
+            nothing = "false, or algorithm.mask_truncated=true would leave nothing to train on"
+            require("rollout.ignore_eos", "true", not rollout.ignore_eos, nothing)
         if self.model.lora.rank and self.actor.engine == "megatron":
             raise UserError("model.lora.rank needs actor=fsdp: actor=megatron has no adapters.")
-        if self.model.lora.rank and self.reference.workers is not None:
-            raise UserError(
-                "With model.lora.rank above 0 the actor's workers serve the reference, so "
-                "reference.workers has no use. Set it to null."
-            )
+        if workers := self.reference.workers:
+            unused = "null, since algorithm.kl_coef=0 starts no reference"
+            require("reference.workers", workers, algorithm.kl_coef > 0, unused)
+            unused = "null, since with model.lora.rank above 0 the actor serves as the reference"
+            require("reference.workers", workers, not self.model.lora.rank, unused)
+
+
+def flat(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            yield from flat(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

@@ -25,7 +25,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from rlvlm.compat.hydra import uninitialised, within_job
 from rlvlm.errors import UserError
-from rlvlm.settings import ModelSettings, Settings
+from rlvlm.settings import ModelSettings, Settings, flat
 
 CONFIGS, PRIMARY = "rlvlm.configs", "rlvlm"
 # Keys under these are the user's to choose, so they need no `+`.
@@ -138,20 +138,11 @@ def _explain(error: BaseException) -> str:
     if unknown is None and re.search(r"Key '\w+' (is )?not in", text):
         unknown = re.search(r"full_key: ([\w.]+)", text)
     if unknown:
-        known = ["recipe", *_keys(asdict(Settings()))]
-        close = difflib.get_close_matches(unknown[1], known, n=1)
-        return f"There is no setting {unknown[1]}." + (
-            f" Did you mean {close[0]}?" if close else ""
-        )
+        known = ["recipe", *FREE_KEYS, *vars(Settings()), *dict(flat(asdict(Settings())))]
+        close = [f" Did you mean {key}?" for key in difflib.get_close_matches(unknown[1], known, 1)]
+        return f"There is no setting {unknown[1]}.{''.join(close)}"
     text = text.partition("Config search path")[0]
     lines = [line for line in text.splitlines() if line.strip() and "_type=" not in line]
     if "Parse" in type(error).__name__:
         lines.append("""Quote a value that holds punctuation: 'key="a, b"'.""")
     return "\n".join(dict.fromkeys(lines))
-
-
-def _keys(tree: dict[str, Any], prefix: str = "") -> Iterator[str]:
-    for key, value in tree.items():
-        yield prefix + key
-        if isinstance(value, dict):
-            yield from _keys(value, f"{prefix}{key}.")

@@ -18,3 +18,4 @@ def train(run: Run, source: GroupSource, roles: Roles, settings: Settings) -> No
             metrics = roles.actor.update(batch, lr)
             roles.rollout.load_weights()
             run.log(groups, batch, metrics | {"lr": lr})
+        del groups, batch  # Frees their media before the next step's is loaded.

@@ -34,18 +34,15 @@ def role_table(
     """`media` has the most images and videos in one row."""
     engine = cluster.hardware.rollout_engine(s.rollout.engine)
     dtype, longest = cluster.hardware.compute_dtype(s.model.dtype), s.longest_sequence
-    sampling = RolloutSetup(
-        s.model, s.rollout, dtype, longest, dict(media), cluster.takes_turns(s.cluster)
-    )
+    takes_turns, sample_limit = cluster.takes_turns(s.cluster), s.rollout.max_tokens
+    sampling = RolloutSetup(s.model, s.rollout, dtype, longest, dict(media), takes_turns)
     _check_rollout(engine, sampling, spec, cluster.hardware.device)
     replicas = Demand(s.rollout.workers, s.rollout.tensor_parallel, key="rollout.tensor_parallel")
     rollout = Role("rollout", RolloutGroup, engine, sampling, replicas, weights_from="actor")
     rollout = replace(rollout, starts_alone=True)  # vLLM sizes its cache by the free memory.
 
-    training = TrainingSetup(
-        s.model, s.actor, s.algorithm, dtype, s.rollout.temperature, longest, s.rollout.max_tokens
-    )
-    training = replace(training, seed=s.trainer.seed, trains=trains)
+    training = TrainingSetup(s.model, s.actor, s.algorithm, dtype, s.rollout.temperature, longest)
+    training = replace(training, max_tokens=sample_limit, seed=s.trainer.seed, trains=trains)
     key = "actor.shard_size" if s.actor.shard_size else "actor.tensor_parallel"
     together = s.actor.shard_size or s.actor.tensor_parallel
     ranks = Demand(s.actor.workers, 1, together, s.actor.fewest_workers, key)

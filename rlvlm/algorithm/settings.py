@@ -3,15 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
-from rlvlm.errors import UserError
-from rlvlm.limits import (
-    Count,
-    Limit,
-    Natural,
-    NonNegative,
-    at_least,
-    one_of,
-)
+from rlvlm.errors import require
+from rlvlm.limits import Count, Limit, Natural, NonNegative, at_least, one_of
 
 
 @dataclass
@@ -64,8 +57,6 @@ class AlgorithmSettings:
         return None
 
     def validate(self) -> None:
-        if self.dual_clip and self.loss in ("cispo", "sapo"):
-            raise UserError(
-                f"algorithm.dual_clip has no meaning for algorithm.loss={self.loss}. "
-                "Set it to null."
-            )
+        if self.loss in ("cispo", "sapo"):
+            unused = f"null, since it has no meaning for algorithm.loss={self.loss}"
+            require("algorithm.dual_clip", self.dual_clip, not self.dual_clip, unused)

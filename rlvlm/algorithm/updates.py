@@ -44,10 +44,8 @@ def with_loss_weights(batch: TensorDict, aggregation: str, max_tokens: int) -> T
 
     The denominators are fixed here, so it no longer matters where or whether an episode runs.
     """
-    masks = by_episode(batch, "loss_mask")
-    tokens = torch.tensor(
-        [[np.count_nonzero(m.numpy()) for m in group] for group in masks]
-    ).double()
+    counts = [[np.count_nonzero(m.numpy()) for m in row] for row in by_episode(batch, "loss_mask")]
+    tokens = torch.tensor(counts).double()
     sequences = (tokens > 0).sum()
     denominator = {
         "token_mean": tokens.sum(),

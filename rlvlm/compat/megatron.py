@@ -57,9 +57,8 @@ def cuda_type_names() -> AbstractContextManager[Any]:
 def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     @wraps(factory)
     def make(*args: Any, **kwargs: Any) -> torch.Tensor:
-        return factory(
-            *args, **kwargs | ({"device": "cpu"} if kwargs.get("device") == "cuda" else {})
-        )
+        moved = {"device": "cpu"} if kwargs.get("device") == "cuda" else {}
+        return factory(*args, **kwargs | moved)
 
     return make
 

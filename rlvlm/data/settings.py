@@ -7,14 +7,7 @@ from typing import Annotated, Any
 
 from rlvlm.data.templates import Template
 from rlvlm.errors import UserError, require
-from rlvlm.limits import (
-    FINITE,
-    POSITIVE,
-    Count,
-    OptionalCount,
-    at_least,
-    one_of,
-)
+from rlvlm.limits import FINITE, POSITIVE, Count, OptionalCount, at_least, one_of
 
 
 @dataclass
@@ -54,9 +47,8 @@ class LimitSettings:
 
     def check_bytes(self, size: int) -> str | None:
         """Why something of `size` bytes is refused, or None."""
-        if size <= self.row_mb * 1e6:
-            return None
-        return f"is over the {self.row_mb:g} MB of data.limits.row_mb"
+        over = size > self.row_mb * 1e6
+        return f"is over the {self.row_mb:g} MB of data.limits.row_mb" if over else None
 
 
 @dataclass

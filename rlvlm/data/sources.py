@@ -60,9 +60,7 @@ class Rows:
         part, position = self._locate(i)
         if (line := part.table.line(position)) is not None:
             return f"row {i} ({part.name}, line {line})"
-        if position != i:
-            return f"row {i} ({part.name}, its row {position})"
-        return f"row {i} ({part.name})"
+        return f"row {i} ({part.name}" + (f", its row {position})" if position != i else ")")
 
     def _locate(self, i: int) -> tuple[_Part, int]:
         if not 0 <= i < len(self):

@@ -91,9 +91,7 @@ def _for_transformers(
     packed_groups: list[PackedGroup] | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    extras = [
-        name for name in ("softcap", "s_aux", "position_bias") if kwargs.get(name) is not None
-    ]
+    extras = [key for key in ("softcap", "s_aux", "position_bias") if kwargs.get(key) is not None]
     if packed_groups is None or attention_mask is not None or extras:
         raise NotShareable(f"its attention uses {extras[0] if extras else 'a mask of its own'}")
     query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))

@@ -92,11 +92,7 @@ def require_media(ids: Tensor, media: Mapping[str, Tensor], spec: ModelSpec) -> 
 
 
 def _layout(
-    batch: TensorDict,
-    inputs: dict[str, Tensor],
-    predictors: list[Tensor],
-    device: torch.device,
-    **extra: Any,
+    batch: TensorDict, inputs: dict, predictors: list[Tensor], device: torch.device, **extra: Any
 ) -> Layout:
     moved = {name: value.to(device) for name, value in inputs.items()}
     targets = batch["completion_ids"].values().to(device, torch.long)

@@ -73,11 +73,9 @@ class Lora:
     def save(self, folder: Path | None) -> None:
         """Writes what `PeftModel.from_pretrained` reads. Ranks with no folder only gather."""
         weights = {
-            f"base_model.model.{name}.{part}.weight": whole(
-                getattr(layer, part)["default"].weight
-            ).cpu()
+            f"base_model.model.{name}.lora_{part}.weight": whole(linear["default"].weight).cpu()
             for name, layer in self.layers.items()
-            for part in ("lora_A", "lora_B")
+            for part, linear in (("A", layer.lora_A), ("B", layer.lora_B))
         }
         if folder:
             self.config.save_pretrained(str(folder))

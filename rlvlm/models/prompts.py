@@ -1,5 +1,6 @@
 """Turns a row into tokens and pixels, once, for every worker group."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -22,19 +23,15 @@ MEDIA_MARKERS = (
 )
 
 
+@dataclass
 class PromptEncoder:
-    def __init__(
-        self,
-        spec: ModelSpec,
-        settings: DataSettings,
-        max_tokens: int = 0,
-        dtype: torch.dtype = torch.float32,
-    ) -> None:
-        self.dtype = dtype
-        self.spec = spec
-        self.max_tokens = max_tokens
-        self.settings = settings
-        markers = {str(getattr(spec.processor, name, None) or "") for name in MEDIA_MARKERS}
+    spec: ModelSpec
+    settings: DataSettings
+    max_tokens: int = 0
+    dtype: torch.dtype = torch.float32
+
+    def __post_init__(self) -> None:
+        markers = {str(getattr(self.spec.processor, name, None) or "") for name in MEDIA_MARKERS}
         self.markers = sorted(markers - {""})
 
     def encode(self, row: Row) -> Group:
@@ -51,16 +48,14 @@ class PromptEncoder:
         inputs: dict[str, torch.Tensor] = {}
         if media.images or media.videos:
             ids, inputs = self._process(text, media, add_start)
-            videos = [(video.frames, _metadata(video)) for video in media.videos]
+            videos = [(video.frames, video.metadata()) for video in media.videos]
             raw = {"ids": plain_ids, "image": media.images, "video": videos}
         if media.images:
             columns["image_sizes"] = sizes = [image.size for image in media.images]
             columns["model_image_sizes"] = spec.adapter.image_sizes(sizes, inputs)
         self._check_length(len(ids))
-        positions = spec.adapter.prompt_positions(spec.skeleton, ids, inputs)
-        prompt = Segment(
-            ids.numpy(), text, positions=positions.numpy(), media=inputs, raw_media=raw
-        )
+        positions = spec.adapter.prompt_positions(spec.skeleton, ids, inputs).numpy()
+        prompt = Segment(ids.numpy(), text, positions=positions, media=inputs, raw_media=raw)
         return Group(row.index, prompt, row.prompt, columns)
 
     def check(self, row: Row) -> None:
@@ -115,7 +110,7 @@ class PromptEncoder:
         given: dict[str, Any] = {"images": [media.images]} if media.images else {}
         if media.videos:
             given["videos"] = [[video.frames for video in media.videos]]
-            given["video_metadata"] = [[_metadata(video) for video in media.videos]]
+            given["video_metadata"] = [[video.metadata() for video in media.videos]]
             given["do_sample_frames"] = False
         try:
             output = self.spec.processor(
@@ -134,12 +129,3 @@ class PromptEncoder:
         if not value.is_floating_point():
             return value
         return value.to(self.dtype) if value.ndim > 1 else value.to(self.dtype).float()
-
-
-def _metadata(video: Any) -> dict[str, Any]:
-    return {
-        "fps": video.fps,
-        "duration": video.duration,
-        "total_num_frames": video.total_num_frames,
-        "frames_indices": list(video.frames_indices),
-    }

@@ -26,11 +26,8 @@ class RewardRequest:
     columns: dict[str, Any]
 
     def select(self, indices: list[int]) -> "RewardRequest":
-        return replace(
-            self,
-            completions=[self.completions[i] for i in indices],
-            completion_ids=[self.completion_ids[i] for i in indices],
-        )
+        ids = [self.completion_ids[i] for i in indices]
+        return replace(self, completions=[self.completions[i] for i in indices], completion_ids=ids)
 
 
 def is_builtin(function: Callable[..., Any]) -> bool:
@@ -155,9 +152,8 @@ def _result(output: Any, main_keys: tuple[str, ...]) -> Result:
 
 def _is_number(value: Any) -> bool:
     """Python's numbers, and the scalars of numpy and torch."""
-    return (
-        hasattr(value, "__float__") and not isinstance(value, str) and not getattr(value, "ndim", 0)
-    )
+    scalar = hasattr(value, "__float__") and not getattr(value, "ndim", 0)
+    return scalar and not isinstance(value, str)
 
 
 def _finite(value: Any) -> float | None:

@@ -17,6 +17,9 @@ from rlvlm.rewards.conventions import is_builtin
 from rlvlm.rewards.detection import detect, parameters_of
 from rlvlm.rewards.settings import RewardSettings
 
+#: Functions or their names, given from Python in place of `reward.functions`.
+Functions = Sequence[Callable[..., Any] | str] | None
+
 
 @dataclass
 class Reward:
@@ -30,7 +33,8 @@ class Reward:
     kwargs: dict[str, Any] = field(default_factory=dict)
 
 
-def load_rewards(settings: RewardSettings, given: Sequence[Callable | str]) -> list[Reward]:
+def load_rewards(settings: RewardSettings, functions: Functions) -> list[Reward]:
+    given = settings.functions if functions is None else functions
     if not given:
         raise UserError("reward.functions: give at least one function.")
     for key, values in (("weights", settings.weights), ("conventions", settings.conventions)):

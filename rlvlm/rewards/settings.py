@@ -4,12 +4,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from rlvlm.errors import UserError
-from rlvlm.limits import (
-    FINITE,
-    POSITIVE,
-    OptionalCount,
-    one_of,
-)
+from rlvlm.limits import FINITE, POSITIVE, OptionalCount, one_of
 from rlvlm.rewards.conventions import CONVENTIONS
 
 

@@ -1,4 +1,4 @@
-"""Times a step of rlvlm, of its plain path and of TRL, one after the other."""
+"""Times a step of rlvlm beside TRL's, its plain path's or an earlier commit's, in turn."""
 
 import argparse
 import json
@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 
 from rlvlm.workers.runtime.hardware import Hardware
+from scripts.benchmarks.driver import time_driver
 from scripts.benchmarks.limit import needed_flops, peak_flops
 from scripts.benchmarks.runs import PHASES, Figures, Runner
 from scripts.benchmarks.works import SMOLLM, WORKS, Work
@@ -16,12 +17,13 @@ COLUMNS = (*(f"{phase} s" for phase in PHASES), "actor GiB", "all GiB")
 
 def main() -> None:
     parser = argparse.ArgumentParser("scripts/benchmark", description=__doc__)
-    names = [*WORKS, "scaling"]
+    names = [*WORKS, "scaling", "driver"]
     about = f"any of {', '.join(names)} (by default all), and rlvlm's KEY=VALUE overrides"
     parser.add_argument("works", nargs="*", metavar="WORK", help=about)
     parser.add_argument("--steps", type=int, default=3, help="timed, after one to warm up")
     parser.add_argument("--dtype", default="auto", choices=["auto", "bfloat16", "float32"])
     parser.add_argument("--against", nargs="*", default=["trl"], choices=["trl", "plain"])
+    parser.add_argument("--commit", help="also time this commit of rlvlm, in the same environment")
     parser.add_argument("--trl", type=json.loads, default={}, help="GRPOConfig fields, as JSON")
     given = parser.parse_intermixed_args()
     chosen = [text for text in given.works if "=" not in text] or names
@@ -38,16 +40,21 @@ def main() -> None:
         f"matrix products reach {peak / 1e9:.0f} GFLOP/s"
     )
     for name in chosen:
+        if name == "driver":
+            time_driver(given.steps)
+            continue
         print(f"\n{name:<22}{''.join(f'{column:>13}' for column in COLUMNS)}", flush=True)
         if name == "scaling":
             scale(runner)
         else:
-            compare(runner, WORKS[name], given.against, peak)
+            compare(runner, WORKS[name], given.against, given.commit, peak)
 
 
-def compare(runner: Runner, work: Work, against: list[str], peak: float) -> None:
+def compare(
+    runner: Runner, work: Work, against: list[str], commit: str | None, peak: float
+) -> None:
     ours = show("rlvlm", runner.rlvlm(work))
-    rivals = {}
+    rivals = {commit: show(commit, runner.rlvlm(work, commit=commit))} if commit else {}
     if "plain" in against or (against and work.kind == "video"):  # TRL takes no video.
         # As many sequences at a time as TRL has, since all at once wouldn't fit a CPU's memory.
         budget = int(4 * sum(ours.tokens)) if not torch.cuda.is_available() else 8192

@@ -1,6 +1,7 @@
 """Runs one trainer on one work, in processes of its own, and reads its figures."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -42,7 +43,7 @@ class Runner:
     overrides: Sequence[str]
     trl_options: dict[str, Any]
 
-    def rlvlm(self, work: Work, *overrides: str) -> Figures:
+    def rlvlm(self, work: Work, *overrides: str, commit: str | None = None) -> Figures:
         def command(rows: Path, folder: Path) -> list[str]:
             settings = {
                 "model.path": work.model,
@@ -70,7 +71,13 @@ class Runner:
             given = [f"{key}={value}" for key, value in settings.items()]
             return ["-m", "rlvlm", "train", *given, *self.overrides, *overrides]
 
-        return _measure(work, command)
+        if commit is None:
+            return _measure(work, command)
+        with tempfile.TemporaryDirectory() as source:
+            archive = subprocess.run(["git", "archive", commit], stdout=subprocess.PIPE, check=True)
+            subprocess.run(["tar", "-x", "-C", source], input=archive.stdout, check=True)
+            # Both come before the installed checkout, in the driver and in its workers.
+            return _measure(work, command, cwd=source, env=os.environ | {"PYTHONPATH": source})
 
     def trl(self, work: Work) -> Figures:
         def command(rows: Path, folder: Path) -> list[str]:
@@ -80,11 +87,14 @@ class Runner:
         return _measure(work, command)
 
 
-def _measure(work: Work, command: Callable[[Path, Path], list[str]]) -> Figures:
+def _measure(work: Work, command: Callable[[Path, Path], list[str]], **options: Any) -> Figures:
     with tempfile.TemporaryDirectory() as scratch:
         folder, log, peak = Path(scratch, "run"), Path(scratch, "log"), 0
         arguments = [sys.executable, *command(work.write_rows(Path(scratch)), folder)]
-        with log.open("w") as out, psutil.Popen(arguments, stdout=out, stderr=out) as process:
+        with (
+            log.open("w") as out,
+            psutil.Popen(arguments, stdout=out, stderr=out, **options) as process,
+        ):
             while process.poll() is None:
                 peak = max(peak, _pss(process))
                 with suppress(psutil.TimeoutExpired, subprocess.TimeoutExpired):

@@ -1,5 +1,5 @@
-from rlvlm.data.order import row_order
 from rlvlm.seeds import derive_seed
+from rlvlm.trainer.sources.prompts import row_order
 
 
 def test_no_two_requests_share_a_sample_seed():

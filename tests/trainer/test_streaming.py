@@ -1,12 +1,15 @@
 """Groups are scored as they end, and the order in which they end shows nowhere."""
 
+import gc
 import os
 import signal
 import time
+import weakref
 
 import pytest
 
 import rlvlm
+from rlvlm.trainer.sources.prompts import PromptStream
 from rlvlm.workers.rollout.group import RolloutGroup
 from rlvlm.workers.rollout.transformers_engine import TransformersEngine
 from rlvlm.workers.runtime.placement import Cluster
@@ -89,3 +92,25 @@ def test_sigterm_aborts_the_rollout_so_that_the_actor_can_have_the_gpu_and_save(
 
 def terminate():
     os.kill(os.getpid(), signal.SIGTERM)
+
+
+def test_an_engine_that_answers_but_ends_no_request_counts_as_hung(run, monkeypatch, capsys):
+    monkeypatch.setattr(TransformersEngine, "step", lambda engine: {})
+    assert command("train", *run, "cluster.timeout_s=0.1", "cluster.max_restarts=0") == 1
+    assert "rollout ended no request in 0.1 s (cluster.timeout_s)" in capsys.readouterr().err
+
+
+def test_no_media_outlives_the_groups_that_can_still_be_trained(run, monkeypatch):
+    """Groups hold the references that keep their media in Ray's object store."""
+    take, taken, alive = PromptStream.take, [], []
+
+    def watched(stream, *occasion):
+        gc.collect()
+        alive.append(sum(group() is not None for group in taken))
+        taken.extend(map(weakref.ref, groups := take(stream, *occasion)))
+        return groups
+
+    monkeypatch.setattr(PromptStream, "take", watched)
+    flat = lambda completions: [0] * len(completions)  # noqa: E731
+    rlvlm.train([*run, "algorithm.dynamic_sampling_rounds=3"], rewards=[flat])
+    assert alive == [0, 3, 3, 3] * 2

@@ -38,7 +38,7 @@ def test_weights_kwargs_and_parts():
         kwargs={"format": {"pattern": r"\d"}, "bonus": 1},
     )
     assert scores.parts == {"accuracy": [[1, 1, 0]], "format": [[1, 0, 1]], "lambda": [[2, 2, 2]]}
-    assert (scores.total, scores.problems, scores.failed) == ([[1, 0.5, 0]], [], 0)
+    assert (scores.total, scores.problems) == ([[1, 0.5, 0]], [])
 
 
 def test_no_score_leaves_a_function_out_and_a_failure_voids_the_total():
@@ -51,7 +51,6 @@ def test_no_score_leaves_a_function_out_and_a_failure_voids_the_total():
     groups = group("1", "none", "nan", "inf"), group("1", "none", "oops", "eh", row=7, task="b")
     scores = score([first, second], *groups)
     assert scores.total == [[1, None, None, None], [11, 10, None, None]]
-    assert scores.failed == 2
     [problem] = scores.problems
     assert problem.startswith("first failed on row 7 (2 completions in all): ValueError at ")
     assert f"{__file__}:{first.__code__.co_firstlineno + 1}: could not convert" in problem
@@ -74,7 +73,7 @@ def test_a_hang_or_a_crash_costs_one_score():
         return 1
 
     scores = score([reward], group("a", "hang", "b", "crash", "exit", "c"), timeout_s=1)
-    assert (scores.total, scores.failed) == ([[1, None, 1, None, None, 1]], 3)
+    assert scores.total == [[1, None, 1, None, None, 1]]
     assert "no result after 1 s (reward.timeout_s)" in scores.problems[0]
     assert "exit code 9" in scores.problems[1]
 

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
-from itertools import accumulate
 from pathlib import Path
+from statistics import median_low
 from typing import Any
 
 from tensordict import TensorDict
@@ -18,7 +18,7 @@ from rlvlm.errors import TrainingError, UserError
 from rlvlm.rewards.conventions import RewardRequest
 from rlvlm.settings import Settings
 from rlvlm.trainer.inputs.datasets import Dataset, modality
-from rlvlm.trainer.inputs.preflight import Inputs, open_inputs, require_answers
+from rlvlm.trainer.inputs.preflight import Inputs, open_inputs
 from rlvlm.trainer.run.folder import claimed_folder, write_lines
 from rlvlm.trainer.run.guards import Guards
 from rlvlm.trainer.sources.prompts import PromptStream
@@ -43,7 +43,7 @@ def run(settings: Settings) -> Path:
             write_lines(path, _measure(dataset, inputs, groups))
             say(f"  Each row, as the model sees it, is in {path}")
         inputs.settle_bad_rows()
-        require_answers(inputs, settings.reward.functions)
+        inputs.require_answers()
         _call_rewards(inputs, groups)
         if settings.check.engines:
             roles = start_roles(settings, inputs.spec, inputs.most_media(), cleanup, trains=True)
@@ -80,10 +80,8 @@ def _measure(
             "modality": modality(row),
         }
     if lengths:
-        ordered = sorted(lengths)
-        below = dict(zip(ordered, accumulate(lengths[n] for n in ordered), strict=True))
-        median = next(n for n in ordered if 2 * below[n] >= lengths.total())
-        say(f"  Prompt tokens: least {ordered[0]}, median {median}, most {ordered[-1]}")
+        median = median_low(lengths.elements())
+        say(f"  Prompt tokens: least {min(lengths)}, median {median}, most {max(lengths)}")
     if unanswered := lengths.total() - dataset.answered:
         warn(f"{unanswered} rows of {dataset.key} have no answer. Is data.columns.answer needed?")
 
@@ -104,7 +102,7 @@ def _compare_engines(settings: Settings, inputs: Inputs, roles: Roles) -> None:
         for kind, rows in dataset.examples.items():
             if kind not in prompts:
                 order, seed = [(0, row) for row in rows], settings.trainer.seed
-                prompts[kind] = PromptStream(dataset, order, roles.data, len(rows), seed).take()
+                prompts[kind] = PromptStream(dataset, order, roles, len(rows), seed).take()
     limit = min(SAMPLED_TOKENS, settings.rollout.max_tokens)
     sampling = replace(settings.rollout.train_sampling, n=2, max_tokens=limit, top_p=1.0, top_k=0)
     guards = Guards(settings.trainer, roles.actor)

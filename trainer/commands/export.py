@@ -3,8 +3,7 @@
 import argparse
 import os
 import pkgutil
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -40,7 +39,10 @@ def main(arguments: Sequence[str]) -> None:
         raise UserError(f"{destination} would be overwritten. Choose a new folder.")
     verify(folder, state := read_state(folder))
     setup = _setup(state, given.model)
-    with _alone_on_the_cpu(), whole_or_absent(destination.absolute()) as partial:
+    on_the_cpu = mock.patch.dict(os.environ, LOOPBACK_ONLY, CUDA_VISIBLE_DEVICES="")
+    with on_the_cpu, whole_or_absent(destination.absolute()) as partial:
+        if not dist.is_initialized():
+            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         engine = pkgutil.resolve_name(ENGINES[setup.actor.engine])(setup)
         engine.load_checkpoint(folder / "actor", optimizer=False)
         engine.save_model(partial)
@@ -60,11 +62,3 @@ def _setup(state: State, moved_to: str | None) -> TrainingSetup:
         check_supported(ModelSpec(model), actor, 1)
     dtype, adapts = getattr(torch, state.dtype), model.lora.rank > 0
     return TrainingSetup(model, actor, AlgorithmSettings(), dtype, 1.0, 1, trains=adapts)
-
-
-@contextmanager
-def _alone_on_the_cpu() -> Iterator[None]:
-    with mock.patch.dict(os.environ, LOOPBACK_ONLY, CUDA_VISIBLE_DEVICES=""):
-        if not dist.is_initialized():
-            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-        yield

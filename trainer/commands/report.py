@@ -12,9 +12,8 @@ from rlvlm.trainer.logs.report import MARK, write_report
 def main(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser("rlvlm report")
     parser.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="a run's folder")
-    parser.add_argument(
-        "-o", "--output", type=Path, help="RUN/report.html, or for several runs ./comparison.html"
-    )
+    about = "RUN/report.html, or for several runs ./comparison.html"
+    parser.add_argument("-o", "--output", type=Path, help=about)
     given = parser.parse_args(arguments)
     for run in given.runs:
         if not (run / "metrics.jsonl").is_file():
@@ -22,8 +21,6 @@ def main(arguments: Sequence[str]) -> None:
     default = given.runs[0] / "report.html" if len(given.runs) == 1 else Path("comparison.html")
     page = given.output or default
     if page.exists() and (page.is_dir() or MARK.encode() not in page.read_bytes()[:100]):
-        raise UserError(
-            f"{page} is not a report, and would be overwritten. Choose another --output."
-        )
+        raise UserError(f"{page} is not a report, and would be overwritten. Change --output.")
     write_report(given.runs, page)
     say(f"The report is in {page.absolute()}")

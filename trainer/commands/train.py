@@ -2,15 +2,16 @@
 
 import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from rlvlm.console import duration, say, warn
+from rlvlm.rewards.loading import Functions
 from rlvlm.settings import Settings
 from rlvlm.trainer import loop
-from rlvlm.trainer.inputs.preflight import open_inputs, require_answers
+from rlvlm.trainer.inputs.preflight import open_inputs
 from rlvlm.trainer.logs.metrics import MetricsLog
 from rlvlm.trainer.logs.trackers import require_installed
 from rlvlm.trainer.run.checkpoints import Checkpoints
@@ -27,10 +28,7 @@ from rlvlm.workers.runtime.supervisor import Restarts
 
 
 def run(
-    settings: Settings,
-    train_data: Any = None,
-    val_data: Any = None,
-    rewards: Sequence[Callable[..., Any] | str] | None = None,
+    settings: Settings, train_data: Any = None, val_data: Any = None, rewards: Functions = None
 ) -> Path:
     start = time.monotonic()
     # Settings alone can't tell whether data or rewards from Python are those of an earlier run.
@@ -46,7 +44,7 @@ def run(
         require_resumable(folder, settings)
         inputs = open_inputs(settings, sources, folder, cleanup, rewards)
         inputs.scan(settings.check.scan_s)
-        require_answers(inputs, settings.reward.functions if rewards is None else rewards)
+        inputs.require_answers()
         if note := settings.algorithm.idle_clip():
             say(note)
         checkpoints = Checkpoints(folder, settings, inputs)
@@ -57,7 +55,7 @@ def run(
         restarts, sigterm = Restarts(settings.cluster.max_restarts), Sigterm()
 
         def attempt() -> None:
-            with ExitStack() as workers:
+            with ExitStack() as ending, ExitStack() as workers:
                 roles = Roles(table, cluster, settings, workers, restarts, shared_folder=folder)
                 keep_finished_model(folder)
                 write_settings(settings, folder)
@@ -67,10 +65,10 @@ def run(
                 run = Run(settings, inputs, roles, source, logs, checkpoints, sigterm)
                 with run.saving_on_stop():
                     loop.train(run, source, roles, settings)
-                with sigterm.held(then_stop=False):  # The run is about to end anyway.
-                    for name in ("adapter", "model") if settings.model.lora.rank else ("model",):
-                        with whole_or_absent(folder / name) as partial:
-                            roles.actor.save_model(partial, adapter_only=name == "adapter")
+                ending.enter_context(sigterm.held(then_stop=False))  # The run is ending anyway.
+                for name in ("adapter", "model") if settings.model.lora.rank else ("model",):
+                    with whole_or_absent(folder / name) as partial:
+                        roles.actor.save_model(partial, adapter_only=name == "adapter")
 
         with sigterm.listening():
             _until_done(attempt, restarts, sigterm)

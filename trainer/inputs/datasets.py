@@ -24,8 +24,7 @@ class Dataset:
     def __init__(self, key: str, source: Any, settings: DataSettings, folder: Path) -> None:
         if isinstance(source, str) and source.startswith(drawn.PREFIX):
             source = drawn.drawn_rows(source, key)
-        self.key = key
-        self.settings = settings
+        self.key, self.settings = key, settings
         self.rows = open_rows(source, settings, key)
         #: Each bad row's cause.
         self.bad: dict[int, str] = {}
@@ -68,9 +67,8 @@ class Dataset:
         lines = [f"  {self.rows.where(i)}: {self.bad[i]}" for i in list(self.bad)[:SHOWN_BAD_ROWS]]
         if len(self.bad) > SHOWN_BAD_ROWS:
             lines.append(f"  ... all are listed in {self._listing}")
-        text = "\n".join(
-            [f"{len(self.bad)} of {len(self.rows)} rows in {self.key} are bad:", *lines]
-        )
+        text = f"{len(self.bad)} of {len(self.rows)} rows in {self.key} are bad:\n"
+        text += "\n".join(lines)
         if len(self.bad) == len(self.rows):
             raise UserError(text)
         if self.settings.on_bad_row == "error":

@@ -1,10 +1,8 @@
 """Everything that can be checked before a worker starts."""
 
-from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from rlvlm.algorithm.parts import try_parts
 from rlvlm.console import say
@@ -12,6 +10,7 @@ from rlvlm.errors import UserError
 from rlvlm.models.lora import lora_targets
 from rlvlm.models.prompts import PromptEncoder
 from rlvlm.models.spec import ModelSpec
+from rlvlm.rewards.loading import Functions
 from rlvlm.settings import Settings
 from rlvlm.trainer.inputs.datasets import Dataset
 from rlvlm.workers.rewards.scorer import Scorer
@@ -25,7 +24,6 @@ class Inputs:
     spec: ModelSpec
     encoder: PromptEncoder
     scorer: Scorer
-    #: By key: `data.train`, `data.val` or both.
     data: dict[str, Dataset]
 
     def scan(self, seconds: float) -> None:
@@ -49,25 +47,21 @@ class Inputs:
         if errors:
             raise UserError("\n".join(errors))
 
-
-def require_answers(inputs: Inputs, functions: Sequence[Callable[..., Any] | str]) -> None:
-    """Without answers, these built-in rewards score nothing, and a run would learn nothing."""
-    needy = [name for name in ("accuracy", "iou") if name in functions]
-    for dataset in inputs.data.values():
-        if needy and not dataset.answered:
-            raise UserError(
-                f"No row of {dataset.key} has an answer, which the reward {needy[0]} needs. "
-                "Name its column with data.columns.answer."
-            )
+    def require_answers(self) -> None:
+        """Without answers, these built-in rewards score nothing, and a run would learn nothing."""
+        needy = [r.name for r in self.scorer.rewards if r.source in ("accuracy", "iou")]
+        for dataset in self.data.values():
+            if needy and not dataset.answered:
+                raise UserError(
+                    f"No row of {dataset.key} has an answer, which the reward {needy[0]} needs. "
+                    "Name its column with data.columns.answer."
+                )
 
 
 def open_inputs(
-    settings: Settings,
-    sources: dict[str, Any],
-    folder: Path,
-    cleanup: ExitStack,
-    functions: Sequence[Callable[..., Any] | str] | None = None,
+    settings: Settings, sources: dict, folder: Path, cleanup: ExitStack, functions: Functions = None
 ) -> Inputs:
+    """`sources` has the rows, or their names, by key: `data.train`, `data.val` or both."""
     try_parts(settings.algorithm)
     data = {key: Dataset(key, source, settings.data, folder) for key, source in sources.items()}
     scorer = cleanup.enter_context(Scorer(settings.reward, functions))

@@ -2,8 +2,9 @@
 
 import itertools
 import time
+from collections import deque
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -26,16 +27,13 @@ REPORT_EVERY_S = 30
 STEP_FOLDERS = ("rollouts", "validation", "samples/train", "samples/validation")
 
 
-class MetricsLog:
+class MetricsLog(AbstractContextManager):
     def __init__(self, folder: Path, settings: Settings, data: Mapping[str, Dataset]) -> None:
         self.folder, self.settings, self.data = folder, settings, data
         self.metrics, self.warnings = folder / "metrics.jsonl", folder / "warnings.jsonl"
         self.trackers = Trackers(settings, folder)
-        self._step_times: list[float] = []
+        self._step_times: deque[float] = deque(maxlen=20)
         self._reported_at: float | None = None
-
-    def __enter__(self) -> "MetricsLog":
-        return self
 
     def __exit__(self, failure: type | None, *_: object) -> None:
         self.trackers.close()
@@ -88,8 +86,8 @@ class MetricsLog:
         line = {"step": step} | metrics
         line["time/tokens_per_s"] = line["tokens"] / line["time/step"]
         write_lines(self.metrics, [line], "a")
-        self._step_times = [*self._step_times[-19:], line["time/step"]]
-        left = (steps - step) * sum(self._step_times) / len(self._step_times)
+        self._step_times.append(line["time/step"])
+        left = (steps - step) * fmean(self._step_times)
         say(
             f"Step {step}/{steps}  reward {line['reward/mean']:.3f}  "
             f"length {line['length/mean']:.1f}  mismatch {line['mismatch/mean_abs']:.1e}  "

@@ -35,14 +35,9 @@ def validation_samples(lines: Iterable[Line], data: Dataset) -> list[Line]:
 
 
 def _groups(lines: Iterable[Line]) -> Iterator[list[Line]]:
-    group: list[Line] = []
-    for line in lines:
-        if group and line["sample"] == 0:
-            yield group
-            group = []
-        group.append(line)
-    if group:
-        yield group
+    """By the place of their first line, since one row may come twice in succession."""
+    grouped = itertools.groupby(enumerate(lines), lambda pair: pair[0] - pair[1]["sample"])
+    return ([line for _, line in pairs] for _, pairs in grouped)
 
 
 def _sample(group: list[Line], data: Dataset) -> Line:

@@ -96,10 +96,8 @@ class Checkpoints:
         differences = changes(state.settings, self.settings)
         causes = [change for key, change in differences.items() if key.startswith(BINDING)]
         if state.model != self.model:
-            earlier = state.settings["model"]["path"]
-            causes.append(
-                f"model.path={self.settings.model.path} isn't the model at {earlier} then"
-            )
+            path, earlier = self.settings.model.path, state.settings["model"]["path"]
+            causes.append(f"model.path={path} isn't the model that was at {earlier}")
         if state.rows != len(self.data.rows):
             causes.append(f"data.train had {state.rows} rows and now has {len(self.data.rows)}")
         if state.step > (self.settings.trainer.steps or state.step):

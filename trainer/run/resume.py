@@ -4,14 +4,14 @@ import hashlib
 import itertools
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from rlvlm.console import say
 from rlvlm.errors import UserError
-from rlvlm.settings import Settings
+from rlvlm.settings import Settings, flat
 from rlvlm.trainer.run.checkpoint_format import saved
 from rlvlm.trainer.run.folder import read_lines, read_settings
 
@@ -27,8 +27,8 @@ RECORDS = ("config.yaml", "metrics.jsonl", "warnings.jsonl")
 
 def changes(earlier: Mapping[str, Any], settings: Settings) -> dict[str, str]:
     """Each change that alters the training, by key. A key that is new to rlvlm had its default."""
-    old = dict(_flat(asdict(Settings()))) | dict(_flat(earlier))
-    new = dict(_flat(asdict(settings)))
+    old = dict(flat(asdict(Settings()))) | dict(flat(earlier))
+    new = dict(flat(asdict(settings)))
     return {
         key: f"{key} was {old.get(key)} and is now {new.get(key)}"
         for key in sorted(old.keys() | new.keys())
@@ -39,7 +39,7 @@ def changes(earlier: Mapping[str, Any], settings: Settings) -> dict[str, str]:
 def default_folder(settings: Settings) -> Path:
     """The same for the same settings, so that the same command resumes, until it has finished."""
     own = changes({}, settings)
-    chosen = [pair for pair in sorted(_flat(asdict(settings))) if pair[0] in own]
+    chosen = [pair for pair in sorted(flat(asdict(settings))) if pair[0] in own]
     digest = hashlib.sha256(repr(chosen).encode()).hexdigest()[:6]
     name = f"{Path(str(settings.model.path)).name}-{digest}"
     folders = (Path("runs", f"{name}-{n}" if n > 1 else name) for n in itertools.count(1))
@@ -92,11 +92,3 @@ def _only_longer(earlier: Mapping[str, Any], settings: Settings, changed: dict[s
 
 def _last_step(folder: Path) -> int:
     return max((line["step"] for line in read_lines(folder / "metrics.jsonl")), default=0)
-
-
-def _flat(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items():
-        if isinstance(value, Mapping):
-            yield from _flat(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 
 from tensordict import TensorDict
 
@@ -24,23 +25,21 @@ from rlvlm.workers.roles import Roles
 from rlvlm.workers.runtime.group import WorkerLost
 
 
+@dataclass
 class Run:
-    def __init__(
-        self,
-        settings: Settings,
-        inputs: Inputs,
-        roles: Roles,
-        source: GroupSource,
-        logs: MetricsLog,
-        checkpoints: Checkpoints,
-        sigterm: Sigterm,
-    ) -> None:
-        self.settings, self.inputs, self.roles, self.source = settings, inputs, roles, source
-        self.logs, self.checkpoints, self.sigterm = logs, checkpoints, sigterm
-        self.guards = Guards(settings.trainer, roles.actor)
+    settings: Settings
+    inputs: Inputs
+    roles: Roles
+    source: GroupSource
+    logs: MetricsLog
+    checkpoints: Checkpoints
+    sigterm: Sigterm
+
+    def __post_init__(self) -> None:
+        self.guards = Guards(self.settings.trainer, self.roles.actor)
         #: What a checkpoint would hold. Inside `atomic` there is nothing that could be saved.
-        self._saveable: Progress | None = checkpoints.progress
-        self.done = checkpoints.progress.step
+        self._saveable: Progress | None = self.checkpoints.progress
+        self.done = self.checkpoints.progress.step
         self.total = self._expected_steps()
         #: The current step's metrics, from `log` until they are written.
         self._line: dict[str, float] = {}
@@ -76,9 +75,7 @@ class Run:
         line = self.logs.write_rollouts(self._step.number, groups, batch)
         line |= self.source.metrics | metrics | {"time/reference": 0.0} | self.roles.timer.take()
         self._line = line | {"time/step": time.perf_counter() - self._started}
-        self.guards.check(
-            self._step.number, line, line["reward/unscored"] == batch["rewards"].numel()
-        )
+        self.guards.check(self._step.number, line, unscored=math.isnan(line["reward/mean"]))
 
     @contextmanager
     def saving_on_stop(self) -> Iterator[None]:

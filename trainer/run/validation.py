@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from rlvlm.console import progress
-from rlvlm.data.order import row_order
 from rlvlm.settings import Settings
 from rlvlm.trainer.inputs.preflight import Inputs
 from rlvlm.trainer.logs.completions import completion_lines, means
 from rlvlm.trainer.run.folder import read_lines, write_lines
-from rlvlm.trainer.sources.prompts import PromptStream
+from rlvlm.trainer.sources.prompts import PromptStream, row_order
 from rlvlm.trainer.sources.round import Round
 from rlvlm.workers.roles import Roles
 
@@ -39,7 +38,7 @@ def _sample(settings: Settings, inputs: Inputs, roles: Roles) -> Iterator[dict[s
     data = inputs.data["data.val"]
     size = max(settings.trainer.prompts_per_step, SMALLEST_BATCH)
     order = row_order(len(data.rows), 1, None)
-    prompts = PromptStream(data, order, roles.data, size, settings.trainer.seed)
+    prompts = PromptStream(data, order, roles, size, settings.trainer.seed)
     with progress("Validating", len(data.rows) - len(data.bad)) as advance:
         # The same seeds each time, so that figures differ only by the model.
         while groups := prompts.take("validation"):

@@ -1,6 +1,7 @@
 """Prompts, which the data workers prepare ahead of the step that needs them."""
 
 import itertools
+import random
 from collections import deque
 from collections.abc import Iterable
 from typing import Any
@@ -10,26 +11,33 @@ from rlvlm.errors import BadRow
 from rlvlm.seeds import derive_seed
 from rlvlm.trainer.inputs.datasets import Dataset
 from rlvlm.workers.data import DataEngine
-from rlvlm.workers.runtime.group import Call, WorkerGroup
+from rlvlm.workers.roles import Roles
+from rlvlm.workers.runtime.group import Call
+
+#: (epoch, row) pairs.
+Order = Iterable[tuple[int, int]]
+
+
+def row_order(rows: int, epochs: int | None, seed: int | None) -> Order:
+    """It goes on for ever if `epochs` is None, and is unshuffled if `seed` is None."""
+    for epoch in itertools.count() if epochs is None else range(epochs):
+        order = list(range(rows))
+        if seed is not None:
+            random.Random(derive_seed(seed, "order", epoch)).shuffle(order)
+        yield from ((epoch, row) for row in order)
 
 
 class PromptStream:
     """Gives groups with no episodes yet. A skipped row is replaced by the next."""
 
     def __init__(
-        self,
-        data: Dataset,
-        order: Iterable[tuple[int, int]],
-        workers: WorkerGroup[DataEngine],
-        size: int,
-        seed: int,
-        position: int = 0,
+        self, data: Dataset, order: Order, roles: Roles, size: int, seed: int, position: int = 0
     ) -> None:
-        self.data, self.workers, self.size, self.seed = data, workers, size, seed
+        self.data, self.workers, self.size, self.seed = data, roles.data, size, seed
         self.order = itertools.islice(enumerate(order, 1), position, None)
         #: How far into `order` the groups taken have come, skipped rows included.
         self.position = position
-        self._turns = itertools.cycle(range(len(workers.workers)))
+        self._turns = itertools.cycle(range(len(roles.data.workers)))
         self._ahead: deque[tuple[int, int, int, list[Call[Any]]]] = deque()
         self._fill()
 

@@ -1,6 +1,7 @@
 """The sources that sample from the policy."""
 
 import math
+from dataclasses import dataclass
 from statistics import fmean
 
 from rlvlm.algorithm.updates import is_informative
@@ -13,17 +14,23 @@ from rlvlm.workers.rewards.scorer import Scorer
 from rlvlm.workers.rollout.group import RolloutGroup
 
 
+@dataclass
 class OnPolicy(GroupSource):
     """Samples the next prompts with the current weights."""
 
-    def __init__(
-        self, prompts: PromptStream, sampling: Sampling, rollout: RolloutGroup, scorer: Scorer
-    ) -> None:
-        self.prompts, self.sampling, self.rollout, self.scorer = prompts, sampling, rollout, scorer
-        self.position = prompts.position
+    prompts: PromptStream
+    sampling: Sampling
+    rollout: RolloutGroup
+    scorer: Scorer
+
+    def __post_init__(self) -> None:
+        self.position = self.prompts.position
         self._begun: Round | None = None
 
-    def take(self, step: Step, attempt: int = 0) -> list[Group]:
+    def take(self, step: Step) -> list[Group]:
+        return self._round(step, 0)
+
+    def _round(self, step: Step, attempt: int) -> list[Group]:
         current, self._begun = self._begun or self._start(step.number, attempt), None
         self.position = self.prompts.position
         return current.scored(self.scorer)
@@ -41,44 +48,42 @@ class OnPolicy(GroupSource):
         return Round(groups, self.sampling, self.rollout, ahead)
 
 
-class DynamicSampling(GroupSource):
+@dataclass
+class DynamicSampling(OnPolicy):
     """Replaces groups whose rewards are all equal, for up to so many rounds (DAPO)."""
 
-    def __init__(self, inner: OnPolicy, rounds: int) -> None:
-        self.inner, self.rounds, self.position = inner, rounds, inner.position
+    rounds: int
 
     def take(self, step: Step) -> list[Group]:
-        groups = self.inner.take(step)
-        seen, rounds = list(groups), 0
-        while (
-            rounds < self.rounds and not all(map(is_informative, groups)) and not self.exhausted()
-        ):
-            rounds += 1
-            seen += (fresh := self.inner.take(step, rounds))
-            groups = sorted(groups + fresh, key=is_informative, reverse=True)[: len(groups)]
+        groups = self._round(step, 0)
+        rewards, size, extra = _rewards(groups), len(groups), 0
+        while extra < self.rounds and not all(map(is_informative, groups)) and not self.exhausted():
+            extra += 1
+            groups = groups + self._round(step, extra)
+            rewards += _rewards(groups[size:])
+            groups = sorted(groups, key=is_informative, reverse=True)[:size]
         # The kept groups' reward stays near the middle whatever is learnt, so report all of them.
-        rewards = [e.reward for group in seen for e in group.episodes if e.reward is not None]
         mean = fmean(rewards) if rewards else math.nan
-        self.metrics = {"sampling/extra_rounds": rounds, "sampling/reward_mean": mean}
-        self.position = self.inner.position
+        self.metrics = {"sampling/extra_rounds": extra, "sampling/reward_mean": mean}
         return groups
-
-    def exhausted(self) -> bool:
-        return self.inner.exhausted()
 
 
 class RunningAhead(GroupSource):
-    """Has `sampler` sample the next step's prompts during this step's update."""
+    """Has the next step's prompts sampled during this step's update."""
 
-    def __init__(self, inner: GroupSource, sampler: OnPolicy) -> None:
-        self.inner, self.sampler, self.position = inner, sampler, inner.position
+    def __init__(self, inner: OnPolicy) -> None:
+        self.inner, self.position = inner, inner.position
 
     def take(self, step: Step) -> list[Group]:
         groups = self.inner.take(step)
         self.position, self.metrics = self.inner.position, self.inner.metrics
         if step.number < step.total and not self.exhausted():
-            self.sampler.begin(step.number + 1)
+            self.inner.begin(step.number + 1)
         return groups
 
     def exhausted(self) -> bool:
         return self.inner.exhausted()
+
+
+def _rewards(groups: list[Group]) -> list[float]:
+    return [e.reward for group in groups for e in group.episodes if e.reward is not None]

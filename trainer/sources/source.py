@@ -1,13 +1,12 @@
 """What the loop asks of a source of groups."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from rlvlm.episode import Group
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     #: From 1.
     number: int
     #: The run's length, as far as it is known.

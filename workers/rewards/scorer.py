@@ -3,15 +3,16 @@
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from queue import LifoQueue
-from typing import Self
 
 from rlvlm.errors import UserError
 from rlvlm.rewards.conventions import ONE_AT_A_TIME, Result, RewardRequest
-from rlvlm.rewards.loading import Reward, load_rewards
+from rlvlm.rewards.loading import Functions, Reward, load_rewards
 from rlvlm.rewards.settings import RewardSettings
 from rlvlm.workers.rewards.process import Failure, RewardProcess
 
@@ -33,23 +34,17 @@ class Scores:
     #: Unweighted, under each function's name, and under "name/key" for a dict's other numbers.
     parts: dict[str, list[list[float | None]]]
     problems: list[str]
-    #: Completions for which a function raised, crashed or timed out.
-    failed: int
 
 
-class Scorer:
-    def __init__(
-        self, settings: RewardSettings, functions: Sequence[Callable | str] | None = None
-    ) -> None:
-        self._rewards = load_rewards(
-            settings, settings.functions if functions is None else functions
-        )
+class Scorer(AbstractContextManager):
+    def __init__(self, settings: RewardSettings, functions: Functions = None) -> None:
+        self.rewards = load_rewards(settings, functions)
         self._timeout_s = settings.timeout_s
         self._has_worked: set[str] = set()
         count = settings.processes or max(1, min(8, (os.cpu_count() or 1) // 2))
         # A thread only waits for the process that it has borrowed.
         self._threads = ThreadPoolExecutor(count, thread_name_prefix="reward")
-        self._processes = [RewardProcess(self._rewards) for _ in range(count)]
+        self._processes = [RewardProcess(self.rewards) for _ in range(count)]
         self._idle: LifoQueue[RewardProcess] = LifoQueue()
         for process in self._processes:
             self._idle.put(process)
@@ -58,9 +53,6 @@ class Scorer:
         except BaseException:
             self.close()
             raise
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
@@ -75,7 +67,7 @@ class Scorer:
         return [
             f"{reward.name}: weight {reward.weight:g}, {reward.convention} convention "
             f"({reward.reason})"
-            for reward in self._rewards
+            for reward in self.rewards
         ]
 
     def score(self, groups: list[RewardRequest], forgiving: bool = False) -> Scores:
@@ -85,7 +77,7 @@ class Scorer:
     def submit(self, group: RewardRequest, columns: Iterable[str]) -> Job:
         """Starts scoring. As in a table, those of `columns` that the row lacks are None."""
         group = replace(group, columns=dict.fromkeys(columns) | group.columns)
-        indices = range(len(self._rewards))
+        indices = range(len(self.rewards))
         return group, [self._threads.submit(self._run_group, index, group) for index in indices]
 
     def collect(self, jobs: Sequence[Job], forgiving: bool = False) -> Scores:
@@ -103,44 +95,43 @@ class Scorer:
             for process in self._processes:
                 sys.stdout.write(process.take_printed())
         groups = [group for group, _ in jobs]
-        outcomes = [[futures[i].result() for _, futures in jobs] for i in range(len(self._rewards))]
-        for reward, found in zip(self._rewards, outcomes, strict=True):
+        outcomes = [[futures[i].result() for _, futures in jobs] for i in range(len(self.rewards))]
+        for reward, found in zip(self.rewards, outcomes, strict=True):
             every = [(g.row, o) for g, own in zip(groups, found, strict=True) for o in own]
             failures = [(row, o) for row, o in every if isinstance(o, Failure)]
             excused = forgiving and reward.name in self._has_worked
             if failures and len(failures) == len(every) and not excused:
                 raise _failed_throughout(reward, failures)
-        return _combine(self._rewards, groups, outcomes)
+        return _combine(self.rewards, groups, outcomes)
 
     def _wait(self, owners: dict[Future[Outcomes], tuple[int, int]]) -> None:
         """`owners` has each future's function and row. Gives up on a function that only hangs."""
-        failed: list[list[list[tuple[int, Failure]]]] = [[] for _ in self._rewards]
+        hung: list[list[list[tuple[int, Failure]]]] = [[] for _ in self.rewards]
         for future in as_completed(owners):
             (index, row), outcomes = owners[future], future.result()
-            reward = self._rewards[index]
-            failed[index].append([(row, o) for o in outcomes if isinstance(o, Failure)])
-            if len(failed[index][-1]) < len(outcomes):
-                self._has_worked.add(reward.name)
-            elif len(failed[index]) == _HUNG_GROUPS and reward.name not in self._has_worked:
-                failures = [failure for group in failed[index] for failure in group]
-                if failures and all(failure.timed_out for _, failure in failures):
-                    raise _failed_throughout(reward, failures)
+            late = [(row, o) for o in outcomes if isinstance(o, Failure) and o.timed_out]
+            if len(late) == len(outcomes) and self.rewards[index].name not in self._has_worked:
+                hung[index].append(late)
+                if len(hung[index]) == _HUNG_GROUPS:
+                    raise _failed_throughout(self.rewards[index], sum(hung[index], []))
 
     def _run_group(self, index: int, group: RewardRequest) -> Outcomes:
         """When a call for the whole group fails, finds the completions that are to blame."""
-        reward = self._rewards[index]
+        reward = self.rewards[index]
         everyone = list(range(len(group.completions)))
         independent = reward.convention in ONE_AT_A_TIME
         process = self._idle.get()
 
         def call(indices: list[int], timeout_s: float = self._timeout_s) -> Outcomes:
             reply = process.call(index, group.select(indices), timeout_s)
-            return [reply] * len(indices) if isinstance(reply, Failure) else list(reply)
+            if isinstance(reply, Failure):
+                return [reply] * len(indices)
+            self._has_worked.add(reward.name)
+            return list(reply)
 
+        together = not independent or inspect.iscoroutinefunction(reward.function)
         try:
-            if len(everyone) > 1 and (
-                not independent or inspect.iscoroutinefunction(reward.function)
-            ):
+            if together and len(everyone) > 1:
                 outcomes = call(everyone)
                 if not isinstance(outcomes[0], Failure):
                     return outcomes
@@ -157,7 +148,7 @@ class Scorer:
 
 
 def _failed_throughout(reward: Reward, failures: list[tuple[int, Failure]]) -> UserError:
-    row, failure = failures[0]
+    row, failure = min(failures, key=lambda pair: pair[0])
     return UserError(
         f"reward.functions: {reward.name}, called in the {reward.convention} convention, "
         f"failed on all {len(failures)} completions. Row {row}: {failure.cause}"
@@ -173,16 +164,15 @@ def _combine(
         return [[None] * len(group.completions) for group in groups]
 
     total, parts = empty(), {reward.name: empty() for reward in rewards}
-    failed, unknown = set(), set()
-    rows_by_problem: dict[tuple[str, str], list[int]] = {}
+    # By function and place, since an exception's text often differs with each completion.
+    failures: dict[tuple[str, str], list[tuple[int, str]]] = defaultdict(list)
+    unknown = set()
     for reward, per_group in zip(rewards, outcomes, strict=True):
         for g, per_completion in enumerate(per_group):
             for c, outcome in enumerate(per_completion):
                 if isinstance(outcome, Failure):
-                    rows_by_problem.setdefault((reward.name, outcome.cause), []).append(
-                        groups[g].row
-                    )
-                    failed.add((g, c))
+                    place = outcome.cause.partition(": ")[0]
+                    failures[reward.name, place].append((groups[g].row, outcome.cause))
                     if reward.weight:
                         unknown.add((g, c))
                     continue
@@ -196,17 +186,8 @@ def _combine(
                     total[g][c] = (total[g][c] or 0.0) + reward.weight * score
     for g, c in unknown:
         total[g][c] = None
-    return Scores(total, parts, _problems(rows_by_problem), len(failed))
-
-
-def _problems(rows_by_problem: dict[tuple[str, str], list[int]]) -> list[str]:
-    """A line per function and place: an exception's text often differs with each completion."""
-    merged: dict[tuple[str, str], tuple[str, list[int]]] = {}
-    for (name, cause), rows in rows_by_problem.items():
-        merged.setdefault((name, cause.partition(": ")[0]), (cause, []))[1].extend(rows)
-    return [
-        f"{name} failed on row {rows[0]}"
-        + (f" ({len(rows)} completions in all)" if len(rows) > 1 else "")
-        + f": {cause}"
-        for (name, _), (cause, rows) in merged.items()
-    ][:_MAX_PROBLEMS]
+    problems = []
+    for (name, _), ((row, cause), *others) in failures.items():
+        count = f" ({len(others) + 1} completions in all)" if others else ""
+        problems.append(f"{name} failed on row {row}{count}: {cause}")
+    return Scores(total, parts, problems[:_MAX_PROBLEMS])

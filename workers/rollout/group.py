@@ -1,5 +1,6 @@
 """The rollout workers, as the driver sees them: requests go in, and episodes come out."""
 
+import time
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
@@ -8,7 +9,7 @@ from typing import Any, cast
 from rlvlm.episode import Episode
 from rlvlm.packing import balance
 from rlvlm.workers.rollout.engine import Finished, Request, RolloutEngine
-from rlvlm.workers.runtime.group import Call, as_completed
+from rlvlm.workers.runtime.group import Call, WorkerLost, as_completed
 from rlvlm.workers.runtime.supervisor import RoleGroup
 from rlvlm.workers.sync.stream import WeightSync
 from rlvlm.workers.training.group import TrainingGroup
@@ -28,9 +29,9 @@ class RolloutGroup(RoleGroup[RolloutEngine]):
 
     def load(self) -> list[Call[Any]]:
         """New workers have no weights yet, and get the open requests again."""
-        role, supervisor = self.role, self.supervisor
-        self._source = cast(TrainingGroup, supervisor.groups[str(role.weights_from)])
-        self.sync = WeightSync(self._source, self, role.setup.rollout, supervisor.placement)
+        role = self.role
+        self._source = cast(TrainingGroup, self.supervisor.groups[str(role.weights_from)])
+        self.sync = WeightSync(self._source, self)
         self._has_weights, self._unsent = False, set(self._open)
         #: For each worker, the ids of its requests, and its unanswered calls in order.
         self._sent: list[set[int]] = [set() for _ in self.workers]
@@ -93,9 +94,8 @@ class RolloutGroup(RoleGroup[RolloutEngine]):
         costs = [len(r.prompt.ids) + r.sampling.n * (r.sampling.max_tokens or 0) for r in requests]
         for worker, share in enumerate(balance(costs, len(self.workers))):
             if own := [requests[index] for index in share]:
-                self._calls[worker].append(
-                    self.send(worker, RolloutEngine.advance, own, to_the_end)
-                )
+                call = self.send(worker, RolloutEngine.advance, own, to_the_end)
+                self._calls[worker].append(call)
                 self._sent[worker] |= {request.id for request in own}
         self._unsent.clear()
 
@@ -104,7 +104,16 @@ class RolloutGroup(RoleGroup[RolloutEngine]):
             self.supervisor.run(self._receive)
 
     def _receive(self) -> None:
+        """Returns once a request has ended. An engine that answers but ends none is hung too."""
         self._send()
+        deadline = time.monotonic() + self.timeout_s
+        while not (finished := self._poll()):
+            if time.monotonic() > deadline:
+                late = f"{self.name} ended no request in {self.timeout_s:g} s (cluster.timeout_s)."
+                raise WorkerLost(self.name, late)
+        self._finished |= {key: finished[key] for key in finished if self._open.pop(key, None)}
+
+    def _poll(self) -> Finished:
         for worker, calls in enumerate(self._calls):
             # A second call waits in line, so that the engine never waits for the driver.
             while self._sent[worker] and len(calls) < 2:
@@ -112,4 +121,4 @@ class RolloutGroup(RoleGroup[RolloutEngine]):
         call, finished = next(as_completed([calls[0] for calls in self._calls if calls]))
         self._calls[call.worker].popleft()
         self._sent[call.worker] -= finished.keys()
-        self._finished |= {key: finished[key] for key in finished if self._open.pop(key, None)}
+        return finished

@@ -141,9 +141,7 @@ class VllmEngine(RolloutEngine):
         episodes = []
         for sample in output.outputs:
             ids, truncated = list(sample.token_ids), sample.finish_reason == "length"
-            log_probs = [
-                top[token].logprob for token, top in zip(ids, sample.logprobs, strict=True)
-            ]
+            log_probs = [top[i].logprob for i, top in zip(ids, sample.logprobs, strict=True)]
             episodes.append(self._episode(ids, log_probs, truncated))
         return episodes
 

@@ -8,11 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import ray
+from ray.util import scheduling_strategies as strategies
 from ray.util.placement_group import placement_group, remove_placement_group
-from ray.util.scheduling_strategies import (
-    NodeAffinitySchedulingStrategy,
-    PlacementGroupSchedulingStrategy,
-)
 
 from rlvlm.compat.ray import available_resources_per_node
 from rlvlm.errors import UserError
@@ -138,14 +135,14 @@ class Placement:
         return workers
 
     def _in(self, slot: Slot) -> dict[str, Any]:
-        strategy = PlacementGroupSchedulingStrategy(self.reserved, self.slots.index(slot))
+        place = strategies.PlacementGroupSchedulingStrategy(self.reserved, self.slots.index(slot))
         share = GPU_SHARE if self.has_gpus else 0
-        return {"scheduling_strategy": strategy, "num_gpus": share, "num_cpus": 0}
+        return {"scheduling_strategy": place, "num_gpus": share, "num_cpus": 0}
 
 
 def start_local_workers(count: int, cleanup: ExitStack) -> list[Any]:
     """Processes beside the driver, which see the same files."""
-    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    here = strategies.NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), False)
     options = {"scheduling_strategy": here, "num_cpus": 0}
     return [_start(1, None, cleanup, options) for _ in range(count)]
 

@@ -69,12 +69,12 @@ class RoleGroup(WorkerGroup[E], ABC):
             self.held = wanted
 
 
+@dataclass
 class Restarts:
     """Bounds how often a run recovers from lost workers."""
 
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
-        self.total = self._in_a_row = self._furthest = 0
+    limit: int
+    total = _in_a_row = _furthest = 0
 
     def reached(self, step: int) -> None:
         """Only a new step counts, or a fault that returns at one step would repeat for ever."""

@@ -3,11 +3,11 @@
 from typing import Any
 
 from rlvlm.errors import UserError
-from rlvlm.settings import RolloutSettings
 from rlvlm.workers.rollout.engine import RolloutEngine
-from rlvlm.workers.runtime.group import Call, WorkerGroup, WorkerLost, gather
+from rlvlm.workers.runtime.group import Call, WorkerLost, gather
 from rlvlm.workers.runtime.placement import Placement
 from rlvlm.workers.runtime.rendezvous import Member
+from rlvlm.workers.runtime.supervisor import RoleGroup
 from rlvlm.workers.training.engine import TrainingEngine
 
 
@@ -26,13 +26,8 @@ def choose_route(placement: Placement, receiver: str, sender: str) -> str:
 
 
 class WeightSync:
-    def __init__(
-        self,
-        actor: WorkerGroup[TrainingEngine],
-        rollout: WorkerGroup[RolloutEngine],
-        settings: RolloutSettings,
-        placement: Placement,
-    ) -> None:
+    def __init__(self, actor: RoleGroup[TrainingEngine], rollout: RoleGroup[RolloutEngine]) -> None:
+        settings, placement = rollout.role.setup.rollout, rollout.supervisor.placement
         self.actor, self.rollout, self.gpus_each = actor, rollout, settings.tensor_parallel
         self.route = choose_route(placement, rollout.name, actor.name)
         self.bucket_bytes = settings.bucket_mb * 2**20
@@ -75,9 +70,5 @@ class WeightSync:
             pairs = [self.actor.send_split(rank, 2, TrainingEngine.next_bucket) for rank in ranks]
             if not gather([more for _, more in pairs] + loading)[0]:
                 return
-            loading = [
-                self.rollout.send(
-                    worker, RolloutEngine.load_bucket, *(pairs[r][0].ref for r in own)
-                )
-                for worker, own in enumerate(self.sources)
-            ]
+            shares = enumerate([pairs[rank][0].ref for rank in own] for own in self.sources)
+            loading = [self.rollout.send(i, RolloutEngine.load_bucket, *refs) for i, refs in shares]

@@ -5,16 +5,9 @@ from dataclasses import dataclass, replace
 
 import torch
 from vllm.distributed import get_tensor_model_parallel_rank
-from vllm.distributed.weight_transfer.base import (
-    WeightTransferEngine,
-    WeightTransferInitInfo,
-    WeightTransferUpdateInfo,
-)
+from vllm.distributed.weight_transfer import base
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
-from vllm.model_executor.model_loader.reload import (
-    finalize_layerwise_reload,
-    initialize_layerwise_reload,
-)
+from vllm.model_executor.model_loader import reload
 
 from rlvlm.compat.vllm import clear_deepstack_buffers, forget_cpu_expert_kernels
 from rlvlm.errors import TrainingError
@@ -28,7 +21,7 @@ BACKEND = "rlvlm"
 
 
 @dataclass
-class Start(WeightTransferInitInfo):
+class Start(base.WeightTransferInitInfo):
     """The model comes first; a member may follow."""
 
     model: ModelSettings | None = None
@@ -36,11 +29,11 @@ class Start(WeightTransferInitInfo):
 
 
 @dataclass
-class Update(WeightTransferUpdateInfo):
+class Update(base.WeightTransferUpdateInfo):
     buckets: Sequence[Bucket]
 
 
-class BucketTransfer(WeightTransferEngine):
+class BucketTransfer(base.WeightTransferEngine):
     """One in each of a replica's tensor-parallel processes."""
 
     init_info_cls = Start
@@ -59,7 +52,7 @@ class BucketTransfer(WeightTransferEngine):
     def start_weight_update(self) -> None:
         if self.device.type == "cpu":
             forget_cpu_expert_kernels(self.model)
-        initialize_layerwise_reload(self.model)
+        reload.initialize_layerwise_reload(self.model)
         self.unloaded = {name for name, _ in self.model.named_parameters()}
 
     def update_weights(self, update_info: dict[str, object]) -> None:
@@ -80,7 +73,7 @@ class BucketTransfer(WeightTransferEngine):
         self.unloaded = set() if loaded is None else self.unloaded - set(loaded)
 
     def finish_weight_update(self) -> None:
-        finalize_layerwise_reload(self.model, self.model_config)
+        reload.finalize_layerwise_reload(self.model, self.model_config)
         clear_deepstack_buffers(self.model)
         if self.unloaded:
             raise TrainingError(f"The weight sync did not reach vLLM's {min(self.unloaded)}.")

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -79,18 +80,14 @@ class TrainingEngine(ABC):
         return self.data_rank, self.notes
 
     @torch.no_grad()
-    def log_probs(self, batch: TensorDict | None) -> torch.Tensor | None:
+    def log_probs(self, batch: TensorDict | None, frozen: bool = False) -> torch.Tensor | None:
         """Flat, a value per episode token. None on a rank with no rows, or in an early stage."""
         masks, micros = self._cut(batch)
-        values = [value.float().cpu() for value in self._forward(micros)]
+        with self.lora.switched_off() if frozen and self.lora else nullcontext():
+            values = [value.float().cpu() for value in self._forward(micros)]
         if batch is None or not values:
             return None
         return merge_tokens(batch, list(zip(masks, values, strict=False)))
-
-    def frozen_log_probs(self, batch: TensorDict | None) -> torch.Tensor | None:
-        """The same with any adapters off, which is how a LoRA actor serves as the reference."""
-        with self.lora.switched_off() if self.lora else nullcontext():
-            return self.log_probs(batch)
 
     def update(self, batch: TensorDict | None, lr: float) -> dict[str, float]:
         """One optimizer step. Every rank gives the same totals."""
@@ -216,14 +213,16 @@ class TrainingEngine(ABC):
 
     def _filler(self) -> TensorDict:
         ids = torch.full((2,), self.spec.filler_id)
-        row = {
+        row: dict[str, Any] = {
             "prompt_ids": ids,
             "position_ids": self.spec.adapter.prompt_positions(self.spec.skeleton, ids, {}),
             "multi_modal_inputs": {},
             "completion_lengths": [2],
         }
         row |= {name: torch.zeros(2, dtype=field.dtype) for name, field in TOKEN_FIELDS.items()}
-        return from_rows([row | {"completion_ids": ids}])
+        # Only its weight of 0 may silence it: a user's loss may divide by the mask's sum.
+        del row["old_log_probs"]
+        return from_rows([row | {"completion_ids": ids, "loss_mask": ~row["loss_mask"]}])
 
     def _peak_memory(self) -> int:
         if self.device.type == "cuda":

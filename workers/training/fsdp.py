@@ -33,7 +33,7 @@ class FsdpEngine(TrainingEngine):
         several = dist.get_world_size() > 1
         source = LazyModel(self.spec, torch.float32 if masters else setup.dtype, lazy=several)
         self.model = source.model
-        loaded_whole = several and not source.is_lazy
+        loaded_whole = several and not source.unread
         self.model.requires_grad_(masters)
         if setup.model.freeze_vision:
             for parameter in vision_parameters(self.model):

@@ -16,7 +16,7 @@ class LazyModel:
     def __init__(self, spec: ModelSpec, dtype: torch.dtype, lazy: bool) -> None:
         # An untested family is loaded whole: it may need conversions that only from_pretrained has.
         self.files = WeightFiles(spec) if lazy and spec.adapter.tested else None
-        self._unread: dict[torch.Tensor, str] = {}
+        self.unread: dict[torch.Tensor, str] = {}
         if self.files is None or not self.files.complete():
             self.model = spec.load_model(dtype)
             return
@@ -25,15 +25,11 @@ class LazyModel:
         self.model.tie_weights()
         spec.adapter.correct(self.model.eval())
         tensors = self.model.state_dict(keep_vars=True)
-        self._unread = {tensor: name for name, tensor in tensors.items()}
-
-    @property
-    def is_lazy(self) -> bool:
-        return bool(self._unread)
+        self.unread = {tensor: name for name, tensor in tensors.items()}
 
     @torch.no_grad()
     def fill(self, module: nn.Module) -> None:
         """Reads the weights and buffers under `module` that have not been read yet."""
         for tensor in (*module.parameters(), *module.buffers()):
-            if self.files and (name := self._unread.pop(tensor, None)):
+            if self.files and (name := self.unread.pop(tensor, None)):
                 tensor.copy_(self.files.read(name))

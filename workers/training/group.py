@@ -1,6 +1,6 @@
 """The ranks of a model that is trained or that gives log-probs, as the driver sees them."""
 
-from collections.abc import Callable, Set
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -47,8 +47,7 @@ class TrainingGroup(RoleGroup[TrainingEngine]):
 
     def log_probs(self, batch: TensorDict, frozen: bool = False) -> torch.Tensor:
         """Flat, a value per token of the episodes. `frozen` switches any adapters off."""
-        method = TrainingEngine.frozen_log_probs if frozen else TrainingEngine.log_probs
-        return self._with({"weights"}, lambda: self._log_probs(method, batch))
+        return self._with({"weights"}, lambda: self._log_probs(batch, None, frozen))
 
     def update(self, batch: TensorDict, lr: float) -> dict[str, float]:
         """All the optimizer steps of one rollout, and their metrics."""
@@ -78,8 +77,7 @@ class TrainingGroup(RoleGroup[TrainingEngine]):
         algorithm, totals = self.setup.algorithm, []
         computed = groups_to_compute(batch, algorithm)
         if algorithm.mini_batches * algorithm.epochs > 1:
-            old = self._log_probs(TrainingEngine.log_probs, batch, computed)
-            set_tokens(batch, "old_log_probs", old)
+            set_tokens(batch, "old_log_probs", self._log_probs(batch, computed, False))
         seed, rows = derive_seed(self.setup.seed, "mini-batches", self.version), rows_of(batch)
         for chosen in mini_batches(len(batch), algorithm, seed):
             mini = batch if len(chosen) == len(batch) else from_rows([rows[i] for i in chosen])
@@ -93,16 +91,12 @@ class TrainingGroup(RoleGroup[TrainingEngine]):
             self.most_skipped_in_a_row = max(self.most_skipped_in_a_row, self.skipped_in_a_row)
         return summarise(totals) | {"groups/not_computed": 1 - len(computed) / len(batch)}
 
-    def _log_probs(
-        self,
-        method: Callable[[TrainingEngine, TensorDict], torch.Tensor | None],
-        batch: TensorDict,
-        rows: Set[int] | None = None,
-    ) -> torch.Tensor:
+    def _log_probs(self, batch: TensorDict, rows: set[int] | None, frozen: bool) -> torch.Tensor:
         """Rows outside `rows` get zeros."""
         shares = rank_shares(batch, max(self.data_ranks) + 1, rows)
         parts = cut(model_inputs(batch), shares)
-        calls = [self.send(i, method, parts[rank]) for i, rank in enumerate(self.data_ranks)]
+        ranks = enumerate(self.data_ranks)
+        calls = [self.send(i, TrainingEngine.log_probs, parts[rank], frozen) for i, rank in ranks]
         pairs = zip(self.data_ranks, gather(calls), strict=True)
         found = {rank: values for rank, values in pairs if values is not None}
         return merge_tokens(batch, [(s, found[rank]) for rank, s in enumerate(shares) if s.any()])

@@ -22,10 +22,8 @@ class Media:
 
 def load_media(row: Row, settings: DataSettings) -> Media:
     """Raises BadRow, naming the file and the cause."""
-    return Media(
-        images=_each("image", row.images, load_image, settings),
-        videos=_each("video", row.videos, load_video, settings),
-    )
+    images = _each("image", row.images, load_image, settings)
+    return Media(images, _each("video", row.videos, load_video, settings))
 
 
 def probe_media(row: Row, settings: DataSettings) -> None:

@@ -1,6 +1,7 @@
 """Samples a video, from a file or a list of frames, with the time of each frame."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -27,6 +28,10 @@ class Video:
     #: Frame t is shown `frames_indices[t] / fps` seconds in.
     frames_indices: list[int]
 
+    def metadata(self) -> dict[str, Any]:
+        """The fields are named as transformers and vLLM want them."""
+        return {name: value for name, value in vars(self).items() if name != "frames"}
+
 
 def load_video(video: VideoReference, settings: DataSettings) -> Video:
     if isinstance(video.source, list | Image.Image):
@@ -49,9 +54,7 @@ def load_video(video: VideoReference, settings: DataSettings) -> Video:
 def probe_video(video: VideoReference, settings: DataSettings) -> None:
     if isinstance(video.source, list | Image.Image):
         frames, _, numbers = _sample_list(video, settings)
-        sizes = {}
-        for number in dict.fromkeys(numbers):
-            sizes[number] = named(f"frame {number + 1}", probe_image, frames[number], settings)
+        sizes = {n: named(f"frame {n + 1}", probe_image, frames[n], settings) for n in numbers}
         _check_alike(sizes)
         check_volume(len(numbers), *sizes[numbers[0]], settings)
         return

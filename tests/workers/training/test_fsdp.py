@@ -183,7 +183,7 @@ def test_lora_trains_adapters_serves_the_reference_and_exports_both(tiny, tmp_pa
     engine.save_model(tmp_path / "model")
     engine.save_adapter(tmp_path / "adapter")
     # Neither merging nor switching off may leave a trace.
-    assert torch.equal(engine.frozen_log_probs(batch), base)
+    assert torch.equal(engine.log_probs(batch, frozen=True), base)
     assert torch.equal(engine.log_probs(batch), adapted)
 
     merged, with_adapter = Oracle(tmp_path / "model"), Oracle(path)
@@ -271,3 +271,15 @@ def test_a_users_loss_gets_one_advantage_for_each_completion(tiny, tmp_path):
         engine.update(batch, lr=0.0)
         found.append(engine.gradients())
     assert relative_error(*found) < 1e-6
+
+
+def test_a_filler_gives_no_gradient_even_if_a_users_loss_divides_by_the_mask(tiny, tmp_path):
+    """A rank with fewer micro-batches runs fillers, and a NaN there would reach every rank."""
+    (tmp_path / "own.py").write_text(
+        "def loss(log_probs, old, advantages, mask):\n"
+        "    mean = ((log_probs - old) * mask).sum(1, True) / mask.sum(1, True)\n"
+        "    return -advantages * mean.exp().expand_as(mask)"
+    )
+    engine = RecordingFsdp(training_setup(tiny("llama"), f"algorithm.loss={tmp_path}/own.py:loss"))
+    totals = engine.update(None, 1e-3)
+    assert (totals["skipped"], totals["grad_norm"], totals["tokens"]) == (False, 0, 0)

@@ -12,7 +12,7 @@ from rlvlm.workers.training.fsdp_loading import LazyModel
 def test_a_model_read_block_by_block_is_what_from_pretrained_gives(tiny, family):
     spec = ModelSpec(ModelSettings(tiny(family)))
     source, read = LazyModel(spec, torch.float32, lazy=True), []
-    assert source.is_lazy
+    assert source.unread
     original = source.files.read
     source.files.read = lambda name: read.append(name) or original(name)
     source.fill(blocks(source.model.get_decoder())[1])

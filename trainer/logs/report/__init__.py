@@ -64,9 +64,7 @@ def _within(folder: Path, budget: int) -> dict[int, list[Any]]:
     files = sorted(folder.glob("step_*.jsonl"))
     stride = math.ceil(sum(file.stat().st_size for file in files) / budget) or 1
     while True:
-        chosen = {
-            int(file.stem[5:]): list(read_lines(file)) for file in files[::stride] + files[-1:]
-        }
+        chosen = {int(f.stem[5:]): list(read_lines(f)) for f in files[::stride] + files[-1:]}
         if _size(chosen) <= budget:
             return chosen
         if stride > len(files):

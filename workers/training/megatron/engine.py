@@ -6,12 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from megatron.core import distributed
 from megatron.core import parallel_state as state
-from megatron.core.distributed import (
-    DistributedDataParallel,
-    DistributedDataParallelConfig,
-    finalize_model_grads,
-)
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 from megatron.core.pipeline_parallel import get_forward_backward_func
@@ -46,11 +42,8 @@ class MegatronEngine(TrainingEngine):
         )
         # Weights are loaded and there is no dropout, so nothing is random.
         initialize_rng_tracker(inference_rng_tracker=True, force_reset=True)
-        self.data_rank, self.shared, self.notes = (
-            state.get_data_parallel_rank(),
-            actor.share_prefix,
-            [],
-        )
+        self.data_rank = state.get_data_parallel_rank()
+        self.shared, self.notes = actor.share_prefix, []
         architecture = Architecture.of(self.spec)
         self.stage = Stage(self.spec, architecture, setup, self.on_cpu).to(self.device)
         self.sharded = ShardedWeights(self.stage, self.spec, architecture)
@@ -66,11 +59,11 @@ class MegatronEngine(TrainingEngine):
             # Not Megatron's own recompute, which would lose the deepstack features' gradients.
             tower = [] if self.stage.tower is None else blocks(self.stage.tower.shell)
             checkpoint_blocks([*tower, *self.stage.decoder.layers])
-        reducing = DistributedDataParallelConfig(
+        reducing = distributed.DistributedDataParallelConfig(
             grad_reduce_in_fp32=True, use_distributed_optimizer=True
         )
-        self.model = DistributedDataParallel(config, reducing, self.stage)
-        config.finalize_model_grads_func = finalize_model_grads
+        self.model = distributed.DistributedDataParallel(config, reducing, self.stage)
+        config.finalize_model_grads_func = distributed.finalize_model_grads
         settings = OptimizerConfig(
             lr=actor.lr,
             adam_beta1=actor.betas[0],

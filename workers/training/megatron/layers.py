@@ -6,10 +6,7 @@ from typing import Any
 
 import torch
 from megatron.core.models.gpt import gpt_layer_specs
-from megatron.core.transformer.transformer_block import (
-    TransformerBlockSubmodules,
-    get_num_layers_to_build,
-)
+from megatron.core.transformer import transformer_block
 from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
@@ -109,6 +106,5 @@ def block_spec(config: Any, on_cpu: bool) -> Any:
             attention = layer.submodules.self_attention.submodules
             attention.q_layernorm = attention.k_layernorm = local_norm
     layer.submodules.self_attention.submodules.core_attention = CoreAttention
-    return TransformerBlockSubmodules(
-        [layer] * get_num_layers_to_build(config), layer_norm=local_norm
-    )
+    layers = [layer] * transformer_block.get_num_layers_to_build(config)
+    return transformer_block.TransformerBlockSubmodules(layers, layer_norm=local_norm)

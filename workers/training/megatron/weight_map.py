@@ -52,12 +52,7 @@ QK_NORM = (
     Rule(("self_attention.k_layernorm.weight",), ("self_attn.k_norm.weight",)),
 )
 DENSE_MLP = (
-    Rule(
-        ("mlp.linear_fc1.weight",),
-        ("mlp.gate_proj.weight", "mlp.up_proj.weight"),
-        axis=0,
-        interleave="rank",
-    ),
+    Rule(("mlp.linear_fc1.weight",), ("mlp.gate_proj.weight", "mlp.up_proj.weight"), 0, "rank"),
     Rule(("mlp.linear_fc2.weight",), ("mlp.down_proj.weight",), axis=1),
 )
 EXPERTS = (

@@ -115,9 +115,8 @@ class ShardedWeights:
     def _join(self, rule: Rule, held: list[Tensor], shapes: list[torch.Size]) -> list[Tensor]:
         if rule.per_expert:
             return [_concatenated(torch.stack(held), 0, self.expert_group)]
-        whole = (
-            held[0] if rule.axis is None else _concatenated(held[0], rule.axis, self.tensor_group)
-        )
+        (own,) = held
+        whole = own if rule.axis is None else _concatenated(own, rule.axis, self.tensor_group)
         return weight_map.unfuse(whole, shapes, self.runs[rule.interleave])
 
 
