@@ -21,7 +21,7 @@ class TokenField(NamedTuple):
 
 
 #: Every per-token field: jagged (B, j), with a group's n episodes end to end. One that is declared
-#: here is collated from `Segment.values`, cut with its episodes, and sent to the loss.
+#: here is collated from `Segment.values`, cut with its episodes, and sent to the `Objective`.
 TOKEN_FIELDS = {
     "completion_ids": TokenField(torch.int32, model_input=True),
     "sampled": TokenField(torch.bool),

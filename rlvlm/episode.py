@@ -24,7 +24,7 @@ class Segment:
     positions: np.ndarray | None = None
     #: The processor's tensors. The driver holds only a Ray reference to them.
     media: Any = None
-    #: The same for unexpanded ids and decoded media, since vLLM runs a processor of its own.
+    #: Unexpanded ids and decoded media, for vLLM's own processor. Also a Ray reference.
     raw_media: Any = None
 
 

@@ -1,6 +1,6 @@
 """Decides which episodes run together: on which rank, and in which micro-batch.
 
-Each answer is a list of (B, n) masks that hold every episode exactly once.
+A split is a list of (B, n) masks, which hold each chosen episode exactly once.
 """
 
 from collections.abc import Sequence, Set

@@ -106,7 +106,7 @@ class RolloutSettings(Sampling):
 class ActorSettings:
     #: Set by `actor=fsdp|megatron`.
     engine: Annotated[str, one_of("fsdp", "megatron")] = "fsdp"
-    #: Ranks. Null fills the GPUs, or on CPU is the fewest that hold the model.
+    #: Ranks. Null fills the GPUs, or on CPU is the fewest that the parallel sizes allow.
     workers: OptionalCount = None
     #: AdamW's peak learning rate.
     lr: Annotated[float, at_least(0), limits.FINITE] = 1e-6

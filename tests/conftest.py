@@ -17,6 +17,11 @@ os.environ.update(RAY_ENABLE_AUTO_CONNECT="0")  # A stray call must not start Ra
 ROOT = Path(__file__).parent.parent
 
 
+def extra(*values):
+    """A case that runs only with `scripts/test --all`."""
+    return pytest.param(*values, marks=pytest.mark.extra)
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """Gives the folder of a family's tiny model."""
@@ -39,28 +44,17 @@ def one_rank():
 
 @pytest.fixture(scope="session")
 def pool():
-    """Gives Ray workers by role and count. They are kept, since each takes seconds to import."""
-    import ray
-
+    """Gives Ray workers by role and count."""
     from rlvlm.workers.runtime.cluster import connected
-    from rlvlm.workers.runtime.placement import start_local_workers
-
-    kept = {}
-
-    def workers(role, count):
-        try:
-            ray.get([worker.where.remote() for worker in kept[role, count]])
-        except (KeyError, ray.exceptions.RayActorError):
-            for worker in kept.get((role, count), ()):
-                ray.kill(worker)
-            kept[role, count] = start_local_workers(count, cleanup)
-        return kept[role, count]
+    from tests.pool import Pool
 
     with ExitStack() as cleanup:
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("PYTHONPATH", str(ROOT))  # So that workers can import tests.engines.
+            patch.setenv("RAY_enable_metrics_collection", "0")
+            patch.setenv("RAY_task_events_report_interval_ms", "0")
             cleanup.enter_context(connected())
-        yield workers
+        yield Pool(cleanup)
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ _create_group, _groups = parallel_state.create_group, {}
 
 
 def _reused_group(ranks=None, *args, group_desc=None, **kwargs):
-    """A gloo group polls in a thread until its process ends, and hundreds would take the CPU."""
-    key = (tuple(ranks), group_desc if len(ranks) > 1 else None)
+    """Each engine makes some thirty groups, which takes longer than its test."""
+    key = (dist.group.WORLD, tuple(ranks), group_desc if len(ranks) > 1 else None)
     if key not in _groups:
         _groups[key] = _create_group(ranks, *args, group_desc=group_desc, **kwargs)
     return _groups[key]

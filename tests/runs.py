@@ -22,7 +22,7 @@ from rlvlm.workers.runtime.placement import Cluster, Placement
 from rlvlm.workers.runtime.slots import Demand, on_cpus, sized
 from rlvlm.workers.runtime.supervisor import Restarts, Role, Supervisor
 from rlvlm.workers.training.group import TrainingGroup
-from tests.rows import mixed_rows, read_jsonl, write_jsonl
+from tests.rows import mixed_rows, read_jsonl, text_row, write_jsonl
 
 REWARD = """
 def checksum(completions: list[str], completion_ids, **columns):
@@ -33,7 +33,8 @@ def checksum(completions: list[str], completion_ids, **columns):
 def small_run(model, folder, modalities="image"):
     """Overrides for two steps on a few mixed rows, with the files that they name."""
     folder.mkdir(exist_ok=True)
-    write_jsonl(folder / "rows.jsonl", mixed_rows(modalities))
+    texts = [text_row() | {"prompt": f"Name number {index}."} for index in range(3)]
+    write_jsonl(folder / "rows.jsonl", mixed_rows(modalities) if modalities else texts)
     (folder / "reward.py").write_text(REWARD)
     return [
         f"model.path={model}",
@@ -49,6 +50,11 @@ def small_run(model, folder, modalities="image"):
         "rollout=transformers",
         "actor.gradient_checkpointing=false",
     ]
+
+
+def text_run(tiny, folder):
+    """The quickest run, for tests in which neither media nor the reference plays a part."""
+    return [*small_run(tiny("llama"), folder, ""), "algorithm.kl_coef=0"]
 
 
 def placement_on(workers):

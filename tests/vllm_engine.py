@@ -1,10 +1,13 @@
 """Lets one process run one vLLM engine after another."""
 
 from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.model_executor.models import registry
 
 from rlvlm.workers.rollout.vllm_engine import VllmEngine
 
 _running = []
+# vLLM would import itself in a new process for each family, to keep CUDA out of this one.
+registry._run_in_subprocess = lambda function: function()
 
 
 class Engine(VllmEngine):

@@ -54,7 +54,7 @@ def main() -> None:
 
 
 def _imported(module: str) -> ModuleType:
-    """What an import makes lasts, so the collector needn't search it: now, later or at exit."""
+    """Imports with garbage collection off, then exempts those objects from it, for speed."""
     if module in sys.modules:  # A sweep's next job, whose leftovers must stay collectable.
         return sys.modules[module]
     gc.disable()

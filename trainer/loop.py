@@ -12,7 +12,7 @@ def train(run: Run, source: GroupSource, roles: Roles, settings: Settings) -> No
     for step in run.steps():  # Between steps, it validates and saves.
         groups = source.take(step)  # Sampled and scored.
         batch = with_advantages(collate(groups), settings.algorithm, settings.rollout.max_tokens)
-        batch = roles.with_log_probs(batch)  # The reference's.
+        batch = roles.with_log_probs(batch)  # Adds the reference's log-probs.
         lr = learning_rate(settings.actor, step.number, step.total)
         with run.atomic(step):  # No checkpoint sees half of this.
             metrics = roles.actor.update(batch, lr)

@@ -20,7 +20,7 @@ class RewardSettings:
     #: How to call each function: `auto`, `native`, `trl`, `trl_chat`, `verl`, `verl_batch`,
     #: `easyr1` or `easyr1_single`. Empty is `auto` for all.
     conventions: Annotated[list[str], one_of("auto", *CONVENTIONS)] = field(default_factory=list)
-    #: Seconds that a function may spend on one completion before its process is killed.
+    #: Seconds that one call of a function may take before its process is killed.
     timeout_s: Annotated[float, POSITIVE] = 30.0
     #: Processes that run the functions. Null is half of the CPU cores, and at most 8.
     processes: OptionalCount = None

@@ -34,6 +34,18 @@ if any(part.endswith(("dashboard/agent.py", "agent/main.py")) for part in sys.or
 """
 
 
+def traced(folder):
+    calls = "trace=connect,bind,sendto,sendmsg,sendmmsg"
+    return ["strace", "-f", "--seccomp-bpf", "-qq", "-e", calls, "-o", folder / "trace"]
+
+
+def assert_only_loopback(folder):
+    pattern = r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"'
+    addresses = set(re.findall(pattern, (folder / "trace").read_text()))
+    assert addresses and addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+
+@pytest.mark.extra
 def test_mixed_parquet_trains_on_vllm_and_two_ranks_and_contacts_only_loopback(tiny, tmp_path):
     def stored(image):
         image.save(file := io.BytesIO(), "PNG")
@@ -49,10 +61,8 @@ def test_mixed_parquet_trains_on_vllm_and_two_ranks_and_contacts_only_loopback(t
     overrides = small_run(tiny("qwen3_vl"), tmp_path) + [f"data.train={tmp_path}/mixed.parquet"]
     overrides += ["rollout=auto", "actor.workers=2", "reference.workers=1"]
     (home := tmp_path / "home").mkdir()
-    calls = "trace=connect,bind,sendto,sendmsg,sendmmsg"
-    trace = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", calls, "-o", tmp_path / "trace"]
     train = [sys.executable, "-m", "rlvlm", "train", *overrides, "trainer.prompts_per_step=4"]
-    done = shell(*trace, *train, env=environment(HOME=str(home)), cwd=tmp_path)
+    done = shell(*traced(tmp_path), *train, env=environment(HOME=str(home)), cwd=tmp_path)
 
     assert "1 image, 1 multi-image, 1 text, 1 video" in done.stdout
     assert "rollout: 1 × vllm, actor: 2 × fsdp, reference: 1 × fsdp" in done.stdout
@@ -60,9 +70,7 @@ def test_mixed_parquet_trains_on_vllm_and_two_ranks_and_contacts_only_loopback(t
     lines = read_jsonl(tmp_path / "run/metrics.jsonl")
     assert [line["mismatch/mean_abs"] < 1e-4 for line in lines] == [True, True]
     assert lines[1]["kl"] > 0
-    pattern = r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"'
-    addresses = set(re.findall(pattern, (tmp_path / "trace").read_text()))
-    assert addresses and addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    assert_only_loopback(tmp_path)
     assert {path.name for path in home.iterdir()} <= {".cache"}
 
 
@@ -127,7 +135,7 @@ def installs(tmp_path_factory):
     ("install", "stop"),
     [("wheel", signal.SIGINT), pytest.param("git", signal.SIGTERM, marks=pytest.mark.extra)],
 )
-def test_an_install_trains_like_the_checkout_and_a_signal_leaves_no_process(
+def test_an_install_trains_like_the_checkout_on_loopback_and_a_signal_leaves_no_process(
     tiny, installs, local, tmp_path, install, stop
 ):
     """It runs beside a user's own modules. Ctrl-C exits at once, and SIGTERM saves first."""
@@ -138,7 +146,7 @@ def test_an_install_trains_like_the_checkout_and_a_signal_leaves_no_process(
         (tmp_path / own).write_text("raise SystemExit('the wrong module was imported')")
     programs, mark = installs / install / "bin", uuid.uuid4().hex
     start = [programs / "rlvlm"] if install == "wheel" else [programs / "python", "-m", "rlvlm"]
-    train = [*start, "train", *overrides, "trainer.steps=100000"]
+    train = [*traced(tmp_path), *start, "train", *overrides, "trainer.steps=100000"]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": tmp_path}
     run = subprocess.Popen(train, env=environment(MARK=mark), start_new_session=True, **options)
     try:
@@ -152,6 +160,7 @@ def test_an_install_trains_like_the_checkout_and_a_signal_leaves_no_process(
     found = metrics(tmp_path / "run")[:2]
     for ours, theirs in zip(comparable(found), comparable(expected), strict=True):
         assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-6)  # Thread counts differ.
+    assert_only_loopback(tmp_path)
     if stop == signal.SIGINT:
         assert (run.returncode, errors) == (130, "rlvlm: Interrupted.\n")
     else:

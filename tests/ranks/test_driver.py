@@ -33,14 +33,16 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("pooled")]
 
 @pytest.fixture
 def run(tiny, tmp_path):
-    return [*small_run(tiny("qwen3_vl"), tmp_path), "trainer.steps=4", "trainer.save_every=1"]
+    return [*small_run(tiny("llama"), tmp_path, ""), "trainer.steps=4", "trainer.save_every=1"]
 
 
 def process_id(worker):
     return ray.get(worker.__ray_call__.remote(lambda _: os.getpid()))
 
 
-def test_the_number_of_workers_does_not_change_a_run(run, tmp_path):
+def test_the_number_of_workers_does_not_change_a_run(tiny, tmp_path):
+    run = small_run(tiny("qwen3_vl"), tmp_path)
+
     def train(name, *overrides):
         own = ["rollout.n=5", "trainer.steps=2", f"trainer.output_dir={tmp_path / name}"]
         return rlvlm.train([*run, *own, *overrides])
@@ -95,7 +97,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(run, pool, tmp_path, capsy
     actor = psutil.Process(process_id(pool("actor", 1)[0]))
     limits = actor.rlimit(resource.RLIMIT_FSIZE)
     with pytest.MonkeyPatch.context() as patch:
-        small = (resource.RLIMIT_FSIZE, (2**19, limits[1]))
+        small = (resource.RLIMIT_FSIZE, (2**17, limits[1]))
         before_step(patch, 3, lambda: actor.rlimit(*small))
         status = command("train", *run)
     actor.rlimit(resource.RLIMIT_FSIZE, limits)

@@ -8,6 +8,7 @@ from rlvlm.algorithm.updates import with_advantages
 from rlvlm.batch import by_episode, set_tokens
 from rlvlm.models.spec import ModelSpec
 from rlvlm.workers.training import group as training_group
+from tests.conftest import extra
 from tests.engines import MAX_TOKENS, RecordingFsdp, made_up_rollout, rollout_setup, training_setup
 from tests.oracle import Oracle, relative_error
 from tests.resuming import assert_resumes
@@ -50,10 +51,16 @@ def assert_equals_oracle(group, path, rows, lengths):
     assert metrics["mismatch/mean_abs"] < 1e-5
 
 
-@pytest.mark.parametrize("budget", [1, 150, 8192])
+@pytest.mark.parametrize(
+    ("family", "budget"),
+    [
+        *(("qwen3_vl", budget) for budget in (1, 150, 8192)),
+        ("idefics3", 150),
+        *(extra("idefics3", budget) for budget in (1, 8192)),
+    ],
+)
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("share", [True, False], ids=["shared", "plain"])
-@pytest.mark.parametrize("family", ["qwen3_vl", "idefics3"])
 def test_loss_and_gradients_equal_a_plain_loop(start, tiny, family, share, ranks, budget):
     """Three prompts, with five completions of 1 to 100 tokens each."""
     overrides = f"actor.share_prefix={share}", f"actor.micro_batch_tokens={budget}"
@@ -87,12 +94,12 @@ def test_frozen_weights_give_the_same_update_with_a_text_rank_beside_an_image_ra
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_each_algorithm_gives_one_gradient_on_any_ranks_and_budget(start, tiny, algorithm):
     """The old log-probs are given, and lie so far from the policy's that the clip acts."""
-    results, spread = [], 1.5 if algorithm == "cispo" else 0.3
+    results, spread = [], {"cispo": 1.5, "sapo": 1.5, "rloo": 0.5}.get(algorithm, 0.3)
     for ranks, budget in [(1, 8192), (1, 60), (2, 8192), (2, 1)]:
         overrides = f"algorithm={algorithm}", f"actor.micro_batch_tokens={budget}"
         group = start(ranks, tiny("llama"), *overrides)
         if not results:
-            batch = made_up_rollout(ModelSpec(group.setup.model), [text_row()] * 2, (5, 1, 9, 3))
+            batch = made_up_rollout(ModelSpec(group.setup.model), [text_row()] * 4, (5, 1, 9, 3))
             current = group.log_probs(batch)
             noise = torch.randn(len(current), generator=torch.Generator().manual_seed(0))
             set_tokens(batch, "rollout_log_probs", current)

@@ -2,8 +2,6 @@
 
 import os
 import pickle
-import signal
-import subprocess
 import sys
 
 import pytest
@@ -13,17 +11,17 @@ from safetensors.torch import load_file
 
 import rlvlm
 from tests.conftest import ROOT
-from tests.processes import environment, shell
+from tests.processes import shell
 from tests.resuming import stored
-from tests.runs import comparable, metrics, rollouts, small_run
+from tests.runs import command, comparable, metrics, rollouts, small_run
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("pooled")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("pooled", "one_rank")]
 
 
 @pytest.mark.parametrize("engine", ["fsdp", pytest.param("megatron", marks=pytest.mark.extra)])
 def test_killed_in_rollout_in_the_update_and_while_saving(tiny, pool, tmp_path, engine):
     """Each killed driver borrows the pool's workers, which saves starting its own."""
-    run = [*small_run(tiny("qwen3_vl"), tmp_path), f"actor={engine}", "actor.lr_schedule=cosine"]
+    run = [*small_run(tiny("llama"), tmp_path, ""), f"actor={engine}", "actor.lr_schedule=cosine"]
     run += ["trainer.steps=7", "trainer.save_every=2", "trainer.keep_checkpoints=1"]
     run += ["trainer.prompts_per_step=2", f"data.val={tmp_path}/rows.jsonl", "trainer.val_every=3"]
     unbroken = rlvlm.train([*run, f"trainer.output_dir={tmp_path}/unbroken"])
@@ -32,21 +30,11 @@ def test_killed_in_rollout_in_the_update_and_while_saving(tiny, pool, tmp_path, 
     (workers := tmp_path / "workers").write_bytes(pickle.dumps(borrowed))
     settings = os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
     folder = tmp_path / "run"
-    for phase, step, kept in [("advance", 4, 2), ("update", 5, 4), ("save_checkpoint", 6, 4)]:
-        driver = [
-            sys.executable,
-            "-m",
-            "tests.ranks.killed_driver",
-            phase,
-            str(step),
-            workers,
-            *run,
-        ]
-        done = subprocess.run(
-            driver, env=settings, cwd=ROOT, start_new_session=True, capture_output=True, text=True
-        )
-        assert done.returncode == -signal.SIGKILL, done.stdout + done.stderr
-        assert [path.name for path in folder.glob("checkpoints/step_*")] == [f"step_{kept:06d}"]
+    driver = [sys.executable, "-m", "tests.ranks.killed_driver"]
+    moments = "advance:4,update:5,save_checkpoint:6"
+    done = shell(*driver, moments, workers, *run, env=settings, cwd=ROOT)
+    ends = [line for line in done.stdout.splitlines() if line.startswith("Ended:")]
+    assert ends == [f"Ended: -9 step_00000{kept}" for kept in (2, 4, 4)], done.stdout + done.stderr
     assert list(folder.glob("checkpoints/.step_000006.partial/actor/*"))
     rlvlm.train(run)
 
@@ -56,7 +44,7 @@ def test_killed_in_rollout_in_the_update_and_while_saving(tiny, pool, tmp_path, 
     assert [path.name for path in folder.glob("checkpoints/*")] == ["step_000007"]
     states = (stored(path / "checkpoints/step_000007/actor") for path in (folder, unbroken))
     torch.testing.assert_close(*states, rtol=0, atol=0)
-    shell(sys.executable, "-m", "rlvlm", "export", folder, tmp_path / "exported", env=environment())
+    assert command("export", folder, tmp_path / "exported") == 0
     expected = load_file(unbroken / "model/model.safetensors")
     for model in (folder / "model", tmp_path / "exported"):
         torch.testing.assert_close(load_file(model / "model.safetensors"), expected, rtol=0, atol=0)

@@ -8,6 +8,7 @@ import torch
 from rlvlm.algorithm.updates import with_advantages
 from rlvlm.batch import set_tokens
 from rlvlm.workers.training import group as training_group
+from tests.conftest import extra
 from tests.engines import (
     MAX_TOKENS,
     RecordingFsdp,
@@ -71,15 +72,22 @@ def assert_equals_fsdp(start, path, layout, *overrides, rows=None):
     assert relative_error(*moved) < 1e-2  # Adam magnifies the rounding of gradients near 0.
 
 
-@pytest.mark.parametrize(("head", "recompute"), [("tied", True), ("untied", False)])
-@pytest.mark.parametrize("layout", list(LAYOUTS)[1:])
-def test_moe_log_probs_and_gradients_equal_fsdps(start, tiny, layout, head, recompute):
-    overrides = f"actor.gradient_checkpointing={recompute}", "actor.micro_batch_tokens=130"
+@pytest.mark.parametrize(
+    ("layout", "head"),
+    [
+        *[("DP", "untied"), extra("DP", "tied"), ("TP", "untied"), extra("TP", "tied")],
+        *[("PP", "untied"), extra("PP", "tied"), ("EP", "tied"), extra("EP", "untied")],
+        *[("TPxPP", "tied"), extra("TPxPP", "untied")],
+        *[("TPxEPxDP", "tied"), extra("TPxEPxDP", "untied")],
+    ],
+)
+def test_moe_log_probs_and_gradients_equal_fsdps(start, tiny, layout, head):
+    overrides = f"actor.gradient_checkpointing={head == 'tied'}", "actor.micro_batch_tokens=130"
     assert_equals_fsdp(start, tiny(f"qwen3_vl_moe-{head}"), layout, *overrides)
 
 
 @pytest.mark.parametrize(
-    "family", ["qwen3_vl", "qwen2_5_vl", "idefics3", "smolvlm", "llama", "qwen2", "qwen3"]
+    "family", ["qwen3_vl", "qwen2_5_vl", "idefics3", extra("smolvlm"), "llama", "qwen2", "qwen3"]
 )
 def test_each_dense_family_equals_fsdp(start, tiny, family):
     assert_equals_fsdp(start, tiny(family), "TPxPP")
@@ -92,6 +100,7 @@ def test_options_equal_fsdps(start, tiny, option):
     assert_equals_fsdp(start, tiny("qwen3_vl"), "TP", option)
 
 
+@pytest.mark.extra
 def test_the_cpu_adaptation_leaves_the_meta_device_working():
     program = (
         "import torch; from rlvlm.compat.megatron import run_on_cpu; run_on_cpu()\n"
@@ -115,7 +124,8 @@ def test_a_round_trip_returns_every_weight_bit_for_bit(start, tiny, tmp_path, fa
 
 
 @pytest.mark.parametrize(
-    ("saved", "resumed"), [("DP", "ONE"), ("ONE", "DP"), ("TP", "PP"), ("TPxEPxDP", "TPxPP")]
+    ("saved", "resumed"),
+    [("DP", "ONE"), extra("ONE", "DP"), extra("TP", "PP"), ("TPxEPxDP", "TPxPP")],
 )
 def test_a_checkpoint_gives_the_same_next_update_in_another_layout(
     start, tiny, tmp_path, saved, resumed

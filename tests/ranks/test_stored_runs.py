@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from rlvlm.trainer.run.checkpoint_format import FORMAT_VERSION
 from tests.conftest import ROOT
 from tests.resuming import stored
-from tests.runs import command, metrics
+from tests.runs import REWARD, command, comparable, metrics, rollouts
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("pooled")]
 
@@ -37,3 +37,19 @@ def test_a_stored_run_gives_its_report_and_resumes_whole(tmp_path, monkeypatch, 
         assert any(value.any() for value in before[moment].values())
         decayed = {name: value * decay for name, value in before[moment].items()}
         torch.testing.assert_close(after[moment], decayed, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("kind", ["fsdp", "lora", "megatron"])
+def test_an_unfinished_run_goes_on_as_its_own_release_did(tmp_path, monkeypatch, capsys, kind):
+    """Each has the records of four steps, and the checkpoint of the second."""
+    theirs = ROOT / f"tests/stored/format_1/unfinished_{kind}"
+    monkeypatch.chdir(copy := shutil.copytree(theirs.parent, tmp_path / "copy"))
+    (copy / "reward.py").write_text(REWARD)
+    ours, overrides = copy / theirs.name, [f"model.path={copy}/base"]
+    overrides += [f"trainer.output_dir={ours}"]
+    assert command("train", "--config-dir", ours, "--config-name", "config", *overrides) == 0
+    assert "Resuming after step 2" in capsys.readouterr().out
+    assert [rollouts(ours, step) for step in (3, 4)] == [rollouts(theirs, step) for step in (3, 4)]
+    assert metrics(ours)[-1].keys() == metrics(theirs)[-1].keys()
+    for found, expected in zip(*(comparable(metrics(run)) for run in (ours, theirs)), strict=True):
+        assert found == pytest.approx(expected, rel=1e-3, abs=1e-6)  # CPUs round differently.

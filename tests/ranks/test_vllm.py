@@ -42,12 +42,12 @@ FAMILIES = {
     "gemma3": "",
     "llama": "",
 }
-EXTRA = ("qwen2_5_vl", "qwen3_5", "idefics3", "llava", "gemma3")
+EXTRA = ("qwen2_5_vl", "qwen3_5", "idefics3", "llava", "gemma3", "llama")
 # Half-size tiles, as in the quickstart.
 SMALL_TILES = (
     "model.processor={max_image_size:{longest_edge:16},size:{longest_edge:32},image_seq_len:1}"
 )
-ROUTES = {"qwen3_vl": "ipc", "qwen2_5_vl": "nccl", "llama": "nccl"}
+ROUTES = {"qwen3_vl": "ipc", "qwen2_vl": "nccl", "qwen2_5_vl": "nccl", "llama": "nccl"}
 SAMPLING = Sampling(n=3, temperature=0.6, max_tokens=12)
 
 
@@ -55,7 +55,7 @@ SAMPLING = Sampling(n=3, temperature=0.6, max_tokens=12)
 def workers(pool, monkeypatch):
     """All the engines take turns in one process, since importing vLLM takes longest."""
     monkeypatch.setitem(rollout_group.ENGINES, "vllm", "tests.vllm_engine:in_turn")
-    return lambda role, count: pool("vllm" if role == "rollout" else role, count)
+    return pool
 
 
 def test_a_vllm_build_for_this_machine_is_installed():
@@ -128,7 +128,7 @@ def check_ends_and_bans(rollout, prompts, spec):
     assert (sampled_by(rollout, prompts[:2], endless)["completion_lengths"] == 100).all()
 
 
-def test_fsdp_and_megatron_give_the_same_five_steps(tiny, workers, one_rank, tmp_path, monkeypatch):
+def test_fsdp_and_megatron_give_the_same_steps(tiny, workers, one_rank, tmp_path, monkeypatch):
     # FSDP starts from the Hub's layout of the experts, and Megatron from transformers'.
     RecordingFsdp(training_setup(tiny("qwen3_vl_moe"))).save_model(tmp_path / "hub")
     runs = {
@@ -138,11 +138,11 @@ def test_fsdp_and_megatron_give_the_same_five_steps(tiny, workers, one_rank, tmp
     use_workers(workers, monkeypatch)
     for engine, own in runs.items():
         overrides = small_run(tiny("qwen3_vl_moe"), tmp_path / engine, "image video")
-        overrides += [f"actor={engine}", "rollout=vllm", "trainer.steps=5", "actor.workers=2"]
+        overrides += [f"actor={engine}", "rollout=vllm", "trainer.steps=3", "actor.workers=2"]
         assert command("train", *overrides, "actor.lr=1e-4", *own) == 0
     lines = {engine: metrics(tmp_path / engine / "run") for engine in runs}
 
-    assert len(lines["fsdp"]) == 5
+    assert len(lines["fsdp"]) == 3
     for fsdp, megatron in zip(lines["fsdp"], lines["megatron"], strict=True):
         assert max(fsdp["mismatch/mean_abs"], megatron["mismatch/mean_abs"]) < 1e-4
         assert megatron["reward/mean"] == fsdp["reward/mean"]

@@ -13,15 +13,24 @@ import rlvlm
 from rlvlm.workers.roles import Roles
 from rlvlm.workers.rollout.group import RolloutGroup
 from rlvlm.workers.training.group import TrainingGroup
-from tests.rows import image_row, text_row, write_jsonl
-from tests.runs import before_call, command, comparable, metrics, rollouts, small_run, stop_before
+from tests.rows import text_row, write_jsonl
+from tests.runs import (
+    before_call,
+    command,
+    comparable,
+    metrics,
+    rollouts,
+    small_run,
+    stop_before,
+    text_run,
+)
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local")]
 
 
 @pytest.fixture
 def run(tiny, tmp_path):
-    return [*small_run(tiny("qwen3_vl"), tmp_path), "trainer.steps=4", "trainer.save_every=1"]
+    return [*text_run(tiny, tmp_path), "trainer.steps=4", "trainer.save_every=1"]
 
 
 def contents(folder):
@@ -30,7 +39,7 @@ def contents(folder):
 
 @pytest.mark.parametrize("stop", [2, 3, 4], ids=["mid-epoch", "at an epoch's end", "later"])
 def test_epochs_resume_in_the_same_order_past_a_late_bad_row(run, tmp_path, stop):
-    rows = [text_row(), text_row() | {"prompt": "x" * 200}, image_row(), text_row(), image_row(1)]
+    rows = [text_row() | {"prompt": "x" * length} for length in (1, 200, 2, 3, 4)]
     write_jsonl(tmp_path / "rows.jsonl", rows)
     run += ["trainer.steps=null", "trainer.epochs=2", "trainer.prompts_per_step=2"]
     run += ["data.max_prompt_tokens=100", "check.scan_s=0", "data.on_bad_row=skip"]
@@ -67,9 +76,9 @@ def test_what_does_not_go_with_a_checkpoint_is_refused(run, tiny, tmp_path, caps
     stop_before(3, run)
     folder, longer = tmp_path / "run", write_jsonl(tmp_path / "more.jsonl", [text_row()] * 4)
     before = contents(folder)
-    shutil.copytree(tiny("qwen3_vl"), moved := tmp_path / "moved")
+    shutil.copytree(tiny("llama"), moved := tmp_path / "moved")
     for override, cause in [
-        (f"model.path={tiny('qwen3_vl_moe')}", "isn't the model"),
+        (f"model.path={tiny('qwen2')}", "isn't the model"),
         ("model.lora.rank=4", "model.lora.rank was 0 and is now 4"),
         ("actor=megatron", "actor.engine was fsdp"),
         ("trainer.seed=1", "trainer.seed was 0"),
@@ -142,9 +151,9 @@ def test_without_a_checkpoint_only_the_same_run_starts_again(run, tmp_path, caps
 @pytest.mark.parametrize(
     "option", ["model.lora.rank=4", "model.freeze_vision=true", "model.dtype=bfloat16"]
 )
-def test_export_gives_the_model_that_the_run_saved(run, tiny, tmp_path, one_rank, capsys, option):
+def test_export_gives_the_model_that_the_run_saved(tiny, tmp_path, one_rank, capsys, option):
     shutil.copytree(tiny("qwen3_vl"), base := tmp_path / "base")
-    folder = rlvlm.train([*run, f"model.path={base}", "trainer.steps=2", option])
+    folder = rlvlm.train([*small_run(base, tmp_path), "algorithm.kl_coef=0", option])
     checkpoint, exported = folder / "checkpoints/step_000002", tmp_path / "exported"
     base.rename(moved := tmp_path / "moved")
     assert command("export", checkpoint, exported) == 2

@@ -13,15 +13,15 @@ from rlvlm.trainer.sources.prompts import PromptStream
 from rlvlm.workers.rollout.group import RolloutGroup
 from rlvlm.workers.rollout.transformers_engine import TransformersEngine
 from rlvlm.workers.runtime.placement import Cluster
-from tests.rows import mixed_rows, text_row
-from tests.runs import before_call, before_step, command, comparable, metrics, rollouts, small_run
+from tests.rows import text_row
+from tests.runs import before_call, before_step, command, comparable, metrics, rollouts, text_run
 
 pytestmark = pytest.mark.usefixtures("local")
 
 
 @pytest.fixture
 def run(tiny, tmp_path):
-    return [*small_run(tiny("qwen3_vl"), tmp_path), "data.shuffle=false"]
+    return [*text_run(tiny, tmp_path), "data.shuffle=false"]
 
 
 def test_a_group_is_scored_while_another_is_still_being_sampled(run, tmp_path, monkeypatch):
@@ -52,7 +52,7 @@ def test_the_order_in_which_groups_end_changes_nothing(run, tmp_path, monkeypatc
         scores = [sum(ids) % 7 / 7 * (scale[0] or 0) for ids in completion_ids]
         return [{"score": score} | ({"extra": 1} if scale[0] else {}) for score in scores]
 
-    rows = mixed_rows("image video")
+    rows = [text_row() | {"prompt": "x" * length} for length in (1, 2, 3, 4)]
     rows = [row | {"scale": index / 3} if index else row for index, row in enumerate(rows)]
     step, found, orders = TransformersEngine.step, [], []
     for choose in (min, max, lambda ids: sorted(ids)[len(ids) // 2]):

@@ -14,7 +14,11 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local")]
 
 @pytest.fixture
 def run(tiny, tmp_path):
-    return [*small_run(tiny("qwen3_vl"), tmp_path), f"data.val={tmp_path}/rows.jsonl"]
+    return [
+        *small_run(tiny("qwen3_vl"), tmp_path),
+        "algorithm.kl_coef=0",
+        f"data.val={tmp_path}/rows.jsonl",
+    ]
 
 
 def test_tensorboard_reads_back_every_figure_and_the_samples(run):

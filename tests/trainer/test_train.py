@@ -16,7 +16,15 @@ from rlvlm.workers.runtime.placement import Cluster
 from rlvlm.workers.runtime.supervisor import RoleGroup
 from tests.conftest import ROOT
 from tests.rows import image_row, read_jsonl, text_row, write_jsonl
-from tests.runs import assert_recipe_runs, command, comparable, metrics, rollouts, small_run
+from tests.runs import (
+    assert_recipe_runs,
+    command,
+    comparable,
+    metrics,
+    rollouts,
+    small_run,
+    text_run,
+)
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local")]
 RECIPES = sorted(path.stem for path in (ROOT / "configs/recipe").glob("*.yaml"))
@@ -24,12 +32,18 @@ RECIPES = sorted(path.stem for path in (ROOT / "configs/recipe").glob("*.yaml"))
 
 @pytest.fixture
 def run(tiny, tmp_path):
+    return text_run(tiny, tmp_path)
+
+
+@pytest.fixture
+def seeing(tiny, tmp_path):
+    """With images and a reference."""
     return small_run(tiny("qwen3_vl"), tmp_path)
 
 
-def test_a_run_writes_its_files(run, tmp_path):
+def test_a_run_writes_its_files(seeing, tmp_path):
     validation = [f"data.val={tmp_path}/rows.jsonl", "trainer.val_every=2"]
-    folder = rlvlm.train([*run, *validation, "trainer.steps=3", "rollout.temperature=0.6"])
+    folder = rlvlm.train([*seeing, *validation, "trainer.steps=3", "rollout.temperature=0.6"])
     lines = metrics(folder)
     assert [line["step"] for line in lines] == [0, 1, 2, 3]
     assert [line["step"] for line in lines if "val/reward" in line] == [0, 2, 3]
@@ -59,7 +73,7 @@ def test_a_seed_fixes_the_run(run, tmp_path):
 
 
 def test_each_epoch_takes_each_good_row_once_and_skipped_rows_are_listed(run, tmp_path):
-    rows = [text_row(), text_row() | {"prompt": "x" * 200}, image_row(), text_row(), image_row(1)]
+    rows = [text_row() | {"prompt": "x" * length} for length in (1, 200, 2, 3, 4)]
     write_jsonl(tmp_path / "rows.jsonl", rows)
     late = [
         "data.max_prompt_tokens=100",
@@ -96,9 +110,14 @@ def test_with_staleness_each_later_rollout_is_one_update_behind(run, tmp_path):
     assert rollouts(stale, 3) != rollouts(frozen, 3)
 
 
-def test_groups_that_take_turns_on_a_device_train_the_same(run, tmp_path, monkeypatch, capsys):
+def test_groups_that_take_turns_on_a_device_train_the_same(seeing, tmp_path, monkeypatch, capsys):
     """An offloaded tensor has no storage even on a CPU, so using one out of turn would fail."""
-    run = [*run, f"data.val={tmp_path}/rows.jsonl", "trainer.val_every=1", "trainer.save_every=1"]
+    run = [
+        *seeing,
+        f"data.val={tmp_path}/rows.jsonl",
+        "trainer.val_every=1",
+        "trainer.save_every=1",
+    ]
     expected = metrics(rlvlm.train([*run, f"trainer.output_dir={tmp_path}/resident"]))
     monkeypatch.setattr(Cluster, "takes_turns", lambda *_: True)
     seen, hold = set(), RoleGroup.hold
@@ -122,7 +141,9 @@ def test_non_finite_updates_are_counted_and_several_stop_the_run(run, tmp_path):
         "def f(log_probs, old, advantages, mask): return log_probs / 0"
     )
     with pytest.raises(rlvlm.TrainingError, match="3 updates in a row"):
-        rlvlm.train([*run, f"algorithm.loss={tmp_path}/loss.py:f", "trainer.steps=9"])
+        rlvlm.train(
+            [*run, f"algorithm.loss={tmp_path}/loss.py:f", "trainer.steps=9", "algorithm.kl_coef=1"]
+        )
     found = [(m["updates/skipped"], m["loss"], m["kl"]) for m in metrics(tmp_path / "run")]
     assert found == [(1, None, 0)] * 3
 
@@ -199,7 +220,7 @@ def test_dynamic_sampling_replaces_constant_groups_within_its_bound(run, useful,
 
 
 @pytest.mark.parametrize("algorithm", ["grpo", "dapo", "dr_grpo", "gspo", "cispo", "sapo", "rloo"])
-def test_each_algorithm_learns_what_only_the_image_shows(run, algorithm):
+def test_each_algorithm_learns_what_only_the_image_shows(seeing, algorithm):
     def parity(completions: list[str], completion_ids, answer, **columns):
         return [float(ids[0] % 2 == answer[0]) for ids in completion_ids]
 
@@ -214,19 +235,19 @@ def test_each_algorithm_learns_what_only_the_image_shows(run, algorithm):
         "rollout.n=48",
         "rollout.max_tokens=1",
     ]
-    overrides = [*run, *sizes, f"algorithm={algorithm}", "actor.lr=2e-3"]
+    overrides = [*seeing, *sizes, f"algorithm={algorithm}", "actor.lr=2e-3"]
     lines = metrics(rlvlm.train(overrides, train_data=rows, rewards=[parity]))
     rewards = [line["reward/mean"] for line in lines]
     assert rewards[0] < 0.65 and fmean(rewards[-3:]) > 0.75, rewards
 
 
-def test_eval_reproduces_the_last_validation_of_a_lora_run(run, tmp_path, capsys):
+def test_eval_reproduces_the_last_validation_of_a_lora_run(seeing, tmp_path, capsys):
     rows = [row | {"data_source": name} for name, row in [("a", text_row()), ("b", image_row())]]
     val = f"data.val={write_jsonl(tmp_path / 'val.jsonl', rows)}"
-    folder = rlvlm.train([*run, val, "model.lora.rank=4", "actor.lr=1e-2"])
+    folder = rlvlm.train([*seeing, val, "model.lora.rank=4", "actor.lr=1e-2"])
     assert "reference" not in capsys.readouterr().out
     assert metrics(folder)[2]["kl"] > 0 and (folder / "adapter/adapter_config.json").exists()
-    trained = [*run, val, f"model.path={folder}/model", "eval.threshold=0.4"]
+    trained = [*seeing, val, f"model.path={folder}/model", "eval.threshold=0.4"]
     assert command("eval", *trained) == 0
     first, last = (read_jsonl(folder / f"validation/step_00000{step}.jsonl") for step in (0, 2))
     assert read_jsonl(folder / "eval/completions.jsonl") == last != first

@@ -35,7 +35,7 @@ def validation_samples(lines: Iterable[Line], data: Dataset) -> list[Line]:
 
 
 def _groups(lines: Iterable[Line]) -> Iterator[list[Line]]:
-    """By the place of their first line, since one row may come twice in succession."""
+    """Splits the lines by `sample`, since neighbouring groups may have the same row."""
     grouped = itertools.groupby(enumerate(lines), lambda pair: pair[0] - pair[1]["sample"])
     return ([line for _, line in pairs] for _, pairs in grouped)
 
@@ -85,6 +85,5 @@ def _shortened(text: str) -> str:
 
 def _spread(items: Sequence[T], count: int) -> list[T]:
     """At most `count`, evenly spaced from the first to the last."""
-    if len(items) <= count:
-        return list(items)
-    return [items[round(index * (len(items) - 1) / (count - 1))] for index in range(count)]
+    count = min(count, len(items))
+    return [items[round(index * (len(items) - 1) / max(count - 1, 1))] for index in range(count)]

@@ -66,7 +66,7 @@ class WeightsAndBiases:
             config=asdict(settings),
             settings=wandb.Settings(console="off", quiet=True, login_timeout=60),
         )
-        # Its own step can't go back, as a resumed run's does.
+        # W&B's step counter can't go back on a resume, so curves are drawn against ours.
         self.run.define_metric("*", step_metric="step")
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:

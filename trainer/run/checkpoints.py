@@ -53,7 +53,7 @@ class Checkpoints:
         if progress == self.progress:
             return
         start, folder = time.monotonic(), self.run / f"checkpoints/step_{progress.step:06d}"
-        flush(self.run / "metrics.jsonl")  # A power cut must not leave it behind the checkpoint.
+        flush(self.run / "metrics.jsonl")  # So that the metrics reach the disk first.
         with whole_or_absent(folder) as partial:
             (partial / "actor").mkdir()
             state = State(

@@ -1,5 +1,7 @@
 """Stops a run that would otherwise go on being wrong."""
 
+from math import isnan
+
 import torch
 
 from rlvlm.console import warn
@@ -18,12 +20,11 @@ class Guards:
         if settings.max_mismatch == "auto":  # A low temperature magnifies the noise in the logits.
             self.max_mismatch = MISMATCH_LIMITS[actor.setup.dtype] / min(actor.setup.temperature, 1)
 
-    def check(self, step: int, metrics: dict[str, float], unscored: bool) -> None:
-        self.unscored_steps = self.unscored_steps + 1 if unscored else 0
-        if unscored:
+    def check(self, step: int, metrics: dict[str, float], max_staleness: int) -> None:
+        self.unscored_steps = self.unscored_steps + 1 if isnan(metrics["reward/mean"]) else 0
+        if self.unscored_steps:
             warn(f"No completion of step {step} got a reward.")
-        # A rollout that ran ahead had older weights than the actor's by design.
-        if not 0 < metrics["rollout/staleness"] <= self.settings.max_staleness:
+        if not 0 < metrics["rollout/staleness"] <= max_staleness:  # Else it is old by design.
             self.check_mismatch(metrics["mismatch/mean_abs"])
         if (skipped := self.actor.most_skipped_in_a_row) >= self.settings.max_skipped_updates:
             raise TrainingError(

@@ -75,11 +75,11 @@ class Run:
         line = self.logs.write_rollouts(self._step.number, groups, batch)
         line |= self.source.metrics | metrics | {"time/reference": 0.0} | self.roles.timer.take()
         self._line = line | {"time/step": time.perf_counter() - self._started}
-        self.guards.check(self._step.number, line, unscored=math.isnan(line["reward/mean"]))
+        self.guards.check(self._step.number, line, self.source.max_staleness)
 
     @contextmanager
     def saving_on_stop(self) -> Iterator[None]:
-        """Saves when a stop says nothing against the steps so far. Only Ctrl-C can't wait."""
+        """Saves on a user's error, SIGTERM or a lost worker other than the actor; not on Ctrl-C."""
         try:
             yield
         except BaseException as cause:

@@ -72,7 +72,7 @@ class RunningAhead(GroupSource):
     """Has the next step's prompts sampled during this step's update."""
 
     def __init__(self, inner: OnPolicy) -> None:
-        self.inner, self.position = inner, inner.position
+        self.inner, self.position, self.max_staleness = inner, inner.position, 1
 
     def take(self, step: Step) -> list[Group]:
         groups = self.inner.take(step)

@@ -7,15 +7,15 @@ from rlvlm.episode import Group
 
 
 class Step(NamedTuple):
-    #: From 1.
-    number: int
-    #: The run's length, as far as it is known.
-    total: int
+    number: int  # From 1.
+    total: int  # The run's length, as far as it is known.
 
 
 class GroupSource(ABC):
     #: How many rows the groups given so far have used up. A checkpoint keeps it, to resume from.
     position: int
+    #: Groups up to so many steps old are meant to be, so their log-probs may be off-policy.
+    max_staleness = 0
     #: The source's own metrics for the last step.
     metrics: dict[str, float] = {}
 

@@ -37,7 +37,7 @@ def _guard(child: int, driver: int) -> None:
     """Ends the child and all it started once the driver writes to stdin, or dies."""
     while os.getppid() == driver and not select.select([0], [], [], 1.0)[0]:
         pass
-    # The tree has the descendants that left the group, and the group has those orphaned.
+    # Kill the descendants, then the process group: each misses some that the other has.
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
             process.kill()

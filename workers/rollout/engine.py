@@ -51,7 +51,7 @@ Finished = dict[int, list[Episode]]
 
 
 class RolloutEngine(ABC):
-    """Requests come and go one at a time. The weights count as loaded only after a sync."""
+    """Requests start and end independently. The first must come after a weight sync."""
 
     def __init__(self, setup: RolloutSetup) -> None:
         self.spec = ModelSpec(setup.model)
@@ -108,8 +108,8 @@ class RolloutEngine(ABC):
     @abstractmethod
     def _load(self, buckets: Sequence[Bucket]) -> None: ...
 
-    def _episode(self, ids: list[int], log_probs: list[float], truncated: bool) -> Episode:
-        """`ids` include the end token, if one was sampled."""
-        values, text = {"rollout_log_probs": np.array(log_probs, np.float32)}, self.spec.decode(ids)
-        turn = Segment(np.array(ids, np.int32), text, True, values, self.version)
+    def _episode(self, ids: list[int], truncated: bool, **values: list[float]) -> Episode:
+        """`ids` include the end token, if one was sampled. `values` are per-token fields."""
+        arrays = {name: np.array(value, np.float32) for name, value in values.items()}
+        turn = Segment(np.array(ids, np.int32), self.spec.decode(ids), True, arrays, self.version)
         return Episode([turn], truncated)

@@ -65,7 +65,7 @@ class RolloutGroup(RoleGroup[RolloutEngine]):
                 sent -= own
 
     def load_weights(self) -> None:
-        """Takes the actor's. Open requests end first, so that none sees two versions."""
+        """Syncs the actor's weights. Open requests end first, so that none sees two versions."""
         while self._open:
             self._wait()
         with self.supervisor.timer.phase("sync"):

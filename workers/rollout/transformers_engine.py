@@ -83,7 +83,7 @@ class TransformersEngine(RolloutEngine):
             live, cache_rows = [live[index] for index in going], list(range(len(going)))
             inputs = {"input_ids": torch.tensor([ids[-1:] for ids, _ in live])}
             output = self._forward(inputs, position.expand(len(live), 1, -1), cache)
-        yield [self._episode(ids, log_probs, ids[-1] not in end_ids) for ids, log_probs in group]
+        yield [self._episode(i, i[-1] not in end_ids, rollout_log_probs=p) for i, p in group]
 
     def _forward(self, inputs: dict[str, Any], positions: torch.Tensor, cache: Any = None) -> Any:
         inputs = inputs | {"position_ids": model_positions(positions)}

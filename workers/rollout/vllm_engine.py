@@ -142,7 +142,7 @@ class VllmEngine(RolloutEngine):
         for sample in output.outputs:
             ids, truncated = list(sample.token_ids), sample.finish_reason == "length"
             log_probs = [top[i].logprob for i, top in zip(ids, sample.logprobs, strict=True)]
-            episodes.append(self._episode(ids, log_probs, truncated))
+            episodes.append(self._episode(ids, truncated, rollout_log_probs=log_probs))
         return episodes
 
     def _parameters(self, sampling: Sampling, seed: int) -> Any:

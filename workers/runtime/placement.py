@@ -21,7 +21,7 @@ from rlvlm.workers.runtime.worker import Worker
 
 POLL_S = 2
 # Ray needs some share to show a worker its GPU. The reservation is what keeps other jobs off it.
-GPU_SHARE = 0.25
+GPU_SHARE = 0.01
 
 
 @dataclass(frozen=True)

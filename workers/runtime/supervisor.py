@@ -28,7 +28,7 @@ Needs = Mapping[str, Collection[str]]
 @dataclass(frozen=True)
 class Role:
     name: str
-    #: Its typed calls.
+    #: The class through which the driver calls this role's workers.
     group: type["RoleGroup[Any]"]
     #: A key of that group's ENGINES, and the argument that the engine starts with.
     engine: str

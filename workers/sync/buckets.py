@@ -107,7 +107,7 @@ class Sender(Endpoint):
 
 class Receiver(Endpoint):
     def open(self, bucket: Bucket) -> list[Weight]:
-        """They outlive the sender's buffer, since vLLM keeps a layer's until it is whole."""
+        """Gives weights that outlive the sender's buffer, since vLLM may keep them a while."""
         if bucket.route == "host":
             return bucket.payload
         buffer = self._buffer(bucket)

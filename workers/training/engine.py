@@ -220,7 +220,7 @@ class TrainingEngine(ABC):
             "completion_lengths": [2],
         }
         row |= {name: torch.zeros(2, dtype=field.dtype) for name, field in TOKEN_FIELDS.items()}
-        # Only its weight of 0 may silence it: a user's loss may divide by the mask's sum.
+        # Its loss weight is 0, but its mask is true: a user's loss may divide by the mask's sum.
         del row["old_log_probs"]
         return from_rows([row | {"completion_ids": ids, "loss_mask": ~row["loss_mask"]}])
 

@@ -12,6 +12,8 @@ from tests.engines import RecordingFsdp, prompt_groups, training_setup
 from tests.oracle import Oracle, gradients, relative_error
 from tests.rows import image_row
 
+pytestmark = pytest.mark.slow
+
 N, MAX_TOKENS = 3, 10
 ROWS = [image_row(0), image_row(1, (32, 64))]
 REWARDS = [0.0, 1.0, 0.3, 0.9, 0.2, 0.25]

@@ -14,9 +14,9 @@ import jinja2
 
 from rlvlm.trainer.run.folder import read_lines, read_settings, replace_text
 
-#: For the groups of all runs together.
+#: The most bytes of sample groups in a page, shared among its runs.
 SAMPLE_BYTES = 14 * 10**6
-#: Of each curve, for all runs together. Longer ones are averaged down.
+#: The most points in a chart, shared among its runs. Longer curves are averaged down.
 POINTS = 2000
 MARK = "<!-- An rlvlm report. -->"
 
