@@ -18,6 +18,7 @@ class TokenField(NamedTuple):
     dtype: torch.dtype
     #: Whether a forward pass needs it. The others are sent only with an update.
     model_input: bool = False
+    shape: tuple[int, ...] = ()  # Of one token's value.
 
 
 #: Every per-token field: jagged (B, j), with a group's n episodes end to end. One that is declared
@@ -55,9 +56,10 @@ def collate(groups: Sequence[Group]) -> TensorDict:
     sampled = np.repeat([s.sampled for s in segments], [len(s.ids) for s in segments])
     set_tokens(batch, "sampled", sampled)
     set_tokens(batch, "loss_mask", sampled)
-    for name in {name for segment in segments for name in segment.values}:
+    shapes = {name: values.shape[1:] for s in segments for name, values in s.values.items()}
+    for name, shape in shapes.items():
         # What the policy didn't sample gets zeros. A sampled segment must have the value.
-        values = [s.values[name] if s.sampled else np.zeros(len(s.ids)) for s in segments]
+        values = [s.values[name] if s.sampled else np.zeros((len(s.ids), *shape)) for s in segments]
         set_tokens(batch, name, np.concatenate(values))
     return batch
 
@@ -66,8 +68,8 @@ def set_tokens(batch: TensorDict, name: str, values: torch.Tensor | np.ndarray) 
     """Stores flat values, one for each token after the prompts."""
     _require_declared([name], TOKEN_FIELDS)
     lengths = batch["completion_lengths"].sum(1)
-    if len(values) != lengths.sum():
-        raise ValueError(f"{name} has {len(values)} values for {lengths.sum()} tokens.")
+    if values.shape != (shape := (int(lengths.sum()), *TOKEN_FIELDS[name].shape)):
+        raise ValueError(f"{name} has the shape {tuple(values.shape)}, and should have {shape}.")
     batch[name] = jagged(torch.as_tensor(values, dtype=TOKEN_FIELDS[name].dtype), lengths)
 
 

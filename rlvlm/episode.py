@@ -8,7 +8,7 @@ import numpy as np
 
 @dataclass
 class Segment:
-    """A run of ids from one author. Its arrays are NumPy's, which Ray carries without a copy."""
+    """Consecutive ids, all sampled or all supplied. Ray carries NumPy's arrays without a copy."""
 
     #: (tokens,), with media placeholders expanded.
     ids: np.ndarray

@@ -52,13 +52,13 @@ class ModelSettings:
 class Sampling:
     #: Completions per prompt.
     n: Count = 1
-    #: 0 is greedy, which only validation may be.
+    #: The sampling temperature. Only validation may use 0, which is greedy.
     temperature: Annotated[float, TEMPERATURE] = 0.0
     #: Sample from the likeliest tokens that hold this much probability.
     top_p: Annotated[float, limits.SHARE] = 1.0
     #: Sample from this many of the likeliest tokens. 0 is all.
     top_k: Natural = 0
-    #: The longest completion. Null, in validation, is the same as in training.
+    #: The longest completion, in tokens. Only validation may use null, which is training's limit.
     max_tokens: Annotated[int | None, at_least(1)] = None
     #: Always sample `max_tokens` tokens, for benchmarks.
     ignore_eos: bool = False

@@ -39,11 +39,9 @@ def compose(overrides: Sequence[str] | Mapping[str, Any]) -> Settings:
         raise UserError(f"Give the overrides as a list, as in {overrides.split()}.")
     if isinstance(overrides, Mapping):
         overrides = [f"{key}={_as_override(value)}" for key, value in overrides.items()]
-    with (
-        _user_errors(),
-        uninitialised(),
-        hydra.initialize_config_module(CONFIGS, version_base="1.3"),
-    ):
+    with _user_errors(), uninitialised():
+        # As a context manager, it would end by replacing a caller's Hydra with an empty one.
+        hydra.initialize_config_module(CONFIGS, version_base="1.3")
         return _checked(hydra.compose(PRIMARY, _open_free_keys(overrides)))
 
 
@@ -104,13 +102,8 @@ def _checked(config: DictConfig) -> Settings:
 
 
 def _open_free_keys(arguments: Sequence[str]) -> list[str]:
-    return [
-        f"++{text}" if text.startswith(FREE_KEYS) and _free(text) else text for text in arguments
-    ]
-
-
-def _free(override: str) -> bool:
-    return any(re.match(rf"{re.escape(key)}[.=]", override) for key in FREE_KEYS)
+    starts = tuple(key + end for key in FREE_KEYS for end in ".=")
+    return [f"++{text}" if text.startswith(starts) else text for text in arguments]
 
 
 def _as_override(value: Any) -> str:

@@ -14,8 +14,8 @@ def train(run: Run, source: GroupSource, roles: Roles, settings: Settings) -> No
         batch = with_advantages(collate(groups), settings.algorithm, settings.rollout.max_tokens)
         batch = roles.with_log_probs(batch)  # Adds the reference's log-probs.
         lr = learning_rate(settings.actor, step.number, step.total)
-        with run.atomic(step):  # No checkpoint sees half of this.
-            metrics = roles.actor.update(batch, lr)
+        with run.atomic(step):  # Completes the step. No checkpoint holds half of it.
+            metrics = roles.actor.update(batch, lr)  # One or more optimizer steps.
             roles.rollout.load_weights()
             run.log(groups, batch, metrics | {"lr": lr})
         del groups, batch  # Frees their media before the next step's is loaded.

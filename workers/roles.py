@@ -90,12 +90,12 @@ class Roles(Supervisor):
         gather(starting, START_TIMEOUT_S)
 
     def with_log_probs(self, batch: TensorDict) -> TensorDict:
-        """Adds the field of each role that `fills` one."""
+        """Adds the frozen log-probs of each role that `fills` a field."""
         for group in self.groups.values():
-            if isinstance(group, TrainingGroup) and group.role.fills:
+            if group.role.fills:
                 field, phase = group.role.fills
                 with self.timer.phase(phase):
-                    set_tokens(batch, field, group.log_probs(batch, frozen=True))
+                    set_tokens(batch, field, cast(TrainingGroup, group).log_probs(batch, True))
         return batch
 
 

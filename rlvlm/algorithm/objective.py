@@ -37,7 +37,9 @@ class Objective:
         # With one update per rollout, the old policy is the one that just ran.
         old = per_token("old_log_probs") if "old_log_probs" in batch else log_probs.detach()
         sampled, advantages = per_token("sampled"), per_token("advantages")
-        gap = (old - per_token("rollout_log_probs")).masked_fill(~sampled, 0)
+        # Episodes that no rollout made, such as demonstrations, need no correction.
+        rollout = per_token("rollout_log_probs") if "rollout_log_probs" in batch else old
+        gap = (old - rollout).masked_fill(~sampled, 0)
         if settings.loss not in LOSSES and (advantages == advantages[:, :1])[mask].all():
             advantages = advantages[:, :1]  # The shape that users' own losses are promised.
 

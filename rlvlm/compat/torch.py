@@ -21,7 +21,7 @@ def jagged(values: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
 
 
 def avoid_cudnn_attention() -> None:
-    """torch prefers it on recent GPUs, but it makes a new plan for every sequence length."""
+    """Disables cuDNN attention, torch's choice on new GPUs, which plans again for each length."""
     torch.backends.cuda.enable_cudnn_sdp(False)
 
 

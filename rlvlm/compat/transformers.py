@@ -27,7 +27,7 @@ def resume_after_videos(positions: torch.Tensor, video: torch.Tensor) -> torch.T
 
 
 def keep_patch_coordinates_exact(embeddings: Any) -> None:
-    """SmolVLM rounds them to the pixels' dtype, so in bf16 a patch may get its neighbour's."""
+    """Keeps SmolVLM's coordinates in fp32: in bf16, a patch may get its neighbour's position."""
     embeddings.register_forward_pre_hook(
         lambda _, args, named: (args, named | {"pixel_values": named["pixel_values"].float()}),
         with_kwargs=True,

@@ -28,6 +28,6 @@ def forget_cpu_expert_kernels(model: Any) -> None:
 
 
 def clear_deepstack_buffers(model: Any) -> None:
-    """Qwen3-VL expects zeros in them, but they hold garbage after a sleep."""
+    """Zeroes Qwen3-VL's scratch buffers, which hold garbage after a sleep."""
     for scratch in getattr(model, "deepstack_input_embeds", None) or ():
         scratch.zero_()

@@ -113,7 +113,7 @@ def _share_kwargs(kwargs: Mapping[str, Any], rewards: list[Reward]) -> None:
 
 
 def _give(key: str, value: Any, rewards: list[Reward], setting: str) -> None:
-    """Gives it to the rewards with that parameter or, if none has, the user's with `**kwargs`."""
+    """Passes an option to the rewards that name it, or else to users' own with `**kwargs`."""
     takers = [reward for reward in rewards if key in parameters_of(reward.function)] or [
         reward
         for reward in rewards

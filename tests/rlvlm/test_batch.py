@@ -120,7 +120,7 @@ def test_one_declaration_takes_a_field_from_the_segments_to_the_ranks(monkeypatc
 
 def test_nothing_is_dropped_from_a_batch_in_silence():
     batch = collate([group_of([turn(1, 2)])])
-    with pytest.raises(ValueError, match="3 values for 2 tokens"):
+    with pytest.raises(ValueError, match=r"has the shape \(3,\), and should have \(2,\)"):
         set_tokens(batch, "advantages", torch.ones(3))
     batch["stray"] = torch.ones(1)
     with pytest.raises(ValueError, match="stray is not declared"):

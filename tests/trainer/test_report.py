@@ -67,11 +67,15 @@ def test_the_report_shows_curves_media_and_hostile_text_by_step(tiny, tmp_path, 
         assert page.evaluate("document.documentElement.scrollWidth") == 360
 
     other = shutil.copytree(folder, tmp_path / "other")
-    write_lines(other / "metrics.jsonl", metrics(folder)[:3])
+    write_lines(
+        other / "metrics.jsonl", [line | {"time/teacher": 2} for line in metrics(folder)[:3]]
+    )
     assert command("report", folder, other, "-o", tmp_path / "both.html") == 0
     with opened(tmp_path / "both.html") as page:
         curves = page.locator('[data-metric="reward/mean"] polyline')
         assert curves.evaluate_all("all => all.map(line => line.points.length)") == [5, 2]
+        phases = page.inner_text("#phases")
+        assert phases.count("teacher 2.00") == 1 and not {"step", "validation"} & {*phases.split()}
 
 
 def test_a_thousand_steps_of_large_samples_stay_under_20_mb(tmp_path):

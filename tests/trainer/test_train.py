@@ -174,12 +174,14 @@ def test_a_reward_that_breaks_late_stops_the_run_and_saves_it(run, tmp_path):
     assert (tmp_path / "run/checkpoints/step_000001/state.json").exists()
 
 
-def test_a_reward_that_never_scores_stops_the_run(run):
+def test_a_reward_that_never_scores_saves_and_stops_the_run(run, tmp_path):
     def nothing(completions: list[str], **columns):
         return [None] * len(completions)
 
     with pytest.raises(rlvlm.UserError, match="3 steps in a row"):
         rlvlm.train([*run, "trainer.steps=9"], rewards=[nothing])
+    assert len(metrics(tmp_path / "run")) == 3
+    assert (tmp_path / "run/checkpoints/step_000003/state.json").exists()
 
 
 def test_the_schedule_follows_the_rows_that_resampling_uses_up(run):

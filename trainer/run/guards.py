@@ -20,11 +20,8 @@ class Guards:
         if settings.max_mismatch == "auto":  # A low temperature magnifies the noise in the logits.
             self.max_mismatch = MISMATCH_LIMITS[actor.setup.dtype] / min(actor.setup.temperature, 1)
 
-    def check(self, step: int, metrics: dict[str, float], max_staleness: int) -> None:
-        self.unscored_steps = self.unscored_steps + 1 if isnan(metrics["reward/mean"]) else 0
-        if self.unscored_steps:
-            warn(f"No completion of step {step} got a reward.")
-        if not 0 < metrics["rollout/staleness"] <= max_staleness:  # Else it is old by design.
+    def check_update(self, metrics: dict[str, float], max_staleness: int) -> None:
+        if not 0 < metrics["rollout/staleness"] <= max_staleness:  # Stale samples may differ.
             self.check_mismatch(metrics["mismatch/mean_abs"])
         if (skipped := self.actor.most_skipped_in_a_row) >= self.settings.max_skipped_updates:
             raise TrainingError(
@@ -32,6 +29,11 @@ class Guards:
                 "reached the weights. Lower actor.lr, try model.dtype=float32, or look at a loss "
                 "or reward of your own. The limit is trainer.max_skipped_updates."
             )
+
+    def check_rewards(self, step: int, mean: float) -> None:
+        self.unscored_steps = self.unscored_steps + 1 if isnan(mean) else 0
+        if self.unscored_steps:
+            warn(f"No completion of step {step} got a reward.")
         if self.unscored_steps >= 3:
             raise UserError(
                 f"reward.functions gave None or NaN for every completion of {self.unscored_steps} "

@@ -56,6 +56,7 @@ class Run:
                 with trace if step.number == trainer.profile_step else nullcontext():
                     self._started = time.perf_counter()
                     yield step
+                self.guards.check_rewards(step.number, self._line["reward/mean"])
                 self.total = self._expected_steps()
                 self._line |= self._validate()
                 advance(note=f"(reward {self._line['reward/mean']:.3f})", total=self.total)
@@ -63,7 +64,7 @@ class Run:
 
     @contextmanager
     def atomic(self, step: Step) -> Iterator[None]:
-        """No checkpoint sees half of this: SIGTERM waits for it, and an error inside saves none."""
+        """SIGTERM waits for this section. The step is done, and can be saved, only if it ends."""
         with self.sigterm.held():
             self._saveable = None
             yield
@@ -75,7 +76,7 @@ class Run:
         line = self.logs.write_rollouts(self._step.number, groups, batch)
         line |= self.source.metrics | metrics | {"time/reference": 0.0} | self.roles.timer.take()
         self._line = line | {"time/step": time.perf_counter() - self._started}
-        self.guards.check(self._step.number, line, self.source.max_staleness)
+        self.guards.check_update(line, self.source.max_staleness)
 
     @contextmanager
     def saving_on_stop(self) -> Iterator[None]:
@@ -119,6 +120,6 @@ class Run:
         if self.source.exhausted():
             return self.done
         rows = (trainer.epochs or 1) * len(self.inputs.data["data.train"].rows)
-        if not self.done:
+        if not self.source.position:
             return math.ceil(rows / trainer.prompts_per_step)
         return math.ceil(rows * self.done / self.source.position)

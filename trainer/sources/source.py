@@ -14,7 +14,7 @@ class Step(NamedTuple):
 class GroupSource(ABC):
     #: How many rows the groups given so far have used up. A checkpoint keeps it, to resume from.
     position: int
-    #: Groups up to so many steps old are meant to be, so their log-probs may be off-policy.
+    #: Groups from 1 to this many steps old are spared the check that the engines agree.
     max_staleness = 0
     #: The source's own metrics for the last step.
     metrics: dict[str, float] = {}
@@ -24,4 +24,4 @@ class GroupSource(ABC):
         """The step's groups, sampled and scored, in an order that timing can't change."""
 
     @abstractmethod
-    def exhausted(self) -> bool: ...
+    def exhausted(self) -> bool: ...  # Not asked when `trainer.steps` is set: start over instead.

@@ -49,7 +49,7 @@ def _guard(child: int, driver: int) -> None:
 
 def _serve(connection: Connection) -> None:
     """Each reply is a result, or a string that says what went wrong."""
-    loop = asyncio.new_event_loop()  # One for good, because async clients bind to their first.
+    loop = asyncio.new_event_loop()  # Reused, since an async client binds to its first loop.
     asyncio.set_event_loop(loop)
     try:
         rewards = [(resolve(source), *rest) for source, *rest in connection.recv()]

@@ -99,7 +99,7 @@ class RolloutEngine(ABC):
 
     @abstractmethod
     def hold(self, parts: Collection[str]) -> None:
-        """Keeps these of `weights` and `cache` on the GPU. Giving up either may lose both."""
+        """Keeps these of `weights` and `cache` on the GPU. vLLM offloads both or neither."""
 
     @abstractmethod
     def connect(self, member: Member) -> None:

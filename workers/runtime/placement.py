@@ -26,7 +26,7 @@ GPU_SHARE = 0.01
 
 @dataclass(frozen=True)
 class Cluster:
-    """What a run finds at its start, and holds to when it restarts on the nodes that are left."""
+    """The hardware detected at start-up. It is reused when the run restarts on fewer nodes."""
 
     has_gpus: bool
     #: The workers' hardware, which may differ from the driver's.

@@ -21,7 +21,7 @@ def listen(host: str) -> tuple[Address, Any]:
         # torch 2.13's TCPStore asks the DNS server for the name of even a loopback address.
         return str(Path(tempfile.mkdtemp(), "rendezvous")), None
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    listener = socket.create_server((host, 0), family=family)  # By itself it would listen on all.
+    listener = socket.create_server((host, 0), family=family)  # TCPStore binds every address.
     port = listener.getsockname()[1]
     options = {"is_master": True, "wait_for_workers": False, "master_listen_fd": listener.detach()}
     return (host, port), dist.TCPStore(host, port, **options)  # type: ignore[arg-type]
@@ -46,7 +46,7 @@ class Member:
         )
 
     def join_apart(self, device: torch.device) -> Any:
-        """A group that stands beside whatever world this process is in."""
+        """Joins a process group that is independent of the default one."""
         timeout = timedelta(seconds=self.timeout_s)
         if device.type != "cuda":
             return dist.ProcessGroupGloo(self._store(), self.rank, self.ranks, timeout)

@@ -27,7 +27,7 @@ class Demand:
 
 
 def sized(demands: Mapping[str, Demand], placement: str, gpus: list[int]) -> dict[str, Demand]:
-    """Fills in the sizes that weren't stated. `gpus` has each node's; none is a CPU cluster."""
+    """Fills in the sizes that weren't stated. `gpus` is each node's count; empty on CPUs."""
     free = sum(gpus) - sum((demand.workers or 0) * demand.gpus for demand in demands.values())
     unstated = [group for group, demand in demands.items() if demand.workers is None]
     result = dict(demands)

@@ -35,9 +35,9 @@ class Role:
     setup: Any
     #: Its size, and what must share a node.
     demand: Demand
-    #: It writes checkpoints, and a lost worker means going back to the last one.
+    #: Losing one of its workers restarts the run from the actor's last checkpoint.
     stateful: bool = False
-    #: On shared GPUs, it starts while they are empty.
+    #: On shared GPUs, it starts before the other roles, and is offloaded before the next does.
     starts_alone: bool = False
     #: The role whose weights it runs.
     weights_from: str | None = None
@@ -100,9 +100,9 @@ class Supervisor:
         self.groups = {role.name: role.group(role, self, workers[role.name]) for role in table}
 
     def load(self, *names: str) -> None:
-        """Roles load side by side, in the order given."""
+        """Roles load side by side, after those that must start alone."""
         groups, loading = [self.groups[name] for name in names], []
-        for group in groups:
+        for group in sorted(groups, key=lambda group: not group.role.starts_alone):
             loading += group.load()
             if group.role.starts_alone and self.placement.takes_turns:
                 gather(loading, START_TIMEOUT_S)

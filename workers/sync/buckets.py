@@ -128,7 +128,7 @@ def _filled(buffer: torch.Tensor, bucket: Bucket, weights: list[Weight]) -> torc
 
 
 def _memory_file() -> BinaryIO:
-    """It goes when this process does. conda-forge's Python 3.12 has no `os.memfd_create`."""
+    """A file that is freed with its process. conda-forge's Python lacks `os.memfd_create`."""
     number = ctypes.CDLL(None, use_errno=True).memfd_create(b"weights", MFD_CLOEXEC)
     if number < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

@@ -3,7 +3,7 @@
 from typing import Any
 
 from rlvlm.errors import UserError
-from rlvlm.workers.rollout.engine import RolloutEngine
+from rlvlm.workers.rollout.engine import RolloutEngine, RolloutSetup
 from rlvlm.workers.runtime.group import Call, WorkerLost, gather
 from rlvlm.workers.runtime.placement import Placement
 from rlvlm.workers.runtime.rendezvous import Member
@@ -27,7 +27,8 @@ def choose_route(placement: Placement, receiver: str, sender: str) -> str:
 
 class WeightSync:
     def __init__(self, actor: RoleGroup[TrainingEngine], rollout: RoleGroup[RolloutEngine]) -> None:
-        settings, placement = rollout.role.setup.rollout, rollout.supervisor.placement
+        setup: RolloutSetup = rollout.role.setup
+        settings, placement = setup.rollout, rollout.supervisor.placement
         self.actor, self.rollout, self.gpus_each = actor, rollout, settings.tensor_parallel
         self.route = choose_route(placement, rollout.name, actor.name)
         self.bucket_bytes = settings.bucket_mb * 2**20

@@ -22,7 +22,7 @@ BACKEND = "rlvlm"
 
 @dataclass
 class Start(base.WeightTransferInitInfo):
-    """The model comes first; a member may follow."""
+    """Sent with `model` at start-up, and then with `member` to join NCCL."""
 
     model: ModelSettings | None = None
     member: Member | None = None

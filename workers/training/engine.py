@@ -174,7 +174,7 @@ class TrainingEngine(ABC):
 
     @abstractmethod
     def _optimizer_state(self) -> Iterator[torch.Tensor]:
-        """This rank's part of it, without what shares memory with `_parameters`."""
+        """This rank's optimizer tensors, except those that share memory with `_parameters`."""
 
     @abstractmethod
     def _save(self, folder: Path) -> None:
@@ -219,7 +219,7 @@ class TrainingEngine(ABC):
             "multi_modal_inputs": {},
             "completion_lengths": [2],
         }
-        row |= {name: torch.zeros(2, dtype=field.dtype) for name, field in TOKEN_FIELDS.items()}
+        row |= {name: torch.zeros(2, *f.shape, dtype=f.dtype) for name, f in TOKEN_FIELDS.items()}
         # Its loss weight is 0, but its mask is true: a user's loss may divide by the mask's sum.
         del row["old_log_probs"]
         return from_rows([row | {"completion_ids": ids, "loss_mask": ~row["loss_mask"]}])

@@ -4,7 +4,9 @@ const byId = (id) => document.getElementById(id);
 const runs = JSON.parse(byId("data").textContent);
 const COLOURS = ["#2f6fde", "#e07b1a", "#2e9e5b", "#c8449b", "#7a5bd6", "#14a0b0", "#8a8f98"];
 const colour = (index) => COLOURS[index % COLOURS.length];
+// These come first, so that they keep their colours. Any other role's time follows them.
 const PHASES = ["rollout", "reference", "update", "sync", "reward", "data"];
+const NOT_PHASES = ["step", "tokens_per_s", "validation"];
 const TITLES = {
   "reward/mean": "Reward",
   "val/reward": "Validation",
@@ -101,13 +103,15 @@ function charts() {
 }
 
 function phases(run) {
-  const seconds = PHASES.map((phase) => mean((run.curves[`time/${phase}`] ?? []).map((point) => point[1])));
+  const timed = Object.keys(run.curves).filter((name) => name.startsWith("time/")).map((name) => name.slice(5));
+  const names = [...new Set([...PHASES, ...timed])].filter((name) => !NOT_PHASES.includes(name));
+  const seconds = names.map((phase) => mean((run.curves[`time/${phase}`] ?? []).map((point) => point[1])));
   const total = seconds.reduce((sum, value) => sum + value) || 1;
   const piece = (value, i) => make("span", { style: `width: ${(100 * value) / total}%; background: ${colour(i)}` });
   return make("div", { class: "card" },
     runs.length > 1 ? make("h3", {}, run.name) : null,
     make("div", { class: "bar" }, seconds.map(piece)),
-    make("div", { class: "legend" }, PHASES.map((name, i) => make("span", {}, key(i), `${name} ${seconds[i].toFixed(2)}`))),
+    make("div", { class: "legend" }, names.map((name, i) => make("span", {}, key(i), `${name} ${seconds[i].toFixed(2)}`))),
   );
 }
 

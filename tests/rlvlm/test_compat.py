@@ -1,0 +1,46 @@
+"""The patches in `compat` that no test of a feature would miss."""
+
+import sys
+
+import hydra
+import pytest
+import torch
+from hydra.core.global_hydra import GlobalHydra
+
+from rlvlm.models.export import exported_weights
+from rlvlm.models.spec import ModelSpec
+from rlvlm.settings import ModelSettings
+from rlvlm.trainer.commands import train
+from rlvlm.trainer.composition import compose
+from tests.processes import shell
+from tests.runs import command
+
+
+def test_settings_compose_inside_a_callers_own_hydra(tmp_path):
+    (tmp_path / "theirs.yaml").write_text("size: 3")
+    with hydra.initialize_config_dir(str(tmp_path), version_base="1.3"):
+        assert compose(["recipe=quickstart", "rollout.n=5"]).rollout.n == 5
+        assert hydra.compose("theirs").size == 3
+    assert not GlobalHydra.instance().is_initialized()
+
+
+def test_a_setting_can_name_its_job_in_a_sweep(monkeypatch):
+    folders = []
+    monkeypatch.setattr(train, "run", lambda settings: folders.append(settings.trainer.output_dir))
+    sweep = ["trainer.seed=3,4", "trainer.output_dir=job_${hydra:job.num}"]
+    assert command("train", "--multirun", "recipe=quickstart", *sweep) == 0
+    assert folders == ["job_0", "job_1"]
+
+
+def test_a_clip_tower_is_exported_under_the_hubs_names(tiny):
+    spec = ModelSpec(ModelSettings(tiny("llava")))
+    name = "model.vision_tower.embeddings.class_embedding"
+    exported = exported_weights(spec, name, torch.zeros(spec.skeleton.get_parameter(name).shape))
+    assert list(exported) == ["vision_tower.vision_model.embeddings.class_embedding"]
+
+
+@pytest.mark.slow
+def test_the_first_jagged_tensor_prints_nothing():
+    code = "import torch; from rlvlm.compat.torch import jagged\n"
+    code += "jagged(torch.ones(3), torch.tensor([1, 2]))"
+    assert shell(sys.executable, "-c", code).stderr == ""
