@@ -77,9 +77,8 @@ class Roles(Supervisor):
         super().__init__(table, placement, restarts)
         self.rollout = cast(RolloutGroup, self.groups["rollout"])
         self.actor = cast(TrainingGroup, self.groups["actor"])
-        for group in self.groups.values():
-            if shared_folder and group.role.stateful:
-                require_shared(shared_folder, group)
+        if shared_folder:
+            require_shared(shared_folder, self.actor)
         say("Loading the model. A Hub model is downloaded the first time, which can take minutes.")
         count = settings.data.workers or min(8, max(1, usable_cores() // 4))
         local = start_local_workers(count, cleanup)

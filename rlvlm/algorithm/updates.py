@@ -11,7 +11,7 @@ from tensordict import TensorDict
 from rlvlm.algorithm.losses import LOSSES
 from rlvlm.algorithm.parts import advantage_function
 from rlvlm.algorithm.settings import AlgorithmSettings
-from rlvlm.batch import by_episode, column, over_tokens, set_tokens
+from rlvlm.batch import column, over_tokens, set_tokens
 from rlvlm.episode import Group
 from rlvlm.errors import TrainingError
 from rlvlm.settings import ActorSettings
@@ -44,8 +44,9 @@ def with_loss_weights(batch: TensorDict, aggregation: str, max_tokens: int) -> T
 
     The denominators are fixed here, so it no longer matters where or whether an episode runs.
     """
-    counts = [[np.count_nonzero(m.numpy()) for m in row] for row in by_episode(batch, "loss_mask")]
-    tokens = torch.tensor(counts).double()
+    lengths = batch["completion_lengths"]
+    masks = np.split(batch["loss_mask"].values().numpy(), lengths.numpy().cumsum()[:-1])
+    tokens = torch.tensor([np.count_nonzero(mask) for mask in masks]).view_as(lengths).double()
     sequences = (tokens > 0).sum()
     denominator = {
         "token_mean": tokens.sum(),

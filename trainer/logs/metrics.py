@@ -61,10 +61,9 @@ class MetricsLog(AbstractContextManager):
 
     def write_rollouts(self, step: int, groups: list[Group], batch: TensorDict) -> dict[str, float]:
         """Writes the step's episodes, and gives the metrics that come from them."""
-        lines, lengths = list(completion_lines(groups)), batch["completion_lengths"]
-        advantages = batch["episode_advantages"].flatten().tolist()
-        for line, advantage in zip(lines, advantages, strict=True):
-            line["advantage"] = float(advantage)
+        lengths, advantages = batch["completion_lengths"], batch["episode_advantages"].flatten()
+        pairs = zip(completion_lines(groups), advantages.tolist(), strict=True)
+        lines = [line | {"advantage": float(advantage)} for line, advantage in pairs]
         write_lines(step_file(self.folder, "rollouts", step), lines)
         self._keep("train", step, training_samples(lines, self.data["data.train"]))
         found = means(lines)

@@ -71,12 +71,12 @@ def step_file(folder: Path, kind: str, step: int) -> Path:
 
 def write_lines(path: Path, lines: Iterable[Mapping[str, Any]], mode: str = "w") -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open(mode, encoding="utf-8", errors="backslashreplace") as file:
+    with path.open(f"{mode}b", 2**20) as file:
         file.writelines(map(_encoded, lines))
 
 
 def replace_lines(path: Path, lines: Iterable[Mapping[str, Any]]) -> None:
-    replace_text(path, map(_encoded, lines))
+    replace_text(path, (_encoded(line).decode() for line in lines))
 
 
 def replace_text(path: Path, pieces: Iterable[str]) -> None:
@@ -152,15 +152,16 @@ def _make_folder(setting: str | None, command: str) -> Path:
     return folder
 
 
-def _encoded(line: Mapping[str, Any]) -> str:
-    return "{" + ", ".join(f"{_json(key)}: {_json(value)}" for key, value in line.items()) + "}\n"
+def _encoded(line: Mapping[str, Any]) -> bytes:
+    return b"{%b}\n" % b", ".join([_json(key) + b": " + _json(item) for key, item in line.items()])
 
 
-def _json(value: Any) -> str:
-    # orjson writes a step's millions of ids ten times as fast, but refuses some of users' values.
-    if isinstance(value, np.ndarray) and value.dtype == np.int32:
-        return orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY).decode()
-    return _ENCODER.encode(_finite(value))
+def _json(value: Any) -> bytes:
+    """orjson is ten times as fast on a step's ids and text, but refuses some of users' values."""
+    if isinstance(value, str | int | float | None) or getattr(value, "dtype", None) == np.int32:
+        with suppress(TypeError):
+            return orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)
+    return _ENCODER.encode(_finite(value)).encode(errors="backslashreplace")
 
 
 def _finite(value: Any) -> Any:

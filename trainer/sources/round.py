@@ -44,6 +44,6 @@ class Round:
 
 def _for_rewards(group: Group) -> RewardRequest:
     # An array pickles as bytes, so the driver never makes a Python int of each id.
-    ids = [array("i", episode.ids.astype("i").tobytes()) for episode in group.episodes]
+    ids = [array("i", episode.ids.astype("i", copy=False).tobytes()) for episode in group.episodes]
     texts = [episode.text for episode in group.episodes]
     return RewardRequest(group.row, group.data_prompt, texts, [*ids], group.columns)

@@ -29,14 +29,13 @@ class RolloutGroup(RoleGroup[RolloutEngine]):
 
     def load(self) -> list[Call[Any]]:
         """New workers have no weights yet, and get the open requests again."""
-        role = self.role
-        self._source = cast(TrainingGroup, self.supervisor.groups[str(role.weights_from)])
+        self._source = cast(TrainingGroup, self.supervisor.groups[str(self.role.weights_from)])
         self.sync = WeightSync(self._source, self)
         self._has_weights, self._unsent = False, set(self._open)
         #: For each worker, the ids of its requests, and its unanswered calls in order.
         self._sent: list[set[int]] = [set() for _ in self.workers]
         self._calls: list[deque[Call[Finished]]] = [deque() for _ in self.workers]
-        return self.each(lambda worker: worker.start.remote(ENGINES[role.engine], role.setup))
+        return self.each(lambda w: w.start.remote(ENGINES[self.role.engine], self.role.setup))
 
     def submit(self, requests: Sequence[Request], unattended: bool = False) -> None:
         """`unattended` requests run to their end even while the driver is busy elsewhere."""

@@ -68,7 +68,8 @@ class Worker:
         self.engine = engine_class(*args)
 
     def call(self, method: str, *args: Any, **named: Any) -> Any:
-        return getattr(self.engine, method)(*map(_received, args), **named)
+        result = getattr(self.engine, method)(*map(_received, args), **named)
+        return result.numpy() if hasattr(result, "numpy") else result  # Ray is slow with tensors.
 
     def start_profile(self) -> None:
         from torch.profiler import profile

@@ -98,5 +98,5 @@ class TrainingGroup(RoleGroup[TrainingEngine]):
         ranks = enumerate(self.data_ranks)
         calls = [self.send(i, TrainingEngine.log_probs, parts[rank], frozen) for i, rank in ranks]
         pairs = zip(self.data_ranks, gather(calls), strict=True)
-        found = {rank: values for rank, values in pairs if values is not None}
+        found = {rank: torch.tensor(values) for rank, values in pairs if values is not None}
         return merge_tokens(batch, [(s, found[rank]) for rank, s in enumerate(shares) if s.any()])

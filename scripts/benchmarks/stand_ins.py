@@ -1,0 +1,101 @@
+"""Workers that answer at once with data of a real size, and two ways to call them."""
+
+import pickle
+from collections import defaultdict, deque
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from rlvlm.algorithm.objective import SUMS
+from rlvlm.episode import Episode, Group, Segment
+
+N, PROMPT_TOKENS, COMPLETION_TOKENS = 8, 512, 2000
+
+
+class StandIn:
+    """Plays every worker of every role."""
+
+    def __init__(self) -> None:
+        self.requests: dict[int, deque[int]] = defaultdict(deque)
+        rng = np.random.default_rng(0)
+
+        def segment(tokens: int, **fields: Any) -> Segment:
+            return Segment(rng.integers(150_000, size=tokens, dtype="i"), "the " * tokens, **fields)
+
+        def episode() -> Episode:
+            values = {"rollout_log_probs": np.zeros(COMPLETION_TOKENS, np.float32)}
+            return Episode([segment(COMPLETION_TOKENS, sampled=True, values=values)])
+
+        self.prompt = segment(PROMPT_TOKENS, positions=np.arange(PROMPT_TOKENS)[:, None])
+        self.episodes = [episode() for _ in range(N)]
+
+    def answer(self, worker: int, name: str, *args: Any) -> Any:
+        name, args = (args[0], args[1:]) if name == "call" else (name, args)
+        return getattr(self, name)(worker, *args) if hasattr(self, name) else True
+
+    def describe(self, worker: int) -> tuple[int, list[str]]:
+        return worker, []
+
+    def prepare(self, worker: int, row: Any) -> tuple[Group, None, None]:
+        return Group(row.index, self.prompt, row.prompt, row.columns), None, None
+
+    def advance(self, worker: int, new: Any = (), to_the_end: bool = False) -> dict[int, Any]:
+        """One request ends in each call, which is the most work for the driver."""
+        (waiting := self.requests[worker]).extend(request.id for request in new)
+        return {waiting.popleft(): self.episodes} if waiting else {}
+
+    def log_probs(self, worker: int, rows: Any, frozen: bool) -> np.ndarray:
+        return np.zeros(sum(len(row["completion_ids"]) for row in rows), np.float32)
+
+    def update(self, worker: int, rows: Any, lr: float) -> dict[str, float]:
+        totals = dict.fromkeys((*SUMS, "grad_norm", "skipped", "memory"), 0.0)
+        return totals | {"tokens": 1.0}
+
+    def next_bucket(self, worker: int) -> tuple[None, bool]:
+        return None, False
+
+
+class Pickled:
+    """A result that the driver has yet to fetch."""
+
+    def __init__(self, value: Any) -> None:
+        self.data = pickle.dumps(value, 5)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return int, ()  # Like Ray's references, it travels without its data.
+
+
+class InProcess:
+    """Stands in for the StandIn's Ray actor. Arguments and results are still pickled."""
+
+    ray = SimpleNamespace(
+        get=lambda ref: pickle.loads(ref.data), wait=lambda refs, timeout: (refs[:1], refs[1:])
+    )
+
+    def __init__(self, stand_in: StandIn, num_returns: int = 1) -> None:
+        self.answer, self.stand_in, self.count = self, stand_in, num_returns
+
+    def options(self, num_returns: int) -> "InProcess":
+        return InProcess(self.stand_in, num_returns)
+
+    def remote(self, *args: Any) -> Any:
+        pickle.dumps(args, 5)
+        result = self.stand_in.answer(*args)
+        return Pickled(result) if self.count == 1 else [*map(Pickled, result)]
+
+
+class Handle:
+    """One worker's Ray handle."""
+
+    def __init__(self, actor: Any, worker: int) -> None:
+        self.actor, self.worker = actor, worker
+
+    def __getattr__(self, name: str) -> Any:
+        def bound(method: Any) -> SimpleNamespace:
+            return SimpleNamespace(remote=partial(method.remote, self.worker, name))
+
+        method = bound(self.actor.answer)
+        method.options = lambda **options: bound(self.actor.answer.options(**options))
+        return method
