@@ -54,7 +54,11 @@ def compare(
     runner: Runner, work: Work, against: list[str], commit: str | None, peak: float
 ) -> None:
     ours = show("rlvlm", runner.rlvlm(work))
-    rivals = {commit: show(commit, runner.rlvlm(work, commit=commit))} if commit else {}
+    rivals = {}
+    if commit:
+        # Two runs each, in mirrored order, so that a steady drift in the machine's speed cancels.
+        theirs = [show(commit, runner.rlvlm(work, commit=commit)) for _ in range(2)]
+        ours, rivals[commit] = mean(ours, show("rlvlm", runner.rlvlm(work))), mean(*theirs)
     if "plain" in against or (against and work.kind == "video"):  # TRL takes no video.
         # As many sequences at a time as TRL has, since all at once wouldn't fit a CPU's memory.
         budget = int(4 * sum(ours.tokens)) if not torch.cuda.is_available() else 8192
@@ -90,6 +94,11 @@ def scale(runner: Runner) -> None:
         f"and {many.actor_gib - few.actor_gib:+.2f} GiB in the actor"
     )
     print(f"10 times the budget: {at_once.actor_gib - many.actor_gib:+.2f} GiB in the actor")
+
+
+def mean(first: Figures, second: Figures) -> Figures:
+    seconds = {phase: (first.seconds[phase] + second.seconds[phase]) / 2 for phase in PHASES}
+    return replace(first, seconds=seconds)
 
 
 def show(name: str, figures: Figures) -> Figures:
