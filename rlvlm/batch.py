@@ -56,17 +56,18 @@ def collate(groups: Sequence[Group]) -> TensorDict:
     sampled = np.repeat([s.sampled for s in segments], [len(s.ids) for s in segments])
     set_tokens(batch, "sampled", sampled)
     set_tokens(batch, "loss_mask", sampled)
-    shapes = {name: values.shape[1:] for s in segments for name, values in s.values.items()}
-    for name, shape in shapes.items():
-        # What the policy didn't sample gets zeros. A sampled segment must have the value.
-        values = [s.values[name] if s.sampled else np.zeros((len(s.ids), *shape)) for s in segments]
+    for name, seen in {name: v for s in segments for name, v in s.values.items()}.items():
+        if any(s.sampled and name not in s.values for s in segments):
+            raise ValueError(f"Of one batch's sampled segments, only some have {name}.")
+        zeros = np.zeros((1, *seen.shape[1:]), seen.dtype)  # For what the policy didn't sample.
+        values = [s.values[name] if s.sampled else zeros.repeat(len(s.ids), 0) for s in segments]
         set_tokens(batch, name, np.concatenate(values))
     return batch
 
 
 def set_tokens(batch: TensorDict, name: str, values: torch.Tensor | np.ndarray) -> None:
     """Stores flat values, one for each token after the prompts."""
-    _require_declared([name], TOKEN_FIELDS)
+    require_declared([name])
     lengths = batch["completion_lengths"].sum(1)
     if values.shape != (shape := (int(lengths.sum()), *TOKEN_FIELDS[name].shape)):
         raise ValueError(f"{name} has the shape {tuple(values.shape)}, and should have {shape}.")
@@ -101,7 +102,7 @@ def column(batch: TensorDict, name: str) -> list[Any]:
 
 def rows_of(batch: TensorDict) -> list[Row]:
     columns = {name: column(batch, name) for name in batch.keys()}  # noqa: SIM118
-    _require_declared(columns, [*TOKEN_FIELDS, *PROMPT_FIELDS, *GROUP_FIELDS, *EPISODE_FIELDS])
+    require_declared(columns, [*TOKEN_FIELDS, *PROMPT_FIELDS, *GROUP_FIELDS, *EPISODE_FIELDS])
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
@@ -146,6 +147,11 @@ def merge_tokens(
     return merged
 
 
+def require_declared(names: Iterable[str], declared: Iterable[str] = TOKEN_FIELDS) -> None:
+    if unknown := sorted({*names} - {*declared}):
+        raise ValueError(f"The field {unknown[0]} is not declared. See batch.TOKEN_FIELDS.")
+
+
 def _row(group: Group) -> Row:
     return {
         "prompt_ids": group.prompt.ids,
@@ -173,8 +179,3 @@ def _stack(name: str, values: list[Any]) -> Any:
         lengths = torch.tensor([len(value) for value in values])
         return jagged(torch.from_numpy(np.concatenate(values)), lengths)
     return torch.from_numpy(np.stack(values))
-
-
-def _require_declared(names: Iterable[str], declared: Iterable[str]) -> None:
-    if unknown := sorted({*names} - {*declared}):
-        raise ValueError(f"The field {unknown[0]} is not declared. See batch.TOKEN_FIELDS.")

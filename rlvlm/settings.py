@@ -140,12 +140,6 @@ class ActorSettings:
         split = self.pipeline_parallel * math.lcm(self.tensor_parallel, self.expert_parallel)
         return self.shard_size or split
 
-    def require_fit(self, key: str, workers: int) -> None:
-        fewest = self.fewest_workers
-        sizes = "actor.tensor_parallel, actor.pipeline_parallel and actor.expert_parallel"
-        sizes = "actor.shard_size" if self.shard_size else sizes
-        require(key, workers, workers % fewest == 0, f"a multiple of {fewest}, to fit {sizes}")
-
     def validate(self) -> None:
         for name in ("tensor_parallel", "pipeline_parallel", "expert_parallel"):
             if (size := getattr(self, name)) > 1 and self.engine != "megatron":
@@ -258,8 +252,11 @@ class Settings:
         groups = (self.rollout, self.algorithm, self.actor, self.trainer, self.data, self.reward)
         for group in (*groups, self.model, self.cluster):
             group.validate()
+        sizes = "actor.tensor_parallel, actor.pipeline_parallel and actor.expert_parallel"
+        sizes = "actor.shard_size" if self.actor.shard_size else sizes
+        fit = f"a multiple of {(fewest := self.actor.fewest_workers)}, to fit {sizes}"
         for name, count in (("actor", self.actor.workers), ("reference", self.reference.workers)):
-            self.actor.require_fit(f"{name}.workers", count or 0)
+            require(f"{name}.workers", count, (count or 0) % fewest == 0, fit)
         self._refuse_contradictions()
 
     def _refuse_contradictions(self) -> None:

@@ -9,7 +9,7 @@ from typing import cast
 
 from tensordict import TensorDict
 
-from rlvlm.batch import set_tokens
+from rlvlm.batch import require_declared, set_tokens
 from rlvlm.console import say
 from rlvlm.errors import UserError, require
 from rlvlm.models.spec import ModelSpec
@@ -70,6 +70,7 @@ class Roles(Supervisor):
         restarts: Restarts | None = None,
         shared_folder: Path | None = None,
     ) -> None:
+        require_declared(role.fills[0] for role in table if role.fills)
         restarts = restarts or Restarts(settings.cluster.max_restarts)
         demands = {role.name: role.demand for role in table}
         placement = Placement(cluster, demands, settings.cluster, cleanup, restarts.total > 0)

@@ -47,7 +47,8 @@ def load_rewards(settings: RewardSettings, functions: Functions) -> list[Reward]
         if not isinstance(entry, str) and not callable(entry):
             raise UserError(f"reward.functions: {entry!r} is neither a function nor a name.")
         function = resolve(entry) if isinstance(entry, str) else entry
-        name = _unique(_name(entry), [reward.name for reward in rewards])
+        names = (_name(entry), *(f"{_name(entry)}_{count + 2}" for count in range(i)))
+        name = next(name for name in names if all(reward.name != name for reward in rewards))
         source = entry if isinstance(entry, str) else _pickle(entry, name)
         weight = settings.weights[i] if settings.weights else 1.0
         stated = settings.conventions[i] if settings.conventions else "auto"
@@ -76,11 +77,6 @@ def _name(entry: Callable | str) -> str:
     if isinstance(entry, partial):
         return _name(entry.func)
     return getattr(entry, "__name__", type(entry).__name__).strip("<>")
-
-
-def _unique(name: str, taken: list[str]) -> str:
-    names = (name, *(f"{name}_{i + 2}" for i in range(len(taken))))
-    return next(candidate for candidate in names if candidate not in taken)
 
 
 def _pickle(function: Callable[..., Any], name: str) -> bytes:

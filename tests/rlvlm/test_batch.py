@@ -127,6 +127,8 @@ def test_nothing_is_dropped_from_a_batch_in_silence():
         cut(batch, [torch.ones(1, 1, dtype=torch.bool)])
     with pytest.raises(ValueError, match="Only a prompt can have media"):
         collate([group_of([turn(1), Segment(np.array([2]), media={"pixels": 0})])])
+    with pytest.raises(ValueError, match="only some have expert"):
+        collate([group_of([turn(1)]), group_of([turn(2, expert=np.array([3]))])])
 
 
 def test_rows_with_different_fields_are_refused():

@@ -10,17 +10,22 @@ import rlvlm
 from rlvlm.algorithm.objective import Objective
 from rlvlm.batch import TOKEN_FIELDS, TokenField
 from rlvlm.episode import Episode, Segment
+from rlvlm.errors import UserError
+from rlvlm.trainer import sources
 from rlvlm.trainer.commands import train
+from rlvlm.trainer.sources.sampling import OnPolicy
 from rlvlm.trainer.sources.source import GroupSource
 from rlvlm.workers.roles import Roles
 from rlvlm.workers.rollout.transformers_engine import TransformersEngine
 from rlvlm.workers.runtime.placement import Cluster
 from rlvlm.workers.training.group import TrainingGroup
-from tests.runs import before_call, metrics, rollouts, text_run
+from tests.runs import before_call, metrics, rollouts, stop_before, text_run
 
 pytestmark = pytest.mark.usefixtures("local")
 
 SFT = "def loss(log_probs, old_log_probs, advantages, mask): return -log_probs"
+
+LARGE = [2**24, 2**53]  # Past these, float32 and float64 lose whole numbers.
 
 
 @pytest.fixture
@@ -40,43 +45,79 @@ def test_a_new_role_is_started_offloaded_replaced_and_timed(
         rollout, actor = table(*args)
         frozen = replace(actor.setup, trains=False)
         teacher = replace(actor, name="teacher", setup=frozen, stateful=False, starts_alone=True)
-        return [rollout, actor, replace(teacher, fills=("ref_log_probs", "teacher"))]
+        return [rollout, actor, replace(teacher, fills=("teacher_log_probs", "teacher"))]
 
     def lose_the_teacher():
         assert groups[0].name == "teacher" and not groups[0].held
         groups[0].workers[0].dead = True
 
+    monkeypatch.setattr(train, "role_table", with_teacher)
     groups, load = [], TrainingGroup.load
     monkeypatch.setattr(TrainingGroup, "load", lambda group: groups.append(group) or load(group))
+    with pytest.raises(ValueError, match="teacher_log_probs is not declared"):
+        rlvlm.train(text_run(tiny, tmp_path))
+    assert not groups, "It is refused before a model is loaded."
+    monkeypatch.setitem(TOKEN_FIELDS, "teacher_log_probs", TokenField(torch.float32))
     monkeypatch.setattr(Cluster, "takes_turns", lambda *_: True)
-    monkeypatch.setattr(train, "role_table", with_teacher)
     before_call(monkeypatch, Roles, "with_log_probs", 2, lose_the_teacher)
     assert all(line["time/teacher"] > 0 for line in metrics(rlvlm.train(text_run(tiny, tmp_path))))
     assert "Replacing the teacher workers" in capsys.readouterr().out
-    gaps = [(b["ref_log_probs"].values() - b["rollout_log_probs"].values()) for b in micro_batches]
+    names = "teacher_log_probs", "rollout_log_probs"
+    gaps = [torch.sub(*(batch[name].values() for name in names)) for batch in micro_batches]
     assert gaps[0].abs().max() < 1e-5 and gaps[-1].abs().max() > 0.01
 
 
-def test_a_new_source_may_give_old_groups(tiny, tmp_path, monkeypatch):
+@pytest.fixture
+def each_batch_thrice(monkeypatch):
     class Repeating(GroupSource):
         max_staleness = 2
 
         def __init__(self, inner):
-            self.inner, self.position, self.groups = inner, inner.position, []
+            self.inner, self.position, self.waiting = inner, inner.position, []
 
         def take(self, step):
-            self.groups = self.groups or self.inner.take(step)
-            return self.groups
+            self.waiting = self.waiting or [self.inner.take(step)] * 3
+            self.position = self.inner.position
+            return self.waiting.pop()
 
         def exhausted(self):
-            return False
+            return not self.waiting and self.inner.exhausted()
 
     source = train.open_source
     monkeypatch.setattr(train, "open_source", lambda *args: Repeating(source(*args)))
-    folder = rlvlm.train([*text_run(tiny, tmp_path), "trainer.steps=3"])
-    assert rollouts(folder, 1) == rollouts(folder, 3)
+
+
+def test_a_new_source_may_give_old_groups_until_it_is_exhausted(tiny, tmp_path, each_batch_thrice):
+    folder = rlvlm.train([*text_run(tiny, tmp_path), "trainer.steps=null", "trainer.epochs=1"])
     assert [line["rollout/staleness"] for line in metrics(folder)] == [0, 1, 2]
+    assert rollouts(folder, 1) == rollouts(folder, 3)
     assert metrics(folder)[-1]["mismatch/mean_abs"] > 0.01
+
+
+def test_old_groups_are_never_trained_on_uncorrected(tiny, tmp_path, each_batch_thrice):
+    with pytest.raises(UserError, match="algorithm.rollout_correction=none is not allowed"):
+        rlvlm.train([*text_run(tiny, tmp_path), "algorithm.rollout_correction=none"])
+
+
+@pytest.mark.parametrize("ahead", [0, 1])
+def test_a_new_source_gets_its_state_back_on_resuming(tiny, tmp_path, monkeypatch, ahead):
+    class Counting(OnPolicy):
+        def take(self, step):
+            self.state += str(step.number)
+            self.metrics = {"steps_taken": int(self.state)}
+            return super().take(step)
+
+    def open_source(settings, inputs, roles, progress, source=train.open_source):
+        opened = source(settings, inputs, roles, progress)
+        getattr(opened, "inner", opened).state = progress.source_state
+        return opened
+
+    monkeypatch.setattr(sources, "OnPolicy", Counting)
+    monkeypatch.setattr(train, "open_source", open_source)
+    run = [*text_run(tiny, tmp_path), "trainer.steps=4", "trainer.save_every=1"]
+    run += ["cluster.placement=split", f"trainer.max_staleness={ahead}"]
+    stop_before(3, run)
+    assert [line["steps_taken"] for line in metrics(rlvlm.train(run))] == [1, 12, 123, 1234]
 
 
 def test_a_new_source_may_give_demonstrations(tiny, tmp_path, monkeypatch):
@@ -103,15 +144,15 @@ def test_a_new_source_may_give_demonstrations(tiny, tmp_path, monkeypatch):
 
 def test_a_new_field_reaches_the_loss_once_declared(tiny, tmp_path, monkeypatch, micro_batches):
     def with_parts(engine, ids, truncated, episode=TransformersEngine._episode, **values):
-        return episode(engine, ids, truncated, parts=np.divide.outer(ids, [2, 4]), **values)
+        return episode(engine, ids, truncated, parts=np.add.outer(ids, LARGE), **values)
 
     monkeypatch.setattr(TransformersEngine, "_episode", with_parts)
     run = [*text_run(tiny, tmp_path), "actor.micro_batch_tokens=45"]
     with pytest.raises(ValueError, match="parts is not declared"):
         rlvlm.train(run)
-    monkeypatch.setitem(TOKEN_FIELDS, "parts", TokenField(torch.float32, shape=(2,)))
+    monkeypatch.setitem(TOKEN_FIELDS, "parts", TokenField(torch.int64, shape=(2,)))
     rlvlm.train(run)
     assert len(micro_batches) > 6
     for batch in micro_batches:
         ids = batch["completion_ids"].values()
-        assert torch.equal(batch["parts"].values(), torch.stack([ids / 2, ids / 4], 1))
+        assert torch.equal(batch["parts"].values(), ids[:, None] + torch.tensor(LARGE))

@@ -22,6 +22,12 @@ def test_sizes_that_are_not_stated_fill_the_cluster(demands, placement, gpus, si
     assert [demand.workers for demand in found.values()] == sizes
 
 
+@pytest.mark.parametrize("workers", [1, 3])
+def test_a_stated_size_is_never_rounded_down(workers):
+    with pytest.raises(UserError, match=f"teacher.workers={workers} .* a multiple of 2"):
+        sized({"teacher": Demand(workers, together=2, multiple=2)}, "colocated", [8])
+
+
 def test_a_request_that_the_gpus_cannot_hold_is_refused_with_the_numbers():
     with pytest.raises(UserError, match="actor.workers=3 needs 5 GPUs, but the cluster has 4"):
         on_gpus({"rollout": Demand(2), "actor": Demand(3)}, "split", {"a": 4})

@@ -61,7 +61,7 @@ def run(
                 write_settings(settings, folder)
                 say(f"Writing to {folder}")
                 checkpoints.restore(roles.actor)
-                source = open_source(settings, inputs, roles, checkpoints.progress.position)
+                source = open_source(settings, inputs, roles, checkpoints.progress)
                 run = Run(settings, inputs, roles, source, logs, checkpoints, sigterm)
                 with run.saving_on_stop():
                     loop.train(run, source, roles, settings)
@@ -72,7 +72,11 @@ def run(
 
         with sigterm.listening():
             _until_done(attempt, restarts, sigterm)
-    _summarise(folder, time.monotonic() - start)
+    say(f"Finished in {duration(time.monotonic() - start)}.", "bold")
+    figures = [line.get("val/reward") for line in read_lines(folder / "metrics.jsonl")]
+    if len(known := [figure for figure in figures if figure is not None]) > 1:
+        say(f"Validation reward went from {known[0]:.3f} to {known[-1]:.3f}.")
+    say(f"Model:  {folder / 'model'}\nReport: {folder / 'report.html'}")
     return folder
 
 
@@ -91,11 +95,3 @@ def _until_done(attempt: Callable[[], None], restarts: Restarts, sigterm: Sigter
             break
     say("Stopped by SIGTERM. The same command resumes from the last checkpoint.", "bold")
     raise SystemExit(128 + signal.SIGTERM)
-
-
-def _summarise(folder: Path, seconds: float) -> None:
-    say(f"Finished in {duration(seconds)}.", "bold")
-    figures = [line.get("val/reward") for line in read_lines(folder / "metrics.jsonl")]
-    if len(known := [figure for figure in figures if figure is not None]) > 1:
-        say(f"Validation reward went from {known[0]:.3f} to {known[-1]:.3f}.")
-    say(f"Model:  {folder / 'model'}\nReport: {folder / 'report.html'}")

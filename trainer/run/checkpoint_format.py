@@ -15,11 +15,18 @@ class Damaged(UserError):
     """The checkpoint's files are not what was saved."""
 
 
-@dataclass
-class State:
+@dataclass(frozen=True)
+class Progress:
+    """Seeds and the learning rate follow from the step, so this is all of the driver's state."""
+
     step: int
     #: How many rows of the run's order are used up.
     position: int
+    source_state: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class State(Progress):
     #: The training set's size, and those of its rows that were found bad.
     rows: int
     bad_rows: list[int]
@@ -32,6 +39,8 @@ class State:
 
     def write(self, folder: Path) -> None:
         fields = {"format_version": FORMAT_VERSION} | asdict(self)
+        if not self.source_state:  # The first release would take an unknown key for damage.
+            del fields["source_state"]
         (folder / "state.json").write_text(json.dumps(fields, indent=1))
 
 

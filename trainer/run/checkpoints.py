@@ -2,7 +2,7 @@
 
 import shutil
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 
 from rlvlm.console import say, warn
@@ -10,21 +10,13 @@ from rlvlm.errors import UserError
 from rlvlm.models.files import fingerprint
 from rlvlm.settings import Settings
 from rlvlm.trainer.inputs.preflight import Inputs
-from rlvlm.trainer.run.checkpoint_format import Damaged, State, read_state, saved, verify
+from rlvlm.trainer.run.checkpoint_format import Damaged, Progress, State, read_state, saved, verify
 from rlvlm.trainer.run.folder import flush, whole_or_absent
 from rlvlm.trainer.run.resume import changes
 from rlvlm.workers.training.group import TrainingGroup
 
 # The stored weights, moments and data position are valid only while these stay the same.
 BINDING = ("model.lora.", "model.freeze_vision", "actor.engine", "trainer.seed", "data.shuffle")
-
-
-@dataclass(frozen=True)
-class Progress:
-    """Seeds and the learning rate follow from the step, so this is all of the driver's state."""
-
-    step: int = 0
-    position: int = 0
 
 
 class Checkpoints:
@@ -42,7 +34,8 @@ class Checkpoints:
 
     @property
     def progress(self) -> Progress:
-        return Progress(self.last[1].step, self.last[1].position) if self.last else Progress()
+        state = self.last[1] if self.last else Progress(0, 0)
+        return Progress(state.step, state.position, state.source_state)
 
     def restore(self, actor: TrainingGroup) -> None:
         if self.last:

@@ -10,12 +10,13 @@ from tensordict import TensorDict
 
 from rlvlm.console import progress, warn
 from rlvlm.episode import Group
-from rlvlm.errors import TrainingError, UserError
+from rlvlm.errors import TrainingError, UserError, require
 from rlvlm.settings import Settings
 from rlvlm.trainer.inputs.preflight import Inputs
 from rlvlm.trainer.logs.metrics import MetricsLog
 from rlvlm.trainer.logs.profiling import profiled
-from rlvlm.trainer.run.checkpoints import Checkpoints, Progress
+from rlvlm.trainer.run.checkpoint_format import Progress
+from rlvlm.trainer.run.checkpoints import Checkpoints
 from rlvlm.trainer.run.folder import step_file
 from rlvlm.trainer.run.guards import Guards
 from rlvlm.trainer.run.signals import Sigterm
@@ -36,6 +37,8 @@ class Run:
     sigterm: Sigterm
 
     def __post_init__(self) -> None:
+        fits = not self.source.max_staleness or self.settings.algorithm.rollout_correction != "none"
+        require("algorithm.rollout_correction", "none", fits, "token or sequence, for old samples")
         self.guards = Guards(self.settings.trainer, self.roles.actor)
         #: What a checkpoint would hold. Inside `atomic` there is nothing that could be saved.
         self._saveable: Progress | None = self.checkpoints.progress
@@ -68,7 +71,8 @@ class Run:
         with self.sigterm.held():
             self._saveable = None
             yield
-            self.done, self._saveable = step.number, Progress(step.number, self.source.position)
+            self.done = step.number
+            self._saveable = Progress(self.done, self.source.position, self.source.state)
             self.roles.restarts.reached(step.number)
 
     def log(self, groups: list[Group], batch: TensorDict, metrics: dict[str, float]) -> None:
@@ -114,12 +118,11 @@ class Run:
 
     def _expected_steps(self) -> int:
         """A run of so many epochs gets shorter as rows are skipped or resampled."""
-        trainer = self.settings.trainer
+        trainer, position = self.settings.trainer, self.source.position
         if trainer.steps:
             return trainer.steps
         if self.source.exhausted():
             return self.done
         rows = (trainer.epochs or 1) * len(self.inputs.data["data.train"].rows)
-        if not self.source.position:
-            return math.ceil(rows / trainer.prompts_per_step)
-        return math.ceil(rows * self.done / self.source.position)
+        steps, used = (self.done, position) if position else (1, trainer.prompts_per_step)
+        return max(math.ceil(rows * steps / used), self.done + 1)

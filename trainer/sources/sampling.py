@@ -55,17 +55,18 @@ class DynamicSampling(OnPolicy):
     rounds: int
 
     def take(self, step: Step) -> list[Group]:
-        groups = self._round(step, 0)
-        rewards, size, extra = _rewards(groups), len(groups), 0
-        while extra < self.rounds and not all(map(is_informative, groups)) and not self.exhausted():
-            extra += 1
-            groups = groups + self._round(step, extra)
-            rewards += _rewards(groups[size:])
-            groups = sorted(groups, key=is_informative, reverse=True)[:size]
+        kept: list[Group] = []
+        rewards: list[float] = []
+        for extra in range(self.rounds + 1):
+            new = self._round(step, extra)
+            rewards += [e.reward for group in new for e in group.episodes if e.reward is not None]
+            kept = sorted(kept + new, key=is_informative, reverse=True)[: len(kept)] or new
+            if extra == self.rounds or all(map(is_informative, kept)) or self.exhausted():
+                break
         # The kept groups' reward stays near the middle whatever is learnt, so report all of them.
         mean = fmean(rewards) if rewards else math.nan
         self.metrics = {"sampling/extra_rounds": extra, "sampling/reward_mean": mean}
-        return groups
+        return kept
 
 
 class RunningAhead(GroupSource):
@@ -76,14 +77,11 @@ class RunningAhead(GroupSource):
 
     def take(self, step: Step) -> list[Group]:
         groups = self.inner.take(step)
-        self.position, self.metrics = self.inner.position, self.inner.metrics
+        self.position, self.state = self.inner.position, self.inner.state
+        self.metrics = self.inner.metrics
         if step.number < step.total and not self.exhausted():
             self.inner.begin(step.number + 1)
         return groups
 
     def exhausted(self) -> bool:
         return self.inner.exhausted()
-
-
-def _rewards(groups: list[Group]) -> list[float]:
-    return [e.reward for group in groups for e in group.episodes if e.reward is not None]

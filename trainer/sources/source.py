@@ -14,6 +14,8 @@ class Step(NamedTuple):
 class GroupSource(ABC):
     #: How many rows the groups given so far have used up. A checkpoint keeps it, to resume from.
     position: int
+    #: Anything else that a checkpoint must keep, as text. `open_source` gets it back.
+    state = ""
     #: Groups from 1 to this many steps old are spared the check that the engines agree.
     max_staleness = 0
     #: The source's own metrics for the last step.

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from rlvlm.batch import TOKEN_FIELDS, require_declared
 from rlvlm.episode import Episode, Segment
 from rlvlm.errors import TrainingError
 from rlvlm.models.spec import ModelSpec
@@ -110,6 +111,7 @@ class RolloutEngine(ABC):
 
     def _episode(self, ids: list[int], truncated: bool, **values: list[float]) -> Episode:
         """`ids` include the end token, if one was sampled. `values` are per-token fields."""
-        arrays = {name: np.array(value, np.float32) for name, value in values.items()}
+        require_declared(values)
+        arrays = {k: torch.tensor(values[k], dtype=TOKEN_FIELDS[k].dtype).numpy() for k in values}
         turn = Segment(np.array(ids, np.int32), self.spec.decode(ids), True, arrays, self.version)
         return Episode([turn], truncated)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import count
 
-from rlvlm.errors import UserError
+from rlvlm.errors import UserError, require
 
 #: A node, and which of the run's GPUs on it. A node without GPUs has the one slot 0.
 Slot = tuple[str, int]
@@ -28,6 +28,9 @@ class Demand:
 
 def sized(demands: Mapping[str, Demand], placement: str, gpus: list[int]) -> dict[str, Demand]:
     """Fills in the sizes that weren't stated. `gpus` is each node's count; empty on CPUs."""
+    for group, demand in demands.items():
+        fits = (demand.workers or 0) % demand.multiple == 0
+        require(f"{group}.workers", demand.workers, fits, f"a multiple of {demand.multiple}")
     free = sum(gpus) - sum((demand.workers or 0) * demand.gpus for demand in demands.values())
     unstated = [group for group, demand in demands.items() if demand.workers is None]
     result = dict(demands)

@@ -44,15 +44,13 @@ def listed(cell: Any, kind: str) -> list[Any]:
     """The images or videos in a cell, which may hold none, one or several."""
     cell = unpacked(cell)
     items = list(cell) if isinstance(cell, list | tuple) else [cell]
-    if len(items) == 1 and (is_empty(items[0]) or _is_null_struct(items[0])):
-        return []
+    if len(items) == 1:  # Arrow spells a missing struct as one whose fields are all null.
+        fields = items[0].values() if isinstance(items[0], dict) else items
+        if all(map(is_empty, fields)):
+            return []
     if kind == "video" and items and all(map(_is_frame, items)):
         return [items]
     return items
-
-
-def _is_null_struct(value: Any) -> bool:
-    return isinstance(value, dict) and all(map(is_empty, value.values()))
 
 
 def _is_frame(value: Any) -> bool:
