@@ -1,6 +1,7 @@
 """A role, a source and a per-token field each work once added in the one place for them."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from rlvlm.episode import Episode, Segment
 from rlvlm.errors import UserError
 from rlvlm.trainer import sources
 from rlvlm.trainer.commands import train
-from rlvlm.trainer.sources.sampling import OnPolicy
+from rlvlm.trainer.sources.sampling import OnPolicy, RunningAhead
 from rlvlm.trainer.sources.source import GroupSource
 from rlvlm.workers.roles import Roles
 from rlvlm.workers.rollout.transformers_engine import TransformersEngine
@@ -97,6 +98,10 @@ def test_a_new_source_may_give_old_groups_until_it_is_exhausted(tiny, tmp_path, 
 def test_old_groups_are_never_trained_on_uncorrected(tiny, tmp_path, each_batch_thrice):
     with pytest.raises(UserError, match="algorithm.rollout_correction=none is not allowed"):
         rlvlm.train([*text_run(tiny, tmp_path), "algorithm.rollout_correction=none"])
+
+
+def test_running_ahead_adds_a_step_to_its_sources_staleness():
+    assert RunningAhead(SimpleNamespace(position=0, max_staleness=2)).max_staleness == 3
 
 
 @pytest.mark.parametrize("ahead", [0, 1])

@@ -73,14 +73,14 @@ class RunningAhead(GroupSource):
     """Has the next step's prompts sampled during this step's update."""
 
     def __init__(self, inner: OnPolicy) -> None:
-        self.inner, self.position, self.max_staleness = inner, inner.position, 1
+        self.inner, self.position = inner, inner.position
+        self.max_staleness = inner.max_staleness + 1
 
     def take(self, step: Step) -> list[Group]:
-        groups = self.inner.take(step)
-        self.position, self.state = self.inner.position, self.inner.state
-        self.metrics = self.inner.metrics
+        groups = (inner := self.inner).take(step)
+        self.position, self.state, self.metrics = inner.position, inner.state, inner.metrics
         if step.number < step.total and not self.exhausted():
-            self.inner.begin(step.number + 1)
+            inner.begin(step.number + 1)
         return groups
 
     def exhausted(self) -> bool:
