@@ -59,7 +59,7 @@ def collate(groups: Sequence[Group]) -> TensorDict:
     for name, seen in {name: v for s in segments for name, v in s.values.items()}.items():
         if any(s.sampled and name not in s.values for s in segments):
             raise ValueError(f"Of one batch's sampled segments, only some have {name}.")
-        zeros = np.zeros((1, *seen.shape[1:]), seen.dtype)  # For what the policy didn't sample.
+        zeros = np.zeros_like(seen, shape=(1, *seen.shape[1:]))  # For what was not sampled.
         values = [s.values[name] if s.sampled else zeros.repeat(len(s.ids), 0) for s in segments]
         set_tokens(batch, name, np.concatenate(values))
     return batch

@@ -58,9 +58,9 @@ class DynamicSampling(OnPolicy):
         kept: list[Group] = []
         rewards: list[float] = []
         for extra in range(self.rounds + 1):
-            new = self._round(step, extra)
-            rewards += [e.reward for group in new for e in group.episodes if e.reward is not None]
-            kept = sorted(kept + new, key=is_informative, reverse=True)[: len(kept)] or new
+            size, kept = len(kept), kept + self._round(step, extra)
+            rewards += [e.reward for g in kept[size:] for e in g.episodes if e.reward is not None]
+            kept = sorted(kept, key=is_informative, reverse=True)[:size] if extra else kept
             if extra == self.rounds or all(map(is_informative, kept)) or self.exhausted():
                 break
         # The kept groups' reward stays near the middle whatever is learnt, so report all of them.
