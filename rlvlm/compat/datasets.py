@@ -1,17 +1,37 @@
-"""datasets 5.2 stores the text 007 unquoted in a `Json` feature, and then parses it as 7."""
+"""datasets 5.2 has no quiet option for one call, and it parses a `Json` feature's text 007 as 7."""
 
 import json
-from contextlib import suppress
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
+import pyarrow
 
-def with_json(value: Any, feature: Any) -> Any:
-    """Parses the `Json` features, in which `datasets` stores values of mixed types as text."""
-    if isinstance(value, dict) and isinstance(feature, dict):
-        return {key: with_json(item, feature.get(key)) for key, item in value.items()}
-    if isinstance(value, list) and hasattr(feature, "feature"):
-        return [with_json(item, feature.feature) for item in value]
-    if isinstance(value, str) and type(feature).__name__ == "Json":
+
+@contextmanager
+def quiet_datasets() -> Iterator[Any]:
+    """Yields `datasets` with its progress bars and logs off."""
+    import datasets  # This import takes seconds, and most sources don't need it.
+
+    had_bars, verbosity = datasets.is_progress_bar_enabled(), datasets.logging.get_verbosity()
+    datasets.disable_progress_bars()
+    datasets.logging.set_verbosity(logging.CRITICAL)
+    try:
+        yield datasets
+    finally:
+        datasets.logging.set_verbosity(verbosity)
+        if had_bars:
+            datasets.enable_progress_bars()
+
+
+def with_json(value: Any, kind: Any) -> Any:
+    """Parses the parts of Arrow type `kind` in which `datasets` stores mixed types as text."""
+    if isinstance(value, dict) and isinstance(kind, pyarrow.StructType):
+        return {field.name: with_json(value[field.name], field.type) for field in kind}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [with_json(item, kind.value_type) for item in value]
+    if isinstance(value, str) and isinstance(kind, pyarrow.JsonType):
         with suppress(ValueError):  # `json` refuses 007, which therefore stays text.
             return json.loads(value)
     return value

@@ -18,6 +18,10 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG200
 _ENDINGS = {"PNG": b"IEND\xaeB`\x82", "JPEG": b"\xff\xd9"}
 _ORIENTATION = 0x0112  # The EXIF tag. Its values 5 to 8 swap width and height.
 
+# Pillow warns about odd metadata, and about large sizes, which `check_size` handles. This is set
+# once: a change of filters makes Python show every other warning again.
+warnings.filterwarnings("ignore", module=r"PIL\.")
+
 
 def load_image(source: Reference, settings: DataSettings) -> Image.Image:
     with _opened(source, settings) as (image, _):
@@ -76,15 +80,13 @@ def _eight_bit(image: Image.Image) -> Image.Image:
 def _opened(source: Reference, settings: DataSettings) -> Iterator[tuple[Image.Image, bytes]]:
     """Yields the undecoded, size-checked image and its bytes. Decoding errors become BadRow."""
     try:
-        # Pillow warns about odd metadata, and about large sizes, which `check_size` handles.
-        with warnings.catch_warnings(action="ignore"):
-            if isinstance(source, Image.Image):
-                image, content = source, b""
-            else:
-                content = _read(source, settings)
-                image = Image.open(io.BytesIO(content), formats=_FORMATS)
-            check_size(*image.size, settings.limits)
-            yield image, content
+        if isinstance(source, Image.Image):
+            image, content = source, b""
+        else:
+            content = _read(source, settings)
+            image = Image.open(io.BytesIO(content), formats=_FORMATS)
+        check_size(*image.size, settings.limits)
+        yield image, content
     except UnidentifiedImageError:
         raise BadRow(f"isn't a readable image ({', '.join(_FORMATS)})") from None
     except Image.DecompressionBombError as error:

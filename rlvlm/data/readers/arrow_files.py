@@ -1,77 +1,61 @@
-"""Reads Parquet, saved datasets and the Hub through `datasets`, which memory-maps them."""
+"""Reads Parquet, saved datasets and the Hub as Arrow, which leaves their media undecoded."""
 
-import glob
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rlvlm.compat.datasets import with_json
-from rlvlm.data.readers.tables import Table
+import pyarrow.parquet
+
+from rlvlm.compat.datasets import quiet_datasets, with_json
+from rlvlm.data.readers.tables import Spool, Table, about
+from rlvlm.data.settings import DataSettings
 from rlvlm.errors import UserError
 
-
-class DatasetTable(Table):
-    def __init__(self, dataset: Any) -> None:
-        # The Arrow format leaves media undecoded, but it would skip a user's `set_transform`.
-        self._transformed = dataset.format["type"] == "custom"
-        super().__init__(dataset if self._transformed else dataset.with_format("arrow"))
-        self._features = dataset.features
-
-    def record(self, i: int) -> dict[str, Any]:
-        if self._transformed:
-            return self._entries[i]
-        return with_json(self._entries[i].to_pylist()[0], self._features)
+_BATCH = 64  # Rows that are in memory at once.
 
 
-def read_parquet(path: Path) -> DatasetTable:
-    with _quiet_datasets("it can't be read as Parquet") as datasets:
-        import pyarrow.parquet
-
-        with path.open("rb") as file:
-            if pyarrow.parquet.read_metadata(file).num_rows == 0:
-                return DatasetTable(datasets.Dataset.from_dict({}))
-        return DatasetTable(datasets.Dataset.from_parquet(glob.escape(str(path))))
+def read_dataset(dataset: Any) -> Table:
+    if dataset.format["type"] == "custom":  # The Arrow format would skip a user's `set_transform`.
+        return Table(dataset)
+    return Table(dataset.with_format("arrow"), _only_row)
 
 
-def read_saved(folder: Path, split: str | None) -> DatasetTable:
+def read_parquet(path: Path, spool: Spool, settings: DataSettings) -> Table:
+    with path.open("rb") as raw, about("it can't be read as Parquet", Exception):
+        file = pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
+        with suppress(pyarrow.ArrowNotImplementedError):  # A nested column's batch ends at 2 GB.
+            return _copy(file.iter_batches(_BATCH, use_threads=False), file.schema_arrow, spool)
+        return _copy(file.iter_batches(1, use_threads=False), file.schema_arrow, spool)
+
+
+def read_saved(folder: Path, split: str | None, spool: Spool) -> Table:
     if not any((folder / name).exists() for name in ("state.json", "dataset_dict.json")):
-        raise UserError(
-            "this folder isn't a saved dataset. Name its files with a glob, "
-            f"as in '{folder}/*.parquet'."
-        )
-    with _quiet_datasets("it can't be read as a saved dataset") as datasets:
+        fix = f"Name its files with a glob, as in '{folder}/*.parquet'"
+        raise UserError(f"this folder isn't a saved dataset. {fix}.")
+    with about("it can't be read as a saved dataset", Exception), quiet_datasets() as datasets:
         saved = datasets.load_from_disk(str(folder))
-    if not isinstance(saved, dict):
-        if split:
-            raise UserError(f"it has no splits. Remove @{split}.")
-        return DatasetTable(saved)
-    if split is None and len(saved) == 1:
-        (split,) = saved
-    if split not in saved:
-        raise UserError(f"its splits are {', '.join(saved)}. Name one, as in {folder}@SPLIT.")
-    return DatasetTable(saved[split])
+    splits = saved if isinstance(saved, dict) else {None: saved}
+    if not split and len(splits) == 1:
+        (split,) = splits
+    if split not in splits:
+        fix = f"its splits are {', '.join(map(str, splits))}. Name one, as in {folder}@SPLIT."
+        raise UserError(f"it has no splits. Remove @{split}." if None in splits else fix)
+    return _copy(splits[split].data.to_batches(_BATCH), splits[split].data.schema, spool)
 
 
-def read_hub(name: str, config: str | None, split: str) -> DatasetTable:
-    with _quiet_datasets("it isn't a local path, and the Hub didn't give it") as datasets:
-        return DatasetTable(datasets.load_dataset(name, config, split=split))
+def read_hub(name: str, config: str | None, split: str) -> Table:
+    failure = "it isn't a local path, and the Hub didn't give it"
+    # Arrow, fsspec and the Hub client share no narrower class of error.
+    with about(failure, Exception), quiet_datasets() as datasets:
+        return read_dataset(datasets.load_dataset(name, config, split=split))
 
 
-@contextmanager
-def _quiet_datasets(failure: str) -> Iterator[Any]:
-    """Yields `datasets` with its progress bars and logs off. Any error becomes a UserError."""
-    import datasets  # This import takes seconds, and text files don't need it.
+def _copy(batches: Iterable[Any], schema: Any, spool: Spool) -> Table:
+    records = ((0, record) for batch in batches for record in batch.to_pylist())
+    return spool.copy(records, partial(with_json, kind=pyarrow.struct(schema)))
 
-    had_bars, verbosity = datasets.is_progress_bar_enabled(), datasets.logging.get_verbosity()
-    datasets.disable_progress_bars()
-    datasets.logging.set_verbosity(logging.CRITICAL)
-    try:
-        yield datasets
-    except Exception as error:  # Arrow, fsspec and the Hub client share no narrower class.
-        raise UserError(f"{failure}: {error.__cause__ or error}") from None
-    finally:
-        datasets.logging.set_verbosity(verbosity)
-        if had_bars:
-            datasets.enable_progress_bars()
+
+def _only_row(table: Any) -> Any:
+    return with_json(table.to_pylist()[0], pyarrow.struct(table.schema))

@@ -1,90 +1,129 @@
 """CSV and TSV as spreadsheets save them. Every cell stays text, so `007` and `NA` survive."""
 
 import csv
-import io
-from collections.abc import Iterable
-from itertools import islice
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlvlm.data.columns import folded, names_for
-from rlvlm.data.readers.tables import TextTable
-from rlvlm.data.settings import DataSettings
+from rlvlm.data.readers.tables import Spool, Table
+from rlvlm.data.readers.text_files import ENCODING_FIX, checked, open_text
+from rlvlm.data.settings import ColumnSettings, DataSettings
 from rlvlm.errors import BadRow, UserError
 
-_DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 50  # The header must be among this many first lines.
+_SENTENCE = re.compile(r".{40}|.*[?!.:？。]$|(\S+\s+){3}")
+_PROSE = re.compile(r"\w \w+, |, \w+ \w")
+_QUOTE_FIX = 'In a quoted cell, write " as ""'
 
 
-class CsvTable(TextTable):
-    def __init__(self, path: Path, settings: DataSettings) -> None:
-        super().__init__(path, settings)
-        with self._open() as file:
-            head = [line.decode(errors="replace") for line in islice(file, _HEADER_WITHIN)]
-            if not any(line.strip() for line in head):
-                return
-            above, self._delimiter, self._header = _find_header(head, settings)
-            names = [name for name in self._header if name]
-            if twice := [name for name in names if names.count(name) > 1]:
-                raise UserError(f"the header on line {above + 1} has {twice[0]!r} twice.")
+class _Header(NamedTuple):
+    line: int
+    delimiter: str
+    names: list[str]
 
-            file.seek(self._start)
-            for _ in range(above + 1):
-                file.readline()
-            reader = _reader((line.decode(errors="replace") for line in file), self._delimiter)
-            while True:
-                start, line = file.tell(), reader.line_num + above + 2
-                try:
-                    cells = [cell.strip() for cell in next(reader)]
-                    is_row = any(cells) and cells != self._header
-                except StopIteration:
-                    return
-                except csv.Error:
-                    if reader.line_num + above + 1 > line:  # The open quote swallowed later lines.
-                        raise UserError(
-                            f"a quote on line {line} isn't closed. In a quoted cell, write "
-                            '" as "".'
-                        ) from None
-                    is_row = True  # `record` reports the error as a bad row.
-                if is_row:
-                    self._add(start, file.tell(), line)
-
-    def record(self, i: int) -> dict[str, Any]:
-        try:
-            lines = io.StringIO(self._text(i), newline=None)
-            cells = [cell.strip() for cell in next(_reader(lines, self._delimiter))]
-        except csv.Error:
-            raise BadRow('its quotes don\'t pair up. In a quoted cell, write " as ""') from None
-        width = max(n for n, name in enumerate(self._header, 1) if name)
-        if len(cells) < width or any(cells[width:]):
+    def parse(self, cells: list[str] | None) -> dict[str, Any]:
+        if cells is None:
+            raise BadRow(f"its quotes don't pair up. {_QUOTE_FIX}")
+        if not len(_trimmed(cells)) <= len(self.names) <= len(cells):
             raise BadRow(
-                f"it has {len(cells)} cells, but the header has {width}. "
-                f"Put quotes around any cell that holds {self._delimiter!r} or a line break"
+                f"it has {len(cells)} cells, but the header has {len(self.names)}. "
+                f"Put quotes around any cell that holds {self.delimiter!r} or a line break"
             )
-        return {name: cell or None for name, cell in zip(self._header, cells, strict=False) if name}
+        pairs = zip(self.names, cells, strict=False)
+        return {name: checked(cell).strip() or None for name, cell in pairs if name}
 
 
-def _reader(lines: Iterable[str], delimiter: str, strict: bool = True) -> Any:
+def read_csv(path: Path, spool: Spool, settings: DataSettings) -> Table:
+    with open_text(path, settings.encoding) as file:
+        file.reconfigure(newline=None)
+        lines = (line.lstrip("\ufeff") for line in file)  # `cat` leaves marks inside a file.
+        head = list(islice(lines, _HEADER_WITHIN))
+        header = _find_header(head, settings.columns)
+        names = [checked(name) for name in header.names if name]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise UserError(f"the header on line {header.line} has {twice[0]!r} twice.")
+        return spool.copy(_rows(chain(head[header.line :], lines), header), header.parse)
+
+
+def _rows(lines: Iterable[str], header: _Header) -> Iterator[tuple[int, list[str] | None]]:
+    reader = _reader(lines, header.delimiter, strict=True)
+    while True:
+        line = header.line + reader.line_num + 1
+        try:
+            if _trimmed(cells := next(reader)) not in ([], header.names):
+                yield line, cells
+        except StopIteration:
+            return
+        except csv.Error:
+            if header.line + reader.line_num > line:  # The open quote swallowed later lines.
+                raise UserError(f"a quote on line {line} isn't closed. {_QUOTE_FIX}.") from None
+            yield line, None
+
+
+def _find_header(lines: list[str], columns: ColumnSettings) -> _Header:
+    """The first line that names the prompt, provided that the lines above it are titles."""
+    splits = [
+        _Header(number, delimiter, names)
+        for number, line in enumerate(lines, 1)
+        for delimiter in ",;\t|"
+        if (names := _trimmed(next(_reader([line.rstrip()], delimiter))))
+    ]
+    wide = [split for split in splits if sum(map(bool, split.names)) > 1]
+    prompts = _names(columns, "prompt")
+    named = [split for split in splits if prompts & set(map(folded, split.names))]
+    if not named:  # Guess a header, so that the "no prompt found" error can list the columns.
+        guess = min(wide or splits or [_Header(0, ",", [])], key=lambda s: (s.line, -len(s.names)))
+        if not folded(" ".join(guess.names)).isprintable():
+            raise UserError(f"line {guess.line} reads {guess.names!r:.60}. {ENCODING_FIX}.")
+        return guess
+    # A title may also read "Question", so a line that names several columns is preferred.
+    tops = [s for s in wide if s is named[0] or _score(s, columns) > 0 or _below(s, wide)]
+    header = next((split for split in named if split in tops), named[0])
+
+    # A line above that spans the table may be the real header, and this one a row. It takes two
+    # signs to overrule it: known names, prompts below, a stated column, a gap, or prose above.
+    column = next(n for n, name in enumerate(header.names) if folded(name) in prompts)
+    cells = [cell for names in _below(header, splits) for cell in names[column : column + 1]]
+    signs = _score(header, columns) + any(map(_SENTENCE.match, cells)) + bool(columns.prompt)
+    signs += lines[header.line - 2].isspace() and "".join(lines[header.line :][:1]).strip() != ""
+    for above in (split for split in splits if split.line < header.line):
+        names, is_prose = above.names, bool(_PROSE.search(lines[above.line - 1]))
+        has_columns = above in tops or (names[0].isidentifier() and names[0].islower())
+        spans = has_columns and all(names[1:]) and len(set(names)) >= len(header.names)
+        if spans and signs + is_prose - _score(above, columns) < 2:
+            raise UserError(
+                f"no prompt found on line {above.line}. The columns are {', '.join(names)}. "
+                "Name the right one with data.columns.prompt. "
+                f"If the header is line {header.line} instead, remove the lines above it."
+            )
+    return header
+
+
+def _below(top: _Header, splits: list[_Header]) -> list[list[str]]:
+    return [s.names for s in splits if s.line > top.line and s.delimiter == top.delimiter]
+
+
+def _score(split: _Header, columns: ColumnSettings) -> int:
+    """How many of its cells are known names, less those that are numbers or sentences."""
+    known = _names(columns, "prompt", "answer", "images", "videos") & set(map(folded, split.names))
+    return len(known) - sum(n[:1].isdigit() or bool(_SENTENCE.match(n)) for n in split.names)
+
+
+def _names(columns: ColumnSettings, *roles: str) -> set[str]:
+    names = {folded(name) for role in roles for name in names_for(role, columns)}
+    return names | {name.partition(".")[0] for name in names}
+
+
+def _reader(lines: Iterable[str], delimiter: str, strict: bool = False) -> Any:
     csv.field_size_limit(2**31 - 1)  # A cell may be a data URI; data.limits.row_mb bounds it.
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
 
 
-def _find_header(lines: list[str], settings: DataSettings) -> tuple[int, str, list[str]]:
-    """The number of lines above the header, the delimiter, and the column names."""
-    wanted = {folded(name) for name in names_for("prompt", settings.columns)}
-    wanted |= {name.partition(".")[0] for name in wanted}
-    splits = []
-    for above, line in enumerate(lines):
-        for delimiter in _DELIMITERS:
-            (cells,) = _reader([line.rstrip().replace("\r", " ")], delimiter, strict=False)
-            if any(names := [cell.strip() for cell in cells]):
-                splits.append((above, delimiter, names))
-    headers = [split for split in splits if wanted & set(map(folded, split[2]))]
-    if not headers:  # Guess a header, so that the "no prompt found" error can list the columns.
-        return max(splits, key=lambda split: (_width(split[2]) > 1, -split[0], _width(split[2])))
-    # Prefer a line with several columns, since a title above the header may also read "Question".
-    return next((split for split in headers if _width(split[2]) > 1), headers[0])
-
-
-def _width(names: list[str]) -> int:
-    return sum(map(bool, names))
+def _trimmed(cells: list[str]) -> list[str]:
+    cells = [cell.strip() for cell in cells]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells

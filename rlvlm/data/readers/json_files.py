@@ -2,70 +2,80 @@
 
 import json
 import re
+from collections.abc import Iterator
+from io import TextIOWrapper
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-from rlvlm.data.readers.tables import TextTable, as_record
+from rlvlm.data.columns import folded, names_for
+from rlvlm.data.readers.tables import Spool, Table
+from rlvlm.data.readers.text_files import ENCODING_FIX, checked, open_text
 from rlvlm.data.settings import DataSettings
 from rlvlm.errors import BadRow, UserError
 
-_BETWEEN = re.compile(r"[\s,]*", re.ASCII)
+_BLANK = " \t\r\n\f\v\ufeff"  # `cat` leaves byte-order marks inside a file.
+_NEXT_VALUE = re.compile(f"[^,{_BLANK}]")
 
 
-class JsonTable(TextTable):
+def read_json(path: Path, spool: Spool, settings: DataSettings) -> Table:
     """Reads one object per line, an array of objects, or objects that each span several lines."""
+    with open_text(path, settings.encoding) as file:
+        split = _lines if _one_a_line(file, path.suffix.lower()) else _values
+        file.seek(0)
+        table = spool.copy(split(file), _parse)
+    if len(table) != 1:
+        return table
+    (record,) = table.sample()  # It may wrap the rows, as in {"version": 1, "data": [...]}.
+    prompts = {folded(name.partition(".")[0]) for name in names_for("prompt", settings.columns)}
+    lists = [v for v in record.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
+    return Table(lists[0]) if len(lists) == 1 and not prompts & set(map(folded, record)) else table
 
-    def __init__(self, path: Path, settings: DataSettings) -> None:
-        super().__init__(path, settings)
-        with self._open() as file:
-            first = next((line.strip() for line in file if line.strip()), b"")
-            file.seek(self._start)
-            one_a_line = first.endswith(b"}") or (path.suffix.lower() != ".json" and first != b"{")
-            if one_a_line and not first.startswith(b"["):
-                self._index_lines(file)
-            else:
-                self._index_values(file)
 
-    def _index_lines(self, file: BinaryIO) -> None:
-        start = file.tell()
-        for number, line in enumerate(file, 1):
-            if line.strip():
-                self._add(start, start + len(line), number)
-            start += len(line)
+def _one_a_line(file: TextIOWrapper, suffix: str) -> bool:
+    first = next(filter(None, (line.strip(_BLANK) for line in file)), "")
+    return first[:1] != "[" and (first.endswith("}") or (suffix != ".json" and first != "{"))
 
-    def _index_values(self, file: BinaryIO) -> None:
-        text = file.read().decode("latin-1")  # In Latin-1, string positions are byte offsets.
-        decoder = json.JSONDecoder()
-        at = _skip(text, 0)
-        in_array = text.startswith("[", at)
-        at, line, counted = at + in_array, 1, 0
-        while (at := _skip(text, at)) < len(text):
-            line, counted = line + text.count("\n", counted, at), at
-            if in_array and text[at] == "]":
-                in_array, at = False, at + 1
-                continue
-            try:
-                _, end = decoder.raw_decode(text, at)
-            except json.JSONDecodeError as error:
-                raise UserError(f"line {error.lineno} isn't valid JSON: {error.msg}.") from None
-            self._add(self._start + at, self._start + end, line)
-            at = end
-        if in_array:
-            raise UserError("it is cut short: the array has no closing bracket.")
 
-    def record(self, i: int) -> dict[str, Any]:
-        text = self._text(i).lstrip("\ufeff")  # `cat` leaves byte-order marks inside a file.
+def _lines(file: TextIOWrapper) -> Iterator[tuple[int, str]]:
+    for number, line in enumerate(file, 1):
+        # Unless lines end in CR, one inside an object is only white space.
+        while line.endswith("\r") and file.newlines != "\r" and line.strip(_BLANK)[-1:] not in "}":
+            line += next(file, "\n")
+        if line.strip(_BLANK):
+            yield number, line
+
+
+def _values(file: TextIOWrapper) -> Iterator[tuple[int, str]]:
+    file.reconfigure(newline=None)
+    text, decoder = file.read(), json.JSONDecoder(parse_int=str)  # `int` refuses overlong ones.
+    start, end, line, in_array = 0, 0, 1, False
+    while found := _NEXT_VALUE.search(text, end):
+        line, start = line + text.count("\n", start, found.start()), found.start()
+        if found[0] == ("]" if in_array else "["):
+            in_array, end = not in_array, found.end()
+            continue
         try:
-            return as_record(json.loads(text, object_pairs_hook=_unique_keys))
+            _, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            raise BadRow(f"it isn't valid JSON: {error.msg}, at character {error.pos}") from None
-        except (ValueError, RecursionError) as error:
-            raise BadRow(f"its JSON can't be read: {error}") from None
+            raise UserError(f"line {error.lineno} {_invalid(error)}.") from None
+        yield line, text[start:end]
+    if in_array:
+        raise UserError("it is cut short: the array has no closing bracket.")
 
 
-def _skip(text: str, at: int) -> int:
-    match = _BETWEEN.match(text, at)
-    return match.end() if match else at
+def _parse(text: str) -> Any:
+    try:
+        return json.loads(checked(text).lstrip(_BLANK), object_pairs_hook=_unique_keys)
+    except json.JSONDecodeError as error:
+        raise BadRow(f"it {_invalid(error)}") from None
+    except (ValueError, RecursionError) as error:
+        raise BadRow(f"its JSON can't be read: {error}") from None
+
+
+def _invalid(error: json.JSONDecodeError) -> str:
+    near = " ".join(error.doc[error.pos : error.pos + 20].split())
+    cause = f"isn't valid JSON: {error.msg}, at " + (repr(near) if near else "its end")
+    return cause if near.isprintable() else f"{cause}. {ENCODING_FIX}"
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

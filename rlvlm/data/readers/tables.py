@@ -1,94 +1,102 @@
-"""`Table`, which gives records by position, and its subclass for text files."""
+"""`Table` gives records by position. `Spool` copies a file's, so that edits can't reach a run."""
 
-import codecs
-import io
+import errno
+import pickle
+import tempfile
+import threading
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from rlvlm.data.settings import DataSettings
 from rlvlm.errors import BadRow, UserError
 
-_MARKS = {  # UTF-32 comes first, because its little-endian mark starts with UTF-16's.
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-    "utf-8": (codecs.BOM_UTF8,),
-}
-_ENCODING_FIX = "Save it as UTF-8, or set data.encoding (cp1252 for Excel in the West)"
+_SAMPLE = 100  # About this many records of each file are read to check its schema.
+_IN_MEMORY = 32 << 20  # A spool of more bytes than this moves to a file that has no name.
+_SEEKING = threading.Lock()
 
 
+@dataclass
 class Table:
-    def __init__(self, entries: Sequence[Any]) -> None:
-        """There is an entry for each record: the record itself, unless a subclass reads it."""
-        self._entries = entries
+    entries: Any
+    #: Turns an entry into its record, or raises BadRow.
+    parse: Callable[[Any], Any] | None = None
+    #: The line that each entry starts on, or 0 if the format has no lines.
+    lines: Sequence[int] = ()
+    name: str = ""
+    #: Where relative media paths start.
+    folder: Path = field(default_factory=Path.cwd)
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self.entries)
 
     def record(self, i: int) -> dict[str, Any]:
-        """Raises BadRow if this record can't be read."""
-        return as_record(self._entries[i])
+        value = self.parse(self.entries[i]) if self.parse else self.entries[i]
+        if not isinstance(value, dict):
+            raise BadRow(f"it is {value!r:.60}, not an object with named columns")
+        return value
 
-    def line(self, i: int) -> int | None:
-        """The line of the file that the record starts on, if the format has lines."""
-        return None
-
-
-def as_record(value: Any) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise BadRow(f"it is {value!r:.60}, not an object with named columns")
-    return value
-
-
-class TextTable(Table):
-    """Indexes the byte range of each record in a text file. Subclasses find and parse them."""
-
-    def __init__(self, path: Path, settings: DataSettings) -> None:
-        self.path, self.limits = path, settings.limits
-        self._spans, self._lines = array("q"), array("q")  # A span is a start and an end.
-        super().__init__(self._lines)
-        self._converted: bytes | None = None
-        self._version = self._stat()
-        with path.open("rb") as file:
-            head = file.read(1 << 16)
-        self._start = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
-        marked = (name for name, marks in _MARKS.items() if head.startswith(marks))
-        encoding = codecs.lookup(next(marked, settings.encoding)).name
-        if encoding == "utf-8" and head[:64].count(0) > 4:  # Zero bytes suggest unmarked UTF-16.
-            raise UserError(f"it isn't UTF-8 text. {_ENCODING_FIX}.")
-        if encoding != "utf-8" or (b"\r" in head and b"\n" not in head):
+    def sample(self) -> list[dict[str, Any]]:
+        """Evenly spaced records, because a file often lists one kind of row after another."""
+        records, causes = [], []
+        for i in range(0, len(self), max(1, len(self) // _SAMPLE)):
             try:
-                self._converted = path.read_text(encoding).encode()
-            except UnicodeError:
-                raise UserError(f"it isn't {encoding} text. {_ENCODING_FIX}.") from None
+                records.append(self.record(i))
+            except BadRow as error:
+                causes.append(error)
+        if not records:
+            first = f"line {self.lines[0]}" if any(self.lines) else "row 0"
+            raise UserError(f"its rows can't be read. At {first}, {causes[0]}.")
+        return records
 
-    def line(self, i: int) -> int:
-        return self._lines[i]
 
-    def _stat(self) -> tuple[int, int]:
-        stat = self.path.stat()
-        return stat.st_size, stat.st_mtime_ns
+class Spool:
+    """All the files of a source share one, and so one file descriptor."""
 
-    def _open(self) -> BinaryIO:
-        """The file as UTF-8, positioned after any byte-order mark."""
-        file = self.path.open("rb") if self._converted is None else io.BytesIO(self._converted)
-        file.seek(self._start)
-        return file
+    def __init__(self, settings: DataSettings) -> None:
+        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
+        self._offsets, self._limits = array("q", [0]), settings.limits
 
-    def _add(self, start: int, end: int, line: int) -> None:
-        self._spans.extend((start, end))
-        self._lines.append(line)
+    def __del__(self) -> None:
+        with suppress(OSError):  # After a full disk, closing fails to write again.
+            self._file.close()
 
-    def _text(self, i: int) -> str:
-        start, end = self._spans[2 * i : 2 * i + 2]
-        if cause := self.limits.check_bytes(end - start):
+    def copy(self, entries: Iterable[tuple[int, Any]], parse: Callable[[Any], Any]) -> Table:
+        """Takes each entry with its line."""
+        first, lines = len(self._offsets) - 1, array("q")
+        try:
+            self._file.seek(self._offsets[-1])
+            for line, entry in entries:
+                self._offsets.append(self._offsets[-1] + self._file.write(pickle.dumps(entry)))
+                lines.append(line)
+            self._file.flush()
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
+            cause = f"a copy of its rows doesn't fit in {tempfile.gettempdir()}: {error.strerror}"
+            raise UserError(f"{cause}. Make room, or set TMPDIR to another folder.") from None
+        return Table(range(first, first + len(lines)), partial(self._load, parse), lines)
+
+    def _load(self, parse: Callable[[Any], Any], i: int) -> Any:
+        start, end = self._offsets[i : i + 2]
+        if cause := self._limits.check_bytes(end - start):
             raise BadRow(f"the row {cause}")
-        if not self.path.exists() or self._stat() != self._version:
-            raise UserError(f"{self.path} changed while it was in use. Start again.")
-        with self._open() as file:
-            file.seek(start)
-            try:
-                return file.read(end - start).decode()
-            except UnicodeDecodeError:
-                raise BadRow(f"it isn't UTF-8 text. {_ENCODING_FIX}") from None
+        with _SEEKING:
+            self._file.seek(start)
+            stored = self._file.read(end - start)
+        return parse(pickle.loads(stored))
+
+
+@contextmanager
+def about(subject: str, errors: Any = (OSError, RecursionError)) -> Iterator[None]:
+    """Puts `subject` before the message of a UserError, which `errors` also become."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{subject}: {error}") from None
+    except errors as error:
+        raise UserError(f"{subject}: {error.__cause__ or error}") from None

@@ -2,6 +2,7 @@ import functools
 import http.server
 import io
 import threading
+import warnings
 
 import numpy as np
 import pytest
@@ -102,3 +103,11 @@ def test_a_url_is_fetched_only_when_allowed(tmp_path):
         assert shown(url, allow_urls=True).tobytes() == NOISE.tobytes()
         refused(url + "x", "404", allow_urls=True)
         server.shutdown()
+
+
+def test_loading_an_image_does_not_bring_back_a_warning_that_was_shown():
+    with warnings.catch_warnings(record=True, action="default") as caught:
+        for _ in range(3):
+            shown(encoded(NOISE))
+            warnings.warn("This is said once.", FutureWarning, stacklevel=1)
+    assert len(caught) == 1

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from rlvlm.data.media.loading import load_media
-from rlvlm.data.settings import DataSettings, LimitSettings
+from rlvlm.data.settings import ColumnSettings, DataSettings, LimitSettings
 from rlvlm.data.sources import open_rows
 from rlvlm.errors import BadRow, UserError
 
@@ -43,6 +43,8 @@ def saved(name, content, **settings):
         CSV.encode("utf-16"),
         CSV.replace("\n", "\r\n"),
         CSV.replace("\n", "\r"),
+        CSV.replace("\nWhere", "\rWhere"),
+        CSV.replace("\nWhere", "\n\ufeffquestion,answer\nWhere"),
         CSV.replace("\nWhere", "\n\n,\nWhere") + "\n\n",
         "Question\nExported today, by me\n\n" + CSV,
         CSV.replace("question,answer", " Question , ANSWER "),
@@ -60,6 +62,64 @@ def test_another_encoding_is_named_not_guessed():
     assert opened("a.csv", encoding="cp1252")[0].prompt == PAIRS[0][0]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("stated", ["utf-8", "cp1252", "utf-16"])
+def test_a_byte_order_mark_overrules_the_setting(encoding, stated):
+    line = '\ufeff{"prompt": "上\u2028é", "answer": [NaN, 1180591620717411303424]}'
+    (row,) = saved("a.jsonl", line.encode(encoding), encoding=stated)
+    assert (row.prompt, repr(row.answer)) == ("上\u2028é", repr([float("nan"), 2**70]))
+
+
+@pytest.mark.parametrize("name, text", [("a.csv", CSV), ("a.jsonl", JSONL), ("a.json", "[{}]")])
+@pytest.mark.parametrize(
+    "actual, stated",
+    [("utf-16-le", "utf-8"), ("utf-32-be", "utf-8"), ("utf-8", "utf-32"), ("utf-8", "hex")],
+)
+def test_a_wrong_encoding_stops_the_file(name, text, actual, stated):
+    with pytest.raises(UserError, match="data.encoding"):
+        saved(name, text.encode(actual), encoding=stated)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "text,label\nWhat time is it?,question\nHello,greeting\n",
+        "text;label\nHello;greeting\nwhen;Query\n",
+        "Title\n\ntext,label,kind\nWhat is this?,question,image\nHello,greeting,none\n",
+        "label,text\nquestion,What time is it?\ngreeting,Hello\n",
+        'text,label\n"One\nQuestion\nmore",a\nHello,greeting\n',
+        "text,label\nHello,a; question\nBye,b\n",
+        "text\nHello\nquestion\n",
+    ],
+)
+def test_a_row_is_not_taken_for_the_header(content):
+    with pytest.raises(UserError, match="no prompt found.* The columns are (label, )?text"):
+        saved("a.csv", content)
+    assert len(list(opened("a.csv", columns=ColumnSettings(prompt="text")))) == 2
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Author,Jane\nquestion,answer\na,1",
+        "Author,Jane\n\nid,question\n1,a",
+        "Author,Jane\nid,question\n1,a\n2,What is it?",
+        "Date,2024-01-01\nid,question\n1,a",
+        "My data, first draft\nid,question\n1,a",
+        "Input,,Output\nid,question,label\n1,a,b",
+        "Question\nquestion,Is it hard?\na,no",
+    ],
+)
+def test_a_title_of_several_cells_is_passed_over(content):
+    assert saved("a.csv", content)[0].prompt == "a"
+
+
+def test_an_ambiguous_header_is_named_and_can_be_settled():
+    with pytest.raises(UserError, match="on line 1.*Author, Jane.*header is line 2"):
+        saved("a.csv", "Author,Jane\nid,question\n1,a")
+    assert opened("a.csv", columns=ColumnSettings(prompt="question"))[0].prompt == "a"
+
+
 def test_csv_cells_may_spell_lists(tmp_path):
     rows = saved("a.csv", "question,images\nWhich?,\"['a.png', 'b.png']\"\nWhy?,\n")
     assert [row.images for row in rows] == [[str(tmp_path / "a.png"), str(tmp_path / "b.png")], []]
@@ -71,6 +131,9 @@ def test_csv_cells_may_spell_lists(tmp_path):
         ("a.jsonl", JSONL),
         ("a.jsonl", "\ufeff\r\n" + JSONL.replace("\n", "\r\n\r\n")),
         ("a.jsonl", JSONL.encode("utf-16")),
+        ("a.jsonl", JSONL.replace("\n", "\r")),
+        ("a.jsonl", JSONL.replace(", ", ",\r")),
+        ("a.json", json.dumps(RECORDS[:2]) + json.dumps(RECORDS[2:])),
         ("a.json", JSONL),
         ("a.json", "\ufeff" + json.dumps(RECORDS, indent=2, ensure_ascii=False)),
         ("a.json", json.dumps({"version": 1, "data": RECORDS})),
@@ -96,8 +159,9 @@ def test_json_keeps_the_type_of_each_answer(name, content):
         ("a.csv", 'prompt,answer\n"a\na",1\nb,1,234\nc,3', 4, "3 cells, but the header has 2"),
         ("a.csv", 'prompt,answer\na,1\n"b" b,2\nc,3', 3, "quotes"),
         ("a.csv", f"prompt\na\n{'b' * 200_000}\nc", 3, "data.limits.row_mb"),
+        ("a.jsonl", b'{"prompt": "a"}\n{"prompt": "\xe9"}\n{"prompt": "c"}', 2, "data.encoding"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_bad_line_is_one_bad_row(name, content, line, cause):
     rows = saved(name, content, limits=LimitSettings(row_mb=0.1))
@@ -154,13 +218,6 @@ def test_files_join_in_order_and_paths_start_beside_each(tmp_path):
     )
 
 
-def test_a_file_that_changes_is_not_misread():
-    rows = saved("a.jsonl", JSONL)
-    saved("a.jsonl", "\n" + JSONL)
-    with pytest.raises(UserError, match="changed"):
-        rows[1]
-
-
 def test_parquet_nulls_are_ignored_and_type_decides(tmp_path, capfd):
     parts = [{"type": "video", "video": "/v.mp4", "fps": 4.0}, {"type": "text", "text": "Why?"}]
     records = [{"prompt": [{"role": "user", "content": content}]} for content in (parts, parts[1:])]
@@ -192,8 +249,8 @@ def test_datasets_keep_their_images_undecoded():
 def test_a_datasets_json_feature_keeps_mixed_answers():
     features = datasets.Features(prompt=datasets.Value("string"), answer=datasets.Json())
     columns = {"prompt": ["a", "b", "c"], "answer": [7, "007", {"x": 1}]}
-    assert [row.answer for row in opened(datasets.Dataset.from_dict(columns, features))] == [
-        7,
-        "007",
-        {"x": 1},
-    ]
+    dataset = datasets.Dataset.from_dict(columns, features)
+    dataset.to_parquet("a.parquet")
+    dataset.save_to_disk("saved")
+    for source in (dataset, "a.parquet", "saved"):
+        assert [row.answer for row in opened(source)] == [7, "007", {"x": 1}]
