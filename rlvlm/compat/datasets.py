@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import pyarrow
-
 
 @contextmanager
 def quiet_datasets() -> Iterator[Any]:
@@ -26,12 +24,12 @@ def quiet_datasets() -> Iterator[Any]:
 
 
 def with_json(value: Any, kind: Any) -> Any:
-    """Parses the parts of Arrow type `kind` in which `datasets` stores mixed types as text."""
-    if isinstance(value, dict) and isinstance(kind, pyarrow.StructType):
+    """Parses the parts of an Arrow type or schema in which `datasets` stores mixed types as text."""
+    if isinstance(value, dict) and hasattr(kind, "names"):
         return {field.name: with_json(value[field.name], field.type) for field in kind}
     if isinstance(value, list) and hasattr(kind, "value_type"):
         return [with_json(item, kind.value_type) for item in value]
-    if isinstance(value, str) and isinstance(kind, pyarrow.JsonType):
+    if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
         with suppress(ValueError):  # `json` refuses 007, which therefore stays text.
             return json.loads(value)
     return value

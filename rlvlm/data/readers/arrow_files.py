@@ -6,8 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import pyarrow.parquet
-
 from rlvlm.compat.datasets import quiet_datasets, with_json
 from rlvlm.data.readers.tables import Spool, Table, about
 from rlvlm.data.settings import DataSettings
@@ -23,9 +21,11 @@ def read_dataset(dataset: Any) -> Table:
 
 
 def read_parquet(path: Path, spool: Spool, settings: DataSettings) -> Table:
+    import pyarrow.parquet
+
     with path.open("rb") as raw, about("it can't be read as Parquet", Exception):
         file = pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
-        with suppress(pyarrow.ArrowNotImplementedError):  # A nested column's batch ends at 2 GB.
+        with suppress(pyarrow.ArrowException):  # A batch of huge rows may pass Arrow's 2 GB.
             return _copy(file.iter_batches(_BATCH, use_threads=False), file.schema_arrow, spool)
         return _copy(file.iter_batches(1, use_threads=False), file.schema_arrow, spool)
 
@@ -53,9 +53,11 @@ def read_hub(name: str, config: str | None, split: str) -> Table:
 
 
 def _copy(batches: Iterable[Any], schema: Any, spool: Spool) -> Table:
+    if twice := [name for name in schema.names if schema.names.count(name) > 1]:
+        raise UserError(f"it has the column {twice[0]!r} twice.")
     records = ((0, record) for batch in batches for record in batch.to_pylist())
-    return spool.copy(records, partial(with_json, kind=pyarrow.struct(schema)))
+    return spool.copy(records, partial(with_json, kind=schema))
 
 
 def _only_row(table: Any) -> Any:
-    return with_json(table.to_pylist()[0], pyarrow.struct(table.schema))
+    return with_json(table.to_pylist()[0], table.schema)

@@ -29,7 +29,7 @@ class _Header(NamedTuple):
             raise BadRow(f"its quotes don't pair up. {_QUOTE_FIX}")
         if not len(_trimmed(cells)) <= len(self.names) <= len(cells):
             raise BadRow(
-                f"it has {len(cells)} cells, but the header has {len(self.names)}. "
+                f"it has {len(cells)} cells, but the header has {len(self.names)}: {cells!r:.40}. "
                 f"Put quotes around any cell that holds {self.delimiter!r} or a line break"
             )
         pairs = zip(self.names, cells, strict=False)

@@ -231,6 +231,12 @@ def test_parquet_nulls_are_ignored_and_type_decides(tmp_path, capfd):
     assert capfd.readouterr() == ("", "")
 
 
+def test_parquet_with_a_column_twice_is_refused():
+    pyarrow.parquet.write_table(pyarrow.table([["a"], ["b"]], names=["prompt"] * 2), "a.parquet")
+    with pytest.raises(UserError, match="'prompt' twice"):
+        opened("a.parquet")
+
+
 def test_datasets_keep_their_images_undecoded():
     pictures = [Image.new("RGB", (4, 4), "red"), None]
     dataset = datasets.Dataset.from_dict({"problem": ["a", "b"], "image": pictures})
