@@ -24,7 +24,7 @@ def quiet_datasets() -> Iterator[Any]:
 
 
 def with_json(value: Any, kind: Any) -> Any:
-    """Parses the parts of an Arrow type or schema in which `datasets` stores mixed types as text."""
+    """Parses the mixed types that `datasets` stores as text. `kind` is an Arrow type or schema."""
     if isinstance(value, dict) and hasattr(kind, "names"):
         return {field.name: with_json(value[field.name], field.type) for field in kind}
     if isinstance(value, list) and hasattr(kind, "value_type"):
