@@ -11,22 +11,30 @@ from rlvlm.algorithm.advantages import ADVANTAGES
 from rlvlm.algorithm.losses import LOSSES
 from rlvlm.algorithm.settings import AlgorithmSettings
 from rlvlm.errors import UserError, require
-from rlvlm.plugins import load_function
+from rlvlm.plugins import files, load_function
+from rlvlm.plugins.sources import read_sources
 
 
 def advantage_function(settings: AlgorithmSettings) -> partial[torch.Tensor]:
-    function = _find("advantage", settings.advantage, ADVANTAGES)
+    function = _find("advantage", settings.advantage, ADVANTAGES, settings)
     return partial(function, **_named_by(function, settings.kwargs))
 
 
 def loss_function(settings: AlgorithmSettings) -> partial[Any]:
-    function = _find("loss", settings.loss, LOSSES)
+    function = _find("loss", settings.loss, LOSSES, settings)
     clipping = {name: getattr(settings, name) for name in ("clip_low", "clip_high", "dual_clip")}
     return partial(function, **_named_by(function, clipping | settings.kwargs))
 
 
 def try_parts(settings: AlgorithmSettings) -> None:
-    """Calls both on made-up values, so that a mistake in a user's own shows before the run."""
+    """Calls both on made-up values, so that a mistake in a user's own shows before the run.
+
+    The source of a user's own then travels with `settings`, so that a worker that starts later
+    has this version too. It is no field, and so is never saved as a setting.
+    """
+    own = [spec for spec in (settings.advantage, settings.loss) if ":" in spec]
+    if own:
+        vars(settings)["sources"] = read_sources(own[0]) | read_sources(own[-1])
     advantage, loss = advantage_function(settings), loss_function(settings)
     if unused := settings.kwargs.keys() - advantage.keywords.keys() - loss.keywords.keys():
         raise UserError(
@@ -50,9 +58,12 @@ def _try(part: str, arguments: str, call: Callable[[], Any]) -> None:
         raise UserError(f"{expected}, but for shape (2, 3) it gave {result!r}.")
 
 
-def _find(part: str, name: str, built_in: Mapping[str, Any]) -> Callable[..., Any]:
+def _find(
+    part: str, name: str, built_in: Mapping[str, Any], settings: AlgorithmSettings
+) -> Callable[..., Any]:
     key = f"algorithm.{part}"
     require(key, name, name in built_in or ":" in name, f"{', '.join(built_in)} or file.py:name")
+    files.keep(vars(settings).get("sources", {}))
     return built_in.get(name) or load_function(name, key)
 
 

@@ -7,7 +7,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-CONVENTIONS = ("native", "trl", "trl_chat", "verl", "verl_batch", "easyr1", "easyr1_single")
+from rlvlm.rewards import peers
+
+CONVENTIONS = (
+    *("native", "trl", "trl_chat", "verl", "verl_batch"),
+    *("easyr1", "easyr1_single", "ms_swift"),
+)
+#: What functions that verl calls by position name the completion.
+TEXT_NAMES = (
+    *("solution_str", "predict_str", "model_output", "llm_output", "output"),
+    *("completion", "response", "prediction"),
+)
 #: These call the function once per completion, and the others once per group.
 ONE_AT_A_TIME = ("verl", "easyr1_single")
 
@@ -24,6 +34,8 @@ class RewardRequest:
     completions: list[str]
     completion_ids: list[Sequence[int]]
     columns: dict[str, Any]
+    #: The files of the row's images, if they are files.
+    image_paths: Sequence[str] = ()
 
     def select(self, indices: list[int]) -> "RewardRequest":
         ids = [self.completion_ids[i] for i in indices]
@@ -34,70 +46,122 @@ def is_builtin(function: Callable[..., Any]) -> bool:
     return (getattr(function, "__module__", None) or "").startswith("rlvlm.rewards.")
 
 
-def call(
-    function: Callable[..., Any],
-    convention: str,
-    kwargs: dict[str, Any],
-    group: RewardRequest,
-    loop: asyncio.AbstractEventLoop,
-) -> list[Result]:
-    """`loop` runs only for async functions, so a plain one is free to start its own."""
-    outputs = [
-        function(*args, **{**_accepted(function, named), **kwargs})
-        for args, named in _arguments(function, convention, group)
-    ]
-    if any(inspect.isawaitable(output) for output in outputs):
-        outputs = loop.run_until_complete(asyncio.gather(*outputs, return_exceptions=True))
-        for output in outputs:
-            if isinstance(output, BaseException):
-                raise output
-    if convention not in ONE_AT_A_TIME:
-        outputs = _one_per_completion(outputs[0], len(group.completions))
-    main_keys = ("overall", "score") if convention.startswith("easyr1") else ("score", "overall")
-    return [_result(output, main_keys) for output in outputs]
+def parameters_of(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    try:
+        return dict(inspect.signature(function).parameters)
+    except ValueError:  # Compiled functions may have no signature.
+        return {}
 
 
-def _arguments(
-    function: Callable[..., Any], convention: str, group: RewardRequest
-) -> list[tuple[tuple, dict[str, Any]]]:
-    """The positional and the named arguments of each call."""
-    columns, count = group.columns, len(group.completions)
-    sizes = {key: columns[key] for key in ("image_sizes", "model_image_sizes") if key in columns}
-    answer = columns.get("answer")
-    if convention.startswith("easyr1"):
-        inputs = [
-            {"response": text, "response_length": len(ids), "ground_truth": answer, **sizes}
-            for text, ids in zip(group.completions, group.completion_ids, strict=True)
-        ]
-        return [((inputs,), {})] if convention == "easyr1" else [((one,), {}) for one in inputs]
-    if convention.startswith("verl"):
-        extra_info = columns.get("extra_info") or {}
+def takes_any(parameters: Mapping[str, inspect.Parameter]) -> bool:
+    return any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+class Caller:
+    """A function and its options."""
+
+    def __init__(self, function: Callable[..., Any], kwargs: dict[str, Any]) -> None:
+        self.function, self.kwargs = function, kwargs
+        self._parameters = parameters = parameters_of(function)
+        plain = [p for p in parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
+        self._required = [p.name for p in plain if p.default is p.empty and p.name not in kwargs]
+        self._accepted = None if takes_any(parameters) else set(parameters)
+        if is_builtin(function):
+            # A built-in's options are keyword-only, and a column called `pattern` must not set one.
+            self._accepted = {p.name for p in plain}
+
+    def call(
+        self,
+        convention: str,
+        group: RewardRequest,
+        loop: asyncio.AbstractEventLoop,
+        message: Callable[..., dict] = dict,
+    ) -> list[Result]:
+        """`loop` runs only for async functions, so a plain one is free to start its own."""
+        if convention.startswith("easyr1"):
+            inputs = _easyr1_inputs(group)
+            batches = [inputs] if convention == "easyr1" else inputs
+            outputs = [self.function(batch, **self.kwargs) for batch in batches]
+        elif convention.startswith("verl"):
+            outputs = [self._apply(named) for named in self._verl_arguments(convention, group)]
+        else:
+            named = self._columns(convention, group, message)
+            by_name = "completions" in self._parameters or convention.startswith("trl")
+            first = () if by_name else (named.pop("completions"),)
+            outputs = [self._apply(named, *first)]
+        if any(inspect.isawaitable(output) for output in outputs):
+            outputs = loop.run_until_complete(asyncio.gather(*outputs, return_exceptions=True))
+            for output in outputs:
+                if isinstance(output, BaseException):
+                    raise output
+        if convention not in ONE_AT_A_TIME:
+            outputs = _one_per_completion(outputs[0], len(group.completions))
+        return [_result(output, convention) for output in outputs]
+
+    def _apply(self, named: dict[str, Any], *args: Any) -> Any:
+        if self._accepted is not None:
+            named = {key: value for key, value in named.items() if key in self._accepted}
+        return self.function(*args, **named | self.kwargs)
+
+    def _verl_arguments(self, convention: str, group: RewardRequest) -> list[dict[str, Any]]:
+        columns, extra = group.columns, group.columns.get("extra_info") or {}
         calls = [
             {
                 "data_source": columns.get("data_source"),
                 "solution_str": text,
-                "ground_truth": answer,
-                "extra_info": sizes | extra_info if isinstance(extra_info, dict) else extra_info,
+                "ground_truth": columns.get("answer"),
+                "extra_info": _added_columns(group) | extra if isinstance(extra, dict) else extra,
             }
             for text in group.completions
         ]
-        if convention == "verl":
-            return [((), named) for named in calls]
-        return [((), {f"{key}s": [named[key] for named in calls] for key in calls[0]})]
+        plural = "s" * (convention == "verl_batch")
+        if plural:
+            calls = [{f"{key}s": [named[key] for named in calls] for key in calls[0]}]
+        # verl gives its own functions these two by position, so they have other names for them.
+        unnamed = [key + plural for key in ("solution_str", "ground_truth")]
+        unnamed = [key for key in unnamed if key not in self._parameters]
+        others = [name for name in self._required if name not in calls[0]]
+        others.sort(key=lambda name: name not in TEXT_NAMES)
+        for named in calls:
+            named |= {name: named.pop(key) for name, key in zip(others, unnamed, strict=False)}
+        return calls
 
-    named: dict[str, Any] = {key: [value] * count for key, value in columns.items()}
-    named["completions"] = list(group.completions)
-    named["completion_ids"] = [list(ids) for ids in group.completion_ids]
-    if convention == "native":
-        named["prompt"] = [group.prompt] * count
-        by_name = "completions" in inspect.signature(function).parameters
-        return [(() if by_name else (named.pop("completions"),), named)]
-    prompt = group.prompt
-    if convention == "trl_chat" or not isinstance(prompt, str):
-        prompt = _trl_messages(prompt)
-        named["completions"] = [[{"role": "assistant", "content": c}] for c in group.completions]
-    named |= {"prompts": [prompt] * count, "log_extra": _ignore, "log_metric": _ignore}
-    return [((), named)]
+    def _columns(
+        self, convention: str, group: RewardRequest, message: Callable[..., dict]
+    ) -> dict[str, Any]:
+        columns, prompt, count = group.columns, group.prompt, len(group.completions)
+        if convention == "trl_chat":
+            columns = peers.vlm_r1_columns(self.function, group) | columns
+        named: dict[str, Any] = {key: [value] * count for key, value in columns.items()}
+        named["completions"] = list(group.completions)
+        named["completion_ids"] = [list(ids) for ids in group.completion_ids]
+        if not convention.startswith("trl"):
+            named["prompt"] = [prompt] * count
+            if convention == "ms_swift" or peers.is_orm(self.function):
+                named |= peers.ms_swift_columns(named, _trl_messages(prompt), group.row)
+            if convention == "ms_swift":
+                named = peers.ms_swift_gaps(named) | named
+            return named
+        if convention == "trl_chat":
+            named.setdefault("prompt", [prompt] * count)  # As before it was seen to read messages.
+        if convention == "trl_chat" or not isinstance(prompt, str):
+            prompt = _trl_messages(prompt)
+            turns = (message(role="assistant", content=text) for text in group.completions)
+            named["completions"] = [[turn] for turn in turns]
+        return named | {"prompts": [prompt] * count, "log_extra": _ignore, "log_metric": _ignore}
+
+
+def _added_columns(group: RewardRequest) -> dict[str, Any]:
+    keys = ("image_sizes", "model_image_sizes", "completion_prefix")
+    return {key: group.columns[key] for key in keys if key in group.columns}
+
+
+def _easyr1_inputs(group: RewardRequest) -> list[dict[str, Any]]:
+    shared = {"ground_truth": group.columns.get("answer"), **_added_columns(group)}
+    return [
+        {"response": text, "response_length": len(ids), **shared}
+        for text, ids in zip(group.completions, group.completion_ids, strict=True)
+    ]
 
 
 def _trl_messages(prompt: str | list[dict]) -> list[dict]:
@@ -114,20 +178,6 @@ def _ignore(*args: Any, **kwargs: Any) -> None:
     """Stands in for TRL's logging callbacks."""
 
 
-def _accepted(function: Callable[..., Any], named: dict[str, Any]) -> dict[str, Any]:
-    if not named:
-        return named
-    parameters = inspect.signature(function).parameters.values()
-    if is_builtin(function):
-        # A built-in's options are keyword-only, and a column called `pattern` must not set one.
-        names = {p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD}
-    elif any(p.kind is p.VAR_KEYWORD for p in parameters):
-        return named
-    else:
-        names = {p.name for p in parameters}
-    return {key: value for key, value in named.items() if key in names}
-
-
 def _one_per_completion(output: Any, count: int) -> list[Any]:
     output = output.tolist() if hasattr(output, "tolist") else output
     if not isinstance(output, list | tuple):
@@ -137,9 +187,12 @@ def _one_per_completion(output: Any, count: int) -> list[Any]:
     return list(output)
 
 
-def _result(output: Any, main_keys: tuple[str, ...]) -> Result:
+def _result(output: Any, convention: str) -> Result:
     extras = {}
+    if convention.startswith("verl") and isinstance(output, tuple | list) and output:
+        output = output[0]  # The rest explains the score.
     if isinstance(output, Mapping):
+        main_keys = ("overall", "score") if "easyr1" in convention else ("score", "overall")
         main = next((key for key in main_keys if key in output), None)
         if main is None:
             raise ValueError(f"it returned the keys {list(output)}, without '{main_keys[0]}'")

@@ -1,28 +1,32 @@
-"""Detects a reward function's convention from its signature or, if that is ambiguous, bytecode."""
+"""Detects a reward function's convention from its signature."""
 
-import dis
-import inspect
 import re
-from collections.abc import Callable, Iterator
-from functools import partial
-from types import CodeType
+from collections.abc import Callable
+from inspect import Parameter
 from typing import Any
 
 from rlvlm.errors import UserError
-from rlvlm.rewards.conventions import CONVENTIONS
+from rlvlm.rewards.conventions import CONVENTIONS, TEXT_NAMES, parameters_of
 
 _TELLING_ARGUMENTS = {
     "solution_str": "verl",
     "solution_strs": "verl_batch",
     "reward_inputs": "easyr1",
     "reward_input": "easyr1_single",
+    "infer_requests": "ms_swift",
 }
 
 
 def detect(function: Callable[..., Any], name: str) -> tuple[str, str]:
-    """The convention, and the reason for it in words."""
+    """The convention, and the reason for it in words.
+
+    A function that wants message lists may have the signature of one that wants strings. Then this
+    gives the convention for strings, and `watching` tells the two apart.
+    """
     parameters = parameters_of(function)
     telling = [key for key in (*_TELLING_ARGUMENTS, "completions") if key in parameters]
+    if not telling and (found := _verl_by_position(parameters)):
+        return found
     if len(telling) != 1:
         raise UserError(
             f"reward.conventions: can't tell how to call {name}({', '.join(parameters)}). Write it "
@@ -30,67 +34,39 @@ def detect(function: Callable[..., Any], name: str) -> tuple[str, str]:
         )
     if telling != ["completions"]:
         return _TELLING_ARGUMENTS[telling[0]], f"it takes {telling[0]}"
-
-    # Native functions want strings and TRL's may want message lists, under the same signature.
-    annotation = str(parameters["completions"].annotation).lower()
-    if re.fullmatch(r"[\w.]*(list|sequence)\[str\]", annotation):
-        if "prompts" in parameters:
-            return "trl", "it takes prompts"
-        return "native", "completions is a list[str]"
-    if re.match(r"[\w.]*list\[[\w.]*list\[[\w.]*dict", annotation):
+    if re.match(r"[\w.]*list\[[\w.]*list\[[\w.]*dict", _annotation(parameters["completions"])):
         return "trl_chat", "completions is a list of message lists"
-    keys = list(_keys_before_content(function, set()))
-    if "prompt" not in parameters and (0 in keys or -1 in keys):
-        return "trl_chat", 'it reads [0]["content"]'
     if "prompts" in parameters:
         return "trl", "it takes prompts"
-    if keys and "prompt" not in parameters:
-        raise UserError(
-            f"reward.conventions: can't tell whether {name} wants completions as strings or as "
-            "message lists. State native for strings, or trl_chat for message lists."
-        )
+    if _is_strings(parameters["completions"]):
+        return "native", "completions is a list[str]"
     return "native", "it takes completions"
 
 
-def parameters_of(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    try:
-        return dict(inspect.signature(function).parameters)
-    except ValueError:  # Compiled functions may have no signature.
-        return {}
+def declares_strings(function: Callable[..., Any]) -> bool:
+    parameters = parameters_of(function)
+    annotated = "completions" in parameters and _is_strings(parameters["completions"])
+    return annotated or "prompt" in parameters
 
 
-def _keys_before_content(function: Any, seen: set[CodeType]) -> Iterator[Any]:
-    """Yields `k` for each `[k]["content"]` in the function or its helpers; None if there is no `k`.
-
-    Skips reads from a variable named like a prompt, and nested fields such as `x["a"]["content"]`.
-    """
-    while isinstance(function, partial):
-        function = function.func
-    function = inspect.unwrap(function)
-    if not hasattr(function, "__code__"):
-        function = type(function).__call__
-    if not hasattr(function, "__code__") or function.__code__ in seen:
-        return
-    seen.add(function.__code__)
-    outer = inspect.getclosurevars(function).nonlocals
-    codes = [function.__code__]
-    for code in codes:
-        codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-        steps = list(dis.get_instructions(code))
-        for i, step in enumerate(steps):
-            if step.opname == "LOAD_CONST" and step.argval == "content":
-                keys, variable = _subscripts_before(steps, i)
-                if "prompt" not in variable and not any(isinstance(key, str) for key in keys):
-                    yield keys[0] if keys else None
-        for helper in (*map(function.__globals__.get, code.co_names), *outer.values()):
-            if inspect.isfunction(helper) and helper.__module__ == function.__module__:
-                yield from _keys_before_content(helper, seen)
+def _verl_by_position(parameters: dict[str, Parameter]) -> tuple[str, str] | None:
+    known = ("data_source", "ground_truth", "test_cases", "extra_info")
+    for name, parameter in parameters.items():
+        if name.removesuffix("s") in known or name in known:
+            continue
+        if "ground_truths" in parameters and _is_strings(parameter):
+            return "verl_batch", f"it takes {name} and ground_truths"
+        is_text = name in TEXT_NAMES or name.endswith(("_str", "_text"))
+        is_text |= parameter.annotation in (str, "str") or "data_source" in parameters
+        for answer in ("ground_truth", "test_cases"):
+            if is_text and answer in parameters and parameter.default is parameter.empty:
+                return "verl", f"it takes {name} and {answer}"
+    return None
 
 
-def _subscripts_before(steps: list[dis.Instruction], i: int) -> tuple[list[Any], str]:
-    """The keys and variable before step `i`: `x["a"][0]["content"]` gives `[0, "a"]` and "x"."""
-    keys = []
-    while steps[i - 1].opname == "BINARY_SUBSCR" and steps[i - 2].opname == "LOAD_CONST":
-        i -= 2
-        keys.append(steps[i].argval)
-    return keys, str(steps[i - 1].argval)
+def _annotation(parameter: Parameter) -> str:
+    return str(parameter.annotation).lower()
+
+
+def _is_strings(parameter: Parameter) -> bool:
+    return bool(re.fullmatch(r"[\w.]*(list|sequence)\[str\]", _annotation(parameter)))

@@ -1,20 +1,16 @@
 """Turns the settings into named, weighted functions that another process can load."""
 
-import io
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import cloudpickle
 
 import rlvlm.rewards
-from rlvlm.compat.cloudpickle import FileNamePickler
+from rlvlm.compat.cloudpickle import dumps
 from rlvlm.errors import UserError
-from rlvlm.plugins import load_function
-from rlvlm.rewards.conventions import is_builtin
-from rlvlm.rewards.detection import detect, parameters_of
 from rlvlm.rewards.settings import RewardSettings
 
 #: Functions or their names, given from Python in place of `reward.functions`.
@@ -23,17 +19,31 @@ Functions = Sequence[Callable[..., Any] | str] | None
 
 @dataclass
 class Reward:
+    """The driver never imports the function. A reward process fills in what depends on it."""
+
     name: str
-    function: Callable[..., Any]
-    #: The function's spec or its pickle, from which `resolve` rebuilds it in another process.
+    #: The function's spec or its pickle.
     source: str | bytes
     weight: float
     convention: str
-    reason: str
-    kwargs: dict[str, Any] = field(default_factory=dict)
+    reason: str = "as stated"
+    is_async: bool = False
+    #: Whether it may yet turn out to want message lists, and whether its signature denies that.
+    undecided: bool = False
+    declares_strings: bool = False
+    #: Of the source of a user's file or module, and of what that imports.
+    digest: str | None = None
+
+    @property
+    def spec(self) -> str | None:
+        """`file.py:name` or `module:name`, if it was given so."""
+        return self.source if isinstance(self.source, str) and ":" in self.source else None
+
+    def describe(self) -> str:
+        return f"{self.name}: weight {self.weight:g}, {self.convention} convention ({self.reason})"
 
 
-def load_rewards(settings: RewardSettings, functions: Functions) -> list[Reward]:
+def list_rewards(settings: RewardSettings, functions: Functions) -> list[Reward]:
     given = settings.functions if functions is None else functions
     if not given:
         raise UserError("reward.functions: give at least one function.")
@@ -46,34 +56,23 @@ def load_rewards(settings: RewardSettings, functions: Functions) -> list[Reward]
     for i, entry in enumerate(given):
         if not isinstance(entry, str) and not callable(entry):
             raise UserError(f"reward.functions: {entry!r} is neither a function nor a name.")
-        function = resolve(entry) if isinstance(entry, str) else entry
+        if isinstance(entry, str) and ":" not in entry and entry not in rlvlm.rewards.__all__:
+            raise UserError(
+                f"reward.functions: '{entry}' should be file.py:name, module:name, or one of "
+                f"{', '.join(rlvlm.rewards.__all__)}."
+            )
         names = (_name(entry), *(f"{_name(entry)}_{count + 2}" for count in range(i)))
         name = next(name for name in names if all(reward.name != name for reward in rewards))
         source = entry if isinstance(entry, str) else _pickle(entry, name)
         weight = settings.weights[i] if settings.weights else 1.0
-        stated = settings.conventions[i] if settings.conventions else "auto"
-        convention, reason = detect(function, name) if stated == "auto" else (stated, "as stated")
-        rewards.append(Reward(name, function, source, weight, convention, reason))
-    _share_kwargs(settings.kwargs, rewards)
+        convention = settings.conventions[i] if settings.conventions else "auto"
+        rewards.append(Reward(name, source, weight, convention))
     return rewards
-
-
-def resolve(source: str | bytes) -> Callable[..., Any]:
-    if isinstance(source, bytes):
-        return cloudpickle.loads(source)
-    if source in rlvlm.rewards.__all__:
-        return getattr(rlvlm.rewards, source)
-    if ":" not in source:
-        raise UserError(
-            f"reward.functions: '{source}' should be file.py:name, module:name, or one of "
-            f"{', '.join(rlvlm.rewards.__all__)}."
-        )
-    return load_function(source, "reward.functions")
 
 
 def _name(entry: Callable | str) -> str:
     if isinstance(entry, str):
-        return entry.rpartition(":")[2]
+        return entry.rpartition(":")[2].rpartition(".")[2]
     if isinstance(entry, partial):
         return _name(entry.func)
     return getattr(entry, "__name__", type(entry).__name__).strip("<>")
@@ -88,36 +87,9 @@ def _pickle(function: Callable[..., Any], name: str) -> bytes:
         if not any(finder.find_spec(package, None) for finder in sys.meta_path):
             cloudpickle.register_pickle_by_value(module)
     try:
-        FileNamePickler(pickled := io.BytesIO()).dump(function)
-        return pickled.getvalue()
+        return dumps(function)
     except Exception as error:
         raise UserError(
             f"reward.functions: {name} can't be sent to another process ({error}). "
             "Put it in a file and give it as file.py:name."
         ) from error
-
-
-def _share_kwargs(kwargs: Mapping[str, Any], rewards: list[Reward]) -> None:
-    by_name = {reward.name: reward for reward in rewards}
-    own = {k: v for k, v in kwargs.items() if k in by_name and isinstance(v, Mapping)}
-    for key, value in kwargs.items():
-        if key not in own:
-            _give(key, value, rewards, f"reward.kwargs.{key}")
-    for name, arguments in own.items():
-        for key, value in arguments.items():
-            _give(key, value, [by_name[name]], f"reward.kwargs.{name}.{key}")
-
-
-def _give(key: str, value: Any, rewards: list[Reward], setting: str) -> None:
-    """Passes an option to the rewards that name it, or else to users' own with `**kwargs`."""
-    takers = [reward for reward in rewards if key in parameters_of(reward.function)] or [
-        reward
-        for reward in rewards
-        if not is_builtin(reward.function)
-        and any(p.kind is p.VAR_KEYWORD for p in parameters_of(reward.function).values())
-    ]
-    if not takers:
-        names = ", ".join(reward.name for reward in rewards)
-        raise UserError(f"{setting}: '{key}' is not an argument of {names}.")
-    for reward in takers:
-        reward.kwargs[key] = value

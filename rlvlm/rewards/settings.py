@@ -10,7 +10,8 @@ from rlvlm.rewards.conventions import CONVENTIONS
 
 @dataclass
 class RewardSettings:
-    #: Built-in names (`accuracy`, `format`, `iou`), `file.py:name` or `module:name`.
+    #: Built-in names (`accuracy`, `format`, `iou`), `file.py:name` or `module:name`. The name may
+    #: be a class or `Class.method`.
     functions: list[str] = field(default_factory=lambda: ["accuracy"])
     #: One weight per function. Empty gives each a weight of 1; a weight of 0 only logs.
     weights: Annotated[list[float], FINITE] = field(default_factory=list)
@@ -18,9 +19,9 @@ class RewardSettings:
     #: function that takes it.
     kwargs: dict[str, Any] = field(default_factory=dict)
     #: How to call each function: `auto`, `native`, `trl`, `trl_chat`, `verl`, `verl_batch`,
-    #: `easyr1` or `easyr1_single`. Empty is `auto` for all.
+    #: `easyr1`, `easyr1_single` or `ms_swift`. Empty is `auto` for all.
     conventions: Annotated[list[str], one_of("auto", *CONVENTIONS)] = field(default_factory=list)
-    #: Seconds that one call of a function may take before its process is killed.
+    #: Seconds that a function may take for each completion before its process is killed.
     timeout_s: Annotated[float, POSITIVE] = 30.0
     #: Processes that run the functions. Null is half of the CPU cores, and at most 8.
     processes: OptionalCount = None

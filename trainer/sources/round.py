@@ -30,7 +30,10 @@ class Round:
     def scored(self, scorer: Scorer, forgiving: bool = False) -> list[Group]:
         """Scores each group while the others are still being sampled."""
         columns = dict.fromkeys(key for group in self.groups for key in group.columns)
-        jobs = {i: scorer.submit(_for_rewards(self.groups[i]), columns) for i in self.sampled()}
+        jobs = {}
+        for index in self.sampled():
+            jobs[index] = scorer.submit(_for_rewards(self.groups[index]), columns)
+            scorer.check()  # No use in sampling the rest for a function that has stopped answering.
         with self.rollout.supervisor.timer.phase("reward"):
             scores = scorer.collect([jobs[index] for index in sorted(jobs)], forgiving)
         for problem in scores.problems:

@@ -1,77 +1,96 @@
-"""The driver's handle on one reward process, which it starts on demand and kills when late."""
+"""One reward process. pebble keeps its deadlines and restarts it; loky starts it as a fresh
+interpreter, where multiprocessing would fork the driver's threads or re-run its __main__."""
 
 import os
-import subprocess
-import sys
 import tempfile
 import threading
-from dataclasses import dataclass
-from multiprocessing import Pipe
+import time
+from collections.abc import Callable
+from concurrent.futures import BrokenExecutor, Future
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
+from loky.backend.context import LokyContext
+from loky.backend.process import LokyProcess
+from pebble import ProcessExpired, ProcessPool
 
 from rlvlm.errors import UserError
-from rlvlm.rewards.conventions import Result, RewardRequest
-from rlvlm.rewards.loading import Reward
+from rlvlm.plugins.sources import Sources
+from rlvlm.rewards.scores import Failure
+from rlvlm.workers.rewards import worker
+from rlvlm.workers.rewards.family import end_family
 
-# A fresh interpreter: multiprocessing would fork the driver's threads or re-run its __main__.
-_BOOT = (
-    "import sys; descriptor, driver, *sys.path = sys.argv[1:]; del sys.argv[1:]; "
-    "from rlvlm.workers.rewards.worker import main; main(int(descriptor), int(driver))"
-)
 _LOAD_TIMEOUT_S = 600
 _MAX_PRINTED_BYTES = 100_000
 
 
-@dataclass(frozen=True)
-class Failure:
-    cause: str
-    timed_out: bool = False
+class _Process(LokyProcess):
+    def __init__(self, **arguments: Any) -> None:
+        # A safe path, because a math.py in the working folder would be imported as Python's.
+        env = {"PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
+        env["PYTHONHASHSEED"] = os.environ.get("PYTHONHASHSEED", "0")
+        super().__init__(**arguments, env=env)
+
+    def terminate(self) -> None:
+        if self.is_alive():
+            end_family(self.pid)
+            super().terminate()  # In case it has no process group yet.
+
+
+class _Context(LokyContext):
+    Process = _Process
 
 
 class RewardProcess:
-    """One thread at a time may `call`, and any thread may `close`."""
+    """It starts when it is first asked. One thread at a time may `ask`, and any may `close`."""
 
-    def __init__(self, rewards: list[Reward]) -> None:
-        self._rewards = [(reward.source, reward.convention, reward.kwargs) for reward in rewards]
-        self._directory = Path.cwd()
-        self._printed = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        self._process: subprocess.Popen | None = None
-        self._lock = threading.Lock()
-        self._closed = False
+    def __init__(self, functions: bytes, sources: Sources) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="rlvlm-", ignore_cleanup_errors=True)
+        self._printed = Path(self._folder.name, "printed").open("w+b", buffering=0)  # noqa: SIM115
+        self._arguments = Path(self._folder.name), Path.cwd(), functions, sources
+        self._pool: ProcessPool | None = None
+        self._lock, self._closed = threading.Lock(), False
 
-    def start(self) -> None:
-        """Returns once the functions are loaded, so that imports count against no deadline."""
+    def start(self) -> Any:
+        """Gives `worker.describe()`."""
         with self._lock:
-            if self._closed:
-                raise RuntimeError("The scorer is closed.")
-            if self._process:
-                return
-            self._connection, theirs = Pipe()
-            with theirs:
-                arguments = [str(theirs.fileno()), str(os.getpid()), *map(str, sys.path)]
-                self._process = subprocess.Popen(
-                    [sys.executable, "-u", "-c", _BOOT, *arguments],
-                    stdin=subprocess.PIPE,
-                    stdout=self._printed,
-                    stderr=self._printed,
-                    pass_fds=[theirs.fileno()],
-                    cwd=self._directory,
-                    env={"PYTHONHASHSEED": "0", **os.environ},
-                    start_new_session=True,  # Ctrl-C is for the driver to handle.
-                )
-        if failure := self._ask(self._rewards, _LOAD_TIMEOUT_S):
+            self._require_open()
             self._stop()
+            self._pool = ProcessPool(1, 0, worker.start, self._arguments, _Context())
+        if isinstance(reply := self.ask(worker.describe, (), _LOAD_TIMEOUT_S), Failure):
             raise UserError(
-                f"reward.functions: loading them in a separate process failed: {failure.cause}\n"
+                f"reward.functions: loading them in a separate process failed: {reply.cause}\n"
                 f"{self.take_printed()[-1000:]}".strip()
             )
+        return reply
 
-    def call(self, index: int, group: RewardRequest, timeout_s: float) -> list[Result] | Failure:
-        self.start()
-        return self._ask((index, group), timeout_s)
+    def ask(
+        self, function: Callable, args: tuple, timeout_s: float, waiting: Callable = lambda: None
+    ) -> Any:
+        """The function's result or a Failure. Calls `waiting` now and then until there is one."""
+        with self._lock:
+            self._require_open()
+            assert self._pool
+            future = self._pool.schedule(function, args, timeout=timeout_s)
+        give_up = time.monotonic() + _LOAD_TIMEOUT_S
+        while not _ends(future, 0.25):
+            self._require_open()
+            waiting()
+            if not future.running() and time.monotonic() > give_up:
+                raise UserError(f"reward.functions: loading them took over {_LOAD_TIMEOUT_S} s.")
+        try:
+            return future.result()
+        except TimeoutError:
+            return Failure(f"no result after {timeout_s:g} s (reward.timeout_s)", timed_out=True)
+        except ProcessExpired as error:
+            return Failure(f"its process died with exit code {error.exitcode}")
+        except BrokenExecutor:
+            return Failure("its process died")
+
+    def is_ready(self) -> bool:
+        with self._lock:
+            return bool(self._pool and self._pool.active)
 
     def take_printed(self) -> str:
         """What the functions have printed since the last time."""
@@ -79,31 +98,28 @@ class RewardProcess:
         printed = self._printed.read(_MAX_PRINTED_BYTES)
         if self._printed.read(1):
             printed += b"\n[more output from reward functions was left out]\n"
-        self._printed.seek(0)  # The process shares this offset.
-        self._printed.truncate()
+        self._printed.truncate(0)
         return printed.decode(errors="replace")
 
     def close(self) -> None:
-        self._closed = True
-        self._stop()
-        self._printed.close()
-
-    def _ask(self, request: Any, timeout_s: float) -> Any:
-        message = cloudpickle.dumps(request)
-        try:
-            self._connection.send_bytes(message)
-            if not self._connection.poll(min(timeout_s, 1e6)):  # poll() overflows at 24 days.
-                self._stop()
-                return Failure(f"no result after {timeout_s:g} s (reward.timeout_s)", True)
-            reply = self._connection.recv()
-        except (EOFError, OSError):
-            return Failure(f"its process died with exit code {self._stop()}")
-        return Failure(reply) if isinstance(reply, str) else reply
-
-    def _stop(self) -> int | None:
         with self._lock:
-            process, self._process = self._process, None
-            if process is None:
-                return None
-            process.communicate(b"stop")
-            return process.returncode
+            self._closed = True
+            self._stop()
+        self._printed.close()
+        self._folder.cleanup()
+
+    def _stop(self) -> None:
+        if self._pool:
+            self._pool.stop()
+            self._pool.join()
+            self._pool = None
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise RuntimeError("The scorer is closed.")
+
+
+def _ends(future: Future, seconds: float) -> bool:
+    with suppress(TimeoutError):
+        future.exception(seconds)
+    return future.done()

@@ -1,73 +1,89 @@
-"""What runs inside a reward process: a guard, and under it the user's functions."""
+"""What runs inside a reward process."""
 
 import asyncio
-import contextlib
+import multiprocessing
 import os
 import pickle
 import random
-import select
 import signal
 import sys
-import sysconfig
 import traceback
 import zlib
-from multiprocessing.connection import Connection
 from pathlib import Path
 
-import psutil
+from rlvlm.compat.cloudpickle import let_pools_send_copies
+from rlvlm.errors import UserError
+from rlvlm.plugins import files
+from rlvlm.plugins.sources import Sources, digest, is_library, read_sources
+from rlvlm.rewards.building import build
+from rlvlm.rewards.conventions import ONE_AT_A_TIME, Caller, RewardRequest
+from rlvlm.rewards.loading import Reward
+from rlvlm.rewards.scores import Failure, Reply
+from rlvlm.rewards.watching import Form, Signs, watched
+from rlvlm.workers.rewards.family import start_guard
 
-from rlvlm.rewards.conventions import RewardRequest, call
-from rlvlm.rewards.loading import resolve
-
-
-def main(descriptor: int, driver: int) -> None:
-    # The guard is a process, not a thread: a function stuck in a regex never releases the GIL.
-    child = os.fork()
-    if child:
-        os.close(descriptor)
-        _guard(child, driver)
-    os.setpgid(0, 0)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.set_inheritable(descriptor, False)
-    with contextlib.suppress(EOFError, ConnectionError):
-        _serve(Connection(descriptor))
+_SOURCES = "RLVLM_REWARD_SOURCES"
+_loaded: tuple[list[Reward], list[Caller], asyncio.AbstractEventLoop] | UserError
 
 
-def _guard(child: int, driver: int) -> None:
-    """Ends the child and all it started once the driver writes to stdin, or dies."""
-    while os.getppid() == driver and not select.select([0], [], [], 1.0)[0]:
-        pass
-    # Kill the descendants, then the process group: each misses some that the other has.
-    for process in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            process.kill()
-    with contextlib.suppress(OSError):
-        os.killpg(child, signal.SIGKILL)
-    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    os._exit(code if code >= 0 else 128 - code)
-
-
-def _serve(connection: Connection) -> None:
-    """Each reply is a result, or a string that says what went wrong."""
+def start(folder: Path, directory: Path, functions: bytes, sources: Sources) -> None:
+    """Loads the functions, so that imports count against no deadline."""
+    global _loaded
+    printed = os.open(folder / "printed", os.O_WRONLY | os.O_APPEND)
+    for stream, target in enumerate((os.open(os.devnull, os.O_RDONLY), printed, printed)):
+        os.dup2(target, stream)
+    start_guard(folder)
+    # The functions get a process like any other, without what pebble and loky have set for theirs.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    multiprocessing.set_start_method(None, force=True)
+    del sys.argv[1:], os.environ["PYTHONSAFEPATH"]
+    os.chdir(directory)
+    # A pool that a function spawns runs this module as its main one: see the last lines.
+    sys.modules["__main__"].__spec__ = __spec__
+    os.environ[_SOURCES] = str(folder / "sources")
+    Path(os.environ[_SOURCES]).write_bytes(pickle.dumps(sources))
+    _prepare()
     loop = asyncio.new_event_loop()  # Reused, since an async client binds to its first loop.
     asyncio.set_event_loop(loop)
     try:
-        rewards = [(resolve(source), *rest) for source, *rest in connection.recv()]
-    except Exception as error:
-        connection.send(_explain(error))
-        return
-    connection.send(None)
-    while True:
-        message = connection.recv_bytes()
+        rewards, kwargs = pickle.loads(functions)
+        _loaded = rewards, build(rewards, kwargs), loop
+    except UserError as error:
+        _loaded = error
+    except BaseException as error:
+        cause = _explain(error).cause
+        _loaded = UserError(f"reward.functions: loading them in a separate process failed: {cause}")
+
+
+def describe() -> tuple[list[Reward], Sources]:
+    """The sources are read again, because a file may have added a folder to sys.path."""
+    if isinstance(_loaded, UserError):
+        raise _loaded
+    every: Sources = {}
+    for reward in _loaded[0]:
+        if reward.spec:
+            every |= (sources := files.as_kept(read_sources(reward.spec)))
+            reward.digest = digest(sources)
+    return _loaded[0], every
+
+
+def call(index: int, convention: str, form: Form, request: bytes) -> tuple[Reply, Signs]:
+    if isinstance(_loaded, UserError):
+        raise _loaded
+    rewards, callers, loop = _loaded
+    with watched(form, convention, pickle.loads(request)) as (group, message, signs):
+        parts, results = [group], []
+        if convention in ONE_AT_A_TIME and not rewards[index].is_async:
+            parts = [group.select([i]) for i in range(len(group.completions))]
         try:
-            index, group = pickle.loads(message)
-            function, convention, kwargs = rewards[index]
-            _seed(group)
-            asyncio.set_event_loop(loop)
-            reply: object = call(function, convention, kwargs, group, loop)
+            for part in parts:
+                _seed(part)
+                asyncio.set_event_loop(loop)
+                results += callers[index].call(convention, part, loop, message)
         except BaseException as error:  # sys.exit() and math-verify's timeout are no Exception.
-            reply = _explain(error)
-        connection.send(reply)
+            return _explain(error), signs
+        return results, signs
 
 
 def _seed(group: RewardRequest) -> None:
@@ -78,11 +94,21 @@ def _seed(group: RewardRequest) -> None:
         numpy.random.seed(seed)
 
 
-def _explain(error: BaseException) -> str:
-    libraries = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<frozen")
-    ours = (Path(__file__).parent, Path(call.__code__.co_filename).parent)
+def _explain(error: BaseException) -> Failure:
+    ours = (Path(__file__).parent, Path(build.__code__.co_filename).parent)
     frames: list[traceback.FrameSummary] = traceback.extract_tb(error.__traceback__)
     frames = [frame for frame in frames if Path(frame.filename).parent not in ours]
-    frames = [frame for frame in frames if not frame.filename.startswith(libraries)] or frames
+    frames = [frame for frame in frames if not is_library(frame.filename)] or frames
     place = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
-    return f"{type(error).__name__}{place}: {' '.join(str(error).split()):.200}"
+    cause = f"{type(error).__name__}{place}: {' '.join(str(error).split()):.200}"
+    outside = isinstance(error, OSError) or not isinstance(error, Exception)
+    return Failure(cause, may_be_form=not outside)
+
+
+def _prepare() -> None:
+    files.keep(pickle.loads(Path(os.environ[_SOURCES]).read_bytes()))
+    let_pools_send_copies()
+
+
+if __name__ == "__mp_main__":
+    _prepare()

@@ -1,0 +1,44 @@
+"""Loads a user's function from `file.py:name` or `module:name`."""
+
+import importlib
+from collections.abc import Callable
+from functools import reduce
+from types import ModuleType
+from typing import Any
+
+from rlvlm.errors import UserError
+from rlvlm.plugins import files
+from rlvlm.plugins.sources import file_path
+
+
+def load_function(spec: str, key: str) -> Callable[..., Any]:
+    """`key` is the setting that holds `spec`, for error messages. The name may be dotted."""
+    source, _, name = spec.rpartition(":")
+    if not source or not name:
+        raise UserError(f"{key}: '{spec}' should be file.py:name or module:name.")
+    module = _import(source, key)
+    function = reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
+    # ms-swift's plugins register their classes under the names that its users know.
+    if function is None and isinstance(registry := vars(module).get("orms"), dict):
+        function = registry.get(name)
+    if not callable(function):
+        defined = [
+            found
+            for found, value in vars(module).items()
+            if callable(value) and getattr(value, "__module__", None) == module.__name__
+        ]
+        raise UserError(
+            f"{key}: {source} has no function '{name}'. It defines: {', '.join(defined) or 'none'}."
+        )
+    return function
+
+
+def _import(source: str, key: str) -> ModuleType:
+    path = file_path(source)
+    if path and not files.exists(path):
+        raise UserError(f"{key}: the file {source} does not exist.")
+    try:
+        return files.import_file(path) if path else importlib.import_module(source)
+    except (Exception, SystemExit) as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise UserError(f"{key}: importing {source} failed with {cause}") from error

@@ -1,0 +1,130 @@
+"""In a reward process: imports each function, gives it its options and finds its convention."""
+
+import inspect
+import pickle
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import rlvlm.rewards
+from rlvlm.errors import UserError
+from rlvlm.plugins import load_function
+from rlvlm.rewards import peers
+from rlvlm.rewards.conventions import Caller, is_builtin, parameters_of, takes_any
+from rlvlm.rewards.detection import declares_strings, detect
+from rlvlm.rewards.loading import Reward
+
+
+@dataclass
+class _Found:
+    reward: Reward
+    function: Callable[..., Any]
+    #: The class to instantiate, if the function is a method that needs an instance, and its name.
+    owner: type | None = None
+    method: str = "__call__"
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def parameters(self) -> dict[str, inspect.Parameter]:
+        return (parameters_of(self.owner) if self.owner else {}) | parameters_of(self.function)
+
+    def takes_any(self) -> bool:
+        parameters = self.parameters()
+        has_args = self.owner is not None and "args" in parameters
+        return has_args or (takes_any(parameters) and not is_builtin(self.function))
+
+
+def build(rewards: list[Reward], kwargs: Mapping[str, Any]) -> list[Caller]:
+    """Also completes each of `rewards`."""
+    every = [_find(reward) for reward in rewards]
+    _share(kwargs, every)
+    callers = []
+    for found in every:
+        caller = _instantiate(found) if found.owner else Caller(found.function, found.options)
+        reward, function = found.reward, caller.function
+        reward.is_async = any(map(inspect.iscoroutinefunction, (function, found.function)))
+        if reward.convention == "auto" and found.owner and peers.is_orm(found.owner):
+            reward.convention, reward.reason = "ms_swift", "it is an ORM"
+        elif reward.convention == "auto":
+            reward.convention, reward.reason = detect(function, reward.name)
+            reward.undecided = reward.convention in ("native", "trl") and not is_builtin(function)
+            reward.declares_strings = declares_strings(function)
+            if reward.convention == "native" and found.owner and found.method == "__call__":
+                reward.convention, reward.reason = "ms_swift", "it is a class"
+        callers.append(caller)
+    return callers
+
+
+def _find(reward: Reward) -> _Found:
+    if isinstance(reward.source, bytes):
+        function = pickle.loads(reward.source)
+    elif reward.spec:
+        function = load_function(reward.spec, "reward.functions")
+    else:
+        function = getattr(rlvlm.rewards, reward.source)
+    if isinstance(function, type) and any("__call__" in vars(base) for base in function.__mro__):
+        return _Found(reward, function.__call__, function)
+    is_method = reward.spec and "." in reward.spec.rpartition(":")[2]
+    if reward.spec and is_method and list(parameters_of(function))[:1] == ["self"]:
+        owner, _, method = reward.spec.rpartition(".")
+        kind = load_function(owner, "reward.functions")
+        if isinstance(kind, type):
+            return _Found(reward, function, kind, method)
+    return _Found(reward, function)
+
+
+def _instantiate(found: _Found) -> Caller:
+    """The constructor gets the options that it names, and all of them in `args`, as in ms-swift."""
+    assert found.owner
+    name, options = found.reward.name, found.options
+    constructor, method = parameters_of(found.owner), parameters_of(found.function)
+    own = {key: value for key, value in options.items() if key in constructor}
+    rest = {key: value for key, value in options.items() if key not in own or key in method}
+    if not takes_any(method):
+        rest = {key: value for key, value in rest.items() if key in method}
+    if "args" in constructor and constructor["args"].kind is not inspect.Parameter.VAR_POSITIONAL:
+        own.setdefault("args", peers.Arguments(options))
+    elif takes_any(constructor):
+        own |= {key: value for key, value in options.items() if key not in method}
+    try:
+        if "tokenizer" in constructor and peers.is_orm(found.owner):
+            own["tokenizer"] = _tokenizer(own.get("tokenizer"))
+        instance = found.owner(**own)
+    except Exception as error:
+        raise UserError(
+            f"reward.functions: making an instance for {name} failed with {type(error).__name__}: "
+            f"{error}. Its options come from reward.kwargs.{name}."
+        ) from error
+    function = instance if found.method == "__call__" else getattr(instance, found.method)
+    return Caller(function, rest)
+
+
+def _tokenizer(given: Any) -> Any:
+    if given is None:
+        raise ValueError("it needs the option tokenizer, a model's folder or Hub id")
+    if not isinstance(given, str):
+        return given
+    from transformers import AutoTokenizer  # Here, since it takes seconds.
+
+    return AutoTokenizer.from_pretrained(given)
+
+
+def _share(kwargs: Mapping[str, Any], every: list[_Found]) -> None:
+    by_name = {found.reward.name: found for found in every}
+    own = {k: v for k, v in kwargs.items() if k in by_name and isinstance(v, Mapping)}
+    for key, value in kwargs.items():
+        if key not in own:
+            _give(key, value, every, f"reward.kwargs.{key}")
+    for name, arguments in own.items():
+        for key, value in arguments.items():
+            _give(key, value, [by_name[name]], f"reward.kwargs.{name}.{key}")
+
+
+def _give(key: str, value: Any, every: list[_Found], setting: str) -> None:
+    """Passes an option to the rewards that name it, or else to users' own that take any."""
+    naming = [found for found in every if key in found.parameters()]
+    takers = naming or [found for found in every if found.takes_any()]
+    if not takers:
+        names = ", ".join(found.reward.name for found in every)
+        raise UserError(f"{setting}: '{key}' is not an argument of {names}.")
+    for found in takers:
+        found.options[key] = value

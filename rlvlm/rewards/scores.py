@@ -1,0 +1,86 @@
+"""Combines what several functions made of each completion into one reward."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from rlvlm.errors import UserError
+from rlvlm.rewards.conventions import Result, RewardRequest
+from rlvlm.rewards.loading import Reward
+
+_MAX_PROBLEMS = 10
+
+
+@dataclass(frozen=True)
+class Failure:
+    cause: str
+    timed_out: bool = False
+    #: Whether completions in the wrong form could have caused it.
+    may_be_form: bool = False
+
+    @property
+    def place(self) -> str:
+        return self.cause.partition(": ")[0]
+
+
+#: What came of one call.
+Reply = list[Result] | Failure
+#: What one function made of each completion of one group.
+Outcomes = list[Result | Failure]
+
+
+@dataclass
+class Scores:
+    #: Per group and completion, the weighted sum. A function that gives None is left out of it.
+    #: It is None if all do, or if one fails: a partial sum would rank the completion wrongly.
+    total: list[list[float | None]]
+    #: Unweighted, under each function's name, and under "name/key" for a dict's other numbers.
+    parts: dict[str, list[list[float | None]]]
+    problems: list[str]
+
+
+def require_a_score(reward: Reward, groups: list[RewardRequest], found: list[Outcomes]) -> None:
+    every = [(g.row, o) for g, own in zip(groups, found, strict=True) for o in own]
+    failures = [(row, o) for row, o in every if isinstance(o, Failure)]
+    if failures and len(failures) == len(every):
+        row, failure = min(failures, key=lambda pair: pair[0])
+        raise UserError(
+            f"reward.functions: {reward.name}, called in the {reward.convention} convention, "
+            f"failed on all {len(failures)} completions. Row {row}: {failure.cause}"
+        )
+
+
+def combine(
+    rewards: list[Reward], groups: list[RewardRequest], outcomes: list[list[Outcomes]]
+) -> Scores:
+    """`outcomes` is indexed by function, group and completion."""
+
+    def empty() -> list[list[float | None]]:
+        return [[None] * len(group.completions) for group in groups]
+
+    total, parts = empty(), {reward.name: empty() for reward in rewards}
+    # By function and place, since an exception's text often differs with each completion.
+    failures: dict[tuple[str, str], list[tuple[int, str]]] = defaultdict(list)
+    unknown = set()
+    for reward, per_group in zip(rewards, outcomes, strict=True):
+        for g, per_completion in enumerate(per_group):
+            for c, outcome in enumerate(per_completion):
+                if isinstance(outcome, Failure):
+                    failures[reward.name, outcome.place].append((groups[g].row, outcome.cause))
+                    if reward.weight:
+                        unknown.add((g, c))
+                    continue
+                score, extras = outcome
+                parts[reward.name][g][c] = score
+                for key, value in extras.items():
+                    if (part := f"{reward.name}/{key}") not in parts:
+                        parts[part] = empty()
+                    parts[part][g][c] = value
+                if score is not None and reward.weight:
+                    total[g][c] = (total[g][c] or 0.0) + reward.weight * score
+    for g, c in unknown:
+        total[g][c] = None
+    problems = []
+    for (name, _), ((row, cause), *others) in failures.items():
+        count = f" ({len(others) + 1} completions in all)" if others else ""
+        problems.append(f"{name} failed on row {row}{count}: {cause}")
+    return Scores(total, parts, problems[:_MAX_PROBLEMS])
