@@ -5,6 +5,7 @@ import hashlib
 import importlib.util
 import sys
 import sysconfig
+import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice, takewhile
@@ -47,7 +48,8 @@ def read_sources(spec: str) -> Sources:
     sources: Sources = {}
     for file in waiting:
         if str(file) not in sources and len(sources) < _MAX_FILES:
-            with suppress(OSError, SyntaxError, ValueError):  # Importing it will say what's wrong.
+            # Importing it will say what is wrong with it.
+            with suppress(OSError, SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
                 sources[str(file)] = file.read_bytes()
                 if path or not is_library(str(file)):
                     waiting += _imported(file, ast.parse(sources[str(file)], file), roots)

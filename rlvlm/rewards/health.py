@@ -1,6 +1,5 @@
 """Notices a reward function that has stopped answering, as one does when its judge is down."""
 
-import math
 import threading
 import time
 from collections import deque
@@ -18,8 +17,8 @@ _PATIENCE_S = 45.0
 _FAILURES = 3
 #: The run stops when most completions time out in this many groups in a row.
 _HUNG_GROUPS = 4
-#: For a function that takes less per completion, the messages to its process matter.
-_QUICK_S = 0.005
+#: For a function that takes less per call, the messages to its process are the main cost.
+_QUICK_S = 0.003
 
 
 class Health:
@@ -32,7 +31,7 @@ class Health:
         self.proven: RewardRequest | None = None
         self._slowest = self._last_score = self._suspected = 0.0
         self._recent: deque[float] = deque([0.0], maxlen=32)
-        self._latest = math.inf
+        self.is_quick = False
         self._hung: dict[int, tuple[int, list[Failure], int]] = {}
         self._verdict: str | None = None
         self.reset()
@@ -46,9 +45,6 @@ class Health:
         if self._verdict:
             raise UserError(f"reward.functions: {self._name} {self._verdict}")
 
-    def is_quick(self) -> bool:
-        return self._latest < min(_QUICK_S, self._timeout_s / 100)
-
     def deadline(self, count: int) -> float:
         """For the first call on a group. Missing it costs no score, only a call per completion,
         so it need not wait for the whole limit when the function is known to be much faster."""
@@ -58,17 +54,17 @@ class Health:
         return min(self._timeout_s * count, usual) if self.proven else self._timeout_s * count
 
     def waiting(self, start: float) -> None:
-        """A call that began at `start` has not ended yet."""
+        """A call that began at `start` has not ended yet. It is not worth waiting for in vain."""
+        self.check()
         with self._lock:
             self._warn_if_quiet(start, "It is still running")
 
-    def ended(self, start: float, group: RewardRequest, reply: Reply) -> bool:
+    def ended(self, group: RewardRequest, reply: Reply, seconds: float) -> bool:
         """Whether it is time to repeat the `proven` call."""
         with self._lock:
-            seconds = time.monotonic() - start
             if not isinstance(reply, Failure):
                 self._recent.append(seconds)
-                self._latest = seconds / max(len(group.completions), 1)
+                self.is_quick = seconds < _QUICK_S
                 if seconds >= self._slowest:
                     self.proven, self._slowest = group, seconds
                 self.reset()
@@ -76,7 +72,7 @@ class Health:
                 return False
             self._failures += 1
             cause = f"Row {group.row}: {reply.cause}"
-            quiet = self._warn_if_quiet(start, cause)
+            quiet = self._warn_if_quiet(time.monotonic() - seconds, cause)
             if not self.proven or self._failures < _FAILURES or quiet < 2 * self._timeout_s:
                 return False
             self._failures, self._suspected = 0, time.monotonic()

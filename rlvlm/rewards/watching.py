@@ -35,6 +35,9 @@ class Signs:
     read_a_message: bool = False
 
 
+#: What came of a call, and the seconds that it took.
+Answer = tuple[Reply, Signs, float]
+
 # Of the call that is running in this process.
 _signs = Signs()
 
@@ -134,9 +137,10 @@ class Watcher:
     form: Form = "strings"
     _dismissed: set[str] = field(default_factory=set)
 
-    def call(self, attempt: Callable[[Form], tuple[Reply, Signs]]) -> tuple[Reply, bool]:
-        """The reply that counts, and whether the function wants message lists."""
-        reply, signs = attempt(self.form)
+    def settle(
+        self, reply: Reply, signs: Signs, attempt: Callable[[Form], tuple[Reply, Signs]]
+    ) -> tuple[Reply, bool]:
+        """After a call with strings: the reply that counts, and whether it wants message lists."""
         hint, symptom = None if self.declared else signs.hint, _symptom(reply, signs)
         doubts = {doubt for doubt in (hint, symptom) if doubt} - self._dismissed
         if not signs.keyed and not doubts:

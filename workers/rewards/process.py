@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 from loky.backend.context import LokyContext
 from loky.backend.process import LokyProcess
 from pebble import ProcessExpired, ProcessPool
@@ -18,6 +19,7 @@ from pebble import ProcessExpired, ProcessPool
 from rlvlm.errors import UserError
 from rlvlm.plugins.sources import Sources
 from rlvlm.rewards.scores import Failure
+from rlvlm.rewards.watching import Answer
 from rlvlm.workers.rewards import worker
 from rlvlm.workers.rewards.family import end_family
 
@@ -43,7 +45,7 @@ class _Context(LokyContext):
 
 
 class RewardProcess:
-    """It starts when it is first asked. One thread at a time may `ask`, and any may `close`."""
+    """It starts when it is first called. One thread at a time may `call`, and any may `close`."""
 
     def __init__(self, functions: bytes, sources: Sources) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="rlvlm-", ignore_cleanup_errors=True)
@@ -58,14 +60,24 @@ class RewardProcess:
             self._require_open()
             self._stop()
             self._pool = ProcessPool(1, 0, worker.start, self._arguments, _Context())
-        if isinstance(reply := self.ask(worker.describe, (), _LOAD_TIMEOUT_S), Failure):
+        if isinstance(reply := self._ask(worker.describe, (), _LOAD_TIMEOUT_S), Failure):
             raise UserError(
                 f"reward.functions: loading them in a separate process failed: {reply.cause}\n"
                 f"{self.take_printed()[-1000:]}".strip()
             )
         return reply
 
-    def ask(
+    def call(
+        self, index: int, calls: list, timeout_s: float, waiting: Callable[[], None]
+    ) -> list[Answer] | Failure:
+        with self._lock:
+            ready = self._pool and self._pool.active
+        if not ready:
+            self.start()
+        timeout_s += worker.MOMENT_S * (len(calls) > 1)
+        return self._ask(worker.call, (index, cloudpickle.dumps(calls)), timeout_s, waiting)
+
+    def _ask(
         self, function: Callable, args: tuple, timeout_s: float, waiting: Callable = lambda: None
     ) -> Any:
         """The function's result or a Failure. Calls `waiting` now and then until there is one."""
@@ -87,10 +99,6 @@ class RewardProcess:
             return Failure(f"its process died with exit code {error.exitcode}")
         except BrokenExecutor:
             return Failure("its process died")
-
-    def is_ready(self) -> bool:
-        with self._lock:
-            return bool(self._pool and self._pool.active)
 
     def take_printed(self) -> str:
         """What the functions have printed since the last time."""

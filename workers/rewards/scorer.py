@@ -2,32 +2,31 @@
 
 import os
 import sys
-import time
+from collections import deque
 from collections.abc import Iterable, Sequence
-from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import partial
-from itertools import count
+from itertools import chain, count
 from queue import LifoQueue
 
 import cloudpickle
 
 import rlvlm.rewards
-from rlvlm import console
 from rlvlm.plugins.sources import Sources, read_neighbours, read_sources
 from rlvlm.rewards.building import build
-from rlvlm.rewards.conventions import ONE_AT_A_TIME, RewardRequest
-from rlvlm.rewards.health import Health
+from rlvlm.rewards.conventions import RewardRequest
 from rlvlm.rewards.loading import Functions, Reward, list_rewards
-from rlvlm.rewards.scores import Failure, Outcomes, Reply, Scores, combine, require_a_score
+from rlvlm.rewards.runner import Runner, Scored
+from rlvlm.rewards.scores import Scores, combine, require_a_score
 from rlvlm.rewards.settings import RewardSettings
-from rlvlm.rewards.watching import Form, Signs, Watcher
-from rlvlm.workers.rewards import worker
 from rlvlm.workers.rewards.process import RewardProcess
 
-#: A group that is being scored. Each function has a future of its outcomes and their conventions.
-Job = tuple[RewardRequest, list[Future[tuple[Outcomes, set[str]]]]]
+#: A group that is being scored, with a future for each function.
+Job = tuple[RewardRequest, list[Future[Scored]]]
+
+_GROUPS_PER_MESSAGE = 32
 
 
 class Scorer(AbstractContextManager):
@@ -44,6 +43,8 @@ class Scorer(AbstractContextManager):
         self._idle: LifoQueue[RewardProcess] = LifoQueue()
         for process in self._processes:
             self._idle.put(process)
+        #: For each function, the groups that wait, with their numbers and futures.
+        self._queues: list[deque[tuple[int, RewardRequest, Future]]] = [deque() for _ in rewards]
         try:
             if all(reward.source in rlvlm.rewards.__all__ for reward in rewards):
                 build(rewards, settings.kwargs)  # No process is needed yet.
@@ -54,15 +55,16 @@ class Scorer(AbstractContextManager):
             self.close()
             raise
         self.rewards: list[Reward] = rewards
-        self._timeout_s, self._numbers = settings.timeout_s, count()
-        self._health = [Health(reward.name, settings.timeout_s) for reward in self.rewards]
-        self._watchers = [Watcher(reward.declares_strings) for reward in self.rewards]
+        self._runners = [Runner(reward, settings.timeout_s) for reward in rewards]
+        self._numbers = count()
 
     def __exit__(self, *exception: object) -> None:
         self.close()
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
+        for _, _, future in chain(*map(list, self._queues)):
+            future.cancel()
         while self._processes:
             self._processes.pop().close()
 
@@ -75,8 +77,8 @@ class Scorer(AbstractContextManager):
 
     def check(self) -> None:
         """Raises UserError if a function has stopped answering."""
-        for health in self._health:
-            health.check()
+        for runner in self._runners:
+            runner.health.check()
 
     def score(self, groups: list[RewardRequest], forgiving: bool = False) -> Scores:
         columns = dict.fromkeys(key for group in groups for key in group.columns)
@@ -85,8 +87,8 @@ class Scorer(AbstractContextManager):
     def submit(self, group: RewardRequest, columns: Iterable[str]) -> Job:
         """Starts scoring. As in a table, those of `columns` that the row lacks are None."""
         group = replace(group, columns=dict.fromkeys(columns) | group.columns)
-        run = partial(self._threads.submit, self._run_group, next(self._numbers), group)
-        return group, [run(index) for index in range(len(self.rewards))]
+        number = next(self._numbers)
+        return group, [self._queue(index, number, group) for index in range(len(self.rewards))]
 
     def collect(self, jobs: Sequence[Job], forgiving: bool = False) -> Scores:
         """Raises if a function fails throughout, unless `forgiving` and it has worked before."""
@@ -98,8 +100,7 @@ class Scorer(AbstractContextManager):
                 # Groups from before the function was seen to want message lists are scored again.
                 for i, future in enumerate(own):
                     if future.result()[1] - {reward.convention}:
-                        number = next(self._numbers)
-                        own[i] = self._threads.submit(self._run_group, number, groups[i], index)
+                        own[i] = self._queue(index, next(self._numbers), groups[i])
                 self._wait(own)
                 outcomes.append([future.result()[0] for future in own])
         except KeyboardInterrupt:
@@ -109,83 +110,47 @@ class Scorer(AbstractContextManager):
             # Through sys.stdout, which a progress bar redirects to the lines above itself.
             for process in self._processes:
                 sys.stdout.write(process.take_printed())
-        for reward, health, found in zip(self.rewards, self._health, outcomes, strict=True):
-            health.reset()
-            if not (forgiving and health.proven):
-                require_a_score(reward, groups, found)
+        for runner, found in zip(self._runners, outcomes, strict=True):
+            runner.health.reset()
+            if not (forgiving and runner.health.proven):
+                require_a_score(runner.reward, groups, found)
         return combine(self.rewards, groups, outcomes)
 
     def _wait(self, futures: list[Future]) -> None:
         try:
-            for future in wait(futures, return_when=FIRST_EXCEPTION).done:
+            for future in futures:
                 future.result()
+                self.check()
         finally:
             for future in futures:
                 future.cancel()
 
-    def _run_group(
-        self, number: int, group: RewardRequest, index: int
-    ) -> tuple[Outcomes, set[str]]:
-        """When a call for the whole group fails, finds the completions that are to blame."""
-        reward, health = self.rewards[index], self._health[index]
-        everyone = list(range(len(group.completions)))
-        independent = reward.convention in ONE_AT_A_TIME
-        process, conventions = self._idle.get(), set()
+    def _queue(self, index: int, number: int, group: RewardRequest) -> Future[Scored]:
+        self._queues[index].append((number, group, future := Future()))
+        self._threads.submit(self._work, index)
+        return future
 
-        def call(indices: list[int], timeout_s: float) -> Outcomes:
-            reply, convention = self._call(process, index, group.select(indices), timeout_s)
-            conventions.add(convention)
-            return [reply] * len(indices) if isinstance(reply, Failure) else list(reply)
-
+    def _work(self, index: int) -> None:
+        """Runs once for each queued group, and may find that an earlier run has taken it."""
+        runner, queue, tasks = self._runners[index], self._queues[index], []
+        with suppress(IndexError):
+            while len(tasks) < (_GROUPS_PER_MESSAGE if runner.health.is_quick else 1):
+                if (task := queue.popleft())[2].running() or task[2].set_running_or_notify_cancel():
+                    tasks.append(task)
+        if not tasks:
+            return
+        process = self._idle.get()
         try:
-            together = reward.is_async or not independent
-            # A quick function of one completion is run on all in one message, within one limit.
-            if len(everyone) > 1 and (together or health.is_quick()):
-                outcomes = call(everyone, health.deadline(len(everyone) if together else 1))
-                if not isinstance(outcomes[0], Failure):
-                    return outcomes, conventions
-            outcomes = [call([i], self._timeout_s)[0] for i in everyone]
-            innocent = [i for i in everyone if not isinstance(outcomes[i], Failure)]
-            if len(innocent) > 1 and not independent:
-                # Together again, because a function may compare the completions of a group.
-                again = call(innocent, self._timeout_s * len(innocent))
-                for i, outcome in zip(innocent, again, strict=True):
-                    outcomes[i] = outcome
-            health.scored(number, group.row, outcomes)
-            self.check()
-            return outcomes, conventions
+            for scored in runner.run(partial(process.call, index), [task[1] for task in tasks]):
+                number, group, future = tasks[0]
+                runner.health.scored(number, group.row, scored[0])
+                future.set_result(scored)
+                del tasks[0]
+            for task in reversed(tasks):
+                queue.appendleft(task)
+                self._threads.submit(self._work, index)
+        except BaseException as error:
+            for _, _, future in tasks:
+                future.set_exception(error)
         finally:
             self._idle.put(process)
-
-    def _call(
-        self, process: RewardProcess, index: int, group: RewardRequest, timeout_s: float
-    ) -> tuple[Reply, str]:
-        """The reply, and the convention that gave it."""
-        reward, health = self.rewards[index], self._health[index]
-        convention = reward.convention
-
-        def attempt(
-            form: Form, group: RewardRequest = group, timeout_s: float = timeout_s
-        ) -> tuple[Reply, Signs]:
-            self.check()
-            if not process.is_ready():
-                process.start()
-            called_as = "trl_chat" if form == "messages" else convention
-            arguments = index, called_as, form, cloudpickle.dumps(group)
-            answer = process.ask(worker.call, arguments, timeout_s, partial(health.waiting, start))
-            return (answer, Signs()) if isinstance(answer, Failure) else answer
-
-        start = time.monotonic()
-        has_strings = convention != "trl" or isinstance(group.prompt, str)
-        if reward.undecided and convention != "trl_chat" and has_strings:
-            reply, wants_messages = self._watchers[index].call(attempt)
-            if wants_messages:
-                known, convention = reward.convention == "trl_chat", "trl_chat"
-                reward.convention, reward.reason = convention, "it reads message lists"
-                if not known:
-                    console.say(f"Reward {reward.describe()}")
-        else:
-            reply, _ = attempt("plain")
-        if health.ended(start, group, reply) and (proven := health.proven):
-            health.repeated(attempt("plain", proven, health.deadline(len(proven.completions)))[0])
-        return reply, convention

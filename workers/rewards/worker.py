@@ -7,21 +7,24 @@ import pickle
 import random
 import signal
 import sys
+import time
 import traceback
 import zlib
 from pathlib import Path
 
 from rlvlm.compat.cloudpickle import let_pools_send_copies
+from rlvlm.compat.swift import stand_in_for_swift
 from rlvlm.errors import UserError
 from rlvlm.plugins import files
 from rlvlm.plugins.sources import Sources, digest, is_library, read_sources
 from rlvlm.rewards.building import build
-from rlvlm.rewards.conventions import ONE_AT_A_TIME, Caller, RewardRequest
+from rlvlm.rewards.conventions import Caller, RewardRequest
 from rlvlm.rewards.loading import Reward
 from rlvlm.rewards.scores import Failure, Reply
-from rlvlm.rewards.watching import Form, Signs, watched
+from rlvlm.rewards.watching import Answer, watched
 from rlvlm.workers.rewards.family import start_guard
 
+MOMENT_S = 0.02
 _SOURCES = "RLVLM_REWARD_SOURCES"
 _loaded: tuple[list[Reward], list[Caller], asyncio.AbstractEventLoop] | UserError
 
@@ -68,22 +71,26 @@ def describe() -> tuple[list[Reward], Sources]:
     return _loaded[0], every
 
 
-def call(index: int, convention: str, form: Form, request: bytes) -> tuple[Reply, Signs]:
+def call(index: int, pickled: bytes) -> list[Answer]:
+    """Makes the first call, and the others until a moment has passed."""
     if isinstance(_loaded, UserError):
         raise _loaded
-    rewards, callers, loop = _loaded
-    with watched(form, convention, pickle.loads(request)) as (group, message, signs):
-        parts, results = [group], []
-        if convention in ONE_AT_A_TIME and not rewards[index].is_async:
-            parts = [group.select([i]) for i in range(len(group.completions))]
-        try:
-            for part in parts:
-                _seed(part)
-                asyncio.set_event_loop(loop)
-                results += callers[index].call(convention, part, loop, message)
-        except BaseException as error:  # sys.exit() and math-verify's timeout are no Exception.
-            return _explain(error), signs
-        return results, signs
+    _, callers, loop = _loaded
+    answers: list[Answer] = []
+    end = time.monotonic() + MOMENT_S
+    for convention, form, request in pickle.loads(pickled):
+        start = time.monotonic()
+        if answers and start > end:
+            break
+        _seed(request)
+        asyncio.set_event_loop(loop)
+        with watched(form, convention, request) as (group, message, signs):
+            try:
+                reply: Reply = callers[index].call(convention, group, loop, message)
+            except BaseException as error:  # sys.exit() and math-verify's timeout are no Exception.
+                reply = _explain(error)
+        answers.append((reply, signs, time.monotonic() - start))
+    return answers
 
 
 def _seed(group: RewardRequest) -> None:
@@ -95,7 +102,7 @@ def _seed(group: RewardRequest) -> None:
 
 
 def _explain(error: BaseException) -> Failure:
-    ours = (Path(__file__).parent, Path(build.__code__.co_filename).parent)
+    ours = {Path(f.__code__.co_filename).parent for f in (call, build, stand_in_for_swift)}
     frames: list[traceback.FrameSummary] = traceback.extract_tb(error.__traceback__)
     frames = [frame for frame in frames if Path(frame.filename).parent not in ours]
     frames = [frame for frame in frames if not is_library(frame.filename)] or frames
@@ -108,6 +115,7 @@ def _explain(error: BaseException) -> Failure:
 def _prepare() -> None:
     files.keep(pickle.loads(Path(os.environ[_SOURCES]).read_bytes()))
     let_pools_send_copies()
+    stand_in_for_swift()
 
 
 if __name__ == "__mp_main__":

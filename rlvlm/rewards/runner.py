@@ -1,0 +1,125 @@
+"""Decides which calls of one function give a group its scores, whatever goes wrong in them."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+from rlvlm import console
+from rlvlm.rewards.conventions import ONE_AT_A_TIME, RewardRequest
+from rlvlm.rewards.health import Health
+from rlvlm.rewards.loading import Reward
+from rlvlm.rewards.scores import Failure, Outcomes, Reply
+from rlvlm.rewards.watching import Answer, Form, Signs, Watcher
+
+#: A call's convention, form and completions.
+Call = tuple[str, Form, RewardRequest]
+#: Makes calls in one process, given a limit and what to do while waiting. It answers the first
+#: call, and those that it reaches within a moment. A hang or a crash loses them all.
+Ask = Callable[[list[Call], float, Callable[[], None]], list[Answer] | Failure]
+#: A group's outcomes, and the conventions that gave them.
+Scored = tuple[Outcomes, set[str]]
+
+
+class Runner:
+    """Several threads may use it at once, each with a process of its own."""
+
+    def __init__(self, reward: Reward, timeout_s: float) -> None:
+        self.reward, self.health = reward, Health(reward.name, timeout_s)
+        self._timeout_s, self._watcher = timeout_s, Watcher(reward.declares_strings)
+        self._independent = reward.convention in ONE_AT_A_TIME
+
+    def run(self, ask: Ask, groups: list[RewardRequest]) -> list[Scored]:
+        """Scores the first group. A quick function's calls share a message, and may reach more."""
+        parts = [(g, part) for g, group in enumerate(groups) for part in self._parts(group)]
+        ahead: list[dict[tuple[int, ...], tuple[Call, Answer]]] = [{} for _ in groups]
+        if self.health.is_quick and len(parts) > 1:
+            calls = [self._usual_call(groups[g].select(part)) for g, part in parts]
+            limit = self.health.deadline(max(len(part) for _, part in parts))
+            answers = self._ask(ask, calls, limit)
+            if isinstance(answers, Failure):
+                self.health.is_quick, answers = False, []
+            for (g, part), call, answer in zip(parts, calls, answers, strict=False):
+                ahead[g][tuple(part)] = call, answer
+        reached = 1 + max((g for g, answered in enumerate(ahead) if answered), default=0)
+        return [self._score(ask, groups[g], ahead[g]) for g in range(reached)]
+
+    def _parts(self, group: RewardRequest) -> list[list[int]]:
+        everyone = list(range(len(group.completions)))
+        alone = self._independent and not self.reward.is_async
+        return [[i] for i in everyone] if alone or len(everyone) < 2 else [everyone]
+
+    def _score(self, ask: Ask, group: RewardRequest, ahead: dict) -> Scored:
+        """When a call for the whole group fails, finds the completions that are to blame."""
+        everyone, conventions = list(range(len(group.completions))), set()
+
+        def call(part: list[int], limit: float) -> Outcomes:
+            made = ahead.pop(tuple(part), None)
+            reply, convention = self._call(ask, group, part, limit, made)
+            conventions.add(convention)
+            return [reply] * len(part) if isinstance(reply, Failure) else list(reply)
+
+        if len(everyone) > 1 and self._parts(group) == [everyone]:
+            outcomes = call(everyone, self.health.deadline(len(everyone)))
+            if not isinstance(outcomes[0], Failure):
+                return outcomes, conventions
+        outcomes = [call([i], self._timeout_s)[0] for i in everyone]
+        innocent = [i for i in everyone if not isinstance(outcomes[i], Failure)]
+        if len(innocent) > 1 and not self._independent:
+            # Together again, because a function may compare the completions of a group.
+            again = call(innocent, self._timeout_s * len(innocent))
+            for i, outcome in zip(innocent, again, strict=True):
+                outcomes[i] = outcome
+        return outcomes, conventions
+
+    def _call(
+        self,
+        ask: Ask,
+        whole: RewardRequest,
+        part: list[int],
+        limit: float,
+        made: tuple[Call, Answer] | None,
+    ) -> tuple[Reply, str]:
+        """The reply, and the convention that gave it."""
+        call = made[0] if made else self._usual_call(whole.select(part))
+        convention, _, group = call
+        reply, signs, seconds = made[1] if made else self._one(ask, call, limit)
+
+        def attempt(form: Form) -> tuple[Reply, Signs]:
+            called_as = "trl_chat" if form == "messages" else convention
+            return self._one(ask, (called_as, form, group), limit)[:2]
+
+        if self._is_watched(convention, group):
+            reply, wants_messages = self._watcher.settle(reply, signs, attempt)
+            if wants_messages:
+                convention = "trl_chat"
+                self._switch()
+        if self.health.ended(group, reply, seconds) and (proven := self.health.proven):
+            limit = self.health.deadline(len(proven.completions))
+            self.health.repeated(self._one(ask, self._usual_call(proven), limit)[0])
+            self.health.check()
+        return reply, convention
+
+    def _is_watched(self, convention: str, group: RewardRequest) -> bool:
+        gets_strings = isinstance(group.prompt, str) or convention != "trl"
+        return self.reward.undecided and convention != "trl_chat" and gets_strings
+
+    def _usual_call(self, group: RewardRequest) -> Call:
+        convention = self.reward.convention
+        form = self._watcher.form if self._is_watched(convention, group) else "plain"
+        return convention, form, group
+
+    def _switch(self) -> None:
+        if self.reward.convention != "trl_chat":
+            self.reward.convention, self.reward.reason = "trl_chat", "it reads message lists"
+            console.say(f"Reward {self.reward.describe()}")
+
+    def _one(self, ask: Ask, call: Call, limit: float) -> Answer:
+        start = time.monotonic()
+        answers = self._ask(ask, [call], limit)
+        if isinstance(answers, Failure):
+            return answers, Signs(), time.monotonic() - start
+        return answers[0]
+
+    def _ask(self, ask: Ask, calls: list[Call], limit: float) -> list[Answer] | Failure:
+        self.health.check()
+        return ask(calls, limit, partial(self.health.waiting, time.monotonic()))
