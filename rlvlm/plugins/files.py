@@ -85,7 +85,8 @@ class _Finder:
         spec = next(filter(None, (finder.find_spec(name, path) for finder in later)), None)
         origin = spec and spec.origin
         # A kept file may have been deleted since.
-        file = Path(origin) if origin else _locate(name.rpartition(".")[2], path or sys.path)
+        folders = sys.path if path is None else path
+        file = Path(origin) if origin else _locate(name.rpartition(".")[2], folders)
         if file and str(file.absolute()) in _kept and not is_library(str(file)):
             return _spec(name, file.absolute())
         return spec

@@ -49,7 +49,10 @@ def read_sources(spec: str) -> Sources:
     for file in waiting:
         if str(file) not in sources and len(sources) < _MAX_FILES:
             # Importing it will say what is wrong with it.
-            with suppress(OSError, SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
+            with (
+                suppress(OSError, SyntaxError, ValueError),
+                warnings.catch_warnings(action="ignore"),
+            ):
                 sources[str(file)] = file.read_bytes()
                 if path or not is_library(str(file)):
                     waiting += _imported(file, ast.parse(sources[str(file)], file), roots)

@@ -1,9 +1,6 @@
-from functools import partial
-
 import pytest
 
 from rlvlm.errors import UserError
-from rlvlm.rewards.detection import detect
 from rlvlm.rewards.settings import RewardSettings
 from rlvlm.workers.rewards.scorer import RewardRequest, Scorer
 
@@ -84,41 +81,12 @@ def test_the_same_reward_scores_the_same_in_every_convention(tmp_path):
     assert scores.total == [[11.25, 5.0]] * 2
 
 
-def content_of(completion):
-    return completion[-1]["content"]
-
-
-def through_a_helper(completions, scale=1, **kwargs):
-    return [len(content_of(c)) for c in completions]
-
-
-def annotated(completions: list[list[dict[str, str]]], **kwargs): ...
-
-
-class AsAClass:
-    def __call__(self, completions):
-        return [c[0]["content"] for c in completions]
-
-
-@pytest.mark.parametrize(
-    "function", [through_a_helper, partial(through_a_helper, scale=2), annotated, AsAClass()]
-)
-def test_functions_that_want_messages_are_recognised(function):
-    assert detect(function, "f")[0] == "trl_chat"
-
-
-def test_reading_the_prompts_messages_says_nothing_about_completions():
-    assert detect(lambda completions, prompt: prompt[0][0]["content"], "f")[0] == "native"
-    assert detect(lambda completions, **row: row["prompt"][0][0]["content"], "f")[0] == "native"
-
-
 @pytest.mark.parametrize(
     "function",
     [
         lambda predict, ground_truth: 0,
         lambda *args, **kwargs: 0,
         lambda completions, solution_str: 0,
-        lambda completions: [m.get("content") for c in completions for m in c],
     ],
 )
 def test_an_unclear_convention_is_never_guessed(function):

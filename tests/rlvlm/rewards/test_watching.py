@@ -1,0 +1,148 @@
+"""Functions with one signature, of which some want strings and some want message lists."""
+
+import json
+import re
+from contextlib import suppress
+from functools import partial
+
+import pytest
+
+from rlvlm.errors import UserError
+from rlvlm.rewards.settings import RewardSettings
+from rlvlm.workers.rewards.scorer import RewardRequest, Scorer
+
+CHAT = [{"role": "user", "content": "Which?"}]
+
+
+def content_of(completion):
+    return completion[-1]["content"]
+
+
+def r1v(completions, solution, **kwargs):
+    return [c[0]["content"] == s for c, s in zip(completions, solution, strict=True)]
+
+
+def through_a_helper(completions, scale=0, **kwargs):
+    return [scale * (content_of(c) == "yes") for c in completions]
+
+
+def annotated(completions: list[list[dict[str, str]]], **kwargs):
+    return [c[0]["content"] == "yes" for c in completions]
+
+
+class AnObject:
+    def __call__(self, completions):
+        return [c[0]["content"] == "yes" for c in completions]
+
+
+def swallowing(read):
+    def reward(completions, **kwargs):
+        scores = [0] * len(completions)
+        for i, completion in enumerate(completions):
+            with suppress(Exception):
+                scores[i] = read(completion) == "yes"
+        return scores
+
+    return reward
+
+
+def unpacked(completion):
+    [message] = completion
+    return message["content"]
+
+
+def matched(completion):
+    match completion:
+        case [{"content": text}]:
+            return text
+
+
+def from_the_second_row(completions, task, **kwargs):
+    if task[0] == "first":  # The number of turns, which a string would give wrongly.
+        return [len(c) - i for i, c in enumerate(completions)]
+    return swallowing(content_of)(completions)
+
+
+def with_prompts(prompts, completions, **kwargs):
+    assert prompts[0][0]["content"] == "Which?"
+    return swallowing(content_of)(completions)
+
+
+def prompts_first(completions, **kwargs):
+    assert kwargs["prompts"][0] == CHAT
+    return [c[0]["content"] == "yes" for c in completions]
+
+
+async def awaited(completions, **kwargs):
+    return swallowing(content_of)(completions)
+
+
+def reads_a_column(completions, messages, **columns):
+    return [c == "yes" and messages[0][0]["content"] == "Which?" for c in completions]
+
+
+def reads_a_judges_reply(completions, **columns):
+    replies = [json.loads(json.dumps([{"content": c}])) for c in completions]
+    return [reply[0]["content"] == "yes" for reply in replies]
+
+
+def reads_the_prompt(completions, prompt):
+    return [c == "yes" and prompt[0] in ("Which?", CHAT) for c in completions]
+
+
+def declared(completions: list[str]):
+    return [(content_of(c) if isinstance(c, list) else c) == "yes" for c in completions]
+
+
+WANTS = {
+    "trl_chat": [
+        *(r1v, partial(through_a_helper, scale=1), annotated, AnObject(), awaited),
+        *(from_the_second_row, with_prompts, prompts_first),
+        *map(swallowing, (content_of, unpacked, matched)),
+        swallowing(lambda c: c[0].get("content")),
+        swallowing(lambda c: "".join(m["content"] for m in c)),
+        swallowing(lambda c: next(reversed(c))["content"]),
+        swallowing(lambda c: isinstance(c, list) and c[0]["content"]),
+        swallowing(lambda c: type(c) is list and c[0]["content"]),
+        swallowing(lambda c: c[0]["content"] if isinstance(c, list) else c),
+    ],
+    "native": [
+        *(reads_a_column, reads_a_judges_reply, reads_the_prompt, declared),
+        lambda completions: [type(c) is str and c == "yes" for c in completions],
+        lambda completions: [c[0] == "y" and list(c)[-1] == "s" for c in completions],
+        lambda completions: [bool(re.match("y", c)) for c in completions],
+        lambda completions: [not isinstance(c, dict) and len(c) == 3 for c in completions],
+    ],
+    "trl": [lambda prompts, completions: [c in ("yes", chat("yes")) for c in completions]],
+}
+
+
+def chat(text):
+    return [{"role": "assistant", "content": text}]
+
+
+def test_each_function_gets_the_form_that_it_reads():
+    groups = [
+        RewardRequest(row, prompt, ["yes", "no"], [[0], [0]], {"solution": "yes", "task": task})
+        for row, (prompt, task) in enumerate([("Which?", "first"), ("Which?", "b"), (CHAT, "b")])
+    ]
+    for group in groups:
+        group.columns["messages"] = CHAT
+    functions = [function for own in WANTS.values() for function in own]
+    with Scorer(RewardSettings(processes=1), functions) as scorer:
+        scores = scorer.score(groups)
+        conventions = [reward.convention for reward in scorer.rewards]
+    assert scores.parts == dict.fromkeys(scores.parts, [[1, 0]] * 3)
+    assert conventions == [name for name, own in WANTS.items() for _ in own]
+
+
+def test_a_function_that_reads_neither_form_never_scores_0(capsys):
+    def native(completions):
+        print(len(completions), end="")
+        return [c.count("!") for c in completions]
+
+    functions = [native, swallowing(lambda c: c["content"])]
+    refused = pytest.raises(UserError, match="reward, .* all 2 .* reward.conventions")
+    with Scorer(RewardSettings(processes=1), functions) as scorer, refused:
+        scorer.score([RewardRequest(0, "", ["yes", "no"], [[0], [0]], {})])
+    assert capsys.readouterr().out == "2"  # Zeros from texts that were read raise no doubt.

@@ -1,0 +1,80 @@
+"""Slow functions, and judges that stop answering."""
+
+import threading
+import time
+
+import pytest
+
+from rlvlm import console
+from rlvlm.errors import UserError
+from rlvlm.rewards import health
+from rlvlm.rewards.settings import RewardSettings
+from rlvlm.workers.rewards.scorer import RewardRequest, Scorer
+
+
+def group(*completions, row=0):
+    return RewardRequest(row, "?", list(completions), [[0]] * len(completions), {})
+
+
+def test_the_limit_is_per_completion(capsys):
+    def slow(completions):
+        print(len(completions))
+        time.sleep(sum(map(float, completions)))
+        return [1] * len(completions)
+
+    with Scorer(RewardSettings(timeout_s=0.4, processes=1), [slow]) as scorer:
+        scores = scorer.score([group("0", "0"), group(*["0.08"] * 8), group("0")])
+    assert scores.total == [[1] * 2, [1] * 8, [1]]
+    assert capsys.readouterr().out.split() == ["2", "8", "1"]
+
+
+@pytest.mark.parametrize("forgiving", [False, True])
+def test_a_judge_that_stops_is_reported_and_ends_the_run(tmp_path, monkeypatch, forgiving):
+    """In validation here it fails slowly, as a client with a limit of its own does."""
+
+    def judge(completions):
+        with (tmp_path / "calls").open("a") as calls:
+            calls.write("x")
+        if (tmp_path / "down").exists():
+            time.sleep(0.2 if forgiving else 999)
+            raise ConnectionError("no reply")
+        return [1] * len(completions)
+
+    warned, warnings = threading.Event(), []
+    monkeypatch.setattr(console, "warn", lambda text: (warnings.append(text), warned.set()))
+    monkeypatch.setattr(health, "_PATIENCE_S", 0)
+    groups = [group(*"abcdefgh", row=row) for row in range(500)]
+    with Scorer(RewardSettings(timeout_s=0.3, processes=1), [judge]) as scorer:
+        assert scorer.score(groups[:1]).total == [[1] * 8]
+        (tmp_path / "down").touch()
+        jobs = [scorer.submit(one, []) for one in groups]
+        assert warned.wait(60)  # The driver would still be waiting for the rollout.
+        cause = "no reply" if forgiving else "reward.timeout_s"
+        with pytest.raises(UserError, match=f"judge has stopped answering.*{cause}"):
+            scorer.collect(jobs, forgiving)
+    assert len(warnings) == 1 and "judge has given no score" in warnings[0]
+    assert len((tmp_path / "calls").read_text()) < 12
+
+
+def test_silence_is_reported_long_before_the_limit(tmp_path, monkeypatch):
+    def judge(solution_str):
+        while not (tmp_path / "warned").exists():
+            time.sleep(0.01)
+        return 1
+
+    monkeypatch.setattr(console, "warn", lambda _: (tmp_path / "warned").touch())
+    monkeypatch.setattr(health, "_QUIET_S", 0)
+    with Scorer(RewardSettings(processes=1), [judge]) as scorer:
+        assert scorer.score([group("a")]).total == [[1]]
+
+
+def test_rows_that_fail_for_long_cost_only_their_own_scores():
+    def reward(solution_str):
+        if solution_str == "bad":
+            time.sleep(0.2)
+            raise OSError
+        return 1
+
+    with Scorer(RewardSettings(timeout_s=0.3, processes=1), [reward]) as scorer:
+        scores = scorer.score([group("ok"), group(*["bad"] * 4), group("ok")])
+    assert scores.total == [[1], [None] * 4, [1]]
