@@ -32,9 +32,9 @@ def try_parts(settings: AlgorithmSettings) -> None:
     The source of a user's own then travels with `settings`, so that a worker that starts later
     has this version too. It is no field, and so is never saved as a setting.
     """
-    own = [spec for spec in (settings.advantage, settings.loss) if ":" in spec]
-    if own:
-        vars(settings)["sources"] = read_sources(own[0]) | read_sources(own[-1])
+    sources = vars(settings)["sources"] = {}
+    for source in {spec.rpartition(":")[0] for spec in (settings.advantage, settings.loss)} - {""}:
+        sources |= read_sources(source)
     advantage, loss = advantage_function(settings), loss_function(settings)
     if unused := settings.kwargs.keys() - advantage.keywords.keys() - loss.keywords.keys():
         raise UserError(

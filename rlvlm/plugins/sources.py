@@ -35,15 +35,17 @@ def is_library(path: str) -> bool:
     return installed or path.startswith((_STANDARD_LIBRARY, "<frozen"))
 
 
-def read_sources(spec: str) -> Sources:
-    """Follows import statements, so that it also finds those inside functions. Runs nothing."""
-    source = spec.rpartition(":")[0]
+def read_sources(source: str) -> Sources:
+    """Follows import statements, so that it also finds those inside functions. Runs nothing.
+
+    `source` is `file.py` or `module`. Its own file comes first.
+    """
     roots = [Path(entry).absolute() for entry in sys.path if not is_library(str(entry))]
     if path := file_path(source):
         waiting, roots = [path], roots + import_roots(path)
     else:
         homes = _homes(source.partition(".")[0])
-        waiting = [file for home in homes for file in _files(home, source)]
+        waiting = [file for home in homes for file in reversed(_files(home, source))]
         roots += [home for home in homes if not is_library(str(home))]
     sources: Sources = {}
     for file in waiting:
@@ -59,14 +61,14 @@ def read_sources(spec: str) -> Sources:
     return sources
 
 
-def read_neighbours(spec: str) -> Sources:
-    """The files beside a user's module, which it may import by a name that it computes."""
-    sources: Sources = {}
-    for folder in {Path(path).parent for path in read_sources(spec) if not is_library(path)}:
-        for file in islice(folder.glob("*.py"), _MAX_FILES):
+def with_neighbours(sources: Sources) -> Sources:
+    """Adds the files beside the first, which it may import by a name that it computes."""
+    neighbours: Sources = {}
+    for first in islice(sources, 1):
+        for file in islice(Path(first).parent.glob("*.py"), 0 if is_library(first) else _MAX_FILES):
             with suppress(OSError):
-                sources[str(file)] = file.read_bytes()
-    return sources
+                neighbours[str(file)] = file.read_bytes()
+    return neighbours | sources
 
 
 def digest(sources: Sources) -> str:

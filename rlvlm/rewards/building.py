@@ -57,15 +57,15 @@ def build(rewards: list[Reward], kwargs: Mapping[str, Any]) -> list[Caller]:
 def _find(reward: Reward) -> _Found:
     if isinstance(reward.source, bytes):
         function = pickle.loads(reward.source)
-    elif reward.spec:
-        function = load_function(reward.spec, "reward.functions")
+    elif ":" in reward.source:
+        function = load_function(reward.source, "reward.functions")
     else:
         function = getattr(rlvlm.rewards, reward.source)
     if isinstance(function, type) and any("__call__" in vars(base) for base in function.__mro__):
         return _Found(reward, function.__call__, function)
-    is_method = reward.spec and "." in reward.spec.rpartition(":")[2]
-    if reward.spec and is_method and list(parameters_of(function))[:1] == ["self"]:
-        owner, _, method = reward.spec.rpartition(".")
+    name = reward.source.rpartition(":")[2] if isinstance(reward.source, str) else ""
+    if "." in name and list(parameters_of(function))[:1] == ["self"]:
+        owner, _, method = f"{reward.module}:{name}".rpartition(".")
         kind = load_function(owner, "reward.functions")
         if isinstance(kind, type):
             return _Found(reward, function, kind, method)

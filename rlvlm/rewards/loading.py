@@ -35,9 +35,9 @@ class Reward:
     digest: str | None = None
 
     @property
-    def spec(self) -> str | None:
-        """`file.py:name` or `module:name`, if it was given so."""
-        return self.source if isinstance(self.source, str) and ":" in self.source else None
+    def module(self) -> str:
+        """The first half of `file.py:name` or `module:name`. Empty if it wasn't given so."""
+        return self.source.rpartition(":")[0] if isinstance(self.source, str) else ""
 
     def describe(self) -> str:
         return f"{self.name}: weight {self.weight:g}, {self.convention} convention ({self.reason})"

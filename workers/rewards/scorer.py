@@ -14,7 +14,7 @@ from queue import LifoQueue
 import cloudpickle
 
 import rlvlm.rewards
-from rlvlm.plugins.sources import Sources, read_neighbours, read_sources
+from rlvlm.plugins.sources import Sources, read_sources, with_neighbours
 from rlvlm.rewards.building import build
 from rlvlm.rewards.conventions import RewardRequest
 from rlvlm.rewards.loading import Functions, Reward, list_rewards
@@ -33,8 +33,8 @@ class Scorer(AbstractContextManager):
     def __init__(self, settings: RewardSettings, functions: Functions = None) -> None:
         rewards = list_rewards(settings, functions)
         sources: Sources = {}
-        for spec in {reward.spec for reward in rewards if reward.spec}:
-            sources |= read_neighbours(spec) | read_sources(spec)
+        for module in {reward.module for reward in rewards} - {""}:
+            sources |= with_neighbours(read_sources(module))
         pickled = cloudpickle.dumps((rewards, settings.kwargs))
         size = settings.processes or max(1, min(8, (os.cpu_count() or 1) // 2))
         # A thread only waits for the process that it has borrowed.

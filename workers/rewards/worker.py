@@ -63,12 +63,13 @@ def describe() -> tuple[list[Reward], Sources]:
     """The sources are read again, because a file may have added a folder to sys.path."""
     if isinstance(_loaded, UserError):
         raise _loaded
-    every: Sources = {}
-    for reward in _loaded[0]:
-        if reward.spec:
-            every |= (sources := files.as_kept(read_sources(reward.spec)))
-            reward.digest = digest(sources)
-    return _loaded[0], every
+    rewards, every = _loaded[0], {}
+    for module in {reward.module for reward in rewards} - {""}:
+        every |= (sources := files.as_kept(read_sources(module)))
+        for reward in rewards:
+            if reward.module == module:
+                reward.digest = digest(sources)
+    return rewards, every
 
 
 def call(index: int, pickled: bytes) -> list[Answer]:
