@@ -2,7 +2,6 @@
 
 import importlib
 from collections.abc import Callable
-from functools import reduce
 from types import ModuleType
 from typing import Any
 
@@ -17,7 +16,9 @@ def load_function(spec: str, key: str) -> Callable[..., Any]:
     if not source or not name:
         raise UserError(f"{key}: '{spec}' should be file.py:name or module:name.")
     module = _import(source, key)
-    function = reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
+    function: Any = module
+    for part in name.split("."):
+        function = getattr(function, part, None)
     # ms-swift's plugins register their classes under the names that its users know.
     if function is None and isinstance(registry := vars(module).get("orms"), dict):
         function = registry.get(name)

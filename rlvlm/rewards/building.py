@@ -47,7 +47,7 @@ def build(rewards: list[Reward], kwargs: Mapping[str, Any]) -> list[Caller]:
         elif reward.convention == "auto":
             reward.convention, reward.reason = detect(function, reward.name)
             reward.undecided = reward.convention in ("native", "trl") and not is_builtin(function)
-            reward.declares_strings = declares_strings(function)
+            reward.declares_strings = declares_strings(function) or bool(found.owner)
             if reward.convention == "native" and found.owner and found.method == "__call__":
                 reward.convention, reward.reason = "ms_swift", "it is a class"
         callers.append(caller)

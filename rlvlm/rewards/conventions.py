@@ -18,6 +18,7 @@ TEXT_NAMES = (
     *("solution_str", "predict_str", "model_output", "llm_output", "output"),
     *("completion", "response", "prediction"),
 )
+_ANSWER_NAMES = ("test_cases", "answer", "gt", "gold", "label", "reference", "target")
 #: These call the function once per completion, and the others once per group.
 ONE_AT_A_TIME = ("verl", "easyr1_single")
 
@@ -121,7 +122,9 @@ class Caller:
         unnamed = [key + plural for key in ("solution_str", "ground_truth")]
         unnamed = [key for key in unnamed if key not in self._parameters]
         others = [name for name in self._required if name not in calls[0]]
-        others.sort(key=lambda name: name not in TEXT_NAMES)
+        others.sort(key=lambda name: (name not in TEXT_NAMES, name not in _ANSWER_NAMES))
+        if f"solution_str{plural}" in self._parameters:  # Then another name may be an option's.
+            others = [name for name in others if name in _ANSWER_NAMES]
         for named in calls:
             named |= {name: named.pop(key) for name, key in zip(others, unnamed, strict=False)}
         return calls

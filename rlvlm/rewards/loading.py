@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import cloudpickle
@@ -11,6 +12,7 @@ import cloudpickle
 import rlvlm.rewards
 from rlvlm.compat.cloudpickle import dumps
 from rlvlm.errors import UserError
+from rlvlm.plugins.sources import is_library
 from rlvlm.rewards.settings import RewardSettings
 
 #: Functions or their names, given from Python in place of `reward.functions`.
@@ -26,6 +28,8 @@ class Reward:
     source: str | bytes
     weight: float
     convention: str
+    #: For a function from Python, the module or script that defines it.
+    home: str = ""
     reason: str = "as stated"
     is_async: bool = False
     #: Whether it may yet turn out to want message lists, and whether its signature denies that.
@@ -66,7 +70,7 @@ def list_rewards(settings: RewardSettings, functions: Functions) -> list[Reward]
         source = entry if isinstance(entry, str) else _pickle(entry, name)
         weight = settings.weights[i] if settings.weights else 1.0
         convention = settings.conventions[i] if settings.conventions else "auto"
-        rewards.append(Reward(name, source, weight, convention))
+        rewards.append(Reward(name, source, weight, convention, _home(entry)))
     return rewards
 
 
@@ -78,9 +82,21 @@ def _name(entry: Callable | str) -> str:
     return getattr(entry, "__name__", type(entry).__name__).strip("<>")
 
 
-def _pickle(function: Callable[..., Any], name: str) -> bytes:
+def _module(function: Callable[..., Any]) -> ModuleType | None:
     inner = function.func if isinstance(function, partial) else function
-    module = sys.modules.get(getattr(inner, "__module__", ""))
+    return sys.modules.get(getattr(inner, "__module__", ""))
+
+
+def _home(entry: Callable | str) -> str:
+    module = None if isinstance(entry, str) else _module(entry)
+    file = getattr(module, "__file__", None)
+    if not module or not file or is_library(file) or module.__name__.startswith("rlvlm."):
+        return ""
+    return file if module.__name__ == "__main__" else module.__name__
+
+
+def _pickle(function: Callable[..., Any], name: str) -> bytes:
+    module = _module(function)
     # A module that was loaded from a path can't be imported by name in another process.
     if module and module.__name__ != "__main__":
         package = module.__name__.partition(".")[0]

@@ -19,6 +19,7 @@ from rlvlm.rewards.scores import Failure, Reply
 
 #: How a call's completions are given: as they are, as watched strings, or as watched messages.
 Form = Literal["plain", "strings", "messages"]
+_MESSAGE_KEYS = ("content", "role", "tool_calls")
 _MESSAGE_ATTRIBUTES = ("get", "keys", "items", "values", "pop")
 _OURS = str(Path(__file__).parent)
 
@@ -27,7 +28,7 @@ _OURS = str(Path(__file__).parent)
 class Signs:
     """What a function did with its completions in one call."""
 
-    #: It asked a string for a key, as in `c[0]["content"]`.
+    #: It asked a string for a message's key, as in `c[0]["content"]`.
     keyed: bool = False
     #: The line where it did what may mean that it wants messages, as `isinstance(c, list)` may.
     hint: str | None = None
@@ -46,7 +47,7 @@ class _Text(str):
     __slots__ = ()
 
     def __getitem__(self, key: Any) -> str:
-        _signs.keyed |= isinstance(key, str)
+        _signs.keyed |= key in _MESSAGE_KEYS
         return _Text(str.__getitem__(self, key))
 
     def __iter__(self) -> Iterator[str]:
@@ -68,7 +69,7 @@ class _Text(str):
         return str.__getattribute__(self, name)
 
     def __contains__(self, part: Any) -> bool:
-        _signs.used_as_text |= part not in ("content", "role")
+        _signs.used_as_text |= part not in _MESSAGE_KEYS
         return str.__contains__(self, part)
 
     def __eq__(self, other: object) -> bool:
@@ -85,7 +86,7 @@ class _Prompt(str):
     """Only a key is a sign here: TRL's functions often ask what a prompt is."""
 
     def __getitem__(self, key: Any) -> str:
-        _signs.keyed |= isinstance(key, str)
+        _signs.keyed |= key in _MESSAGE_KEYS
         return _Prompt(str.__getitem__(self, key))
 
     __reduce_ex__ = _Text.__reduce_ex__

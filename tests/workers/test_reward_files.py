@@ -1,5 +1,6 @@
 """The run keeps the source that it started with, in every process."""
 
+import importlib
 import pickle
 import shutil
 import sys
@@ -35,6 +36,7 @@ FILES = {
     "byname.py": "N = 1000",
     "data.txt": "0",
     "own_module.py": "import helper\ndef named(solution_str): return 1 + helper.N",
+    "imported.py": "def given(solution_str): return 1",
     "unrelated.py": "def other(solution_str): return 1",
 }
 
@@ -53,15 +55,16 @@ def test_edits_during_a_run_change_only_the_next_runs_digests(tmp_path, monkeypa
         monkeypatch.setattr(sys, "path", [p for p in sys.path if str(tmp_path) not in p])
         sys.path.append(str(folder))
         specs = [f"{folder}/reward.py:edited", "own_module:named", f"{folder}/unrelated.py:other"]
-        return Scorer(RewardSettings([*specs, "format"], processes=1))
+        given = importlib.import_module("imported").given
+        return Scorer(RewardSettings(processes=1), [*specs, "format", given])
 
     with scorer(first) as running:
-        for name in ("reward.py", "helper.py", "byname.py", "own_module.py"):
+        for name in ("reward.py", "helper.py", "byname.py", "own_module.py", "imported.py"):
             (first / name).write_text("\n" + FILES[name].replace("1", "2"))
         (first / "late.py").unlink()
         scores = running.score([group("crash", "score", "spawn", "oops")])
         assert scores.parts["edited"] == [[None, 1111, 1111, None]]
-        assert scores.parts["named"] == [[11] * 4]
+        assert scores.parts["named"] == [[11] * 4] and scores.parts["given"] == [[1] * 4]
         assert f"ValueError at {first}/reward.py:{REWARD.count(chr(10))}:" in scores.problems[1]
         before = running.digests()
     (moved / "late.py").write_text("N = 200")

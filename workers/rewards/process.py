@@ -2,6 +2,7 @@
 interpreter, where multiprocessing would fork the driver's threads or re-run its __main__."""
 
 import os
+import sys
 import tempfile
 import threading
 import time
@@ -50,7 +51,7 @@ class RewardProcess:
     def __init__(self, functions: bytes, sources: Sources) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="rlvlm-", ignore_cleanup_errors=True)
         self._printed = Path(self._folder.name, "printed").open("w+b", buffering=0)  # noqa: SIM115
-        self._arguments = Path(self._folder.name), Path.cwd(), functions, sources
+        self._arguments = Path(self._folder.name), Path.cwd(), [*sys.path], functions, sources
         self._pool: ProcessPool | None = None
         self._lock, self._closed = threading.Lock(), False
 

@@ -25,6 +25,8 @@ from rlvlm.workers.rewards.process import RewardProcess
 
 #: A group that is being scored, with a future for each function.
 Job = tuple[RewardRequest, list[Future[Scored]]]
+#: A group that waits for one function, with its number in the order of submission.
+_Task = tuple[int, RewardRequest, Future[Scored]]
 
 _GROUPS_PER_MESSAGE = 32
 
@@ -33,7 +35,7 @@ class Scorer(AbstractContextManager):
     def __init__(self, settings: RewardSettings, functions: Functions = None) -> None:
         rewards = list_rewards(settings, functions)
         sources: Sources = {}
-        for module in {reward.module for reward in rewards} - {""}:
+        for module in {reward.module or reward.home for reward in rewards} - {""}:
             sources |= with_neighbours(read_sources(module))
         pickled = cloudpickle.dumps((rewards, settings.kwargs))
         size = settings.processes or max(1, min(8, (os.cpu_count() or 1) // 2))
@@ -43,8 +45,7 @@ class Scorer(AbstractContextManager):
         self._idle: LifoQueue[RewardProcess] = LifoQueue()
         for process in self._processes:
             self._idle.put(process)
-        #: For each function, the groups that wait, with their numbers and futures.
-        self._queues: list[deque[tuple[int, RewardRequest, Future]]] = [deque() for _ in rewards]
+        self._queues: list[deque[_Task]] = [deque() for _ in rewards]
         try:
             if all(reward.source in rlvlm.rewards.__all__ for reward in rewards):
                 build(rewards, settings.kwargs)  # No process is needed yet.
@@ -126,13 +127,15 @@ class Scorer(AbstractContextManager):
                 future.cancel()
 
     def _queue(self, index: int, number: int, group: RewardRequest) -> Future[Scored]:
-        self._queues[index].append((number, group, future := Future()))
+        future: Future[Scored] = Future()
+        self._queues[index].append((number, group, future))
         self._threads.submit(self._work, index)
         return future
 
     def _work(self, index: int) -> None:
         """Runs once for each queued group, and may find that an earlier run has taken it."""
-        runner, queue, tasks = self._runners[index], self._queues[index], []
+        runner, queue = self._runners[index], self._queues[index]
+        tasks: list[_Task] = []
         with suppress(IndexError):
             while len(tasks) < (_GROUPS_PER_MESSAGE if runner.health.is_quick else 1):
                 if (task := queue.popleft())[2].running() or task[2].set_running_or_notify_cancel():

@@ -29,10 +29,13 @@ _SOURCES = "RLVLM_REWARD_SOURCES"
 _loaded: tuple[list[Reward], list[Caller], asyncio.AbstractEventLoop] | UserError
 
 
-def start(folder: Path, directory: Path, functions: bytes, sources: Sources) -> None:
+def start(
+    folder: Path, directory: Path, path: list[str], functions: bytes, sources: Sources
+) -> None:
     """Loads the functions, so that imports count against no deadline."""
     global _loaded
-    printed = os.open(folder / "printed", os.O_WRONLY | os.O_APPEND)
+    folder.mkdir(mode=0o700, exist_ok=True)  # In a long run, the system may have cleared it.
+    printed = os.open(folder / "printed", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     for stream, target in enumerate((os.open(os.devnull, os.O_RDONLY), printed, printed)):
         os.dup2(target, stream)
     start_guard(folder)
@@ -42,6 +45,7 @@ def start(folder: Path, directory: Path, functions: bytes, sources: Sources) -> 
     multiprocessing.set_start_method(None, force=True)
     del sys.argv[1:], os.environ["PYTHONSAFEPATH"]
     os.chdir(directory)
+    sys.path[:] = path
     # A pool that a function spawns runs this module as its main one: see the last lines.
     sys.modules["__main__"].__spec__ = __spec__
     os.environ[_SOURCES] = str(folder / "sources")
@@ -63,7 +67,8 @@ def describe() -> tuple[list[Reward], Sources]:
     """The sources are read again, because a file may have added a folder to sys.path."""
     if isinstance(_loaded, UserError):
         raise _loaded
-    rewards, every = _loaded[0], {}
+    rewards = _loaded[0]
+    every: Sources = {}
     for module in {reward.module for reward in rewards} - {""}:
         every |= (sources := files.as_kept(read_sources(module)))
         for reward in rewards:

@@ -110,6 +110,7 @@ WANTS = {
         *(reads_a_column, reads_a_judges_reply, reads_the_prompt, declared),
         lambda completions: [type(c) is str and c == "yes" for c in completions],
         lambda completions: [c[0] == "y" and list(c)[-1] == "s" for c in completions],
+        swallowing(lambda c: c if c == "yes" else c["label"]),
         lambda completions: [bool(re.match("y", c)) for c in completions],
         lambda completions: [not isinstance(c, dict) and len(c) == 3 for c in completions],
     ],
