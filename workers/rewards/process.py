@@ -1,6 +1,7 @@
 """One reward process. pebble keeps its deadlines and restarts it; loky starts it as a fresh
 interpreter, where multiprocessing would fork the driver's threads or re-run its __main__."""
 
+import multiprocessing
 import os
 import sys
 import tempfile
@@ -34,6 +35,11 @@ class _Process(LokyProcess):
         env = {"PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
         env["PYTHONHASHSEED"] = os.environ.get("PYTHONHASHSEED", "0")
         super().__init__(**arguments, env=env)
+
+    def start(self) -> None:
+        # A daemon may have no children, lest they outlive it. The guard sees to that here.
+        multiprocessing.current_process().daemon = False
+        super().start()
 
     def terminate(self) -> None:
         if self.is_alive():
