@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
 from typing import Annotated, Any
 
 from rlvlm import limits
@@ -28,7 +29,7 @@ class LoraSettings:
 
 @dataclass
 class ModelSettings:
-    #: A Hub id or a local folder.
+    #: A Hub id or a local folder, of a model or of a peft adapter.
     path: str | None = None
     #: The compute dtype: `bfloat16`, `float32`, or `auto` for bf16 where the hardware has it.
     dtype: Annotated[str, one_of("auto", "bfloat16", "float32")] = "auto"
@@ -39,6 +40,12 @@ class ModelSettings:
     #: Run Python code that comes with the model.
     trust_remote_code: bool = False
     lora: LoraSettings = field(default_factory=LoraSettings)
+    #: A Jinja file, or its text, that replaces the chat template. It is saved with `model/`.
+    chat_template: str | None = None
+    #: A Hub model's branch, tag or commit. A run records the commit, and resumes with it.
+    revision: str | None = None
+    #: The same, for an adapter's base model. Null is the one that the adapter names.
+    base_revision: str | None = None
 
     def validate(self) -> None:
         if not self.path:
@@ -46,6 +53,15 @@ class ModelSettings:
         lora = self.lora
         if not lora.rank and (lora.alpha is not None or lora.targets is not None):
             raise UserError("model.lora.alpha and model.lora.targets need model.lora.rank above 0.")
+
+    def read_chat_template(self) -> None:
+        """Puts the file's text in its name's place, so workers and checkpoints need no file."""
+        if (name := self.chat_template) and "{{" not in name and "{%" not in name:
+            try:
+                self.chat_template = Path(name).expanduser().read_text("utf-8-sig")
+            except (OSError, ValueError) as error:
+                raise UserError(f"model.chat_template={name} can't be read: {error}") from None
+            require("model.chat_template", name, "{{" in self.chat_template, "a Jinja template")
 
 
 @dataclass

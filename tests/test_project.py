@@ -18,6 +18,8 @@ from packaging.specifiers import SpecifierSet
 
 from rlvlm.settings import Settings
 from rlvlm.trainer.commands import check, evaluate, train
+from rlvlm.trainer.composition import compose
+from rlvlm.trainer.run.folder import write_settings
 from scripts.settings_page import entries, page
 from tests.conftest import ROOT
 from tests.processes import shell
@@ -52,6 +54,9 @@ def test_each_command_in_the_manual_composes(words, tmp_path, monkeypatch, capsy
     monkeypatch.chdir(tmp_path)
     for module in (train, evaluate, check):
         monkeypatch.setattr(module, "run", mock.Mock())
+    if "run=runs/mine" in words:
+        (tmp_path / "runs/mine/model").mkdir(parents=True)
+        write_settings(compose(["model.path=any"]), tmp_path / "runs/mine")
     status, said = command(*words), capsys.readouterr().err
     if words[0] in ("export", "report"):  # Their arguments are accepted, and the run is absent.
         assert status == 2 and re.search("neither a checkpoint|not a run's folder", said), said

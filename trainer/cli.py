@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import NoReturn
 
 from rlvlm.errors import TrainingError, UserError
-from rlvlm.trainer.composition import run_with_hydra
+from rlvlm.trainer.composition import compose_jobs
 
 # Each command, its module, and what it does.
 COMMANDS = {
@@ -39,8 +39,14 @@ def main() -> None:
     try:
         if command in PATH_COMMANDS:
             _imported(module).main(arguments)
-        else:  # Imported once the settings hold, since torch takes seconds to load.
-            run_with_hydra(arguments, lambda given: _imported(module).run(given))
+            return
+        jobs, sweeping = compose_jobs(arguments, takes_run=command == "eval")
+        # The module is imported once the settings hold, since torch takes seconds to load.
+        if sweeping and command == "train":
+            _imported(module).sweep(jobs)
+        else:
+            for settings in jobs:
+                _imported(module).run(settings)
     except UserError as error:
         _exit(2, str(error))
     except TrainingError as error:
@@ -71,6 +77,7 @@ def _usage() -> str:
     return "\n".join(
         [
             "Usage: rlvlm train|eval|check [recipe=NAME] [KEY=VALUE ...] [Hydra's flags]",
+            "       rlvlm eval run=RUN [KEY=VALUE ...]",
             "       rlvlm export CHECKPOINT DESTINATION",
             "       rlvlm report RUN... [--output FILE]\n\nCommands:",
             *(f"  {name:<8}{about}" for name, (_, about) in COMMANDS.items()),

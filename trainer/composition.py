@@ -1,13 +1,12 @@
 """From Hydra's overrides to checked settings."""
 
 import copy
-import difflib
 import json
 import os
 import re
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -26,10 +25,18 @@ from omegaconf.errors import OmegaConfBaseException
 from rlvlm.compat.hydra import uninitialised, within_job
 from rlvlm.errors import UserError
 from rlvlm.settings import ModelSettings, Settings, flat
+from rlvlm.trainer.run.origin import settings_to_evaluate
+from rlvlm.trainer.suggestions import meant_key
 
 CONFIGS, PRIMARY = "rlvlm.configs", "rlvlm"
 # Keys under these are the user's to choose, so they need no `+`.
-FREE_KEYS = ("model.processor", "reward.kwargs", "algorithm.kwargs", "rollout.engine_kwargs")
+FREE_KEYS: tuple[str, ...] = (
+    "model.processor",
+    "reward.kwargs",
+    "algorithm.kwargs",
+    "rollout.engine_kwargs",
+)
+FREE_KEYS += ("data.template_kwargs",)
 
 ConfigStore.instance().store(name="schema", node=Settings)
 
@@ -45,12 +52,13 @@ def compose(overrides: Sequence[str] | Mapping[str, Any]) -> Settings:
         return _checked(hydra.compose(PRIMARY, _open_free_keys(overrides)))
 
 
-def run_with_hydra(arguments: Sequence[str], command: Callable[[Settings], object]) -> None:
-    """Runs `command` once, or for each job of a `--multirun`."""
-
+def compose_jobs(arguments: Sequence[str], takes_run: bool) -> tuple[list[Settings], bool]:
+    """The settings of each job on a command line, and whether it is a `--multirun`."""
     jobs: list[tuple[Any, DictConfig]] = []
+    runs = [text for text in arguments if takes_run and text.startswith("run=")]
+    arguments = [text for text in arguments if text not in runs]
 
-    @hydra.main(f"pkg://{CONFIGS}", PRIMARY, version_base="1.3")
+    @hydra.main(f"pkg://{CONFIGS}", _store_run(runs[-1], arguments) if runs else PRIMARY, "1.3")
     def collect(config: DictConfig) -> None:
         # Hydra only composes, so that a mistake in any job shows before the first one runs.
         jobs.append((HydraConfig.get(), copy.deepcopy(config)))
@@ -62,15 +70,33 @@ def run_with_hydra(arguments: Sequence[str], command: Callable[[Settings], objec
         mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"),  # Or Hydra prints errors and exits 1.
     ):
         collect()
-        checked = [_job_settings(*job) for job in jobs]
-    for settings in checked:
-        command(settings)
+        sweeping = any(about.mode == RunMode.MULTIRUN for about, _ in jobs)
+        return [_job_settings(*job) for job in jobs], sweeping
 
 
 def stored_model_settings(values: Mapping[str, Any]) -> ModelSettings:
     """From a checkpoint. Keys that it lacks take their defaults."""
     merged = OmegaConf.merge(OmegaConf.structured(ModelSettings), dict(values))
     return cast(ModelSettings, OmegaConf.to_object(merged))
+
+
+def _store_run(argument: str, others: Sequence[str]) -> str:
+    """Makes a run's settings the config that overrides start from, and gives that config's name."""
+    folder = Path(argument.removeprefix("run=").strip("'\"")).expanduser().absolute()
+    overridden = {text.partition("=")[0].lstrip("+") for text in others}
+    groups = [{name: None} for name in ("algorithm", "rollout", "actor", "recipe")]
+    values = _escaped(settings_to_evaluate(folder, overridden))
+    ConfigStore.instance().store("run", {"defaults": ["schema", "_self_", *groups], **values})
+    return "run"
+
+
+def _escaped(value: Any) -> Any:
+    """Stored text is already resolved, so a `${` in it is no interpolation."""
+    if isinstance(value, dict):
+        return {key: _escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_escaped(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def _hydra_argv(arguments: Sequence[str], scratch: str) -> list[str]:
@@ -98,6 +124,7 @@ def _checked(config: DictConfig) -> Settings:
     merged = OmegaConf.merge(OmegaConf.structured(Settings), values)
     settings = cast(Settings, OmegaConf.to_object(merged))
     settings.validate()
+    settings.model.read_chat_template()
     return settings
 
 
@@ -131,9 +158,9 @@ def _explain(error: BaseException) -> str:
     if unknown is None and re.search(r"Key '\w+' (is )?not in", text):
         unknown = re.search(r"full_key: ([\w.]+)", text)
     if unknown:
-        known = ["recipe", *FREE_KEYS, *vars(Settings()), *dict(flat(asdict(Settings())))]
-        close = [f" Did you mean {key}?" for key in difflib.get_close_matches(unknown[1], known, 1)]
-        return f"There is no setting {unknown[1]}.{''.join(close)}"
+        keys = ["recipe", *FREE_KEYS, *dict(flat(asdict(Settings())))]
+        meant = meant_key(unknown[1], {*keys, *(key.rpartition(".")[0] or key for key in keys)})
+        return f"There is no setting {unknown[1]}." + (f" Did you mean {meant}?" if meant else "")
     text = text.partition("Config search path")[0]
     lines = [line for line in text.splitlines() if line.strip() and "_type=" not in line]
     if "Parse" in type(error).__name__:

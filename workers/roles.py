@@ -50,7 +50,7 @@ def role_table(
 
     table, fills = [rollout, actor], ("ref_log_probs", "reference")
     if trains and s.algorithm.kl_coef and s.model.lora.rank:
-        table[1] = replace(actor, fills=fills)  # Without its adapters, the actor is the reference.
+        table[1] = replace(actor, fills=fills)  # The actor as it began is the reference.
     elif trains and s.algorithm.kl_coef:
         frozen = replace(training, trains=False)
         size = replace(ranks, workers=s.reference.workers or s.actor.workers)

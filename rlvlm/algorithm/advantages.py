@@ -12,9 +12,12 @@ def centered(rewards: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
 
 def grpo(rewards: torch.Tensor, mask: torch.Tensor, eps: float = 1e-6) -> torch.Tensor:
     """(R − mean) / (std + eps), with Bessel's std (Shao et al. 2024)."""
-    deviations = centered(rewards, mask)
+    # Squares of very large or small rewards don't fit a float. A power of 2 rescales them exactly.
+    exponent = (rewards * mask).abs().amax(1, keepdim=True).frexp().exponent
+    scale = 2.0 ** -exponent.clamp(-1000, 1000).double()
+    deviations = centered(rewards * mask * scale, mask)
     variance = deviations.square().sum(1, keepdim=True) / _others(mask)
-    return deviations / (variance.sqrt() + eps).clamp(min=torch.finfo(rewards.dtype).tiny)
+    return deviations / (variance.sqrt() + eps * scale).clamp(min=torch.finfo(rewards.dtype).tiny)
 
 
 def rloo(rewards: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:

@@ -30,8 +30,11 @@ def with_advantages(batch: TensorDict, settings: AlgorithmSettings, max_tokens: 
         excess = (lengths.double() - (max_tokens - buffer)).clamp(min=0)
         rewards = rewards - settings.overlong_penalty * excess / buffer
     advantages = advantage_function(settings)(rewards, known).masked_fill(~known, 0).detach()
-    if not advantages.isfinite().all():
-        raise TrainingError(f"algorithm.advantage={settings.advantage} gave a non-finite value.")
+    if not advantages.float().isfinite().all():
+        raise TrainingError(
+            f"algorithm.advantage={settings.advantage} gave a non-finite value in float32, from "
+            f"rewards of up to {rewards.abs().max():.3g}."
+        )
     batch["episode_advantages"] = advantages
     set_tokens(batch, "advantages", over_tokens(batch, advantages.float()))
     in_loss = known & ~batch["truncated"] if settings.mask_truncated else known

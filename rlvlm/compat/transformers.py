@@ -1,5 +1,6 @@
 """transformers 5.19: where its models would differ from vLLM's, or from the Hub's files."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -24,6 +25,23 @@ def resume_after_videos(positions: torch.Tensor, video: torch.Tensor) -> torch.T
     for end in ((video[:-1] & ~video[1:]).nonzero().flatten() + 1).tolist():
         positions[end:] += positions[:end].max() + 1 - positions[end].min()
     return positions
+
+
+def settle_pixel_limits(processor: Any, *kinds: str) -> dict[str, int]:
+    """Writes `size` into Qwen's processors, and the pixel limits, which it gives, into `kinds`.
+
+    `from_pretrained` leaves them with the tokenizer, from where they would be passed to each
+    call, with a FutureWarning.
+    """
+    given = processor.tokenizer.init_kwargs
+    edges = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
+    size = given.pop("size", None) or {}
+    limits = {key: value for key in edges if (value := given.pop(key, None))}
+    for kind in ("image", "video"):
+        own = {edges[key]: value for key, value in limits.items() if kind in kinds}
+        part = getattr(processor, f"{kind}_processor")
+        part.size = replace(part.size, **size | own)
+    return limits
 
 
 def keep_patch_coordinates_exact(embeddings: Any) -> None:

@@ -43,7 +43,7 @@ def _clip(index: int, rng: random.Random) -> dict[str, Any]:
     file = io.BytesIO()
     with av.open(file, "w", format="mp4") as container:
         stream = container.add_stream("mpeg4", rate=4)
-        stream.width = stream.height = SIDE
+        stream.cctx.width = stream.cctx.height = SIDE
         for frame in range(8):
             picture = _picture([((40 + 25 * frame, y), first if frame < 4 else last)])
             container.mux(stream.encode(av.VideoFrame.from_image(picture)))

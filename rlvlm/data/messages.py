@@ -27,6 +27,8 @@ class Turn:
     slots: list[dict[str, Any]] = field(default_factory=list)
     #: The content as written in the data, with the media removed.
     original: str | list[dict[str, Any]] = ""
+    #: The message's other keys, such as `name`, which go to the chat template as they are.
+    others: dict[str, Any] = field(default_factory=dict)
 
     def add_text(self, text: str) -> None:
         self.text += text
@@ -50,11 +52,12 @@ def read_turn(message: Any) -> Turn:
     if not isinstance(message, dict):
         raise BadRow(f"the message {message!r:.60} isn't an object with a role and content")
     message = {str(key).lower(): value for key, value in without_nulls(message).items()}
-    role, content = message.get("role", message.get("from")), message.get("content")
+    role = message.pop("role", message.pop("from", None))
+    content = message.pop("content", message.pop("value", "" if "tool_calls" in message else None))
     if str(role).lower() not in (*_ROLES, *_ALIASES):
         raise BadRow(f"a message's role is {role!r}, but must be system, user or assistant")
-    content = message.get("value") if content is None else content
-    turn = Turn(_ALIASES.get(role.lower(), role.lower()))
+    others = {key: value for key, value in message.items() if not is_empty(value)}
+    turn = Turn(_ALIASES.get(role.lower(), role.lower()), others=others)
     if isinstance(content, str | int | float):
         turn.original = content  # type: ignore[assignment]  # A numeric answer stays a number.
         turn.add_text(str(content))
@@ -70,6 +73,9 @@ def _read_part(part: Any, turn: Turn) -> dict[str, Any]:
     part = without_nulls(part) if isinstance(part, dict) else {"type": "text", "text": part}
     kind = part.get("type") or next((key for key in (*KINDS, "text") if key in part), None)
     kind = str(kind).removesuffix("_url")
+    for key in (key for key in part if key.removesuffix("_url") in (*KINDS, "audio", "text")):
+        if kind in (*KINDS, "text") and not key.startswith(kind) and not is_empty(part[key]):
+            raise BadRow(f"a part of type {kind} also holds {key}. Give each a part of its own")
     if kind == "text":
         if not isinstance(text := part.get("text"), str):
             raise BadRow(f"a text part holds {text!r:.60}, not text")
@@ -92,22 +98,25 @@ def to_messages(
 ) -> list[dict[str, Any]]:
     """Typed messages with `counts[kind]` parts of each kind of media."""
     texts = [turn.text for turn in turns]
+    # A tag in a system prompt from the settings or a column places no media, and stays text.
+    first = int(turns[0].role == "system" and not turns[0].slots)
     # Media with no tag in the prompt or the template goes at the start of the first user turn.
     first_user = next(i for i, turn in enumerate(turns) if turn.role == "user")
     for kind in reversed(KINDS):
         if not slots_of(turns, kind) and not (template and f"<{kind}>" in template.text):
             texts[first_user] = f"<{kind}>" * counts[kind] + texts[first_user]
-    if is_empty(texts[-1]) and not template:
+    last = max(i for i, turn in enumerate(turns) if turn.role == "user")
+    if is_empty(texts[last]) and not template:
         raise BadRow("the prompt is empty")
     if template:
-        texts[-1] = template.render({**columns, "content": texts[-1]})
+        texts[last] = template.render({**columns, "content": texts[last]})
         for kind in KINDS:
-            tags = sum(text.count(f"<{kind}>") for text in texts)
+            tags = sum(text.count(f"<{kind}>") for text in texts[first:])
             if tags != counts[kind]:
                 raise BadRow(f"after {template.key}, {mismatch(kind, tags, counts[kind])}")
     return [
-        {"role": turn.role, "content": _parts(text)}
-        for turn, text in zip(turns, texts, strict=True)
+        {**turn.others, "role": turn.role, "content": _parts(texts[i], tagged=i >= first)}
+        for i, turn in enumerate(turns)
     ]
 
 
@@ -118,14 +127,14 @@ def mismatch(kind: str, tags: int, given: int) -> str:
     )
 
 
-def _parts(text: str) -> list[dict[str, str]]:
+def _parts(text: str, tagged: bool) -> list[dict[str, str]]:
     try:
         text.encode()
     except UnicodeEncodeError:  # JSON allows lone surrogates, and tokenizers crash on them.
         raise BadRow("the prompt holds half of a Unicode surrogate pair") from None
     parts = [
         {"type": piece} if i % 2 else {"type": "text", "text": piece}
-        for i, piece in enumerate(_TAG.split(text))
+        for i, piece in enumerate(_TAG.split(text) if tagged else [text])
         if piece
     ]
     return parts or [{"type": "text", "text": ""}]

@@ -7,7 +7,7 @@ from PIL import Image
 
 #: An absolute path, a URL, the bytes of a file, or a PIL image.
 Reference = str | bytes | Image.Image
-#: A row's own `fps`, `nframes`, `min_frames`, `max_frames`, `video_start` and `video_end`.
+#: A row's own numbers for one image or video, such as `max_pixels` and `fps`.
 Options = dict[str, float]
 
 
@@ -22,10 +22,12 @@ class VideoReference:
 class Row:
     #: The position in the data, from 0.
     index: int
-    #: Turns of typed parts, with the system prompt and template applied, ending with the user's.
+    #: Turns of typed parts, with the system prompt and template applied. A last assistant turn is
+    #: the row's prefill.
     messages: list[dict[str, Any]]
     #: Undecoded, in the order of the image parts.
     images: list[Reference]
+    image_options: list[Options]
     #: Undecoded, in the order of the video parts.
     videos: list[VideoReference]
     #: The answer as written in the data, or None if the row has none.
@@ -34,3 +36,5 @@ class Row:
     prompt: str | list[dict[str, Any]]
     #: The columns that aren't media, and `answer`.
     columns: dict[str, Any]
+    #: The row's own arguments for the chat template, such as `tools`.
+    template_options: dict[str, Any]

@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from rlvlm.data.cells import holds_media, is_empty, stored_size
+from rlvlm.data import extras
+from rlvlm.data.cells import holds_media, stored_size
 from rlvlm.data.columns import ABSENT, find_columns, folded, lookup, names_for
 from rlvlm.data.media import references
 from rlvlm.data.messages import Turn, as_messages, mismatch, read_turn, slots_of, to_messages
@@ -29,36 +30,51 @@ class RowBuilder:
             wanted = ", ".join(names_for("prompt", self.settings.columns))
             raise BadRow(f"the prompt is missing or empty (looked in {wanted})")
 
-        cell = lookup(record, names["prompt"])
+        cell, ignored = lookup(record, names["prompt"]), self.settings.ignore
         chat = as_messages(cell)
         turns = [read_turn(turn) for turn in chat or [{"role": "user", "content": cell}]]
         written = [{"role": turn.role, "content": turn.original} for turn in turns]
         reply = turns.pop() if turns[-1].role == "assistant" else None
         if not turns or turns[-1].role != "user":
             raise BadRow("the prompt must end with a user turn, or with one answer to it")
+        if reply and folded(names["prompt"]) == "prompt":  # A prefill, as in TRL.
+            if reply.slots:
+                raise BadRow("its last assistant turn is a prefill, which can't hold media")
+            turns, reply = turns + [reply] * bool(reply.text.strip() or reply.others), None
         prompt = written[: len(turns)] if chat else str(cell)
 
         answer = lookup(record, names["answer"])
-        if answer is ABSENT or answer is None:
-            answer = None
-            if reply and self.settings.columns.answer is None:
-                answer = reply.text if isinstance(reply.original, list) else reply.original
+        answer = None if answer is ABSENT else answer
+        if reply and answer is None and self.settings.columns.answer is None:
+            answer = reply.text if isinstance(reply.original, list) else reply.original
+        else:
+            reply = None
         columns = self._plain_columns(record, names["prompt"], written) | {"answer": answer}
 
         path = self.image_path
+        taken = [*filter(None, names.values()), *ignored, *(path.names if path else ())]
+        found = extras.find_extras(record, taken)
+        turns = self._with_earlier(turns, found)
+        extras.refuse_unread(found, [*turns, reply] if reply else turns, ignored)
         image_cell = path.render(record) if path else lookup(record, names["images"])
         images = self._media(turns, "image", image_cell)
         videos = self._media(turns, "video", lookup(record, names["videos"]))
         counts = {"image": len(images), "video": len(videos)}
-        messages = to_messages(turns, counts, self.template, columns)
         return Row(
             index=index,
-            messages=self._with_system(messages, lookup(record, "system") if chat else None),
+            messages=to_messages(turns, counts, self.template, columns),
             images=[references.reference(image, folder) for image, _ in images],
-            videos=[references.video_reference(video, part, folder) for video, part in videos],
+            image_options=[references.options_of("image", *pair, ignored) for pair in images],
+            videos=[
+                references.video_reference(
+                    v, references.options_of("video", v, part, ignored), folder
+                )
+                for v, part in videos
+            ],
             answer=answer,
             prompt=prompt,
             columns=columns,
+            template_options=extras.template_options(found),
         )
 
     def _media(self, turns: list[Turn], kind: str, cell: Any) -> list[tuple[Any, dict[str, Any]]]:
@@ -95,18 +111,18 @@ class RowBuilder:
                 columns.setdefault(folded(name), value)
         return columns
 
-    def _with_system(self, messages: list[dict[str, Any]], column: Any) -> list[dict[str, Any]]:
-        system = self.settings.system_prompt
-        if messages[0]["role"] == "system":
-            if not system:
-                return messages
-            if any(part["type"] != "text" for part in messages[0]["content"]):
+    def _with_earlier(self, turns: list[Turn], found: dict[str, Any]) -> list[Turn]:
+        """Puts the system turn first, and then those of a `history` column."""
+        own, turns = (turns[:1], turns[1:]) if turns[0].role == "system" else ([], turns)
+        systems = own + [Turn("system", str(found[n])) for n in extras.SYSTEM if n in found]
+        if self.settings.system_prompt:
+            if own and own[0].slots:
                 raise BadRow("data.system_prompt would replace a system turn that holds media")
-            messages = messages[1:]
-        system = system or column
-        if not isinstance(system, str) or is_empty(system):
-            return messages
-        return [{"role": "system", "content": [{"type": "text", "text": system}]}, *messages]
+            systems = [Turn("system", self.settings.system_prompt)]
+        if len({turn.text.strip() for turn in systems}) > 1:
+            name = next(name for name in extras.SYSTEM if name in found)
+            raise extras.unread(name, f"its column {name} differs from its other system prompt")
+        return systems[:1] + [read_turn(turn) for turn in extras.history(found)] + turns
 
 
 def describe(records: list[dict[str, Any]], settings: DataSettings) -> str:
@@ -139,10 +155,16 @@ def describe(records: list[dict[str, Any]], settings: DataSettings) -> str:
     chats = [_turns(lookup(record, name)) for record in records for name in used["prompt"]]
     if not (used["images"] or used["videos"] or any(t.slots for chat in chats for t in chat)):
         _refuse_unread_media(records, settings, used)
-    replies = any(chat and chat[-1].role == "assistant" for chat in chats)
-    if replies and not used["answer"] and settings.columns.answer is None:
-        used["answer"] = ["the last assistant turn"]
+    if any(chat and chat[-1].role == "assistant" for chat in chats):
+        if list(map(folded, used["prompt"])) == ["prompt"]:
+            used["prefill"] = ["the last assistant turn"]
+        elif not used["answer"] and settings.columns.answer is None:
+            used["answer"] = ["the last assistant turn"]
     used["answer"] = used["answer"] or ["none"]
+    filled = {name for record in records for name in extras.find_extras(record, settings.ignore)}
+    used["system"] = [
+        name for name in extras.SYSTEM if name in filled and not settings.system_prompt
+    ]
     return ", ".join(f"{role}: {' or '.join(names)}" for role, names in used.items() if names)
 
 
@@ -160,7 +182,7 @@ def _refuse_unread_media(
     if "" in (settings.columns.images, settings.columns.videos):
         return
     suffixes = references.IMAGE_SUFFIXES + references.VIDEO_SUFFIXES
-    taken = {folded(name) for name in used["prompt"] + used["answer"]}
+    taken = {folded(name) for name in used["prompt"] + used["answer"] + settings.ignore}
     for record in records:
         for name, value in record.items():
             first = value[0] if isinstance(value, list) and value else value

@@ -84,6 +84,12 @@ class DataSettings:
     shuffle: bool = True
     #: Processes that decode and tokenise rows. Null is one for every four cores, 1 to 8.
     workers: OptionalCount = None
+    #: Passed to the chat template, such as `{enable_thinking: false}`.
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    #: Text that every completion starts after. A row's own prefill replaces it.
+    prefill: str | None = None
+    #: Columns and keys that stay out of the prompt, such as `system`, `tools` or `max_pixels`.
+    ignore: list[str] = field(default_factory=list)
 
     def validate(self) -> None:
         for key, source in (("train", self.train), ("val", self.val)):

@@ -6,7 +6,11 @@ from typing import Any
 
 import torch
 
-from rlvlm.compat.transformers import keep_patch_coordinates_exact, resume_after_videos
+from rlvlm.compat.transformers import (
+    keep_patch_coordinates_exact,
+    resume_after_videos,
+    settle_pixel_limits,
+)
 from rlvlm.errors import BadRow
 
 Size = tuple[int, int]
@@ -18,10 +22,18 @@ class Adapter:
         self.processor = processor
         #: A tested family loads a block at a time, and skips `choose_paths`' start-up comparison.
         self.tested = config.model_type in ADAPTERS
+        #: Limits on each frame that the processor would ignore, so they are applied before it.
+        self.frame_options: dict[str, float] = {}
 
     def modalities(self) -> set[str]:
         kinds = ("image", "video")
         return {kind for kind in kinds if getattr(self.processor, f"{kind}_processor", None)}
+
+    @property
+    def token_side(self) -> int:
+        """The pixels along one side of a token, where pictures keep their shape. Otherwise 1."""
+        images = self.processor.image_processor
+        return images.patch_size * images.merge_size if hasattr(images, "merge_size") else 1
 
     def vllm_obstacle(self, modalities: set[str], device: str, dtype: torch.dtype) -> str | None:
         """Why vLLM can't run this model with these modalities, device and dtype, if known."""
@@ -40,6 +52,14 @@ class Adapter:
 
     def correct(self, model: Any) -> None:
         """Patches a loaded transformers model where its output would differ from vLLM's."""
+
+    def placeholder(self, kind: str) -> str:
+        """What stands for an image or a video, where the chat template takes only text."""
+        if begin := getattr(self.processor, "boi_token", None):  # The processor adds the rest.
+            return str(begin)
+        ends = [getattr(self.config, f"vision_{end}_token_id", None) for end in ("start", "end")]
+        marks = ["" if end is None else self.processor.tokenizer.decode([end]) for end in ends]
+        return str(getattr(self.processor, f"{kind}_token")).join(marks)
 
     def check_media(self, images: int, videos: int) -> None:
         """Raises BadRow for a mix of images and videos that the processor would get wrong."""
@@ -79,6 +99,10 @@ class Adapter:
 
 
 class Qwen2VL(Adapter):
+    def __init__(self, config: Any, processor: Any) -> None:
+        super().__init__(config, processor)
+        settle_pixel_limits(processor, "image", "video")
+
     def prompt_positions(
         self, skeleton: Any, ids: torch.Tensor, inputs: Mapping[str, torch.Tensor]
     ) -> torch.Tensor:
@@ -86,14 +110,28 @@ class Qwen2VL(Adapter):
         return resume_after_videos(positions, ids == self.config.video_token_id)
 
 
-class Qwen3VLMoe(Adapter):
+class Qwen3VL(Adapter):
+    """Its video processor bounds a whole video's pixels, and ignores the limits for a frame."""
+
+    def __init__(self, config: Any, processor: Any) -> None:
+        super().__init__(config, processor)
+        limits, video = settle_pixel_limits(processor, "image"), processor.video_processor
+        self.frame_options = {key: limits[key] for key in limits.keys() & {"min_pixels"}}
+        if most := limits.get("max_pixels"):
+            video.cap_pixels_per_frame = True
+            video.max_video_tokens = max(1, most // self.token_side**2)
+            # The processor never caps a frame below 1.05 times this.
+            video.size.shortest_edge = min(video.size.shortest_edge, int(most / 1.05))
+
+
+class Qwen3VLMoe(Qwen3VL):
     def export_weight(self, name: str, weight: torch.Tensor) -> torch.Tensor:
         # transformers 5.19 holds and saves experts as [E, out, in]; the Hub and vLLM, [E, in, out].
         fused = name.endswith(("experts.gate_up_proj", "experts.down_proj"))
         return weight.transpose(1, 2) if fused else weight
 
 
-class Qwen35(Adapter):
+class Qwen35(Qwen3VL):
     def vllm_obstacle(self, modalities: set[str], device: str, dtype: torch.dtype) -> str | None:
         if device == "cpu" and dtype != torch.bfloat16:
             return "on a CPU it runs this model's recurrent layers only in bfloat16"
@@ -165,7 +203,7 @@ ADAPTERS: dict[str, type[Adapter]] = {
     "qwen2_vl": Qwen2VL,
     "qwen3": Adapter,
     "qwen3_5": Qwen35,
-    "qwen3_vl": Adapter,
+    "qwen3_vl": Qwen3VL,
     "qwen3_vl_moe": Qwen3VLMoe,
     "smolvlm": SmolVLM,
 }

@@ -6,9 +6,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from rlvlm.compat.transformers import under_hub_names
+from rlvlm.errors import TrainingError
 from rlvlm.models.spec import ModelSpec
 from rlvlm.weights import Weight, in_buckets
 
@@ -19,6 +21,13 @@ def exported_weights(spec: ModelSpec, name: str, weight: torch.Tensor) -> dict[s
     """Converts one weight to its Hub name and layout. A fused weight may become several."""
     reverted = under_hub_names(spec.skeleton, name, weight)
     return {name: spec.adapter.export_weight(name, value) for name, value in reverted.items()}
+
+
+def save_tensors(tensors: dict[str, torch.Tensor], path: Path) -> None:
+    try:
+        save_file(tensors, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise TrainingError(f"{path} can't be written: {error}") from error
 
 
 def write_description(spec: ModelSpec, dtype: torch.dtype, folder: Path) -> None:
@@ -48,7 +57,7 @@ def write_model(
             for weight in shard
             for name, value in exported_weights(spec, weight.names[0], weight.tensor).items()
         }
-        save_file(tensors, folder / file, metadata={"format": "pt"})
+        save_tensors(tensors, folder / file)
         files |= dict.fromkeys(tensors, file)
         size += sum(tensor.nbytes for tensor in tensors.values())
     if len(set(files.values())) == 1:

@@ -1,66 +1,93 @@
-"""Reads single weights from a model's files by their run-time names, and fingerprints the files."""
+"""The one loader: every engine gets a model's starting weights here, whole or one at a time."""
 
-import hashlib
-from pathlib import Path
+import copy
+from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
-from safetensors import safe_open
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming, rename_source_key
+from torch import nn
 
-from rlvlm.errors import UserError
 from rlvlm.models.spec import ModelSpec
+from rlvlm.models.stored import StoredTensors, run_time_names
+from rlvlm.weights import with_update
 
 
 class WeightFiles:
-    def __init__(self, spec: ModelSpec) -> None:
-        self.path, model = spec.path, spec.skeleton
-        folder = Path(spec.path)
-        if not folder.is_dir():
-            folder = Path(snapshot_download(spec.path, allow_patterns="model*.safetensors"))
-        self.expected = model.state_dict(keep_vars=True)
-        conversions = get_model_conversion_mapping(model)
-        renamings = [c for c in conversions if isinstance(c, WeightRenaming)]
-        # Keyed by the tensor's id, not its name, since a file holds only one name of a tied pair.
-        self.stored: dict[int, tuple[Path, str]] = {}
-        for file in sorted(folder.glob("model*.safetensors")):
-            with safe_open(file, "pt") as opened:
-                for key in opened.keys():  # noqa: SIM118
-                    prefix = model.base_model_prefix
-                    name, _ = rename_source_key(key, renamings, [], prefix, self.expected)
-                    if name in self.expected or (name := key) in self.expected:
-                        self.stored[id(self.expected[name])] = (file, key)
+    def __init__(self, spec: ModelSpec, merged_in: torch.dtype | None) -> None:
+        """A starting adapter is merged at the precision `merged_in`, or with None, left out."""
+        self.spec, self._merged_in, self._error = spec, merged_in, spec.source.base.error
+        self._tensors = StoredTensors(spec.source.base, spec.config, spec.quantisation)
+        self.expected = spec.skeleton.state_dict(keep_vars=True)
+        # By the tensor's id, not its name, since a file holds only one name of a tied pair.
+        self._keys: dict[int, str] = {}
+        for key, name in run_time_names(spec.skeleton, self._tensors.meta).items():
+            self._place(key, name)
 
     def complete(self) -> bool:
-        return all(id(tensor) in self.stored for tensor in self.expected.values())
+        return all(id(tensor) in self._keys for tensor in self.expected.values())
 
     def read(self, name: str, expert: int | None = None) -> torch.Tensor:
         """The weight, or one expert's part of it."""
         expected = self.expected[name]
-        if id(expected) not in self.stored:
-            raise UserError(f"model.path={self.path} lacks {name} in its safetensors files.")
-        file, key = self.stored[id(expected)]
-        with safe_open(file, "pt") as opened:
-            value = opened.get_tensor(key) if expert is None else opened.get_slice(key)[expert]
+        if id(expected) not in self._keys:
+            raise self._error(f"lacks {name} in its files.")
+        value = self._tensors.read(self._keys[id(expected)], ... if expert is None else expert)
         shape = expected.shape if expert is None else expected.shape[1:]
         # The Hub stores experts transposed, as [in, out]. Like transformers, detect it by shape.
-        if value.shape != shape and ".experts." in name:
-            value = value.mT
-        if value.shape != shape:
-            raise UserError(f"model.path={self.path} has a {name} that doesn't fit its config.")
-        return value
+        return self._merged(name, value if value.shape == shape else value.mT, expert)
 
+    def load_model(self, dtype: torch.dtype, **options: Any) -> Any:
+        """Loads on the CPU, in eval mode, since dropout would make actor and rollout differ."""
+        config = copy.deepcopy(self.spec.config)
+        config.update({key: options.pop(key) for key in list(options) if hasattr(config, key)})
+        options |= {"config": config, "state_dict": self._tensors.read_all(dtype), "dtype": dtype}
+        try:
+            model_type = type(self.spec.skeleton)
+            model, info = model_type.from_pretrained(None, output_loading_info=True, **options)
+        except (ValueError, TypeError, ImportError) as error:
+            raise self._error(f"can't be loaded: {error}") from error
+        if missing := sorted(info["missing_keys"]):
+            raise self._error(f"lacks {len(missing)} weights, such as {missing[0]}.")
+        for name, tensor in model.state_dict().items():
+            if (merged := self._merged(name, tensor)) is not tensor:
+                tensor.copy_(merged)
+        self.spec.adapter.correct(model)
+        return model.eval()
 
-def fingerprint(path: str) -> str:
-    """Identifies a model by its Hub id or, since a folder may move, a hash of weight samples."""
-    folder = Path(path).expanduser()
-    if not folder.is_dir():
-        return path
-    digest = hashlib.sha256()
-    for file in sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]):
-        with file.open("rb") as opened:
-            for sample in range(64):
-                opened.seek(file.stat().st_size * sample // 64)
-                digest.update(opened.read(2**16))
-    return digest.hexdigest()
+    def _merged(self, name: str, value: torch.Tensor, expert: int | None = None) -> torch.Tensor:
+        if not (self._merged_in and (peft := self.spec.peft)):
+            return value
+        if name in peft.whole:
+            value = peft.whole[name][... if expert is None else expert]
+        update = peft.update(name)
+        return value if update is None else with_update(name, value.to(self._merged_in), update)
+
+    def _place(self, key: str, name: str) -> None:
+        """Refuses a tensor that plain loading would misread, or would drop though it matters."""
+        stored, expected = self._tensors.meta[key], self.expected.get(name)
+        if expected is None:
+            if self._is_in_linear_layer(name):
+                raise self._error(
+                    f"has {key}, for which its config has no place. If it is quantised, or has "
+                    "adapters inside, give the plain model."
+                )
+            return
+        if expected.is_floating_point() and not stored.is_floating_point():
+            raise self._error(
+                f"has {key} as {stored.dtype}, so it is quantised. Give the original."
+            )
+        turned = ".experts." in name and stored.ndim > 1 and stored.mT.shape == expected.shape
+        if stored.shape != expected.shape and not turned and self.spec.adapter.tested:
+            raise self._error(f"has a {key} that doesn't fit its config.")
+        twin = self._keys.setdefault(id(expected), key)
+        if twin != key and not torch.equal(self._tensors.read(twin), self._tensors.read(key)):
+            raise self._error(
+                f"has different values for {twin} and {key}, which its config makes one weight. "
+                "If the head was trained apart, set tie_word_embeddings to false in config.json."
+            )
+
+    def _is_in_linear_layer(self, name: str) -> bool:
+        layer = self.spec.skeleton
+        for part in name.split(".")[:-1]:
+            if isinstance(layer := getattr(layer, part, None), nn.Linear):
+                return True
+        return False

@@ -1,20 +1,22 @@
-"""LoRA through peft: adding adapters, switching them off, and merging them out of place."""
+"""LoRA through peft: adding adapters, returning to their start, and merging them out of place."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
 from peft.tuners.lora import LoraLayer
-from safetensors.torch import save_file
 from torch import nn
 
 from rlvlm.errors import UserError
+from rlvlm.models.export import save_tensors
+from rlvlm.models.spec import ModelSpec
 from rlvlm.models.structure import vision_parameters
 from rlvlm.settings import ModelSettings
-from rlvlm.weights import whole
+from rlvlm.weights import whole, with_update
 
 
 def lora_targets(model: Any, settings: ModelSettings) -> list[str]:
@@ -31,44 +33,102 @@ def lora_targets(model: Any, settings: ModelSettings) -> list[str]:
     wanted = settings.lora.targets
     for target in wanted or ():
         if not any(name.endswith(f".{target}") for name in names):
-            known = ", ".join(sorted({name.rpartition(".")[2] for name in names}))
+            known = ", ".join(_kinds(names))
             raise UserError(f"model.lora.targets has '{target}', but the layers are: {known}.")
     return [name for name in names if not wanted or name.endswith(tuple(f".{t}" for t in wanted))]
+
+
+def lora_config(model: Any, spec: ModelSpec) -> LoraConfig:
+    """New adapters, or those that `model.path` holds. Raises UserError if the settings disagree."""
+    lora, start, base = spec.settings.lora, spec.peft, spec.source.base
+    if start is None:
+        targets, alpha = lora_targets(model, spec.settings), lora.alpha or 2 * lora.rank
+        config = LoraConfig(r=lora.rank, lora_alpha=alpha, target_modules=targets)
+    else:
+        _require_continuable(model, spec)
+        layers = start.layers.items()
+        config = LoraConfig(
+            r=start.rank,
+            lora_alpha=start.alpha,
+            target_modules=list(start.layers),
+            use_rslora=start.rank_stabilised,
+            rank_pattern={name: len(pair.a) for name, pair in layers if len(pair.a) != start.rank},
+            alpha_pattern={name: pair.alpha for name, pair in layers if pair.alpha != start.alpha},
+        )
+    config.revision = base.revision
+    return config
+
+
+def _require_continuable(model: Any, spec: ModelSpec) -> None:
+    lora, start = spec.settings.lora, spec.peft
+    unfrozen = replace(spec.settings, freeze_vision=False)
+    if start.whole:
+        cause = f"also replaces {min(start.whole)}, which LoRA can't go on training"
+    elif lora.rank != start.rank:
+        cause = f"has rank {start.rank}, not model.lora.rank={lora.rank}"
+    elif lora.alpha not in (None, start.alpha):
+        cause = f"has alpha {start.alpha}, not model.lora.alpha={lora.alpha:g}"
+    elif lora.targets and _kinds(lora_targets(model, unfrozen)) != _kinds(start.layers):
+        cause = f"adapts {', '.join(_kinds(start.layers))}, not model.lora.targets={lora.targets}"
+    else:
+        return
+    raise start.folder.error(f"is an adapter that {cause}. model.lora.rank=0 merges it instead.")
+
+
+def _kinds(layers: Iterable[str]) -> list[str]:
+    return sorted({name.rpartition(".")[2] for name in layers})
 
 
 class Lora:
     """Adds fp32 adapters to `model` in place, and freezes the rest."""
 
-    def __init__(self, model: Any, settings: ModelSettings, seed: int) -> None:
-        rank = settings.lora.rank
-        self.config = LoraConfig(
-            r=rank,
-            lora_alpha=settings.lora.alpha or 2 * rank,
-            target_modules=lora_targets(model, settings),
-        )
+    def __init__(self, model: Any, spec: ModelSpec, seed: int) -> None:
+        self.spec, self.config = spec, lora_config(model, spec)
         torch.manual_seed(seed)
         get_peft_model(model, self.config)
         self.layers = {n: m for n, m in model.named_modules() if isinstance(m, LoraLayer)}
+        #: Each trained matrix of a continued adapter, with the values that it started from.
+        self._starts: list[tuple[torch.Tensor, torch.Tensor]] = []
+        if spec.peft:
+            for name, pair in spec.peft.layers.items():
+                self.layers[name].lora_A["default"].weight.data.copy_(pair.a)
+                self.layers[name].lora_B["default"].weight.data.copy_(pair.b)
+            for parameter in vision_parameters(model) if spec.settings.freeze_vision else ():
+                parameter.requires_grad_(False)
+
+    def remember_start(self) -> None:
+        """Call it once the model is sharded, and before a checkpoint is loaded."""
+        if self.spec.peft:
+            trained = [p for m in self.layers.values() for p in m.parameters() if p.requires_grad]
+            self._starts = [(matrix, matrix.detach().clone()) for matrix in trained]
 
     @contextmanager
-    def switched_off(self) -> Iterator[None]:
-        """Scales them to 0. peft's own switch changes `requires_grad`, which FSDP relies on."""
+    def as_at_start(self) -> Iterator[None]:
+        """The model as the run began, which is the reference."""
+        self._exchange(scale=1 if self.spec.peft else 0)
         try:
-            for layer in self.layers.values():
-                layer.set_scale("default", 0)
             yield
         finally:
-            for layer in self.layers.values():
-                layer.set_scale("default", 1)
+            self._exchange(scale=1)
+
+    @torch.no_grad()
+    def _exchange(self, scale: int) -> None:
+        for layer in self.layers.values():
+            layer.set_scale("default", scale)  # peft's own switch changes `requires_grad`.
+        for matrix, other in self._starts:
+            current = matrix.clone()
+            matrix.copy_(other)
+            other.copy_(current)
 
     def merged(self, name: str, weight: torch.Tensor) -> torch.Tensor:
-        """The whole `weight` called `name`, plus its adapter if it has one, in fp32."""
+        """The whole `weight` called `name`, plus its adapter if it has one."""
         layer = self.layers.get(name.removesuffix(".base_layer.weight"))
         if layer is None:
             return weight
-        delta = whole(layer.lora_B["default"].weight) @ whole(layer.lora_A["default"].weight)
-        delta = delta.T if layer.fan_in_fan_out else delta
-        return weight.float() + layer.scaling["default"] * delta
+        a, b = (whole(part["default"].weight) for part in (layer.lora_A, layer.lora_B))
+        update = layer.scaling["default"] * b @ a
+        name = name.replace(".base_layer.", ".")
+        return with_update(name, weight, update.T if layer.fan_in_fan_out else update)
 
     def save(self, folder: Path | None) -> None:
         """Writes what `PeftModel.from_pretrained` reads. Ranks with no folder only gather."""
@@ -78,5 +138,9 @@ class Lora:
             for part, linear in (("A", layer.lora_A), ("B", layer.lora_B))
         }
         if folder:
+            base = self.spec.source.base
+            path = str(Path(base.path).absolute()) if base.is_local else base.path
+            self.config.base_model_name_or_path = path
             self.config.save_pretrained(str(folder))
-            save_file(weights, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+            self.spec.processor.save_pretrained(folder)
+            save_tensors(weights, folder / "adapter_model.safetensors")

@@ -10,6 +10,8 @@ from rlvlm.data.rows import Row
 from rlvlm.data.settings import DataSettings
 from rlvlm.episode import Group, Segment
 from rlvlm.errors import BadRow
+from rlvlm.models.chat import ChatTemplate
+from rlvlm.models.resizing import resized_image, resized_video
 from rlvlm.models.spec import ModelSpec
 
 MEDIA_MARKERS = (
@@ -33,11 +35,14 @@ class PromptEncoder:
     def __post_init__(self) -> None:
         markers = {str(getattr(self.spec.processor, name, None) or "") for name in MEDIA_MARKERS}
         self.markers = sorted(markers - {""})
+        self.template = ChatTemplate(self.spec, self.settings)
 
     def encode(self, row: Row) -> Group:
         """The row's group, with no episodes yet."""
-        spec, text = self.spec, self.render(row)
+        self.check(row)
+        spec, (text, prefix) = self.spec, self.template.render(row)
         media = load_media(row, self.settings)
+        sizes = [image.size for image in media.images]
         # The tokenizer adds a start token only where the chat template has written none.
         start = spec.tokenizer.bos_token
         add_start = not (start and text.startswith(start))
@@ -47,12 +52,15 @@ class PromptEncoder:
         ids, raw, columns = torch.tensor(plain_ids), {}, dict(row.columns)
         inputs: dict[str, torch.Tensor] = {}
         if media.images or media.videos:
+            media = self._resized(media, row)
             ids, inputs = self._process(text, media, add_start)
             videos = [(video.frames, video.metadata()) for video in media.videos]
             raw = {"ids": plain_ids, "image": media.images, "video": videos}
         if media.images:
-            columns["image_sizes"] = sizes = [image.size for image in media.images]
-            columns["model_image_sizes"] = spec.adapter.image_sizes(sizes, inputs)
+            seen = spec.adapter.image_sizes([image.size for image in media.images], inputs)
+            columns |= {"image_sizes": sizes, "model_image_sizes": seen}
+        if prefix:
+            columns["completion_prefix"] = prefix
         self._check_length(len(ids))
         positions = spec.adapter.prompt_positions(spec.skeleton, ids, inputs).numpy()
         prompt = Segment(ids.numpy(), text, positions=positions, media=inputs, raw_media=raw)
@@ -64,26 +72,11 @@ class PromptEncoder:
             if items and kind not in self.spec.adapter.modalities():
                 raise BadRow(f"it has {kind} input, which model.path={self.spec.path} can't take")
         self.spec.adapter.check_media(len(row.images), len(row.videos))
-        for message in row.messages:
-            text = "".join(part.get("text", "") for part in message["content"])
+        texts = ["".join(part.get("text", "") for part in m["content"]) for m in row.messages]
+        for text in (*texts, str(row.template_options), self.settings.prefill or ""):
             for marker in self.markers:
                 if marker in text:
                     raise BadRow(f"its text contains {marker}, which the model reserves for media")
-
-    def render(self, row: Row) -> str:
-        self.check(row)
-        processor, messages = self.spec.processor, row.messages
-        if processor is self.spec.tokenizer or not processor.chat_template:
-            messages = [message | {"content": self._flatten(message)} for message in messages]
-        template = processor if processor.chat_template else self.spec.tokenizer
-        if not template.chat_template:
-            return "\n\n".join(message["content"] for message in messages)
-        try:
-            return template.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False
-            )
-        except Exception as error:
-            raise BadRow(f"the model's chat template refuses it: {error}") from error
 
     def _check_length(self, tokens: int) -> None:
         if not tokens:
@@ -96,12 +89,14 @@ class PromptEncoder:
                 f"the model's context of {self.spec.context_length}"
             )
 
-    def _flatten(self, message: dict[str, Any]) -> str:
-        return "".join(
-            part["text"]
-            if part["type"] == "text"
-            else str(getattr(self.spec.processor, f"{part['type']}_token"))
-            for part in message["content"]
+    def _resized(self, media: Media, row: Row) -> Media:
+        bounds = self.spec.adapter.token_side, self.settings.limits
+        usual = self.spec.adapter.frame_options
+        images = zip(media.images, row.image_options, strict=True)
+        videos = zip(media.videos, row.videos, strict=True)
+        return Media(
+            [resized_image(image, options, *bounds) for image, options in images],
+            [resized_video(video, usual | own.options, *bounds) for video, own in videos],
         )
 
     def _process(

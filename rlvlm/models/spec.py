@@ -1,8 +1,7 @@
 """Everything about a model but its weights: config, processor, adapter and special tokens."""
 
-from contextlib import suppress
+from copy import deepcopy
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +9,8 @@ import transformers
 
 from rlvlm.errors import UserError
 from rlvlm.models.adapters import ADAPTERS, Adapter
+from rlvlm.models.folder import ModelFolder, ModelSource
+from rlvlm.models.stored import take_quantisation
 from rlvlm.settings import ModelSettings
 
 
@@ -17,28 +18,28 @@ class ModelSpec:
     def __init__(self, settings: ModelSettings) -> None:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        self.settings = settings
-        self.path = str(Path(str(settings.path)).expanduser())
+        self.settings, self.source = settings, ModelSource(settings)
+        self.path = self.source.given.path
         self._trust = {"trust_remote_code": settings.trust_remote_code}
-        self.config = self._load(transformers.AutoConfig)
+        self.config = self._load(transformers.AutoConfig, self.source.base)
+        self.quantisation = take_quantisation(self.source.base, self.config)
         self.model_class = self._find_model_class()
-        sees = self.model_class is transformers.AutoModelForImageTextToText
-        sees = sees or hasattr(self.config, "vision_config")
-        loader = transformers.AutoProcessor if sees else transformers.AutoTokenizer
-        self.processor = self._load(loader, **settings.processor)
+        self.processor = self._load_processor()
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
+        if "size" in settings.processor:  # Qwen's image processor edits the one that it gets.
+            self.tokenizer.init_kwargs["size"] = deepcopy(settings.processor["size"])
         self._refuse_unknown_processor_keys()
+        self._choose_chat_template()
         self.adapter = ADAPTERS.get(self.config.model_type, Adapter)(self.config, self.processor)
 
-    def load_model(self, dtype: torch.dtype, **kwargs: Any) -> Any:
-        """Loads on the CPU, in eval mode, since dropout would make actor and rollout differ."""
-        model, info = self._load(self.model_class, dtype=dtype, output_loading_info=True, **kwargs)
-        if missing := sorted(info["missing_keys"]):
-            raise UserError(
-                f"model.path={self.path} lacks {len(missing)} weights, such as {missing[0]}."
-            )
-        self.adapter.correct(model)
-        return model.eval()
+    @cached_property
+    def peft(self) -> Any:
+        """The PeftWeights that the run starts from, or None."""
+        if not self.source.peft:
+            return None
+        from rlvlm.models.peft_folder import PeftWeights  # Only these runs wait for peft's import.
+
+        return PeftWeights(self.source.peft, self.skeleton)
 
     @cached_property
     def skeleton(self) -> Any:
@@ -48,8 +49,9 @@ class ModelSpec:
 
     @cached_property
     def generation_config(self) -> Any:
-        with suppress(OSError):
-            return transformers.GenerationConfig.from_pretrained(self.path)
+        for folder in filter(None, (self.source.peft, self.source.base)):
+            if folder.file("generation_config.json"):
+                return self._load(transformers.GenerationConfig, folder)
         return transformers.GenerationConfig.from_model_config(self.config)
 
     @property
@@ -82,20 +84,47 @@ class ModelSpec:
         return [token for token in range(size) if token not in known]
 
     def decode(self, ids: list[int]) -> str:
-        """A completion's text, as verl and TRL give it to rewards."""
-        ended = ids and ids[-1] in self.end_ids
-        return self.tokenizer.decode(ids[:-1] if ended else ids, skip_special_tokens=True)
+        """A completion's text. It keeps special tokens such as `<think>`, which rewards read."""
+        hidden = {*self.end_ids, self.tokenizer.pad_token_id}
+        return self.tokenizer.decode([token for token in ids if token not in hidden])
 
-    def _load(self, loader: Any, **kwargs: Any) -> Any:
+    def _load(self, loader: Any, folder: ModelFolder, **kwargs: Any) -> Any:
         try:
-            return loader.from_pretrained(self.path, **self._trust, **kwargs)
+            return loader.from_pretrained(
+                folder.path, **{"revision": folder.revision} | self._trust | kwargs
+            )
         except (OSError, ValueError, KeyError, TypeError, ImportError) as error:
             cause = str(error).strip().split("\n")[0]
             if "trust_remote_code" in str(error):
                 cause = "it comes with its own code. To run that, set model.trust_remote_code=true"
-            elif loader is transformers.AutoConfig and not Path(self.path).exists():
-                cause = f"it is neither a folder nor a Hub model that can be reached ({cause})"
-            raise UserError(f"model.path={self.path} can't be loaded: {cause}") from error
+            raise folder.error(f"can't be loaded: {cause}") from error
+
+    def _load_processor(self) -> Any:
+        """An adapter was trained with the tokenizer and processor in its folder, if it has any."""
+        base, peft, options = self.source.base, self.source.peft, deepcopy(self.settings.processor)
+        words = peft if peft and peft.file("tokenizer_config.json") else base
+        sees = self.model_class is transformers.AutoModelForImageTextToText
+        if not (sees or hasattr(self.config, "vision_config")):
+            return self._load(transformers.AutoTokenizer, words, **options)
+        if words is base or any(words.file(f"{n}processor_config.json") for n in ("", "pre")):
+            return self._load(transformers.AutoProcessor, words, **options)
+        processor = self._load(transformers.AutoProcessor, base, **options)
+        processor.tokenizer = self._load(transformers.AutoTokenizer, words)
+        if processor.tokenizer.chat_template != self._load_template(base):
+            processor.chat_template = processor.tokenizer.chat_template or processor.chat_template
+        return processor
+
+    def _load_template(self, folder: ModelFolder) -> Any:
+        if file := folder.file("chat_template.jinja"):
+            return file.read_text("utf-8")
+        return folder.read_json("tokenizer_config.json").get("chat_template")
+
+    def _choose_chat_template(self) -> None:
+        """Puts it on the processor and the tokenizer, so that both save it."""
+        given = self.settings.chat_template
+        own = self.processor.chat_template or self.tokenizer.chat_template
+        if template := given or own or self._load_template(self.source.base):
+            self.processor.chat_template = self.tokenizer.chat_template = template
 
     def _find_model_class(self) -> Any:
         remote = getattr(self.config, "auto_map", {})

@@ -9,6 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from rlvlm.data.settings import DataSettings, VideoSettings
 from rlvlm.data.sources import open_rows
+from rlvlm.models.files import WeightFiles
 from rlvlm.models.prompts import PromptEncoder
 from rlvlm.models.spec import ModelSpec
 from rlvlm.settings import ModelSettings
@@ -30,7 +31,7 @@ def needed_flops(work: Work) -> float:
         rows = open_rows(str(work.write_rows(Path(scratch))), data, "data.train")
         encoded = PromptEncoder(spec, data).encode(rows[0]).prompt
     # The counter doesn't see inside the CPU's fused attention.
-    model = spec.load_model(torch.float32, attn_implementation="eager")
+    model = WeightFiles(spec, None).load_model(torch.float32, attn_implementation="eager")
     ids = torch.tensor(encoded.ids)[None]
     with FlopCounterMode(display=False) as prompt:
         cache = model(ids, **encoded.media, logits_to_keep=1).past_key_values

@@ -49,7 +49,11 @@ def test_an_unfinished_run_goes_on_as_its_own_release_did(tmp_path, monkeypatch,
     overrides += [f"trainer.output_dir={ours}"]
     assert command("train", "--config-dir", ours, "--config-name", "config", *overrides) == 0
     assert "Resuming after step 2" in capsys.readouterr().out
-    assert [rollouts(ours, step) for step in (3, 4)] == [rollouts(theirs, step) for step in (3, 4)]
+    for step in (3, 4):
+        lines = rollouts(ours, step)
+        for line in lines:  # That release stripped every special token from a completion's text.
+            line["completion"] = line["completion"].replace("<|im_start|>", "")
+        assert lines == rollouts(theirs, step)
     assert metrics(ours)[-1].keys() == metrics(theirs)[-1].keys()
     for found, expected in zip(*(comparable(metrics(run)) for run in (ours, theirs)), strict=True):
         assert found == pytest.approx(expected, rel=1e-3, abs=1e-6)  # CPUs round differently.

@@ -16,7 +16,7 @@ from tests.engines import (
     rollout_setup,
     training_setup,
 )
-from tests.rows import mixed_rows, video_row
+from tests.rows import mixed_rows, picture, video_row
 from tests.runs import (
     actor_role,
     command,
@@ -70,9 +70,12 @@ def test_log_probs_match_the_actor_before_and_after_an_update(tiny, workers, fam
     overrides += [SMALL_TILES] if family == "smolvlm" else []
     overrides += ["model.lora.rank=8"] if family == "qwen2_vl" else []  # On the tower too.
     overrides += ["rollout.tensor_parallel=2"] if family == "llama" else []
+    overrides += ["model.processor.max_pixels=1024"] if family == "qwen3_vl" else []
     media, rows = dict.fromkeys(FAMILIES[family].split(), 2), mixed_rows(FAMILIES[family])
     if "video" in media:
         rows.append(video_row(frames=12))  # It lasts longer than it is wide.
+        cut = {"video": [picture(n, (96, 64)) for n in range(16)], "sample_fps": 1, "video_end": 4}
+        rows.append(video_row() | {"videos": [cut]})
     # On a CPU, vLLM has Qwen3.5's recurrent layers only in bf16, whose rounding is far coarser.
     dtype, noise = (torch.bfloat16, 0.05) if family == "qwen3_5" else (torch.float32, 1e-4)
     setup = rollout_setup(tiny(family), *overrides, media=media, dtype=dtype)

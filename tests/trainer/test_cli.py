@@ -1,11 +1,14 @@
 """The command line, up to the point where workers would start."""
 
 import json
+import re
 import sys
 
 import pytest
 import yaml
 
+from rlvlm.data.settings import DataSettings
+from rlvlm.errors import UserError
 from rlvlm.trainer.commands import train
 from rlvlm.trainer.composition import compose
 from rlvlm.trainer.logs import trackers
@@ -83,6 +86,65 @@ def test_a_mistake_exits_2_with_its_cause_before_any_worker_starts(run, capsys, 
     message = capsys.readouterr().err
     assert message.startswith("rlvlm: ") and "Traceback" not in message
     assert all(cause in message for cause in causes), message
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        ("rollout.temprature", "rollout.temperature"),
+        ("rolout.n", "rollout.n"),
+        ("model.paht", "model.path"),
+        ("trainer.step", "trainer.steps"),
+        ("rollout.maxtokens", "rollout.max_tokens"),
+        ("model.lora_rank", "model.lora.rank"),
+        ("reward.timeout", "reward.timeout_s"),
+        ("lr", "actor.lr"),
+        ("actor.kl_coef", "algorithm.kl_coef"),
+        ("trainer.max_tokens", "rollout.max_tokens"),
+        ("actor.learning_rate", None),
+        ("rollout.min_tokens", None),
+        ("rollout.min_p", None),
+        ("data.path", None),
+        ("data.max_response_length", None),
+        ("trainer.batch_size", None),
+        ("trainer.nnodes", None),
+        ("workers", None),
+    ],
+)
+def test_a_misspelt_key_suggests_the_one_that_was_meant_or_none(given, meant):
+    with pytest.raises(UserError) as error:
+        compose([f"{given}=1"])
+    assert str(error.value) == f"There is no setting {given}." + f" Did you mean {meant}?" * bool(
+        meant
+    )
+
+
+def test_the_cpu_recipe_brings_no_data_and_the_quickstarts_is_pointed_out(run, capsys):
+    own, quickstart = compose(["recipe=cpu"]), compose(["recipe=quickstart"])
+    assert own.data == DataSettings() and own.trainer.steps is None
+    assert own.model == quickstart.model and own.actor == quickstart.actor
+    command("check", *run, "check.engines=false", "data.val=drawn:clips@val")
+    assert "use recipe=cpu" in capsys.readouterr().out
+
+
+BLIND = """
+def constant(completions: list[str], **columns):
+    return [0.5] * len(completions)
+
+def tags_only(completions: list[str], **columns):
+    return [float("<answer>" in text) for text in completions]
+
+def boxed(completions: list[str], answer, **columns):
+    return [float("boxed{%s}" % a in text) for text, a in zip(completions, answer)]
+"""
+
+
+def test_check_warns_of_a_reward_that_cannot_tell_the_answer_from_nonsense(run, tmp_path, capsys):
+    (tmp_path / "mine.py").write_text(BLIND)
+    names = "accuracy,format,mine.py:constant,mine.py:tags_only,mine.py:boxed"
+    assert command("check", *run, "check.engines=false", f"reward.functions=[{names}]") == 0
+    warned = re.findall(r"Warning: The reward (\w+) scores", capsys.readouterr().out)
+    assert warned == ["constant", "tags_only"]
 
 
 def test_a_model_of_an_unknown_kind_is_refused(run, tmp_path, capsys):

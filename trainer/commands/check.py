@@ -23,10 +23,19 @@ from rlvlm.trainer.run.folder import claimed_folder, write_lines
 from rlvlm.trainer.run.guards import Guards
 from rlvlm.trainer.sources.prompts import PromptStream
 from rlvlm.trainer.sources.round import Round
+from rlvlm.workers.rewards.scorer import Scores
 from rlvlm.workers.roles import Roles, start_roles
 
 REWARDED_ROWS = 8
 SAMPLED_TOKENS = 16
+NONSENSE = "I don't know."
+#: The forms in which a reward may want its answer.
+LAYOUTS: tuple[str, ...] = (
+    "{}",
+    "<think>So.</think> <answer>{}</answer>",
+    r"<think>So.</think> \boxed{{{}}}",
+)
+LAYOUTS += ("#### {}", "Answer: {}")
 TRIAL_RATES = (1e-5, 1e-4, 1e-3, 1e-2)
 
 
@@ -36,7 +45,7 @@ def run(settings: Settings) -> Path:
     with ExitStack() as cleanup:
         folder = cleanup.enter_context(claimed_folder(settings, "check"))
         inputs = open_inputs(settings, sources or {"data.train": None}, folder, cleanup)
-        groups: list[RewardRequest] = []
+        groups: list[Group] = []
         for dataset, name in zip(inputs.data.values(), ("rows", "rows_val"), strict=False):
             path = folder / f"{name}.jsonl"
             _refuse_foreign_file(path)
@@ -61,17 +70,13 @@ def _refuse_foreign_file(path: Path) -> None:
             raise UserError(f"{path} would be overwritten. Choose another trainer.output_dir.")
 
 
-def _measure(
-    dataset: Dataset, inputs: Inputs, groups: list[RewardRequest]
-) -> Iterator[dict[str, Any]]:
+def _measure(dataset: Dataset, inputs: Inputs, groups: list[Group]) -> Iterator[dict[str, Any]]:
     """Yields each good row's line, and adds the first few to `groups` for the rewards."""
     lengths: Counter[int] = Counter()
     for row, group in dataset.scan(inputs.encoder, math.inf):
         lengths[len(group.prompt.ids)] += 1
         if lengths.total() <= REWARDED_ROWS:
-            texts = [str(row.answer), "I don't know."]
-            ids = inputs.spec.tokenizer(texts, add_special_tokens=False)["input_ids"]
-            groups.append(RewardRequest(row.index, row.prompt, texts, ids, group.columns))
+            groups.append(group)
         yield {
             "row": row.index,
             "prompt": group.prompt.text,
@@ -86,13 +91,35 @@ def _measure(
         warn(f"{unanswered} rows of {dataset.key} have no answer. Is data.columns.answer needed?")
 
 
-def _call_rewards(inputs: Inputs, groups: list[RewardRequest]) -> None:
-    scores = inputs.scorer.score(groups)
-    for index, completion in enumerate(("each row's own answer", '"I don\'t know."')):
+def _call_rewards(inputs: Inputs, groups: list[Group]) -> None:
+    def score(layout: str) -> Scores:
+        requests = []
+        for group in groups:
+            texts = [layout.format(text) for text in (group.columns["answer"], NONSENSE)]
+            ids = inputs.spec.tokenizer(texts, add_special_tokens=False)["input_ids"]
+            # These texts are whole replies, so nothing comes before them.
+            columns = group.columns | dict.fromkeys(
+                group.columns.keys() & {"completion_prefix"}, ""
+            )
+            requests.append(RewardRequest(group.row, group.data_prompt, texts, ids, columns))
+        return inputs.scorer.score(requests, forgiving=layout != LAYOUTS[0])
+
+    scores = score(LAYOUTS[0])
+    for index, completion in enumerate(("each row's own answer", f'"{NONSENSE}"')):
         shown = ["none" if row[index] is None else f"{row[index]:g}" for row in scores.total]
         say(f"Rewards for {completion}: {', '.join(shown)}")
     if scores.problems:
         raise UserError("\n".join(scores.problems))
+    blind = [reward.name for reward in inputs.scorer.rewards if reward.source != "format"]
+    for layout in LAYOUTS:
+        if blind:
+            parts = (scores if layout == LAYOUTS[0] else score(layout)).parts
+            blind = [name for name in blind if all(own == other for own, other in parts[name])]
+    for name in blind:
+        warn(
+            f'The reward {name} scores each row\'s own answer and "{NONSENSE}" alike, bare, boxed '
+            "or tagged. If it should judge the answer, look at its convention and its columns."
+        )
 
 
 def _compare_engines(settings: Settings, inputs: Inputs, roles: Roles) -> None:

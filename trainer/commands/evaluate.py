@@ -13,7 +13,7 @@ from rlvlm.errors import UserError
 from rlvlm.settings import EvalSettings, Settings
 from rlvlm.trainer.inputs.preflight import open_inputs
 from rlvlm.trainer.logs.completions import means
-from rlvlm.trainer.run.folder import claimed_folder, write_settings
+from rlvlm.trainer.run.folder import claimed_folder, replace_text, write_settings
 from rlvlm.trainer.run.validation import by_source, validate
 from rlvlm.workers.roles import start_roles
 
@@ -42,7 +42,7 @@ def run(settings: Settings) -> Path:
         "overall": summarise(everything, part, settings.eval.threshold),
         "sources": {n: summarise(s, part, settings.eval.threshold) for n, s in sources.items()},
     }
-    (folder / "results.json").write_text(json.dumps(results, indent=2) + "\n")
+    replace_text(folder / "results.json", [json.dumps(results, indent=2), "\n"])
     say(f"Correct means {results['graded_by']} ≥ {settings.eval.threshold:g}; intervals are 95%.")
     for name, result in [("overall", results["overall"]), *results["sources"].items()]:
         if name == "overall" or len(sources) > 1:

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from rlvlm.algorithm.settings import AlgorithmSettings
 from rlvlm.console import say
 from rlvlm.errors import UserError
-from rlvlm.models.files import fingerprint
+from rlvlm.models.folder import ModelSource
 from rlvlm.models.spec import ModelSpec
 from rlvlm.settings import ActorSettings
 from rlvlm.trainer.composition import stored_model_settings
@@ -52,11 +52,14 @@ def main(arguments: Sequence[str]) -> None:
 def _setup(state: State, moved_to: str | None) -> TrainingSetup:
     model = stored_model_settings(state.settings["model"])
     model = replace(model, path=moved_to or model.path)
-    if fingerprint(str(model.path)) != state.model:
+    try:
+        if ModelSource(model).fingerprint != state.model:
+            raise UserError(f"The one at {model.path} is another.")
+    except UserError as error:
         raise UserError(
-            f"The checkpoint needs the model that the run started from, which is not at "
-            f"{model.path}. Say where it is with --model."
-        )
+            f"The checkpoint needs the model that the run started from. {error}\n"
+            "Say where it is with --model."
+        ) from None
     actor = ActorSettings(engine=state.settings["actor"]["engine"], share_prefix=False)
     if actor.engine == "megatron":
         check_supported(ModelSpec(model), actor, 1)

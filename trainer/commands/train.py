@@ -2,7 +2,7 @@
 
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,10 @@ from rlvlm.trainer import loop
 from rlvlm.trainer.inputs.preflight import open_inputs
 from rlvlm.trainer.logs.metrics import MetricsLog
 from rlvlm.trainer.logs.trackers import require_installed
+from rlvlm.trainer.run import resume
 from rlvlm.trainer.run.checkpoints import Checkpoints
 from rlvlm.trainer.run.folder import claimed_folder, read_lines, whole_or_absent, write_settings
-from rlvlm.trainer.run.resume import default_folder, keep_finished_model, require_resumable
+from rlvlm.trainer.run.origin import write_origin
 from rlvlm.trainer.run.run import Run
 from rlvlm.trainer.run.signals import Sigterm
 from rlvlm.trainer.sources import open_source
@@ -27,13 +28,29 @@ from rlvlm.workers.runtime.placement import Cluster
 from rlvlm.workers.runtime.supervisor import Restarts
 
 
+def sweep(jobs: Sequence[Settings]) -> None:
+    """The jobs of a `--multirun`. Those that an earlier try finished are skipped."""
+    unnamed = [settings for settings in jobs if not settings.trainer.output_dir]
+    for settings, folder in zip(unnamed, unnamed and resume.default_folders(unnamed), strict=True):
+        settings.trainer.output_dir = str(folder)
+    for settings in jobs:
+        if resume.is_finished(
+            folder := Path(str(settings.trainer.output_dir)).expanduser(), settings
+        ):
+            say(f"Skipping {folder}, which has finished.")
+        else:
+            run(settings)
+
+
 def run(
     settings: Settings, train_data: Any = None, val_data: Any = None, rewards: Functions = None
 ) -> Path:
     start = time.monotonic()
     # Settings alone can't tell whether data or rewards from Python are those of an earlier run.
-    if not settings.trainer.output_dir and all(x is None for x in (train_data, val_data, rewards)):
-        settings.trainer.output_dir = str(default_folder(settings))
+    given = {"data.train": train_data, "data.val": val_data, "reward.functions": rewards}
+    from_python = [key for key, value in given.items() if value is not None]
+    if not settings.trainer.output_dir and not from_python:
+        settings.trainer.output_dir = str(resume.default_folders([settings])[0])
     sources = {"data.train": settings.data.train if train_data is None else train_data}
     val_data = settings.data.val if val_data is None else val_data
     if val_data is not None and settings.trainer.val_every:
@@ -41,7 +58,8 @@ def run(
     require_installed(settings.trainer.trackers)
     with ExitStack() as cleanup:
         folder = cleanup.enter_context(claimed_folder(settings, "train"))
-        require_resumable(folder, settings)
+        resume.require_resumable(folder, settings)
+        resume.keep_revisions(folder, settings.model)
         inputs = open_inputs(settings, sources, folder, cleanup, rewards)
         inputs.scan(settings.check.scan_s)
         inputs.require_answers()
@@ -57,8 +75,9 @@ def run(
         def attempt() -> None:
             with ExitStack() as ending, ExitStack() as workers:
                 roles = Roles(table, cluster, settings, workers, restarts, shared_folder=folder)
-                keep_finished_model(folder)
+                resume.keep_finished_model(folder)
                 write_settings(settings, folder)
+                write_origin(folder, from_python)
                 say(f"Writing to {folder}")
                 checkpoints.restore(roles.actor)
                 source = open_source(settings, inputs, roles, checkpoints.progress)
@@ -72,12 +91,16 @@ def run(
 
         with sigterm.listening():
             _until_done(attempt, restarts, sigterm)
-    say(f"Finished in {duration(time.monotonic() - start)}.", "bold")
+    _summarise(folder, time.monotonic() - start)
+    return folder
+
+
+def _summarise(folder: Path, seconds: float) -> None:
+    say(f"Finished in {duration(seconds)}.", "bold")
     figures = [line.get("val/reward") for line in read_lines(folder / "metrics.jsonl")]
     if len(known := [figure for figure in figures if figure is not None]) > 1:
         say(f"Validation reward went from {known[0]:.3f} to {known[-1]:.3f}.")
     say(f"Model:  {folder / 'model'}\nReport: {folder / 'report.html'}")
-    return folder
 
 
 def _until_done(attempt: Callable[[], None], restarts: Restarts, sigterm: Sigterm) -> None:

@@ -1,10 +1,14 @@
 """A training or validation set, with what is known about its rows."""
 
+import os
 import time
+import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from rlvlm.console import progress, say, warn
 from rlvlm.data import drawn
@@ -22,7 +26,8 @@ SHOWN_BAD_ROWS = 20
 
 class Dataset:
     def __init__(self, key: str, source: Any, settings: DataSettings, folder: Path) -> None:
-        if isinstance(source, str) and source.startswith(drawn.PREFIX):
+        self.is_drawn = isinstance(source, str) and source.startswith(drawn.PREFIX)
+        if self.is_drawn:
             source = drawn.drawn_rows(source, key)
         self.key, self.settings = key, settings
         self.rows = open_rows(source, settings, key)
@@ -34,6 +39,8 @@ class Dataset:
         #: The most images and videos in one row.
         self.most_media = {"image": 0, "video": 0}
         self.answered = 0
+        #: (rows, 2): a checksum of each row's problem, and one of all that it holds.
+        self.digests = np.zeros((len(self.rows), 2), np.uint32)
         self._listing = folder / f"bad_rows_{key.removeprefix('data.')}.jsonl"
 
     def scan(self, encoder: PromptEncoder, seconds: float) -> Iterator[tuple[Row, Group]]:
@@ -100,10 +107,23 @@ class Dataset:
         name = modality(row)
         self.modalities[name] += 1
         self.answered += row.answer is not None
+        self.digests[row.index] = _digests(row)
         if self.modalities[name] <= 2:
             self.examples.setdefault(name, []).append(row.index)
         for kind, items in (("image", row.images), ("video", row.videos)):
             self.most_media[kind] = max(self.most_media[kind], len(items))
+
+
+def _digests(row: Row) -> tuple[int, int]:
+    sources = [video.source for video in row.videos]
+    frames = [frame for s in sources for frame in (s if isinstance(s, list) else [s])]
+    problem = zlib.crc32(ascii(row.prompt).encode())
+    for item in (*row.images, *frames):
+        if isinstance(item, str):  # By name and size, since its folder may have moved.
+            size = os.path.isfile(item) and os.path.getsize(item)  # noqa: PTH113, PTH202 (or a URL)
+            item = ascii((Path(item).name, size)).encode()
+        problem = zlib.crc32(item if isinstance(item, bytes) else item.tobytes(), problem)
+    return problem, zlib.crc32(ascii((row.messages, row.columns)).encode(), problem)
 
 
 def modality(row: Row) -> str:

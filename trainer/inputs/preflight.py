@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rlvlm.algorithm.parts import try_parts
-from rlvlm.console import say
+from rlvlm.console import say, warn
 from rlvlm.errors import UserError
-from rlvlm.models.lora import lora_targets
+from rlvlm.models.files import WeightFiles
+from rlvlm.models.lora import lora_config
 from rlvlm.models.prompts import PromptEncoder
 from rlvlm.models.spec import ModelSpec
 from rlvlm.rewards.loading import Functions
@@ -25,6 +26,11 @@ class Inputs:
     encoder: PromptEncoder
     scorer: Scorer
     data: dict[str, Dataset]
+
+    @property
+    def code(self) -> dict[str, str]:
+        """A hash of the source that each of the user's functions started with."""
+        return {f"the reward {name}": digest for name, digest in self.scorer.digests().items()}
 
     def scan(self, seconds: float) -> None:
         for dataset in self.data.values():
@@ -64,14 +70,32 @@ def open_inputs(
     """`sources` has the rows, or their names, by key: `data.train`, `data.val` or both."""
     try_parts(settings.algorithm)
     data = {key: Dataset(key, source, settings.data, folder) for key, source in sources.items()}
+    if [dataset.is_drawn for dataset in data.values()] == [False, True]:
+        warn(
+            f"data.val is {sources['data.val']}, but data.train is your own. For your own data on "
+            "a CPU, use recipe=cpu, which has no validation set and shuffles."
+        )
     scorer = cleanup.enter_context(Scorer(settings.reward, functions))
     spec = ModelSpec(settings.model)
+    spec.source.pin(settings.model)
+    if spec.source.base.is_local:  # A Hub model is checked by the workers, which download it.
+        WeightFiles(spec, merged_in=None)
     if settings.model.lora.rank:
-        lora_targets(spec.skeleton, settings.model)
+        lora_config(spec.skeleton, spec)
     if settings.actor.engine == "megatron":
         check_supported(spec, settings.actor, settings.longest_sequence)
-    say(f"Model: {spec.path} ({spec.config.model_type})")
+    _describe(spec)
     for line in scorer.describe():
         say(f"Reward {line}")
     encoder = PromptEncoder(spec, settings.data, settings.rollout.longest_completion)
     return Inputs(spec, encoder, scorer, data)
+
+
+def _describe(spec: ModelSpec) -> None:
+    base = spec.source.base
+    facts = [spec.config.model_type, base.revision and f"commit {base.revision:.12}"]
+    facts += ["dequantised from FP8"] if spec.quantisation else []
+    say(f"Model: {base.path} ({', '.join(filter(None, facts))})")
+    if spec.peft:
+        use = "trained further" if spec.settings.lora.rank else "merged"
+        say(f"  Its adapter {spec.path}, of rank {spec.peft.rank}, is {use}.")

@@ -2,17 +2,17 @@
 
 import shutil
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from rlvlm.console import say, warn
 from rlvlm.errors import UserError
-from rlvlm.models.files import fingerprint
 from rlvlm.settings import Settings
 from rlvlm.trainer.inputs.preflight import Inputs
 from rlvlm.trainer.run.checkpoint_format import Damaged, Progress, State, read_state, saved, verify
+from rlvlm.trainer.run.drift import drift, moved_position, record_inputs
 from rlvlm.trainer.run.folder import flush, whole_or_absent
-from rlvlm.trainer.run.resume import changes
+from rlvlm.trainer.run.resume import REVISIONS, changes
 from rlvlm.workers.training.group import TrainingGroup
 
 # The stored weights, moments and data position are valid only while these stay the same.
@@ -23,14 +23,18 @@ class Checkpoints:
     def __init__(self, run: Path, settings: Settings, inputs: Inputs) -> None:
         """Raises UserError if the run's last checkpoint doesn't go with these settings."""
         self.run, self.settings, self.data = run, settings, inputs.data["data.train"]
-        self.model = fingerprint(inputs.spec.path)
+        self.inputs, self.model = inputs, inputs.spec.source.fingerprint
         #: The last whole checkpoint.
         self.last: tuple[Path, State] | None = None
         self._find_last()
         if self.last:
-            self.data.recheck(inputs.encoder, self.last[1].bad_rows)
-            for change in changes(self.last[1].settings, settings).values():
+            (folder, state), rows = self.last, len(self.data.rows)
+            self.data.recheck(inputs.encoder, [row for row in state.bad_rows if row < rows])
+            for change in changes(state.settings, settings).values():
                 say(f"Changed since the checkpoint: {change}")
+            for change in drift(folder, state, inputs):
+                warn(f"Changed since the checkpoint: {change}")
+            self.last = folder, replace(state, rows=rows, position=moved_position(state, rows))
 
     @property
     def progress(self) -> Progress:
@@ -58,6 +62,7 @@ class Checkpoints:
                 settings=asdict(self.settings),
                 files=actor.save_checkpoint(partial / "actor"),
             )
+            record_inputs(partial, self.inputs)
             state.write(partial)
         self.last = folder, state
         say(f"Saved {folder} in {time.monotonic() - start:.1f} s")
@@ -91,7 +96,11 @@ class Checkpoints:
         if state.model != self.model:
             path, earlier = self.settings.model.path, state.settings["model"]["path"]
             causes.append(f"model.path={path} isn't the model that was at {earlier}")
-        if state.rows != len(self.data.rows):
+        for key in REVISIONS:
+            earlier, now = state.settings["model"].get(key), getattr(self.settings.model, key)
+            if earlier and now and earlier != now and state.model == self.model:
+                causes.append(f"model.{key} was {earlier} and is now {now}")
+        if state.rows != len(self.data.rows) and "data.train" in differences:  # Not just mended.
             causes.append(f"data.train had {state.rows} rows and now has {len(self.data.rows)}")
         if state.step > (self.settings.trainer.steps or state.step):
             causes.append(f"it is past trainer.steps={self.settings.trainer.steps}")

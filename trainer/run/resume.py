@@ -1,17 +1,17 @@
 """What to do about a run that is already in the output folder."""
 
 import hashlib
-import itertools
 import re
 import shutil
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from rlvlm.console import say
 from rlvlm.errors import UserError
-from rlvlm.settings import Settings, flat
+from rlvlm.settings import ModelSettings, Settings, flat
 from rlvlm.trainer.run.checkpoint_format import saved
 from rlvlm.trainer.run.folder import read_lines, read_settings
 
@@ -22,28 +22,46 @@ OPERATIONAL = re.compile(
     r"|trainer\.(output_dir|save_every|keep_checkpoints|trackers|profile_step)$"
 )
 OUTPUTS = ("model", "adapter", "checkpoints", "rollouts", "validation", "samples", "report.html")
-RECORDS = ("config.yaml", "metrics.jsonl", "warnings.jsonl")
+RECORDS = ("config.yaml", "metrics.jsonl", "warnings.jsonl", "origin.json")
+REVISIONS = ("revision", "base_revision")
 
 
 def changes(earlier: Mapping[str, Any], settings: Settings) -> dict[str, str]:
     """Each change that alters the training, by key. A key that is new to rlvlm had its default."""
     old = dict(flat(asdict(Settings()))) | dict(flat(earlier))
     new = dict(flat(asdict(settings)))
+    # A run records commits where its settings had null or a branch, so checkpoints compare those.
+    recorded = [f"model.{key}" for key in REVISIONS] if earlier else []
     return {
-        key: f"{key} was {old.get(key)} and is now {new.get(key)}"
+        key: f"{key} was {_short(old.get(key))} and is now {_short(new.get(key))}"
         for key in sorted(old.keys() | new.keys())
-        if old.get(key) != new.get(key) and not OPERATIONAL.match(key)
+        if old.get(key) != new.get(key) and not OPERATIONAL.match(key) and key not in recorded
     }
 
 
-def default_folder(settings: Settings) -> Path:
-    """The same for the same settings, so that the same command resumes, until it has finished."""
-    own = changes({}, settings)
-    chosen = [pair for pair in sorted(flat(asdict(settings))) if pair[0] in own]
-    digest = hashlib.sha256(repr(chosen).encode()).hexdigest()[:6]
-    name = f"{Path(str(settings.model.path)).name}-{digest}"
-    folders = (Path("runs", f"{name}-{n}" if n > 1 else name) for n in itertools.count(1))
-    return next(folder for folder in folders if not (folder / "model").exists())
+def default_folders(jobs: Sequence[Settings]) -> list[Path]:
+    """The same for the same settings, so a command resumes until all its jobs have finished."""
+    names, used = [_default_name(settings) for settings in jobs], Counter[str]()
+    while True:
+        folders = []
+        for name in names:
+            used[name] += 1
+            folders.append(Path("runs", f"{name}-{used[name]}" if used[name] > 1 else name))
+        if not all((folder / "model").exists() for folder in folders):
+            return folders
+
+
+def is_finished(folder: Path, settings: Settings) -> bool:
+    earlier = read_settings(folder)
+    return bool(earlier and (folder / "model").exists() and not changes(earlier, settings))
+
+
+def keep_revisions(folder: Path, model: ModelSettings) -> None:
+    """A Hub model may have changed since the checkpoint, which needs the commit that it had."""
+    earlier = (read_settings(folder) or {}).get("model", {})
+    if saved(folder) and earlier.get("path") == model.path:
+        model.revision = model.revision or earlier.get("revision")
+        model.base_revision = model.base_revision or earlier.get("base_revision")
 
 
 def require_resumable(folder: Path, settings: Settings) -> None:
@@ -81,6 +99,19 @@ def keep_finished_model(folder: Path) -> None:
             if (folder / name).exists():
                 (folder / name).rename(kept / name)
         say(f"This run had finished. Its model is kept in {kept}")
+
+
+def _default_name(settings: Settings) -> str:
+    own = changes({}, settings)
+    chosen = [pair for pair in sorted(flat(asdict(settings))) if pair[0] in own]
+    digest = hashlib.sha256(repr(chosen).encode()).hexdigest()[:6]
+    return f"{Path(str(settings.model.path)).name}-{digest}"
+
+
+def _short(value: Any) -> str:
+    return (
+        f"a text of {len(value)} characters" if isinstance(value, str) and "\n" in value else value
+    )
 
 
 def _only_longer(earlier: Mapping[str, Any], settings: Settings, changed: dict[str, str]) -> bool:

@@ -10,7 +10,7 @@ from tensordict import TensorDict
 
 from rlvlm.console import progress, warn
 from rlvlm.episode import Group
-from rlvlm.errors import TrainingError, UserError, require
+from rlvlm.errors import TrainingError, require
 from rlvlm.settings import Settings
 from rlvlm.trainer.inputs.preflight import Inputs
 from rlvlm.trainer.logs.metrics import MetricsLog
@@ -59,7 +59,7 @@ class Run:
                 with trace if step.number == trainer.profile_step else nullcontext():
                     self._started = time.perf_counter()
                     yield step
-                self.guards.check_rewards(step.number, self._line["reward/mean"])
+                self._check(step)
                 self.total = self._expected_steps()
                 self._line |= self._validate()
                 advance(note=f"(reward {self._line['reward/mean']:.3f})", total=self.total)
@@ -76,26 +76,33 @@ class Run:
             self.roles.restarts.reached(step.number)
 
     def log(self, groups: list[Group], batch: TensorDict, metrics: dict[str, float]) -> None:
-        """Raises if the metrics show that the step went wrong. It is recorded even then."""
         line = self.logs.write_rollouts(self._step.number, groups, batch)
         line |= self.source.metrics | metrics | {"time/reference": 0.0} | self.roles.timer.take()
         self._line = line | {"time/step": time.perf_counter() - self._started}
-        self.guards.check_update(line, self.source.max_staleness)
 
     @contextmanager
     def saving_on_stop(self) -> Iterator[None]:
-        """Saves on a user's error, SIGTERM or a lost worker other than the actor; not on Ctrl-C."""
+        """Saves the last whole step, unless the stop is Ctrl-C or the loss of the actor."""
         try:
             yield
         except BaseException as cause:
-            save = isinstance(cause, UserError)
-            save |= isinstance(cause, WorkerLost) and cause.group != self.roles.actor.name
-            save |= isinstance(cause, KeyboardInterrupt) and self.sigterm.received
+            at_once = isinstance(cause, KeyboardInterrupt) and not self.sigterm.received
+            gone = isinstance(cause, WorkerLost) and cause.group == self.roles.actor.name
             try:
-                self._record(save, then_stop=False)
-            except TrainingError as error:
+                self._record(not (at_once or gone), then_stop=False)
+            except Exception as error:  # It would hide the cause of the stop.
                 warn(f"Step {self.done} could not be saved: {error}")
             raise
+
+    def _check(self, step: Step) -> None:
+        """Raises if the metrics show that the step went wrong. It is recorded even then."""
+        try:
+            self.guards.check_update(self._line, self.source.max_staleness)
+        except TrainingError:
+            if step.number == self.checkpoints.progress.step + 1:
+                self._saveable = None  # A checkpoint would add nothing but the faulty step.
+            raise
+        self.guards.check_rewards(step.number, self._line["reward/mean"])
 
     def _record(self, save: bool, then_stop: bool = True) -> None:
         with self.sigterm.held(then_stop):

@@ -7,6 +7,7 @@ import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from rlvlm.episode import Episode
+from rlvlm.models.files import WeightFiles
 from rlvlm.models.head import Distribution
 from rlvlm.models.layouts import model_positions, require_media
 from rlvlm.models.policy import with_pixel_dtype
@@ -22,7 +23,8 @@ class TransformersEngine(RolloutEngine):
     def __init__(self, setup: RolloutSetup) -> None:
         super().__init__(setup)
         self.device, self.dtype = local_device(), setup.dtype
-        self.model = self.spec.load_model(setup.dtype, **setup.rollout.engine_kwargs)
+        files = WeightFiles(self.spec, merged_in=None)  # The first sync replaces these weights.
+        self.model = files.load_model(setup.dtype, **setup.rollout.engine_kwargs)
         self.model.to(self.device)
         self.state = self.model.state_dict()
         self.banned = torch.tensor(self.spec.banned_ids, dtype=torch.long, device=self.device)

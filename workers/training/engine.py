@@ -83,7 +83,7 @@ class TrainingEngine(ABC):
     def log_probs(self, batch: TensorDict | None, frozen: bool = False) -> torch.Tensor | None:
         """Flat, a value per episode token. None on a rank with no rows, or in an early stage."""
         masks, micros = self._cut(batch)
-        with self.lora.switched_off() if frozen and self.lora else nullcontext():
+        with self.lora.as_at_start() if frozen and self.lora else nullcontext():
             values = [value.float().cpu() for value in self._forward(micros)]
         if batch is None or not values:
             return None
@@ -138,8 +138,8 @@ class TrainingEngine(ABC):
             # torch reports a full disk as a wrong position in its archive.
             free = shutil.disk_usage(folder).free / 1e9
             raise TrainingError(
-                f"A checkpoint can't be written. Is the disk full, or over its quota? It has "
-                f"{free:.1f} GB free. {causes}"
+                f"A checkpoint can't be written to {folder}. Is the disk full, or over its quota? "
+                f"It has {free:.1f} GB free. {causes}"
             ) from error
         listing = [sorted(path.name for path in folder.iterdir())]
         dist.broadcast_object_list(listing, device=torch.device("cpu"))

@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from rlvlm.models.comparison import choose_paths
+from rlvlm.models.files import WeightFiles
 from rlvlm.models.layouts import Layout, plain_layout, shared_layout
 from rlvlm.models.lora import Lora
 from rlvlm.models.policy import Policy
@@ -31,14 +32,15 @@ class FsdpEngine(TrainingEngine):
         adapts = setup.trains and setup.model.lora.rank > 0
         masters = setup.trains and not adapts
         several = dist.get_world_size() > 1
-        source = LazyModel(self.spec, torch.float32 if masters else setup.dtype, lazy=several)
+        files = WeightFiles(self.spec, merged_in=None if adapts else setup.dtype)
+        source = LazyModel(files, torch.float32 if masters else setup.dtype, lazy=several)
         self.model = source.model
         loaded_whole = several and not source.unread
         self.model.requires_grad_(masters)
         if setup.model.freeze_vision:
             for parameter in vision_parameters(self.model):
                 parameter.requires_grad_(False).data = parameter.data.to(setup.dtype)
-        self.lora = Lora(self.model, setup.model, setup.seed) if adapts else None
+        self.lora = Lora(self.model, self.spec, setup.seed) if adapts else None
         self.policy: Any = Policy(self.model, setup.dtype, self.spec.banned_ids, setup.temperature)
         # A lone rank with nothing to cast would only copy its weights back and forth.
         dtypes = {parameter.dtype for parameter in self.model.parameters()}
@@ -83,6 +85,8 @@ class FsdpEngine(TrainingEngine):
 
     def _prepare_to_train(self) -> None:
         actor = self.setup.actor
+        if self.lora:
+            self.lora.remember_start()
         if actor.gradient_checkpointing:
             checkpoint_blocks(blocks(self.model))
         # Otherwise frozen embeddings make the order of reductions depend on a rank's rows.

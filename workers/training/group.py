@@ -46,7 +46,7 @@ class TrainingGroup(RoleGroup[TrainingEngine]):
         return described[0][1]
 
     def log_probs(self, batch: TensorDict, frozen: bool = False) -> torch.Tensor:
-        """Flat, a value per token of the episodes. `frozen` switches any adapters off."""
+        """Flat, a value per token of the episodes. `frozen` gives adapters their first values."""
         return self._with({"weights"}, lambda: self._log_probs(batch, None, frozen))
 
     def update(self, batch: TensorDict, lr: float) -> dict[str, float]:

@@ -15,7 +15,8 @@ from typing import Any, BinaryIO, TypeVar
 from PIL import Image
 
 from rlvlm.data.cells import is_empty, unpacked
-from rlvlm.data.rows import Reference, VideoReference
+from rlvlm.data.extras import unread
+from rlvlm.data.rows import Options, Reference, VideoReference
 from rlvlm.data.settings import DataSettings
 from rlvlm.errors import BadRow
 
@@ -23,7 +24,10 @@ T = TypeVar("T")
 
 #: The keys that may hold a dict's media. `bytes` is first, since a `path` beside it is only a name.
 _PAYLOAD_KEYS = ("bytes", "image", "video", "image_url", "video_url", "url", "path", "base64")
-_VIDEO_OPTIONS = ("fps", "nframes", "min_frames", "max_frames", "video_start", "video_end")
+_SIZES = ("min_pixels", "max_pixels", "resized_width", "resized_height")
+_TIMES = ("fps", "sample_fps", "nframes", "min_frames", "max_frames", "video_start", "video_end")
+_OPTIONS = {"image": _SIZES, "video": (*_SIZES, "total_pixels", *_TIMES)}
+_LIKE_AN_OPTION = re.compile(r"pixels|resize|fps|frames|crop|(^|_)(start|end)($|_)")
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".avif")
 VIDEO_SUFFIXES = (".mp4", ".mov", ".mkv", ".webm", ".avi")
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
@@ -91,27 +95,32 @@ def reference(value: Any, folder: Path) -> Reference:
     return str(paths[0])
 
 
-def video_reference(value: Any, part: dict[str, Any], folder: Path) -> VideoReference:
-    """A video and its options. Options in the message's `part` override those in the column."""
-    options = {}
-    for holder in (value if isinstance(value, dict) else {}, part):
-        for name in _VIDEO_OPTIONS:
-            if not is_empty(option := holder.get(name)):
-                options[name] = _checked_option(name, option)
-    source = payload(value)
-    if isinstance(source, list | tuple):
+def video_reference(value: Any, options: Options, folder: Path) -> VideoReference:
+    if isinstance(source := payload(value), list | tuple):
         return VideoReference([reference(frame, folder) for frame in source], options)
+    if "sample_fps" in options:
+        raise unread("sample_fps", "sample_fps is for a list of frames, and a file takes fps")
     return VideoReference(reference(value, folder), options)
 
 
-def _checked_option(name: str, value: Any) -> float:
-    try:
-        number = float(value)
-    except (TypeError, ValueError):
-        number = math.nan
-    if not (0 < number < math.inf or (number == 0 and name == "video_start")):
-        raise BadRow(f"a video's {name} is {value!r}, but must be a number above 0")
-    return number
+def options_of(kind: str, item: Any, part: dict[str, Any], ignored: list[str]) -> Options:
+    """Those in the message's `part` override those in the column's `item`."""
+    options = {}
+    for holder in (item, part):
+        for name, value in holder.items() if isinstance(holder, dict) else ():
+            if is_empty(value) or name in ignored or not _LIKE_AN_OPTION.search(name):
+                continue
+            if name not in _OPTIONS[kind]:
+                raise unread(name, f"its {kind} has the option {name}, which rlvlm doesn't know")
+            try:
+                options[name] = number = float(value)
+            except (TypeError, ValueError):
+                number = math.nan
+            if not (0 < number < math.inf or (number == 0 and name == "video_start")):
+                raise BadRow(f"its {kind}'s {name} is {value!r}, but must be a number above 0")
+    if ("resized_width" in options) != ("resized_height" in options):
+        raise BadRow(f"its {kind} needs both resized_width and resized_height, or neither")
+    return options
 
 
 def named(label: str, read: Callable[..., T], item: Any, settings: DataSettings) -> T:

@@ -23,7 +23,7 @@ class Video:
     fps: float
     #: The source's length, in seconds.
     duration: float
-    #: The source's length, in frames at `fps`.
+    #: The frames at `fps` in the stretch that was sampled. Qwen2.5-VL gets its rate from this.
     total_num_frames: int
     #: Frame t is shown `frames_indices[t] / fps` seconds in.
     frames_indices: list[int]
@@ -42,13 +42,20 @@ def load_video(video: VideoReference, settings: DataSettings) -> Video:
             check_volume(len(numbers), *images[number].size, settings)
         _check_alike({number: image.size for number, image in images.items()})
         pixels = np.stack([np.asarray(images[number]) for number in numbers])
-        return Video(pixels, rate, len(frames) / rate, len(frames), numbers)
+        return _timed(pixels, rate, len(frames) / rate, numbers, video)
 
     with open_video(video.source, settings) as file:
         ticks, rate, duration = file.timeline()
         moments, numbers = sample(ticks, rate, duration, video.options, settings)
         check_volume(len(numbers), file.width, file.height, settings)
-        return Video(file.frames(numbers), rate, duration, round(duration * rate), moments)
+        return _timed(file.frames(numbers), rate, duration, moments, video)
+
+
+def _timed(
+    frames: np.ndarray, rate: float, duration: float, moments: list[int], video: VideoReference
+) -> Video:
+    start, end = span(duration, video.options)
+    return Video(frames, rate, duration, max(1, round((end - start) * rate)), moments)
 
 
 def probe_video(video: VideoReference, settings: DataSettings) -> None:
@@ -69,13 +76,14 @@ def probe_video(video: VideoReference, settings: DataSettings) -> None:
 def _sample_list(
     video: VideoReference, settings: DataSettings
 ) -> tuple[list[Reference], float, list[int]]:
-    """The frames, their rate and those chosen. A list is at `fps`, so only the limits thin it."""
+    """The frames, their rate and those chosen. All are, unless `fps` or the limits say less."""
     frames, options = video.source, video.options
     if not isinstance(frames, list):
         raise BadRow("is one picture. Give a file, or a list of frames")
     if not frames:
         raise BadRow("has no frames")
-    rate = options.get("fps", settings.video.fps)
+    rate = options.get("sample_fps", options.get("fps", settings.video.fps))
+    options = {"fps": rate} | options
     _, numbers = sample(np.arange(len(frames)), rate, len(frames) / rate, options, settings)
     return frames, rate, numbers
 

@@ -17,7 +17,7 @@ from rlvlm.algorithm.updates import (
 )
 from rlvlm.batch import collate
 from rlvlm.episode import Episode, Group, Segment
-from rlvlm.errors import UserError
+from rlvlm.errors import TrainingError, UserError
 from rlvlm.settings import ActorSettings
 
 
@@ -84,6 +84,15 @@ def test_the_penalty_grows_linearly_near_the_length_limit():
 def test_only_groups_that_can_have_a_gradient_are_computed(rewards, settings, computed):
     settings = AlgorithmSettings(**{"kl_coef": 0} | settings)
     assert groups_to_compute(scored(rewards), settings) == set(np.flatnonzero(computed))
+
+
+@pytest.mark.parametrize("size", [1e150, 1e200, 5e307])
+def test_huge_rewards_get_the_right_advantages_or_an_error(size):
+    rewards = [[size, math.nan, 2 * size, 3 * size], [3, 2, 1, math.nan]]
+    found = scored(rewards)["episode_advantages"].flatten().tolist()
+    assert found == pytest.approx([-1, 0, 0, 1, 1, 0, -1, 0], abs=2e-6)
+    with pytest.raises(TrainingError, match="non-finite value in float32"):
+        scored(rewards, advantage="centered")
 
 
 def test_each_epoch_of_mini_batches_holds_every_group_once():

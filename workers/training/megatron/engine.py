@@ -16,6 +16,7 @@ from tensordict import TensorDict
 
 from rlvlm.batch import separate_episodes
 from rlvlm.compat import megatron as compat
+from rlvlm.models.files import WeightFiles
 from rlvlm.models.layouts import shared_layout
 from rlvlm.models.structure import blocks, checkpoint_blocks
 from rlvlm.weights import Weight
@@ -47,7 +48,7 @@ class MegatronEngine(TrainingEngine):
         architecture = Architecture.of(self.spec)
         self.stage = Stage(self.spec, architecture, setup, self.on_cpu).to(self.device)
         self.sharded = ShardedWeights(self.stage, self.spec, architecture)
-        self.sharded.load()
+        self.sharded.load(WeightFiles(self.spec, merged_in=setup.dtype))
         self.model: Any = self.stage
         self.optimizer: Any = None
         if setup.trains:

@@ -46,8 +46,8 @@ class ShardedWeights:
         self.places = list(self._place())
 
     @torch.no_grad()
-    def load(self) -> None:
-        files, group = WeightFiles(self.spec), self.tensor_group
+    def load(self, files: WeightFiles) -> None:
+        group = self.tensor_group
         unloaded = set(self.parameters.values())
         for place in self.places:
             for index, parameter in enumerate(self._held(place)):

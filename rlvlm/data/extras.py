@@ -1,0 +1,76 @@
+"""What else other trainers put into a prompt. Each is honoured here, or refuses its row."""
+
+import re
+from typing import Any
+
+from rlvlm.data.cells import is_empty, unpacked, without_nulls
+from rlvlm.data.columns import folded
+from rlvlm.data.messages import Turn
+from rlvlm.errors import BadRow
+
+SYSTEM, _PAIR = ("system", "system_prompt"), ("user", "assistant")
+_UNREAD_KEY = re.compile(r"tool_calls?|function_call|tools|(image|video|audio)s?(_url)?")
+_NAMES = re.compile(
+    r"system(_prompt)?|history|tools|chat_template_kwargs|enable_thinking|objects"
+    r"|audios?(_paths?|_urls?)?|(image|video)s?_?\d+"
+)
+
+
+def find_extras(record: dict[str, Any], taken: list[str]) -> dict[str, Any]:
+    """The filled ones, other than those in `taken`, by their normalised names."""
+    names = {folded(name): value for name, value in record.items() if not is_empty(value)}
+    return {n: v for n, v in names.items() if _NAMES.fullmatch(n) and n not in map(folded, taken)}
+
+
+def unread(name: str, cause: str) -> BadRow:
+    return BadRow(f"{cause}. To go without it, set 'data.ignore=[{name}]'")
+
+
+def history(extras: dict[str, Any]) -> list[dict[str, Any]]:
+    """Earlier turns, as messages or as ms-swift's pairs of a question and its answer."""
+    turns, entries = [], unpacked(extras.get("history"))
+    for entry in entries if isinstance(entries, list) else ():
+        if isinstance(entry, list) and len(entry) == 2:
+            turns += [{"role": r, "content": c} for r, c in zip(_PAIR, entry, strict=True)]
+        elif isinstance(entry, dict) and {"role", "from"} & entry.keys():
+            turns.append(entry)
+    return turns
+
+
+def template_options(extras: dict[str, Any]) -> dict[str, Any]:
+    """What the row passes to the chat template."""
+    options = unpacked(extras.get("chat_template_kwargs", {}))
+    if not isinstance(options, dict):
+        raise unread("chat_template_kwargs", f"chat_template_kwargs is {options!r:.60}, not a dict")
+    options = without_nulls(options)
+    if (thinking := str(extras.get("enable_thinking")).lower()) in ("true", "false", "1", "0"):
+        options["enable_thinking"] = thinking in ("true", "1")
+    tools = unpacked(extras.get("tools", []))
+    tools = [unpacked(tool) for tool in (tools if isinstance(tools, list) else [tools])]
+    if any(isinstance(tool, dict) or "{" in str(tool) for tool in tools):  # Not just a label.
+        if not all(isinstance(tool, dict) for tool in tools):
+            raise unread("tools", "its tools aren't a list of JSON schemas")
+        options["tools"] = _unpadded(tools)
+    return options
+
+
+def refuse_unread(extras: dict[str, Any], turns: list[Turn], ignored: list[str]) -> None:
+    for name, value in extras.items():
+        if name.startswith(("audio", "image", "video")) and not isinstance(value, int | float):
+            raise unread(name, f"its column {name} seems to hold media, which rlvlm wouldn't read")
+    for turn in turns:
+        turn.others = {key: value for key, value in turn.others.items() if key not in ignored}
+        for key in filter(_UNREAD_KEY.fullmatch, turn.others):
+            raise unread(key, f"its {turn.role} turn has {key}, which rlvlm can't put in a prompt")
+    text = "".join(turn.text for turn in turns)
+    for tag in ("audio", "ref-object", *["bbox"] * ("objects" in extras)):
+        if f"<{tag}>" in text and f"</{tag}>" not in text:  # With its end, it is only markup.
+            raise BadRow(f"it has the placeholder <{tag}>, which rlvlm can't fill. Write it out")
+
+
+def _unpadded(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_unpadded(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _unpadded(item) for key, item in without_nulls(value).items()}
+    return value

@@ -1,0 +1,66 @@
+"""Tells a resumed run how its data and reward files differ from those of its checkpoint."""
+
+import itertools
+import json
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from zipfile import BadZipFile
+
+import numpy as np
+
+from rlvlm.trainer.inputs.preflight import Inputs
+from rlvlm.trainer.run.checkpoint_format import State
+from rlvlm.trainer.sources.prompts import row_order
+
+FILE = "inputs.npz"
+
+
+def record_inputs(folder: Path, inputs: Inputs) -> None:
+    digests = {key: dataset.digests for key, dataset in inputs.data.items()}
+    np.savez(folder / FILE, allow_pickle=False, rewards=json.dumps(inputs.code), **digests)
+
+
+def moved_position(state: State, rows: int) -> int:
+    """The same epoch and the same place in it, in a training set that now has `rows`."""
+    epoch, used = divmod(state.position, state.rows)
+    return epoch * rows + min(used, rows)
+
+
+def drift(folder: Path, state: State, inputs: Inputs) -> Iterator[str]:
+    try:
+        with np.load(folder / FILE) as file:
+            earlier = dict(file)
+    except (OSError, ValueError, EOFError, BadZipFile):  # The first release kept no such file.
+        if state.rows != (rows := len(inputs.data["data.train"].rows)):
+            sizes = f"data.train had {state.rows} rows and now has {rows}."
+            yield f"{sizes} Some rows may repeat or be skipped."
+        return
+    for name, digest in json.loads(str(earlier["rewards"])).items():
+        if inputs.code.get(name, digest) != digest:
+            yield f"the code of {name}. The new version is used from here on."
+    for key, dataset in inputs.data.items():
+        old, new = earlier.get(key, dataset.digests), dataset.digests
+        if not np.array_equal(old, new):
+            fresh = (Counter(new[:, 1].tolist()) - Counter(old[:, 1].tolist())).total()
+            text = (
+                f"{key} had {len(old)} rows and now has {len(new)}, {fresh} of them new or edited."
+            )
+            yield f"{text} {_fate(state, old[:, 0], new[:, 0])}" if key == "data.train" else text
+
+
+def _fate(state: State, old: np.ndarray, new: np.ndarray) -> str:
+    """`old` and `new` identify each row's problem."""
+    epoch, used = divmod(state.position, state.rows)
+    seed = state.settings["trainer"]["seed"] if state.settings["data"]["shuffle"] else None
+
+    def in_order(problems: np.ndarray) -> list[int]:
+        order = row_order(len(problems), epoch + 1, seed)
+        return [problems[row] for _, row in itertools.islice(order, epoch * len(problems), None)]
+
+    trained, now = Counter(in_order(old)[:used]), in_order(new)
+    passed, coming = Counter(now[:used]), Counter(now[used:])
+    repeated, skipped = ((trained - passed) & coming).total(), (passed - trained).total()
+    if not repeated and not skipped:
+        return "No row will repeat or be skipped."
+    return f"In this epoch, {repeated} rows will repeat and {skipped} will be skipped."

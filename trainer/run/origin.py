@@ -1,0 +1,53 @@
+"""What a run's settings don't say by themselves, so that `eval run=` can use them anywhere."""
+
+import glob
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from rlvlm.errors import UserError
+from rlvlm.trainer.run.folder import read_settings, replace_text
+
+FILE = "origin.json"
+_PATHS = ("data.val", "data.media_dir", "data.prompt_template", "reward.functions")
+_PATHS += ("algorithm.advantage", "algorithm.loss")
+
+
+def write_origin(folder: Path, from_python: Iterable[str]) -> None:
+    """`from_python` names the settings that `rlvlm.train`'s arguments replaced."""
+    origin = {"working_folder": str(Path.cwd()), "from_python": sorted(from_python)}
+    replace_text(folder / FILE, [json.dumps(origin, indent=1)])
+
+
+def settings_to_evaluate(folder: Path, overridden: set[str]) -> dict[str, Any]:
+    """The run's settings, with its trained model in place of the one that it started from."""
+    if (values := read_settings(folder)) is None:
+        raise UserError(f"run={folder} is not a run's folder: it has no config.yaml of rlvlm's.")
+    if not (folder / "model").is_dir() and "model.path" not in overridden:
+        raise UserError(
+            f"run={folder} has no model/, since it hasn't finished. Make one from a checkpoint "
+            "with `rlvlm export`, and add model.path=THAT_FOLDER."
+        )
+    origin = json.loads((folder / FILE).read_bytes()) if (folder / FILE).exists() else {}
+    for key in {"data.val", "reward.functions"} & {*origin.get("from_python", ())} - overridden:
+        raise UserError(f"run={folder} got {key} from Python, so it isn't stored. Add {key}=...")
+    for group, _, name in (key.partition(".") for key in _PATHS):
+        values[group][name] = _anchored(values[group][name], origin.get("working_folder"), group)
+    values["model"] |= {"path": str(folder / "model"), "revision": None, "base_revision": None}
+    del values["model"]["lora"]  # It is merged.
+    values["trainer"]["output_dir"] = str(folder)
+    return values
+
+
+def _anchored(value: Any, start: str | None, group: str) -> Any:
+    """Starts a relative path from the run's working folder, if that is where it is."""
+    if isinstance(value, list):
+        return [_anchored(item, start, group) for item in value]
+    if not (start and value and isinstance(value, str)) or (
+        group != "data" and ".py:" not in value
+    ):
+        return value
+    pattern = value.partition("@")[0] if group == "data" else value.rpartition(":")[0]
+    found = glob.glob(pattern, root_dir=start, recursive=True)  # noqa: PTH207
+    return str(Path(start, value)) if found else value
