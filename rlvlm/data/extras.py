@@ -56,8 +56,11 @@ def template_options(extras: dict[str, Any]) -> dict[str, Any]:
 
 def refuse_unread(extras: dict[str, Any], turns: list[Turn], ignored: list[str]) -> None:
     for name, value in extras.items():
-        if name.startswith(("audio", "image", "video")) and not isinstance(value, int | float):
+        is_label = isinstance(value, int | float) or re.fullmatch(r"[\w ,-]+", str(value)[:200])
+        if name.startswith(("audio", "image", "video")) and not is_label:
             raise unread(name, f"its column {name} seems to hold media, which rlvlm wouldn't read")
+        if name in SYSTEM and isinstance(value, list | dict):
+            raise unread(name, f"its column {name} isn't text, so it can't be the system prompt")
     for turn in turns:
         turn.others = {key: value for key, value in turn.others.items() if key not in ignored}
         for key in filter(_UNREAD_KEY.fullmatch, turn.others):

@@ -59,7 +59,7 @@ class Adapter:
             return str(begin)
         ends = [getattr(self.config, f"vision_{end}_token_id", None) for end in ("start", "end")]
         marks = ["" if end is None else self.processor.tokenizer.decode([end]) for end in ends]
-        return str(getattr(self.processor, f"{kind}_token")).join(marks)
+        return str(getattr(self.processor, f"{kind}_token", f"<{kind}>")).join(marks)
 
     def check_media(self, images: int, videos: int) -> None:
         """Raises BadRow for a mix of images and videos that the processor would get wrong."""

@@ -1,6 +1,7 @@
 """Renders a row with the model's chat template, and makes sure that the template lost nothing."""
 
 import re
+from contextlib import suppress
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
@@ -14,7 +15,6 @@ from rlvlm.models.spec import ModelSpec
 
 Messages = list[dict[str, Any]]
 
-_OPEN_BLOCK = re.compile(r"<think>\s*\Z")
 #: How a template that expects strings prints a list of parts.
 _PRINTED_PARTS = "{'type': '"
 _OURS = {"messages", "add_generation_prompt", "continue_final_message", "tokenize", "chat_template"}
@@ -39,67 +39,54 @@ class ChatTemplate:
 
     def render(self, row: Row) -> tuple[str, str]:
         """The prompt, and its end that belongs to the reply: an open `<think>`, and any prefill."""
-        options = self.settings.template_kwargs | row.template_options
-        last = row.messages[-1]
-        own = last["content"][0]["text"] if last["role"] == "assistant" else ""
-        messages, text = self._first_fitting(row.messages, options)
-        self._require_whole(row.messages, messages, options, text)
-        if own:  # Templates trim a turn's text.
-            text, prefill = text.rstrip().removesuffix(own.strip()), text[len(text.rstrip()) :]
-            prefill = own.strip() + prefill
-        else:
-            prefill = self.settings.prefill or ""
-        opened = match[0] if (match := _OPEN_BLOCK.search(text[-100:])) else ""
-        if opened and not own:
-            prefill = re.sub(r"^\s*<think>\s*", "", prefill)
+        text = self._first_fitting(
+            row.messages, self.settings.template_kwargs | row.template_options
+        )
+        if (last := row.messages[-1])["role"] == "assistant":  # The template may have trimmed it.
+            start = text.rfind(last["content"][0]["text"].strip())
+            return text, _open_block(text[:start]) + text[start:]
+        opened, prefill = _open_block(text), self.settings.prefill or ""
+        prefill = re.sub(r"^\s*<think>\s*", "", prefill) if opened else prefill
         return text + prefill, opened + prefill
 
-    def _first_fitting(self, turns: Messages, options: dict[str, Any]) -> tuple[Messages, str]:
+    def _first_fitting(self, turns: Messages, options: dict[str, Any]) -> str:
         """Templates take typed parts in every turn, in those with media, or in none."""
         has_media = [any(part["type"] != "text" for part in turn["content"]) for turn in turns]
         forms = [[True] * len(turns), has_media, [False] * len(turns)]
         if self.spec.processor is self.spec.tokenizer or not self.spec.processor.chat_template:
             del forms[:2]
-        refusal = None
-        for typed in forms:
+        for typed in forms[:-1]:
+            with suppress(BadRow):
+                return self._whole(turns, typed, options)
+        return self._whole(turns, forms[-1], options)
+
+    def _whole(self, turns: Messages, typed: list[bool], options: dict[str, Any]) -> str:
+        """A template may rewrite text, so a part is lost only if changing it changes nothing."""
+
+        def rendered(turns: Messages, **changes: Any) -> str:
             messages = [t if keep else self._flat(t) for t, keep in zip(turns, typed, strict=True)]
-            try:
-                text = self._apply(messages, options)
-            except BadRow as error:
-                refusal = refusal or error
-                continue
-            if not any(typed) or text.count(_PRINTED_PARTS) <= self._quoted(turns, options):
-                return messages, text
-        raise refusal or BadRow("the model's chat template refuses it")
+            return self._apply(messages, options | changes)
 
-    def _quoted(self, turns: Messages, options: dict[str, Any]) -> int:
-        texts = [part.get("text", "") for turn in turns for part in turn["content"]]
-        return "".join([*texts, str(options)]).count(_PRINTED_PARTS)
-
-    def _require_whole(
-        self, turns: Messages, messages: Messages, options: dict[str, Any], text: str
-    ) -> None:
-        """A template may rewrite a turn, so one is lost only if changing it changes nothing."""
-        for index, turn in enumerate(turns):
-            if all(part.get("text", "").strip() in text for part in turn["content"]):
-                continue
-            for place, part in enumerate(turn["content"]):
-                if part["type"] == "text" and part["text"].strip() not in text:
-                    parts = [*turn["content"]]
-                    parts[place] = part | {"text": part["text"] + "?"}
-                    probe = turn | {"content": parts}
-                    probe = (
-                        self._flat(probe) if isinstance(messages[index]["content"], str) else probe
-                    )
-                    if (
-                        self._apply([*messages[:index], probe, *messages[index + 1 :]], options)
-                        == text
-                    ):
-                        raise BadRow(
-                            f"the model's chat template leaves out its {turn['role']} text"
-                        )
-        if options.get("tools") and self._apply(messages, options | {"tools": None}) == text:
+        text, written = rendered(turns), [str(options)]
+        for i, turn in enumerate(turns):
+            for j, part in enumerate(turn["content"]):
+                written.append(part.get("text", ""))
+                if (part.get("text", "").strip() or self._mark(part)) not in text:
+                    other = {"type": "text", "text": part["text"] + "?" if "text" in part else ""}
+                    probe = turn | {
+                        "content": [*turn["content"][:j], other, *turn["content"][j + 1 :]]
+                    }
+                    if rendered([*turns[:i], probe, *turns[i + 1 :]]) == text:
+                        lost = f"its {turn['role']} {part['type']}"
+                        raise BadRow(f"the model's chat template leaves out {lost}")
+        if any(typed) and text.count(_PRINTED_PARTS) > "".join(written).count(_PRINTED_PARTS):
+            raise BadRow("the model's chat template takes only text")
+        if options.get("tools") and rendered(turns, tools=None) == text:
             raise unread("tools", "the model's chat template leaves out its tools")
+        return text
+
+    def _mark(self, part: dict[str, Any]) -> str:
+        return "" if part["type"] == "text" else self.spec.adapter.placeholder(part["type"])
 
     def _apply(self, messages: Messages, options: dict[str, Any]) -> str:
         processor, goes_on = self.spec.processor, messages[-1]["role"] == "assistant"
@@ -121,8 +108,9 @@ class ChatTemplate:
             raise BadRow(f"the model's chat template refuses it: {error}") from error
 
     def _flat(self, turn: dict[str, Any]) -> dict[str, Any]:
-        placeholder = self.spec.adapter.placeholder
-        texts = (
-            p["text"] if p["type"] == "text" else placeholder(p["type"]) for p in turn["content"]
-        )
-        return turn | {"content": "".join(texts)}
+        return turn | {"content": "".join(p.get("text") or self._mark(p) for p in turn["content"])}
+
+
+def _open_block(text: str) -> str:
+    start = text.rstrip().removesuffix("<think>")
+    return text[len(start) :] if len(start) < len(text.rstrip()) else ""

@@ -43,7 +43,7 @@ class WeightFiles:
         try:
             model_type = type(self.spec.skeleton)
             model, info = model_type.from_pretrained(None, output_loading_info=True, **options)
-        except (ValueError, TypeError, ImportError) as error:
+        except (ValueError, TypeError, ImportError, RuntimeError) as error:
             raise self._error(f"can't be loaded: {error}") from error
         if missing := sorted(info["missing_keys"]):
             raise self._error(f"lacks {len(missing)} weights, such as {missing[0]}.")

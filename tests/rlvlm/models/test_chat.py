@@ -136,7 +136,11 @@ def test_a_template_that_only_the_tokenizer_has_is_used(encode, tiny, tmp_path, 
     expected = encode(image_row(), family).prompt.ids.tolist()
     folder, _ = folders.tokenizer_template(tiny(family), tmp_path)
     assert encode(image_row(), folder).prompt.ids.tolist() == expected
-    for content in ("m.content", "'' + m.content"):  # These take only strings.
+    for content in (
+        "m.content",
+        "'' + m.content",
+        "m.content if m.content is string",
+    ):  # These take only strings.
         plain = f"{{% for m in messages %}}<|im_start|>user\n{{{{ {content} }}}}{{% endfor %}}"
         plain += f"<|im_end|>\n{OPENING}{{{{ '' }}}}"
         folders.edit_json(folder / "tokenizer_config.json", chat_template=plain)
@@ -187,7 +191,7 @@ def test_what_cannot_reach_the_prompt_names_its_row(encode, row, cause):
 
 def test_markup_and_labels_are_not_mistaken_for_placeholders_or_tools(encode):
     text = "Give <bbox>1</bbox>, or <bbox>, for <audio></audio>, as {'type': 'text'}."
-    row = {"prompt": text, "tools": "hammer, saw", "history": "Founded in 1901."}
+    row = {"prompt": text, "tools": "hammer, saw", "history": "Founded in 1901.", "audio": "en"}
     assert encode(row, "qwen3_vl").prompt.text == f"<|im_start|>user\n{text}<|im_end|>\n{OPENING}"
 
 
@@ -195,6 +199,9 @@ def test_a_turn_that_the_template_drops_is_named_and_one_that_it_rewrites_is_not
     row = {"prompt": [turn("system", "Be brief."), turn("user", "Why?")]}
     with pytest.raises(BadRow, match="leaves out its system text"):
         encode(row, chat="{{ messages[-1].content }}")
+    only_text = "{% for p in messages[0].content %}{{ p.text }}{% endfor %}"
+    with pytest.raises(BadRow, match="leaves out its user"):
+        encode(image_row(), "qwen3_vl", only_text)
     loud = "{% for m in messages %}{{ m.content | upper }}{% endfor %}"
     assert encode(row, chat=loud).prompt.text == "BE BRIEF.WHY?"
 
