@@ -1,5 +1,11 @@
 """The errors that reach a user as a message rather than a traceback."""
 
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
 
 class UserError(Exception):
     """A mistake in settings, data or rewards. The message names the key, file or row."""
@@ -16,3 +22,14 @@ class TrainingError(Exception):
 def require(key: str, value: object, holds: bool, expected: str) -> None:
     if not holds:
         raise UserError(f"{key}={value} is not allowed: it must be {expected}.")
+
+
+@contextmanager
+def naming(path: object) -> Iterator[None]:
+    """A write to a full disk fails without its file's name, so this adds one."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in DISK_FULL:
+            error.filename = error.filename or str(path)
+        raise

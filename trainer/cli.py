@@ -1,6 +1,5 @@
 """The `rlvlm` command."""
 
-import errno
 import gc
 import importlib
 import os
@@ -10,7 +9,7 @@ from importlib import resources
 from types import ModuleType
 from typing import NoReturn
 
-from rlvlm.errors import TrainingError, UserError
+from rlvlm.errors import DISK_FULL, TrainingError, UserError
 from rlvlm.trainer.composition import compose_jobs
 
 # Each command, its module, and what it does.
@@ -52,7 +51,7 @@ def main() -> None:
     except TrainingError as error:
         _exit(1, str(error))
     except OSError as error:
-        if error.filename is None and error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if error.filename is None and error.errno not in DISK_FULL:
             raise
         _exit(1, f"{error.filename or 'A file'} can't be used: {error.strerror}.")
     except KeyboardInterrupt:

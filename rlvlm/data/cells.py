@@ -52,4 +52,4 @@ def stored_size(value: Any) -> int:
         value = list(value.values())
     if isinstance(value, list | tuple):
         return sum(map(stored_size, value))
-    return len(value) if isinstance(value, str | bytes) else 0
+    return len(value) if isinstance(value, str | bytes) else 1

@@ -27,6 +27,12 @@ def names_for(role: str, settings: ColumnSettings) -> list[str]:
     return [name for group in _NAMES[role] for name in group]
 
 
+def headings(settings: ColumnSettings, *roles: str) -> set[str]:
+    """The normalised names of the columns that fill these roles, or that hold the field."""
+    names = {folded(name) for role in roles for name in names_for(role, settings)}
+    return names | {name.partition(".")[0] for name in names}
+
+
 def lookup(record: Any, name: str | None) -> Any:
     """The value in a column, or ABSENT. A name such as `meta.label` reads a nested field."""
     if name is None or not isinstance(record, dict):

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from rlvlm.data.cells import is_empty, unpacked, without_nulls
+from rlvlm.data.cells import is_empty, unpacked
 from rlvlm.data.columns import folded
 from rlvlm.data.messages import Turn
 from rlvlm.errors import BadRow
@@ -37,23 +37,6 @@ def history(extras: dict[str, Any]) -> list[dict[str, Any]]:
     return turns
 
 
-def template_options(extras: dict[str, Any]) -> dict[str, Any]:
-    """What the row passes to the chat template."""
-    options = unpacked(extras.get("chat_template_kwargs", {}))
-    if not isinstance(options, dict):
-        raise unread("chat_template_kwargs", f"chat_template_kwargs is {options!r:.60}, not a dict")
-    options = without_nulls(options)
-    if (thinking := str(extras.get("enable_thinking")).lower()) in ("true", "false", "1", "0"):
-        options["enable_thinking"] = thinking in ("true", "1")
-    tools = unpacked(extras.get("tools", []))
-    tools = [unpacked(tool) for tool in (tools if isinstance(tools, list) else [tools])]
-    if any(isinstance(tool, dict) or "{" in str(tool) for tool in tools):  # Not just a label.
-        if not all(isinstance(tool, dict) for tool in tools):
-            raise unread("tools", "its tools aren't a list of JSON schemas")
-        options["tools"] = _unpadded(tools)
-    return options
-
-
 def refuse_unread(extras: dict[str, Any], turns: list[Turn], ignored: list[str]) -> None:
     for name, value in extras.items():
         is_label = isinstance(value, int | float) or re.fullmatch(r"[\w ,-]+", str(value)[:200])
@@ -69,11 +52,3 @@ def refuse_unread(extras: dict[str, Any], turns: list[Turn], ignored: list[str])
     for tag in ("audio", "ref-object", *["bbox"] * ("objects" in extras)):
         if f"<{tag}>" in text and f"</{tag}>" not in text:  # With its end, it is only markup.
             raise BadRow(f"it has the placeholder <{tag}>, which rlvlm can't fill. Write it out")
-
-
-def _unpadded(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_unpadded(item) for item in value]
-    if isinstance(value, dict):
-        return {key: _unpadded(item) for key, item in without_nulls(value).items()}
-    return value

@@ -84,8 +84,7 @@ def _read_part(part: Any, turn: Turn) -> dict[str, Any]:
     if kind not in KINDS:
         raise BadRow(f"a part's type is {kind!r}, but must be text, image or video")
     turn.text += f"<{kind}>"
-    other = "video" if kind == "image" else "image"
-    turn.slots.append({**part, other: None, "type": kind})
+    turn.slots.append(part | {"type": kind})
     return {"type": kind}
 
 

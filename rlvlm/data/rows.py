@@ -36,5 +36,3 @@ class Row:
     prompt: str | list[dict[str, Any]]
     #: The columns that aren't media, and `answer`.
     columns: dict[str, Any]
-    #: The row's own arguments for the chat template, such as `tools`.
-    template_options: dict[str, Any]

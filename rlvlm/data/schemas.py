@@ -8,12 +8,14 @@ from rlvlm.data.cells import holds_media, stored_size
 from rlvlm.data.columns import ABSENT, find_columns, folded, lookup, names_for
 from rlvlm.data.media import references
 from rlvlm.data.messages import Turn, as_messages, mismatch, read_turn, slots_of, to_messages
+from rlvlm.data.readers.tables import Table
 from rlvlm.data.rows import Row
 from rlvlm.data.settings import DataSettings
 from rlvlm.errors import BadRow, UserError
 
 #: Rewards take these columns by name, so a header such as "Data Source" also gets this spelling.
 _REWARD_COLUMNS = ("solution", "ground_truth", "data_source", "reward_model", "extra_info")
+_SAMPLE = 100  # About this many records of each file are read to check its schema.
 
 
 class RowBuilder:
@@ -65,16 +67,10 @@ class RowBuilder:
             messages=to_messages(turns, counts, self.template, columns),
             images=[references.reference(image, folder) for image, _ in images],
             image_options=[references.options_of("image", *pair, ignored) for pair in images],
-            videos=[
-                references.video_reference(
-                    v, references.options_of("video", v, part, ignored), folder
-                )
-                for v, part in videos
-            ],
+            videos=[references.video_reference(*pair, ignored, folder) for pair in videos],
             answer=answer,
             prompt=prompt,
             columns=columns,
-            template_options=extras.template_options(found),
         )
 
     def _media(self, turns: list[Turn], kind: str, cell: Any) -> list[tuple[Any, dict[str, Any]]]:
@@ -126,17 +122,20 @@ class RowBuilder:
         return systems[:1] + [read_turn(turn) for turn in extras.history(found)] + turns
 
 
-def describe(records: list[dict[str, Any]], settings: DataSettings) -> str:
-    """Says which column fills each role in `records`. Raises UserError if they are unusable."""
-    present = ", ".join(dict.fromkeys(str(name) for record in records for name in record))
-    found, causes = [], []
-    for record in records:
+def describe(table: Table, settings: DataSettings) -> str:
+    """Says which column fills each role. Raises UserError if the table as a whole is unusable."""
+    records, found, causes = [], [], []
+    # Evenly spaced, because a file often lists one kind of row after another.
+    for i in range(0, len(table), max(1, len(table) // _SAMPLE)):
         try:
-            found.append(find_columns(record, settings.columns))
+            found.append(find_columns(record := table.record(i), settings.columns))
+            records.append(record)
         except BadRow as error:
             causes.append(error)
     if not found:
-        raise UserError(f"{causes[0]}.")
+        first = f"line {table.lines[0]}" if any(table.lines) else "row 0"
+        raise UserError(f"its rows can't be read. At {first}, {causes[0]}.")
+    present = ", ".join(dict.fromkeys(str(name) for record in records for name in record))
     used = {
         role: list(dict.fromkeys(name for names in found if (name := names[role])))
         for role in ("prompt", "images", "videos", "answer")
@@ -162,10 +161,8 @@ def describe(records: list[dict[str, Any]], settings: DataSettings) -> str:
         elif not used["answer"] and settings.columns.answer is None:
             used["answer"] = ["the last assistant turn"]
     used["answer"] = used["answer"] or ["none"]
-    filled = {name for record in records for name in extras.find_extras(record, settings.ignore)}
-    used["system"] = [
-        name for name in extras.SYSTEM if name in filled and not settings.system_prompt
-    ]
+    others = (name for record in records for name in extras.find_extras(record, settings.ignore))
+    used["also"] = sorted(set(others))
     return ", ".join(f"{role}: {' or '.join(names)}" for role, names in used.items() if names)
 
 

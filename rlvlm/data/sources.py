@@ -65,7 +65,7 @@ def open_rows(source: Any, settings: DataSettings, key: str) -> Rows:
     tables, schemas = _tables(source, settings, key), []
     for table in filter(len, tables):
         with about(key if table.name == key else f"{key}: {table.name}"):
-            schemas.append(describe(table.sample(), settings))
+            schemas.append(describe(table, settings))
     if not schemas:
         names = ", ".join(table.name for table in tables[:3])
         raise UserError(f"{key} has no rows" + (f": {names} is empty." if tables else "."))
@@ -86,7 +86,7 @@ def _tables(source: Any, settings: DataSettings, key: str) -> list[Table]:
         raise UserError(f"{key} is a {type(source).__name__}, but must be {kinds}.")
     if not all(isinstance(name, str | os.PathLike) for name in source):
         return [Table(source, name=key)]
-    spool = Spool(settings)
+    spool = Spool()
     with about(key):
         return [table for name in source for table in _named(str(name), spool, settings)]
 

@@ -7,7 +7,8 @@ from typing import Any
 from jinja2 import TemplateSyntaxError
 from transformers.utils.chat_template_utils import _get_template_variables
 
-from rlvlm.data.extras import unread
+from rlvlm.data.cells import unpacked, without_nulls
+from rlvlm.data.extras import find_extras, unread
 from rlvlm.data.rows import Row
 from rlvlm.data.settings import DataSettings
 from rlvlm.errors import BadRow, UserError
@@ -37,11 +38,25 @@ class ChatTemplate:
                 f"are {', '.join(sorted(known)) or 'none'}."
             )
 
+    def options(self, row: Row) -> dict[str, Any]:
+        """What the template gets beside the turns. The row's own come before the run's."""
+        extras = find_extras(row.columns, self.settings.ignore)
+        if not isinstance(own := unpacked(extras.get("chat_template_kwargs", {})), dict):
+            raise unread("chat_template_kwargs", f"chat_template_kwargs is {own!r:.60}, not a dict")
+        options = self.settings.template_kwargs | without_nulls(own)
+        if (thinking := str(extras.get("enable_thinking")).lower()) in ("true", "false", "1", "0"):
+            options["enable_thinking"] = thinking in ("true", "1")
+        tools = unpacked(extras.get("tools", []))
+        tools = [unpacked(tool) for tool in (tools if isinstance(tools, list) else [tools])]
+        if any("{" in str(tool) for tool in tools):  # Otherwise it is only a label.
+            if not all(isinstance(tool, dict) for tool in tools):
+                raise unread("tools", "its tools aren't a list of JSON schemas")
+            options["tools"] = _unpadded(tools)
+        return options
+
     def render(self, row: Row) -> tuple[str, str]:
         """The prompt, and its end that belongs to the reply: an open `<think>`, and any prefill."""
-        text = self._first_fitting(
-            row.messages, self.settings.template_kwargs | row.template_options
-        )
+        text = self._first_fitting(row.messages, self.options(row))
         if (last := row.messages[-1])["role"] == "assistant":  # The template may have trimmed it.
             start = text.rfind(last["content"][0]["text"].strip())
             return text, _open_block(text[:start]) + text[start:]
@@ -109,6 +124,14 @@ class ChatTemplate:
 
     def _flat(self, turn: dict[str, Any]) -> dict[str, Any]:
         return turn | {"content": "".join(p.get("text") or self._mark(p) for p in turn["content"])}
+
+
+def _unpadded(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_unpadded(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _unpadded(item) for key, item in without_nulls(value).items()}
+    return value
 
 
 def _open_block(text: str) -> str:

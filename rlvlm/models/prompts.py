@@ -73,7 +73,7 @@ class PromptEncoder:
                 raise BadRow(f"it has {kind} input, which model.path={self.spec.path} can't take")
         self.spec.adapter.check_media(len(row.images), len(row.videos))
         texts = ["".join(part.get("text", "") for part in m["content"]) for m in row.messages]
-        for text in (*texts, str(row.template_options), self.settings.prefill or ""):
+        for text in (*texts, str(self.template.options(row)), self.settings.prefill or ""):
             for marker in self.markers:
                 if marker in text:
                     raise BadRow(f"its text contains {marker}, which the model reserves for media")

@@ -1,6 +1,5 @@
 """The files that a command writes under `trainer.output_dir`."""
 
-import errno
 import fcntl
 import itertools
 import json
@@ -18,7 +17,7 @@ import numpy as np
 import orjson
 import yaml
 
-from rlvlm.errors import UserError
+from rlvlm.errors import UserError, naming
 from rlvlm.settings import Settings
 
 SETTINGS_HEADER = "# The resolved settings of an rlvlm run.\n"
@@ -42,7 +41,7 @@ def claimed_folder(settings: Settings, command: str) -> Iterator[Path]:
         except OSError:
             pass  # Some network file systems have no locks.
         try:
-            with _naming(folder):
+            with naming(folder):
                 yield folder
         finally:
             if list(folder.iterdir()) == [folder / ".lock"]:
@@ -73,7 +72,7 @@ def step_file(folder: Path, kind: str, step: int) -> Path:
 
 def write_lines(path: Path, lines: Iterable[Mapping[str, Any]], mode: str = "w") -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with _naming(path), path.open(f"{mode}b", 2**20) as file:
+    with naming(path), path.open(f"{mode}b", 2**20) as file:
         file.writelines(map(_encoded, lines))
 
 
@@ -85,7 +84,7 @@ def replace_text(path: Path, pieces: Iterable[str]) -> None:
     """A reader, or a run that is killed meanwhile, finds the old file or the new."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        with _naming(path), partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
+        with naming(path), partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
             file.writelines(pieces)
         flush(partial)
         partial.replace(path)
@@ -98,7 +97,7 @@ def flush(*paths: Path) -> None:
     for path in paths:
         descriptor = os.open(path, os.O_RDONLY)
         try:
-            with _naming(path):
+            with naming(path):
                 os.fsync(descriptor)
         except OSError:
             if not path.is_dir():  # Some file systems can't flush a folder.
@@ -125,7 +124,7 @@ def whole_or_absent(folder: Path) -> Iterator[Path]:
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
     try:
-        with _naming(folder):
+        with naming(folder):
             yield partial
         flush(*partial.rglob("*"), partial)
         shutil.rmtree(folder, ignore_errors=True)
@@ -133,17 +132,6 @@ def whole_or_absent(folder: Path) -> Iterator[Path]:
         flush(folder.parent)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-
-
-@contextmanager
-def _naming(path: Path) -> Iterator[None]:
-    """A write to a full disk fails without its file's name."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            error.filename = error.filename or str(path)
-        raise
 
 
 def _make_folder(setting: str | None, command: str) -> Path:

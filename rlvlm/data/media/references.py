@@ -6,6 +6,7 @@ import io
 import math
 import os
 import re
+import stat
 import urllib.parse
 import urllib.request
 from collections.abc import Callable
@@ -95,7 +96,8 @@ def reference(value: Any, folder: Path) -> Reference:
     return str(paths[0])
 
 
-def video_reference(value: Any, options: Options, folder: Path) -> VideoReference:
+def video_reference(value: Any, part: dict, ignored: list[str], folder: Path) -> VideoReference:
+    options = options_of("video", value, part, ignored)
     if isinstance(source := payload(value), list | tuple):
         return VideoReference([reference(frame, folder) for frame in source], options)
     if "sample_fps" in options:
@@ -138,16 +140,13 @@ def open_reference(source: str | bytes, settings: DataSettings) -> BinaryIO:
         return io.BytesIO(source)
     if _URL.match(source):
         return io.BytesIO(_download(source, settings))
-    path = Path(source)
     try:
-        if not path.exists():
-            raise BadRow(
-                "doesn't exist. Relative paths start from the data file's folder, "
-                "or from data.media_dir"
-            )
-        if not path.is_file():  # Opening a pipe would wait for ever.
+        if not stat.S_ISREG(Path(source).stat().st_mode):  # Opening a pipe would wait for ever.
             raise BadRow("isn't a file")
-        return path.open("rb")
+        return Path(source).open("rb")
+    except (FileNotFoundError, ValueError):
+        start = "Relative paths start from the data file's folder, or from data.media_dir"
+        raise BadRow(f"doesn't exist. {start}") from None
     except OSError as error:
         raise BadRow(f"can't be opened: {error.strerror}") from None
 

@@ -7,7 +7,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rlvlm.data.columns import folded, names_for
+from rlvlm.data.columns import folded, headings
 from rlvlm.data.readers.tables import Spool, Table
 from rlvlm.data.readers.text_files import ENCODING_FIX, checked, open_text
 from rlvlm.data.settings import ColumnSettings, DataSettings
@@ -72,7 +72,7 @@ def _find_header(lines: list[str], columns: ColumnSettings) -> _Header:
         if (names := _trimmed(next(_reader([line.rstrip()], delimiter))))
     ]
     wide = [split for split in splits if sum(map(bool, split.names)) > 1]
-    prompts = _names(columns, "prompt")
+    prompts = headings(columns, "prompt")
     named = [split for split in splits if prompts & set(map(folded, split.names))]
     if not named:  # Guess a header, so that the "no prompt found" error can list the columns.
         guess = min(wide or splits or [_Header(0, ",", [])], key=lambda s: (s.line, -len(s.names)))
@@ -108,13 +108,10 @@ def _below(top: _Header, splits: list[_Header]) -> list[list[str]]:
 
 def _score(split: _Header, columns: ColumnSettings) -> int:
     """How many of its cells are known names, less those that are numbers or sentences."""
-    known = _names(columns, "prompt", "answer", "images", "videos") & set(map(folded, split.names))
+    known = headings(columns, "prompt", "answer", "images", "videos") & set(
+        map(folded, split.names)
+    )
     return len(known) - sum(n[:1].isdigit() or bool(_SENTENCE.match(n)) for n in split.names)
-
-
-def _names(columns: ColumnSettings, *roles: str) -> set[str]:
-    names = {folded(name) for role in roles for name in names_for(role, columns)}
-    return names | {name.partition(".")[0] for name in names}
 
 
 def _reader(lines: Iterable[str], delimiter: str, strict: bool = False) -> Any:

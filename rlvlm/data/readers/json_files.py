@@ -3,11 +3,12 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from io import TextIOWrapper
 from pathlib import Path
 from typing import Any
 
-from rlvlm.data.columns import folded, names_for
+from rlvlm.data.columns import folded, headings
 from rlvlm.data.readers.tables import Spool, Table
 from rlvlm.data.readers.text_files import ENCODING_FIX, checked, open_text
 from rlvlm.data.settings import DataSettings
@@ -23,12 +24,12 @@ def read_json(path: Path, spool: Spool, settings: DataSettings) -> Table:
         split = _lines if _one_a_line(file, path.suffix.lower()) else _values
         file.seek(0)
         table = spool.copy(split(file), _parse)
-    if len(table) != 1:
-        return table
-    (record,) = table.sample()  # It may wrap the rows, as in {"version": 1, "data": [...]}.
-    prompts = {folded(name.partition(".")[0]) for name in names_for("prompt", settings.columns)}
-    lists = [v for v in record.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
-    return Table(lists[0]) if len(lists) == 1 and not prompts & set(map(folded, record)) else table
+    with suppress(BadRow):  # One object may wrap the rows, as in {"version": 1, "data": [...]}.
+        record = table.record(0) if len(table) == 1 else {}
+        lists = [v for v in record.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
+        if len(lists) == 1 and not headings(settings.columns, "prompt") & set(map(folded, record)):
+            return Table(lists[0])
+    return table
 
 
 def _one_a_line(file: TextIOWrapper, suffix: str) -> bool:

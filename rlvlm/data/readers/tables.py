@@ -1,9 +1,7 @@
 """`Table` gives records by position. `Spool` copies a file's, so that edits can't reach a run."""
 
-import errno
 import pickle
 import tempfile
-import threading
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -12,12 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rlvlm.data.settings import DataSettings
-from rlvlm.errors import BadRow, UserError
-
-_SAMPLE = 100  # About this many records of each file are read to check its schema.
-_IN_MEMORY = 32 << 20  # A spool of more bytes than this moves to a file that has no name.
-_SEEKING = threading.Lock()
+from rlvlm.errors import BadRow, UserError, naming
 
 
 @dataclass
@@ -40,26 +33,12 @@ class Table:
             raise BadRow(f"it is {value!r:.60}, not an object with named columns")
         return value
 
-    def sample(self) -> list[dict[str, Any]]:
-        """Evenly spaced records, because a file often lists one kind of row after another."""
-        records, causes = [], []
-        for i in range(0, len(self), max(1, len(self) // _SAMPLE)):
-            try:
-                records.append(self.record(i))
-            except BadRow as error:
-                causes.append(error)
-        if not records:
-            first = f"line {self.lines[0]}" if any(self.lines) else "row 0"
-            raise UserError(f"its rows can't be read. At {first}, {causes[0]}.")
-        return records
-
 
 class Spool:
-    """All the files of a source share one, and so one file descriptor."""
+    """All the files of a source share one. Past 32 MB it moves to a file that has no name."""
 
-    def __init__(self, settings: DataSettings) -> None:
-        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
-        self._offsets, self._limits = array("q", [0]), settings.limits
+    def __init__(self) -> None:
+        self._file = tempfile.SpooledTemporaryFile(32 << 20)  # noqa: SIM115
 
     def __del__(self) -> None:
         with suppress(OSError):  # After a full disk, closing fails to write again.
@@ -67,36 +46,25 @@ class Spool:
 
     def copy(self, entries: Iterable[tuple[int, Any]], parse: Callable[[Any], Any]) -> Table:
         """Takes each entry with its line."""
-        first, lines = len(self._offsets) - 1, array("q")
-        try:
-            self._file.seek(self._offsets[-1])
+        starts, lines = array("q"), array("q")
+        with naming(f"{tempfile.gettempdir()} (TMPDIR)"):
+            self._file.seek(0, 2)
             for line, entry in entries:
-                self._offsets.append(self._offsets[-1] + self._file.write(pickle.dumps(entry)))
+                starts.append(self._file.tell())
                 lines.append(line)
+                pickle.dump(entry, self._file)
             self._file.flush()
-        except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-                raise
-            cause = f"a copy of its rows doesn't fit in {tempfile.gettempdir()}: {error.strerror}"
-            raise UserError(f"{cause}. Make room, or set TMPDIR to another folder.") from None
-        return Table(range(first, first + len(lines)), partial(self._load, parse), lines)
+        return Table(starts, partial(self._load, parse), lines)
 
-    def _load(self, parse: Callable[[Any], Any], i: int) -> Any:
-        start, end = self._offsets[i : i + 2]
-        if cause := self._limits.check_bytes(end - start):
-            raise BadRow(f"the row {cause}")
-        with _SEEKING:
-            self._file.seek(start)
-            stored = self._file.read(end - start)
-        return parse(pickle.loads(stored))
+    def _load(self, parse: Callable[[Any], Any], start: int) -> Any:
+        self._file.seek(start)
+        return parse(pickle.load(self._file))
 
 
 @contextmanager
-def about(subject: str, errors: Any = (OSError, RecursionError)) -> Iterator[None]:
-    """Puts `subject` before the message of a UserError, which `errors` also become."""
+def about(subject: str, *errors: type[Exception]) -> Iterator[None]:
+    """Turns an error of reading, or one of `errors`, into a UserError about `subject`."""
     try:
         yield
-    except UserError as error:
-        raise UserError(f"{subject}: {error}") from None
-    except errors as error:
+    except (UserError, OSError, RecursionError, *errors) as error:
         raise UserError(f"{subject}: {error.__cause__ or error}") from None

@@ -118,7 +118,7 @@ def test_a_full_disk_is_named(name, tmp_path, monkeypatch):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (35_000_000, limits[1]))
     try:
-        with pytest.raises(UserError, match=f"{name}.* doesn't fit in {tmp_path}.*TMPDIR"):
+        with pytest.raises(UserError, match=f"{name}.* File too large.*{tmp_path}.*TMPDIR"):
             opened(name)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
