@@ -4,7 +4,8 @@ import math
 import re
 from typing import Any
 
-from rlvlm.rewards.extraction import marked, without_reasoning
+from rlvlm.rewards.extraction import marked
+from rlvlm.rewards.turns import reply, turns
 
 Box = tuple[float, ...]
 Size = tuple[float, float]
@@ -20,6 +21,7 @@ def iou(
     answer: list[Any],
     image_sizes: list[list[Size] | None] | None = None,
     model_image_sizes: list[list[Size] | None] | None = None,
+    completion_prefix: list[str | None] | None = None,
     *,
     answer_space: str = "image",
     completion_space: str = "image",
@@ -35,14 +37,15 @@ def iou(
         if space not in ("image", "model", *_GRIDS):
             raise ValueError(f"'{space}' should be image, model, unit or thousand")
     scores: list[float | None] = []
-    for i, (completion, label) in enumerate(zip(completions, answer, strict=True)):
+    whole = turns(completions, completion_prefix)
+    for i, (turn, label) in enumerate(zip(whole, answer, strict=True)):
         if label is None:
             scores.append(None)
             continue
         labelled = _boxes(str(label.tolist() if hasattr(label, "tolist") else label))
         if len(labelled) != 1 or not _area(labelled[0]):
             raise ValueError(f"the answer {label!r:.80} is not one box [x1, y1, x2, y2]")
-        predicted = _boxes(completion)
+        predicted = _boxes(turn)
         if answer_space != completion_space:
             sizes = {
                 "image": image_sizes[i] if image_sizes else None,
@@ -57,7 +60,7 @@ def iou(
 
 def _boxes(text: str) -> list[Box]:
     """The distinct boxes in the final answer."""
-    text = without_reasoning(text)
+    text = reply(text)
     boxes = set()
     for run in _COORDINATES.findall("; ".join(marked(text) or [text])):
         numbers = tuple(map(float, re.findall(_NUMBER, run)))

@@ -2,63 +2,68 @@
 
 import re
 
+HEDGE = re.compile(r"\b(?:or|either|between|maybe|perhaps|possibly|alternatively|might)\b", re.I)
 _BOX_OR_BRACE = re.compile(r"\\(?:boxed|fbox)\s*\{|\\[{}]|[{}]")
-_TAG = re.compile(r"<answer>((?:(?!<answer>).)*?)(?:</answer>|\Z|(?=<answer>))", re.I | re.S)
+_TAG = re.compile(r"<answer>((?:(?!</?answer>).)*)", re.I | re.S)
+# The marks in "5! ways", "No. 5" and "E. coli" end no sentence, nor does one before "or".
+_SENTENCE_END = (
+    r"(?-i:\n|(?<=[.!?。])(?<![\d)]!)(?<!\b[A-Z]\.)(?<!\b(?:No|Dr|Mr|St|Mt)\.)"
+    r"(?<!\b[a-z]\.(?= [a-z])) |(?<=\bNo\.) (?!\d)|(?<=\b[A-Z]\.) (?=[A-Z]\w*,? \w+ \w))"
+    r"(?!(?i:or|maybe|perhaps|possibly|alternatively|it (?:could|might|may))\b)"
+)
+_LEAD_IN = r"\b(?:answer|correct (?:option|choice)) ?(?:(?:is|(?:would|should) be)\b ?:?|[:=])"
 _ANNOUNCEMENT = re.compile(
-    r"\b(?:answer|correct (?:option|choice))\s?(?:(?:is|would be|should be)\b\s?:?|[:=])\s*", re.I
+    rf"(?:{_LEAD_IN}|\nA:(?=[^\n]*\Z))\s*+(?!let\b)((?:(?!{_SENTENCE_END}|{_LEAD_IN}).)*)",
+    re.I | re.S,
 )
-_SENTENCE_END = re.compile(r"(?<=[.!?。])\s+|\n")
-# A sentence that opens like this offers an alternative to the one before.
-_ALTERNATIVE = re.compile(
-    r"(?:or|maybe|perhaps|possibly|alternatively|it (?:could|might|may))\b", re.I
+_CORRECTION = re.compile(
+    r"(?i)\b(?:wait|actually|oops|sorry|wrong|incorrect|not (?:right|correct)|mistake|error|no,"
+    r"|correction|mis(?:count|read|calc)|re(?:check|consider|count|calc)|I mean|scratch|second thought)"
 )
+_WITHDRAWAL = re.compile(r".{0,20}\b(?:that|this)(?:'s| is) (?:wrong|incorrect|not right)", re.I)
 
 
-def without_reasoning(text: str) -> str:
-    """Drops reasoning, which tries out answers. An open `<think>` stays if it marks an answer."""
-    text = text.rpartition("</think>")[2]
-    return text if "<think>" not in text or marked(text) else ""
-
-
-def boxed(text: str) -> list[str]:
-    r"""The contents of each innermost, closed `\boxed{...}`."""
+def boxed(text: str) -> list[tuple[int, int]]:
+    r"""Where the contents of each innermost, closed `\boxed{...}` start and end."""
     opened: list[int] = []  # Where each open box's contents start, and -1 for a plain brace.
-    found, last_start = [], -1
+    found: list[tuple[int, int]] = []
     for match in _BOX_OR_BRACE.finditer(text):
         if match[0] == "}":
-            if opened and (start := opened.pop()) > last_start:
-                found.append(text[start : match.start()])
-                last_start = start
+            if opened and (start := opened.pop()) > (found[-1][0] if found else -1):
+                found.append((start, match.start()))
         elif match[0] not in (r"\{", r"\}"):
             opened.append(-1 if match[0] == "{" else match.end())
     return found
 
 
 def marked(text: str) -> list[str]:
-    """Every answer in a box, in `<answer>` tags, or after a closing `####`."""
-    found = boxed(text) + [tag for tag in _TAG.findall(text) if not boxed(tag)]
+    """The answers in boxes, in `<answer>` tags, or after a closing `####`."""
+    spans = boxed(text) + [tag.span(1) for tag in _TAG.finditer(text) if not boxed(tag[1])]
     # `####` marks an answer only on the last lines, since elsewhere it starts a Markdown heading.
-    for line in reversed([line for line in text.splitlines() if line.strip()]):
-        if "####" not in line or boxed(line) or "<answer>" in line:
+    for line in reversed(list(re.finditer(r"\S.*", text))):
+        if "####" not in line[0] or boxed(line[0]) or "<answer>" in line[0]:
             break
-        found += line.split("####")[1:]
-    return [answer.strip() for answer in found if answer.strip()]
+        spans.append((line.start() + line[0].index("####") + 4, line.end()))
+    return _standing(text, sorted(spans))
 
 
 def announced(text: str) -> list[str]:
-    """What follows each "the answer is" or "Answer:", or a closing "A:"."""
-    found = [sentences(rest)[:1] for rest in _ANNOUNCEMENT.split(text)[1:]]
-    last_line = text.rstrip().rpartition("\n")[2]
-    if last_line.startswith("A:") and "\n" in text.strip():
-        found.append([last_line[2:].strip()])
-    return [answer for first in found for answer in first]
+    """The sentence that follows each "the answer is" or "Answer:", or a closing "A:"."""
+    return _standing(text, [match.span(1) for match in _ANNOUNCEMENT.finditer(text)])
 
 
 def sentences(text: str) -> list[str]:
-    found: list[str] = []
-    for sentence in filter(None, map(str.strip, _SENTENCE_END.split(text))):
-        if found and _ALTERNATIVE.match(sentence):
-            found[-1] += f" or {sentence}"
-        else:
-            found.append(sentence)
-    return found
+    return [sentence.strip() for sentence in re.split(_SENTENCE_END, text) if sentence.strip()]
+
+
+def _standing(text: str, spans: list[tuple[int, int]]) -> list[str]:
+    """The distinct answers that no later correction replaces. A withdrawn last one is ""."""
+    answers: list[str] = []
+    previous = 0
+    for start, end in spans:
+        if answer := text[start:end].strip():
+            gap, previous = text[previous:start], end
+            if _CORRECTION.search(gap) and not HEDGE.search(sentences(gap)[-1]):
+                answers.clear()
+            answers.append(answer)
+    return [""] if answers and _WITHDRAWAL.match(text, previous) else list(dict.fromkeys(answers))

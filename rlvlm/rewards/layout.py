@@ -4,26 +4,42 @@ import re
 from typing import Any
 
 from rlvlm.rewards.extraction import boxed
+from rlvlm.rewards.turns import SPECIAL_TOKEN, turns, without_special_tokens
 
 _PART = r"((?:(?!</?(?:think|answer)>).)*)"
 _LAYOUT = re.compile(rf"<think>{_PART}</think>(?:\s*<answer>{_PART}</answer>|{_PART})", re.DOTALL)
 
 
 def format(
-    completions: list[str], *, pattern: str | None = None, **columns: Any
+    completions: list[str],
+    completion_prefix: list[str | None] | None = None,
+    *,
+    pattern: str | None = None,
+    **columns: Any,
 ) -> list[float | None]:
     r"""1 for `<think>...</think>` and then one `<answer>...</answer>` or one `\boxed{...}`.
 
-    `pattern` replaces that with a regular expression for the whole, stripped completion.
+    `pattern` replaces that with a regular expression for the whole, stripped completion, which
+    may match with or without the completion's prefix.
     """
-    if pattern is not None:
-        return [float(bool(re.fullmatch(pattern, c.strip(), re.DOTALL))) for c in completions]
-    return [float(_well_formed(completion.strip())) for completion in completions]
+    whole = turns(completions, completion_prefix)
+    if pattern is None:
+        return [float(_well_formed(without_special_tokens(turn).strip())) for turn in whole]
+    return [
+        float(_matches(pattern, completion) or _matches(pattern, turn))
+        for completion, turn in zip(completions, whole, strict=True)
+    ]
+
+
+def _matches(pattern: str, text: str) -> bool:
+    """A pattern may spell out the text's special tokens, or leave them all out."""
+    forms = (text, SPECIAL_TOKEN.sub("", text))
+    return any(re.fullmatch(pattern, form.strip(), re.DOTALL) for form in forms)
 
 
 def _well_formed(text: str) -> bool:
     match = _LAYOUT.fullmatch(text)
     if not match or not match[1].strip():
         return False
-    answers = boxed(match[3]) if match[2] is None else [match[2]]
+    answers = [match[2]] if match[3] is None else [match[3][a:b] for a, b in boxed(match[3])]
     return len(answers) == 1 and bool(answers[0].strip())

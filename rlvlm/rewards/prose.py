@@ -1,91 +1,93 @@
-"""Reads the one value, choice, verdict or phrase that a piece of prose commits to.
+"""Reads the value, choice, verdict or phrase that a piece of tidied prose commits to.
 
 These functions never see the right answer, so listing more candidates can never earn more.
 """
 
+import functools
 import re
 
-from rlvlm.rewards.extraction import sentences
-from rlvlm.rewards.values import Value, values, with_digits
+from rlvlm.rewards.extraction import HEDGE, sentences
+from rlvlm.rewards.maths import plain
+from rlvlm.rewards.values import VALUE, Value, read
 
-_HEDGE = re.compile(r"\b(?:or|either|between|maybe|perhaps|possibly)\b|^ ?(?:to|,|and|;)? ?$", re.I)
-_DENIAL = re.compile(
-    r"(?:\bnot|n't|\bnever|\bthan|\bat least|\bat most|[<>≤≥≠±])(?: be| option| equal to)? ?\(?$",
-    re.I,
-)
-_OPEN_ENDED = re.compile(r" ?or (?:more|less|fewer|so)\b", re.I)
-_CONCLUSION = re.compile(
-    r"=|\b(?:so|therefore|thus|hence|total(?: of| is)|making|makes"
-    r"|gives|giving|equals|leaves|leaving)\b"
+_DENIAL = r"(?i)(?:\b(?:not|never|than|least|most|up to|over|under)|n't|不是)(?: be| option)? ?\(?$"
+_CONCLUSION = (
+    r"(?i)\b(?:so|therefore|thus|hence|total (?:of|is)|(?:mak|giv|leav)(?:es|ing)|equals)\b"
     r"|, (?:there (?:are|is)|we (?:get|have))\b"
-    r"|\b(?:sum|difference|product|area|value) of .{1,60}? is\b",
-    re.I,
+    r"|\b(?:sum|difference|product|area|value) of .{1,60}? is\b"
 )
-_NOTHING = re.compile(r"^none\b|\b(?:are|is|see|has|contains) (?:no|none)\b", re.I)
+_NUMBERING = r"(?im)\b(?:step|figure) \d+\b:?|^\d{1,2}[.)] (?=[a-z]{2}.*\n)"
+# A count, and then a remark that was cut off: "There are 3 circles. They differ, with 1".
+_CUT_REMARK = re.compile(
+    r"(There (?:are|is) [^.]*\.(?:[^\d.]*\.)*+)\s*(?:The|They|Each) "
+    r"(?:(?!\b(?:or|not|actually|so|total)\b|\b(?:is|are|be) \S*\d)[^.!?])*"
+)
 # An option's letter. "A" and "I" are plain words before any word but or, and, is and because.
 _LETTER = re.compile(
-    r"(?<![\w\\'-])(?:[B-HJ]|[AI](?! (?!(?:or|and|is|because)\b)[a-z]))(?![\w'-])"
+    r"(?<![\w\\'-])(?:[B-HJ]|[AI](?! (?!(?:or|and|is|because)\b)[a-z]))(?![\w'+#^-])"
     r"|(?<=\()[a-j](?=\))"
 )
-_POINT = re.compile(r"(?:\b(?:point|angle|vertex|triangle|circle|line|side)|∠) ?[A-Z]\b")
+_VERDICT = r"(?:yes|no(?! (?!or|and|it|the)\w)|(?:not )?(?:true|false))\b"
+# A verdict stands apart, unlike the words in "Yes Minister", "No. 5" and "half true".
+_STATED_VERDICT = (
+    rf"(?:^|[^\w .] ?|\b(?:is|are|be|so|say|s) ){_VERDICT}"
+    r"(?:$|(?!\. ?\d) ?[^\w '-]| (?:-|(?:it|there|because|since|as|the)\b))"
+)
 
 
-def value(text: str) -> Value | None:
-    """The value in the last sentence that has any."""
-    stated = [(s, found) for s in sentences(with_digits(text)) if (found := values(s))]
-    if not stated:
-        return values("0")[0] if _NOTHING.search(text) else None
-    sentence, found = stated[-1]
-    if len(stated) > 1:
-        before, earlier = stated[-2]
-        if _shape(before) == _shape(sentence) and _differ(earlier + found) and "=" not in sentence:
-            return None  # "There are 3. There are 4." is two guesses.
-        if len(earlier) == 1 and _is_breakdown(sentence, earlier[0], found):
-            return earlier[0]
-        if len(stated) == 2 and len(earlier) == 1 and _trails_off(before, sentence):
-            return value(before)
-    found = [v for v in found if not _DENIAL.search(sentence[max(0, v.start - 30) : v.start])]
-    if not found or _OPEN_ENDED.match(sentence, found[-1].end):
-        return None
-    if _differ(found):
-        if _is_breakdown(sentence, found[0], found[1:]) and not _hedges(sentence, found):
-            return found[0]
-        if re.search(r"\bor\b", sentence, re.I):
-            return None
-        cues = [m.end() for m in _CONCLUSION.finditer(sentence) if m.end() < found[-1].end]
-        found = [v for v in found if v.end > max(cues, default=0)]
-        if _differ(found) and (not cues or _hedges(sentence, found) or "=" not in sentence):
-            return None
-        if re.search(r"\b([a-z]) ?=.*\b\1 ?=", sentence) and re.search(r",|\band\b", sentence):
-            return None  # "x = 3, x = 4" is two answers.
-    return found[0]
+@functools.lru_cache(maxsize=64)
+def stated_values(text: str) -> list[Value]:
+    """The values in the last sentence that has any, less the steps that lead up to them."""
+    text = cut[1] if (cut := _CUT_REMARK.fullmatch(text)) else re.sub(_NUMBERING, "it", text)
+    stated = [part for part in sentences(text) if any(map(read, VALUE.finditer(part)))]
+    if not stated and re.search(r"(?i)^none\b|\b(?:are|is|see|has|contains) (?:no|none)\b", text):
+        stated = ["0"]
+    before, sentence = ["", "", *stated][-2:]
+    earlier, found = _values(before), _values(sentence)
+    if HEDGE.search(sentence):
+        return found
+    concluded = _values(re.split(_CONCLUSION, sentence)[-1]) or found
+    if results := [value for value in concluded if "=" in value.text]:
+        return results[-1:]
+    if before and re.sub(r"[\W\d]", "", before) == re.sub(r"[\W\d]", "", sentence):
+        return earlier + found  # "There are 3. There are 4." is two guesses.
+    for total, *parts in filter(None, (found, earlier + found)):  # "3 circles: 2 red and 1 blue"
+        adds_up = plain(total.formula) == sum(plain(part.formula) or 0 for part in parts)
+        if adds_up and len(parts) > 1 and " and " in sentence and concluded == found:
+            return [total]
+    return concluded
 
 
+def _values(sentence: str) -> list[Value]:
+    return list(filter(None, map(read, _undenied(VALUE, sentence))))
+
+
+def _undenied(pattern: re.Pattern, text: str) -> list[re.Match]:
+    return [m for m in pattern.finditer(text) if not re.search(_DENIAL, text[: m.start()][-30:])]
+
+
+@functools.lru_cache(maxsize=64)
 def letters(text: str) -> set[str]:
     """The options that the text picks: those it opens with, or else those it closes with."""
-    if match := re.fullmatch(r"\W*([a-zA-Z])\W*", text):
+    if match := re.fullmatch(r"[(\[{\"']*([a-zA-Z])[)\]}\"'.:。]*", text):
         return {match[1].upper()}
-    parts = sentences(_POINT.sub("it", text))
-    picks = [
-        {m[0].upper() for m in _LETTER.finditer(s) if not _DENIAL.search(s[: m.start()][-30:])}
-        for s in parts
-    ]
+    parts = sentences(re.sub(r"\b(?:point|angle|vertex|triangle|circle|line|side) [A-Z]", "", text))
+    picks = [{match[0].upper() for match in _undenied(_LETTER, part)} for part in parts]
     # "B. 40" or "(B) 40" picks B. Several such sentences copy out the options, and pick them all.
     heads = [p for s, p in zip(parts, picks, strict=True) if re.match(r"\(?[A-J](?:[.):]|$)", s)]
     if heads and (_LETTER.match(parts[0].lstrip("(")) or len(heads) > 1):
-        return set().union(*heads, picks[-1] if len(parts) > len(heads) and len(heads) == 1 else ())
+        return set().union(*heads, picks[-1] if len(heads) == 1 else ())
     return next((pick for pick in reversed(picks) if pick), set())
 
 
 def verdicts(text: str) -> set[bool]:
-    """The text's verdicts, with True for yes. The "no" in "no circles" is not a verdict."""
-    found = re.findall(
-        r"\b(?:not (?:true|false)|yes|true|false|no(?! (?!(?:or|and|yes|it|there)\b)[a-z]))\b",
-        text.lower(),
-    )
+    """The text's verdicts, with True for yes."""
+    stated = any(re.search(_STATED_VERDICT, part.lower()) for part in sentences(text))
+    found = re.findall(rf"\b{_VERDICT}", text.lower()) if stated else []
     return {word in ("yes", "true", "not false") for word in found}
 
 
+@functools.lru_cache(maxsize=64)
 def phrases(text: str) -> set[str]:
     """The forms in which the text's answer may match a label: "It is a cat." also gives "cat"."""
     parts = sentences(text)
@@ -95,50 +97,13 @@ def phrases(text: str) -> set[str]:
             found.add(words(parts[0]))  # A short answer, and then its explanation.
     elif parts and not re.search(r"\b(?:or|not)\b|n't", parts[-1], re.I):
         pieces = re.split(r"\b(?:is|are|was|were|shows|says|reads|[Ii]t's)\b:?", parts[-1])
-        openings = [part for part in parts[:-1] if part.startswith(pieces[0])]
-        if len(pieces) <= 2 and not openings:
+        if len(pieces) <= 2 and not any(part.startswith(pieces[0]) for part in parts[:-1]):
             found.add(words(pieces[-1]))
     return found
 
 
 def words(text: str) -> str:
-    """The text without case, punctuation or a leading article, and with numbers as digits."""
-    found = re.findall(r"\w+(?:\+\+|#)?", with_digits(text).casefold())
-    if len(found) > 1 and found[0] in ("a", "an", "the"):
-        del found[0]
+    """The text's words, numbers and symbols, without case, punctuation or a leading article."""
+    bare = re.sub(r"^\W*(?:an?|the) (?=\w)|(?<=[a-z])-(?=[a-z]{2})", " ", text.casefold())
+    found = re.findall(r"\.?\d[\d.:]*(?<![.:])[!'\"]*|[^\W\d]+|[^\s.,;:!?'\"“”‘’。、()]", bare)
     return " ".join(found) or text.strip()
-
-
-def _shape(sentence: str) -> str:
-    return re.sub(r"[\W\d]+", "", sentence.lower())
-
-
-def _differ(found: list[Value]) -> bool:
-    return len({v.text if v.number is None else v.number for v in found}) > 1
-
-
-def _hedges(sentence: str, found: list[Value]) -> bool:
-    gaps = (sentence[a.end : b.start] for a, b in zip(found, found[1:], strict=False))
-    return any(_HEDGE.search(gap) for gap in gaps)
-
-
-def _trails_off(count: str, remark: str) -> bool:
-    """Whether a cut-off remark follows a count: "There are 3 circles. They differ, with 1"."""
-    return (
-        count.lower().startswith(("there are ", "there is "))
-        and remark.startswith(("The ", "They ", "Each "))
-        and remark[-1] not in ".!?"
-        and not _CONCLUSION.search(remark)
-        and not re.search(r"\b(?:or|not|actually)\b|\b(?:is|are|be) \S*\d", remark)
-    )
-
-
-def _is_breakdown(sentence: str, total: Value, parts: list[Value]) -> bool:
-    """Whether `parts` add up to `total`, as in "3 circles: 2 red and 1 blue"."""
-    return (
-        len(parts) > 1
-        and " and " in sentence
-        and not _hedges(sentence, parts)
-        and not _CONCLUSION.search(sentence)
-        and total.number == sum(part.number or 0 for part in parts)
-    )

@@ -1,151 +1,108 @@
-"""Reads the numbers and formulas in prose, with their units."""
+"""Finds the numbers and formulas in tidied text, each one whole, and compares them."""
 
 import re
-import unicodedata
-from dataclasses import dataclass
 from fractions import Fraction
+from typing import NamedTuple
 
-_SMALL = (
-    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen "
-    "fifteen sixteen seventeen eighteen nineteen"
+from rlvlm.rewards.maths import meaning, plain, unspaced
+from rlvlm.rewards.notation import FUNCTIONS
+
+#: English words that are neither variables nor units.
+FILLER = (
+    r"\b(?i:an|as|at|be|by|do|he|if|in|is|it|me|my|no|of|on|or|so|to|up|we|and|are|was|were|the"
+    r"|there|for|from|with|that|which|because|since|each|left|remain|total|altogether)\b"
 )
-_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
-_WORDS = {word: i for i, word in enumerate(_SMALL.split())}
-_WORDS |= {word: 20 + 10 * i for i, word in enumerate(_TENS.split())}
-_SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
-_ONES, _SCALE = "|".join(_SMALL.split()[1:10]), "|".join(_SCALES)
-_BELOW_100 = rf"(?:(?:{_TENS.replace(' ', '|')})(?:[ -](?:{_ONES}))?|{_SMALL.replace(' ', '|')})\b"
-_SPELLED = re.compile(
-    rf"\b(?:{_BELOW_100}|\d{{1,9}}(?:\.\d{{1,9}})?(?= (?:{_SCALE})\b))"
-    rf"(?: (?:{_SCALE})\b(?: (?:and )?{_BELOW_100})?){{0,6}}",
-    re.I,
+_MODIFIER = (  # These words change a number, so they belong to its formula.
+    r"\b(?:(?:a )?half|halves|twice|dozen|squared|cubed|factorial|root|\w+illion|thousand|hundred"
+    r"|third|quarter|(?:four|fif|six|seven|eigh|nin|ten|hundred)th|or (?:more|less|fewer|so))s?\b"
+    r"(?: of\b)?|(?<=\d)[十百千万萬亿億](?![米克瓦])|[半多余]\b|分之|根号|以[上下]"
 )
-# Digits and words that count nothing: "the first one", "one of them", "step 2", "1. Count".
-_NOT_A_COUNT = re.compile(
-    r"\b(?:the|this|that|each|every|which|no|another) (?:(?!is |are )\w+ )?one\b"
-    r"(?= (?:is|has|on|in)\b|[,.]|$)"
-    r"|\b(?:each|every) one\b|\bone (?:of|is|has|another)\b"
-    r"|\b(?:step|figure) \d+\b|^\d{1,2}[.)] (?=[a-z]{2}.*\n)",
-    re.I | re.M,
+_TOKEN = (
+    rf"(?:{_MODIFIER}|\.?\d++|\\(?:begin|end)\{{\w+\}}|\\[a-zA-Z]++|\\.|(?<=\S):(?=\S)|'(?=\()"
+    r"|[-+*/^_=<>|%°‰&(){}\[\]∀-⋿⌈-⌋α-ω]|(?<![a-zA-Z]{2})!|(?<=[\d/])[a-zA-Z]++"
+    rf"|(?<![a-zA-Z'’])(?:[a-zA-Z]++(?=-?\d|[_^(/])|(?!{FILLER}|[aAI][ ']\w)[a-zA-Z]{{1,2}}(?![a-zA-Z])))"
 )
-_UNITS = {
-    "%": "%|percent|per cent",
-    "degree": "°|degrees?|deg",
-    "radian": "rad|radians?",
-    "mm": "mm|millimet(?:er|re)s?",
-    "cm": "cm|centimet(?:er|re)s?",
-    "km": "km|kilomet(?:er|re)s?",
-    "m": "m|met(?:er|re)s?",
-    "inch": "inch(?:es)?",
-    "ft": "ft|foot|feet",
-    "mile": "mi|miles?",
-    "kg": "kg|kilograms?",
-    "g": "g|grams?",
-    "ml": "ml|millilit(?:er|re)s?",
-    "litre": "lit(?:er|re)s?",
-    "second": "s|secs?|seconds?",
-    "minute": "mins?|minutes?",
-    "hour": "h|hrs?|hours?",
-    "day": "days?",
-    "dollar": "dollars?",
-    "cent": "cents?",
-    "am": "am",
-    "pm": "pm",
-}
-_UNIT = rf"(?:square |cubic )?({'|'.join(_UNITS.values())})(?:\^\{{?[23]\}}?)?(?:/[a-z]+)?(?![a-z])"
-_REWRITES = [
-    (r"\\(?:text|textbf|mathrm|mathbf|mbox)\s?\{([^{}]*)\}", r" \1 "),
-    (r"(?<=\d)(?:\{,\}|,\\!|\\,)(?=\d{3})", ","),
-    (r"\^\s?\{?\\circ\}?|\\degree", "°"),
-    (r"\\%", "%"),
-    (r"<<[^<>]*>>", ""),  # GSM8K's calculator notes.
-    (r"[-=]>|[→⇒]", "="),
-    (r"(?<=\d)\*\*(?=\d)", "^"),
-    (r"\\?[$€£]|(?<!\\)\\[()\[\]]|\*\*|`|\\(?:left|right|displaystyle)(?![a-z])", ""),
-    (r"(?<!\\)\\[,;! ]|\\q?quad|<\|\w+\|>", " "),
-    (r"\\[dt]frac", r"\\frac"),
-    (r"√ ?(?:\(([^()]*)\)|\{([^{}]*)\}|(\d+(?:\.\d+)?|[a-z]))", r"\\sqrt{\1\2\3}"),
-    (r"π|(?<![a-zA-Z\\])pi\b", r"\\pi "),
-    (r"[−–]", "-"),
-    (r"⁄", "/"),
-    (r"×|·|(?<=\d )x(?= \d)", r"\\times "),
-    (r"÷", "/"),
-    (r"≈|\\approx", "="),
-    (r"[^\S\n]+", " "),
-    (r"(?m)^ ?[-*•] ", ""),
-]
-_DECIMAL = r"(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+"
-_PLAIN = re.compile(rf"[-+]?(?:{_DECIMAL})(?:[eE][-+]?\d{{1,3}})?")
-_RATIO = re.compile(
-    r"(-?)(?:(\d+) (?=\d)|(\d+) ?(?=\\))?(?:(\d+) ?/ ?(\d+)|\\frac\{(\d+)\}\{(\d+)\})"
+#: A run of tokens, which a remark in parentheses ends, and then the noun that it counts.
+VALUE = re.compile(
+    rf"({_TOKEN}(?:(?:,? (?:and|or) | ?[,;] ?| (?!\((?:\d+\)|[^()\\]*[a-z]{{3}})))?{_TOKEN})*+)"
+    rf"( (?!{FILLER})[^\W\d_]{{3,}}| ?[一-鿿]+)?"
 )
-# A formula is terms joined by operators. A bare space ends it, so "1 2 3" is three values.
-_ATOM = (
-    r"(?:\d++(?:[.,:]\d++)*+|\.\d++|\\[a-zA-Z]++ ?"
-    r"|(?<![a-zA-Z'])[a-zA-Z](?![a-zA-Z'])|[(){}\[\]^_]|\\[{}]|!(?=[/*)]))"
+_SYMBOL = (
+    r"(?:[%°] ?[CF]?|(?<=[ /])(?:[kMGcm]?(?:[mgsALNJWV]|Hz|Pa)|h|K|ft|lb|m[il]|[ap]m|[a-z]{3,}))"
 )
-_TERM = rf"-?{_ATOM}++"
-_JOINT = r"(?: ?[-+*/=] ?| (?=\\)| (?=\d+/\d)|(?<=[{(]) | (?=[})]))"
-_FORMULA = re.compile(rf"(?<![\w.])({_TERM}(?:{_JOINT}{_TERM})*+)(?: ?{_UNIT})?")
+_UNIT = rf"(?<=[\d}})i]) ?((?:[ /]*+(?!{_MODIFIER}){_SYMBOL}(?![a-zA-Z])(?:\^\{{-?\d\}})?){{1,4}})"
+_NAME = re.compile(rf"(?:(?!\\(?:{FUNCTIONS}))[^-+*/^|<>=\d_])*(?:_\{{[^{{}}]*\}})?(?:\(\w+\))? ?=")
 
 
-@dataclass(frozen=True)
-class Value:
+class Value(NamedTuple):
+    """For "x = 1 + 2 = 3 cm", the name is "x=", the formula is "3" and the unit is "cm"."""
+
     text: str
-    #: The exact number, where no algebra is needed to read it.
-    number: Fraction | None
-    unit: str | None
-    start: int
-    end: int
+    name: str
+    formula: str
+    unit: str
 
 
-def tidy(text: str) -> str:
-    """Gives each symbol one spelling, and strips LaTeX and Markdown formatting."""
-    text = re.sub(r"(?<=\d)(?=[¼-¾⅐-⅞])", " ", text).replace("²", "^2").replace("³", "^3")
-    text = unicodedata.normalize("NFKC", text)
-    for pattern, replacement in _REWRITES:
-        text = re.sub(pattern, replacement, text)
-    return text.strip()
-
-
-def with_digits(text: str) -> str:
-    text = _SPELLED.sub(_digits, _NOT_A_COUNT.sub("it ", text))
-    text = re.sub(r"\b(?:minus|negative) (?=\d)", "-", text, flags=re.I)
-    return re.sub(rf"(?<=\d)(?={_UNIT}(?! ?[-+*/^=]))", " ", text)
-
-
-def values(text: str) -> list[Value]:
-    """The numbers and formulas in the text. An equation gives only its last side."""
-    found = []
-    for match in _FORMULA.finditer(text):
-        formula = match[1].rpartition("=")[2].strip()
-        if re.fullmatch(r"[(\[{]*[-\d.,/]+[)\]}]*", formula) and "," not in formula:
-            formula = formula.strip("()[]{}")
-        if re.search(r"\d|\\(?:pi|infty|frac|sqrt)|[a-z] ?[-+^]", formula):
-            units = (u for u, names in _UNITS.items() if re.fullmatch(names, match[2] or ""))
-            found.append(Value(formula, _number(formula), next(units, None), *match.span()))
-    return found
-
-
-def _digits(match: re.Match) -> str:
-    total = current = Fraction(0)
-    for word in re.split("[ -]", match[0].lower()):
-        if word == "hundred":
-            current *= 100
-        elif word in _SCALES:
-            total, current = total + current * _SCALES[word], Fraction(0)
-        elif word != "and":
-            current += _WORDS[word] if word in _WORDS else Fraction(word)
-    return str(total + current)
-
-
-def _number(text: str) -> Fraction | None:
-    if len(text) > 1000:  # Python refuses to read very long integers.
+def read(match: re.Match) -> Value | None:
+    """The value in a match of `VALUE`, unless that is only letters or words."""
+    text = match[1]
+    if unclosed := sum(map(text.count, "([")) - sum(map(text.count, ")]")):  # "(3 circles)"
+        text = re.sub(r"^\(| \($" if unclosed > 0 else r"\)$", "", text)
+    if not re.search(r"[\d\\]|[a-zA-Z] ?[-+*/^=<>] ?[a-zA-Z]|^[-|] ?[a-z]", text):
         return None
-    if _PLAIN.fullmatch(text):
-        return Fraction(text.replace(",", ""))
-    if match := _RATIO.fullmatch(text):
-        *whole, top, bottom = (int(part) for part in match.groups()[1:] if part)
-        if bottom:
-            return (sum(whole) + Fraction(top, bottom)) * (-1 if match[1] else 1)
-    return None
+    # "x > 1 and x < 3" is no list.
+    text = re.sub(r",? or " if re.search(r"[<>]|\\[lg]e", text) else r",? (?:and|or) ", ", ", text)
+    name, formula = _result(text)
+    unit = re.search(f"{_UNIT}$", formula)
+    if unit and not _has_variables(formula[: unit.start()]):
+        return Value(text, name, formula[: unit.start()], unit[1].replace(" ", ""))
+    return Value(text, name, formula, (match[2] or "").strip())
+
+
+def same_value(given: Value, expected: Value) -> bool:
+    if given.unit and expected.unit and given.unit != expected.unit:
+        return False
+    if given.name != expected.name and "=" in given.text and "=" in expected.text:
+        # An equation may be rearranged, but "2x = 6" has not solved for the x in "x = 3".
+        return plain(expected.formula) is None and _equal(given.text, expected.text)
+    return _equal(given.formula, expected.formula) or any(
+        (a.unit == "%" and not b.unit and _equal(f"({a.formula})/100", b.formula))
+        or unspaced(f"({a.formula})") == unspaced(b.formula)
+        or _rounds(a.formula, b.formula)
+        for a, b in ((given, expected), (expected, given))
+    )
+
+
+def _result(text: str) -> tuple[str, str]:
+    """The name and result in "x = 3", "1 + 2 = 3" or "x = 1, x = 2". An equation stays whole."""
+    if point := re.fullmatch(r"x ?=([^=]*), ?y ?=([^=]*)", text):
+        return "(x,y)=", f"({point[1].strip()},{point[2]})"
+    name = match[0] if (match := _NAME.match(text)) else ""
+    *steps, last = text.removeprefix(name).replace(f", {name}", ", ").split("=")
+    for step in steps:
+        if (
+            "," in step
+            or plain(step) not in (None, plain(last))
+            or (not name and _has_variables(step))
+        ):
+            return "", text
+    return re.sub(r"m ?(?=\\angle)| ", "", name), last.strip()
+
+
+def _has_variables(formula: str) -> bool:
+    return bool(
+        re.search("[a-zA-Z]", re.sub(rf"\\(?:frac|sqrt|times|div|pi)|{_UNIT}", "", formula))
+    )
+
+
+def _equal(a: str, b: str) -> bool:
+    return unspaced(a) == unspaced(b) or meaning(a) == meaning(b)
+
+
+def _rounds(decimal: str, exact: str) -> bool:
+    """Whether `decimal` is a fraction or formula rounded to two places or more, and within 2%."""
+    places, number = len(decimal.partition(".")[2]), plain(decimal)
+    target = meaning(exact) if number and places >= 2 and plain(exact) is None else None
+    if not number or not isinstance(target, Fraction) or abs(number - target) > abs(target) / 50:
+        return False
+    return int(abs(target) * 10**places + Fraction(1, 2)) == abs(number) * 10**places
