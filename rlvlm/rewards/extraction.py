@@ -13,12 +13,12 @@ _SENTENCE_END = (
 )
 _LEAD_IN = r"\b(?:answer|correct (?:option|choice)) ?(?:(?:is|(?:would|should) be)\b ?:?|[:=])"
 _ANNOUNCEMENT = re.compile(
-    rf"(?:{_LEAD_IN}|\nA:(?=[^\n]*\Z))\s*+(?!let\b)((?:(?!{_SENTENCE_END}|{_LEAD_IN}).)*)",
+    rf"(?:{_LEAD_IN}|\nA:(?=[^\n]*\Z))\s*+((?:(?!{_SENTENCE_END}|{_LEAD_IN}).)*)",
     re.I | re.S,
 )
 _CORRECTION = re.compile(
-    r"(?i)\b(?:wait|actually|oops|sorry|wrong|incorrect|not (?:right|correct)|mistake|error|no,"
-    r"|correction|mis(?:count|read|calc)|re(?:check|consider|count|calc)|I mean|scratch|second thought)"
+    r"(?i)\b(?:wait|actually|oops|sorry|wrong|incorrect|not (?:right|correct)|mistake|error|no,|mis"
+    r"(?:count|read|calc)|re(?:check|consider|count|calc)|correction|I mean|scratch|second thought)"
 )
 _WITHDRAWAL = re.compile(r".{0,20}\b(?:that|this)(?:'s| is) (?:wrong|incorrect|not right)", re.I)
 

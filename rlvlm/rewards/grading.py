@@ -74,7 +74,7 @@ def _is_right(turn: str, accepted: list[str], options: dict[str, str]) -> bool:
     text = re.sub(r"[^\S\n]+", " ", reply(turn))
     places = (marked(text) or [text])[: _MAX_ANSWERS + 1]
     places = [tidy(place[-(_MAX_CHARACTERS // len(places)) :]) for place in places]
-    given = [one for place in places for one in announced(place) or [place]]
+    given = [one for place in places for one in _statements(place, accepted[0])]
     budget.seconds_left.set(budget.SECONDS)
     try:
         return len(given) <= _MAX_ANSWERS and any(
@@ -82,6 +82,20 @@ def _is_right(turn: str, accepted: list[str], options: dict[str, str]) -> bool:
         )
     except budget.OutOfTime:
         return False
+
+
+def _statements(text: str, expected: str) -> list[str]:
+    """The announced answers, or else the text. "Answer: let me count." announces no number."""
+
+    def is_candidate(one: str) -> bool:
+        return bool(
+            not one or prose.stated_values(one) or prose.letters(one) or prose.verdicts(one)
+        )
+
+    found = announced(text)
+    return [one for one in found if is_candidate(one) or not is_candidate(expected.lower())] or [
+        text
+    ]
 
 
 def _agrees(given: str, expected: str, options: dict[str, str]) -> bool:
@@ -104,7 +118,9 @@ def _choice(expected: str, options: dict[str, str]) -> tuple[str, str]:
     if (match := _OPTION.fullmatch(expected)) and expected not in options.values():
         letter, text = match[1].upper(), match[2] or ""
         # Only `choices` can show that "E. coli" is an option, and not a name with an initial.
-        if not re.match(r".\. [^\W\d]", expected) or text == options.get(letter):
+        if not re.fullmatch(r".\. (?:[A-Z]\..*|[^\W\d]\S*)", expected) or text == options.get(
+            letter
+        ):
             return letter, options.get(letter, text)
     exact_first = sorted(options.items(), key=lambda option: option[1] != expected)
     return next((option for option in exact_first if _same(option[1], expected)), ("", ""))

@@ -10,6 +10,7 @@ import logging
 import random
 import re
 import threading
+from collections import Counter
 from collections.abc import Hashable
 from fractions import Fraction
 from typing import Any
@@ -22,7 +23,7 @@ _NUMBER = r"(?:\d{1,700}+(?:\.\d{1,700}+)?|\.\d{1,700}+)(?:[eE][-+]?\d{1,3}+)?"
 _LETTER = r"(?:[a-zA-Z]|\\(?:pi|infty|alpha|beta|gamma|theta|lambda|mu|phi|omega))(?:_\{\w+\})?"
 _TOKEN = re.compile(
     rf"\\(?:log_|(?:{FUNCTIONS}|frac|binom|times|div|[lgn]e|[lr]floor)(?![a-z]))"
-    rf"|({_NUMBER}(?! ?[\d.])|{_LETTER}(?! ?\d))|[-+*/^!|:=<>(){{}}\[\] ]"
+    rf"|({_NUMBER}(?! ?[\d.]|[eE][-+]?\d)|{_LETTER}(?! ?\d))|[-+*/^!|:=<>(){{}}\[\] ]"
 )
 # The parser misreads 5!!, 2^3^2, 1:2:3 and f(x), and 3:30, 3-4 and 1/5/24 are not arithmetic.
 _ONLY_TEXT = r"!!|\^\{[^{}]*\}\^|:.*:|(?<![a-z])[fgh]\(|^\d+(?::\d\d|(?: ?- ?\d+)+|/\d+/\d+)$"
@@ -49,7 +50,7 @@ def meaning(formula: str) -> Hashable:
     if matrix := re.fullmatch(r"\\begin\{[pb]matrix\}(.*?)(?:\\\\ ?)?\\end\{[pb]matrix\}", formula):
         return tuple(tuple(map(meaning, row.split("&"))) for row in matrix[1].split(r"\\"))
     if len(items := _items(formula)) > 1:
-        return "list", frozenset(map(meaning, items)), len(items)
+        return "list", frozenset(Counter(map(meaning, items)).items())
     if r"\cup" in formula:
         return "union", frozenset(map(meaning, formula.split(r"\cup")))
     if formula.count(r"\pm") == 1:
@@ -57,7 +58,7 @@ def meaning(formula: str) -> Hashable:
     if members := re.fullmatch(r"\\\{(.*)\\\}", formula):
         return meaning(members[1])
     if re.fullmatch(r"[(\[].*,.*[)\]]", formula) and len(items := _items(formula[1:-1])) > 1:
-        return formula[0], formula[-1], *map(meaning, items)
+        return formula[0] + formula[-1] if len(items) == 2 else "()", *map(meaning, items)
     if re.search(_ONLY_TEXT, formula) or _TOKEN.sub("", formula):
         return text
     try:

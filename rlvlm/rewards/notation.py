@@ -42,6 +42,7 @@ _REWRITES: list[tuple] = [
     # Formatting.
     (r"\\(?:text(?:bf|it|rm)?|math(?:rm|bf)|mbox|operatorname) ?\{([^{}]*)\}", r" \1 "),
     (r"(?<=\d)(?:\{,\}|,\\!|\\,)(?=\d{3})", ","),
+    (r"(?<!\S)\*([\w.]+)\*(?![^.,])", r"\1"),
     (r"(?<=[\d)])\*\*(?=[-(]?\d)", "^"),
     (r"<<[^<>]*>>|(?<!\\)\\[()\[\]]|\*\*|`|\\(?:left|right|displaystyle)(?![a-z])|\\(?=%)", ""),
     (r"(?:(?<!\\)\\[,;! ]|\\q?quad|[^\S\n]|(?<=\\\\)\n|\n(?= ?\\end)|(?<=matrix\})\n)+", " "),
@@ -55,7 +56,7 @@ _REWRITES: list[tuple] = [
     ),
     (r"(?i)\bone (?=(?:of|is|has|another)\b)", "it "),
     (_SPELLED, _digits),
-    (r"(?i)\b(?:minus|negative) (?=\d)|[−–负]", "-"),
+    (r"(?i)\b(?:minus|negative) (?=\d)|[−–‐负]|(?<!\S)—(?=\d)", "-"),
     (r"\\?([$€£])(\d++(?:\.\d++)?+)(?![^$\d]*+[$\d])|\\?\$|[€£](?=\d)", r"\2\1"),
     # Symbols.
     (r"\^ ?\{?\\circ\}?|\\degree", "°"),
@@ -63,14 +64,17 @@ _REWRITES: list[tuple] = [
     (r"[-=]>|[→⇒]|\\(?:implies|Rightarrow|therefore)", " so "),
     (r"[≈∈]|\\(?:approx|in)\b", "="),
     (r"(\\[lgn]e)q(?:slant)?", r"\1 "),
-    (r"([<>])=", lambda m: r"\le " if m[1] == "<" else r"\ge "),
+    (r"[<>]=|(?<=[a-z])!=", lambda m: {"<=": r"\le ", ">=": r"\ge ", "!=": r"\ne "}[m[0]]),
     (r"[×·]|\\cdot(?!s)|(?<=\d )x(?= \d)", r"\\times "),
-    (rf"(?<![a-zA-Z\\])(pi\b|(?:{FUNCTIONS})(?= ?(?:[\d(\\_^{{]|[b-z]\b)))", r"\\\1"),
-    (rf"cbrt{_PARENTHESES}", r"\\sqrt[3]{\1}"),
-    (rf"abs{_PARENTHESES}", r"|\1|"),
+    (rf"(?<![a-zA-Z\\])(pi\b|(?:{FUNCTIONS})(?= ?[\d(\\_^{{]| [b-z]\b|x\b))", r"\\\1"),
+    (rf"cbrt ?{_PARENTHESES}", r"\\sqrt[3]{\1}"),
+    (rf"abs ?{_PARENTHESES}", r"|\1|"),
     (rf"(\\sqrt|[_^]) *+(?:{_PARENTHESES}|(-?\d+(?:\.\d+)?|-?[a-zA-Z]|\\pi))", r"\1{\2\3}"),
-    (r"(?<=\d) (\d++) ?/ ?(\d+)|\\frac ?(\d) ?(\d)", r"\\frac{\1\3}{\2\4}"),
+    (r"(?<=\d) (\d++) ?/ ?(\d+)", r"\\frac{\1}{\2}"),
+    (r"(\\frac) ?(\w)", r"\1{\2}"),
+    (r"(\\frac\{(?:[^{}]|\{[^{}]*\})*+\}) ?(\w)", r"\1{\2}"),
     # Units.
+    (r"(?<=\d)-(?=[a-z]{4})", " "),
     (r"(?<=[\d}i]) +(?:square|sq\.?) (?!root)([a-z]+)", r" \1^{2}"),
     (r"(?<=[\d}i]) +cubic ([a-z]+)", r" \1^{3}"),
     (r"(?<=[a-z]) per (?!cent)", "/"),
@@ -86,7 +90,7 @@ def tidy(text: str) -> str:
     """The text without LaTeX and Markdown formatting, and with spelled numbers as digits."""
     # NFKC alone would turn 2⁴ into 24, 52₈ into 528 and 3½ into 31/2.
     text = re.sub(r"(?:(?<=[\d)])|(?<=log))([₀-₉]+)", r"_{\1}", text)
-    text = re.sub("([⁰¹²³⁴-⁹⁻]+)", r"^{\1}", text)
+    text = re.sub("([⁰¹²³⁴-⁹⁻]+)", r"^{\1}", text).replace("º", "°")
     text = unicodedata.normalize("NFKC", re.sub("(?=[¼-¾⅐-⅞])", " ", text)).replace("⁄", "/")
     text = text.translate({ord(symbol): rf"\{name} " for symbol, name in _COMMANDS.items()})
     for pattern, replacement in _REWRITES:

@@ -16,6 +16,7 @@ _CONCLUSION = (
     r"|, (?:there (?:are|is)|we (?:get|have))\b"
     r"|\b(?:sum|difference|product|area|value) of .{1,60}? is\b"
 )
+_NOTHING = r"(?i)^none\b|\b(?:are|is|see|has|contains) (?:no|none)\b(?! way| idea| answer)"
 _NUMBERING = r"(?im)\b(?:step|figure) \d+\b:?|^\d{1,2}[.)] (?=[a-z]{2}.*\n)"
 # A count, and then a remark that was cut off: "There are 3 circles. They differ, with 1".
 _CUT_REMARK = re.compile(
@@ -24,14 +25,14 @@ _CUT_REMARK = re.compile(
 )
 # An option's letter. "A" and "I" are plain words before any word but or, and, is and because.
 _LETTER = re.compile(
-    r"(?<![\w\\'-])(?:[B-HJ]|[AI](?! (?!(?:or|and|is|because)\b)[a-z]))(?![\w'+#^-])"
+    r"(?<![\w\\'°-])(?:[B-HJ]|[AI](?! (?!(?:or|and|is|because)\b)[a-z]))(?![\w'+#^-])"
     r"|(?<=\()[a-j](?=\))"
 )
-_VERDICT = r"(?:yes|no(?! (?!or|and|it|the)\w)|(?:not )?(?:true|false))\b"
+_VERDICT = r"(?:yes|no(?! (?!or\b|and\b|i\b|it\b|the|because)\w)|(?:not )?(?:true|false))\b"
 # A verdict stands apart, unlike the words in "Yes Minister", "No. 5" and "half true".
 _STATED_VERDICT = (
-    rf"(?:^|[^\w .] ?|\b(?:is|are|be|so|say|s) ){_VERDICT}"
-    r"(?:$|(?!\. ?\d) ?[^\w '-]| (?:-|(?:it|there|because|since|as|the)\b))"
+    rf"(?:^|[^\w .] ?|\b(?:is|are|be|so|say|think|s) ){_VERDICT}"
+    r"(?:$|(?!\. ?\d) ?[^\w '-]| (?:-|(?:i|it|there|because|since|as|the)\b))"
 )
 
 
@@ -40,7 +41,7 @@ def stated_values(text: str) -> list[Value]:
     """The values in the last sentence that has any, less the steps that lead up to them."""
     text = cut[1] if (cut := _CUT_REMARK.fullmatch(text)) else re.sub(_NUMBERING, "it", text)
     stated = [part for part in sentences(text) if any(map(read, VALUE.finditer(part)))]
-    if not stated and re.search(r"(?i)^none\b|\b(?:are|is|see|has|contains) (?:no|none)\b", text):
+    if not stated and re.search(_NOTHING, text):
         stated = ["0"]
     before, sentence = ["", "", *stated][-2:]
     earlier, found = _values(before), _values(sentence)

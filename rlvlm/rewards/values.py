@@ -15,12 +15,14 @@ FILLER = (
 _MODIFIER = (  # These words change a number, so they belong to its formula.
     r"\b(?:(?:a )?half|halves|twice|dozen|squared|cubed|factorial|root|\w+illion|thousand|hundred"
     r"|third|quarter|(?:four|fif|six|seven|eigh|nin|ten|hundred)th|or (?:more|less|fewer|so))s?\b"
-    r"(?: of\b)?|(?<=\d)[十百千万萬亿億](?![米克瓦])|[半多余]\b|分之|根号|以[上下]"
+    r"(?: of\b)?|\b(?:plus|minus|times(?= [b-z]\b)|cbrt|abs|sinh|cosh|tanh|sec|csc)\b"
+    r"|(?<=\d)[十百千万萬亿億](?![米克瓦])|[半多余]\b|分之|根号|以[上下]"
 )
 _TOKEN = (
-    rf"(?:{_MODIFIER}|\.?\d++|\\(?:begin|end)\{{\w+\}}|\\[a-zA-Z]++|\\.|(?<=\S):(?=\S)|'(?=\()"
+    rf"(?:{_MODIFIER}|\.?\d++|\\(?:begin|end)\{{\w+\}}|\\[a-zA-Z]++|\\.|(?<=[\d)}}]):(?=\S)|'(?=\()"
     r"|[-+*/^_=<>|%°‰&(){}\[\]∀-⋿⌈-⌋α-ω]|(?<![a-zA-Z]{2})!|(?<=[\d/])[a-zA-Z]++"
-    rf"|(?<![a-zA-Z'’])(?:[a-zA-Z]++(?=-?\d|[_^(/])|(?!{FILLER}|[aAI][ ']\w)[a-zA-Z]{{1,2}}(?![a-zA-Z])))"
+    rf"|(?<![a-zA-Z'’])(?:[a-zA-Z]++(?=-?\d|[_^(\[/])|(?!{FILLER})[a-zA-Z]++(?= ?\+)"
+    rf"|(?!{FILLER}|[aAI][ ']\w)[a-zA-Z]{{1,2}}(?![a-zA-Z])))"
 )
 #: A run of tokens, which a remark in parentheses ends, and then the noun that it counts.
 VALUE = re.compile(
@@ -28,10 +30,15 @@ VALUE = re.compile(
     rf"( (?!{FILLER})[^\W\d_]{{3,}}| ?[一-鿿]+)?"
 )
 _SYMBOL = (
-    r"(?:[%°] ?[CF]?|(?<=[ /])(?:[kMGcm]?(?:[mgsALNJWV]|Hz|Pa)|h|K|ft|lb|m[il]|[ap]m|[a-z]{3,}))"
+    r"(?:[%°] ?[CF]?|(?<=[ /])(?:[kKMGcm]?(?:[mgsALNJWV]|Hz|Pa)|[kKMG]B|[hK]|ft|lb|m[il]|oz|yd|px"
+    r"|(?i:[ap]m)|[a-z]{3,}))"
 )
 _UNIT = rf"(?<=[\d}})i]) ?((?:[ /]*+(?!{_MODIFIER}){_SYMBOL}(?![a-zA-Z])(?:\^\{{-?\d\}})?){{1,4}})"
-_NAME = re.compile(rf"(?:(?!\\(?:{FUNCTIONS}))[^-+*/^|<>=\d_])*(?:_\{{[^{{}}]*\}})?(?:\(\w+\))? ?=")
+_INEQUALITY = r"[<>]|\\[lg]e"
+_NAME = re.compile(
+    rf"(?:\|[A-Z]+\||m? ?\\angle ?\d|(?:(?!\\(?:{FUNCTIONS}))[^-+*/^|<>=\d_])*"
+    r"(?:_\{[^{}]*\})?(?:\(\w+\))?) ?="
+)
 
 
 class Value(NamedTuple):
@@ -46,12 +53,12 @@ class Value(NamedTuple):
 def read(match: re.Match) -> Value | None:
     """The value in a match of `VALUE`, unless that is only letters or words."""
     text = match[1]
-    if unclosed := sum(map(text.count, "([")) - sum(map(text.count, ")]")):  # "(3 circles)"
-        text = re.sub(r"^\(| \($" if unclosed > 0 else r"\)$", "", text)
+    if unclosed := sum(map(text.count, "([{")) - sum(map(text.count, ")]}")):  # "(3 circles)"
+        text = re.sub(r"^\(| \($" if unclosed > 0 else r"[)}]$", "", text)
     if not re.search(r"[\d\\]|[a-zA-Z] ?[-+*/^=<>] ?[a-zA-Z]|^[-|] ?[a-z]", text):
         return None
     # "x > 1 and x < 3" is no list.
-    text = re.sub(r",? or " if re.search(r"[<>]|\\[lg]e", text) else r",? (?:and|or) ", ", ", text)
+    text = re.sub(r",? or " if re.search(_INEQUALITY, text) else r",? (?:and|or) ", ", ", text)
     name, formula = _result(text)
     unit = re.search(f"{_UNIT}$", formula)
     if unit and not _has_variables(formula[: unit.start()]):
@@ -69,6 +76,7 @@ def same_value(given: Value, expected: Value) -> bool:
         (a.unit == "%" and not b.unit and _equal(f"({a.formula})/100", b.formula))
         or unspaced(f"({a.formula})") == unspaced(b.formula)
         or _rounds(a.formula, b.formula)
+        or _solves(a.formula, b.formula)
         for a, b in ((given, expected), (expected, given))
     )
 
@@ -97,6 +105,17 @@ def _has_variables(formula: str) -> bool:
 
 def _equal(a: str, b: str) -> bool:
     return unspaced(a) == unspaced(b) or meaning(a) == meaning(b)
+
+
+def _solves(interval: str, inequality: str) -> bool:
+    """Whether an interval such as "[1, 2)" says the same as an inequality in one variable."""
+    ends = re.fullmatch(r"([(\[])([^,]*),([^,]*)([)\]])", interval)
+    variable = re.search(r"(?<![a-z\\])[a-z]\b", inequality)
+    if not ends or not variable or not re.search(_INEQUALITY, inequality):
+        return False
+    low, high = (r"\le " if bracket in "[]" else "<" for bracket in (ends[1], ends[4]))
+    chain = f"{ends[2]}{low}{variable[0]}{high}{ends[3]}"
+    return _equal(re.sub(r"^- ?\\infty ?<|< ?\+?\\infty ?$", "", chain), inequality)
 
 
 def _rounds(decimal: str, exact: str) -> bool:

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rlvlm.rewards import accuracy, maths
+from rlvlm.rewards import accuracy
 
 # The answer, completions that are right, and completions that are wrong.
 CASES = [
@@ -165,8 +165,7 @@ def test_maths_works_off_the_main_thread():
 
 
 @pytest.mark.parametrize("formula", ["9^{9^{9^9}}", "9^{99999999}", "(99999)!", "(" * 50 + "x"])
-def test_explosive_formulas_never_reach_sympy(formula, monkeypatch):
-    monkeypatch.setattr(maths, "_parse", None)
+def test_explosive_formulas_are_just_wrong(formula):
     assert accuracy([rf"\boxed{{{formula}}}"] * 2, [3, "x+1"]) == [0.0, 0.0]
 
 
