@@ -17,8 +17,8 @@ _ANNOUNCEMENT = re.compile(
     re.I | re.S,
 )
 _CORRECTION = re.compile(
-    r"(?i)\b(?:wait|actually|oops|sorry|wrong|incorrect|not (?:right|correct)|mistake|error|no,|mis"
-    r"(?:count|read|calc)|re(?:check|consider|count|calc)|correction|I mean|scratch|second thought)"
+    r"(?i)\b(?:wait|actually|oops|sorry|wrong|incorrect|not (?:right|correct)|mistake|error|no,"
+    r"|(?:mis|re)(?:count|read|calc|check|consider)|correction|I mean|scratch|second thought)"
 )
 _WITHDRAWAL = re.compile(r".{0,20}\b(?:that|this)(?:'s| is) (?:wrong|incorrect|not right)", re.I)
 

@@ -86,16 +86,9 @@ def _is_right(turn: str, accepted: list[str], options: dict[str, str]) -> bool:
 
 def _statements(text: str, expected: str) -> list[str]:
     """The announced answers, or else the text. "Answer: let me count." announces no number."""
-
-    def is_candidate(one: str) -> bool:
-        return bool(
-            not one or prose.stated_values(one) or prose.letters(one) or prose.verdicts(one)
-        )
-
-    found = announced(text)
-    return [one for one in found if is_candidate(one) or not is_candidate(expected.lower())] or [
-        text
-    ]
+    needs_candidate = prose.has_candidate(expected.lower())
+    found = [one for one in announced(text) if not needs_candidate or prose.has_candidate(one)]
+    return found or [text]
 
 
 def _agrees(given: str, expected: str, options: dict[str, str]) -> bool:
@@ -118,9 +111,8 @@ def _choice(expected: str, options: dict[str, str]) -> tuple[str, str]:
     if (match := _OPTION.fullmatch(expected)) and expected not in options.values():
         letter, text = match[1].upper(), match[2] or ""
         # Only `choices` can show that "E. coli" is an option, and not a name with an initial.
-        if not re.fullmatch(r".\. (?:[A-Z]\..*|[^\W\d]\S*)", expected) or text == options.get(
-            letter
-        ):
+        has_initial = re.fullmatch(r".\. (?:[A-Z]\..*|[^\W\d]\S*)", expected)
+        if not has_initial or text == options.get(letter):
             return letter, options.get(letter, text)
     exact_first = sorted(options.items(), key=lambda option: option[1] != expected)
     return next((option for option in exact_first if _same(option[1], expected)), ("", ""))
@@ -129,6 +121,7 @@ def _choice(expected: str, options: dict[str, str]) -> tuple[str, str]:
 def _same(given: str, expected: str) -> bool:
     if given.rstrip(".") == expected.rstrip("."):
         return True
+    # Against "No, there are 3.", a bare "No" is right, but other words must be the label's.
     verdict = re.fullmatch(r"(?i)(yes|no|true|false)(?:[.!]?|[.,!] (\D.* .*))", expected)
     if verdict and (not verdict[2] or " " not in given):
         return prose.verdicts(given) == prose.verdicts(verdict[1])
@@ -147,5 +140,6 @@ def _expected_value(expected: str, given: str) -> Value | None:
     # A sentence's value is enough by itself, but any other words must include the sentence's.
     needed = set(re.findall(r"[^\W\d]{3,}", re.sub(FILLER, "", expected.casefold())))
     enough = VALUE.fullmatch(given.rstrip(".")) or needed <= set(prose.words(given).split())
-    stated = prose.stated_values(expected) if re.fullmatch(r"(?s)(\S+\s+){3}.*\.", expected) else []
+    is_sentence = len(expected.split()) >= 4 and expected.endswith(".")
+    stated = prose.stated_values(expected) if is_sentence else []
     return stated[0] if enough and len({value.formula for value in stated}) == 1 else None

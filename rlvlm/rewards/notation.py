@@ -38,6 +38,10 @@ def _digits(match: re.Match) -> str:
     return f"{(total + current).normalize():f}"
 
 
+def _ungrouped(match: re.Match) -> str:
+    return match[0].replace(",", "")
+
+
 _REWRITES: list[tuple] = [
     # Formatting.
     (r"\\(?:text(?:bf|it|rm)?|math(?:rm|bf)|mbox|operatorname) ?\{([^{}]*)\}", r" \1 "),
@@ -48,8 +52,8 @@ _REWRITES: list[tuple] = [
     (r"(?:(?<!\\)\\[,;! ]|\\q?quad|[^\S\n]|(?<=\\\\)\n|\n(?= ?\\end)|(?<=matrix\})\n)+", " "),
     (r"(?m)^ ?(?:[*•]|-(?= [A-Za-z]{5})) |(?<=[(\[{]) | (?=[)\]}!^]|\\\})", ""),
     (r" : |(?<=\d) ?: ?(?=\d++(?! [a-z]))", ":"),
-    # Numbers. In brackets a comma separates items, and only the last number keeps its currency.
-    (r"(?<![\d,.(\[])[1-9]\d{0,2}(?:,\d{3})++(?![\d)\]\\]|,\d)", lambda m: m[0].replace(",", "")),
+    # Numbers. A comma in brackets separates items, and "the red one" counts nothing.
+    (r"(?<![\d,.(\[])[1-9]\d{0,2}(?:,\d{3})++(?![\d)\]]|,\d|\\\})", _ungrouped),
     (
         r"(?i)\b(the|this|that|each|every|which|no|another)( (?!is|are)\w+)? one\b(?! \w{3})",
         r"\1\2",
@@ -57,6 +61,7 @@ _REWRITES: list[tuple] = [
     (r"(?i)\bone (?=(?:of|is|has|another)\b)", "it "),
     (_SPELLED, _digits),
     (r"(?i)\b(?:minus|negative) (?=\d)|[−–‐负]|(?<!\S)—(?=\d)", "-"),
+    # Only the last number keeps its currency, since other dollar signs may be LaTeX's.
     (r"\\?([$€£])(\d++(?:\.\d++)?+)(?![^$\d]*+[$\d])|\\?\$|[€£](?=\d)", r"\2\1"),
     # Symbols.
     (r"\^ ?\{?\\circ\}?|\\degree", "°"),

@@ -88,6 +88,11 @@ def verdicts(text: str) -> set[bool]:
     return {word in ("yes", "true", "not false") for word in found}
 
 
+def has_candidate(text: str) -> bool:
+    """Whether the text holds a value, a letter or a verdict, or is a withdrawn answer."""
+    return bool(not text or stated_values(text) or letters(text) or verdicts(text))
+
+
 @functools.lru_cache(maxsize=64)
 def phrases(text: str) -> set[str]:
     """The forms in which the text's answer may match a label: "It is a cat." also gives "cat"."""

@@ -19,22 +19,25 @@ _MODIFIER = (  # These words change a number, so they belong to its formula.
     r"|(?<=\d)[十百千万萬亿億](?![米克瓦])|[半多余]\b|分之|根号|以[上下]"
 )
 _TOKEN = (
-    rf"(?:{_MODIFIER}|\.?\d++|\\(?:begin|end)\{{\w+\}}|\\[a-zA-Z]++|\\.|(?<=[\d)}}]):(?=\S)|'(?=\()"
-    r"|[-+*/^_=<>|%°‰&(){}\[\]∀-⋿⌈-⌋α-ω]|(?<![a-zA-Z]{2})!|(?<=[\d/])[a-zA-Z]++"
-    rf"|(?<![a-zA-Z'’])(?:[a-zA-Z]++(?=-?\d|[_^(\[/])|(?!{FILLER})[a-zA-Z]++(?= ?\+)"
-    rf"|(?!{FILLER}|[aAI][ ']\w)[a-zA-Z]{{1,2}}(?![a-zA-Z])))"
+    rf"(?:{_MODIFIER}|\.?\d++|\\(?:begin|end)\{{\w+\}}|\\[a-zA-Z]++|\\."
+    r"|[-+*/^_=<>|%°‰&(){}\[\]∀-⋿⌈-⌋α-ω]"
+    r"|(?<=[\d)}]):(?=\S)|'(?=\()|(?<![a-zA-Z]{2})!"  # The punctuation in 2:3, f'(x) and n!.
+    r"|(?<=[\d/])[a-zA-Z]++|(?<![a-zA-Z'’])(?:[a-zA-Z]++(?=-?\d|[_^(\[/])"  # 3rd, H2O and erf(2).
+    rf"|(?!{FILLER}|[aAI][ ']\w)[a-zA-Z]{{1,2}}(?![a-zA-Z])"  # Variables, but not "a cat".
+    rf"|(?!{FILLER})[a-zA-Z]++(?= ?\+)))"  # The word in "cost + 3".
 )
 #: A run of tokens, which a remark in parentheses ends, and then the noun that it counts.
 VALUE = re.compile(
     rf"({_TOKEN}(?:(?:,? (?:and|or) | ?[,;] ?| (?!\((?:\d+\)|[^()\\]*[a-z]{{3}})))?{_TOKEN})*+)"
     rf"( (?!{FILLER})[^\W\d_]{{3,}}| ?[一-鿿]+)?"
 )
-_SYMBOL = (
+_UNIT_WORD = (
     r"(?:[%°] ?[CF]?|(?<=[ /])(?:[kKMGcm]?(?:[mgsALNJWV]|Hz|Pa)|[kKMG]B|[hK]|ft|lb|m[il]|oz|yd|px"
-    r"|(?i:[ap]m)|[a-z]{3,}))"
+    r"|(?i:[ap]m)|[a-z]{3,}))(?![a-zA-Z])"
 )
-_UNIT = rf"(?<=[\d}})i]) ?((?:[ /]*+(?!{_MODIFIER}){_SYMBOL}(?![a-zA-Z])(?:\^\{{-?\d\}})?){{1,4}})"
+_UNIT = rf"(?<=[\d}})i]) ?((?:[ /]*+(?!{_MODIFIER}){_UNIT_WORD}(?:\^\{{-?\d\}})?){{1,4}})"
 _INEQUALITY = r"[<>]|\\[lg]e"
+# What may stand for a result: "x =", "f(1) =" or "|AB| =", but not "2x =" or "x - y =".
 _NAME = re.compile(
     rf"(?:\|[A-Z]+\||m? ?\\angle ?\d|(?:(?!\\(?:{FUNCTIONS}))[^-+*/^|<>=\d_])*"
     r"(?:_\{[^{}]*\})?(?:\(\w+\))?) ?="
@@ -74,7 +77,7 @@ def same_value(given: Value, expected: Value) -> bool:
         return plain(expected.formula) is None and _equal(given.text, expected.text)
     return _equal(given.formula, expected.formula) or any(
         (a.unit == "%" and not b.unit and _equal(f"({a.formula})/100", b.formula))
-        or unspaced(f"({a.formula})") == unspaced(b.formula)
+        or unspaced(f"({a.formula})") == unspaced(b.formula)  # A tuple without its brackets.
         or _rounds(a.formula, b.formula)
         or _solves(a.formula, b.formula)
         for a, b in ((given, expected), (expected, given))
@@ -88,19 +91,15 @@ def _result(text: str) -> tuple[str, str]:
     name = match[0] if (match := _NAME.match(text)) else ""
     *steps, last = text.removeprefix(name).replace(f", {name}", ", ").split("=")
     for step in steps:
-        if (
-            "," in step
-            or plain(step) not in (None, plain(last))
-            or (not name and _has_variables(step))
-        ):
+        is_guess = "," in step or plain(step) not in (None, plain(last))  # "4 = 3"
+        if is_guess or (not name and _has_variables(step)):
             return "", text
     return re.sub(r"m ?(?=\\angle)| ", "", name), last.strip()
 
 
 def _has_variables(formula: str) -> bool:
-    return bool(
-        re.search("[a-zA-Z]", re.sub(rf"\\(?:frac|sqrt|times|div|pi)|{_UNIT}", "", formula))
-    )
+    rest = re.sub(rf"\\(?:frac|sqrt|times|div|pi)|{_UNIT}", "", formula)
+    return bool(re.search("[a-zA-Z]", rest))
 
 
 def _equal(a: str, b: str) -> bool:

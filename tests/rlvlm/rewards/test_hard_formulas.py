@@ -79,3 +79,10 @@ def test_plain_answers_never_import_sympy():
     code += "assert accuracy(['Three circles', '4 cm', '(1, 2)'], [3, 4.0, '(1,2.0)']) == [1] * 3\n"
     code += "assert 'sympy' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_huge_exponent_is_never_multiplied_out():
+    """In a process of its own, so that a hang fails the test."""
+    code = "from rlvlm.rewards import accuracy\n"
+    code += r"assert accuracy([r'\boxed{1E999999}', r'\boxed{1E99999999999}'], [3, 3]) == [0, 0]"
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=60)
