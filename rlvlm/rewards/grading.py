@@ -73,7 +73,8 @@ def _options(choices: Any) -> dict[str, str]:
 def _is_right(turn: str, accepted: list[str], options: dict[str, str]) -> bool:
     text = re.sub(r"[^\S\n]+", " ", reply(turn))
     places = (marked(text) or [text])[: _MAX_ANSWERS + 1]
-    places = [tidy(place[-(_MAX_CHARACTERS // len(places)) :]) for place in places]
+    share = _MAX_CHARACTERS // len(places)
+    places = [tidy(place[-share:])[-share:] for place in places]  # Tidying may lengthen a text.
     given = [one for place in places for one in _statements(place, accepted[0])]
     budget.seconds_left.set(budget.SECONDS)
     try:
@@ -137,9 +138,11 @@ def _expected_value(expected: str, given: str) -> Value | None:
         is_name = re.fullmatch(r"0\d+|[A-Z][a-zA-Z]*-?\d\w*|\d+(?:[DKG]|st|nd|rd|th)", match[1])
         is_counted = re.fullmatch(r"(?: [a-z]+s| inch| min| rad| ?[一-鿿]+)?", match[2] or "")
         return read(match) if is_counted and not is_name else None
+    is_sentence = len(expected.split()) >= 4 and expected.endswith(".")
+    stated = prose.stated_values(expected) if is_sentence else []
+    if len({value.formula for value in stated}) != 1:
+        return None
     # A sentence's value is enough by itself, but any other words must include the sentence's.
     needed = set(re.findall(r"[^\W\d]{3,}", re.sub(FILLER, "", expected.casefold())))
     enough = VALUE.fullmatch(given.rstrip(".")) or needed <= set(prose.words(given).split())
-    is_sentence = len(expected.split()) >= 4 and expected.endswith(".")
-    stated = prose.stated_values(expected) if is_sentence else []
-    return stated[0] if enough and len({value.formula for value in stated}) == 1 else None
+    return stated[0] if enough else None

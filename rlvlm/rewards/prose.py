@@ -81,6 +81,7 @@ def letters(text: str) -> set[str]:
     return next((pick for pick in reversed(picks) if pick), set())
 
 
+@functools.lru_cache(maxsize=64)
 def verdicts(text: str) -> set[bool]:
     """The text's verdicts, with True for yes."""
     stated = any(re.search(_STATED_VERDICT, part.lower()) for part in sentences(text))
