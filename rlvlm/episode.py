@@ -59,3 +59,5 @@ class Group:
     columns: dict[str, Any]
     seed: int = 0
     episodes: list[Episode] = field(default_factory=list)
+    #: The files of the row's images, if they all have one.
+    image_paths: list[str] = field(default_factory=list)

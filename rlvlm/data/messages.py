@@ -26,7 +26,9 @@ class Turn:
     #: The typed part behind each tag. A part may hold the media itself, or a video's options.
     slots: list[dict[str, Any]] = field(default_factory=list)
     #: The content as written in the data, with the media removed.
-    original: str | list[dict[str, Any]] = ""
+    original: Any = ""
+    #: What it gives as a row's answer: its text, or the number, list or dict that it holds.
+    answer: Any = None
     #: The message's other keys, such as `name`, which go to the chat template as they are.
     others: dict[str, Any] = field(default_factory=dict)
 
@@ -58,14 +60,23 @@ def read_turn(message: Any) -> Turn:
         raise BadRow(f"a message's role is {role!r}, but must be system, user or assistant")
     others = {key: value for key, value in message.items() if not is_empty(value)}
     turn = Turn(_ALIASES.get(role.lower(), role.lower()), others=others)
-    if isinstance(content, str | int | float):
-        turn.original = content  # type: ignore[assignment]  # A numeric answer stays a number.
+    if isinstance(content, str | int | float) or (turn.role == "assistant" and _is_data(content)):
+        turn.answer = content
+        turn.original = str(content) if isinstance(content, list | dict) else content
         turn.add_text(str(content))
     elif isinstance(content, list | tuple):
         turn.original = [_read_part(part, turn) for part in content]
+        turn.answer = turn.text
     else:
         raise BadRow(f"the {turn.role} turn's content is {content!r:.60}, not text or parts")
     return turn
+
+
+def _is_data(content: Any) -> bool:
+    """Whether it is an answer such as VLM-R1's box, `[x1, y1, x2, y2]`, and not parts of a turn."""
+    items = content if isinstance(content, list) else [content]
+    is_part = (isinstance(i, dict) and i.keys() & {"type", "text", *KINDS} for i in items)
+    return isinstance(content, list | dict) and bool(content) and not any(is_part)
 
 
 def _read_part(part: Any, turn: Turn) -> dict[str, Any]:

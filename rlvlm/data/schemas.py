@@ -48,7 +48,7 @@ class RowBuilder:
         answer = lookup(record, names["answer"])
         answer = None if answer is ABSENT else answer
         if reply and answer is None and self.settings.columns.answer is None:
-            answer = reply.text if isinstance(reply.original, list) else reply.original
+            answer = reply.answer
         else:
             reply = None
         columns = self._plain_columns(record, names["prompt"], written) | {"answer": answer}

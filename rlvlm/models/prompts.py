@@ -64,7 +64,9 @@ class PromptEncoder:
         self._check_length(len(ids))
         positions = spec.adapter.prompt_positions(spec.skeleton, ids, inputs).numpy()
         prompt = Segment(ids.numpy(), text, positions=positions, media=inputs, raw_media=raw)
-        return Group(row.index, prompt, row.prompt, columns)
+        paths = [image for image in row.images if isinstance(image, str)]
+        paths = paths if len(paths) == len(row.images) else []
+        return Group(row.index, prompt, row.prompt, columns, image_paths=paths)
 
     def check(self, row: Row) -> None:
         """What can be known without decoding or tokenising."""

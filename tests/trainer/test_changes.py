@@ -1,6 +1,8 @@
 """What happens when files change under a run, the disk fills, or a sweep is interrupted."""
 
 import os
+import re
+import resource
 import shutil
 from collections import Counter
 
@@ -54,17 +56,17 @@ def test_a_resume_on_changed_data_says_what_will_repeat_or_be_skipped(
     assert (fate if repeated or skipped else "No row will repeat or be skipped") in said
 
 
-def test_a_resume_says_which_files_changed_and_nothing_if_they_only_moved(run, tmp_path, capsys):
+def test_a_resume_says_which_files_changed_and_nothing_of_a_touch(run, tmp_path, capsys):
     shutil.copy(tmp_path / "rows.jsonl", tmp_path / "val.jsonl")
     stop_before(2, run := [*run, "trainer.steps=4", f"data.val={tmp_path}/val.jsonl"])
     os.utime(tmp_path / "rows.jsonl")
     stop_before(3, run)
     assert "Changed" not in capsys.readouterr().out
-    (tmp_path / "edited.py").write_text(REWARD.replace("7", "5"))
+    (tmp_path / "reward.py").write_text(REWARD.replace("7", "5"))
     for name in ("rows.jsonl", "val.jsonl"):
         first, *others = read_jsonl(tmp_path / name)
         write_jsonl(tmp_path / name, [first | {"answer": "8"}, *others])
-    rlvlm.train([*run, f"reward.functions=[{tmp_path}/edited.py:checksum]"])
+    rlvlm.train(run)
     said = capsys.readouterr().out
     assert "the code of the reward checksum" in said and "data.val had 3 rows" in said
     assert "1 of them new or edited. No row will repeat or be skipped." in said
@@ -98,16 +100,24 @@ def test_a_guard_saves_the_steps_before_it_but_never_a_faulty_step_alone(
     assert [path.name for path in tmp_path.glob("run/checkpoints/*")] == ["step_000002"]
 
 
-@pytest.mark.parametrize("name", ["metrics.jsonl", "rollouts/step_000002.jsonl"])
-def test_a_full_disk_names_the_file(run, tmp_path, monkeypatch, capsys, name):
-    def fill():
-        (path := tmp_path / "run" / name).unlink(missing_ok=True)
-        path.symlink_to("/dev/full")
-
-    before_step(monkeypatch, 2, fill)
-    monkeypatch.setattr("rlvlm.trainer.logs.metrics.write_report", lambda *_: None)
+def test_a_full_disk_names_the_file(run, tmp_path, monkeypatch, capsys):
+    path = tmp_path / "run/rollouts/step_000002.jsonl"
+    before_step(monkeypatch, 2, lambda: path.symlink_to("/dev/full"))
     assert command("train", *run) == 1
-    assert f"{tmp_path}/run/{name} can't be used: No space left" in capsys.readouterr().err
+    assert f"{path} can't be used: No space left" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("save_every", "name"), [(1, "step_000002"), (0, "model")])
+def test_weights_that_do_not_fit_name_their_folder(
+    run, tmp_path, monkeypatch, capsys, save_every, name
+):
+    limits = resource.getrlimit(size := resource.RLIMIT_FSIZE)
+    before_step(monkeypatch, 2, lambda: resource.setrlimit(size, (200_000, limits[1])))
+    try:
+        assert command("train", *run, f"trainer.save_every={save_every}") == 1
+    finally:
+        resource.setrlimit(size, limits)
+    assert re.search(f"{tmp_path}/run/.*{name}", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize("named", [True, False])

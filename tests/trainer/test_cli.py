@@ -16,7 +16,7 @@ from rlvlm.trainer.run.folder import claimed_folder, write_settings
 from rlvlm.workers import roles
 from rlvlm.workers.training.megatron import families
 from tests.processes import shell
-from tests.rows import image_row, read_jsonl, text_row, write_jsonl
+from tests.rows import image_row, picture, read_jsonl, text_row, write_jsonl
 from tests.runs import command, small_run
 
 
@@ -125,6 +125,28 @@ def test_the_cpu_recipe_brings_no_data_and_the_quickstarts_is_pointed_out(run, c
     assert own.model == quickstart.model and own.actor == quickstart.actor
     command("check", *run, "check.engines=false", "data.val=drawn:clips@val")
     assert "use recipe=cpu" in capsys.readouterr().out
+
+
+GROUNDING = """
+from PIL import Image
+
+class Module:
+    @staticmethod
+    def iou_reward(completions, solution, **kwargs):
+        sizes = [Image.open(paths[0]).size for paths in kwargs["image_path"]]
+        assert sizes[0] == (48, 32) and solution[0] == "<answer> [1, 2, 30, 20] </answer>"
+        return [float(c[0]["content"] in s) for c, s in zip(completions, solution)]
+"""
+
+
+def test_vlm_r1s_rows_and_method_work_as_they_are(run, tmp_path, capsys):
+    turns = [{"from": "human", "value": "<image>Cat?"}, {"from": "gpt", "value": [1, 2, 30, 20]}]
+    write_jsonl(tmp_path / "rows.jsonl", [{"image": picture(0), "conversations": turns}])
+    (tmp_path / "mine.py").write_text(GROUNDING)
+    functions = "reward.functions=[mine.py:Module.iou_reward,iou]"
+    assert command("check", *run, "check.engines=false", functions) == 0
+    assert "Rewards for each row's own answer: 2\n" in capsys.readouterr().out
+    assert read_jsonl(tmp_path / "run/rows.jsonl")[0]["answer"] == [1, 2, 30, 20]
 
 
 BLIND = """

@@ -101,7 +101,9 @@ def _call_rewards(inputs: Inputs, groups: list[Group]) -> None:
             columns = group.columns | dict.fromkeys(
                 group.columns.keys() & {"completion_prefix"}, ""
             )
-            requests.append(RewardRequest(group.row, group.data_prompt, texts, ids, columns))
+            requests.append(
+                RewardRequest(group.row, group.data_prompt, texts, ids, columns, group.image_paths)
+            )
         return inputs.scorer.score(requests, forgiving=layout != LAYOUTS[0])
 
     scores = score(LAYOUTS[0])

@@ -49,4 +49,6 @@ def _for_rewards(group: Group) -> RewardRequest:
     # An array pickles as bytes, so the driver never makes a Python int of each id.
     ids = [array("i", episode.ids.astype("i", copy=False).tobytes()) for episode in group.episodes]
     texts = [episode.text for episode in group.episodes]
-    return RewardRequest(group.row, group.data_prompt, texts, [*ids], group.columns)
+    return RewardRequest(
+        group.row, group.data_prompt, texts, [*ids], group.columns, group.image_paths
+    )
