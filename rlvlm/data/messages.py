@@ -55,12 +55,13 @@ def read_turn(message: Any) -> Turn:
         raise BadRow(f"the message {message!r:.60} isn't an object with a role and content")
     message = {str(key).lower(): value for key, value in without_nulls(message).items()}
     role = message.pop("role", message.pop("from", None))
+    is_data = _is_data(message.get("value"))
     content = message.pop("content", message.pop("value", "" if "tool_calls" in message else None))
     if str(role).lower() not in (*_ROLES, *_ALIASES):
         raise BadRow(f"a message's role is {role!r}, but must be system, user or assistant")
     others = {key: value for key, value in message.items() if not is_empty(value)}
     turn = Turn(_ALIASES.get(role.lower(), role.lower()), others=others)
-    if isinstance(content, str | int | float) or (turn.role == "assistant" and _is_data(content)):
+    if isinstance(content, str | int | float) or (turn.role == "assistant" and is_data):
         turn.answer = content
         turn.original = str(content) if isinstance(content, list | dict) else content
         turn.add_text(str(content))
@@ -72,11 +73,11 @@ def read_turn(message: Any) -> Turn:
     return turn
 
 
-def _is_data(content: Any) -> bool:
+def _is_data(value: Any) -> bool:
     """Whether it is an answer such as VLM-R1's box, `[x1, y1, x2, y2]`, and not parts of a turn."""
-    items = content if isinstance(content, list) else [content]
-    is_part = (isinstance(i, dict) and i.keys() & {"type", "text", *KINDS} for i in items)
-    return isinstance(content, list | dict) and bool(content) and not any(is_part)
+    items = value if isinstance(value, list) else [value]
+    typed = (isinstance(item, dict) and item.get("type") in (*KINDS, "text") for item in items)
+    return isinstance(value, list | dict) and not any(typed)
 
 
 def _read_part(part: Any, turn: Turn) -> dict[str, Any]:

@@ -32,7 +32,7 @@ def resized_video(video: Video, options: Options, side: int, limits: LimitSettin
     frames = [
         Image.fromarray(frame).resize(size, Image.Resampling.BICUBIC) for frame in video.frames
     ]
-    return replace(video, frames=np.stack(frames))
+    return replace(video, frames=np.stack([np.asarray(frame) for frame in frames]))
 
 
 def _size(

@@ -10,7 +10,7 @@ from rlvlm.errors import UserError
 from rlvlm.trainer.run.folder import read_settings, replace_text
 
 FILE = "origin.json"
-_PATHS = ("data.val", "data.media_dir", "data.prompt_template", "reward.functions")
+_PATHS: tuple[str, ...] = ("data.val", "data.media_dir", "data.prompt_template", "reward.functions")
 _PATHS += ("algorithm.advantage", "algorithm.loss")
 
 

@@ -64,7 +64,8 @@ class Spool:
 @contextmanager
 def about(subject: str, *errors: type[Exception]) -> Iterator[None]:
     """Turns an error of reading, or one of `errors`, into a UserError about `subject`."""
+    errors += (UserError, OSError, RecursionError)
     try:
         yield
-    except (UserError, OSError, RecursionError, *errors) as error:
+    except errors as error:
         raise UserError(f"{subject}: {error.__cause__ or error}") from None

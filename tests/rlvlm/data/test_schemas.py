@@ -103,6 +103,15 @@ def test_an_answer_is_kept_and_a_solution_does_not_replace_it(answer):
     assert row.answer == answer and type(row.answer) is type(answer)
 
 
+@pytest.mark.parametrize(
+    "answer", [[1, 2, 3.5, 4], ["cat", "dog"], [{"bbox_2d": [1]}], {"a": 1}, []]
+)
+def test_a_conversations_answer_may_be_a_list_or_a_dict(answer):
+    turns = [{"from": "human", "value": "Where?"}, {"from": "gpt", "value": answer}]
+    row = read({"conversations": turns})
+    assert (row.answer, row.columns["conversations"]) == (answer, turns)
+
+
 def test_every_form_of_image():
     picture, uri = (
         Image.new("RGB", (2, 2)),
