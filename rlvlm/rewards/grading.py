@@ -15,6 +15,8 @@ from rlvlm.rewards.values import FILLER, VALUE, Value, read, same_value
 
 _MAX_CHARACTERS = 4000  # Only this much is read, from the ends of the answers.
 _MAX_ANSWERS = 8  # A completion with more different answers than this is guessing.
+# 007 and 02134 are codes, but 042 is a number, padded as AIME's answers are.
+_NAME_OR_CODE = re.compile(r"00\d*|0\d{3,}|[A-Z][a-zA-Z]*-?\d\w*|\d+(?:[DKG]|st|nd|rd|th)")
 _OPTION = re.compile(r"\(?([A-Z]|(?<=\()[a-z](?=\)))(?:[.):]\.?(?: (.*))?)?", re.DOTALL)
 
 
@@ -135,7 +137,7 @@ def _same(given: str, expected: str) -> bool:
 def _expected_value(expected: str, given: str) -> Value | None:
     """The value in "x = 7", "7 cm" or "7 apples", but not in "007", "H2O", "3D" or "7 Samurai"."""
     if match := VALUE.fullmatch(expected.rstrip(".")):
-        is_name = re.fullmatch(r"0\d+|[A-Z][a-zA-Z]*-?\d\w*|\d+(?:[DKG]|st|nd|rd|th)", match[1])
+        is_name = _NAME_OR_CODE.fullmatch(match[1])
         is_counted = re.fullmatch(r"(?: [a-z]+s| inch| min| rad| ?[一-鿿]+)?", match[2] or "")
         return read(match) if is_counted and not is_name else None
     is_sentence = len(expected.split()) >= 4 and expected.endswith(".")
