@@ -171,6 +171,7 @@ def assert_recipe_runs(tiny, tmp_path, recipe):
     scaled += ["trainer.epochs=null", f"data.val={tmp_path}/rows.jsonl"]
     if "drawn:" in str(settings.data.train):
         scaled += [f"data.train={settings.data.train}", "check.scan_s=0"]
+    if "max_image_size" in settings.model.processor:
         scaled += [f"model.processor.{key}.longest_edge=16" for key in ("size", "max_image_size")]
         scaled += ["model.processor.image_seq_len=1"]
     elif "min_pixels" in settings.model.processor:

@@ -18,8 +18,11 @@ _ANNOUNCEMENT = re.compile(
 )
 _CORRECTION = re.compile(
     r"(?i)\b(?:wait|actually|oops|sorry|wrong|incorrect|not (?:right|correct)|mistake|error|no,"
-    r"|(?:mis|re)(?:count|read|calc|check|consider)|correction|I mean|scratch|second thought)"
+    r"|(?:mis|re)(?:count|read|calc|check|consider)|correction|I mean|scratch|second thought"
+    r"|but\b|however|instead|hmm|final answer)"
 )
+# What changes a box's value from outside, or offers another: "-\boxed{3}" or "\boxed{3} or 4".
+_BESIDE_BOX = re.compile(r"(?<!\w)([-−])\\boxed|\}\$?(?:([/^]\d)| or \$?(-?\d[\d.,/%]*))")
 _WITHDRAWAL = re.compile(r".{0,20}\b(?:that|this)(?:'s| is) (?:wrong|incorrect|not right)", re.I)
 
 
@@ -39,6 +42,8 @@ def boxed(text: str) -> list[tuple[int, int]]:
 def marked(text: str) -> list[str]:
     """The answers in boxes, in `<answer>` tags, or after a closing `####`."""
     spans = boxed(text) + [tag.span(1) for tag in _TAG.finditer(text) if not boxed(tag[1])]
+    edges = {edge for start, end in spans for edge in (start - len(r"-\boxed{"), end)}
+    spans += [m.span(m.lastindex or 0) for m in _BESIDE_BOX.finditer(text) if m.start() in edges]
     # `####` marks an answer only on the last lines, since elsewhere it starts a Markdown heading.
     for line in reversed(list(re.finditer(r"\S.*", text))):
         if "####" not in line[0] or boxed(line[0]) or "<answer>" in line[0]:

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from rlvlm.rewards import accuracy, format, iou
-from rlvlm.rewards.conventions import RewardRequest, call
+from rlvlm.rewards.conventions import Caller, RewardRequest
 
 OPENED = "<think>\n"
 BOX = [0, 0, 10, 10]
@@ -81,7 +81,9 @@ def test_iou(prefix, completion, expected):
 def test_the_prefix_reaches_each_reward_as_a_column(reward, answer, completion):
     loop = asyncio.new_event_loop()
     scores = [
-        call(reward, "native", {}, RewardRequest(0, "", [completion], [[1]], columns), loop)[0][0]
+        Caller(reward, {}).call("native", RewardRequest(0, "", [completion], [[1]], columns), loop)[
+            0
+        ][0]
         for columns in ({"answer": answer}, {"answer": answer, "completion_prefix": OPENED})
     ]
     loop.close()

@@ -125,6 +125,7 @@ KINDS = {
                 r"\boxed{4}. Wait, that is wrong. So \boxed{3}",
                 r"\boxed{5} \boxed{4} Oops, I miscounted: \boxed{3}",
                 "<answer>4</answer> Sorry, I mean <answer>3</answer>",
+                r"\boxed{4}. But that counts one twice, which leaves \boxed{3}",
                 "The answer is 4. Actually, the answer is 3.",
                 r"\boxed{3}. Wait, let me check: 1 + 2. Yes.",
             ],
@@ -136,6 +137,14 @@ KINDS = {
                 r"\boxed{5}. Wait: \boxed{4} \boxed{3}",
             ],
         ),
+    ],
+    "beside_the_box": [
+        (
+            3,
+            [r"So - \boxed{3}"],
+            [r"-\boxed{3}", r"\boxed{3}/4", r"\boxed{3}^2", r"$\boxed{3}$ or 4."],
+        ),
+        (0.5, [r"\boxed{0.5} or 1/2.", r"\frac{1}{4}^2 is less than \boxed{0.5}"], []),
     ],
     "symbols_in_words": [
         ("A+", ["a+"], ["A-", "A"]),
