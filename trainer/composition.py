@@ -76,7 +76,7 @@ def compose_jobs(arguments: Sequence[str], takes_run: bool) -> tuple[list[Settin
 
 def stored_model_settings(values: Mapping[str, Any]) -> ModelSettings:
     """From a checkpoint. Keys that it lacks take their defaults."""
-    merged = OmegaConf.merge(OmegaConf.structured(ModelSettings), dict(values))
+    merged = OmegaConf.merge(OmegaConf.structured(ModelSettings), _escaped(dict(values)))
     return cast(ModelSettings, OmegaConf.to_object(merged))
 
 

@@ -30,6 +30,13 @@ def unpacked(value: Any) -> Any:
     return value
 
 
+def is_padding(value: Any) -> bool:
+    """Whether it holds nothing at any depth, as `[None]`, "[]" and a struct of nulls do."""
+    value = unpacked(value)
+    items = list(value.values()) if isinstance(value, dict) else value
+    return all(map(is_padding, items)) if isinstance(items, list | tuple) else is_empty(value)
+
+
 def without_nulls(struct: dict[str, Any]) -> dict[str, Any]:
     """Drops null keys, because Arrow pads each struct in a column with the others' keys."""
     return {key: value for key, value in struct.items() if value is not None}

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from rlvlm.data.cells import is_empty, unpacked
+from rlvlm.data.cells import is_padding, unpacked
 from rlvlm.data.columns import folded
 from rlvlm.data.messages import Turn
 from rlvlm.errors import BadRow
@@ -18,12 +18,14 @@ _NAMES = re.compile(
 
 def find_extras(record: dict[str, Any], taken: list[str]) -> dict[str, Any]:
     """The filled ones, other than those in `taken`, by their normalised names."""
-    names = {folded(name): value for name, value in record.items() if not is_empty(value)}
-    return {n: v for n, v in names.items() if _NAMES.fullmatch(n) and n not in map(folded, taken)}
+    names = {
+        folded(name): value for name, value in record.items() if _NAMES.fullmatch(folded(name))
+    }
+    return {n: v for n, v in names.items() if not is_padding(v) and n not in map(folded, taken)}
 
 
 def unread(name: str, cause: str) -> BadRow:
-    return BadRow(f"{cause}. To go without it, set 'data.ignore=[{name}]'")
+    return BadRow(f"{cause}. To go on regardless, set 'data.ignore=[{name}]'")
 
 
 def history(extras: dict[str, Any]) -> list[dict[str, Any]]:
@@ -34,6 +36,8 @@ def history(extras: dict[str, Any]) -> list[dict[str, Any]]:
             turns += [{"role": r, "content": c} for r, c in zip(_PAIR, entry, strict=True)]
         elif isinstance(entry, dict) and {"role", "from"} & entry.keys():
             turns.append(entry)
+        elif isinstance(entry, dict | list):
+            raise unread("history", f"its history has {entry!r:.60}, not a message or a pair")
     return turns
 
 
@@ -50,5 +54,6 @@ def refuse_unread(extras: dict[str, Any], turns: list[Turn], ignored: list[str])
             raise unread(key, f"its {turn.role} turn has {key}, which rlvlm can't put in a prompt")
     text = "".join(turn.text for turn in turns)
     for tag in ("audio", "ref-object", *["bbox"] * ("objects" in extras)):
-        if f"<{tag}>" in text and f"</{tag}>" not in text:  # With its end, it is only markup.
-            raise BadRow(f"it has the placeholder <{tag}>, which rlvlm can't fill. Write it out")
+        is_markup = f"</{tag}>" in text or tag in ignored
+        if f"<{tag}>" in text and not is_markup:
+            raise unread(tag, f"it has the placeholder <{tag}>, which rlvlm can't fill")

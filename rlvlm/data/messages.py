@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlvlm.data.cells import is_empty, unpacked, without_nulls
+from rlvlm.data.cells import is_empty, is_padding, unpacked, without_nulls
 from rlvlm.data.templates import Template
 from rlvlm.errors import BadRow
 
@@ -59,7 +59,7 @@ def read_turn(message: Any) -> Turn:
     content = message.pop("content", message.pop("value", "" if "tool_calls" in message else None))
     if str(role).lower() not in (*_ROLES, *_ALIASES):
         raise BadRow(f"a message's role is {role!r}, but must be system, user or assistant")
-    others = {key: value for key, value in message.items() if not is_empty(value)}
+    others = {key: value for key, value in message.items() if not is_padding(value)}
     turn = Turn(_ALIASES.get(role.lower(), role.lower()), others=others)
     if isinstance(content, str | int | float) or (turn.role == "assistant" and is_data):
         turn.answer = content
@@ -86,7 +86,7 @@ def _read_part(part: Any, turn: Turn) -> dict[str, Any]:
     kind = part.get("type") or next((key for key in (*KINDS, "text") if key in part), None)
     kind = str(kind).removesuffix("_url")
     for key in (key for key in part if key.removesuffix("_url") in (*KINDS, "audio", "text")):
-        if kind in (*KINDS, "text") and not key.startswith(kind) and not is_empty(part[key]):
+        if kind in (*KINDS, "text") and not key.startswith(kind) and not is_padding(part[key]):
             raise BadRow(f"a part of type {kind} also holds {key}. Give each a part of its own")
     if kind == "text":
         if not isinstance(text := part.get("text"), str):

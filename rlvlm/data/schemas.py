@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from rlvlm.data import extras
-from rlvlm.data.cells import holds_media, stored_size
+from rlvlm.data.cells import holds_media, is_padding, stored_size
 from rlvlm.data.columns import ABSENT, find_columns, folded, lookup, names_for
 from rlvlm.data.media import references
 from rlvlm.data.messages import Turn, as_messages, mismatch, read_turn, slots_of, to_messages
@@ -185,7 +185,7 @@ def _refuse_unread_media(
         for name, value in record.items():
             first = value[0] if isinstance(value, list) and value else value
             is_path = isinstance(first, str) and first.lower().endswith(suffixes)
-            if (is_path or holds_media(value)) and folded(name) not in taken:
+            if (is_path or holds_media(value)) and not (folded(name) in taken or is_padding(value)):
                 raise UserError(
                     f"the column {name!r} seems to hold media, but its name isn't recognised. "
                     f"Set data.columns.images={name} or data.columns.videos={name}, "

@@ -13,11 +13,13 @@ from rlvlm.data.rows import Row
 from rlvlm.data.settings import DataSettings
 from rlvlm.errors import BadRow, UserError
 from rlvlm.models.spec import ModelSpec
+from rlvlm.rewards.turns import OPENING
 
 Messages = list[dict[str, Any]]
 
 #: How a template that expects strings prints a list of parts.
 _PRINTED_PARTS = "{'type': '"
+_SWITCH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _OURS = {"messages", "add_generation_prompt", "continue_final_message", "tokenize", "chat_template"}
 
 
@@ -43,9 +45,13 @@ class ChatTemplate:
         extras = find_extras(row.columns, self.settings.ignore)
         if not isinstance(own := unpacked(extras.get("chat_template_kwargs", {})), dict):
             raise unread("chat_template_kwargs", f"chat_template_kwargs is {own!r:.60}, not a dict")
+        for key in without_nulls(own).keys() - (self.variables - _OURS):
+            raise unread("chat_template_kwargs", f"the chat template has no option {key}")
         options = self.settings.template_kwargs | without_nulls(own)
-        if (thinking := str(extras.get("enable_thinking")).lower()) in ("true", "false", "1", "0"):
-            options["enable_thinking"] = thinking in ("true", "1")
+        if (switch := extras.get("enable_thinking")) is not None:
+            if (thinks := _SWITCH.get(str(switch).lower().removesuffix(".0"))) is None:
+                raise unread("enable_thinking", f"enable_thinking is {switch!r}, not true or false")
+            options["enable_thinking"] = thinks
         tools = unpacked(extras.get("tools", []))
         tools = [unpacked(tool) for tool in (tools if isinstance(tools, list) else [tools])]
         if any("{" in str(tool) for tool in tools):  # Otherwise it is only a label.
@@ -56,12 +62,18 @@ class ChatTemplate:
 
     def render(self, row: Row) -> tuple[str, str]:
         """The prompt, and its end that belongs to the reply: an open `<think>`, and any prefill."""
-        text = self._first_fitting(row.messages, self.options(row))
-        if (last := row.messages[-1])["role"] == "assistant":  # The template may have trimmed it.
-            start = text.rfind(last["content"][0]["text"].strip())
-            return text, _open_block(text[:start]) + text[start:]
-        opened, prefill = _open_block(text), self.settings.prefill or ""
-        prefill = re.sub(r"^\s*<think>\s*", "", prefill) if opened else prefill
+        turns, options, prefill = row.messages, self.options(row), self.settings.prefill or ""
+        if turns[-1]["role"] == "assistant":
+            prefill = turns[-1]["content"][0]["text"]
+            # Templates put an empty block before a turn whose own block is still open.
+            if not prefill.lstrip().startswith("<think>") or "</think>" in prefill:
+                text = self._first_fitting(turns, options)
+                start = text.rfind(prefill.strip())  # The template may have trimmed it.
+                return text, _open_block(text[:start]) + text[start:]
+            turns = turns[:-1]
+        text = self._first_fitting(turns, options)
+        if opened := _open_block(text):
+            prefill = re.sub(r"^\s*<think>\s*", "", prefill)
         return text + prefill, opened + prefill
 
     def _first_fitting(self, turns: Messages, options: dict[str, Any]) -> str:
@@ -135,5 +147,5 @@ def _unpadded(value: Any) -> Any:
 
 
 def _open_block(text: str) -> str:
-    start = text.rstrip().removesuffix("<think>")
-    return text[len(start) :] if len(start) < len(text.rstrip()) else ""
+    found = re.search(rf"(?:<think>|{OPENING})\s*\Z", text[-100:])
+    return found[0] if found else ""

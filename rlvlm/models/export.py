@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
+from transformers.dynamic_module_utils import custom_object_save
 
 from rlvlm.compat.transformers import under_hub_names
 from rlvlm.errors import TrainingError
@@ -38,6 +39,8 @@ def write_description(spec: ModelSpec, dtype: torch.dtype, folder: Path) -> None
         if part is not None:
             part.dtype = dtype
     config.save_pretrained(folder)
+    if spec.skeleton.is_remote_code():
+        custom_object_save(spec.skeleton, folder)
     spec.generation_config.to_json_file(folder / "generation_config.json")
     spec.processor.save_pretrained(folder)
 

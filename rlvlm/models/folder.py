@@ -3,7 +3,6 @@
 import hashlib
 import json
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +57,7 @@ class ModelFolder:
         """
         for single in [stated.removesuffix(".index.json")] if stated else _WEIGHTS:
             index = f"{single}.index.json"
-            places = {} if stated == single else self.read_json(index).get("weight_map", {})
+            places = {} if stated == single else self.read_json(index).get("weight_map") or {}
             found = {name: self.file(name) for name in sorted(set(places.values()))}
             shards = {name: path for name, path in found.items() if path}
             if shards and len(shards) < len(found):
@@ -70,15 +69,22 @@ class ModelFolder:
                 return [file], {}
         return [], {}
 
-    def fingerprint(self) -> str:
+    def chat_template(self) -> str | None:
+        if file := self.file("chat_template.jinja"):
+            return file.read_text("utf-8")
+        found = (self.read_json(f"{name}.json") for name in ("chat_template", "tokenizer_config"))
+        return next(
+            (c["chat_template"] for c in found if isinstance(c.get("chat_template"), str)), None
+        )
+
+    def fingerprint(self, leftovers: bool) -> str:
         """A Hub id or, since a folder may move, a hash of samples of its weights."""
         if not self.is_local:
             return self.path
-        digest, patterns = (
-            hashlib.sha256(),
-            ("*.safetensors", "pytorch_model*.bin", "adapter_*.bin"),
-        )
-        for file in sorted(file for pattern in patterns for file in Path(self.path).glob(pattern)):
+        patterns = ("*.safetensors", "pytorch_model*.bin", "adapter_*.bin")
+        every = [file for pattern in patterns for file in Path(self.path).glob(pattern)]
+        digest = hashlib.sha256()
+        for file in sorted(every if leftovers else self.weight_files()[0] or every):
             with file.open("rb") as opened:
                 for sample in range(64):
                     opened.seek(file.stat().st_size * sample // 64)
@@ -111,9 +117,12 @@ class ModelSource:
         settings.revision = self.given.revision
         settings.base_revision = self.base.revision if self.peft else None
 
-    @cached_property
-    def fingerprint(self) -> str:
-        return "+".join(folder.fingerprint() for folder in (self.base, self.peft) if folder)
+    def fingerprint(self, leftovers: bool = False) -> str:
+        return "+".join(part.fingerprint(leftovers) for part in (self.base, self.peft) if part)
+
+    def matches(self, fingerprint: str) -> bool:
+        """The first release also sampled the weight files that the model doesn't read."""
+        return any(fingerprint == self.fingerprint(leftovers) for leftovers in (False, True))
 
 
 def _pinned(path: str, label: str, revision: str | None) -> ModelFolder:

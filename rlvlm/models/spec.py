@@ -1,5 +1,7 @@
 """Everything about a model but its weights: config, processor, adapter and special tokens."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from functools import cached_property
 from typing import Any
@@ -44,7 +46,7 @@ class ModelSpec:
     @cached_property
     def skeleton(self) -> Any:
         """The model on the meta device, for its weights' names and for computing position ids."""
-        with torch.device("meta"):
+        with self._loading(self.source.base), torch.device("meta"):
             return self.model_class.from_config(self.config, **self._trust)
 
     @cached_property
@@ -89,41 +91,48 @@ class ModelSpec:
         return self.tokenizer.decode([token for token in ids if token not in hidden])
 
     def _load(self, loader: Any, folder: ModelFolder, **kwargs: Any) -> Any:
+        with self._loading(folder):
+            options = {"revision": folder.revision} | self._trust | kwargs
+            return loader.from_pretrained(folder.path, **options)
+
+    @contextmanager
+    def _loading(self, folder: ModelFolder) -> Iterator[None]:
         try:
-            return loader.from_pretrained(
-                folder.path, **{"revision": folder.revision} | self._trust | kwargs
-            )
-        except (OSError, ValueError, KeyError, TypeError, ImportError) as error:
-            cause = str(error).strip().split("\n")[0]
+            yield
+        except Exception as error:  # transformers, tokenizers and the Hub share no narrower class.
+            cause = " ".join(str(error).split("\n\n")[0].split())[:400]
             if "trust_remote_code" in str(error):
                 cause = "it comes with its own code. To run that, set model.trust_remote_code=true"
             raise folder.error(f"can't be loaded: {cause}") from error
 
     def _load_processor(self) -> Any:
-        """An adapter was trained with the tokenizer and processor in its folder, if it has any."""
+        """An adapter was trained with those parts of a processor that its folder has."""
         base, peft, options = self.source.base, self.source.peft, deepcopy(self.settings.processor)
         words = peft if peft and peft.file("tokenizer_config.json") else base
         sees = self.model_class is transformers.AutoModelForImageTextToText
         if not (sees or hasattr(self.config, "vision_config")):
             return self._load(transformers.AutoTokenizer, words, **options)
-        if words is base or any(words.file(f"{n}processor_config.json") for n in ("", "pre")):
+        has_own = peft and any(peft.file(f"{n}processor_config.json") for n in ("", "pre"))
+        pictures = peft if peft and has_own else base
+        if words is pictures:
             return self._load(transformers.AutoProcessor, words, **options)
         processor = self._load(transformers.AutoProcessor, base, **options)
-        processor.tokenizer = self._load(transformers.AutoTokenizer, words)
-        if processor.tokenizer.chat_template != self._load_template(base):
-            processor.chat_template = processor.tokenizer.chat_template or processor.chat_template
+        if words is peft:
+            processor.tokenizer = self._load(transformers.AutoTokenizer, words, **options)
+        else:
+            processor.image_processor = self._load(
+                transformers.AutoImageProcessor, pictures, **options
+            )
         return processor
-
-    def _load_template(self, folder: ModelFolder) -> Any:
-        if file := folder.file("chat_template.jinja"):
-            return file.read_text("utf-8")
-        return folder.read_json("tokenizer_config.json").get("chat_template")
 
     def _choose_chat_template(self) -> None:
         """Puts it on the processor and the tokenizer, so that both save it."""
-        given = self.settings.chat_template
+        base, peft = self.source.base, self.source.peft
+        adapters = peft and peft.chat_template()
+        if adapters and adapters == base.read_json("tokenizer_config.json").get("chat_template"):
+            adapters = None  # Only a copy of the tokenizer's, and the processor's comes first.
         own = self.processor.chat_template or self.tokenizer.chat_template
-        if template := given or own or self._load_template(self.source.base):
+        if template := self.settings.chat_template or adapters or own or base.chat_template():
             self.processor.chat_template = self.tokenizer.chat_template = template
 
     def _find_model_class(self) -> Any:

@@ -22,10 +22,13 @@ def read_file(folder: ModelFolder, file: Path) -> dict[str, torch.Tensor]:
     try:
         if file.suffix == ".safetensors":
             return load_file(file)
-        return torch.load(file, "cpu", weights_only=True, mmap=is_zipfile(file))
+        tensors = torch.load(file, "cpu", weights_only=True, mmap=is_zipfile(file))
     except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError) as error:
         cause = str(error).split("\n")[0]
         raise folder.error(f"has a damaged {file.name}: {cause}") from error
+    if not (isinstance(tensors, dict) and all(map(torch.is_tensor, tensors.values()))):
+        raise folder.error(f"has a {file.name} that holds more than named tensors.")
+    return tensors
 
 
 def run_time_names(skeleton: Any, keys: Iterable[str]) -> dict[str, str]:

@@ -25,7 +25,8 @@ class Runner:
 
     def __init__(self, reward: Reward, timeout_s: float) -> None:
         self.reward, self.health = reward, Health(reward.name, timeout_s)
-        self._timeout_s, self._watcher = timeout_s, Watcher(reward.declares_strings)
+        self._timeout_s = timeout_s
+        self._watcher = Watcher(reward.declares_strings or reward.convention == "trl")
         self._independent = reward.convention in ONE_AT_A_TIME
 
     def run(self, ask: Ask, groups: list[RewardRequest]) -> list[Scored]:
@@ -82,14 +83,14 @@ class Runner:
         """The reply, and the convention that gave it."""
         call = made[0] if made else self._usual_call(whole.select(part))
         convention, _, group = call
-        reply, signs, seconds = made[1] if made else self._one(ask, call, limit)
+        reply, _, seconds = made[1] if made else self._one(ask, call, limit)
 
         def attempt(form: Form) -> tuple[Reply, Signs]:
             called_as = "trl_chat" if form == "messages" else convention
             return self._one(ask, (called_as, form, group), limit)[:2]
 
         if self._is_watched(convention, group):
-            reply, wants_messages = self._watcher.settle(reply, signs, attempt)
+            reply, wants_messages = self._watcher.settle(reply, attempt)
             if wants_messages:
                 convention = "trl_chat"
                 self._switch()
@@ -104,9 +105,7 @@ class Runner:
         return self.reward.undecided and convention != "trl_chat" and gets_strings
 
     def _usual_call(self, group: RewardRequest) -> Call:
-        convention = self.reward.convention
-        form = self._watcher.form if self._is_watched(convention, group) else "plain"
-        return convention, form, group
+        return self.reward.convention, "plain", group
 
     def _switch(self) -> None:
         if self.reward.convention != "trl_chat":

@@ -3,12 +3,17 @@
 import re
 
 SPECIAL_TOKEN = re.compile(r"<[|｜][^<>]+[|｜]>|</?(?:[a-z]+_\w+|s|bos|eos|pad|unk|unused\d+)>")
+#: What gpt-oss, Gemma 4, Mistral, Kimi and Seed write in place of `<think>` and `</think>`.
+OPENING = r"<\|channel\|>analysis<\|message\|>|<\|channel>thought|\[THINK]|◁think▷|<seed:think>"
+_CLOSING = r"(?:<\|end\|><\|start\|>assistant)?<\|channel\|>final<\|message\|>"
+_CLOSING += r"|<channel\|>|\[/THINK]|◁/think▷|</seed:think>"
 
 
 def turns(completions: list[str], prefixes: list[str | None] | None) -> list[str]:
     """The assistant's whole turns, which the chat template or a prefill may have begun."""
     pairs = zip(prefixes or [None] * len(completions), completions, strict=True)
-    return [(prefix or "") + completion for prefix, completion in pairs]
+    whole = ((prefix or "") + completion for prefix, completion in pairs)
+    return [re.sub(_CLOSING, "</think>", re.sub(OPENING, "<think>", turn)) for turn in whole]
 
 
 def without_special_tokens(text: str) -> str:

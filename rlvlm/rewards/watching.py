@@ -1,11 +1,12 @@
 """Tells a function that wants strings from one that wants message lists, by how it reads them.
 
-It gets strings that note how they are used. If that raises a doubt, it is tried with message
-lists, and only a function that reads a message there is given them from then on.
+It gets plain strings. If it fails or pays nothing, it is tried with strings that note how they are
+used, and then with message lists. Only a function that reads a message there keeps getting them.
 """
 
 import sys
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -30,8 +31,8 @@ class Signs:
 
     #: It asked a string for a message's key, as in `c[0]["content"]`.
     keyed: bool = False
-    #: The line where it did what may mean that it wants messages, as `isinstance(c, list)` may.
-    hint: str | None = None
+    #: It did what may mean that it wants messages, as `isinstance(c, list)` may.
+    hinted: bool = False
     used_as_text: bool = False
     read_a_message: bool = False
 
@@ -60,10 +61,8 @@ class _Text(str):
     def __getattribute__(self, name: str) -> Any:
         # isinstance asks for __class__ when the answer would be no.
         if name == "__class__" or name in _MESSAGE_ATTRIBUTES:
-            frame = sys._getframe(1)
-            file = frame.f_code.co_filename
-            if not is_library(file) and not file.startswith(_OURS):
-                _signs.hint = _signs.hint or f"{file}:{frame.f_lineno}"
+            file = sys._getframe(1).f_code.co_filename
+            _signs.hinted |= not is_library(file) and not file.startswith(_OURS)
         elif not name.startswith("_") and hasattr(str, name):
             _signs.used_as_text = True
         return str.__getattribute__(self, name)
@@ -132,36 +131,30 @@ def watched(
 class Watcher:
     """Decides for one function, in the driver."""
 
-    #: The signature says strings, so message lists must do better, not just as well.
+    #: Its signature means strings, so message lists must do better, not just as well.
     declared: bool
-    #: `plain` for a function that turns out to refuse a subclass of str.
-    form: Form = "strings"
-    _dismissed: set[str] = field(default_factory=set)
+    _symptoms: Counter[str] = field(default_factory=Counter)
 
     def settle(
-        self, reply: Reply, signs: Signs, attempt: Callable[[Form], tuple[Reply, Signs]]
+        self, reply: Reply, attempt: Callable[[Form], tuple[Reply, Signs]]
     ) -> tuple[Reply, bool]:
         """After a call with strings: the reply that counts, and whether it wants message lists."""
-        hint, symptom = None if self.declared else signs.hint, _symptom(reply, signs)
-        doubts = {doubt for doubt in (hint, symptom) if doubt} - self._dismissed
-        if not signs.keyed and not doubts:
+        if not (symptom := _symptom(reply)):
             return reply, False
-        if not signs.keyed and symptom in doubts and self.form == "strings":
-            plain, _ = attempt("plain")
-            if _merit(plain) > _merit(reply):
-                self.form = "plain"
-                return plain, False
+        self._symptoms[symptom] += 1
+        if self._symptoms[symptom].bit_count() > 1:  # The 1st, 2nd, 4th, 8th... are looked into.
+            return reply, False
+        _, signs = attempt("strings")
+        if signs.used_as_text and not (signs.keyed or signs.hinted):
+            return reply, False
         trial, seen = attempt("messages")
-        if self.declared:
-            convincing = _merit(trial) > _merit(reply)
-        else:
-            convincing = isinstance(reply, Failure) or not isinstance(trial, Failure)
+        convincing = _merit(trial) >= _merit(reply) + self.declared
         if seen.read_a_message and (signs.keyed or convincing):
             return trial, True
         if signs.keyed and isinstance(trial, Failure) and not trial.may_be_form:
             return trial, False  # A hang or a crash, which leaves no signs.
-        # A call that never began, for want of an argument, says nothing about the next.
-        self._dismissed |= doubts - {"TypeError"}
+        if signs.keyed:
+            del self._symptoms[symptom]  # No later zero of this function can be trusted either.
         if signs.keyed and not isinstance(reply, Failure):
             reply = Failure(
                 "it reads a string as a message, but doesn't read message lists either. "
@@ -170,12 +163,11 @@ class Watcher:
         return reply, False
 
 
-def _symptom(reply: Reply, signs: Signs) -> str | None:
-    """What the wrong form would cause without a sign: an error, or no reward from unread texts."""
+def _symptom(reply: Reply) -> str | None:
+    """What the wrong form would cause: an error, or no reward."""
     if isinstance(reply, Failure):
         return reply.place if reply.may_be_form else None
-    scored = any(score is not None for score, _ in reply)
-    return "no reward" if scored and _merit(reply) < 2 and not signs.used_as_text else None
+    return "no reward" if _merit(reply) < 2 else None
 
 
 def _merit(reply: Reply) -> int:

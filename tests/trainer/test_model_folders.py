@@ -5,11 +5,14 @@ import shutil
 
 import pytest
 import torch
+import transformers as tf
 import yaml
 from huggingface_hub import constants
 from safetensors.torch import load_file
 
 import rlvlm
+from rlvlm.models.spec import ModelSpec
+from rlvlm.settings import ModelSettings
 from tests import folders
 from tests.folders import SINGLE, copied, edit_json, edit_weights
 from tests.rows import read_jsonl
@@ -89,14 +92,66 @@ def test_an_adapter_on_a_tied_head_or_beside_a_whole_model_is_refused(tiny, tmp_
     assert "both a whole model and an adapter" in refusal(meant, tmp_path, capsys)
 
 
+@pytest.mark.parametrize("files", [(), ("tokenizer.json", "tokenizer_config.json")])
 @pytest.mark.parametrize("family", ["llama", "qwen3_vl"])
-def test_an_adapters_own_tokenizer_and_template_are_used(tiny, tmp_path, family):
+def test_an_adapters_own_template_is_used(tiny, tmp_path, family, files):
     folder, _ = folders.adapter(tiny(family), tmp_path)
-    for name in ("tokenizer.json", "tokenizer_config.json"):
+    for name in files:
         shutil.copy(f"{tiny(family)}/{name}", folder)
     (folder / "chat_template.jinja").write_text("Mine: {{ messages[0].content + '' }}")
     assert command("check", *small_run(folder, tmp_path, ""), "check.engines=false") == 0
     assert read_jsonl(tmp_path / "run/rows.jsonl")[0]["prompt"] == "Mine: Name number 0."
+
+
+def test_an_adapters_own_image_processor_is_used(tiny, tmp_path):
+    folder, _ = folders.adapter(tiny("qwen3_vl"), tmp_path)
+    small = {"shortest_edge": 256, "longest_edge": 256}
+    tf.AutoImageProcessor.from_pretrained(tiny("qwen3_vl"), size=small).save_pretrained(folder)
+    assert ModelSpec(ModelSettings(str(folder))).processor.image_processor.size.longest_edge == 256
+
+
+def test_a_config_or_pickle_that_makes_no_sense_is_named(tiny, tmp_path, capsys):
+    folder, _ = folders.pickled(tiny("qwen3"), tmp_path)
+    torch.save({"state_dict": {}}, folder / "pytorch_model.bin")
+    assert "more than named tensors" in refusal(folder, tmp_path, capsys)
+    edit_json(folder / "config.json", num_hidden_layers=1)
+    assert "layer_types" in refusal(folder, tmp_path, capsys)
+
+
+@pytest.mark.slow
+def test_a_models_own_code_is_saved_with_it(tiny, tmp_path, local, monkeypatch):
+    monkeypatch.setattr(tf.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    folder = copied(tiny("qwen3"), tmp_path / "own")
+    (folder / "conf.py").write_text(
+        "import transformers\nclass C(transformers.Qwen3Config):\n    model_type = 'mine'"
+    )
+    (folder / "mod.py").write_text(
+        "import transformers\nfrom .conf import C\n"
+        "class M(transformers.Qwen3ForCausalLM):\n    config_class = C"
+    )
+    classes = {"AutoConfig": "conf.C", "AutoModelForCausalLM": "mod.M"}
+    edit_json(folder / "config.json", model_type="mine", auto_map=classes)
+    run = rlvlm.train(
+        [*text_run(tiny, tmp_path), f"model.path={folder}", "model.trust_remote_code=true"]
+    )
+    assert command("eval", f"run={run}", f"data.val={tmp_path}/rows.jsonl") == 0
+
+
+@pytest.mark.slow
+def test_a_resume_outlives_a_stale_file_and_notices_an_edited_template(
+    tiny, tmp_path, local, capsys
+):
+    folder, _ = folders.stale_files(tiny("llama"), tmp_path)
+    stop_before(
+        2, run := [*text_run(tiny, tmp_path), f"model.path={folder}", "trainer.save_every=1"]
+    )
+    (folder / SINGLE).unlink()
+    (folder / "chat_template.jinja").write_text("${x}{{ messages[0].content }}")
+    trained = rlvlm.train([*run, f"model.chat_template={folder}/chat_template.jinja"])
+    assert "the code of the chat template" in capsys.readouterr().out
+    assert command("export", trained, tmp_path / "exported") == 0
+    assert (tmp_path / "exported/chat_template.jinja").read_text().startswith("${x}")
 
 
 @pytest.mark.slow

@@ -67,10 +67,11 @@ def test_edits_during_a_run_change_only_the_next_runs_digests(tmp_path, monkeypa
         assert scores.parts["named"] == [[11] * 4] and scores.parts["given"] == [[1] * 4]
         assert f"ValueError at {first}/reward.py:{REWARD.count(chr(10))}:" in scores.problems[1]
         before = running.digests()
-    (moved / "late.py").write_text("N = 200")
+    for name in ("late.py", "imported.py"):
+        (moved / name).write_text(FILES[name].replace("1", "2"))
     with scorer(moved) as resumed:
         same = {name: before[name] == found for name, found in resumed.digests().items()}
-    assert same == {"edited": False, "named": True, "other": True}
+    assert same == {"edited": False, "named": True, "other": True, "given": False}
 
 
 POOLS = """

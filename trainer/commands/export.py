@@ -53,7 +53,7 @@ def _setup(state: State, moved_to: str | None) -> TrainingSetup:
     model = stored_model_settings(state.settings["model"])
     model = replace(model, path=moved_to or model.path)
     try:
-        if ModelSource(model).fingerprint != state.model:
+        if not ModelSource(model).matches(state.model):
             raise UserError(f"The one at {model.path} is another.")
     except UserError as error:
         raise UserError(

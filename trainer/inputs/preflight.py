@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 from dataclasses import dataclass
+from hashlib import sha256
 from pathlib import Path
 
 from rlvlm.algorithm.parts import try_parts
@@ -29,8 +30,10 @@ class Inputs:
 
     @property
     def code(self) -> dict[str, str]:
-        """A hash of the source that each of the user's functions started with."""
-        return {f"the reward {name}": digest for name, digest in self.scorer.digests().items()}
+        """A hash of the chat template, and of the source that each reward started with."""
+        template = ascii(self.spec.processor.chat_template).encode()
+        hashes = {f"the reward {name}": digest for name, digest in self.scorer.digests().items()}
+        return hashes | {"the chat template": sha256(template).hexdigest()}
 
     def scan(self, seconds: float) -> None:
         for dataset in self.data.values():

@@ -23,7 +23,7 @@ class Checkpoints:
     def __init__(self, run: Path, settings: Settings, inputs: Inputs) -> None:
         """Raises UserError if the run's last checkpoint doesn't go with these settings."""
         self.run, self.settings, self.data = run, settings, inputs.data["data.train"]
-        self.inputs, self.model = inputs, inputs.spec.source.fingerprint
+        self.inputs, self.model = inputs, inputs.spec.source.fingerprint()
         #: The last whole checkpoint.
         self.last: tuple[Path, State] | None = None
         self._find_last()
@@ -93,7 +93,7 @@ class Checkpoints:
     def _require_fit(self, folder: Path, state: State) -> None:
         differences = changes(state.settings, self.settings)
         causes = [change for key, change in differences.items() if key.startswith(BINDING)]
-        if state.model != self.model:
+        if not self.inputs.spec.source.matches(state.model):
             path, earlier = self.settings.model.path, state.settings["model"]["path"]
             causes.append(f"model.path={path} isn't the model that was at {earlier}")
         for key in REVISIONS:

@@ -69,10 +69,10 @@ def describe() -> tuple[list[Reward], Sources]:
         raise _loaded
     rewards = _loaded[0]
     every: Sources = {}
-    for module in {reward.module for reward in rewards} - {""}:
+    for module in {reward.module or reward.home for reward in rewards} - {""}:
         every |= (sources := files.as_kept(read_sources(module)))
         for reward in rewards:
-            if reward.module == module:
+            if (reward.module or reward.home) == module:
                 reward.digest = digest(sources)
     return rewards, every
 

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO, TypeVar
 
 from PIL import Image
 
-from rlvlm.data.cells import is_empty, unpacked
+from rlvlm.data.cells import is_empty, is_padding, unpacked
 from rlvlm.data.extras import unread
 from rlvlm.data.rows import Options, Reference, VideoReference
 from rlvlm.data.settings import DataSettings
@@ -49,10 +49,8 @@ def listed(cell: Any, kind: str) -> list[Any]:
     """The images or videos in a cell, which may hold none, one or several."""
     cell = unpacked(cell)
     items = list(cell) if isinstance(cell, list | tuple) else [cell]
-    if len(items) == 1:  # Arrow spells a missing struct as one whose fields are all null.
-        fields = items[0].values() if isinstance(items[0], dict) else items
-        if all(map(is_empty, fields)):
-            return []
+    if len(items) == 1 and is_padding(items):
+        return []
     if kind == "video" and items and all(map(_is_frame, items)):
         return [items]
     return items

@@ -75,7 +75,7 @@ def test_a_thinking_switch_is_passed_and_a_rows_own_comes_first(encode):
     off = {"data__template_kwargs__enable_thinking": False}
     assert thinks() and not thinks(**off)
     assert thinks({"chat_template_kwargs": '{"enable_thinking": true}'}, **off)
-    assert not thinks({"enable_thinking": "FALSE"})
+    assert not thinks({"enable_thinking": "FALSE"}) and not thinks({"enable_thinking": 0.0})
     with pytest.raises(UserError, match="enable_thinkng would do nothing.*enable_thinking"):
         thinks(data__template_kwargs={"enable_thinkng": False})
 
@@ -167,6 +167,12 @@ CALL = turn("assistant", None, tool_calls=[{"function": {"name": "zoom", "argume
         ({"prompt": [turn("user", "1?", images=["a.png"])]}, "user turn has images"),
         ({"prompt": "1?", "tools": TOOLS}, r"leaves out its tools.*data.ignore=\[tools\]"),
         ({"prompt": "1?", "tools": '[{"name": '}, "JSON schemas"),
+        ({"prompt": "?", "history": [{"user": "1?", "assistant": "1."}]}, "its history has"),
+        ({"prompt": "?", "enable_thinking": "maybe"}, "not true or false"),
+        (
+            {"prompt": "?", "chat_template_kwargs": {"enable_thinkng": 0}},
+            "no option enable_thinkng",
+        ),
         ({"prompt": "<audio>What is said?"}, "placeholder <audio>"),
         ({"prompt": "What is said?", "audios": ["a.wav"]}, "column audios"),
         ({"prompt": "Find <ref-object>."}, "placeholder <ref-object>"),
@@ -193,6 +199,20 @@ def test_markup_and_labels_are_not_mistaken_for_placeholders_or_tools(encode):
     text = "Give <bbox>1</bbox>, or <bbox>, for <audio></audio>, as {'type': 'text'}."
     row = {"prompt": text, "tools": "hammer, saw", "history": "Founded in 1901.", "audio": "en"}
     assert encode(row, "qwen3_vl").prompt.text == f"<|im_start|>user\n{text}<|im_end|>\n{OPENING}"
+
+
+def test_a_tables_padding_and_an_ignored_tag_refuse_nothing(encode):
+    row = {"prompt": [turn("user", "Is <audio> HTML?", tool_calls="[]")], "audios": "[]"}
+    row |= {"audio": [None], "image_2": {"bytes": None, "path": None}, "tools": "[]"}
+    assert "Is <audio> HTML?" in encode(row, data__ignore=["audio"]).prompt.text
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_thinking_2507"])
+def test_a_rows_prefill_may_open_the_block(encode, name):
+    chat = (resources.files("trl") / f"chat_templates/{name}.jinja").read_text()
+    group = encode({"prompt": [turn("user", "?"), turn("assistant", "<think>\nOkay,")]}, chat=chat)
+    assert group.prompt.text.endswith(f"{OPENING}<think>\nOkay,")
+    assert group.columns["completion_prefix"] == "<think>\nOkay,"
 
 
 def test_a_turn_that_the_template_drops_is_named_and_one_that_it_rewrites_is_not(encode):

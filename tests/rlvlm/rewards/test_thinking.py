@@ -88,3 +88,17 @@ def test_the_prefix_reaches_each_reward_as_a_column(reward, answer, completion):
     ]
     loop.close()
     assert scores == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("opening", "closing"),
+    [
+        ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
+        ("<|channel>thought\n", "<channel|>"),
+        ("[THINK]", "[/THINK]"),
+        ("◁think▷", "◁/think▷"),
+    ],
+)
+def test_other_families_marks_for_reasoning(opening, closing):
+    texts = [rf"{opening}Maybe \boxed{{4}}", rf"{opening}\boxed{{5}}{closing}\boxed{{4}}"]
+    assert accuracy(texts, [4, 4]) == format(texts) == [0, 1]

@@ -5,6 +5,7 @@ import re
 from contextlib import suppress
 from functools import partial
 
+import orjson
 import pytest
 
 from rlvlm.errors import UserError
@@ -104,9 +105,11 @@ WANTS = {
         swallowing(lambda c: next(reversed(c))["content"]),
         swallowing(lambda c: isinstance(c, list) and c[0]["content"]),
         swallowing(lambda c: type(c) is list and c[0]["content"]),
-        swallowing(lambda c: c[0]["content"] if isinstance(c, list) else c),
     ],
     "native": [
+        swallowing(lambda c: c[0]["content"] if isinstance(c, list) else c),
+        swallowing(lambda c: not c.startswith("`") and orjson.loads(type(c)(f'"{c}"'))),
+        lambda completions: [(type(c) is str) + (c == "yes") - 1 for c in completions],
         *(reads_a_column, reads_a_judges_reply, reads_the_prompt, declared),
         lambda completions: [type(c) is str and c == "yes" for c in completions],
         lambda completions: [c[0] == "y" and list(c)[-1] == "s" for c in completions],
@@ -146,4 +149,14 @@ def test_a_function_that_reads_neither_form_never_scores_0(capsys):
     refused = pytest.raises(UserError, match="reward, .* all 2 .* reward.conventions")
     with Scorer(RewardSettings(processes=1), functions) as scorer, refused:
         scorer.score([RewardRequest(0, "", ["yes", "no"], [[0], [0]], {})])
-    assert capsys.readouterr().out == "2"  # Zeros from texts that were read raise no doubt.
+    assert capsys.readouterr().out == "22"  # It read the watched texts, so it got no messages.
+
+
+def test_a_trl_function_that_takes_both_forms_keeps_its_string_prompts():
+    def both(prompts, completions):
+        texts = [content_of(c) if isinstance(c, list) else c for c in completions]
+        return ["Which" in p and text == "yes" for p, text in zip(prompts, texts, strict=True)]
+
+    groups = [RewardRequest(0, "Which?", [text], [[0]], {}) for text in ("no", "yes")]
+    with Scorer(RewardSettings(processes=1), [both]) as scorer:
+        assert scorer.score(groups).total == [[0], [1]]
