@@ -18,10 +18,9 @@ _NAMES = re.compile(
 
 def find_extras(record: dict[str, Any], taken: list[str]) -> dict[str, Any]:
     """The filled ones, other than those in `taken`, by their normalised names."""
-    names = {
-        folded(name): value for name, value in record.items() if _NAMES.fullmatch(folded(name))
-    }
-    return {n: v for n, v in names.items() if not is_padding(v) and n not in map(folded, taken)}
+    named = ((folded(name), value) for name, value in record.items())
+    known = {name: value for name, value in named if _NAMES.fullmatch(name)}
+    return {n: v for n, v in known.items() if not is_padding(v) and n not in map(folded, taken)}
 
 
 def unread(name: str, cause: str) -> BadRow:

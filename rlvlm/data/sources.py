@@ -79,11 +79,9 @@ def _tables(source: Any, settings: DataSettings, key: str) -> list[Table]:
         raise UserError(f"{key} is a mapping of {', '.join(map(str, source))}. Pass one split.")
     if hasattr(source, "features") and hasattr(source, "__len__"):
         return [replace(read_dataset(source), name=key)]
-    if source is None:
-        raise UserError(f"{key} isn't set. Give a file, a glob, a saved dataset or org/name@split.")
     if not isinstance(source, Sequence):
-        kinds = "a path, a Hub id, a list of them, a datasets.Dataset or a list of dicts"
-        raise UserError(f"{key} is a {type(source).__name__}, but must be {kinds}.")
+        cause = "isn't set" if source is None else f"is a {type(source).__name__}"
+        raise UserError(f"{key} {cause}. Give files, org/name@split, a Dataset or a list of dicts.")
     if not all(isinstance(name, str | os.PathLike) for name in source):
         return [Table(source, name=key)]
     spool = Spool()

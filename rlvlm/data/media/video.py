@@ -1,5 +1,6 @@
 """Samples a video, from a file or a list of frames, with the time of each frame."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ from rlvlm.data.media.frames import check_volume, frame_count, sample, span
 from rlvlm.data.media.images import load_image, probe_image
 from rlvlm.data.media.references import named
 from rlvlm.data.media.video_files import open_video
-from rlvlm.data.rows import Reference, VideoReference
+from rlvlm.data.rows import VideoReference
 from rlvlm.data.settings import DataSettings
 from rlvlm.errors import BadRow
 
@@ -35,64 +36,41 @@ class Video:
 
 def load_video(video: VideoReference, settings: DataSettings) -> Video:
     if isinstance(video.source, list | Image.Image):
-        frames, rate, numbers = _sample_list(video, settings)
-        images = {}
-        for number in dict.fromkeys(numbers):
-            images[number] = named(f"frame {number + 1}", load_image, frames[number], settings)
-            check_volume(len(numbers), *images[number].size, settings)
-        _check_alike({number: image.size for number, image in images.items()})
-        pixels = np.stack([np.asarray(images[number]) for number in numbers])
-        return _timed(pixels, rate, len(frames) / rate, numbers, video)
-
-    with open_video(video.source, settings) as file:
-        ticks, rate, duration = file.timeline()
-        moments, numbers = sample(ticks, rate, duration, video.options, settings)
-        check_volume(len(numbers), file.width, file.height, settings)
-        return _timed(file.frames(numbers), rate, duration, moments, video)
-
-
-def _timed(
-    frames: np.ndarray, rate: float, duration: float, moments: list[int], video: VideoReference
-) -> Video:
+        rate, duration, moments, images = _read_list(video, load_image, settings)
+        frames = np.stack([np.asarray(images[number]) for number in moments])
+    else:
+        with open_video(video.source, settings) as file:
+            ticks, rate, duration = file.timeline()
+            moments, numbers = sample(ticks, rate, duration, video.options, settings)
+            check_volume(len(numbers), file.width, file.height, settings)
+            frames = file.frames(numbers)
     start, end = span(duration, video.options)
     return Video(frames, rate, duration, max(1, round((end - start) * rate)), moments)
 
 
 def probe_video(video: VideoReference, settings: DataSettings) -> None:
     if isinstance(video.source, list | Image.Image):
-        frames, _, numbers = _sample_list(video, settings)
-        sizes = {n: named(f"frame {n + 1}", probe_image, frames[n], settings) for n in numbers}
-        _check_alike(sizes)
-        check_volume(len(numbers), *sizes[numbers[0]], settings)
+        _read_list(video, probe_image, settings)
         return
-
     with open_video(video.source, settings) as file:
-        duration = file.duration or file.timeline()[2]
-        start, end = span(duration, video.options)
+        start, end = span(file.duration or file.timeline()[2], video.options)
         count = frame_count(end - start, round((end - start) * file.rate), video.options, settings)
         check_volume(count, file.width, file.height, settings)
 
 
-def _sample_list(
-    video: VideoReference, settings: DataSettings
-) -> tuple[list[Reference], float, list[int]]:
-    """The frames, their rate and those chosen. All are, unless `fps` or the limits say less."""
-    frames, options = video.source, video.options
-    if not isinstance(frames, list):
+def _read_list(video: VideoReference, read: Callable, settings: DataSettings) -> tuple:
+    """The rate, the duration, the chosen frames' numbers, and by number, each image or its size."""
+    if not isinstance(frames := video.source, list):
         raise BadRow("is one picture. Give a file, or a list of frames")
-    if not frames:
-        raise BadRow("has no frames")
-    rate = options.get("sample_fps", options.get("fps", settings.video.fps))
-    options = {"fps": rate} | options
-    _, numbers = sample(np.arange(len(frames)), rate, len(frames) / rate, options, settings)
-    return frames, rate, numbers
-
-
-def _check_alike(sizes: dict[int, tuple[int, int]]) -> None:
-    first, (width, height) = next(iter(sizes.items()))
-    for number, size in sizes.items():
-        if size != (width, height):
-            raise BadRow(
-                f"has frames of different sizes: frame {first + 1} is {width}x{height}, "
-                f"and frame {number + 1} is {size[0]}x{size[1]}"
-            )
+    rate = video.options.get("sample_fps", video.options.get("fps", settings.video.fps))
+    duration, options = len(frames) / rate, {"fps": rate} | video.options
+    _, numbers = sample(np.arange(len(frames)), rate, duration, options, settings)
+    found, sizes = {}, dict[tuple[int, int], str]()
+    for n in dict.fromkeys(numbers):
+        found[n] = named(f"frame {n + 1}", read, frames[n], settings)
+        width, height = found[n].size if isinstance(found[n], Image.Image) else found[n]
+        check_volume(len(numbers), width, height, settings)
+        sizes.setdefault((width, height), f"frame {n + 1} is {width}x{height}")
+        if len(sizes) > 1:
+            raise BadRow(f"has frames of different sizes: {', and '.join(sizes.values())}")
+    return rate, duration, numbers, found
