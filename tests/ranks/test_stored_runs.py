@@ -53,6 +53,8 @@ def test_an_unfinished_run_goes_on_as_its_own_release_did(tmp_path, monkeypatch,
         lines = rollouts(ours, step)
         for line in lines:  # That release stripped every special token from a completion's text.
             line["completion"] = line["completion"].replace("<|im_start|>", "")
+            # The last bit of torch's square root differs between Intel's and AMD's CPUs.
+            line["advantage"] = pytest.approx(line["advantage"], rel=1e-14, abs=0)
         assert lines == rollouts(theirs, step)
     assert metrics(ours)[-1].keys() == metrics(theirs)[-1].keys()
     for found, expected in zip(*(comparable(metrics(run)) for run in (ours, theirs)), strict=True):
