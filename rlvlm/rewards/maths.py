@@ -10,6 +10,7 @@ import logging
 import random
 import re
 import threading
+import unicodedata
 from collections import Counter
 from collections.abc import Hashable
 from fractions import Fraction
@@ -20,14 +21,16 @@ from rlvlm.rewards.notation import FUNCTIONS
 
 _SCALE = 10**800  # Values are compared to 800 places.
 _NUMBER = r"(?:\d{1,700}+(?:\.\d{1,700}+)?|\.\d{1,700}+)(?:[eE][-+]?\d{1,3}+)?"
-_LETTER = r"(?:[a-zA-Z]|\\(?:pi|infty|alpha|beta|gamma|theta|lambda|mu|phi|omega))(?:_\{\w+\})?"
+_GREEK = "|".join(unicodedata.name(chr(code)).split()[-1].lower() for code in range(0x3B1, 0x3CA))
+_LETTER = rf"(?:[a-zA-Z]|\\(?:infty|lambda|(?i:(?:var)?(?:{_GREEK}))))(?:_\{{\w+\}})?"
 _TOKEN = re.compile(
-    rf"\\(?:log_|(?:{FUNCTIONS}|frac|binom|times|div|[lgn]e|[lr]floor)(?![a-z]))"
+    rf"\\(?:log_|(?:(?:{FUNCTIONS})h?|sec|csc|frac|binom|times|div|[lgn]e"
+    r"|[lr](?:floor|ceil))(?![a-z]))"
     rf"|({_NUMBER}(?! ?[\d.]|[eE][-+]?\d)|{_LETTER}(?! ?\d))|[-+*/^!|:=<>(){{}}\[\] ]"
 )
 # The parser misreads 5!!, 2^3^2, 1:2:3 and f(x), and 3:30, 3-4 and 1/5/24 are not arithmetic.
 _ONLY_TEXT = r"!!|\^\{[^{}]*\}\^|:.*:|(?<![a-z])[fgh]\(|^\d+(?::\d\d|(?: ?- ?\d+)+|/\d+/\d+)$"
-_MPMATH_NAMES = {"Add": "fsum", "Mul": "fprod", "Pow": "power", "Abs": "fabs"}
+_MPMATH_NAMES = {"Add": "fsum", "Mul": "fprod", "Pow": "power", "Abs": "fabs", "ceiling": "ceil"}
 _LOCK = threading.Lock()  # The parser's tables and mpmath's precision are shared.
 
 

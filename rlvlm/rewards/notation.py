@@ -19,10 +19,12 @@ _UNITS = (  # Each unit's symbol, and then its other names.
     "%|per ?cent;°|degrees?|deg|度;rad|radians?;mm|millimet(?:er|re)s?;cm|centimet(?:er|re)s?|厘米;"
     "km|kilomet(?:er|re)s?;m|met(?:er|re)s?|米;inch|inches|in(?= ?(?:[.,^]|$));ft|foot|feet;"
     "mi|miles?;kg|kilograms?;g|grams?;ml|mL|millilit(?:er|re)s?;L|lit(?:er|re)s?;s|secs?|seconds?;"
-    r"min|mins|minutes?;h|hrs?|hours?;days|day;lb|lbs|pounds?|£;dollars|dollar|\$;euros|euro|€"
+    r"min|mins|minutes?;h|hrs?|hours?;days|day;lb|lbs|pounds?|£;dollars|dollar|\$;euros|euro|€;"
+    r"am|AM|a\.m\.?;pm|PM|p\.m\.?"
 )
 _COMMANDS = {"∞": "infty", "∪": "cup", "±": "pm", "∠": "angle", "√": "sqrt", "≤": "le", "≥": "ge"}
 _COMMANDS |= {"≠": "ne", "π": "pi", "α": "alpha", "β": "beta", "θ": "theta", "÷": "div"}
+_STYLES = r"text(?:bf|it|rm)?|math(?:rm|bf)|mbox|operatorname|boldsymbol|underline|color\{\w+\}"
 _PARENTHESES = r"\(((?:[^()]|\([^()]*\))*+)\)"
 
 
@@ -44,12 +46,12 @@ def _ungrouped(match: re.Match) -> str:
 
 _REWRITES: list[tuple] = [
     # Formatting.
-    (r"\\(?:text(?:bf|it|rm)?|math(?:rm|bf)|mbox|operatorname) ?\{([^{}]*)\}", r" \1 "),
+    (rf"\\(?:{_STYLES}) ?\{{([^{{}}]*)\}}", r" \1 "),
     (r"(?<=\d)(?:\{,\}|,\\!|\\,)(?=\d{3})", ","),
     (r"(?<!\S)\*([\w.]+)\*(?![^.,])", r"\1"),
     (r"(?<=[\d)])\*\*(?=[-(]?\d)", "^"),
     (r"<<[^<>]*>>|(?<!\\)\\[()\[\]]|\*\*|`|\\(?:left|right|displaystyle)(?![a-z])|\\(?=%)", ""),
-    (r"(?:(?<!\\)\\[,;! ]|\\q?quad|[^\S\n]|(?<=\\\\)\n|\n(?= ?\\end)|(?<=matrix\})\n)+", " "),
+    (r"(?:(?<!\\)\\[,:;! ]|\\q?quad|[^\S\n]|(?<=\\\\)\n|\n(?= ?\\end)|(?<=matrix\})\n)+", " "),
     (r"(?m)^ ?(?:[*•]|-(?= [A-Za-z]{5})) |(?<=[(\[{]) | (?=[)\]}!^]|\\\})", ""),
     (r" : |(?<=\d) ?: ?(?=\d++(?! [a-z]))", ":"),
     # Numbers. A comma in brackets separates items, and "the red one" counts nothing.
@@ -80,13 +82,15 @@ _REWRITES: list[tuple] = [
     (r"(\\frac\{(?:[^{}]|\{[^{}]*\})*+\}) ?(\w)", r"\1{\2}"),
     # Units.
     (r"(?<=\d)-(?=[a-z]{4})", " "),
+    (r"(?<=\d) *\(([a-z]{1,2}(?:\^\{\d\})?|[一-鿿]+)\)", r" \1"),
     (r"(?<=[\d}i]) +(?:square|sq\.?) (?!root)([a-z]+)", r" \1^{2}"),
     (r"(?<=[\d}i]) +cubic ([a-z]+)", r" \1^{3}"),
-    (r"(?<=[a-z]) per (?!cent)", "/"),
+    (r"([\d}] *+[a-z]++(?:\^\{\d\})?) ++per (?!cent)", r"\1/"),
     *(
         (rf"(?:(?<=[\d}})/])|(?<=\\pi)) *+(?:{names})(?![a-zA-Z])", " " + names.partition("|")[0])
         for names in _UNITS.split(";")
     ),
+    (r"(?<=[a-z}]/) +(?=[a-z])", ""),
     (" +", " "),
 ]
 

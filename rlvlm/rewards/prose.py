@@ -10,11 +10,20 @@ from rlvlm.rewards.extraction import HEDGE, sentences
 from rlvlm.rewards.maths import plain
 from rlvlm.rewards.values import VALUE, Value, read
 
-_DENIAL = r"(?i)(?:\b(?:not|never|than|least|most|up to|over|under)|n't|不是)(?: be| option)? ?\(?$"
+_DENIAL = (
+    r"(?i)(?:\b(?:not|never|than|least|most|up to|over|under|except)|n't|不是|[大小]于)"
+    r"(?: be| option)? ?\(?$"
+)
 _CONCLUSION = (
     r"(?i)\b(?:so|therefore|thus|hence|total (?:of|is)|(?:mak|giv|leav)(?:es|ing)|equals)\b"
     r"|, (?:there (?:are|is)|we (?:get|have))\b"
     r"|\b(?:sum|difference|product|area|value) of .{1,60}? is\b"
+)
+# What can introduce a value. After other words, as in "May 5", it is only a piece of the answer.
+_LEAD = (
+    rf"{_CONCLUSION}|^\W*$|[:,\n是为有共得约案于]|\b(?:is|are|was|were|be|ha[sd]|have|i|we|s?he|it|s"
+    r"|the\w{0,2}|a[nt]?|[io]n|by|after|total|answer|result|count|number|sum|about|around|approx"
+    r"|only|just|still|indeed|usd|\w{3,}ly)\b"
 )
 _NOTHING = r"(?i)^none\b|\b(?:are|is|see|has|contains) (?:no|none)\b(?! way| idea| answer)"
 _NUMBERING = r"(?im)\b(?:step|figure) \d+\b:?|^\d{1,2}[.)] (?=[a-z]{2}.*\n)"
@@ -45,6 +54,8 @@ def stated_values(text: str) -> list[Value]:
         stated = ["0"]
     before, sentence = ["", "", *stated][-2:]
     earlier, found = _values(before), _values(sentence)
+    if found and not found[0].unit and _is_piece(sentence):
+        return []
     if HEDGE.search(sentence):
         return found
     concluded = _values(re.split(_CONCLUSION, sentence)[-1]) or found
@@ -57,6 +68,14 @@ def stated_values(text: str) -> list[Value]:
         if adds_up and len(parts) > 1 and " and " in sentence and concluded == found:
             return [total]
     return concluded
+
+
+def _is_piece(text: str) -> bool:
+    """Whether the text is a few words that end in its value, and no sentence that states it."""
+    match = next(match for match in VALUE.finditer(text) if read(match))
+    lead, rest = text[: match.start()], text[match.end(1) :]
+    is_short = len(lead.split()) <= {"": 3, ".": 1}.get(rest, 0)
+    return is_short and "=" not in text and not re.search(_LEAD, lead)
 
 
 def _values(sentence: str) -> list[Value]:
@@ -91,7 +110,7 @@ def verdicts(text: str) -> set[bool]:
 
 def has_candidate(text: str) -> bool:
     """Whether the text holds a value, a letter or a verdict, or is a withdrawn answer."""
-    return bool(not text or stated_values(text) or letters(text) or verdicts(text))
+    return not text or any(find(text) for find in (_values, stated_values, letters, verdicts))
 
 
 @functools.lru_cache(maxsize=64)

@@ -22,8 +22,8 @@ _TOKEN = (
     rf"(?:{_MODIFIER}|\.?\d++|\\(?:begin|end)\{{\w+\}}|\\[a-zA-Z]++|\\."
     r"|[-+*/^_=<>|%°‰&(){}\[\]∀-⋿⌈-⌋α-ω]"
     r"|(?<=[\d)}]):(?=\S)|'(?=\()|(?<![a-zA-Z]{2})!"  # The punctuation in 2:3, f'(x) and n!.
-    r"|(?<=[\d/])[a-zA-Z]++|(?<![a-zA-Z'’])(?:[a-zA-Z]++(?=-?\d|[_^(\[/])"  # 3rd, H2O and erf(2).
-    rf"|(?!{FILLER}|[aAI][ ']\w)[a-zA-Z]{{1,2}}(?![a-zA-Z])"  # Variables, but not "a cat".
+    r"|(?<=[\d/])[a-zA-Z]++|(?<![a-zA-ZÀ-ɏ'’])(?:[a-zA-Z]++(?=-?\d|[_^(\[/])"  # 3rd, H2O, erf(2).
+    rf"|(?!{FILLER}|[aAI][ ']\w)[a-zA-Z]{{1,2}}(?![a-zA-ZÀ-ɏ])"  # Variables, but not "a cat".
     rf"|(?!{FILLER})[a-zA-Z]++(?= ?\+)))"  # The word in "cost + 3".
 )
 #: A run of tokens, which a remark in parentheses ends, and then the noun that it counts.
@@ -32,8 +32,8 @@ VALUE = re.compile(
     rf"( (?!{FILLER})[^\W\d_]{{3,}}| ?[一-鿿]+)?"
 )
 _UNIT_WORD = (
-    r"(?:[%°] ?[CF]?|(?<=[ /])(?:[kKMGcm]?(?:[mgsALNJWV]|Hz|Pa)|[kKMG]B|[hK]|ft|lb|m[il]|oz|yd|px"
-    r"|(?i:[ap]m)|[a-z]{3,}))(?![a-zA-Z])"
+    r"(?:[%°] ?[CF]?|(?<=[ /])(?:[kKMGdcmn]?(?:[mgsALNJWV]|Hz|Pa|eV)|[kKMGd]B|[hK]|ft|lb|m[il]|oz"
+    r"|yd|px|[ap]m|[a-z]{3,}))(?![a-zA-Z])"
 )
 _UNIT = rf"(?<=[\d}})i]) ?((?:[ /]*+(?!{_MODIFIER}){_UNIT_WORD}(?:\^\{{-?\d\}})?){{1,4}})"
 _INEQUALITY = r"[<>]|\\[lg]e"
@@ -77,7 +77,7 @@ def same_value(given: Value, expected: Value) -> bool:
         return plain(expected.formula) is None and _equal(given.text, expected.text)
     return _equal(given.formula, expected.formula) or any(
         (a.unit == "%" and not b.unit and _equal(f"({a.formula})/100", b.formula))
-        or unspaced(f"({a.formula})") == unspaced(b.formula)  # A tuple without its brackets.
+        or ("," in a.formula and _equal(f"({a.formula})", b.formula))  # A tuple without brackets.
         or _rounds(a.formula, b.formula)
         or _solves(a.formula, b.formula)
         for a, b in ((given, expected), (expected, given))

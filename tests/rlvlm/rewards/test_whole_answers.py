@@ -25,6 +25,11 @@ KINDS = {
         ("There are 3 circles.", ["I see three circles here."], ["There are 3 squares."]),
         ("Figure 2", ["figure two"], ["Figure 3", "2"]),
     ],
+    "words_before_a_number": [
+        (11, ["About 11", "I count 11", "Circles: 11", "Tom earns 11."], ["Apollo 11."]),
+        (5, box("共5个"), box("May 5", "all but 5", "multiples of 5", "大于5", "除了5")),
+        (5, [], ["The answer is Chanel No. 5", "It is any number except 5."]),
+    ],
     "verdicts": [
         ("No. 5", ["no. 5", "The answer is No. 5."], ["No", "No. 6", "False"]),
         ("No", ["No, there are 5.", "no it is red"], ["No. 5", "No Country", "Dr. No"]),
@@ -56,6 +61,10 @@ KINDS = {
         (-3, [], box("abs(-3)", "|-3|")),
         ("|x|", box("sqrt(x^2)"), box("x", "-x")),
         ("R - r", box("-r + R"), box("r - R", "0")),
+        (r"\sec x", box(r"1/\cos x"), box(r"\csc x")),
+        (r"\sinh x", box(r"\frac{e^x - e^{-x}}{2}"), box(r"\sin x", r"\cosh x")),
+        (3, box(r"\lceil 5/2 \rceil"), box(r"\lfloor 5/2 \rfloor")),
+        (r"2\sigma", box(r"\sigma \cdot 2"), box(r"2\Sigma", r"2\rho")),
         ("2f(x)", box("2 f(x)"), box("f(2x)")),
     ],
     "factorials": [
@@ -79,6 +88,11 @@ KINDS = {
     "units": [
         (12, box(r"12 \text{ cm}^2", r"12\,\mathrm{m/s^2}", r"12 \text{ kJ}"), box("12ab", "12k")),
         ("12 cm^2", ["12 square centimetres", "12 cm²"], ["12 cm", "12 cm^3", "12 m^2"]),
+        ("3 cm", box(r"3 \text{ (cm)}", "3（厘米）"), box("3 (m)")),
+        (20, ["20 miles per day", "She lays 20 eggs per day.", "Her pay per hour is 20."], []),
+        (5, ["Hay 5 círculos.", "Tom slept 5 hours", r"\$5 \text{ per hour}"], ["5 per 100"]),
+        (18, box(r"18\:\text{nm}", r"18 \text{ eV}", r"\boldsymbol{18}", r"\color{red}{18}"), []),
+        ("10:30 AM", ["10:30 am", "It is 10:30 a.m."], ["10:30 PM"]),
         ("5 m/s", ["5 metres per second"], ["5 m", "5 km/h"]),
         ("5 cm", [], ["5 in", "5 furlongs", "5 cm 5 mm"]),
         ("5 ft 3 in", ["5 feet 3 inches"], ["5 ft", "3 in", "6 ft 3 in"]),
@@ -88,6 +102,7 @@ KINDS = {
     "spaces_in_brackets": [
         ("(3,5)", box("(3, 5)", r"\left( 3 , 5 \right)", "(3.0, 10/2)"), box("[3, 5]", "(5, 3)")),
         ("[1,2]", box("[1, 2]", r"x \in [1, 2]"), box("[1, 2)", "[1, 3]", "[2, 1]")),
+        ("[1, 2, 3]", box("1, 2, 3"), box("3, 2, 1")),
         ("(1,234)", box("(1, 234)"), box("1234")),
         (r"\{1,2\}", box(r"\{ 2, 1 \}"), box(r"\{1, 2, 3\}")),
         (r"(-\infty,1)\cup(2,\infty)", ["(2, ∞) ∪ (-∞, 1)"], [r"(-\infty, 1]\cup(2, \infty)"]),
