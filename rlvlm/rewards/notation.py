@@ -20,7 +20,7 @@ _UNITS = (  # Each unit's symbol, and then its other names.
     "km|kilomet(?:er|re)s?;m|met(?:er|re)s?|米;inch|inches|in(?= ?(?:[.,^]|$));ft|foot|feet;"
     "mi|miles?;kg|kilograms?;g|grams?;ml|mL|millilit(?:er|re)s?;L|lit(?:er|re)s?;s|secs?|seconds?;"
     r"min|mins|minutes?;h|hrs?|hours?;days|day;lb|lbs|pounds?|£;dollars|dollar|\$;euros|euro|€;"
-    r"am|AM|a\.m\.?;pm|PM|p\.m\.?"
+    r"am|(?<= )AM|a\.m\.?;pm|(?<= )PM|p\.m\.?"  # In "2AM", AM is a segment.
 )
 _COMMANDS = {"∞": "infty", "∪": "cup", "±": "pm", "∠": "angle", "√": "sqrt", "≤": "le", "≥": "ge"}
 _COMMANDS |= {"≠": "ne", "π": "pi", "α": "alpha", "β": "beta", "θ": "theta", "÷": "div"}
@@ -82,7 +82,8 @@ _REWRITES: list[tuple] = [
     (r"(\\frac\{(?:[^{}]|\{[^{}]*\})*+\}) ?(\w)", r"\1{\2}"),
     # Units.
     (r"(?<=\d)-(?=[a-z]{4})", " "),
-    (r"(?<=\d) *\(([a-z]{1,2}(?:\^\{\d\})?|[一-鿿]+)\)", r" \1"),
+    # Only brackets at the end hold a unit, as in "3 (cm)". Those in "2(xy)^2" group a product.
+    (r"(?<=\d) *\(([a-z]{2}(?:\^\{\d\})?|[一-鿿]+)\)(?=[ .。]*$)", r" \1"),
     (r"(?<=[\d}i]) +(?:square|sq\.?) (?!root)([a-z]+)", r" \1^{2}"),
     (r"(?<=[\d}i]) +cubic ([a-z]+)", r" \1^{3}"),
     (r"([\d}] *+[a-z]++(?:\^\{\d\})?) ++per (?!cent)", r"\1/"),
@@ -90,7 +91,7 @@ _REWRITES: list[tuple] = [
         (rf"(?:(?<=[\d}})/])|(?<=\\pi)) *+(?:{names})(?![a-zA-Z])", " " + names.partition("|")[0])
         for names in _UNITS.split(";")
     ),
-    (r"(?<=[a-z}]/) +(?=[a-z])", ""),
+    (r"(?<=[a-z}]/) +(?=[a-z])", ""),  # The rules above leave "km/ h".
     (" +", " "),
 ]
 

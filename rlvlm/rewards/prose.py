@@ -74,6 +74,7 @@ def _is_piece(text: str) -> bool:
     """Whether the text is a few words that end in its value, and no sentence that states it."""
     match = next(match for match in VALUE.finditer(text) if read(match))
     lead, rest = text[: match.start()], text[match.end(1) :]
+    # With a full stop, two words can already be a sentence: "Tom earns 11."
     is_short = len(lead.split()) <= {"": 3, ".": 1}.get(rest, 0)
     return is_short and "=" not in text and not re.search(_LEAD, lead)
 

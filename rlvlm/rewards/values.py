@@ -32,8 +32,8 @@ VALUE = re.compile(
     rf"( (?!{FILLER})[^\W\d_]{{3,}}| ?[一-鿿]+)?"
 )
 _UNIT_WORD = (
-    r"(?:[%°] ?[CF]?|(?<=[ /])(?:[kKMGdcmn]?(?:[mgsALNJWV]|Hz|Pa|eV)|[kKMGd]B|[hK]|ft|lb|m[il]|oz"
-    r"|yd|px|[ap]m|[a-z]{3,}))(?![a-zA-Z])"
+    r"(?:[%°] ?[CF]?|(?<=[ /])(?:[kKMGcmn]?(?:[mgsALNJWV]|Hz|Pa|eV)|[kKMGd]B|[hK]|ft|lb|m[il]|oz"
+    r"|dm|yd|px|[ap]m|[a-z]{3,}))(?![a-zA-Z])"
 )
 _UNIT = rf"(?<=[\d}})i]) ?((?:[ /]*+(?!{_MODIFIER}){_UNIT_WORD}(?:\^\{{-?\d\}})?){{1,4}})"
 _INEQUALITY = r"[<>]|\\[lg]e"
