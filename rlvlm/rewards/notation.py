@@ -82,8 +82,8 @@ _REWRITES: list[tuple] = [
     (r"(\\frac\{(?:[^{}]|\{[^{}]*\})*+\}) ?(\w)", r"\1{\2}"),
     # Units.
     (r"(?<=\d)-(?=[a-z]{4})", " "),
-    # Only brackets at the end hold a unit, as in "3 (cm)". Those in "2(xy)^2" group a product.
-    (r"(?<=\d) *\(([a-z]{2}(?:\^\{\d\})?|[一-鿿]+)\)(?=[ .。]*$)", r" \1"),
+    # The brackets in "3 (m)" hold a unit. Those in "2(h)" and "2(xy)^2" group a product.
+    (r"(?<=\d)(?!\([a-z][)^]) *\(([a-z]{1,2}(?:\^\{\d\})?|[一-鿿]+)\)(?![^ .,。])", r" \1"),
     (r"(?<=[\d}i]) +(?:square|sq\.?) (?!root)([a-z]+)", r" \1^{2}"),
     (r"(?<=[\d}i]) +cubic ([a-z]+)", r" \1^{3}"),
     (r"([\d}] *+[a-z]++(?:\^\{\d\})?) ++per (?!cent)", r"\1/"),

@@ -33,7 +33,7 @@ VALUE = re.compile(
 )
 _UNIT_WORD = (
     r"(?:[%°] ?[CF]?|(?<=[ /])(?:[kKMGcmn]?(?:[mgsALNJWV]|Hz|Pa|eV)|[kKMGd]B|[hK]|ft|lb|m[il]|oz"
-    r"|dm|yd|px|[ap]m|[a-z]{3,}))(?![a-zA-Z])"
+    r"|d[mL]|yd|px|[ap]m|[a-z]{3,}))(?![a-zA-Z])"
 )
 _UNIT = rf"(?<=[\d}})i]) ?((?:[ /]*+(?!{_MODIFIER}){_UNIT_WORD}(?:\^\{{-?\d\}})?){{1,4}})"
 _INEQUALITY = r"[<>]|\\[lg]e"
@@ -78,6 +78,7 @@ def same_value(given: Value, expected: Value) -> bool:
     return _equal(given.formula, expected.formula) or any(
         (a.unit == "%" and not b.unit and _equal(f"({a.formula})/100", b.formula))
         or ("," in a.formula and _equal(f"({a.formula})", b.formula))  # A tuple without brackets.
+        or (a.unit in ("am", "pm") and b.formula == a.formula + a.unit.upper())  # "5 pm" is "5PM".
         or _rounds(a.formula, b.formula)
         or _solves(a.formula, b.formula)
         for a, b in ((given, expected), (expected, given))
