@@ -1,91 +1,128 @@
 """Decides which episodes run together: on which rank, and in which micro-batch.
 
-A split is a list of (B, n) masks, which hold each chosen episode exactly once.
+Ranks wait for each other in every layer, so their k-th micro-batches should cost the same.
 """
 
+import heapq
+import math
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
+from operator import attrgetter
 
+import numpy as np
 import torch
 from tensordict import TensorDict
 
+from rlvlm.batch import column
 
-@dataclass
+
+@dataclass(frozen=True)
+class Packing:
+    """How an engine fills a micro-batch. Costs are in passes of one token through the layers."""
+
+    #: The most tokens in a micro-batch.
+    budget: int
+    #: Shared groups lie end to end; plain sequences are padded to the longest.
+    shared: bool = True
+    #: The cost of one token's attention to another.
+    pair_cost: float = 0.0
+    #: The tower's cost for each of a prompt's `media_ids`.
+    media_cost: float = 0.0
+    media_ids: tuple[int, ...] = ()
+
+
 class _Piece:
     """Some episodes of one group, which run behind one copy of its prompt."""
 
-    row: int
-    prompt: int
-    lengths: dict[int, int]
-
-    @property
-    def tokens(self) -> int:
-        return self.prompt + sum(self.lengths.values())
+    def __init__(
+        self, row: int, prompt: int, media: int, lengths: dict[int, int], packing: Packing
+    ) -> None:
+        self.row, self.prompt, self.media, self.packing = row, prompt, media, packing
+        self.lengths, self.tokens = lengths, prompt + sum(lengths.values())
+        pairs = prompt**2 / 2 + sum(n * (prompt + n / 2) for n in lengths.values())
+        self.cost = self.tokens + packing.pair_cost * pairs + packing.media_cost * media
 
     def cut(self, budget: int) -> list["_Piece"]:
-        pieces: list[_Piece] = []
+        parts: list[dict[int, int]] = []
         for index, length in self.lengths.items():
-            if not pieces or pieces[-1].tokens + length > budget:
-                pieces.append(_Piece(self.row, self.prompt, {}))
-            pieces[-1].lengths[index] = length
-        return pieces
+            if not parts or self.prompt + sum(parts[-1].values()) + length > budget:
+                parts.append({})
+            parts[-1][index] = length
+        return [self._with(part) for part in parts]
 
     def halves(self) -> list["_Piece"]:
-        items = list(self.lengths.items())
-        return [_Piece(self.row, self.prompt, dict(items[start::2])) for start in (0, 1)]
+        return [self._with(dict(list(self.lengths.items())[start::2])) for start in (0, 1)]
+
+    def _with(self, lengths: dict[int, int]) -> "_Piece":
+        return _Piece(self.row, self.prompt, self.media, lengths, self.packing)
 
 
-def balance(costs: Sequence[int], bins: int) -> list[list[int]]:
+Bins = list[list[_Piece]]
+
+
+def balance(costs: Sequence[float], bins: int) -> list[list[int]]:
     """Indices for each bin, with sums as even as a greedy choice makes them."""
     chosen: list[list[int]] = [[] for _ in range(bins)]
-    loads = [0] * bins
+    loads = [(0.0, index) for index in range(bins)]
     for index in sorted(range(len(costs)), key=lambda i: -costs[i]):
-        lightest = loads.index(min(loads))
+        load, lightest = loads[0]
         chosen[lightest].append(index)
-        loads[lightest] += costs[index]
+        heapq.heapreplace(loads, (load + costs[index], lightest))
     return [sorted(indices) for indices in chosen]
 
 
-def rank_shares(batch: TensorDict, ranks: int, rows: Set[int] | None = None) -> list[torch.Tensor]:
-    """Balances the tokens of `rows`, or of all. A group is cut only if a rank would be idle."""
-    pieces = [group for group in _groups(batch) if rows is None or group.row in rows]
+def schedule(
+    batch: TensorDict, ranks: int, packing: Packing, rows: Set[int] | None = None
+) -> list[torch.Tensor]:
+    """For each rank, (B, n): the number of each episode's micro-batch, from 1, or 0 if not its own.
+
+    Only `rows` run, if given. A group is cut only to fit the budget, or if a rank would be idle.
+    """
+    limit = packing.budget if packing.shared else 0
+    pieces = [piece for group in _groups(batch, packing, rows) for piece in group.cut(limit)]
+    turns = np.zeros((ranks, *batch["completion_lengths"].shape), np.int32)
+    for rank, bins in enumerate(
+        (_end_to_end if packing.shared else _padded)(pieces, ranks, packing)
+    ):
+        for turn, packed in enumerate(bins, 1):
+            for piece in packed:
+                turns[rank, piece.row, list(piece.lengths)] = turn
+    return list(torch.from_numpy(turns))
+
+
+def _end_to_end(pieces: list[_Piece], ranks: int, packing: Packing) -> list[Bins]:
+    """Spreads the pieces evenly over as few turns as hold them, and deals them out by cost."""
     while len(pieces) < ranks and (divisible := [p for p in pieces if len(p.lengths) > 1]):
-        largest = max(divisible, key=lambda piece: piece.tokens)
-        pieces.remove(largest)
+        pieces.remove(largest := max(divisible, key=attrgetter("cost")))
         pieces += largest.halves()
-    shares = balance([piece.tokens for piece in pieces], ranks)
-    return [_mask(batch, [pieces[index] for index in share]) for share in shares]
+    costs, budget = [piece.cost for piece in pieces], packing.budget
+    turns = math.ceil(sum(min(piece.tokens, budget) for piece in pieces) / budget / ranks)
+    while True:
+        bins = [[pieces[i] for i in chosen] for chosen in balance(costs, turns * ranks) if chosen]
+        if all(len(own) == 1 or sum(piece.tokens for piece in own) <= budget for own in bins):
+            bins.sort(key=lambda own: -sum(piece.cost for piece in own))
+            return [bins[rank::ranks] for rank in range(ranks)]
+        turns += 1 + turns // 32
 
 
-def micro_batches(batch: TensorDict, budget: int, shared: bool) -> list[torch.Tensor]:
-    """Shared groups are packed end to end; plain sequences are padded to the longest."""
-    pieces = [piece for group in _groups(batch) for piece in group.cut(budget if shared else 0)]
-    bins: list[list[_Piece]] = []
-    loads: list[int] = []
-    for piece in sorted(pieces, key=lambda piece: -piece.tokens):
-        for index, packed in enumerate(bins):
-            cost = piece.tokens if shared else packed[0].tokens
-            if loads[index] + cost <= budget:
-                packed.append(piece)
-                loads[index] += cost
-                break
-        else:
-            bins.append([piece])
-            loads.append(piece.tokens)
-    return [_mask(batch, packed) for packed in bins]
+def _padded(pieces: list[_Piece], ranks: int, packing: Packing) -> list[Bins]:
+    """Each rank gets the same mix of lengths, and puts those that are alike together."""
+    pieces = sorted(pieces, key=lambda piece: -piece.tokens)
+    shares: list[Bins] = [[] for _ in range(ranks)]
+    for index, piece in enumerate(pieces):
+        bins = shares[index % ranks]
+        if not bins or (len(bins[-1]) + 1) * bins[-1][0].tokens > packing.budget:
+            bins.append([])
+        bins[-1].append(piece)
+    return shares
 
 
-def _groups(batch: TensorDict) -> list[_Piece]:
-    prompts = batch["prompt_ids"].offsets().diff().tolist()
-    pairs = zip(prompts, batch["completion_lengths"].tolist(), strict=True)
-    return [
-        _Piece(row, prompt, {index: length for index, length in enumerate(lengths) if length})
-        for row, (prompt, lengths) in enumerate(pairs)
-    ]
-
-
-def _mask(batch: TensorDict, pieces: list[_Piece]) -> torch.Tensor:
-    mask = torch.zeros_like(batch["completion_lengths"], dtype=torch.bool)
-    for piece in pieces:
-        mask[piece.row, list(piece.lengths)] = True
-    return mask
+def _groups(batch: TensorDict, packing: Packing, rows: Set[int] | None) -> list[_Piece]:
+    pairs = zip(column(batch, "prompt_ids"), batch["completion_lengths"].tolist(), strict=True)
+    groups = []
+    for row, (ids, lengths) in enumerate(pairs):
+        if rows is None or row in rows:
+            media = sum(np.count_nonzero(ids.numpy() == token) for token in packing.media_ids)
+            present = {index: length for index, length in enumerate(lengths) if length}
+            groups.append(_Piece(row, len(ids), int(media), present, packing))
+    return groups

@@ -142,6 +142,8 @@ class ActorSettings:
     micro_batch_tokens: Count = 8192
     #: Recompute each layer in the backward pass, to save memory.
     gradient_checkpointing: bool = True
+    #: FSDP, in bf16 on GPUs: compile the layers with `torch.compile`, in the first step.
+    compile: bool = False
     #: FSDP: so many ranks on one node share a copy of the model. Null is all, across nodes.
     shard_size: OptionalCount = None
     #: Megatron: ranks that split each layer, and its tokens (sequence parallelism).
@@ -160,8 +162,9 @@ class ActorSettings:
         for name in ("tensor_parallel", "pipeline_parallel", "expert_parallel"):
             if (size := getattr(self, name)) > 1 and self.engine != "megatron":
                 raise UserError(f"actor.{name}={size} needs actor=megatron, not {self.engine}.")
-        if self.shard_size and self.engine != "fsdp":
-            raise UserError(f"actor.shard_size needs actor=fsdp, not actor={self.engine}.")
+        for name, used in (("shard_size", self.shard_size), ("compile", self.compile)):
+            if used and self.engine != "fsdp":
+                raise UserError(f"actor.{name} needs actor=fsdp, not actor={self.engine}.")
         rates = len(self.betas) == 2 and all(0 <= beta < 1 for beta in self.betas)
         require("actor.betas", self.betas, rates, "two numbers from 0 to below 1")
 
@@ -246,6 +249,16 @@ class EvalSettings:
 
 
 @dataclass
+class PlanSettings:
+    #: The machines that `rlvlm plan` plans for.
+    nodes: Count = 1
+    #: The GPUs of each one.
+    gpus: Count = 8
+    #: Each GPU's memory in GiB, which is `nvidia-smi`'s figure in MiB over 1,024.
+    gpu_gib: Annotated[float, limits.POSITIVE] = 79.0
+
+
+@dataclass
 class Settings:
     model: ModelSettings = field(default_factory=ModelSettings)
     data: DataSettings = field(default_factory=DataSettings)
@@ -258,6 +271,7 @@ class Settings:
     trainer: TrainerSettings = field(default_factory=TrainerSettings)
     check: CheckSettings = field(default_factory=CheckSettings)
     eval: EvalSettings = field(default_factory=EvalSettings)
+    plan: PlanSettings = field(default_factory=PlanSettings)
 
     @property
     def longest_sequence(self) -> int:

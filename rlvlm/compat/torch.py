@@ -1,6 +1,8 @@
 """torch 2.13."""
 
 import logging
+import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,6 +25,29 @@ def jagged(values: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
 def avoid_cudnn_attention() -> None:
     """Disables cuDNN attention, torch's choice on new GPUs, which plans again for each length."""
     torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def use_expandable_segments() -> None:
+    """Unless the user has set up the CUDA allocator. It may have read its variables already."""
+    if not _allocator_settings():
+        os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
+        torch._C._accelerator_setAllocatorSettings(_allocator_settings())
+
+
+def shareable_buffer(size: int, device: torch.device) -> torch.Tensor:
+    """Bytes outside expandable segments, which CUDA IPC shares slowly or not at all."""
+    # torch resets each setting that it isn't given, so the others are given again.
+    usual = _allocator_settings()
+    fixed = re.sub(r"(expandable_segments\s*:\s*)True", r"\1False", usual)
+    torch._C._accelerator_setAllocatorSettings(fixed)
+    try:
+        return torch.empty(size, dtype=torch.uint8, device=device)
+    finally:
+        torch._C._accelerator_setAllocatorSettings(usual)
+
+
+def _allocator_settings() -> str:
+    return os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
 
 
 def open_cuda_handle(handle: Sequence[Any], device: torch.device) -> torch.Tensor:

@@ -1,6 +1,7 @@
-"""transformers 5.19: where its models would differ from vLLM's, or from the Hub's files."""
+"""transformers 5.19: where its models are slow, or differ from vLLM's or from the Hub's files."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -42,6 +43,16 @@ def settle_pixel_limits(processor: Any, *kinds: str) -> dict[str, int]:
         part = getattr(processor, f"{kind}_processor")
         part.size = replace(part.size, **size | own)
     return limits
+
+
+def embed_patches_linearly(convolution: Any) -> None:
+    """Qwen's Conv3d covers its whole input, so it is a linear layer, which has faster kernels."""
+    convolution.forward = partial(_as_linear, convolution)
+
+
+def _as_linear(convolution: Any, patches: torch.Tensor) -> torch.Tensor:
+    weight, bias = convolution.weight.flatten(1), convolution.bias
+    return torch.nn.functional.linear(patches.flatten(1), weight, bias)[..., None, None, None]
 
 
 def keep_patch_coordinates_exact(embeddings: Any) -> None:

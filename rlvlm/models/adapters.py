@@ -1,31 +1,43 @@
 """What differs between model families. A family without an entry gets the generic `Adapter`."""
 
 import inspect
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from rlvlm.compat.transformers import (
+    embed_patches_linearly,
     keep_patch_coordinates_exact,
     resume_after_videos,
     settle_pixel_limits,
 )
 from rlvlm.errors import BadRow
+from rlvlm.models.varlen import WINDOWS
 
 Size = tuple[int, int]
+#: Each image's count of placeholders, and the model's inputs for all of them.
+Images = tuple[list[int], dict[str, torch.Tensor]]
+USUAL_IMAGE_TOKENS = 1024  # About a megapixel.
 
 
 class Adapter:
     def __init__(self, config: Any, processor: Any) -> None:
         self.config = config
+        #: None if only the config is known.
         self.processor = processor
         #: A tested family loads a block at a time, and skips `choose_paths`' start-up comparison.
         self.tested = config.model_type in ADAPTERS
         #: Limits on each frame that the processor would ignore, so they are applied before it.
         self.frame_options: dict[str, float] = {}
 
+    def settle_processor(self) -> None:
+        """Makes the processor apply the run's options."""
+
     def modalities(self) -> set[str]:
+        if self.processor is None:
+            return {"image"} if hasattr(self.config, "vision_config") else set()
         kinds = ("image", "video")
         return {kind for kind in kinds if getattr(self.processor, f"{kind}_processor", None)}
 
@@ -34,6 +46,12 @@ class Adapter:
         """The pixels along one side of a token, where pictures keep their shape. Otherwise 1."""
         images = self.processor.image_processor
         return images.patch_size * images.merge_size if hasattr(images, "merge_size") else 1
+
+    @property
+    def patches_per_token(self) -> int:
+        """How many of the tower's positions become one of the language model's."""
+        merged = getattr(getattr(self.config, "vision_config", None), "spatial_merge_size", 1)
+        return getattr(self.config, "scale_factor", merged) ** 2
 
     def vllm_obstacle(self, modalities: set[str], device: str, dtype: torch.dtype) -> str | None:
         """Why vLLM can't run this model with these modalities, device and dtype, if known."""
@@ -51,7 +69,7 @@ class Adapter:
         return None
 
     def correct(self, model: Any) -> None:
-        """Patches a loaded transformers model where its output would differ from vLLM's."""
+        """Patches a loaded transformers model where it is slow, or would differ from vLLM's."""
 
     def placeholder(self, kind: str) -> str:
         """What stands for an image or a video, where the chat template takes only text."""
@@ -90,6 +108,17 @@ class Adapter:
             return [(pixels.shape[3], pixels.shape[2])] * len(sizes)
         return None
 
+    def random_images(self, tokens: int) -> Images:
+        """As many as fill so many tokens, from the config alone. An untested family has none."""
+        if not (self.tested and self.modalities()):
+            return [], {}
+        vision = self.config.vision_config
+        each = (vision.image_size // vision.patch_size) ** 2 // self.patches_per_token
+        each += getattr(self.config, "vision_feature_select_strategy", None) == "full"
+        each = getattr(self.config, "mm_tokens_per_image", each)
+        pixels = torch.rand(max(tokens // (each + 1), 1), 3, vision.image_size, vision.image_size)
+        return [each] * len(pixels), {"pixel_values": pixels}
+
     def export_config(self, config: Any) -> None:
         """Edits a copy of the config in place, to match the weights from `export_weight`."""
 
@@ -98,10 +127,25 @@ class Adapter:
         return weight
 
 
-class Qwen2VL(Adapter):
-    def __init__(self, config: Any, processor: Any) -> None:
-        super().__init__(config, processor)
-        settle_pixel_limits(processor, "image", "video")
+class QwenVL(Adapter):
+    def correct(self, model: Any) -> None:
+        tower = model.base_model.visual
+        tower.config._attn_implementation = WINDOWS  # Otherwise each window is a call of its own.
+        embed_patches_linearly(tower.patch_embed.proj)
+
+    def random_images(self, tokens: int) -> Images:
+        vision, count = self.config.vision_config, math.ceil(tokens / USUAL_IMAGE_TOKENS)
+        rows = math.isqrt(each := max(tokens // count - 1, 1))
+        grid = torch.tensor([1, rows, each // rows]).repeat(count, 1)
+        grid[:, 1:] *= vision.spatial_merge_size
+        width = 3 * vision.temporal_patch_size * vision.patch_size**2
+        pixels = torch.rand(int(grid.prod(1).sum()), width)
+        return [each // rows * rows] * count, {"pixel_values": pixels, "image_grid_thw": grid}
+
+
+class Qwen2VL(QwenVL):
+    def settle_processor(self) -> None:
+        settle_pixel_limits(self.processor, "image", "video")
 
     def prompt_positions(
         self, skeleton: Any, ids: torch.Tensor, inputs: Mapping[str, torch.Tensor]
@@ -110,12 +154,11 @@ class Qwen2VL(Adapter):
         return resume_after_videos(positions, ids == self.config.video_token_id)
 
 
-class Qwen3VL(Adapter):
+class Qwen3VL(QwenVL):
     """Its video processor bounds a whole video's pixels, and ignores the limits for a frame."""
 
-    def __init__(self, config: Any, processor: Any) -> None:
-        super().__init__(config, processor)
-        limits, video = settle_pixel_limits(processor, "image"), processor.video_processor
+    def settle_processor(self) -> None:
+        limits, video = settle_pixel_limits(self.processor, "image"), self.processor.video_processor
         self.frame_options = {key: limits[key] for key in limits.keys() & {"min_pixels"}}
         if most := limits.get("max_pixels"):
             video.cap_pixels_per_frame = True
@@ -157,6 +200,8 @@ class SmolVLM(Adapter):
 
     @property
     def tile(self) -> int:
+        if self.processor is None:
+            return self.config.vision_config.image_size
         return self.processor.image_processor.max_image_size["longest_edge"]
 
     @property
@@ -182,6 +227,10 @@ class SmolVLM(Adapter):
         tiles = self.processor.image_processor.get_number_of_image_patches
         grids = [tiles(height, width, {}) for width, height in sizes]
         return [(max(cols, 1) * self.tile, max(rows, 1) * self.tile) for _, rows, cols in grids]
+
+    def random_images(self, tokens: int) -> Images:
+        counts, inputs = super().random_images(tokens)
+        return counts, {"pixel_values": inputs["pixel_values"][None]}
 
     def export_config(self, config: Any) -> None:
         config.vision_config.image_size //= self.stride

@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention.bias import causal_lower_right
-from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from rlvlm.models.cpu_attention import attend_in_blocks
+from rlvlm.models.varlen import Spans, attend_in_spans, tokens_first
 
 SHARED_PREFIX = "rlvlm_shared_prefix"
 
@@ -19,66 +18,49 @@ class NotShareable(Exception):
 
 
 @dataclass(frozen=True)
-class PackedGroup:
-    """The token counts of a group's prompt and completions, and indices for padding the latter."""
+class PackedGroups:
+    """Groups end to end. Each prompt sees itself, and each completion its prompt and itself."""
 
-    prompt: int
-    lengths: list[int]
-    #: (n, longest): indices into the completions' tokens. Padding repeats index 0.
-    padded: Tensor
-    #: (completion tokens,): indices into the flattened `padded`.
-    unpadded: Tensor
+    #: For each group, the token counts of its prompt and its completions.
+    lengths: list[list[int]]
+    #: The prompts and completions, and the keys that each of them sees.
+    asking: Spans
+    seen: Spans
+    #: The token of each key in `seen`. None if no prompt is shared, so that no key is repeated.
+    keys: Tensor | None
 
     @classmethod
-    def of(cls, prompt: int, lengths: list[int], device: torch.device) -> "PackedGroup":
-        fed = [length for length in lengths if length]
-        real = torch.arange(max(lengths)) < torch.tensor(fed, dtype=torch.long)[:, None]
-        padded = (real.flatten().cumsum(0) - 1).view(real.shape) * real
-        return cls(prompt, fed, padded.to(device), real.flatten().nonzero().flatten().to(device))
+    def of(cls, lengths: list[list[int]], device: torch.device) -> "PackedGroups":
+        lengths = [[length for length in group if length] for group in lengths]
+        asking, seen, keys = [], [], []
+        tokens = torch.arange(sum(map(sum, lengths)))
+        for group, own in zip(lengths, tokens.split([*map(sum, lengths)]), strict=True):
+            prompt, *completions = own.split(group)
+            # The prompt and its first completion are one plain causal sequence.
+            keys.append(first := own[: sum(group[:2])])
+            asking += [len(first), *group[2:]]
+            seen += [len(first), *(len(prompt) + length for length in group[2:])]
+            keys += [part for later in completions[1:] for part in (prompt, later)]
+        repeated = torch.cat(keys).to(device) if seen != asking else None
+        return cls(lengths, Spans.of(asking, device), Spans.of(seen, device), repeated)
 
 
 def shared_prefix_attention(
-    query: Tensor, key: Tensor, value: Tensor, groups: list[PackedGroup], scale: float | None
+    query: Tensor, key: Tensor, value: Tensor, groups: PackedGroups, scale: float | None
 ) -> Tensor:
     """Takes and gives (tokens, heads, head size); key and value may have fewer heads."""
     if query.is_cpu and query.shape[-1] == value.shape[-1]:
-        lengths = [[group.prompt, *group.lengths] for group in groups]
-        return attend_in_blocks(query, key, value, lengths, scale)
-    return attend_in_batches(query, key, value, groups, scale)
+        return attend_in_blocks(query, key, value, groups.lengths, scale)
+    return attend_in_one_call(query, key, value, groups, scale)
 
 
-def attend_in_batches(
-    query: Tensor, key: Tensor, value: Tensor, groups: list[PackedGroup], scale: float | None
+def attend_in_one_call(
+    query: Tensor, key: Tensor, value: Tensor, groups: PackedGroups, scale: float | None
 ) -> Tensor:
-    """Makes two SDPA calls per group: one for the prompt, and one for the padded completions."""
-    if (repeats := query.shape[1] // key.shape[1]) > 1:
-        key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
-    # Split once instead of slicing, since each slice's backward would allocate a full-size tensor.
-    sizes = [size for group in groups for size in (group.prompt, len(group.unpadded))]
-    pieces = zip(query.split(sizes), key.split(sizes), value.split(sizes), strict=True)
-    outputs = []
-    for group in groups:
-        prompt, own = next(pieces), next(pieces)
-        outputs.append(_attend(prompt[0][None], prompt[1][None], prompt[2][None], scale)[0])
-        if len(group.unpadded):
-            queries, keys, values = (part[group.padded] for part in own)
-            count = len(group.padded)
-            keys = torch.cat([prompt[1].expand(count, -1, -1, -1), keys], 1)
-            values = torch.cat([prompt[2].expand(count, -1, -1, -1), values], 1)
-            outputs.append(_attend(queries, keys, values, scale).flatten(0, 1)[group.unpadded])
-    return torch.cat(outputs)
-
-
-def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-    """Causal attention on (batch, tokens, heads, size), with the queries at the end of the keys."""
-    queries, keys = query.shape[1], key.shape[1]
-    # CUDA's fused kernels apply this shifted diagonal without building a mask.
-    mask = causal_lower_right(queries, keys) if queries < keys else None
-    query, key, value = (part.transpose(1, 2) for part in (query, key, value))
-    output = scaled_dot_product_attention(
-        query, key, value, mask, is_causal=mask is None, scale=scale
-    )
-    return output.transpose(1, 2)
+    """Puts a copy of the prompt's keys before each completion's own."""
+    if groups.keys is not None:
+        key, value = key[groups.keys], value[groups.keys]
+    return attend_in_spans(query, key, value, groups.asking, groups.seen, True, scale)
 
 
 def _for_transformers(
@@ -88,13 +70,13 @@ def _for_transformers(
     value: Tensor,
     attention_mask: Tensor | None,
     scaling: float | None = None,
-    packed_groups: list[PackedGroup] | None = None,
+    packed_groups: PackedGroups | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     extras = [key for key in ("softcap", "s_aux", "position_bias") if kwargs.get(key) is not None]
     if packed_groups is None or attention_mask is not None or extras:
         raise NotShareable(f"its attention uses {extras[0] if extras else 'a mask of its own'}")
-    query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))
+    query, key, value = tokens_first(query, key, value)
     return shared_prefix_attention(query, key, value, packed_groups, scaling)[None], None
 
 

@@ -4,18 +4,15 @@ from contextlib import suppress
 
 import numpy as np
 import torch
-from PIL import Image
 from tensordict import TensorDict
 
 from rlvlm.batch import collate
 from rlvlm.data.settings import DataSettings
-from rlvlm.data.sources import open_rows
 from rlvlm.episode import Episode, Segment
 from rlvlm.errors import BadRow
 from rlvlm.models.attention import NotShareable
 from rlvlm.models.layouts import plain_layout, shared_layout
 from rlvlm.models.policy import Policy
-from rlvlm.models.prompts import PromptEncoder
 from rlvlm.models.spec import ModelSpec
 
 # Mean absolute log-prob differences that rounding alone can explain.
@@ -29,7 +26,7 @@ def choose_paths(
     """Switches on chunked logits and prefix sharing where they are exact, and says where not."""
     notes = []
     obstacle = spec.adapter.sharing_obstacle(longest)
-    if not spec.adapter.tested:
+    if not spec.adapter.tested and spec.processor is not None:  # The probe needs a processor.
         batch = _probe(spec)
         plain = plain_layout(batch, spec, device)
         chunked, linear = policy(plain)[0], not policy.own_logits
@@ -56,6 +53,12 @@ def choose_paths(
 
 def _probe(spec: ModelSpec) -> TensorDict:
     """Two groups, the second with an image if the model takes one."""
+    # Here, so that a tested family trains where the libraries for data are absent.
+    from PIL import Image
+
+    from rlvlm.data.sources import open_rows
+    from rlvlm.models.prompts import PromptEncoder
+
     question = "Name three colours that you can see, and say where they are."
     image = Image.effect_mandelbrot((224, 224), (-2, -1.5, 1, 1.5), 50).convert("RGB")
     data = [{"prompt": question, "images": []}, {"prompt": "What is this?", "images": [image]}]

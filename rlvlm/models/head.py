@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 CHUNK_LOGITS = 2**26  # A chunk of this many logits takes 256 MiB in fp32.
+TILE = 128  # A GPU multiplies fastest when sizes are multiples of this.
 BANNED_LOGIT = -1e9  # Not -inf, with which a banned token would add NaN to the entropy.
 
 
@@ -23,12 +24,20 @@ class Distribution:
     #: The tensor-parallel group, whose ranks each hold an equal slice of the vocabulary, or None.
     group: Any = None
 
-    def adjust_(self, logits: Tensor) -> Tensor:
-        """Applies the temperature and the bans in fp32, in place if the logits are already fp32."""
+    def adjust_(self, logits: Tensor, first: int = 0) -> Tensor:
+        """Applies the temperature and the bans in fp32, in place if the logits are already fp32.
+
+        The logits may be a slice of the columns, which starts at `first`.
+        """
         logits = logits.float()
         if self.temperature != 1:
             logits /= self.temperature
-        return logits.index_fill_(-1, self.banned.to(logits.device), BANNED_LOGIT)
+        return self.fill_banned_(logits, first, BANNED_LOGIT)
+
+    def fill_banned_(self, values: Tensor, first: int, value: float) -> Tensor:
+        columns = self.banned - first
+        columns = columns[(columns >= 0) & (columns < values.shape[-1])]
+        return values.index_fill_(-1, columns.to(values.device), value) if len(columns) else values
 
     def score(
         self, features: Tensor, targets: Tensor, weight: Tensor | None, bias: Tensor | None = None
@@ -50,11 +59,13 @@ class _Score(torch.autograd.Function):
         distribution: Distribution,
     ) -> tuple[Tensor, Tensor]:
         found = features.new_empty(4, len(features), dtype=torch.float32)
-        for rows, logits in _chunks(features, weight, bias, distribution):
+        width = features.shape[1] if weight is None else len(weight)
+        columns, own = own_columns(targets, width, distribution.group)
+        chunks = [(rows, slice(0, width)) for rows in _slices(len(features), width)]
+        for rows, _, logits in _logits(features, weight, bias, distribution, chunks):
             highest = logits.amax(-1)
             logits -= highest[:, None]
-            columns, own = own_columns(targets[rows], logits.shape[1], distribution.group)
-            chosen = (logits.gather(-1, columns) * own)[:, 0]
+            chosen = (logits.gather(-1, columns[rows]) * own[rows])[:, 0]
             shares = logits.exp()
             total = shares.sum(-1)
             found[:, rows] = torch.stack([highest, chosen, total, shares.mul_(logits).sum(-1)])
@@ -64,7 +75,7 @@ class _Score(torch.autograd.Function):
             shift = highest.clone()
             dist.all_reduce(highest, dist.ReduceOp.MAX, distribution.group)
             shift -= highest
-            chosen += shift * own_columns(targets, logits.shape[1], distribution.group)[1][:, 0]
+            chosen += shift * own[:, 0]
             weighted.addcmul_(shift, total).mul_(shift.exp())
             total *= shift.exp()
             dist.all_reduce(found[1:], group=distribution.group)
@@ -83,45 +94,60 @@ class _Score(torch.autograd.Function):
         distribution = ctx.distribution
         by_log_prob = torch.zeros_like(total) if by_log_prob is None else by_log_prob
         by_log_prob = by_log_prob[:, None] / distribution.temperature
-        by_features = torch.empty_like(features)
-        by_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
-        by_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
-        for rows, logits in _chunks(features, weight, bias, distribution):
-            logits -= highest[rows, None]
-            factor = -by_log_prob[rows]
+        width = features.shape[1] if weight is None else len(weight)
+        columns, own = own_columns(targets, width, distribution.group)
+        by_features = torch.zeros_like(features, dtype=None if weight is None else torch.float32)
+        by_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        by_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
+        # By words, not by tokens: a weight's gradient is then one product, which sums in fp32.
+        chunks = [(slice(0, len(features)), words) for words in _slices(width, len(features))]
+        for _, words, logits in _logits(features, weight, bias, distribution, chunks):
+            logits -= highest[:, None]
+            factor = -by_log_prob
             if by_entropy is not None:
-                scale = by_entropy[rows, None] / distribution.temperature
-                factor = (mean[rows, None] - logits).mul_(scale).add_(factor)
-            by_logits = logits.exp_().mul_(factor.div_(total[rows, None]))
-            columns, own = own_columns(targets[rows], logits.shape[1], distribution.group)
-            by_logits.scatter_add_(-1, columns, by_log_prob[rows] * own)
-            by_logits.index_fill_(-1, distribution.banned.to(logits.device), 0)
-            by_logits = by_logits.to(features.dtype)
-            by_features[rows] = by_logits if weight is None else by_logits @ weight
+                scale = by_entropy[:, None] / distribution.temperature
+                factor = (mean[:, None] - logits).mul_(scale).add_(factor)
+            by_logits = logits.exp_().mul_(factor.div_(total[:, None]))
+            places, inside = own_columns(columns[:, 0] - words.start, logits.shape[1], None)
+            by_logits.scatter_add_(-1, places, by_log_prob * (own & inside))
+            by_logits = distribution.fill_banned_(by_logits, words.start, 0).to(features.dtype)
+            if weight is None:
+                by_features[:, words] = by_logits
+            else:
+                by_features += by_logits @ weight[words]
             if by_weight is not None:
-                by_weight.addmm_(by_logits.T, features[rows])
+                torch.mm(by_logits.T, features, out=by_weight[words])
             if by_bias is not None:
-                by_bias += by_logits.sum(0)
-        return by_features, by_weight, by_bias, None, None
+                by_bias[words] = by_logits.sum(0)
+        return by_features.to(features.dtype), by_weight, by_bias, None, None
 
 
-def _chunks(
-    features: Tensor, weight: Tensor | None, bias: Tensor | None, distribution: Distribution
-) -> Iterator[tuple[slice, Tensor]]:
-    """Yields row slices and their adjusted logits. Each chunk overwrites the previous one."""
-    width = features.shape[1] if weight is None else len(weight)
-    size = min(max(1, CHUNK_LOGITS // width), len(features))
-    buffer = features.new_empty(size, width)
-    for start in range(0, len(features), size):
-        chunk = features[start : start + size]
-        logits = buffer[: len(chunk)]
+def _slices(length: int, across: int) -> list[slice]:
+    """Cuts one axis of the logits into chunks. The other axis is `across` long."""
+    size = max(1, CHUNK_LOGITS // across)
+    size = size // TILE * TILE or size
+    return [slice(start, min(start + size, length)) for start in range(0, length, size)]
+
+
+def _logits(
+    features: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    distribution: Distribution,
+    chunks: list[tuple[slice, slice]],
+) -> Iterator[tuple[slice, slice, Tensor]]:
+    """Yields each chunk's tokens, words and adjusted logits, which overwrite the chunk before."""
+    buffer = features.new_empty(chunks[0][0].stop * chunks[0][1].stop)
+    for rows, words in chunks:
+        chunk, width = features[rows], words.stop - words.start
+        logits = buffer[: len(chunk) * width].view(-1, width)
         if weight is None:
-            logits.copy_(chunk)
+            logits.copy_(chunk[:, words])
         elif bias is None:
-            torch.mm(chunk, weight.T, out=logits)
+            torch.mm(chunk, weight[words].T, out=logits)
         else:
-            torch.addmm(bias, chunk, weight.T, out=logits)
-        yield slice(start, start + size), distribution.adjust_(logits)
+            torch.addmm(bias[words], chunk, weight[words].T, out=logits)
+        yield rows, words, distribution.adjust_(logits, words.start)
 
 
 def own_columns(targets: Tensor, width: int, group: Any) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from rlvlm.batch import by_episode, column, rows_of
 from rlvlm.errors import TrainingError
-from rlvlm.models.attention import PackedGroup
+from rlvlm.models.attention import PackedGroups
 from rlvlm.models.spec import ModelSpec
 
 
@@ -41,11 +41,11 @@ def shared_layout(batch: TensorDict, spec: ModelSpec, device: torch.device) -> L
             positions.append(spec.adapter.completion_positions(row["position_ids"], len(tokens)))
             predictors += [last_of_prompt, torch.arange(end, end + len(tokens))]
             end += len(tokens)
-        groups.append(PackedGroup.of(len(row["prompt_ids"]), [len(t) for t in fed], device))
+        groups.append([len(row["prompt_ids"]), *map(len, fed)])
     inputs = _merge_media(column(batch, "multi_modal_inputs"))
     inputs["input_ids"] = torch.cat(ids)[None]
     inputs["position_ids"] = model_positions(torch.cat(positions)[None])
-    return _layout(batch, inputs, predictors, device, packed_groups=groups)
+    return _layout(batch, inputs, predictors, device, packed_groups=PackedGroups.of(groups, device))
 
 
 def plain_layout(batch: TensorDict, spec: ModelSpec, device: torch.device) -> Layout:

@@ -28,11 +28,13 @@ class ModelSpec:
         self.model_class = self._find_model_class()
         self.processor = self._load_processor()
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
-        if "size" in settings.processor:  # Qwen's image processor edits the one that it gets.
-            self.tokenizer.init_kwargs["size"] = deepcopy(settings.processor["size"])
-        self._refuse_unknown_processor_keys()
-        self._choose_chat_template()
         self.adapter = ADAPTERS.get(self.config.model_type, Adapter)(self.config, self.processor)
+        if self.processor is not None:
+            if "size" in settings.processor:  # Qwen's image processor edits the one that it gets.
+                self.tokenizer.init_kwargs["size"] = deepcopy(settings.processor["size"])
+            self._refuse_unknown_processor_keys()
+            self._choose_chat_template()
+            self.adapter.settle_processor()
 
     @cached_property
     def peft(self) -> Any:

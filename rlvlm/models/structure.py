@@ -3,7 +3,9 @@
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
+from torch.fx.experimental import _config as fx_config
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -26,7 +28,16 @@ def vision_parameters(model: Any) -> set[nn.Parameter]:
     return set(model.parameters()) - language
 
 
-def checkpoint_blocks(layers: list[nn.Module]) -> None:
+def checkpoint_blocks(layers: list[nn.Module], **options: Any) -> None:
     """Turns on gradient checkpointing. transformers' switch needs train mode, and so dropout."""
     for block in layers:
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False, **options)
+
+
+def compile_blocks(layers: list[nn.Module]) -> None:
+    """Layers of one kind share their compiled code, which takes any number of tokens."""
+    # The tower's and the decoder's layers, with gradients and without, all count towards one limit.
+    torch._dynamo.config.recompile_limit = 32
+    fx_config.use_duck_shape = False  # Sizes that happen to be equal at first may differ later.
+    for block in layers:
+        block.forward = torch.compile(block.forward, dynamic=True)

@@ -10,6 +10,7 @@ import numpy as np
 
 from rlvlm.algorithm.objective import SUMS
 from rlvlm.episode import Episode, Group, Segment
+from rlvlm.packing import Packing
 
 N, PROMPT_TOKENS, COMPLETION_TOKENS = 8, 512, 2000
 
@@ -35,8 +36,8 @@ class StandIn:
         name, args = (args[0], args[1:]) if name == "call" else (name, args)
         return getattr(self, name)(worker, *args) if hasattr(self, name) else True
 
-    def describe(self, worker: int) -> tuple[int, list[str]]:
-        return worker, []
+    def describe(self, worker: int) -> tuple[int, Packing, list[str]]:
+        return worker, Packing(16384, media_ids=(0, 1)), []
 
     def prepare(self, worker: int, row: Any) -> tuple[Group, None, None]:
         return Group(row.index, self.prompt, row.prompt, row.columns), None, None
@@ -46,10 +47,10 @@ class StandIn:
         (waiting := self.requests[worker]).extend(request.id for request in new)
         return {waiting.popleft(): self.episodes} if waiting else {}
 
-    def log_probs(self, worker: int, rows: Any, frozen: bool) -> np.ndarray:
+    def log_probs(self, worker: int, rows: Any, frozen: bool, turns: Any) -> np.ndarray:
         return np.zeros(sum(len(row["completion_ids"]) for row in rows), np.float32)
 
-    def update(self, worker: int, rows: Any, lr: float) -> dict[str, float]:
+    def update(self, worker: int, rows: Any, lr: float, turns: Any) -> dict[str, float]:
         totals = dict.fromkeys((*SUMS, "grad_norm", "skipped", "memory"), 0.0)
         return totals | {"tokens": 1.0}
 

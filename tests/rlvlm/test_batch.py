@@ -20,7 +20,7 @@ from rlvlm.batch import (
     set_tokens,
 )
 from rlvlm.episode import Episode, Group, Segment
-from rlvlm.packing import micro_batches, rank_shares
+from rlvlm.packing import Packing, schedule
 from tests.engines import take
 
 MEDIA_KEYS = ["pixel_values", "image_grid_thw", "pixel_values_videos", "second_per_grid_ts"]
@@ -136,10 +136,10 @@ def test_rows_with_different_fields_are_refused():
         from_rows([make_row(1, [1, 1]), make_row(1, [1, 1]) | {"extra": 1}])
 
 
-@given(row_lists(), st.integers(1, 7))
-def test_ranks_get_every_completion_once_and_none_is_idle_needlessly(rows, ranks):
+@given(row_lists(), st.integers(1, 7), st.integers(1, 200), st.booleans())
+def test_ranks_get_every_completion_once_and_none_is_idle_needlessly(rows, ranks, budget, shared):
     batch = from_rows(rows)
-    shares = rank_shares(batch, ranks)
+    shares = [turns > 0 for turns in schedule(batch, ranks, Packing(budget, shared))]
     assert (torch.stack(shares).sum(0) == 1).all()
     busy = [share for share in shares if share.any()]
     assert len(busy) == min(ranks, batch["completion_lengths"].numel())
@@ -151,7 +151,8 @@ def test_ranks_get_every_completion_once_and_none_is_idle_needlessly(rows, ranks
 @given(row_lists(), st.integers(1, 60), st.booleans())
 def test_micro_batches_hold_every_completion_once_within_the_budget(rows, budget, shared):
     batch = from_rows(rows)
-    masks = micro_batches(batch, budget, shared)
+    shares = schedule(batch, 2, Packing(budget, shared, pair_cost=0.1))
+    masks = [own == turn for own in shares for turn in range(1, own.max() + 1)]
     assert (torch.stack(masks).sum(0) == 1).all()
     for mask in masks:
         micro = from_rows(cut(batch, [mask])[0])
@@ -161,3 +162,21 @@ def test_micro_batches_hold_every_completion_once_within_the_budget(rows, budget
         packed = sum(prompts) + int(micro["completion_lengths"].sum())
         tokens = packed if shared else len(sequences) * max(sequences)
         assert tokens <= budget or len(sequences) == 1
+
+
+def test_ranks_seldom_wait_for_each_other_within_a_micro_batch():
+    """128 groups of 8 on 8 ranks, with long-tailed completions and prompts that are images."""
+    rng, packing = np.random.default_rng(0), Packing(16384, True, 1 / 12288, 0.8, (7,))
+    prompts = rng.integers(300, 1200, 128)
+    lengths = rng.lognormal(rng.normal(7, 0.5, (128, 1)), 0.5, (128, 8)).clip(8, 4096).astype(int)
+    rows = zip(prompts, lengths, strict=True)
+    batch = from_rows([{"prompt_ids": np.full(p, 7), "completion_lengths": n} for p, n in rows])
+
+    def cost(mask):
+        own, prompt = lengths * mask, prompts * mask.any(1)
+        pairs = (prompt**2 / 2).sum() + (own * (prompt[:, None] + own / 2)).sum()
+        return 1.8 * prompt.sum() + own.sum() + pairs / 12288
+
+    shares = [own.numpy() for own in schedule(batch, 8, packing)]
+    costs = np.array([[cost(own == k + 1) for k in range(np.max(shares))] for own in shares])
+    assert 1 - costs.mean(0).sum() / costs.max(0).sum() < 0.03

@@ -28,13 +28,20 @@ def test_the_device_of_a_cuda_handle_is_where_we_replace_it():
     assert [*inspect.signature(rebuild_cuda_tensor).parameters][DEVICE_ARGUMENT] == "storage_device"
 
 
-def test_offload_frees_a_storage_and_its_views_survive():
+def test_offload_frees_a_storage_and_its_views_survive(monkeypatch):
+    monkeypatch.setattr("rlvlm.workers.runtime.offload.BLOCK_BYTES", 10)
     whole, other = torch.arange(6.0), torch.ones(2)
     view = whole[2:4]
-    offload = Offload({"weights": lambda: [view, whole], "optimizer": lambda: [other]})
+    offload = Offload(CPU, {"weights": lambda: [view, whole], "optimizer": lambda: [other]})
     offload.hold({"optimizer"})
     assert [tensor.untyped_storage().nbytes() for tensor in (whole, other)] == [0, 8]
     offload.hold(())
     offload.hold({"weights", "optimizer"})
     view += other
     assert whole.tolist() == [0, 1, 3, 4, 4, 5]
+
+    blocks = [block.data_ptr() for block in offload.blocks["weights"]]
+    offload.hold(())
+    offload.hold({"weights"})
+    assert whole.tolist() == [0, 1, 3, 4, 4, 5] and len(blocks) == 3
+    assert [block.data_ptr() for block in offload.blocks["weights"]] == blocks

@@ -17,8 +17,8 @@ from rlvlm.trainer.run.folder import read_lines, read_settings
 
 # Settings that say where and how a run is carried out, but not what it computes.
 OPERATIONAL = re.compile(
-    r"(cluster|check|eval)\.|\w+\.(workers|\w+_parallel|shard_size|bucket_mb|gpu_memory_share)$"
-    r"|actor\.(micro_batch_tokens|gradient_checkpointing|share_prefix)$"
+    r"(cluster|check|eval|plan)\.|\w+\.(workers|\w+_parallel|shard_size|bucket_mb|gpu_memory_share)$"
+    r"|actor\.(micro_batch_tokens|gradient_checkpointing|share_prefix|compile)$"
     r"|trainer\.(output_dir|save_every|keep_checkpoints|trackers|profile_step)$"
 )
 OUTPUTS = ("model", "adapter", "checkpoints", "rollouts", "validation", "samples", "report.html")

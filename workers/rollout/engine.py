@@ -34,6 +34,10 @@ class RolloutSetup:
     #: Whether it takes turns on its GPUs with the training workers.
     shares_gpu: bool = False
 
+    @property
+    def gpu_memory_share(self) -> float:
+        return self.rollout.gpu_memory_share or (0.7 if self.shares_gpu else 0.9)
+
 
 @dataclass
 class Request:

@@ -27,9 +27,9 @@ class TransformersEngine(RolloutEngine):
         self.model = files.load_model(setup.dtype, **setup.rollout.engine_kwargs)
         self.model.to(self.device)
         self.state = self.model.state_dict()
-        self.banned = torch.tensor(self.spec.banned_ids, dtype=torch.long, device=self.device)
+        self.banned = torch.tensor(self.spec.banned_ids, dtype=torch.long)
         self._receiver = Receiver(self.device)
-        self._offload = Offload({"weights": self.model.parameters})
+        self._offload = Offload(self.device, {"weights": self.model.parameters})
 
     def hold(self, parts: Collection[str]) -> None:
         self._offload.hold(parts)

@@ -1,28 +1,65 @@
 """Moves an engine's tensors to host memory while another group has the GPU."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 import torch
+from torch import Tensor, UntypedStorage
+
+# torch rounds a pinned block up to a power of two, so blocks of one such size waste nothing.
+BLOCK_BYTES = 2**26
 
 
 class Offload:
     """It empties and refills storages, so that every view and wrapper of them stays valid."""
 
-    def __init__(self, parts: Mapping[str, Callable[[], Iterable[torch.Tensor]]]) -> None:
-        self.parts = parts
-        self._offloaded: dict[str, list[tuple[torch.UntypedStorage, torch.UntypedStorage]]] = {}
+    def __init__(
+        self, device: torch.device, parts: Mapping[str, Callable[[], Iterable[Tensor]]]
+    ) -> None:
+        self.device, self.parts = device, parts
+        #: Each part's host memory. It is kept, since pinning takes longer than copying.
+        self.blocks: dict[str, list[Tensor]] = defaultdict(list)
+        #: The emptied storages of each part that is on the host, with their sizes.
+        self.offloaded: dict[str, dict[UntypedStorage, int]] = {}
 
     def hold(self, wanted: Collection[str]) -> None:
         """Leaves just the `wanted` parts on the device."""
-        for part, tensors in self.parts.items():
-            if part in wanted:
-                for storage, copy in self._offloaded.pop(part, ()):
-                    storage.resize_(copy.nbytes()).copy_(copy)
-            elif part not in self._offloaded:
-                self._offloaded[part] = []
-                for tensor in tensors():
-                    storage = getattr(tensor, "_local_tensor", tensor).untyped_storage()
-                    if storage.nbytes() and storage.resizable():
-                        copy = torch.UntypedStorage(storage.nbytes()).copy_(storage)
-                        self._offloaded[part].append((storage.resize_(0), copy))
+        self._wait()
+        for part in self.parts.keys() - wanted - self.offloaded.keys():
+            storages = (local(tensor).untyped_storage() for tensor in self.parts[part]())
+            sizes = {own: own.nbytes() for own in storages if own.nbytes() and own.resizable()}
+            for on_device, on_host in self._pairs(part, sizes):
+                on_host.copy_(on_device, non_blocking=True)
+            self._wait()
+            for storage in sizes:
+                storage.resize_(0)
+            self.offloaded[part] = sizes
+        for part in self.offloaded.keys() & wanted:
+            for storage, size in (sizes := self.offloaded.pop(part)).items():
+                storage.resize_(size)
+            for on_device, on_host in self._pairs(part, sizes):
+                on_device.copy_(on_host, non_blocking=True)
+        self._wait()
         torch.cuda.empty_cache()
+
+    def _pairs(self, part: str, storages: Iterable[UntypedStorage]) -> Iterator[tuple[Tensor, ...]]:
+        """The storages' bytes in runs, each with its place in the part's blocks."""
+        blocks, used, pinned = self.blocks[part], 0, self.device.type == "cuda"
+        for storage in storages:
+            rest = torch.empty(0, dtype=torch.uint8, device=self.device).set_(storage)
+            while len(rest):
+                block, start = divmod(used, BLOCK_BYTES)
+                if block == len(blocks):
+                    blocks.append(torch.empty(BLOCK_BYTES, dtype=torch.uint8, pin_memory=pinned))
+                size = min(len(rest), BLOCK_BYTES - start)
+                yield rest[:size], blocks[block][start : start + size]
+                rest, used = rest[size:], used + size
+
+    def _wait(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a tensor that FSDP may have sharded."""
+    return getattr(tensor, "_local_tensor", tensor)

@@ -21,7 +21,7 @@ from typing import Any, BinaryIO
 import torch
 from torch.multiprocessing.reductions import reduce_tensor
 
-from rlvlm.compat.torch import open_cuda_handle
+from rlvlm.compat.torch import open_cuda_handle, shareable_buffer
 from rlvlm.weights import Weight
 from rlvlm.workers.runtime.rendezvous import Member
 
@@ -96,7 +96,7 @@ class Sender(Endpoint):
     def _lend(self, bucket: Bucket, weights: list[Weight]) -> Any:
         """Gives what must be kept while the bucket's handle is in use."""
         if self.device.type == "cuda":
-            buffer = _filled(self._buffer(bucket), bucket, weights)
+            buffer = _filled(shareable_buffer(bucket.size, self.device), bucket, weights)
             bucket.payload = reduce_tensor(buffer)[1]
             return buffer
         file = _memory_file()

@@ -1,10 +1,21 @@
-"""Keeps a CPU training worker's freed memory for its next tensors, as torch does on a GPU."""
+"""Lets a training worker reuse its freed memory, though every micro-batch has another size."""
 
 import ctypes
 import os
 import platform
 
+import torch
+
+from rlvlm.compat.torch import use_expandable_segments
+
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
+
+
+def tune_allocator(device: torch.device) -> None:
+    if device.type == "cpu":
+        keep_freed_memory()
+    else:
+        use_expandable_segments()
 
 
 def keep_freed_memory() -> None:

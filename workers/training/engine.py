@@ -9,8 +9,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -23,17 +24,25 @@ from rlvlm.batch import TOKEN_FIELDS, cut, from_rows, merge_tokens
 from rlvlm.checksums import checksums
 from rlvlm.errors import TrainingError
 from rlvlm.models.export import write_model
-from rlvlm.models.lora import Lora
+from rlvlm.models.files import WeightFiles
+from rlvlm.models.made_up import ConfigSpec, RandomWeights
 from rlvlm.models.spec import ModelSpec
-from rlvlm.packing import micro_batches
+from rlvlm.models.structure import vision_parameters
+from rlvlm.packing import Packing, schedule
 from rlvlm.seeds import derive_seed
 from rlvlm.settings import ActorSettings, ModelSettings
 from rlvlm.weights import Weight, in_buckets
 from rlvlm.workers.runtime.hardware import local_device
-from rlvlm.workers.runtime.offload import Offload
+from rlvlm.workers.runtime.offload import Offload, local
 from rlvlm.workers.runtime.rendezvous import Member
 from rlvlm.workers.sync.buckets import Bucket, Sender
-from rlvlm.workers.training.allocator import keep_freed_memory
+from rlvlm.workers.training.allocator import tune_allocator
+
+if TYPE_CHECKING:
+    from rlvlm.models.lora import Lora
+
+#: The micro-batch of each episode, as in `packing.schedule`. With None, an engine packs for itself.
+Turns = list[list[int]] | None
 
 
 @dataclass
@@ -50,6 +59,8 @@ class TrainingSetup:
     seed: int = 0
     #: False for the reference, which has no optimizer and no master weights.
     trains: bool = True
+    #: Makes up the weights, and needs only the model's config.
+    made_up: bool = False
 
 
 class TrainingEngine(ABC):
@@ -61,39 +72,53 @@ class TrainingEngine(ABC):
     notes: list[str]
     #: Ranks with the same number get the same rows.
     data_rank: int
-    lora: Lora | None = None
+    lora: "Lora | None" = None
 
     def __init__(self, setup: TrainingSetup) -> None:
         self.setup = setup
-        self.spec = ModelSpec(setup.model)
+        self.spec = (ConfigSpec if setup.made_up else ModelSpec)(setup.model)
         self.device = local_device()
-        if self.device.type == "cpu":
-            keep_freed_memory()
+        tune_allocator(self.device)
         self.objective = Objective(setup.algorithm) if setup.trains else None
         #: The optimizer steps taken, which Adam's bias correction needs.
         self.updates = 0
         self._sender = Sender(self.device)
         self._buckets: Iterator[Bucket] = iter(())
-        self._offload = Offload({"weights": self._parameters, "optimizer": self._optimizer_state})
+        parts = {"weights": self._parameters, "optimizer": self._optimizer_state}
+        self.offload = Offload(self.device, parts)
 
-    def describe(self) -> tuple[int, list[str]]:
-        return self.data_rank, self.notes
+    @cached_property
+    def packing(self) -> Packing:
+        """A layer has about 12 × width² weights, and attention is like 2 × width more a pair."""
+        spec, text = self.spec, self.spec.config.get_text_config()
+        tower = sum(parameter.numel() for parameter in vision_parameters(spec.skeleton))
+        tower *= spec.adapter.patches_per_token
+        media = tower / (12 * text.hidden_size**2 * text.num_hidden_layers)
+        if self.setup.trains and self.setup.model.freeze_vision:
+            media /= 4  # It has no backward pass.
+        budget, pair = self.setup.actor.micro_batch_tokens, 1 / (6 * text.hidden_size)
+        return Packing(budget, self.shared, pair, media, tuple(spec.media_ids))
+
+    def describe(self) -> tuple[int, Packing, list[str]]:
+        return self.data_rank, self.packing, self.notes
 
     @torch.no_grad()
-    def log_probs(self, batch: TensorDict | None, frozen: bool = False) -> torch.Tensor | None:
+    def log_probs(
+        self, batch: TensorDict | None, frozen: bool = False, turns: Turns = None
+    ) -> torch.Tensor | None:
         """Flat, a value per episode token. None on a rank with no rows, or in an early stage."""
-        masks, micros = self._cut(batch)
+        masks, micros = self._cut(batch, turns)
         with self.lora.as_at_start() if frozen and self.lora else nullcontext():
             values = [value.float().cpu() for value in self._forward(micros)]
         if batch is None or not values:
             return None
         return merge_tokens(batch, list(zip(masks, values, strict=False)))
 
-    def update(self, batch: TensorDict | None, lr: float) -> dict[str, float]:
+    def update(self, batch: TensorDict | None, lr: float, turns: Turns = None) -> dict[str, float]:
         """One optimizer step. Every rank gives the same totals."""
         # A user's loss may draw random numbers, and a resumed run must draw the same ones.
         torch.manual_seed(derive_seed(self.setup.seed, "update", self.updates, self.data_rank))
-        masks, micros = self._cut(batch)
+        masks, micros = self._cut(batch, turns)
         sums = torch.zeros(len(SUMS), dtype=torch.float64, device=self.device)
         for micro_sums in self._backward(micros)[: len(masks)]:
             sums += micro_sums
@@ -107,7 +132,12 @@ class TrainingEngine(ABC):
 
     def hold(self, parts: Collection[str]) -> None:
         """Keeps these of `weights` and `optimizer` on the GPU, and the rest in host memory."""
-        self._offload.hold(parts)
+        self.offload.hold(parts)
+
+    def gradient_bytes(self) -> int:
+        """Gradients are summed in fp32."""
+        trained = (p for p in self._parameters() if p.requires_grad and self.setup.trains)
+        return sum(4 * local(parameter).numel() for parameter in trained)
 
     def connect(self, member: Member) -> None:
         self._sender.connect(member)
@@ -202,10 +232,17 @@ class TrainingEngine(ABC):
     def _step(self, lr: float | None) -> None:
         """Applies the gradients, unless `lr` is None, and clears them."""
 
-    def _cut(self, batch: TensorDict | None) -> tuple[list[torch.Tensor], list[TensorDict]]:
+    def _starting_weights(self, merged_in: torch.dtype | None) -> WeightFiles:
+        return (RandomWeights if self.setup.made_up else WeightFiles)(self.spec, merged_in)
+
+    def _cut(
+        self, batch: TensorDict | None, turns: Turns
+    ) -> tuple[list[torch.Tensor], list[TensorDict]]:
         """Ranks gather weights together, so one with fewer micro-batches runs fillers."""
-        budget = self.setup.actor.micro_batch_tokens
-        masks = [] if batch is None else micro_batches(batch, budget, self.shared)
+        masks = []
+        if batch is not None:
+            own = schedule(batch, 1, self.packing)[0] if turns is None else torch.tensor(turns)
+            masks = [own == turn for turn in range(1, int(own.max()) + 1)]
         most = torch.tensor(len(masks), device=self.device)
         dist.all_reduce(most, dist.ReduceOp.MAX)
         micros = [from_rows(part) for part in cut(batch, masks)] if masks else []

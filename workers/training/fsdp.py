@@ -13,11 +13,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from rlvlm.models.comparison import choose_paths
-from rlvlm.models.files import WeightFiles
 from rlvlm.models.layouts import Layout, plain_layout, shared_layout
-from rlvlm.models.lora import Lora
 from rlvlm.models.policy import Policy
-from rlvlm.models.structure import blocks, checkpoint_blocks, vision_parameters
+from rlvlm.models.structure import blocks, checkpoint_blocks, compile_blocks, vision_parameters
 from rlvlm.weights import Weight, whole
 from rlvlm.workers.training.engine import TrainingEngine, TrainingSetup
 from rlvlm.workers.training.fsdp_loading import LazyModel
@@ -32,7 +30,7 @@ class FsdpEngine(TrainingEngine):
         adapts = setup.trains and setup.model.lora.rank > 0
         masters = setup.trains and not adapts
         several = dist.get_world_size() > 1
-        files = WeightFiles(self.spec, merged_in=None if adapts else setup.dtype)
+        files = self._starting_weights(merged_in=None if adapts else setup.dtype)
         source = LazyModel(files, torch.float32 if masters else setup.dtype, lazy=several)
         self.model = source.model
         loaded_whole = several and not source.unread
@@ -40,7 +38,10 @@ class FsdpEngine(TrainingEngine):
         if setup.model.freeze_vision:
             for parameter in vision_parameters(self.model):
                 parameter.requires_grad_(False).data = parameter.data.to(setup.dtype)
-        self.lora = Lora(self.model, self.spec, setup.seed) if adapts else None
+        if adapts:
+            from rlvlm.models.lora import Lora  # Only these runs need peft.
+
+            self.lora = Lora(self.model, self.spec, setup.seed)
         self.policy: Any = Policy(self.model, setup.dtype, self.spec.banned_ids, setup.temperature)
         # A lone rank with nothing to cast would only copy its weights back and forth.
         dtypes = {parameter.dtype for parameter in self.model.parameters()}
@@ -59,6 +60,10 @@ class FsdpEngine(TrainingEngine):
         self._reshard()
         if setup.trains:
             self._prepare_to_train()
+        if actor.compile and self.device.type == "cuda" and setup.dtype == torch.bfloat16:
+            compile_blocks(blocks(self.model))
+        elif actor.compile:  # The other attention paths loop over the lengths in Python.
+            self.notes.append("actor.compile needs bf16 on a GPU, so the layers are not compiled.")
 
     def _shard(self, source: LazyModel) -> None:
         """The tower stays in the root unit: a rank with only text would not gather its blocks."""
@@ -106,11 +111,10 @@ class FsdpEngine(TrainingEngine):
             if ".lora_" not in name:
                 tied[id(tensor)].append(name)
         for names in tied.values():
-            tensor = whole(state[names[0]])
-            if self.lora:
-                tensor = self.lora.merged(names[0], tensor)
-            if isinstance(state[names[0]], torch.nn.Parameter):
-                tensor = tensor.to(self.setup.dtype)
+            tensor = state[names[0]]
+            if isinstance(tensor, torch.nn.Parameter):  # Cast first, which halves the traffic.
+                tensor = tensor.detach().to(self.setup.dtype)
+            tensor = self.lora.merged(names[0], whole(tensor)) if self.lora else whole(tensor)
             yield Weight(tuple(name.replace(".base_layer.", ".") for name in names), tensor)
 
     def _parameters(self) -> Iterator[torch.Tensor]:

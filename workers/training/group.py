@@ -10,7 +10,7 @@ from tensordict import TensorDict
 from rlvlm.algorithm.objective import summarise
 from rlvlm.algorithm.updates import groups_to_compute, mini_batches, with_loss_weights
 from rlvlm.batch import cut, from_rows, merge_tokens, model_inputs, rows_of, set_tokens
-from rlvlm.packing import rank_shares
+from rlvlm.packing import schedule
 from rlvlm.seeds import derive_seed
 from rlvlm.workers.runtime.group import START_TIMEOUT_S, Call, R, gather
 from rlvlm.workers.runtime.supervisor import RoleGroup
@@ -42,8 +42,9 @@ class TrainingGroup(RoleGroup[TrainingEngine]):
 
     def loaded(self) -> list[str]:
         described = self.call(TrainingEngine.describe)
-        self.data_ranks = [data_rank for data_rank, _ in described]
-        return described[0][1]
+        self.data_ranks = [data_rank for data_rank, _, _ in described]
+        _, self.packing, notes = described[0]
+        return notes
 
     def log_probs(self, batch: TensorDict, frozen: bool = False) -> torch.Tensor:
         """Flat, a value per token of the episodes. `frozen` gives adapters their first values."""
@@ -83,20 +84,24 @@ class TrainingGroup(RoleGroup[TrainingEngine]):
             mini = batch if len(chosen) == len(batch) else from_rows([rows[i] for i in chosen])
             mini = with_loss_weights(mini, algorithm.aggregation, self.setup.max_tokens)
             own = {index for index, row in enumerate(chosen) if row in computed}
-            parts = cut(mini, rank_shares(mini, max(self.data_ranks) + 1, own))
-            ranks = enumerate(self.data_ranks)
-            calls = [self.send(i, TrainingEngine.update, parts[rank], lr) for i, rank in ranks]
-            totals.append(gather(calls)[0])
+            totals.append(self._spread(mini, own, TrainingEngine.update, lr)[1][0])
             self.skipped_in_a_row = self.skipped_in_a_row + 1 if totals[-1]["skipped"] else 0
             self.most_skipped_in_a_row = max(self.most_skipped_in_a_row, self.skipped_in_a_row)
         return summarise(totals) | {"groups/not_computed": 1 - len(computed) / len(batch)}
 
     def _log_probs(self, batch: TensorDict, rows: set[int] | None, frozen: bool) -> torch.Tensor:
         """Rows outside `rows` get zeros."""
-        shares = rank_shares(batch, max(self.data_ranks) + 1, rows)
-        parts = cut(model_inputs(batch), shares)
-        ranks = enumerate(self.data_ranks)
-        calls = [self.send(i, TrainingEngine.log_probs, parts[rank], frozen) for i, rank in ranks]
-        pairs = zip(self.data_ranks, gather(calls), strict=True)
+        shares, results = self._spread(model_inputs(batch), rows, TrainingEngine.log_probs, frozen)
+        pairs = zip(self.data_ranks, results, strict=True)
         found = {rank: torch.tensor(values) for rank, values in pairs if values is not None}
         return merge_tokens(batch, [(s, found[rank]) for rank, s in enumerate(shares) if s.any()])
+
+    def _spread(
+        self, batch: TensorDict, rows: set[int] | None, method: Callable[..., R], argument: Any
+    ) -> tuple[list[torch.Tensor], list[R]]:
+        """Gives each data rank's episodes, as a mask, and each worker's result."""
+        turns = schedule(batch, max(self.data_ranks) + 1, self.packing, rows)
+        parts = cut(batch, shares := [own > 0 for own in turns])
+        kept = [own[own.any(1)].tolist() for own in turns]
+        ranks = enumerate(self.data_ranks)
+        return shares, gather([self.send(i, method, parts[r], argument, kept[r]) for i, r in ranks])

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.functional import scaled_dot_product_attention
 
-from rlvlm.models.attention import PackedGroup, attend_in_batches, shared_prefix_attention
+from rlvlm.models.attention import PackedGroups, attend_in_one_call, shared_prefix_attention
 
 SHAPES = st.lists(
     st.tuples(st.integers(1, 6), st.lists(st.integers(0, 5), min_size=1, max_size=4)),
@@ -27,7 +27,7 @@ def assert_equal_to_a_dense_mask(attention, shapes, dtype=torch.float32, size=8,
     mask = dense_mask(shapes)
     sizes = [(4, 8), (2, 8), (2, size)]
     inputs = [torch.randn(len(mask), *part, dtype=dtype, requires_grad=True) for part in sizes]
-    groups = [PackedGroup.of(prompt, lengths, torch.device("cpu")) for prompt, lengths in shapes]
+    groups = PackedGroups.of([[p, *lengths] for p, lengths in shapes], torch.device("cpu"))
     found = attention(*inputs, groups, 0.3)
     by_head = [part.transpose(0, 1) for part in inputs]
     expected = scaled_dot_product_attention(*by_head, mask, scale=0.3, enable_gqa=True)
@@ -41,7 +41,7 @@ def assert_equal_to_a_dense_mask(attention, shapes, dtype=torch.float32, size=8,
 
 
 # The second is the GPU's.
-@pytest.mark.parametrize("attention", [shared_prefix_attention, attend_in_batches])
+@pytest.mark.parametrize("attention", [shared_prefix_attention, attend_in_one_call])
 @given(SHAPES)
 def test_values_and_gradients_equal_a_dense_mask(attention, shapes):
     assert_equal_to_a_dense_mask(attention, shapes)

@@ -63,3 +63,20 @@ def test_a_near_certain_token_keeps_its_precision_among_large_logits():
     log_prob, entropy = Distribution(BANNED[:1], 1.0).score(logits, torch.tensor([2]), None)
     assert float(log_prob) == pytest.approx(-4.54e-5, rel=0.01)
     assert float(entropy) == pytest.approx(4.99e-4, rel=0.01)
+
+
+def test_bf16_gradients_are_as_exact_in_many_chunks_as_in_one(monkeypatch):
+    torch.manual_seed(0)
+    features, weight = (torch.randn(size, 8).bfloat16().requires_grad_() for size in (1024, 256))
+    targets, errors = torch.randint(8, 256, (1024,)), []
+
+    def gradients(*inputs):
+        found = Distribution(BANNED, 1.0).score(inputs[0], targets, inputs[1])[0]
+        return torch.autograd.grad(found.sum(), inputs)
+
+    exact = gradients(*(part.detach().float().requires_grad_() for part in (features, weight)))
+    for size in (2**20, 2**10):
+        monkeypatch.setattr(head, "CHUNK_LOGITS", size)
+        pairs = zip(gradients(features, weight), exact, strict=True)
+        errors.append(torch.tensor([(a - b).norm() / b.norm() for a, b in pairs]))
+    assert (errors[1] < 1.3 * errors[0]).all()

@@ -16,7 +16,6 @@ from tensordict import TensorDict
 
 from rlvlm.batch import separate_episodes
 from rlvlm.compat import megatron as compat
-from rlvlm.models.files import WeightFiles
 from rlvlm.models.layouts import shared_layout
 from rlvlm.models.structure import blocks, checkpoint_blocks
 from rlvlm.weights import Weight
@@ -48,7 +47,7 @@ class MegatronEngine(TrainingEngine):
         architecture = Architecture.of(self.spec)
         self.stage = Stage(self.spec, architecture, setup, self.on_cpu).to(self.device)
         self.sharded = ShardedWeights(self.stage, self.spec, architecture)
-        self.sharded.load(WeightFiles(self.spec, merged_in=setup.dtype))
+        self.sharded.load(self._starting_weights(merged_in=setup.dtype))
         self.model: Any = self.stage
         self.optimizer: Any = None
         if setup.trains:
@@ -59,7 +58,9 @@ class MegatronEngine(TrainingEngine):
         if actor.gradient_checkpointing:
             # Not Megatron's own recompute, which would lose the deepstack features' gradients.
             tower = [] if self.stage.tower is None else blocks(self.stage.tower.shell)
-            checkpoint_blocks([*tower, *self.stage.decoder.layers])
+            checkpoint_blocks(tower)
+            # A layer that is stopped early leaves its activations in its expert dispatcher.
+            checkpoint_blocks(self.stage.decoder.layers, early_stop=False)
         reducing = distributed.DistributedDataParallelConfig(
             grad_reduce_in_fp32=True, use_distributed_optimizer=True
         )

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from rlvlm.compat.megatron import local_norm
-from rlvlm.models.attention import PackedGroup, shared_prefix_attention
+from rlvlm.models.attention import PackedGroups, shared_prefix_attention
 from rlvlm.workers.training.engine import TrainingSetup
 from rlvlm.workers.training.megatron.families import Architecture
 from rlvlm.workers.training.megatron.weight_map import QK_NORM, QKV_BIAS
@@ -22,7 +22,7 @@ from rlvlm.workers.training.megatron.weight_map import QK_NORM, QKV_BIAS
 class Context:
     """A micro-batch's layout, passed as `attention_mask`, which Megatron forwards untouched."""
 
-    groups: list[PackedGroup]
+    groups: PackedGroups
     #: cos and sin, each (1, tokens, head size).
     rotary: tuple[Tensor, Tensor]
     #: The tower's features to add to this rank's tokens after each of the first layers.

@@ -10,7 +10,7 @@ from megatron.core import tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from torch import Tensor, nn
 
-from rlvlm.models.attention import PackedGroup
+from rlvlm.models.attention import PackedGroups
 from rlvlm.models.head import Distribution, own_columns
 from rlvlm.models.layouts import Layout
 from rlvlm.models.spec import ModelSpec
@@ -82,10 +82,11 @@ class Stage(GPTModel):
         ids = inputs["input_ids"]
         if not (extra := -ids.shape[1] % self.tensor_group.size()):
             return dict(inputs)
+        groups = [*inputs["packed_groups"].lengths, [extra]]
         return inputs | {
             "input_ids": nn.functional.pad(ids, (0, extra), value=self.filler_id),
             "position_ids": nn.functional.pad(inputs["position_ids"], (0, extra)),
-            "packed_groups": [*inputs["packed_groups"], PackedGroup.of(extra, [0], ids.device)],
+            "packed_groups": PackedGroups.of(groups, ids.device),
         }
 
     def _own_tokens(self, values: Tensor) -> Tensor:
