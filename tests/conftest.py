@@ -1,4 +1,6 @@
+import multiprocessing
 import os
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
@@ -55,6 +57,13 @@ def pool():
             patch.setenv("RAY_task_events_report_interval_ms", "0")
             cleanup.enter_context(connected())
         yield Pool(cleanup)
+
+
+@pytest.fixture(scope="session")
+def apart():
+    """Calls a function in a process that is kept for dry runs, which change torch for good."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        yield lambda function, *args: process.submit(function, *args).result()
 
 
 @pytest.fixture

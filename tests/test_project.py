@@ -17,7 +17,7 @@ from mypy.options import Options
 from packaging.specifiers import SpecifierSet
 
 from rlvlm.settings import Settings
-from rlvlm.trainer.commands import check, evaluate, train
+from rlvlm.trainer.commands import check, evaluate, plan, train
 from rlvlm.trainer.composition import compose
 from rlvlm.trainer.run.folder import write_settings
 from scripts.settings_page import entries, page
@@ -36,7 +36,9 @@ KEYS = [key for key, _, _ in entries(Settings(), "")]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 PYTHONS = list(SpecifierSet(PROJECT["requires-python"]).filter(f"3.{n}" for n in range(8, 30)))
 # What each of these runs is an rlvlm command.
-LAUNCHERS = r"(?:\brlvlm|scripts/submit) (?=(?:train|eval|check|export|report)\b)|slurm\.sbatch "
+LAUNCHERS = (
+    r"(?:\brlvlm|scripts/submit) (?=(?:train|eval|check|plan|export|report)\b)|slurm\.sbatch "
+)
 
 
 def commands():
@@ -52,7 +54,7 @@ def commands():
 @pytest.mark.parametrize("words", list(commands()), ids=" ".join)
 def test_each_command_in_the_manual_composes(words, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    for module in (train, evaluate, check):
+    for module in (train, evaluate, check, plan):
         monkeypatch.setattr(module, "run", mock.Mock())
     if "run=runs/mine" in words:
         (tmp_path / "runs/mine/model").mkdir(parents=True)

@@ -17,6 +17,7 @@ COMMANDS = {
     "train": ("train", "Train a model"),
     "eval": ("evaluate", "Measure a model's accuracy and pass@k on data.val"),
     "check": ("check", "Check the settings, every row, the rewards and the engines"),
+    "plan": ("plan", "Say whether a run fits its GPUs, with no GPU, weights or data"),
     "export": ("export", "Turn a checkpoint into a transformers folder"),
     "report": ("report", "Write the report of a run, or overlay several"),
 }
@@ -32,6 +33,8 @@ def main() -> None:
     if command not in COMMANDS:
         _exit(2, f"There is no command '{command}'.\n\n{_usage()}")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    if command == "plan":  # Before torch looks for GPUs, which a running job may be using.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     # A shell starts background jobs deaf to SIGINT, which would leave no clean way to stop one.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     module = f"rlvlm.trainer.commands.{COMMANDS[command][0]}"
@@ -75,7 +78,7 @@ def _usage() -> str:
     recipes = sorted(file.name.removesuffix(".yaml") for file in files)
     return "\n".join(
         [
-            "Usage: rlvlm train|eval|check [recipe=NAME] [KEY=VALUE ...] [Hydra's flags]",
+            "Usage: rlvlm train|eval|check|plan [recipe=NAME] [KEY=VALUE ...] [Hydra's flags]",
             "       rlvlm eval run=RUN [KEY=VALUE ...]",
             "       rlvlm export CHECKPOINT DESTINATION",
             "       rlvlm report RUN... [--output FILE]\n\nCommands:",

@@ -45,7 +45,7 @@ def compose(overrides: Sequence[str] | Mapping[str, Any]) -> Settings:
     if isinstance(overrides, str):
         raise UserError(f"Give the overrides as a list, as in {overrides.split()}.")
     if isinstance(overrides, Mapping):
-        overrides = [f"{key}={_as_override(value)}" for key, value in overrides.items()]
+        overrides = as_overrides(overrides)
     with _user_errors(), uninitialised():
         # As a context manager, it would end by replacing a caller's Hydra with an empty one.
         hydra.initialize_config_module(CONFIGS, version_base="1.3")
@@ -72,6 +72,18 @@ def compose_jobs(arguments: Sequence[str], takes_run: bool) -> tuple[list[Settin
         collect()
         sweeping = any(about.mode == RunMode.MULTIRUN for about, _ in jobs)
         return [_job_settings(*job) for job in jobs], sweeping
+
+
+def as_overrides(changes: Mapping[str, Any]) -> list[str]:
+    return [f"{key}={_as_override(value)}" for key, value in changes.items()]
+
+
+def overridden(settings: Settings, changes: Mapping[str, Any]) -> Settings:
+    """A checked copy, with new values for these dotted keys."""
+    config = OmegaConf.create(_escaped(asdict(settings)))
+    for key, value in changes.items():
+        OmegaConf.update(config, key, value)
+    return _checked(config)
 
 
 def stored_model_settings(values: Mapping[str, Any]) -> ModelSettings:

@@ -21,3 +21,4 @@ trainer:
   epochs: 2
   prompts_per_step: 16
   val_every: 50
+plan: {nodes: 1, gpus: 1, gpu_gib: 22}

@@ -17,3 +17,4 @@ actor:
 trainer:
   epochs: 10
   prompts_per_step: 128
+plan: {nodes: 1, gpus: 8, gpu_gib: 79}

@@ -14,3 +14,4 @@ rollout:
 trainer:
   epochs: 2
   prompts_per_step: 128
+plan: {nodes: 1, gpus: 1, gpu_gib: 79}

@@ -22,3 +22,4 @@ actor:
 trainer:
   epochs: 1
   prompts_per_step: 64
+plan: {nodes: 1, gpus: 8, gpu_gib: 79}

@@ -1,7 +1,7 @@
 """megatron-core 0.21: running on CPUs and gloo, and without Transformer Engine."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import cache, wraps
 from typing import Any
 from unittest import mock
@@ -9,13 +9,7 @@ from unittest import mock
 import torch
 from torch.utils._device import _device_constructors
 
-
-class _Stream:
-    """A CUDA stream that does nothing: CPU work is synchronous, so there is nothing to wait for."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.wait_stream = self.wait_event = self.synchronize = lambda *args: None
-        self.record_event = lambda: self
+from rlvlm.compat.fake_cuda import idle_streams
 
 
 @cache
@@ -26,14 +20,9 @@ def run_on_cpu() -> None:
     # torch 2.13 caches its list of tensor factories, so fill the cache before wrapping them.
     # Otherwise `with torch.device("meta")` misses them, and transformers loads garbage buffers.
     _device_constructors()
-    stream = _Stream()
     replacements = [
         (torch.cuda, "current_device", lambda: "cpu"),
-        (torch.cuda, "synchronize", lambda *args: None),
-        (torch.cuda, "Stream", _Stream),
-        (torch.cuda, "current_stream", lambda *args: stream),
-        (torch.cuda, "stream", lambda stream: nullcontext()),
-        (torch.cuda, "is_current_stream_capturing", lambda: False),
+        *((torch.cuda, name, idle) for name, idle in idle_streams().items()),
         (torch.Tensor, "cuda", lambda tensor, *args, **kwargs: tensor),
         (token_dispatcher, "maybe_move_tensor_to_cpu", _split_sizes),
         *((torch, name, _on_cpu(getattr(torch, name))) for name in ("zeros", "ones", "tensor")),

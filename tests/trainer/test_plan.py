@@ -1,0 +1,157 @@
+"""`rlvlm plan`, and the CUDA branches of the engines, on the fake GPU."""
+
+import pytest
+import torch
+
+from rlvlm.models.made_up import ConfigSpec
+from rlvlm.packing import Packing
+from rlvlm.settings import ModelSettings
+from rlvlm.trainer.composition import compose
+from rlvlm.workers.planning.dry_run import Load
+from tests import dry_runs
+from tests.conftest import ROOT, extra
+from tests.real_configs import MODELS, write_config
+
+pytestmark = pytest.mark.slow
+RECIPES = [p.stem for p in sorted(ROOT.glob("configs/recipe/*.yaml")) if " GPU" in p.read_text()]
+SMALL, LARGE, MOE = (f"Qwen/Qwen3-VL-{size}-Instruct" for size in ("2B", "8B", "30B-A3B"))
+FIELDS = {"fits", "actor_peak_gib", "rollout_kv_tokens", "host_gib", "suggested"}
+
+
+@pytest.fixture
+def plan(apart):
+    def planned(folder, *overrides):
+        status, found, said = apart(dry_runs.plan, *overrides, f"model.path={folder}")
+        assert status == 0 and found.keys() >= FIELDS, said
+        return found | {"said": said}
+
+    return planned
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_configs_have_the_published_number_of_weights(name, tmp_path):
+    model = ConfigSpec(ModelSettings(str(write_config(name, tmp_path)))).skeleton
+    assert model.num_parameters() / 1e9 == pytest.approx(MODELS[name][3], abs=0.005)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_each_recipe_fits_the_hardware_that_it_names(plan, recipe, tmp_path):
+    """From three and four layers, since each further one adds as much as the fourth."""
+    s, text = compose([f"recipe={recipe}"]), (ROOT / f"configs/recipe/{recipe}.yaml").read_text()
+    gigabytes = {79: 80, 22: 24}[s.plan.gpu_gib]
+    assert f"For {s.plan.nodes * s.plan.gpus} GPU" in text and f" of {gigabytes} GB" in text
+    _, language, tower, _ = MODELS[s.model.path]
+    more = max(language["num_hidden_layers"], tower["depth"] if tower else 0) - 4
+    three, four = (
+        plan(write_config(s.model.path, tmp_path, depth, depth), f"recipe={recipe}")["gpu_gib"]
+        for depth in (3, 4)
+    )
+    full = {
+        phase: {use: size + more * (size - three[phase][use]) for use, size in parts.items()}
+        for phase, parts in four.items()
+    }
+    assert full["rollout"]["cache"] > 5
+    assert max(sum(parts.values()) for parts in full.values()) < 0.9 * s.plan.gpu_gib + 0.02
+
+
+def test_the_suggested_changes_make_a_run_fit(plan, tmp_path):
+    folder = write_config(SMALL, tmp_path, 2, 1)
+    tight = "plan.gpus=1", "plan.gpu_gib=14", "actor.micro_batch_tokens=32768"
+    tight += (
+        "actor.gradient_checkpointing=false",
+        "algorithm.kl_coef=0",
+        "data.max_prompt_tokens=64",
+    )
+    found = plan(folder, *tight)
+    assert not found["fits"] and found["suggested_fits"] and "It fits with: " in found["said"]
+    assert found["suggested"][0] == "actor.gradient_checkpointing=true"
+    mended = plan(folder, *tight, *found["suggested"])
+    assert mended["fits"] and mended["suggested"] == []
+    assert mended["actor_peak_gib"] < found["actor_peak_gib"] / 2
+
+
+def test_too_few_gpus_are_a_finding_and_a_wrong_setting_is_an_error(plan, apart, tiny):
+    found = plan(tiny("llama"), "cluster.placement=split", "plan.gpus=1")
+    assert not found["fits"] and "needs 3 GPUs, but the cluster has 1" in found["problems"][0]
+    assert found["suggested"] == ["cluster.placement='colocated'"] and found["suggested_fits"]
+    for wrong, cause in [("plan.gpus=0", "1 or more"), ("actor.tensor_parallel=3", "must divide")]:
+        status, _, said = apart(
+            dry_runs.plan, f"model.path={tiny('llama')}", "actor=megatron", wrong
+        )
+        assert status == 2 and cause in said
+
+
+def test_a_model_too_large_for_any_change_says_so(plan, tiny):
+    found = plan(tiny("llama"), "plan.gpus=1", "plan.gpu_gib=2")
+    assert not found["fits"] and not found["suggested_fits"] and "larger GPUs" in found["said"]
+
+
+def test_the_cache_and_the_flop_equal_the_textbook_sums(plan, tmp_path):
+    folder = write_config("Qwen/Qwen2.5-1.5B-Instruct", tmp_path, 2)
+    found = plan(folder, "recipe=gsm8k", "actor.micro_batch_tokens=9000")
+    layer = 1536 * (2 * 1536 + 2 * 256 + 3 * 8960)
+    cache = 0.7 * 79 * 2**30 - 2 * (2 * layer + 151936 * 1536) - 4 * 2**30
+    assert found["rollout_kv_tokens"] == pytest.approx(cache / (2 * 2 * 256 * 2), rel=1e-3)
+    pairs = 512**2 / 2 + 8 * 1024 * (512 + 512)
+    group = 2 * (2 * layer * (512 + 8192) + 4 * 1536 * pairs) + 2 * 151936 * 1536 * 8192
+    assert found["step_flop"]["rollout"] == pytest.approx(128 * group, rel=0.01)
+    assert 3.5 < found["step_flop"]["update"] / (128 * group) < 4.1
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        ("smolvlm", ["model.dtype=float32", "rollout=transformers"]),
+        ("gemma3", ["model.lora.rank=4", "algorithm.kl_coef=0.1"]),
+        ("qwen3_vl", ["actor=megatron", "actor.pipeline_parallel=2", "actor.tensor_parallel=2"]),
+        *(extra(name, []) for name in ("qwen2_vl", "qwen3_5", "llava", "llava_next", "gemma2")),
+        extra("qwen3_vl", ["actor.share_prefix=false", "actor.shard_size=2", "actor.compile=true"]),
+    ],
+)
+def test_other_families_and_layouts_are_planned(plan, tiny, family, overrides):
+    found = plan(tiny(family), "data.max_prompt_tokens=200", "rollout.max_tokens=50", *overrides)
+    assert found["fits"] and found["step_flop"]["update"] > 2 * found["step_flop"]["rollout"] > 0
+    assert ("can't be made up" in found["said"]) == (family == "llava_next")
+
+
+@pytest.mark.parametrize("shared", [True, False])
+@pytest.mark.parametrize("budget", [1, 100, 530, 700, 4096, 10**6])
+def test_the_planned_micro_batches_are_ones_that_a_run_can_have(budget, shared):
+    load = Load(groups=5, prompt=512, n=4, completion=100)
+    for micro in (load.longest(Packing(budget, shared)), load.heaviest(Packing(budget, shared))):
+        assert 0 < micro.tokens <= max(budget, 612) and micro.groups * micro.n <= 20
+        assert 0 < micro.prompt <= 512 and 0 < micro.completion <= 100
+    assert micro.tokens > 0.98 * min(budget, load.tokens)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_attention_computes_no_padding(apart, tmp_path, dtype):
+    folder, lengths = write_config(LARGE, tmp_path, 1, 1), [2048, *[64] * 7]
+    found = apart(dry_runs.update, folder, [], [(1000, 0, lengths)], 1, dtype)
+    pairs = 1000 * 1001 // 2 + sum(1000 * n + n * (n + 1) // 2 for n in lengths)
+    assert found["flop"]["forward", "attention"] == pytest.approx(4 * 4096 * pairs, rel=0.01)
+    assert found["calls"].get("_flash_attention_backward") == (dtype == torch.bfloat16 or None)
+
+
+def test_a_tower_makes_one_attention_call_in_a_layer_and_no_convolution(apart, tmp_path):
+    folder = write_config("Qwen/Qwen2.5-VL-7B-Instruct", tmp_path, 1, 2)
+    calls = apart(dry_runs.update, folder, [], [(2000, 1900, [5, 5])] * 3)["calls"]
+    assert calls["_flash_attention_backward"] == 1 + 2
+    assert not [name for name in calls if "convolution" in name or "scaled_dot" in name]
+
+
+def test_a_sync_gathers_bf16_and_offload_frees_the_gpu_into_the_same_host_memory(apart, tmp_path):
+    gathered, held = apart(dry_runs.sync_and_offload, write_config(SMALL, tmp_path, 1, 1))
+    assert gathered == {torch.bfloat16}
+    assert held[0][0] == held[2][0] > 2**28 and held[1] == held[3] and held[1][0] < 2**20
+
+
+def test_a_recomputed_megatron_layer_keeps_no_activations(apart, tmp_path):
+    sizes = ["actor=megatron", "actor.expert_parallel=8"]
+    extras = []
+    for depth in (2, 4):
+        found = apart(
+            dry_runs.update, write_config(MOE, tmp_path, depth, 1), sizes, [(99, 0, [8000])], 8
+        )
+        extras.append(found["peak"] - found["after"])
+    assert extras[1] - extras[0] < 2 * 3 * (8099 * 2048 * 2)

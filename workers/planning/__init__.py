@@ -1,0 +1,1 @@
+"""Predicts what a run needs, by running its engines on fake GPUs."""

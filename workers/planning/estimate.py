@@ -1,0 +1,188 @@
+"""What a run needs: the training roles from dry runs, and the rollout by arithmetic."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from rlvlm.errors import UserError
+from rlvlm.models.attention import NotShareable
+from rlvlm.models.spec import ModelSpec
+from rlvlm.models.structure import vision_parameters
+from rlvlm.settings import Settings
+from rlvlm.workers.planning.dry_run import Load, Usage, dry_run
+from rlvlm.workers.roles import role_table
+from rlvlm.workers.rollout.engine import RolloutSetup
+from rlvlm.workers.runtime.hardware import Hardware
+from rlvlm.workers.runtime.placement import Cluster
+from rlvlm.workers.runtime.slots import on_gpus, sized
+from rlvlm.workers.runtime.supervisor import Role
+from rlvlm.workers.training.group import ENGINES
+
+GIB = 2**30
+#: The share of a GPU that is left for fragmentation and uneven routing.
+SPARE = 0.1
+# What a dry run can't see. These are allowances, and were not measured.
+PROCESS_GPU = 1.5 * GIB  # Each process's CUDA context and NCCL buffers.
+PROCESS_HOST = 3 * GIB
+ROLLOUT_WORKSPACE = 4 * GIB  # vLLM's context, activations, sampler and CUDA graphs.
+
+
+@dataclass
+class Estimate:
+    """Bytes on the fullest GPU, or the fullest node."""
+
+    gpu: float
+    workers: dict[str, int]
+    #: The stage with the highest peak, for each training role.
+    usage: dict[str, Usage]
+    #: By phase of the run, and then by use.
+    phases: dict[str, dict[str, float]] = field(default_factory=dict)
+    #: By phase, for a step in which no sequence ends early, over all GPUs.
+    flop: dict[str, float] = field(default_factory=dict)
+    kv_tokens: int = 0
+    host: float = 0
+    #: Why it doesn't fit, by `placement`, `cache` or a phase.
+    problems: dict[str, str] = field(default_factory=dict)
+
+
+class Estimator:
+    """It keeps its dry runs, since a change of settings often leaves one role as it was."""
+
+    def __init__(self, spec: ModelSpec, announce: Callable[[str], None]) -> None:
+        self.spec, self.announce = spec, announce
+        self._done: dict[str, Usage] = {}
+
+    def __call__(self, s: Settings) -> Estimate:
+        cluster = Cluster(True, Hardware("cuda", bf16=True, vllm=True))
+        table = {role.name: role for role in role_table(s, self.spec, {}, cluster)}
+        nodes = {str(node): s.plan.gpus for node in range(s.plan.nodes)}
+        demands = {name: role.demand for name, role in table.items()}
+        demands = sized(demands, s.cluster.placement, list(nodes.values()))
+        workers = {name: demand.workers or 0 for name, demand in demands.items()}
+        found = Estimate(s.plan.gpu_gib * GIB, workers, {})
+        try:
+            on_gpus(demands, s.cluster.placement, nodes)
+        except UserError as error:
+            found.problems["placement"] = str(error)
+        rollout = table.pop("rollout")
+        for name, role in table.items():
+            stages = self._stages(role, workers[name], s)
+            found.usage[name] = max(stages, key=lambda usage: usage.peak)
+            if role.stateful:
+                found.flop = _step_flop(stages, s)
+        self._add_phases(found, rollout, s)
+        _add_host(found, s, rollout.setup.shares_gpu)
+        return found
+
+    def _stages(self, role: Role, ranks: int, s: Settings) -> list[Usage]:
+        """Each pipeline stage's first rank. Those in the middle are taken to be like the second."""
+        count, setup = s.actor.pipeline_parallel, role.setup
+        shares = ranks // count // s.actor.tensor_parallel
+        shares *= s.algorithm.mini_batches if setup.trains else 1
+        prompt = min(s.data.max_prompt_tokens, self.spec.context_length - s.rollout.max_tokens)
+        groups = math.ceil(s.trainer.prompts_per_step / shares)
+        load = Load(groups, max(prompt, 1), s.rollout.n, s.rollout.max_tokens)
+        stages = [stage if stage == count - 1 else min(stage, 1) for stage in range(count)]
+        given = (ranks, load, s.rollout.bucket_mb * 2**20)
+        return [self._dry_run(role, stage * ranks // count, *given) for stage in stages]
+
+    def _dry_run(self, role: Role, rank: int, ranks: int, load: Load, bucket: int) -> Usage:
+        engine, setup = ENGINES[role.engine], role.setup
+        if (key := repr((setup, rank, ranks, load, bucket))) not in self._done:
+            self.announce(f"Running {role.name} rank {rank} of {ranks} on a fake GPU.")
+            try:
+                self._done[key] = dry_run(engine, setup, rank, ranks, load, bucket)
+            except NotShareable:  # As an untested family's start-up comparison would find.
+                plain = replace(setup, actor=replace(setup.actor, share_prefix=False))
+                self._done[key] = dry_run(engine, plain, rank, ranks, load, bucket)
+            except (RuntimeError, TypeError, ValueError, LookupError) as error:
+                if self.spec.adapter.tested:
+                    raise
+                family = f"{self.spec.config.model_type}, an untested family,"
+                raise UserError(f"{family} can't run on fake tensors: {error!r}") from error
+        return self._done[key]
+
+    def _add_phases(self, found: Estimate, rollout: Role, s: Settings) -> None:
+        setup: RolloutSetup = rollout.setup
+        actor, phases, together = found.usage["actor"], found.phases, setup.shares_gpu
+        processes = PROCESS_GPU * (len(found.workers) if together else 1)
+        weights, per_token = _rollout_sizes(self.spec, setup)
+        loading = {name: float(usage.loading) for name, usage in found.usage.items()}
+        phases["loading"] = loading if together else {"tensors": max(loading.values())}
+        for name, usage in found.usage.items():
+            state = {part: getattr(usage, part) for part in ("weights", "gradients", "optimizer")}
+            phases[name] = state | {"activations and buffers": usage.peak - sum(state.values())}
+        # Two buckets are lent at a time, and the rollout copies one.
+        phases["sync"] = {
+            "actor": actor.weights,
+            "buckets": actor.exporting + 3 * actor.largest_bucket,
+        }
+        phases["sync"] |= {"rollout": weights} if together else {"optimizer": actor.optimizer}
+        for name, parts in phases.items():
+            parts["CUDA and NCCL"] = processes
+            if (need := sum(parts.values())) > (1 - SPARE) * found.gpu:
+                found.problems[name] = (
+                    f"The {name} phase needs {need / GIB:.1f} GiB, which leaves less than "
+                    f"{SPARE:.0%} of {s.plan.gpu_gib:g} GiB."
+                )
+
+        others, options = processes - PROCESS_GPU, s.rollout.engine_kwargs
+        if rollout.engine == "vllm":
+            room = options.get("gpu_memory_utilization", setup.gpu_memory_share) * found.gpu
+        else:
+            room = (1 - SPARE) * found.gpu - others
+        cache = max(options.get("kv_cache_memory_bytes") or room - weights - ROLLOUT_WORKSPACE, 0)
+        phases["rollout"] = {"weights": weights, "cache": cache, "workspace": ROLLOUT_WORKSPACE}
+        phases["rollout"]["CUDA and NCCL"], found.kv_tokens = others, int(cache // per_token)
+        least = min(setup.longest, self.spec.context_length)
+        if found.kv_tokens < (least := least * (1 if rollout.engine == "vllm" else s.rollout.n)):
+            found.problems["cache"] = (
+                f"The rollout's cache has room for {found.kv_tokens:,} tokens, and needs {least:,}."
+            )
+        elif sum(phases["rollout"].values()) > found.gpu:
+            found.problems["rollout"] = "vLLM's share leaves no room for the other processes."
+
+
+def _rollout_sizes(spec: ModelSpec, setup: RolloutSetup) -> tuple[float, float]:
+    """On each of a replica's GPUs, the bytes of the weights, and of a cached token."""
+    split, size, text = (
+        setup.rollout.tensor_parallel,
+        setup.dtype.itemsize,
+        spec.config.get_text_config(),
+    )
+    weights = sum(parameter.numel() for parameter in spec.skeleton.parameters())
+    tower = sum(parameter.numel() for parameter in vision_parameters(spec.skeleton))
+    kinds = getattr(text, "layer_types", None) or [""] * text.num_hidden_layers
+    layers = sum(kind != "linear_attention" for kind in kinds)
+    heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
+    width = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+    cached = 1 if "fp8" in setup.rollout.engine_kwargs.get("kv_cache_dtype", "") else size
+    # Not every tower is split.
+    return ((weights - tower) / split + tower) * size, 2 * layers * math.ceil(
+        heads / split
+    ) * width * cached
+
+
+def _step_flop(stages: list[Usage], s: Settings) -> dict[str, float]:
+    scale = s.trainer.prompts_per_step * s.rollout.n * s.actor.tensor_parallel
+    forward = scale * sum(usage.forward_flop for usage in stages)
+    update = s.algorithm.epochs * (forward + scale * sum(usage.backward_flop for usage in stages))
+    update += forward if s.algorithm.epochs * s.algorithm.mini_batches > 1 else 0
+    return {
+        "rollout": forward,
+        "reference": forward if s.algorithm.kl_coef else 0,
+        "update": update,
+    }
+
+
+def _add_host(found: Estimate, s: Settings, together: bool) -> None:
+    """A checkpoint passes through the host, and the driver's node holds two steps' pixels."""
+    actor = found.usage["actor"]
+    each = dict.fromkeys(found.workers, float(PROCESS_HOST))
+    each["actor"] += actor.weights + actor.optimizer
+    for name, usage in found.usage.items() if together else ():
+        each[name] += usage.offloaded
+    per_gpu = sum(each.values()) if together else max(each.values())
+    found.host = (
+        s.plan.gpus * per_gpu + PROCESS_HOST + 2 * s.trainer.prompts_per_step * actor.pixels
+    )

@@ -1,0 +1,61 @@
+"""What to change when a run doesn't fit. Changes that keep its results come first."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from rlvlm.settings import Settings
+from rlvlm.workers.planning.estimate import PROCESS_GPU, SPARE, Estimate
+
+Changes = dict[str, Any]
+
+
+def remedies(s: Settings, found: Estimate) -> Iterator[Changes]:
+    """Each may help with one of the problems. Some may be invalid for the model or the nodes."""
+    filling: Changes = {f"{name}.workers": None for name in found.workers if vars(s)[name].workers}
+    if "placement" in found.problems:
+        yield filling
+        yield filling | {"cluster.placement": "colocated"}
+    elif "rollout" in found.problems:
+        yield {"rollout.gpu_memory_share": None}
+    elif "cache" in found.problems:
+        yield from _for_the_cache(s, found)
+        return
+    else:
+        yield from _for_training(s, found)
+    yield filling | {"plan.nodes": 2 * s.plan.nodes}
+
+
+def _for_the_cache(s: Settings, found: Estimate) -> Iterator[Changes]:
+    others = found.phases["rollout"]["CUDA and NCCL"] / found.gpu
+    if (most := math.floor(100 * (1 - SPARE - others)) / 100) > (s.rollout.gpu_memory_share or 0):
+        fixed = found.phases["rollout"]["weights"] + found.phases["rollout"]["workspace"]
+        if fixed < most * found.gpu:
+            yield {"rollout.gpu_memory_share": most}
+    if (split := 2 * s.rollout.tensor_parallel) <= s.plan.gpus:
+        fewer = {"rollout.workers": max(s.rollout.workers // 2, 1)} if s.rollout.workers else {}
+        yield {"rollout.tensor_parallel": split} | fewer
+
+
+def _for_training(s: Settings, found: Estimate) -> Iterator[Changes]:
+    actor, usage = s.actor, found.usage["actor"]
+    state = usage.weights + usage.gradients + usage.optimizer
+    room = (1 - SPARE) * found.gpu - PROCESS_GPU * len(found.workers) - state
+    if "actor" in found.problems and room > 0:
+        if not actor.gradient_checkpointing:
+            yield {"actor.gradient_checkpointing": True}
+        # Some of the rest doesn't shrink with the tokens, so it aims low.
+        halvings = max(math.ceil(math.log2(1.5 * (usage.peak - state) / room)), 1)
+        tokens = max(actor.micro_batch_tokens >> halvings, s.longest_sequence)
+        if tokens < actor.micro_batch_tokens:
+            yield {"actor.micro_batch_tokens": tokens}
+    if actor.shard_size:
+        yield {"actor.shard_size": None}
+    if found.problems.keys() == {"sync"} and s.cluster.placement == "colocated":
+        yield from _for_the_cache(s, found)
+    if actor.engine == "megatron":
+        for kind in ("expert", "tensor", "pipeline"):
+            if found.workers["actor"] % (size := 2 * getattr(actor, f"{kind}_parallel")) == 0:
+                yield {f"actor.{kind}_parallel": size}
+    elif not s.model.lora.rank:
+        yield {"model.lora.rank": 32} | ({"reference.workers": None} if s.reference.workers else {})
