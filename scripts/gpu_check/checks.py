@@ -1,0 +1,107 @@
+"""Each check gives what it found, and whether that is right."""
+
+import multiprocessing
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlvlm.batch import by_episode, rows_of
+from rlvlm.models.made_up import RandomWeights
+from rlvlm.weights import Weight, whole
+from rlvlm.workers.runtime.hardware import local_device
+from rlvlm.workers.runtime.offload import local
+from rlvlm.workers.sync.buckets import Bucket, Receiver
+from rlvlm.workers.training.engine import TrainingSetup
+from rlvlm.workers.training.fsdp import FsdpEngine
+from scripts.gpu_check.models import Sizes, batch_for
+
+Finding = tuple[str, bool]
+
+
+def other_process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def seconds(work: Callable[[], Any]) -> float:
+    """An engine's calls end by waiting for the GPU, except for the optimizer's last kernels."""
+    start = time.perf_counter()
+    work()
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+class _KeepingGradients(FsdpEngine):
+    def _clip_gradients(self) -> float:
+        self.gradient = torch.cat([whole(p.grad).flatten() for p in self.model.parameters()])
+        return super()._clip_gradients()
+
+
+def gradients(setup: TrainingSetup, sizes: Sizes) -> Finding:
+    """The engine's, against those of plain sequences in transformers' own model, in fp32."""
+    engine = _KeepingGradients(setup)
+    engine.update(batch := batch_for(engine.spec, sizes), 0.0)
+    exact = _plain_gradient(engine, batch, torch.float32)
+    error = float((engine.gradient - exact).norm() / exact.norm())
+    if sizes.dtype == torch.float32:
+        return f"off by {error:.1e}", engine.shared and error < 1e-4
+    usual = float((_plain_gradient(engine, batch, sizes.dtype) - exact).norm() / exact.norm())
+    return f"off by {error:.1e}; plain bf16 is by {usual:.1e}", engine.shared and error < 2 * usual
+
+
+def _plain_gradient(engine: FsdpEngine, batch: Any, dtype: torch.dtype) -> Tensor:
+    model, device = RandomWeights(engine.spec).stock_model(dtype).to(engine.device), engine.device
+    fields = (by_episode(batch, name) for name in ("completion_ids", "advantages", "loss_weights"))
+    total = torch.zeros_like(engine.gradient)
+    for row, *group in zip(rows_of(batch), *fields, strict=True):
+        for completion, advantages, weights in zip(*group, strict=True):
+            ids = torch.cat([row["prompt_ids"], completion]).long()[None]
+            inputs = row["multi_modal_inputs"] | {"input_ids": ids}
+            inputs["mm_token_type_ids"] = (ids == model.config.image_token_id).long()
+            logits = model(**{name: value.to(device) for name, value in inputs.items()}).logits
+            logits = logits[0, -len(completion) - 1 : -1].float()
+            logits[:, engine.spec.banned_ids] = -torch.inf
+            chosen = logits.log_softmax(-1).gather(1, completion.long().to(device)[:, None])
+            loss = -(chosen[:, 0] * (advantages * weights).to(device)).sum()
+            found = torch.autograd.grad(loss, [*model.parameters()], materialize_grads=True)
+            total += torch.cat([part.flatten() for part in found])
+    return total
+
+
+def offload(engine: FsdpEngine) -> Finding:
+    """The second round shows the speed, since the first one pins the host's memory."""
+    tensors = [local(t).detach() for part in engine.offload.parts.values() for t in part()]
+    before, size = _sums(tensors), sum(tensor.nbytes for tensor in tensors)
+    for _ in range(2):
+        out = seconds(lambda: engine.hold(()))
+        left = sum(tensor.untyped_storage().nbytes() for tensor in tensors)
+        left = torch.cuda.memory_reserved() if torch.cuda.is_available() else left
+        back = seconds(lambda: engine.hold({"weights", "optimizer"}))
+    found = f"{size / 1e9:.3g} GB out in {out:.2f} s, back in {back:.2f} s; {left / 1e9:.2f} stayed"
+    return found, _sums(tensors) == before and left < 0.1 * size
+
+
+def ipc(engine: FsdpEngine) -> Finding:
+    """Every weight goes to another process, as in a sync."""
+    expected, received, size = _sums([weight.tensor for weight in engine.weights()]), [], 0
+    with other_process() as receiver:
+        engine.begin_export(2**28, "ipc")
+        while bucket := engine.next_bucket()[0]:
+            received += receiver.submit(_received, bucket).result()
+            size += bucket.size
+        engine.end_export()
+    return f"{len(received)} weights, {size / 1e9:.3g} GB", received == expected
+
+
+def _received(bucket: Bucket) -> list[int]:
+    weights: list[Weight] = Receiver(local_device()).open(bucket)
+    return _sums([weight.tensor for weight in weights])
+
+
+def _sums(tensors: list[Tensor]) -> list[int]:
+    """Of their bits, so that the order of adding doesn't matter."""
+    return [int(tensor.flatten().view(torch.int16).sum()) for tensor in tensors]

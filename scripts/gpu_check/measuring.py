@@ -1,0 +1,91 @@
+"""An update's memory and speed, beside what a dry run predicts."""
+
+import statistics
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from rlvlm.batch import separate_episodes
+from rlvlm.workers.planning.dry_run import compute, dry_run, fake_rank
+from rlvlm.workers.training.engine import TrainingSetup
+from rlvlm.workers.training.fsdp import FsdpEngine
+from scripts.gpu_check.checks import Finding, seconds
+from scripts.gpu_check.models import Sizes, batch_for
+
+ENGINE = f"{FsdpEngine.__module__}:{FsdpEngine.__name__}"
+# Dense bf16, from NVIDIA's data sheets. The first name that the GPU's own contains counts.
+PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989}
+PEAK_TFLOPS |= {"A100": 312, "L40S": 362}
+
+
+@dataclass
+class Prediction:
+    peak: int
+    #: Of the timed batch's forward pass, by `plain` or `shared`.
+    flop: dict[str, int]
+
+
+def predict(setup: TrainingSetup, sizes: Sizes) -> Prediction:
+    """Runs in a process of its own."""
+    flop = {}
+    with fake_rank(ENGINE, setup, 0, 1) as (engine, gpu):
+        for name, batch in both_layouts(engine, sizes).items():
+            gpu.reset()
+            engine.log_probs(batch)
+            flop[name] = gpu.flop.total()
+    return Prediction(dry_run(ENGINE, setup, 0, 1, sizes.load, 2**28).peak, flop)
+
+
+def both_layouts(engine: Any, sizes: Sizes) -> dict[str, Any]:
+    """`plain` packs a whole sequence for each completion, with no padding either."""
+    batch = batch_for(engine.spec, sizes)
+    return {"plain": separate_episodes(batch), "shared": batch}
+
+
+def peak_bytes(work: Callable[[], Any]) -> int:
+    """Of the tensors. On a CPU, only those that `work` itself makes count."""
+    if torch.cuda.is_available():
+        torch.cuda.reset_peak_memory_stats()
+        work()
+        return torch.cuda.max_memory_allocated()
+    with recording_memory() as recording:
+        work()
+    return peak_of(recording)
+
+
+def recording_memory() -> Any:
+    return profile(activities=[ProfilerActivity.CPU], profile_memory=True)
+
+
+def peak_of(recording: Any) -> int:
+    events = [e for e in recording.profiler.kineto_results.events() if e.name() == "[memory]"]
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return int(torch.tensor(changes).cumsum(0).max())
+
+
+def memory(start: Callable[[], FsdpEngine], sizes: Sizes, prediction: Future) -> Finding:
+    def heaviest_update() -> None:
+        engine = start()
+        compute(engine, sizes.load.heaviest(engine.packing), sizes.load.turns(engine))
+
+    measured, planned = peak_bytes(heaviest_update), prediction.result().peak
+    found = f"planned {planned / 2**30:.3g} GiB, measured {measured / 2**30:.3g} GiB"
+    return found, abs(planned / measured - 1) <= 0.15
+
+
+def peak_rate(dtype: torch.dtype, device: torch.device) -> tuple[float, str]:
+    """The FLOP a second that MFU is a share of, and where that figure is from."""
+    name = torch.cuda.get_device_name() if device.type == "cuda" else ""
+    if listed := next((tflops for key, tflops in PEAK_TFLOPS.items() if key in name), None):
+        return listed * 1e12, "the data sheet"
+    matrix = torch.randn((size := 8192 if name else 512), size, dtype=dtype, device=device)
+    return 2 * size**3 / min(seconds(lambda: matrix @ matrix) for _ in range(9)), "a timed product"
+
+
+def update_seconds(engine: FsdpEngine, batch: Any) -> float:
+    """The median of three, after one that warms up."""
+    return statistics.median([seconds(lambda: engine.update(batch, 1e-6)) for _ in range(4)][1:])

@@ -1,0 +1,81 @@
+"""The random models and batches that are checked and timed."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoConfig
+
+from rlvlm.algorithm.settings import AlgorithmSettings
+from rlvlm.models.made_up import random_batch, random_prompt
+from rlvlm.models.spec import ModelSpec
+from rlvlm.settings import ActorSettings, ModelSettings
+from rlvlm.workers.planning.dry_run import Load
+from rlvlm.workers.training.engine import TrainingSetup
+
+ROPE = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20]}
+#: The layers of each model that fits 48 GiB. A smaller GPU gets fewer.
+LAYERS, TOWER_LAYERS = 28, 24
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """Of the timed model and batch."""
+
+    text: dict[str, Any]
+    tower: dict[str, Any]
+    dtype: torch.dtype
+    budget: int
+    #: Its completions' lengths vary around `completion`.
+    load: Load
+    image_tokens: int
+
+
+def qwen3_vl_2b(gpu_gib: float) -> Sizes:
+    """A diagram at the recipes' fewest pixels, a short question, and a reasoned answer."""
+    depth = min(max((gpu_gib - 12) / 36, 0.125), 1)
+    text = {"num_hidden_layers": round(LAYERS * depth), "hidden_size": 2048}
+    text |= {"intermediate_size": 6144, "num_attention_heads": 16, "num_key_value_heads": 8}
+    tower = {"depth": (blocks := round(TOWER_LAYERS * depth)), "hidden_size": 1024}
+    tower |= {"intermediate_size": 4096, "num_heads": 16}
+    tower["deepstack_visual_indexes"] = [max(blocks * k // 4 - 1, k - 1) for k in (1, 2, 3)]
+    text["vocab_size"] = 151936
+    return Sizes(text, tower, torch.bfloat16, 16384, Load(16, 350, 8, 300), 257)
+
+
+def small(dtype: torch.dtype, head: int = 128, tower_head: int = 72) -> Sizes:
+    """Its heads have their real sizes, by which kernels are chosen."""
+    text = {"num_hidden_layers": 2, "hidden_size": 2 * head, "intermediate_size": 512}
+    text |= {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 1024}
+    tower = {"depth": 2, "hidden_size": 2 * tower_head, "intermediate_size": 256, "num_heads": 2}
+    tower |= {"deepstack_visual_indexes": [0], "fullatt_block_indexes": [1]}
+    return Sizes(text, tower, dtype, 512, Load(3, 60, 4, 40), 37)
+
+
+def setup_for(sizes: Sizes, folder: Path, family: str = "qwen3_vl", **actor: Any) -> TrainingSetup:
+    text = sizes.text | {"head_dim": 128, "tie_word_embeddings": True, "pad_token_id": None}
+    text |= {"bos_token_id": None, "eos_token_id": None}
+    text["rope_parameters"] = dict(ROPE)
+    if family.endswith("moe"):
+        text |= {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+    tower = sizes.tower | {"out_hidden_size": text["hidden_size"]}
+    options = {"image_token_id": 1000, "video_token_id": 1001, "tie_word_embeddings": True}
+    config = AutoConfig.for_model(family, text_config=text, vision_config=tower, **options)
+    config.save_pretrained(folder)
+    model, settings = (
+        ModelSettings(str(folder)),
+        ActorSettings(micro_batch_tokens=sizes.budget, **actor),
+    )
+    algorithm = AlgorithmSettings(kl_coef=0)
+    return TrainingSetup(model, settings, algorithm, sizes.dtype, 1.0, 4096, made_up=True)
+
+
+def batch_for(spec: ModelSpec, sizes: Sizes) -> Any:
+    """The same on every call."""
+    torch.manual_seed(0)
+    load, rng = sizes.load, np.random.default_rng(0)
+    lengths = rng.gamma(4, load.completion / 4, (load.groups, load.n)).astype(int) + 1
+    prompts = [random_prompt(spec, load.prompt, sizes.image_tokens, sizes.dtype) for _ in lengths]
+    return random_batch(spec, list(zip(prompts, lengths.tolist(), strict=True)))
