@@ -2,7 +2,6 @@
 
 import torch
 from tensordict import TensorDict
-from torch.nn.utils.rnn import pad_sequence
 
 from rlvlm.algorithm.losses import LOSSES, kl_estimate, rollout_weights
 from rlvlm.algorithm.parts import loss_function
@@ -25,10 +24,14 @@ class Objective:
         `log_probs` and `entropy` are flat, with a value for each token after the prompts.
         """
         settings, device = self.settings, log_probs.device
-        lengths = [length for length in batch["completion_lengths"].flatten().tolist() if length]
+        lengths = batch["completion_lengths"]
+        real = torch.arange(lengths.max()) < lengths[lengths > 0][:, None]
+        places = real.flatten().nonzero()[:, 0].to(device)
 
         def padded(flat: torch.Tensor) -> torch.Tensor:
-            return pad_sequence(list(flat.to(device).split(lengths)), batch_first=True)
+            """(episodes, longest), by one kernel. `pad_sequence` would run one for each episode."""
+            zeros = flat.new_zeros(real.numel(), *flat.shape[1:], device=device)
+            return zeros.index_copy(0, places, flat.to(device)).unflatten(0, real.shape)
 
         def per_token(name: str) -> torch.Tensor:
             return padded(batch[name].values())

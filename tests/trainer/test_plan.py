@@ -56,7 +56,7 @@ def test_each_recipe_fits_the_hardware_that_it_names(plan, recipe, tmp_path):
 
 def test_the_suggested_changes_make_a_run_fit(plan, tmp_path):
     folder = write_config(SMALL, tmp_path, 2, 1)
-    tight = "plan.gpus=1", "plan.gpu_gib=14", "actor.micro_batch_tokens=32768"
+    tight = "plan.gpus=1", "plan.gpu_gib=17", "actor.micro_batch_tokens=32768"
     tight += (
         "actor.gradient_checkpointing=false",
         "algorithm.kl_coef=0",

@@ -21,7 +21,7 @@ from rlvlm.workers.planning.remedies import Changes, remedies
 from rlvlm.workers.training.megatron.families import check_supported
 
 #: Each change that is tried may take a dry run.
-MOST_CHANGES = 6
+MOST_CHANGES = 8
 
 
 def run(settings: Settings) -> dict[str, Any]:
@@ -57,16 +57,18 @@ def run(settings: Settings) -> dict[str, Any]:
     return result
 
 
-def _search(estimator: Estimator, settings: Settings, found: Estimate) -> tuple[Changes, bool]:
+def _search(estimator: Estimator, given: Settings, found: Estimate) -> tuple[Changes, bool]:
     """Takes the first valid remedy, again and again. Gives the changes, and whether they fit."""
-    changes: Changes = {}
+    settings, changes = given, Changes()
     for _ in range(MOST_CHANGES):
         for remedy in remedies(settings, found) if found.problems else ():
+            # Small micro-batches are slow, and after another remedy they may not be needed.
+            trial = {k: v for k, v in changes.items() if k != "actor.micro_batch_tokens"} | remedy
             with suppress(UserError):
-                if (changed := overridden(settings, remedy)) != settings:
-                    _require_supported(estimator.spec, changed)
-                    say(f"Trying {' '.join(as_overrides(changes | remedy))}")
-                    settings, found, changes = changed, estimator(changed), changes | remedy
+                if overridden(settings, remedy) != settings:
+                    _require_supported(estimator.spec, changed := overridden(given, trial))
+                    say(f"Trying {' '.join(as_overrides(trial))}")
+                    settings, found, changes = changed, estimator(changed), trial
                     break
     return changes, not found.problems
 

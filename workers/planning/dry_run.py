@@ -76,6 +76,10 @@ class Usage:
     backward_flop: float
     notes: list[str]
 
+    @property
+    def state(self) -> int:
+        return self.weights + self.gradients + self.optimizer
+
 
 @contextmanager
 def fake_rank(

@@ -111,7 +111,7 @@ class Estimator:
         phases["loading"] = loading if together else {"tensors": max(loading.values())}
         for name, usage in found.usage.items():
             state = {part: getattr(usage, part) for part in ("weights", "gradients", "optimizer")}
-            phases[name] = state | {"activations and buffers": usage.peak - sum(state.values())}
+            phases[name] = state | {"activations and buffers": usage.peak - usage.state}
         # Two buckets are lent at a time, and the rollout copies one.
         phases["sync"] = {
             "actor": actor.weights,

@@ -13,17 +13,21 @@ Changes = dict[str, Any]
 def remedies(s: Settings, found: Estimate) -> Iterator[Changes]:
     """Each may help with one of the problems. Some may be invalid for the model or the nodes."""
     filling: Changes = {f"{name}.workers": None for name in found.workers if vars(s)[name].workers}
+    more_nodes = filling | {"plan.nodes": 2 * s.plan.nodes}
     if "placement" in found.problems:
         yield filling
         yield filling | {"cluster.placement": "colocated"}
+        together = (s.rollout.tensor_parallel, s.actor.tensor_parallel, s.actor.shard_size or 1)
+        if max(together) <= s.plan.gpus:
+            yield more_nodes
     elif "rollout" in found.problems:
         yield {"rollout.gpu_memory_share": None}
     elif "cache" in found.problems:
         yield from _for_the_cache(s, found)
-        return
     else:
         yield from _for_training(s, found)
-    yield filling | {"plan.nodes": 2 * s.plan.nodes}
+        if found.usage["actor"].state > SPARE * found.gpu:  # Only the state is spread.
+            yield more_nodes
 
 
 def _for_the_cache(s: Settings, found: Estimate) -> Iterator[Changes]:
@@ -39,7 +43,7 @@ def _for_the_cache(s: Settings, found: Estimate) -> Iterator[Changes]:
 
 def _for_training(s: Settings, found: Estimate) -> Iterator[Changes]:
     actor, usage = s.actor, found.usage["actor"]
-    state = usage.weights + usage.gradients + usage.optimizer
+    state = usage.state
     room = (1 - SPARE) * found.gpu - PROCESS_GPU * len(found.workers) - state
     if "actor" in found.problems and room > 0:
         if not actor.gradient_checkpointing:
