@@ -57,7 +57,7 @@ def test_epochs_resume_in_the_same_order_past_a_late_bad_row(run, tmp_path, stop
         (Roles, "with_log_probs", 3, 2),
         (TrainingGroup, "update", 3, 3),
         (RolloutGroup, "load_weights", 3, 3),
-        (RolloutGroup, "submit", 4, 2),
+        (RolloutGroup, "drain", 4, 2),
     ],
     ids=["before the update", "in it", "after it", "in validation"],
 )
@@ -89,9 +89,9 @@ def test_what_does_not_go_with_a_checkpoint_is_refused(run, tiny, tmp_path, caps
         assert cause in capsys.readouterr().err
     assert contents(folder) == before
     path = folder / "checkpoints/step_000002/state.json"
-    path.write_text(json.dumps(json.loads(before[path]) | {"format_version": 2}))
+    path.write_text(json.dumps(json.loads(before[path]) | {"format_version": 99}))
     assert command("train", *run) == 2
-    assert "has format 2" in capsys.readouterr().err
+    assert "has format 99" in capsys.readouterr().err
 
     path.write_bytes(before[path])
     assert command("train", *run, f"model.path={moved}", "actor.lr=0.01") == 0

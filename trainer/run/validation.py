@@ -1,7 +1,8 @@
 """Samples and scores every validation row."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Generator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from rlvlm.trainer.inputs.preflight import Inputs
 from rlvlm.trainer.logs.completions import completion_lines, means
 from rlvlm.trainer.run.folder import read_lines, write_lines
 from rlvlm.trainer.sources.prompts import PromptStream, row_order
-from rlvlm.trainer.sources.round import Round
+from rlvlm.trainer.sources.streaming import scored_in_order
 from rlvlm.workers.roles import Roles
 
 SMALLEST_BATCH = 16
@@ -19,7 +20,8 @@ SMALLEST_BATCH = 16
 
 def validate(settings: Settings, inputs: Inputs, roles: Roles, path: Path) -> dict[str, float]:
     """Writes every completion to `path`, and gives the `val/` metrics."""
-    write_lines(path, _sample(settings, inputs, roles))
+    with closing(_sample(settings, inputs, roles)) as sampled:  # A stop aborts the requests.
+        write_lines(path, sampled)
     metrics = {f"val/{name}": value for name, value in means(read_lines(path)).items()}
     sources = by_source(path)
     if len(sources) > 1:
@@ -34,15 +36,17 @@ def by_source(path: Path) -> dict[str, list[dict[str, Any]]]:
     return dict(sorted(sources.items()))
 
 
-def _sample(settings: Settings, inputs: Inputs, roles: Roles) -> Iterator[dict[str, Any]]:
+def _sample(
+    settings: Settings, inputs: Inputs, roles: Roles
+) -> Generator[dict[str, Any], None, None]:
     data = inputs.data["data.val"]
     size = max(settings.trainer.prompts_per_step, SMALLEST_BATCH)
     order = row_order(len(data.rows), 1, None)
     prompts = PromptStream(data, order, roles, size, settings.trainer.seed)
-    with progress("Validating", len(data.rows) - len(data.bad)) as advance:
-        # The same seeds each time, so that figures differ only by the model.
-        while groups := prompts.take("validation"):
-            current = Round(groups, settings.rollout.val_sampling, roles.rollout)
-            # The last round may be a single completion, whose failure shouldn't end a run.
-            yield from completion_lines(current.scored(inputs.scorer, forgiving=True))
+    # The same seeds each time, so that figures differ only by the model.
+    batches = iter(lambda: prompts.take("validation"), [])
+    scored = scored_in_order(batches, settings.rollout.val_sampling, roles.rollout, inputs.scorer)
+    with progress("Validating", len(data.rows) - len(data.bad)) as advance, closing(scored):
+        for groups in scored:
+            yield from completion_lines(groups)
             advance(len(groups))

@@ -7,7 +7,7 @@ from rlvlm.console import warn
 from rlvlm.episode import Group
 from rlvlm.rewards.conventions import RewardRequest
 from rlvlm.settings import Sampling
-from rlvlm.workers.rewards.scorer import Scorer
+from rlvlm.workers.rewards.scorer import Job, Scorer
 from rlvlm.workers.rollout.engine import Request
 from rlvlm.workers.rollout.group import RolloutGroup
 
@@ -27,15 +27,34 @@ class Round:
             self.groups[index].episodes = episodes
             yield index
 
-    def scored(self, scorer: Scorer, forgiving: bool = False) -> list[Group]:
+    def scored(self, scorer: Scorer) -> list[Group]:
         """Scores each group while the others are still being sampled."""
-        columns = dict.fromkeys(key for group in self.groups for key in group.columns)
-        jobs = {}
+        scoring = Scoring(self.groups, scorer)
         for index in self.sampled():
-            jobs[index] = scorer.submit(_for_rewards(self.groups[index]), columns)
-            scorer.check()  # No use in sampling the rest for a function that has stopped answering.
+            scoring.submit(index)
         with self.rollout.supervisor.timer.phase("reward"):
-            scores = scorer.collect([jobs[index] for index in sorted(jobs)], forgiving)
+            return scoring.collect()
+
+
+class Scoring:
+    """Groups that are scored one by one as they end, and share their columns and reward parts."""
+
+    def __init__(self, groups: list[Group], scorer: Scorer) -> None:
+        self.groups, self.scorer = groups, scorer
+        self._columns = dict.fromkeys(key for group in groups for key in group.columns)
+        self._jobs: dict[int, Job] = {}
+
+    def submit(self, index: int) -> None:
+        self._jobs[index] = self.scorer.submit(_for_rewards(self.groups[index]), self._columns)
+        self.scorer.check()  # No use in sampling the rest for a function that stopped answering.
+
+    def done(self) -> bool:
+        futures = (future for _, own in self._jobs.values() for future in own)
+        return len(self._jobs) == len(self.groups) and all(future.done() for future in futures)
+
+    def collect(self, forgiving: bool = False) -> list[Group]:
+        """Waits for the scores, and gives the groups with their rewards."""
+        scores = self.scorer.collect([self._jobs[index] for index in sorted(self._jobs)], forgiving)
         for problem in scores.problems:
             warn(problem)
         for g, group in enumerate(self.groups):

@@ -82,6 +82,15 @@ class RolloutEngine(ABC):
             finished |= self.step()
         return finished
 
+    def advance_by(self, new: Sequence[Request], steps: int) -> Finished:
+        """Takes the new requests, and steps so many times, so that no clock shapes the batches."""
+        for request in new:
+            self.submit(request)
+        finished: Finished = {}
+        for _ in range(steps):
+            finished |= self.step() if self.running else {}
+        return finished
+
     def begin_sync(self, version: int) -> None:
         self.version = version
         self._awaited = set(self.spec.skeleton.state_dict())

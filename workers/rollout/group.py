@@ -65,10 +65,30 @@ class RolloutGroup(RoleGroup[RolloutEngine]):
 
     def load_weights(self) -> None:
         """Syncs the actor's weights. Open requests end first, so that none sees two versions."""
-        while self._open:
-            self._wait()
+        self.drain()
         with self.supervisor.timer.phase("sync"):
             self.supervisor.run(self._sync)
+
+    def drain(self) -> None:
+        """Waits for the open requests. `as_finished` still gives their episodes."""
+        while self._open:
+            self._wait()
+
+    def wake(self) -> None:
+        """Makes the engines ready to sample."""
+        if not self._has_weights:
+            self._sync()
+        self.supervisor.turn({self.name: {"weights", "cache"}})
+
+    def trimmed(self, request: Request) -> Request:
+        """Without the form of its media that this engine doesn't read."""
+        if self.role.engine != "vllm":
+            return request
+        return replace(request, prompt=replace(request.prompt, media=None))
+
+    def hung(self) -> WorkerLost:
+        late = f"{self.name} ended no request in {self.timeout_s:g} s (cluster.timeout_s)."
+        return WorkerLost(self.name, late)
 
     def hold(self, parts: Collection[str]) -> None:
         if self.held is None or self.held - set(parts):
@@ -84,12 +104,8 @@ class RolloutGroup(RoleGroup[RolloutEngine]):
         """A worker gets its whole share in one call, so that timing can't change its batches."""
         if not self._unsent:
             return
-        if not self._has_weights:
-            self._sync()
-        self.supervisor.turn({self.name: {"weights", "cache"}})
-        requests = [self._open[key] for key in sorted(self._unsent)]
-        if self.role.engine == "vllm":  # It reads only `raw_media`.
-            requests = [replace(r, prompt=replace(r.prompt, media=None)) for r in requests]
+        self.wake()
+        requests = [self.trimmed(self._open[key]) for key in sorted(self._unsent)]
         costs = [len(r.prompt.ids) + r.sampling.n * (r.sampling.max_tokens or 0) for r in requests]
         for worker, share in enumerate(balance(costs, len(self.workers))):
             if own := [requests[index] for index in share]:
@@ -108,8 +124,7 @@ class RolloutGroup(RoleGroup[RolloutEngine]):
         deadline = time.monotonic() + self.timeout_s
         while not (finished := self._poll()):
             if time.monotonic() > deadline:
-                late = f"{self.name} ended no request in {self.timeout_s:g} s (cluster.timeout_s)."
-                raise WorkerLost(self.name, late)
+                raise self.hung()
         self._finished |= {key: finished[key] for key in finished if self._open.pop(key, None)}
 
     def _poll(self) -> Finished:
