@@ -1,7 +1,12 @@
-"""vLLM 0.32: what its models need around a load of weights that come from outside."""
+"""vLLM 0.32: loading weights that come from outside, and sharing its compile cache."""
 
+import copy
+import uuid
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+from vllm.compilation.backends import CompilerManager
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
@@ -31,3 +36,18 @@ def clear_deepstack_buffers(model: Any) -> None:
     """Zeroes Qwen3-VL's scratch buffers, which hold garbage after a sleep."""
     for scratch in getattr(model, "deepstack_input_embeds", None) or ():
         scratch.zero_()
+
+
+_save_in_place = CompilerManager.save_to_file
+
+
+def _save_whole(manager: Any) -> None:
+    """vLLM rewrites its cache's index in place, and a replica that reads it meanwhile crashes."""
+    aside = copy.copy(manager)
+    aside.cache_file_path = f"{manager.cache_file_path}.{uuid.uuid4().hex}"
+    _save_in_place(aside)
+    with suppress(FileNotFoundError):  # It had nothing new to write.
+        Path(aside.cache_file_path).replace(manager.cache_file_path)
+
+
+CompilerManager.save_to_file = _save_whole

@@ -1,14 +1,11 @@
 """Samples with vLLM: one request per prompt, with n samples."""
 
 import os
-import tempfile
 from collections.abc import Collection, Sequence
-from pathlib import Path
 from typing import Any
 
 from rlvlm.episode import Episode, Segment
 from rlvlm.errors import TrainingError, UserError
-from rlvlm.models.export import write_description
 from rlvlm.models.head import BANNED_LOGIT
 from rlvlm.settings import Sampling
 from rlvlm.workers.rollout.engine import Finished, Request, RolloutEngine, RolloutSetup
@@ -40,13 +37,13 @@ class VllmEngine(RolloutEngine):
         from vllm import LLM
 
         from rlvlm.compat.vllm import LOAD_FORMAT
+        from rlvlm.workers.rollout.vllm_folder import model_folder
         from rlvlm.workers.sync import vllm_transfer
 
-        # vLLM reads the config and the processor from here, so it has exactly the actor's.
-        self.folder = tempfile.TemporaryDirectory(prefix="rlvlm-vllm-")
-        write_description(self.spec, setup.dtype, Path(self.folder.name))
+        chosen = self._defaults(setup, on_cpu) | setup.rollout.engine_kwargs
         fixed = {
-            "model": self.folder.name,
+            # vLLM reads the config and the processor from here, so it has exactly the actor's.
+            "model": str(model_folder(self.spec, setup.dtype, chosen.get("limit_mm_per_prompt"))),
             "dtype": setup.dtype,
             "load_format": LOAD_FORMAT,
             "generation_config": "vllm",
@@ -66,7 +63,7 @@ class VllmEngine(RolloutEngine):
                 "so it follows the model and rollout settings."
             )
         try:
-            self.llm = LLM(**self._defaults(setup, on_cpu) | setup.rollout.engine_kwargs | fixed)
+            self.llm = LLM(**chosen | fixed)
         except (TypeError, ValueError) as error:
             raise UserError(
                 f"vLLM can't start: {error}\n"
