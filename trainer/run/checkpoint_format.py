@@ -8,7 +8,7 @@ from typing import Any
 from rlvlm.checksums import checksums
 from rlvlm.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Damaged(UserError):
@@ -39,8 +39,6 @@ class State(Progress):
 
     def write(self, folder: Path) -> None:
         fields = {"format_version": FORMAT_VERSION} | asdict(self)
-        if not self.source_state:  # The first release would take an unknown key for damage.
-            del fields["source_state"]
         (folder / "state.json").write_text(json.dumps(fields, indent=1))
 
 
