@@ -80,8 +80,10 @@ class VllmEngine(RolloutEngine):
             defaults |= {"limit_mm_per_prompt": setup.media_limits, "mm_processor_cache_gb": 0}
         if not on_cpu:
             # Recurrent models need a cache block per sequence, and the default of 1,024 is many.
-            share = setup.rollout.gpu_memory_share or (0.7 if setup.shares_gpu else 0.9)
-            return defaults | {"gpu_memory_utilization": share, "max_num_seqs": 256}
+            return defaults | {
+                "gpu_memory_utilization": setup.gpu_memory_share,
+                "max_num_seqs": 256,
+            }
         text = self.spec.config.get_text_config()
         per_token = 2 * text.num_hidden_layers * text.hidden_size * setup.dtype.itemsize
         # Samples share their prompt in whole blocks, and the CPU default of 128 is long.
