@@ -105,7 +105,7 @@ def _time(
     tokens = sum(len(batches["plain"][name].values()) for name in ("prompt_ids", "completion_ids"))
     rate, source = measuring.peak_rate(sizes.dtype, local_device())
     weights = sum(parameter.numel() for parameter in engine.model.parameters())
-    print(f"\nAn update of {weights / 1e9:.3g} B weights on {tokens:,} tokens, {sizes.load}.")
+    print(f"\nAn update of {weights / 1e9:.3g} B weights on {tokens:,} tokens.")
     print(f"MFU is of {rate / 1e12:.3g} TFLOP/s, from {source}, and leaves out recomputation.")
     print(f"{'':<18}{'seconds':>8}{'tokens/s':>10}{'MFU':>6}{'peak GiB':>10}")
     taken = {}

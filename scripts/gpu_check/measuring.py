@@ -1,9 +1,11 @@
 """An update's memory and speed, beside what a dry run predicts."""
 
+import gc
 import statistics
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -62,9 +64,20 @@ def recording_memory() -> Any:
 
 
 def peak_of(recording: Any) -> int:
-    events = [e for e in recording.profiler.kineto_results.events() if e.name() == "[memory]"]
-    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    return int(torch.tensor(changes).cumsum(0).max())
+    """A block that one of gloo's threads freed has no record of that, so it is left out."""
+    nodes = list(recording.profiler.kineto_results.experimental_event_tree())
+    for node in nodes:
+        nodes += node.children
+    records = [node for node in nodes if node.name == "[memory]"]
+    records.sort(key=lambda node: node.start_time_ns)
+    tensors = (own for own in gc.get_objects() if type(own) in (torch.Tensor, torch.nn.Parameter))
+    # Going backwards: the addresses whose block is known to be freed later, or to be still in use.
+    known, changes = {tensor.untyped_storage().data_ptr() for tensor in tensors}, []
+    for record in (node.extra_fields for node in reversed(records)):
+        if record.alloc_size < 0 or record.ptr in known:
+            changes.append(record.alloc_size)
+        (known.add if record.alloc_size < 0 else known.discard)(record.ptr)
+    return max(accumulate(reversed(changes)))
 
 
 def memory(start: Callable[[], FsdpEngine], sizes: Sizes, prediction: Future) -> Finding:

@@ -66,7 +66,7 @@ def test_the_planned_peak_is_within_15_percent(pool, apart, model, monkeypatch, 
     prompt = len(batch["prompt_ids"].values()) // len(rows)
     overrides += [f"model.path={model}", f"plan.gpus={ranks}", "model.dtype=float32"]
     overrides += [f"data.max_prompt_tokens={prompt}", f"rollout.max_tokens={MAX_TOKENS}"]
-    overrides += ["trainer.prompts_per_step=6"]
+    overrides += ["trainer.prompts_per_step=6", "rollout.ignore_eos=true"]
     planned = apart(dry_runs.plan, *overrides)[1]["actor_peak_gib"] * 2**30
     print(f"planned {planned / 2**20:.1f} MiB, measured {measured / 2**20:.1f}")
     assert planned == pytest.approx(measured, rel=0.15)

@@ -26,6 +26,8 @@ class Load:
     prompt: int
     n: int
     completion: int
+    #: Whether a completion may be shorter.
+    ends_early: bool = True
 
     @property
     def tokens(self) -> int:
@@ -41,7 +43,7 @@ class Load:
     def heaviest(self, packing: Packing) -> "Load":
         """The micro-batch that takes the most memory: a full one, mostly of prompts."""
         groups, n = (self.groups, self.n) if packing.shared else (self.groups * self.n, 1)
-        if self.prompt + max(self.completion, 2 * n) > packing.budget:
+        if not self.ends_early or self.prompt + max(self.completion, 2 * n) > packing.budget:
             return self.longest(packing)
         groups = min(math.ceil(packing.budget / (self.prompt + 2 * n)), groups)
         prompt = max(min(self.prompt, packing.budget // groups - 2 * n), 1)

@@ -78,6 +78,8 @@ class MegatronEngine(TrainingEngine):
         with compat.cuda_type_names() if self.on_cpu else nullcontext():
             # No overrides: by default, norms and biases would not decay as they do under FSDP.
             self.optimizer = get_megatron_optimizer(settings, [self.model], config_overrides={})
+        for group in self.optimizer.param_groups:
+            group["foreach"] = False  # On a GPU, torch's Adam would copy all its moments at once.
 
     def weights(self) -> Iterator[Weight]:
         return self.sharded.gather()
