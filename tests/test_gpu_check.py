@@ -10,7 +10,7 @@ import torch
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from rlvlm.models import attention
+from rlvlm.models import attention, varlen
 from rlvlm.workers.planning.dry_run import Load
 from scripts.gpu_check import checks, models
 from tests.conftest import ROOT
@@ -38,7 +38,7 @@ def only_torch_and_transformers(venv):
 def test_it_passes_with_nothing_but_torch_and_transformers(tmp_path):
     own = environment(PYTHON=str(only_torch_and_transformers(tmp_path / "venv")))
     said = shell(ROOT / "scripts/gpu-check", "--cpu", env=own).stdout
-    assert "7 of 7 passed" in said and "tokens/s" in said and "MFU" in said
+    assert "8 of 8 passed" in said and "tokens/s" in said and "MFU" in said
 
 
 @pytest.mark.extra
@@ -62,4 +62,12 @@ def test_its_gradient_check_sees_a_completion_that_misses_one_of_its_keys(
     monkeypatch.setattr(attention, "shared_prefix_attention", attention.attend_in_one_call)
     assert checks.gradients(setup, sizes)[1]
     monkeypatch.setattr(attention, "shared_prefix_attention", without_a_key)
+    assert not checks.gradients(setup, sizes)[1]
+
+
+def test_its_gradient_check_sees_a_tower_that_attends_evenly(one_rank, tmp_path, monkeypatch):
+    sizes = replace(models.small(torch.bfloat16), load=Load(1, 20, 2, 6), image_tokens=10)
+    setup, attend = models.setup_for(sizes, tmp_path), varlen.attend_in_spans
+    assert checks.gradients(setup, sizes)[1]
+    monkeypatch.setattr(varlen, "attend_in_spans", lambda query, *rest: attend(query * 0, *rest))
     assert not checks.gradients(setup, sizes)[1]

@@ -116,7 +116,7 @@ class Adapter:
         each = (vision.image_size // vision.patch_size) ** 2 // self.patches_per_token
         each += getattr(self.config, "vision_feature_select_strategy", None) == "full"
         each = getattr(self.config, "mm_tokens_per_image", each)
-        pixels = torch.rand(max(tokens // (each + 1), 1), 3, vision.image_size, vision.image_size)
+        pixels = torch.randn(max(tokens // (each + 1), 1), 3, vision.image_size, vision.image_size)
         return [each] * len(pixels), {"pixel_values": pixels}
 
     def export_config(self, config: Any) -> None:
@@ -139,7 +139,7 @@ class QwenVL(Adapter):
         grid = torch.tensor([1, rows, each // rows]).repeat(count, 1)
         grid[:, 1:] *= vision.spatial_merge_size
         width = 3 * vision.temporal_patch_size * vision.patch_size**2
-        pixels = torch.rand(int(grid.prod(1).sum()), width)
+        pixels = torch.randn(int(grid.prod(1).sum()), width)
         return [each // rows * rows] * count, {"pixel_values": pixels, "image_grid_thw": grid}
 
 

@@ -17,7 +17,7 @@ class NotShareable(Exception):
     """The model asks for attention that this module doesn't implement."""
 
 
-@dataclass(frozen=True)
+@dataclass  # If it were frozen, torch 2.11 would compile again for each number of groups.
 class PackedGroups:
     """Groups end to end. Each prompt sees itself, and each completion its prompt and itself."""
 

@@ -45,8 +45,10 @@ class RandomWeights(WeightFiles):
         if len(shape) == 1 and name.endswith("weight"):  # A norm's scale.
             return torch.ones(shape)
         seed = derive_seed(self._first_names[id(self.expected[name])], expert or 0)
-        values = torch.empty(shape).normal_(0, 0.02, generator=torch.Generator().manual_seed(seed))
-        return values.bfloat16()
+        # Large enough that attention is uneven, so that a fault in it shows.
+        spread = (shape[1:].numel() if len(shape) > 3 else shape[-1]) ** -0.5 if shape else 1
+        generator = torch.Generator().manual_seed(seed)
+        return torch.empty(shape).normal_(0, spread, generator=generator).bfloat16()
 
     def load_model(self, dtype: torch.dtype, **options: Any) -> Any:
         self.spec.adapter.correct(model := self.stock_model(dtype))

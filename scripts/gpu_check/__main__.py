@@ -9,6 +9,7 @@ import traceback
 import warnings
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from unittest import mock
@@ -18,6 +19,7 @@ import torch.distributed as dist
 import transformers
 
 from rlvlm.models.structure import blocks, compile_blocks
+from rlvlm.workers.planning.dry_run import Load
 from rlvlm.workers.runtime.hardware import local_device
 from rlvlm.workers.training.fsdp import FsdpEngine
 from scripts.gpu_check import checks, measuring, models
@@ -75,7 +77,10 @@ def _gradient_checks(folder: Path, on_cpu: bool, compiles: bool) -> dict[str, Ch
         "Qwen2.5-VL": (models.small(dtype, tower_head=80), "qwen2_5_vl", False),
         "Qwen3-VL MoE": (models.small(dtype), "qwen3_vl_moe", False),
     }
-    if not on_cpu:
+    if on_cpu:  # Only with bf16 does a lone rank use FSDP. Some CPUs are very slow in it.
+        few = replace(models.small(torch.bfloat16), load=Load(1, 20, 3, 6), image_tokens=10)
+        cases["Qwen3-VL in bf16"] = (few, "qwen3_vl", False)
+    else:
         cases["Qwen3-VL in fp32"] = (models.small(torch.float32), "qwen3_vl", False)
     if compiles:
         cases["Qwen3-VL compiled"] = (models.small(dtype), "qwen3_vl", True)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dynamo.utils import counters
 
 from rlvlm.batch import by_episode, rows_of
 from rlvlm.models.made_up import RandomWeights
@@ -45,6 +46,8 @@ def gradients(setup: TrainingSetup, sizes: Sizes) -> Finding:
     """The engine's, against those of plain sequences in transformers' own model, in fp32."""
     engine = _KeepingGradients(setup)
     engine.update(batch := batch_for(engine.spec, sizes), 0.0)
+    if setup.actor.compile and (counters["graph_break"] or not counters["stats"]["unique_graphs"]):
+        return f"its layers did not compile whole: {[*counters['graph_break']]}", False
     exact = _plain_gradient(engine, batch, torch.float32)
     error = float((engine.gradient - exact).norm() / exact.norm())
     if sizes.dtype == torch.float32:

@@ -16,7 +16,7 @@ from rlvlm.workers.planning.dry_run import Load
 from rlvlm.workers.training.engine import TrainingSetup
 
 ROPE = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20]}
-#: The layers of each model that fits 48 GiB. A smaller GPU gets fewer.
+#: The real depths, for a GPU of 48 GB or more. A smaller one gets fewer layers.
 LAYERS, TOWER_LAYERS = 28, 24
 
 
@@ -35,7 +35,7 @@ class Sizes:
 
 def qwen3_vl_2b(gpu_gib: float) -> Sizes:
     """A diagram at the recipes' fewest pixels, a short question, and a reasoned answer."""
-    depth = min(max((gpu_gib - 12) / 36, 0.125), 1)
+    depth = min(max((gpu_gib - 15) / 32, 0.125), 1)
     text = {"num_hidden_layers": round(LAYERS * depth), "hidden_size": 2048}
     text |= {"intermediate_size": 6144, "num_attention_heads": 16, "num_key_value_heads": 8}
     tower = {"depth": (blocks := round(TOWER_LAYERS * depth)), "hidden_size": 1024}

@@ -86,6 +86,13 @@ def test_a_model_too_large_for_any_change_says_so(plan, tiny):
     assert not found["fits"] and not found["suggested_fits"] and "larger GPUs" in found["said"]
 
 
+def test_a_recurrent_model_needs_a_block_for_each_sequence(plan, tiny):
+    short = "data.max_prompt_tokens=20", "rollout.max_tokens=10", "algorithm.kl_coef=0"
+    found = plan(tiny("qwen3_5"), *short, f"rollout.engine_kwargs.kv_cache_memory_bytes={2**23}")
+    assert not found["fits"] and found["suggested_fits"]
+    assert found["suggested"] == [f"rollout.engine_kwargs.max_num_seqs={2**23 // (4 * 2 * 128**2)}"]
+
+
 def test_the_cache_and_the_flop_equal_the_textbook_sums(plan, tmp_path):
     folder = write_config("Qwen/Qwen2.5-1.5B-Instruct", tmp_path, 2)
     found = plan(folder, "recipe=gsm8k", "actor.micro_batch_tokens=9000")
@@ -104,7 +111,7 @@ def test_the_cache_and_the_flop_equal_the_textbook_sums(plan, tmp_path):
         ("smolvlm", ["model.dtype=float32", "rollout=transformers"]),
         ("gemma3", ["model.lora.rank=4", "algorithm.kl_coef=0.1"]),
         ("qwen3_vl", ["actor=megatron", "actor.pipeline_parallel=2", "actor.tensor_parallel=2"]),
-        *(extra(name, []) for name in ("qwen2_vl", "qwen3_5", "llava", "llava_next", "gemma2")),
+        *(extra(name, []) for name in ("qwen2_vl", "llava", "llava_next", "gemma2")),
         extra("qwen3_vl", ["actor.share_prefix=false", "actor.shard_size=2", "actor.compile=true"]),
     ],
 )

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from rlvlm.errors import UserError
 from rlvlm.models.attention import NotShareable
 from rlvlm.models.spec import ModelSpec
-from rlvlm.models.structure import vision_parameters
 from rlvlm.settings import Settings
 from rlvlm.workers.planning.dry_run import Load, Usage, dry_run
+from rlvlm.workers.planning.rollout import RolloutSizes
 from rlvlm.workers.roles import role_table
 from rlvlm.workers.rollout.engine import RolloutSetup
 from rlvlm.workers.runtime.hardware import Hardware
@@ -33,6 +33,7 @@ class Estimate:
 
     gpu: float
     workers: dict[str, int]
+    rollout: RolloutSizes
     #: The stage with the highest peak, for each training role.
     usage: dict[str, Usage]
     #: By phase of the run, and then by use.
@@ -59,18 +60,21 @@ class Estimator:
         demands = {name: role.demand for name, role in table.items()}
         demands = sized(demands, s.cluster.placement, list(nodes.values()))
         workers = {name: demand.workers or 0 for name, demand in demands.items()}
-        found = Estimate(s.plan.gpu_gib * GIB, workers, {})
+        rollout = table.pop("rollout")
+        sizes = RolloutSizes.of(self.spec, rollout.setup)
+        found = Estimate(s.plan.gpu_gib * GIB, workers, sizes, {})
         try:
             on_gpus(demands, s.cluster.placement, nodes)
         except UserError as error:
             found.problems["placement"] = str(error)
-        rollout = table.pop("rollout")
         for name, role in table.items():
             stages = self._stages(role, workers[name], s)
             found.usage[name] = max(stages, key=lambda usage: usage.peak)
             if role.stateful:
                 found.flop = _step_flop(stages, s)
-        self._add_phases(found, rollout, s)
+        _add_training(found, rollout.setup.shares_gpu)
+        longest = min(s.longest_sequence, self.spec.context_length)
+        _add_rollout(found, rollout.setup, rollout.engine == "vllm", longest)
         _add_host(found, s, rollout.setup.shares_gpu)
         return found
 
@@ -104,65 +108,45 @@ class Estimator:
                 raise UserError(f"{family} can't run on fake tensors: {error!r}") from error
         return self._done[key]
 
-    def _add_phases(self, found: Estimate, rollout: Role, s: Settings) -> None:
-        setup: RolloutSetup = rollout.setup
-        actor, phases, together = found.usage["actor"], found.phases, setup.shares_gpu
-        processes = PROCESS_GPU * (len(found.workers) if together else 1)
-        weights, per_token = _rollout_sizes(self.spec, setup)
-        loading = {name: float(usage.loading) for name, usage in found.usage.items()}
-        phases["loading"] = loading if together else {"tensors": max(loading.values())}
-        for name, usage in found.usage.items():
-            state = {part: getattr(usage, part) for part in ("weights", "gradients", "optimizer")}
-            phases[name] = state | {"activations and buffers": usage.peak - usage.state}
-        # Two buckets are lent at a time, and the rollout copies one.
-        phases["sync"] = {
-            "actor": actor.weights,
-            "buckets": actor.exporting + 3 * actor.largest_bucket,
-        }
-        phases["sync"] |= {"rollout": weights} if together else {"optimizer": actor.optimizer}
-        for name, parts in phases.items():
-            parts["CUDA and NCCL"] = processes
-            if (need := sum(parts.values())) > (1 - SPARE) * found.gpu:
-                found.problems[name] = (
-                    f"The {name} phase needs {need / GIB:.1f} GiB, which leaves less than "
-                    f"{SPARE:.0%} of {s.plan.gpu_gib:g} GiB."
-                )
 
-        others, options = processes - PROCESS_GPU, s.rollout.engine_kwargs
-        if rollout.engine == "vllm":
-            room = options.get("gpu_memory_utilization", setup.gpu_memory_share) * found.gpu
-        else:
-            room = (1 - SPARE) * found.gpu - others
-        cache = max(options.get("kv_cache_memory_bytes") or room - weights - ROLLOUT_WORKSPACE, 0)
-        phases["rollout"] = {"weights": weights, "cache": cache, "workspace": ROLLOUT_WORKSPACE}
-        phases["rollout"]["CUDA and NCCL"], found.kv_tokens = others, int(cache // per_token)
-        least = min(setup.longest, self.spec.context_length)
-        if found.kv_tokens < (least := least * (1 if rollout.engine == "vllm" else s.rollout.n)):
-            found.problems["cache"] = (
-                f"The rollout's cache has room for {found.kv_tokens:,} tokens, and needs {least:,}."
+def _add_training(found: Estimate, together: bool) -> None:
+    """Roles that share the GPUs take turns, but each keeps its process there."""
+    actor, phases = found.usage["actor"], found.phases
+    loading = {name: float(usage.loading) for name, usage in found.usage.items()}
+    phases["loading"] = loading if together else {"tensors": max(loading.values())}
+    for name, usage in found.usage.items():
+        state = {part: getattr(usage, part) for part in ("weights", "gradients", "optimizer")}
+        phases[name] = state | {"activations and buffers": usage.peak - usage.state}
+    # Two buckets are lent at a time, and the rollout copies one.
+    phases["sync"] = {"actor": actor.weights, "buckets": actor.exporting + 3 * actor.largest_bucket}
+    beside = {"rollout": found.rollout.weights} if together else {"optimizer": actor.optimizer}
+    phases["sync"].update(beside)
+    for name, parts in phases.items():
+        parts["CUDA and NCCL"] = PROCESS_GPU * (len(found.workers) if together else 1)
+        if (need := sum(parts.values())) > (1 - SPARE) * found.gpu:
+            found.problems[name] = (
+                f"The {name} phase needs {need / GIB:.1f} GiB, which leaves less than "
+                f"{SPARE:.0%} of {found.gpu / GIB:g} GiB."
             )
-        elif sum(phases["rollout"].values()) > found.gpu:
-            found.problems["rollout"] = "vLLM's share leaves no room for the other processes."
 
 
-def _rollout_sizes(spec: ModelSpec, setup: RolloutSetup) -> tuple[float, float]:
-    """On each of a replica's GPUs, the bytes of the weights, and of a cached token."""
-    split, size, text = (
-        setup.rollout.tensor_parallel,
-        setup.dtype.itemsize,
-        spec.config.get_text_config(),
-    )
-    weights = sum(parameter.numel() for parameter in spec.skeleton.parameters())
-    tower = sum(parameter.numel() for parameter in vision_parameters(spec.skeleton))
-    kinds = getattr(text, "layer_types", None) or [""] * text.num_hidden_layers
-    layers = sum(kind != "linear_attention" for kind in kinds)
-    heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
-    width = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-    cached = 1 if "fp8" in setup.rollout.engine_kwargs.get("kv_cache_dtype", "") else size
-    # Not every tower is split.
-    return ((weights - tower) / split + tower) * size, 2 * layers * math.ceil(
-        heads / split
-    ) * width * cached
+def _add_rollout(found: Estimate, setup: RolloutSetup, is_vllm: bool, longest: int) -> None:
+    sizes, options = found.rollout, setup.rollout.engine_kwargs
+    others = PROCESS_GPU * (len(found.workers) - 1) * setup.shares_gpu
+    if is_vllm:
+        room = options.get("gpu_memory_utilization", setup.gpu_memory_share) * found.gpu
+        least = max(longest, math.ceil(sizes.recurrent / sizes.token))
+    else:  # It samples a group at a time.
+        room, least = (1 - SPARE) * found.gpu - others, longest * setup.rollout.n
+    cache = max(options.get("kv_cache_memory_bytes") or room - sizes.weights - ROLLOUT_WORKSPACE, 0)
+    parts = {"weights": sizes.weights, "cache": cache, "workspace": ROLLOUT_WORKSPACE}
+    found.phases["rollout"] = parts | {"CUDA and NCCL": others}
+    found.kv_tokens = int(cache // sizes.token)
+    if found.kv_tokens < least:
+        held = f"room for {found.kv_tokens:,} tokens, and needs {least:,}"
+        found.problems["cache"] = f"The rollout's cache has {held}."
+    elif sum(parts.values()) + others > found.gpu:
+        found.problems["rollout"] = "vLLM's share leaves no room for the other processes."
 
 
 def _step_flop(stages: list[Usage], s: Settings) -> dict[str, float]:

@@ -8,6 +8,8 @@ from rlvlm.settings import Settings
 from rlvlm.workers.planning.estimate import PROCESS_GPU, SPARE, Estimate
 
 Changes = dict[str, Any]
+# With these, vLLM ignores `rollout.gpu_memory_share`.
+OWN_SIZES = {"gpu_memory_utilization", "kv_cache_memory_bytes"}
 
 
 def remedies(s: Settings, found: Estimate) -> Iterator[Changes]:
@@ -34,8 +36,15 @@ def _for_the_cache(s: Settings, found: Estimate) -> Iterator[Changes]:
     others = found.phases["rollout"]["CUDA and NCCL"] / found.gpu
     if (most := math.floor(100 * (1 - SPARE - others)) / 100) > (s.rollout.gpu_memory_share or 0):
         fixed = found.phases["rollout"]["weights"] + found.phases["rollout"]["workspace"]
-        if fixed < most * found.gpu:
+        if fixed < most * found.gpu and not s.rollout.engine_kwargs.keys() & OWN_SIZES:
             yield {"rollout.gpu_memory_share": most}
+    sizes, cache = found.rollout, found.phases["rollout"]["cache"]
+    if sizes.recurrent > cache and (room := int(cache / sizes.recurrent * sizes.sequences)):
+        yield {"rollout.engine_kwargs.max_num_seqs": room}
+    yield from _wider_replicas(s)
+
+
+def _wider_replicas(s: Settings) -> Iterator[Changes]:
     if (split := 2 * s.rollout.tensor_parallel) <= s.plan.gpus:
         fewer = {"rollout.workers": max(s.rollout.workers // 2, 1)} if s.rollout.workers else {}
         yield {"rollout.tensor_parallel": split} | fewer
@@ -56,7 +65,7 @@ def _for_training(s: Settings, found: Estimate) -> Iterator[Changes]:
     if actor.shard_size:
         yield {"actor.shard_size": None}
     if found.problems.keys() == {"sync"} and s.cluster.placement == "colocated":
-        yield from _for_the_cache(s, found)
+        yield from _wider_replicas(s)
     if actor.engine == "megatron":
         for kind in ("expert", "tensor", "pipeline"):
             if found.workers["actor"] % (size := 2 * getattr(actor, f"{kind}_parallel")) == 0:

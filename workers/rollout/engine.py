@@ -20,6 +20,8 @@ from rlvlm.workers.sync.buckets import Bucket
 
 #: How long a worker samples before it takes its next call, which may bring a request or an abort.
 SLICE_S = 0.5
+#: The most that vLLM runs at once on a GPU. In a recurrent model, each needs a block of the cache.
+MAX_SEQUENCES = 256
 
 
 @dataclass

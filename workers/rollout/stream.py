@@ -5,13 +5,13 @@ from collections import Counter, deque
 from collections.abc import Generator, Iterator
 
 from rlvlm.episode import Episode
-from rlvlm.workers.rollout.engine import Finished, Request, RolloutEngine
+from rlvlm.workers.rollout.engine import MAX_SEQUENCES, Finished, Request, RolloutEngine
 from rlvlm.workers.rollout.group import RolloutGroup
 from rlvlm.workers.runtime.group import Call, gather
 
 #: The sequences that are open for each replica. On a GPU it is twice what vLLM runs at once, so
 #: that one which ends is replaced from vLLM's own queue.
-GPU_SEQUENCES, CPU_SEQUENCES = 512, 32
+GPU_SEQUENCES, CPU_SEQUENCES = 2 * MAX_SEQUENCES, 32
 #: The prompt tokens that are open for each replica, which bounds the media.
 PROMPT_TOKENS = 2**17
 #: The engine steps in a tick.

@@ -8,7 +8,13 @@ from rlvlm.episode import Episode, Segment
 from rlvlm.errors import TrainingError, UserError
 from rlvlm.models.head import BANNED_LOGIT
 from rlvlm.settings import Sampling
-from rlvlm.workers.rollout.engine import Finished, Request, RolloutEngine, RolloutSetup
+from rlvlm.workers.rollout.engine import (
+    MAX_SEQUENCES,
+    Finished,
+    Request,
+    RolloutEngine,
+    RolloutSetup,
+)
 from rlvlm.workers.runtime.hardware import local_device
 from rlvlm.workers.runtime.rendezvous import Member
 from rlvlm.workers.sync.buckets import Bucket
@@ -79,10 +85,9 @@ class VllmEngine(RolloutEngine):
             # Training seldom sees an image twice, so a cache of processed ones only grows.
             defaults |= {"limit_mm_per_prompt": setup.media_limits, "mm_processor_cache_gb": 0}
         if not on_cpu:
-            # Recurrent models need a cache block per sequence, and the default of 1,024 is many.
             return defaults | {
                 "gpu_memory_utilization": setup.gpu_memory_share,
-                "max_num_seqs": 256,
+                "max_num_seqs": MAX_SEQUENCES,
             }
         text = self.spec.config.get_text_config()
         per_token = 2 * text.num_hidden_layers * text.hidden_size * setup.dtype.itemsize

@@ -81,7 +81,8 @@ class FsdpEngine(TrainingEngine):
             fully_shard(block, **options)
         source.fill(self.policy)
         fully_shard(self.policy, **options)
-        self.policy.set_reduce_scatter_unused_params(True)
+        if ranks > 1:
+            self.policy.set_reduce_scatter_unused_params(True)
 
     def _reshard(self) -> None:
         """The root unit frees its gathered weights by itself only after a backward pass."""
