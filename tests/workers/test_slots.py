@@ -1,3 +1,5 @@
+from collections import Counter
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -34,6 +36,39 @@ def test_a_request_that_the_gpus_cannot_hold_is_refused_with_the_numbers():
     threes = {"actor": Demand(6, together=3, key="actor.shard_size")}
     with pytest.raises(UserError, match=r"sets of 3 on one node \(actor.shard_size\).*4 \+ 2"):
         on_gpus(threes, "colocated", {"a": 2, "b": 4})
+
+
+@pytest.mark.parametrize(
+    ("nodes", "stated", "by_node"),
+    [
+        (2, [None, None, None], [[4], [8], [4]]),
+        (2, [4, 8, 4], [[4], [8], [4]]),
+        (2, [2, None, None], [[2], [8], [6]]),
+        (2, [2, None], [[2], [8, 6]]),
+        (3, [None, None], [[8, 8], [8]]),
+        (4, [None, None, None], [[8], [8, 8], [8]]),
+        (4, [4, 16, 6], [[4], [8, 8], [6]]),
+    ],
+)
+def test_split_groups_get_whole_nodes_where_the_sizes_allow(nodes, stated, by_node):
+    demands = dict(zip(("rollout", "actor", "reference"), map(Demand, stated), strict=False))
+    plan = on_gpus(sized(demands, "split", [8] * nodes), "split", dict.fromkeys("abcd"[:nodes], 8))
+    counts = [Counter(slots[0][0] for slots in workers) for workers in plan.values()]
+    assert [list(count.values()) for count in counts] == by_node
+
+
+@given(
+    st.lists(st.sampled_from([1, 2, 4, 8]), min_size=3, max_size=3),
+    st.integers(2, 6),
+    st.sampled_from([4, 8]),
+)
+def test_split_sizes_that_are_not_stated_fit_whenever_the_least_would(units, nodes, each):
+    width, actor, reference = min(units[0], each), *units[1:]
+    demands = {"rollout": Demand(None, width), "actor": Demand(None, multiple=actor)}
+    demands["reference"] = Demand(None, multiple=reference)
+    if width + actor + reference <= nodes * each:
+        cluster = {str(node): each for node in range(nodes)}
+        assert all(on_gpus(sized(demands, "split", [each] * nodes), "split", cluster).values())
 
 
 def test_on_cpus_ranks_go_round_the_nodes():

@@ -33,15 +33,28 @@ def sized(demands: Mapping[str, Demand], placement: str, gpus: list[int]) -> dic
         require(f"{group}.workers", demand.workers, fits, f"a multiple of {demand.multiple}")
     free = sum(gpus) - sum((demand.workers or 0) * demand.gpus for demand in demands.values())
     unstated = [group for group, demand in demands.items() if demand.workers is None]
-    result = dict(demands)
+    result, rounds_up = dict(demands), False
     while unstated:
         demand = demands[group := unstated.pop()]
         block = demand.gpus * demand.together
         usable = sum(node // block * block for node in gpus)
         share = usable if placement == "colocated" else min(usable, free // (len(unstated) + 1))
+        if placement == "split" and unstated and len(gpus) > 1 and len(set(gpus)) == 1:
+            spare = free - sum(demands[name].gpus * demands[name].multiple for name in unstated)
+            sizes = [n for n in _tidy_sizes(gpus[0], free) if n <= min(spare, usable)]
+            sizes = [n for n in sizes if n % (demand.gpus * demand.multiple) == 0]
+            # Rounding down and up in turn keeps the last group's share near the others'.
+            below, above = [n for n in sizes if n <= share], [n for n in sizes if n >= share]
+            nearest = above[:1] + below[-1:] if rounds_up else below[-1:] + above[:1]
+            share, rounds_up = [*nearest, share][0], not rounds_up
         workers = max(share // demand.gpus // demand.multiple, 1) * demand.multiple
         result[group], free = replace(demand, workers=workers), free - workers * demand.gpus
     return result
+
+
+def _tidy_sizes(node: int, free: int) -> list[int]:
+    """Numbers of GPUs that are whole nodes, an even part of one, or the rest of one."""
+    return [n for n in range(1, free + 1) if n % node == 0 or node % n == 0 or n == free % node]
 
 
 def on_cpus(demands: Mapping[str, Demand], placement: str, nodes: list[str]) -> Plan:
@@ -57,7 +70,31 @@ def on_cpus(demands: Mapping[str, Demand], placement: str, nodes: list[str]) -> 
 
 
 def on_gpus(demands: Mapping[str, Demand], placement: str, nodes: Mapping[str, int]) -> Plan:
-    """Fills the largest nodes first. Raises UserError, with the numbers, if they are too few."""
+    """Raises UserError, with the numbers, if the nodes are too few."""
+    plan = _on_few_nodes(demands, nodes) if placement == "split" and nodes else None
+    if not (plan := plan or _packed(demands, placement, nodes)):
+        raise UserError(_refusal(demands, placement, list(nodes.values())))
+    return plan
+
+
+def _on_few_nodes(demands: Mapping[str, Demand], nodes: Mapping[str, int]) -> Plan | None:
+    """Gives each group whole nodes, and its remainder the fullest node that holds all of it."""
+    plan: Plan = {group: [] for group in demands}
+    room = dict(sorted(nodes.items()))
+    for group, demand in sorted(demands.items(), key=lambda d: -(d[1].workers or 0) * d[1].gpus):
+        left, block = (demand.workers or 0) * demand.gpus, demand.gpus * demand.together
+        while left >= block:
+            roomy = [node for node in room if room[node] >= left]
+            node = min(roomy, key=room.__getitem__) if roomy else max(room, key=room.__getitem__)
+            if not (taken := min(left, room[node]) // block * block):
+                return None
+            plan[group] += _workers(node, nodes[node] - room[node], taken, demand.gpus)
+            room[node], left = room[node] - taken, left - taken
+    return plan
+
+
+def _packed(demands: Mapping[str, Demand], placement: str, nodes: Mapping[str, int]) -> Plan | None:
+    """Fills the largest nodes first, with the largest blocks first, which wastes the least."""
     plan: Plan = {group: [] for group in demands}
     used = dict.fromkeys(sorted(nodes, key=lambda node: (-nodes[node], node)), 0)
     for group, demand in sorted(demands.items(), key=lambda d: -d[1].gpus * d[1].together):
@@ -66,11 +103,14 @@ def on_gpus(demands: Mapping[str, Demand], placement: str, nodes: Mapping[str, i
         for _ in range((demand.workers or 0) // demand.together):
             node = next((node for node in used if used[node] + block <= nodes[node]), None)
             if node is None:
-                raise UserError(_refusal(demands, placement, list(nodes.values())))
-            for first in range(used[node], used[node] + block, demand.gpus):
-                plan[group].append([(node, first + index) for index in range(demand.gpus)])
+                return None
+            plan[group] += _workers(node, used[node], block, demand.gpus)
             used[node] += block
     return plan
+
+
+def _workers(node: str, first: int, gpus: int, each: int) -> list[list[Slot]]:
+    return [[(node, i + j) for j in range(each)] for i in range(first, first + gpus, each)]
 
 
 def _refusal(demands: Mapping[str, Demand], placement: str, gpus: list[int]) -> str:
