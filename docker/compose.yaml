@@ -6,10 +6,13 @@ x-node: &node
   build: {context: .., dockerfile: docker/Dockerfile}
   # NCCL and Ray need the host's network. The dashboard still listens only on the head's 127.0.0.1.
   network_mode: host
-  ipc: host
+  ipc: host  # The host's /dev/shm, for NCCL and Ray's object store. Docker's own has 64 MB.
   init: true
   restart: unless-stopped
   ulimits: {memlock: -1, nofile: 65536}
+  # InfiniBand or RoCE: set RDMA=/dev/infiniband. The default is a device that every machine has.
+  cap_add: [IPC_LOCK]
+  devices: ["${RDMA:-/dev/null}"]
   environment:
     RAY_AUTH_TOKEN: ${RAY_AUTH_TOKEN:?set it to the same secret on every machine}
     HF_HOME: /shared/huggingface

@@ -13,7 +13,8 @@ spec:
       mode: token
     headGroupSpec:
       serviceType: ClusterIP  # The dashboard stays inside Kubernetes.
-      rayStartParams: {}
+      # The image would show the head every GPU of its machine, which belong to other pods.
+      rayStartParams: {num-gpus: "0"}
       template:
         spec:
           containers:
@@ -21,11 +22,15 @@ spec:
               image: rlvlm
               env:
                 - {name: HF_HOME, value: /shared/huggingface}
+                - {name: NVIDIA_VISIBLE_DEVICES, value: void}
               resources:  # The driver, the data workers and the rewards run here.
                 limits: {cpu: "16", memory: 128Gi}
               volumeMounts:
                 - {name: shared, mountPath: /shared}
+                - {name: shm, mountPath: /dev/shm}
           volumes:
+            - name: shm
+              emptyDir: {medium: Memory}
             - name: shared
               persistentVolumeClaim: {claimName: rlvlm-shared}
     workerGroupSpecs:
@@ -41,10 +46,16 @@ spec:
                 image: rlvlm
                 env:
                   - {name: HF_HOME, value: /shared/huggingface}
+                securityContext:
+                  capabilities: {add: [IPC_LOCK]}  # RDMA pins memory.
                 resources:
+                  # For InfiniBand or RoCE, add your device plugin's resource, such as rdma/ib: "1".
                   limits: {cpu: "64", memory: 768Gi, nvidia.com/gpu: "8"}
                 volumeMounts:
                   - {name: shared, mountPath: /shared}
+                  - {name: shm, mountPath: /dev/shm}
             volumes:
+              - name: shm  # For NCCL and Ray's object store. A pod's own has 64 MB.
+                emptyDir: {medium: Memory}
               - name: shared
                 persistentVolumeClaim: {claimName: rlvlm-shared}

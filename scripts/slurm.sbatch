@@ -3,15 +3,25 @@
 #   sbatch scripts/slurm.sbatch recipe=geometry3k_qwen3_vl_8b trainer.output_dir=/shared/runs/geometry3k
 #SBATCH --nodes=2 --ntasks-per-node=1 --gpus-per-node=8 --exclusive --time=24:00:00
 #SBATCH --signal=B:TERM@900 --requeue
+# All of each node's memory, which --exclusive alone doesn't give.
+#SBATCH --mem=0
+# The nodes' own limits, not the login node's: RDMA needs to lock much memory.
+#SBATCH --propagate=NONE
 set -euo pipefail
+
+on() {
+  srun --overlap --whole --nodes=1 --ntasks=1 --nodelist="$1" "${@:2}"
+}
 
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 RAY_AUTH_TOKEN=$(python3 -c "import secrets; print(secrets.token_hex(32))")
 export RAY_AUTH_TOKEN RAY_AUTH_MODE=token
-address=${nodes[0]}:${RAY_PORT:-6379}
+# Another node looks the first one up, since on Ubuntu a machine's own name is 127.0.1.1.
+head=$(on "${nodes[-1]}" getent ahostsv4 "${nodes[0]}" | awk 'NR == 1 {print $1}')
+address=$head:${RAY_PORT:-6379}
 
 start() {
-  srun --overlap --nodes=1 --ntasks=1 --nodelist="$1" ray start --block --disable-usage-stats "${@:2}" &
+  on "$1" ray start --block --disable-usage-stats "${@:2}" &
 }
 
 await_nodes() {
@@ -23,7 +33,8 @@ await_nodes() {
   return 1
 }
 
-start "${nodes[0]}" --head --port="${address##*:}" --include-dashboard=false
+start "${nodes[0]}" --head --node-ip-address="$head" --port="${address##*:}" \
+  --include-dashboard=false
 await_nodes 1
 for node in "${nodes[@]:1}"; do start "$node" --address="$address"; done
 await_nodes "${#nodes[@]}"

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 import tomllib
@@ -10,6 +11,7 @@ import kubernetes_validate
 import pytest
 import yaml
 
+from rlvlm.trainer.cli import COMMANDS
 from tests.conftest import ROOT
 from tests.processes import bare_python, copy_source, environment, shell
 
@@ -27,7 +29,7 @@ def test_the_dockerfile_and_every_shell_script_pass_their_linters():
 
 def test_the_image_has_the_pinned_vllm():
     (pin,) = PROJECT["optional-dependencies"]["vllm"]
-    assert f"FROM vllm/vllm-openai:v{pin.partition('==')[2]}\n" in DOCKERFILE
+    assert f"ARG BASE=vllm/vllm-openai:v{pin.partition('==')[2]}\nFROM ${{BASE}}\n" in DOCKERFILE
 
 
 def test_the_compose_file_is_valid_and_publishes_nothing(tmp_path):
@@ -46,6 +48,30 @@ def test_the_ray_job_has_valid_pods_the_pinned_ray_and_a_token():
     for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
         pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "a"}} | group["template"]
         kubernetes_validate.validate(pod, "1.33", strict=True)
+        (container,), volumes = pod["spec"]["containers"], pod["spec"]["volumes"]
+        assert {"name": "shm", "mountPath": "/dev/shm"} in container["volumeMounts"]
+        assert {"name": "shm", "emptyDir": {"medium": "Memory"}} in volumes
+    assert cluster["headGroupSpec"]["rayStartParams"] == {"num-gpus": "0"}
+
+
+def test_slurm_asks_for_all_memory_and_gives_ray_the_head_as_another_node_sees_it(tmp_path):
+    programs = {
+        "scontrol": "printf 'first\\nsecond\\n'",
+        "srun": 'while [ "${1#--}" != "$1" ]; do export NODE=${1#*=}; shift; done; exec "$@"',
+        "getent": '[ "$NODE" = "$2" ] && echo 127.0.1.1 || echo "10.77.0.1 STREAM $2"',
+        "ray": 'echo "$NODE: $*"',
+        "python3": '[ "$1" = -c ] || echo "$RAY_ADDRESS: $*"',
+    }
+    for name, text in programs.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{text}")
+        (tmp_path / name).chmod(0o755)
+    own, script = environment(SLURM_JOB_NODELIST="both"), ROOT / "scripts/slurm.sbatch"
+    own["PATH"] = f"{tmp_path}:{own['PATH']}"
+    said = shell("bash", script, "recipe=gsm8k", env=own).stdout
+    assert re.search("^first: .* --head --node-ip-address=10.77.0.1 ", said, re.M)
+    assert re.search("^second: .* --address=10.77.0.1:6379$", said, re.M)
+    assert "10.77.0.1:6379: -m rlvlm train recipe=gsm8k" in said
+    assert "\n#SBATCH --mem=0\n" in script.read_text()
 
 
 @pytest.mark.parametrize(
@@ -63,6 +89,14 @@ def test_the_entrypoint_runs_commands_and_starts_no_node_without_a_token(argumen
     command = [ROOT / "docker/entrypoint.sh", *arguments.split()]
     done = subprocess.run(command, env=environment(), capture_output=True, text=True)
     assert done.returncode == status and said in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("command", sorted({*COMMANDS, "plan"}))
+def test_the_entrypoint_knows_each_command(command, tmp_path):
+    (tmp_path / "python3").symlink_to(shutil.which("echo"))
+    own = environment()
+    own["PATH"] = f"{tmp_path}:{own['PATH']}"
+    assert shell(ROOT / "docker/entrypoint.sh", command, env=own).stdout == f"-m rlvlm {command}\n"
 
 
 def test_a_worker_joins_its_head_with_token_authentication(tmp_path):
