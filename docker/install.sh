@@ -4,7 +4,10 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 python=$(command -v "$1")
 shift
+# vLLM is named so that the versions of its own dependencies stay in step with ours.
 uv pip install --python "$python" --break-system-packages --no-cache --compile-bytecode \
-  -c scripts/constraints.txt "$@" '.[megatron,tensorboard,wandb]'
+  -c scripts/constraints.txt "$@" '.[vllm,megatron,tensorboard,wandb]'
 cd /
 "$python" -m rlvlm --help >/dev/null
+"$python" -c "from rlvlm.workers.runtime.hardware import can_compile
+assert can_compile(), 'Triton needs a C compiler, and the headers of this Python.'"

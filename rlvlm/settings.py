@@ -180,6 +180,8 @@ class ClusterSettings:
     sync: Annotated[str, one_of("auto", "ipc", "nccl", "host")] = "auto"
     #: A worker that takes longer over one call counts as hung.
     timeout_s: Annotated[float, Limit(lambda seconds: 0 < seconds <= 1e6, "up to 1e6")] = 3600.0
+    #: Give up when workers that are starting neither read, write nor allocate for this long.
+    start_timeout_s: Annotated[float, limits.POSITIVE] = 300.0
     #: How long to wait for GPUs that other jobs hold, or for a lost node's replacement.
     wait_s: NonNegative = 300.0
     #: Stop after this many recoveries from lost workers with no new step between them.

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
+import torch
 from tensordict import TensorDict
 
 from rlvlm.batch import require_declared, set_tokens
@@ -18,10 +19,11 @@ from rlvlm.workers.data import DataEngine
 from rlvlm.workers.rollout.engine import RolloutSetup
 from rlvlm.workers.rollout.group import RolloutGroup
 from rlvlm.workers.runtime.cluster import connected
-from rlvlm.workers.runtime.group import START_TIMEOUT_S, WorkerGroup, gather
-from rlvlm.workers.runtime.hardware import usable_cores
-from rlvlm.workers.runtime.placement import Cluster, Placement, start_local_workers
+from rlvlm.workers.runtime.group import WorkerGroup
+from rlvlm.workers.runtime.hardware import GET_VLLM, usable_cores
+from rlvlm.workers.runtime.placement import Cluster, GpuNode, Placement, start_local_workers
 from rlvlm.workers.runtime.slots import Demand
+from rlvlm.workers.runtime.starting import gather_starting
 from rlvlm.workers.runtime.supervisor import Restarts, Role, Supervisor
 from rlvlm.workers.sync.stream import choose_route
 from rlvlm.workers.training.engine import TrainingSetup
@@ -68,26 +70,30 @@ class Roles(Supervisor):
         settings: Settings,
         cleanup: ExitStack,
         restarts: Restarts | None = None,
-        shared_folder: Path | None = None,
+        folder: Path | None = None,
+        saves: bool = False,
     ) -> None:
+        """The workers' logs go under `folder`. An actor that `saves` there must see it."""
         require_declared(role.fills[0] for role in table if role.fills)
         restarts = restarts or Restarts(settings.cluster.max_restarts)
         demands = {role.name: role.demand for role in table}
-        placement = Placement(cluster, demands, settings.cluster, cleanup, restarts.total > 0)
+        again, logs = restarts.total > 0, folder / "logs" if folder else None
+        placement = Placement(cluster, demands, settings.cluster, cleanup, again, logs)
+        for node in placement.gpu_nodes():
+            require_fit(node, table, cluster)
         _announce(table, placement)
         super().__init__(table, placement, restarts)
         self.rollout = cast(RolloutGroup, self.groups["rollout"])
         self.actor = cast(TrainingGroup, self.groups["actor"])
-        if shared_folder:
-            require_shared(shared_folder, self.actor)
+        if folder and saves:
+            require_shared(folder, self.actor, settings.cluster.start_timeout_s)
         say("Loading the model. A Hub model is downloaded the first time, which can take minutes.")
         count = settings.data.workers or min(8, max(1, usable_cores() // 4))
         local = start_local_workers(count, cleanup)
         self.data = WorkerGroup[DataEngine]("data", local, settings.cluster.timeout_s)
         given = (settings, self.actor.setup.dtype, self.rollout.role.engine == "vllm")
         starting = self.data.each(lambda w: w.start.remote("rlvlm.workers.data:DataEngine", *given))
-        self.load(*self.groups)
-        gather(starting, START_TIMEOUT_S)
+        self.load(*self.groups, beside=starting)
 
     def with_log_probs(self, batch: TensorDict) -> TensorDict:
         """Adds the frozen log-probs of each role that `fills` a field."""
@@ -105,13 +111,29 @@ def start_roles(
     """For a command that has no checkpoint to restart from."""
     cleanup.enter_context(connected())
     cluster = Cluster.survey(settings.cluster.wait_s)
-    return Roles(role_table(settings, spec, media, cluster, trains), cluster, settings, cleanup)
+    table, folder = role_table(settings, spec, media, cluster, trains), settings.trainer.output_dir
+    return Roles(table, cluster, settings, cleanup, folder=Path(folder) if folder else None)
 
 
-def require_shared(folder: Path, group: WorkerGroup) -> None:
+def require_fit(node: GpuNode, table: list[Role], cluster: Cluster) -> None:
+    """Refuses a node that can't run what was chosen for the whole cluster."""
+    engines, name = {role.engine for role in table}, f"The node {node.address}"
+    if "vllm" in engines and not node.hardware.vllm:
+        raise UserError(f"{name} lacks vLLM's CUDA build. {GET_VLLM}")
+    if table[0].setup.dtype == torch.bfloat16 and cluster.hardware.bf16 > node.hardware.bf16:
+        raise UserError(f"{name} has GPUs without bf16, unlike others. Set model.dtype=float32.")
+    if engines & {"vllm", "megatron"} and not node.compiles:
+        raise UserError(
+            f"{name} has no C compiler that finds Python.h, and Triton needs one. Install both "
+            "(`apt-get install g++ python3-dev`), or set CC."
+        )
+
+
+def require_shared(folder: Path, group: WorkerGroup, limit_s: float = 300) -> None:
     """Each rank writes its own part of a checkpoint, so each must see the run's folder."""
     with tempfile.NamedTemporaryFile(dir=folder, prefix=".probe-") as probe:
-        seen = gather(group.each(lambda worker: worker.sees.remote(Path(probe.name))))
+        calls = group.each(lambda worker: worker.sees.remote(Path(probe.name)))
+        seen = gather_starting([replace(c, purpose=f"read {folder}") for c in calls], limit_s)
     if not all(seen):
         raise UserError(
             f"trainer.output_dir={folder} is not shared with {group.label(seen.index(False))}. "

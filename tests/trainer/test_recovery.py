@@ -46,6 +46,14 @@ def test_the_run_outlives_a_worker_of_each_role(run, kill, tmp_path, monkeypatch
     assert said.count("Resuming after step") == said.count("Resuming after step 4") == 1
 
 
+def test_a_worker_that_dies_while_loading_is_not_retried(run, kill, monkeypatch, capsys):
+    before_call(monkeypatch, TrainingGroup, "load", 1, kill("actor"))
+    assert command("train", *run) == 1
+    said = capsys.readouterr()
+    assert "actor worker 0" in said.err and "not retried" in said.err
+    assert said.out.count("Loading the model") == 1
+
+
 def test_a_rollout_lost_while_running_ahead_is_sampled_again_on_policy(run, kill, monkeypatch):
     before_call(monkeypatch, TrainingGroup, "update", 2, kill("rollout"))
     lines = metrics(rlvlm.train([*run, "cluster.placement=split", "trainer.max_staleness=1"]))

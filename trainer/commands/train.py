@@ -74,7 +74,7 @@ def run(
 
         def attempt() -> None:
             with ExitStack() as ending, ExitStack() as workers:
-                roles = Roles(table, cluster, settings, workers, restarts, shared_folder=folder)
+                roles = Roles(table, cluster, settings, workers, restarts, folder, saves=True)
                 resume.keep_finished_model(folder)
                 write_settings(settings, folder)
                 write_origin(folder, from_python)

@@ -43,6 +43,8 @@ def connected() -> Iterator[None]:
             with _deaf_to_sigterm():
                 ray.init(
                     address or "local",
+                    # Ray would count Apple's GPU, which rlvlm can't use.
+                    num_gpus=0 if psutil.MACOS and not address else None,
                     include_dashboard=None if address else False,
                     log_to_driver=False,
                     logging_level=logging.ERROR,

@@ -1,6 +1,5 @@
 """A group of workers that the driver calls like one object."""
 
-import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,26 +8,16 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 import ray
 from ray import exceptions
 
-from rlvlm.errors import TrainingError, UserError
+from rlvlm.workers.runtime.faults import GONE, WorkerLost, explain
+from rlvlm.workers.runtime.logs import WorkerLog
+from rlvlm.workers.runtime.worker import Process
 
 E = TypeVar("E")
 P = ParamSpec("P")
 R = TypeVar("R")
 
-#: Loading may have to download a model first.
-START_TIMEOUT_S = 3 * 3600.0
 # How long a rank's report of a broken connection waits for news of the peer that died.
 CULPRIT_WAIT_S = 5
-_PEER_GONE = re.compile(r"gloo|NCCL|Dist\w*Error|EngineDead|Executor failed|Worker.* died", re.I)
-_GONE = (exceptions.RayActorError, exceptions.OutOfMemoryError, exceptions.ObjectLostError)
-
-
-class WorkerLost(TrainingError):
-    """A worker died or hung. Unlike other errors, this one may not happen again."""
-
-    def __init__(self, group: str, message: str) -> None:
-        super().__init__(message)
-        self.group = group
 
 
 @dataclass(frozen=True)
@@ -38,6 +27,8 @@ class Call(Generic[R]):
     group: "WorkerGroup[Any]"
     worker: int
     ref: Any
+    #: What the worker is awaited for at the start, after "to".
+    purpose: str = "load"
 
     def result(self) -> R:
         return gather([self])[0]
@@ -74,28 +65,49 @@ class WorkerGroup(Generic[E]):
         """For the methods of `Worker` itself. `send` gets each worker's Ray handle."""
         return [Call(self, index, send(worker)) for index, worker in enumerate(self.workers)]
 
-    def label(self, worker: int) -> str:
+    def process(self, worker: int) -> Process | None:
+        """None if it never came up."""
         try:
-            return f"{self.name} worker {worker} ({ray.get(self._places[worker], timeout=0)})"
+            return ray.get(self._places[worker], timeout=0)
         except exceptions.RayError:
-            return f"{self.name} worker {worker}"
+            return None
+
+    def label(self, worker: int) -> str:
+        process = self.process(worker)
+        return f"{self.name} worker {worker}" + (f" ({process})" if process else "")
+
+    def log(self, worker: int) -> WorkerLog | None:
+        return None
 
 
-def gather(calls: Sequence[Call[R]], timeout_s: float = 0) -> list[R]:
-    results = {call.ref: result for call, result in as_completed(calls, timeout_s)}
+def gather(calls: Sequence[Call[R]]) -> list[R]:
+    results = {call.ref: result for call, result in as_completed(calls)}
     return [results[call.ref] for call in calls]
 
 
-def as_completed(calls: Sequence[Call[R]], timeout_s: float = 0) -> Iterator[tuple[Call[R], R]]:
-    """Raises as soon as one call fails, since the others may be waiting for it."""
-    timeout_s = max([timeout_s, *(call.group.timeout_s for call in calls)])
+def _give_up(late: Sequence[Call[Any]]) -> None:
+    names, group = ", ".join(call.group.label(call.worker) for call in late), late[0].group
+    message = f"{names} gave no answer in {group.timeout_s:g} s (cluster.timeout_s)."
+    raise WorkerLost(group.name, message)
+
+
+def as_completed(
+    calls: Sequence[Call[R]],
+    timeout_s: float | None = None,
+    on_timeout: Callable[[Sequence[Call[R]]], None] = _give_up,
+) -> Iterator[tuple[Call[R], R]]:
+    """Raises as soon as one call fails, since the others may be waiting for it.
+
+    `on_timeout` gets the unanswered calls. If it returns, they get `timeout_s` again.
+    """
+    timeout_s = timeout_s or max((call.group.timeout_s for call in calls), default=0)
     deadline, pending = time.monotonic() + timeout_s, {call.ref: call for call in calls}
     while pending:
         ready, _ = ray.wait(list(pending), timeout=max(deadline - time.monotonic(), 0))
         if not ready:
-            late = ", ".join(call.group.label(call.worker) for call in pending.values())
-            message = f"{late} gave no answer in {timeout_s:g} s (cluster.timeout_s)."
-            raise WorkerLost(next(iter(pending.values())).group.name, message)
+            on_timeout(list(pending.values()))
+            deadline = time.monotonic() + timeout_s
+            continue
         call = pending.pop(ready[0])
         try:
             result = _fetch(call)
@@ -120,18 +132,8 @@ def _fetch(call: Call[R]) -> R:
     group, worker = call.group, call.worker
     try:
         return ray.get(call.ref)
-    except exceptions.RayTaskError as error:
-        if isinstance(error.cause, UserError | TrainingError):
-            raise error.cause from None
-        cause = f"{type(error.cause).__name__}: {error.cause}".splitlines()[0]
-        if "CUDA out of memory" in cause:
-            raise TrainingError(
-                f"{group.label(worker)} ran out of GPU memory. Lower actor.micro_batch_tokens or "
-                f"rollout.gpu_memory_share, or add workers. {cause}"
-            ) from error
-        if isinstance(error.cause, _GONE) or _PEER_GONE.search(cause):
-            raise WorkerLost(group.name, f"{group.label(worker)} lost a peer: {cause}") from error
-        raise
-    except _GONE as error:
-        cause = str(error).strip().splitlines()[-1].partition(" There are some potential")[0]
-        raise WorkerLost(group.name, f"{group.label(worker)} died: {cause}") from error
+    except (exceptions.RayTaskError, *GONE) as error:
+        fault = explain(error, group.name, group.label(worker), group.log(worker))
+        if fault is error:
+            raise
+        raise fault from (None if fault is getattr(error, "cause", None) else error)

@@ -1,11 +1,11 @@
 """Reserves a plan's slots in a Ray placement group, and starts the workers' processes in them."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
 from ray.util import scheduling_strategies as strategies
@@ -14,14 +14,36 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from rlvlm.compat.ray import available_resources_per_node
 from rlvlm.errors import UserError
 from rlvlm.settings import ClusterSettings
-from rlvlm.workers.runtime.group import WorkerLost
-from rlvlm.workers.runtime.hardware import Hardware
+from rlvlm.workers.runtime.faults import WorkerLost
+from rlvlm.workers.runtime.hardware import Hardware, can_compile, cuda_obstacle
+from rlvlm.workers.runtime.logs import WorkerLog
 from rlvlm.workers.runtime.slots import Demand, Plan, Slot, on_cpus, on_gpus, sized
+from rlvlm.workers.runtime.starting import Reminder
 from rlvlm.workers.runtime.worker import Worker
 
+T = TypeVar("T")
 POLL_S = 2
 # Ray needs some share to show a worker its GPU. The reservation is what keeps other jobs off it.
 GPU_SHARE = 0.01
+
+
+@dataclass(frozen=True)
+class GpuNode:
+    address: str
+    hardware: Hardware
+    compiles: bool
+
+    @classmethod
+    def here(cls) -> "GpuNode":
+        """Refuses a node on which the workers would fall back to the CPU."""
+        address = ray.util.get_node_ip_address()
+        if obstacle := cuda_obstacle():
+            raise UserError(
+                f"Ray has GPUs on {address}, but torch can't use them: {obstacle}\n"
+                "To train on CPUs, start Ray, or rlvlm if it starts its own, with "
+                "CUDA_VISIBLE_DEVICES set to nothing."
+            )
+        return cls(address, Hardware.detect(), can_compile())
 
 
 @dataclass(frozen=True)
@@ -36,10 +58,14 @@ class Cluster:
     def survey(cls, wait_s: float) -> "Cluster":
         if not (gpus := sum(_nodes("GPU").values())):
             return cls(False, Hardware.detect())
-        probe = ray.remote(num_gpus=0.01, num_cpus=0)(lambda: Hardware.detect()).remote()
-        if not ray.wait([probe], timeout=max(wait_s, 60))[0]:
-            raise UserError(f"Other jobs hold all {gpus} of the cluster's GPUs (cluster.wait_s).")
-        return cls(True, ray.get(probe))
+        probe = ray.remote(num_gpus=GPU_SHARE, num_cpus=0)(lambda: GpuNode.here()).remote()
+        reminder, deadline = Reminder(), time.monotonic() + max(wait_s, 60)
+        while not ray.wait([probe], timeout=POLL_S)[0]:
+            if time.monotonic() > deadline:
+                held = f"Other jobs hold all {gpus} of the cluster's GPUs (cluster.wait_s)."
+                raise UserError(held)
+            reminder.waiting_for("a free GPU")
+        return cls(True, _result(probe).hardware)
 
     def takes_turns(self, settings: ClusterSettings) -> bool:
         """Whether the roles share GPUs, and so can't all stay in their memory."""
@@ -54,13 +80,17 @@ class Placement:
         settings: ClusterSettings,
         cleanup: ExitStack,
         expects_nodes: bool = False,
+        log_folder: Path | None = None,
     ) -> None:
         """With `expects_nodes`, a cluster that is too small gets `wait_s` to grow back."""
+        self.log_folder = log_folder
+        #: By group and rank, for the newest process.
+        self.logs: dict[tuple[str, int], WorkerLog] = {}
         self.has_gpus, self.settings, self.cleanup = cluster.has_gpus, settings, cleanup
         self.takes_turns, self.device = cluster.takes_turns(settings), cluster.hardware.device
-        deadline = time.monotonic() + settings.wait_s
+        reminder, deadline = Reminder(), time.monotonic() + settings.wait_s
         while True:
-            late = time.monotonic() >= deadline
+            late, awaited = time.monotonic() >= deadline, "what other jobs hold"
             try:
                 if plan := self._plan(demands, settings.placement, late):
                     self.plan = plan
@@ -72,17 +102,26 @@ class Placement:
             except UserError:
                 if late or not expects_nodes:
                     raise
+                awaited = "a node to replace the lost one"
+            reminder.waiting_for(f"{awaited}, for up to {settings.wait_s:g} s")
             time.sleep(POLL_S)
 
     def start(self, *groups: str) -> dict[str, list[Any]]:
         """New processes for the groups, which `cleanup` ends."""
         workers = {group: self._workers(group) for group in groups}
-        starting = [worker.where.remote() for group in workers.values() for worker in group]
-        # Ray would wait for ever for a slot whose node has gone.
-        while starting := ray.wait(starting, num_returns=len(starting), timeout=POLL_S)[1]:
-            if not self.intact():
-                raise WorkerLost("cluster", "A node died while its workers were starting.")
+        starting = {
+            worker.where.remote(): (f"{group} worker {rank}", self.plan[group][rank][0])
+            for group in groups
+            for rank, worker in enumerate(workers[group])
+        }
+        self._await(starting)
         return workers
+
+    def gpu_nodes(self) -> list[GpuNode]:
+        """Each node that the run uses, since one may differ from the node that was surveyed."""
+        if not (self.has_gpus and self.device == "cuda"):
+            return []
+        return self._probe(lambda: GpuNode.here(), {slot[0]: slot for slot in self.slots}.values())
 
     def intact(self) -> bool:
         return {node for node, _ in self.slots} <= {n["NodeID"] for n in ray.nodes() if n["Alive"]}
@@ -124,15 +163,42 @@ class Placement:
         cores, workers = _nodes("CPU"), []
         # On CPUs the groups take turns, so each may use every core.
         sharers = self.slots if self.has_gpus else [s for w in self.plan[group] for s in w]
-        for slots in self.plan[group]:
+        for rank, slots in enumerate(self.plan[group]):
             node, gpus = slots[0][0], None
             if self.has_gpus and len(slots) > 1:
-                probe = ray.remote(lambda: ray.get_gpu_ids()[0])
-                ids = ray.get([probe.options(**self._in(slot)).remote() for slot in slots])
-                gpus = ",".join(map(str, ids))
-            threads = cores.get(node, 1) // sum(other == node for other, _ in sharers)
-            workers.append(_start(max(threads, 1), gpus, self.cleanup, self._in(slots[0])))
+                gpus = ",".join(map(str, self._probe(lambda: ray.get_gpu_ids()[0], slots)))
+            threads = max(cores.get(node, 1) // sum(other == node for other, _ in sharers), 1)
+            log = self._new_log(group, rank)
+            workers.append(_start(self.cleanup, self._in(slots[0]), threads, gpus, log))
         return workers
+
+    def _new_log(self, group: str, rank: int) -> WorkerLog | None:
+        if self.log_folder:
+            self.log_folder.mkdir(exist_ok=True)
+            name = f"{time.strftime('%Y%m%d-%H%M%S')}-{group}-{rank}.log"
+            self.logs[group, rank] = WorkerLog(self.log_folder / name)
+        return self.logs.get((group, rank))
+
+    def _probe(self, function: Callable[[], T], slots: Iterable[Slot]) -> list[T]:
+        task = ray.remote(function)
+        probes = {task.options(**self._in(s)).remote(): ("a look at a GPU", s) for s in slots}
+        self._await(probes)
+        return [_result(probe) for probe in probes]
+
+    def _await(self, starting: Mapping[Any, tuple[str, Slot]]) -> None:
+        """Waits for new processes. Each reference comes with its name and its slot."""
+        reminder, left, limit_s = Reminder(), list(starting), self.settings.start_timeout_s
+        while left := ray.wait(left, num_returns=len(left), timeout=POLL_S)[1]:
+            # Ray would wait for ever for a slot whose node has gone.
+            if not self.intact():
+                raise WorkerLost("cluster", "A node died while its workers were starting.")
+            name, (node, _) = starting[left[0]]
+            address = next(n["NodeManagerAddress"] for n in ray.nodes() if n["NodeID"] == node)
+            awaited = f"{name} on {address}" + (f" and {len(left) - 1} more" if left[1:] else "")
+            if time.monotonic() - reminder.began > limit_s:
+                late = f"Ray did not start {awaited} in {limit_s:g} s (cluster.start_timeout_s)."
+                raise WorkerLost("cluster", late, in_setup=True)
+            reminder.waiting_for(f"Ray to start {awaited}")
 
     def _in(self, slot: Slot) -> dict[str, Any]:
         place = strategies.PlacementGroupSchedulingStrategy(self.reserved, self.slots.index(slot))
@@ -144,13 +210,28 @@ def start_local_workers(count: int, cleanup: ExitStack) -> list[Any]:
     """Processes beside the driver, which see the same files."""
     here = strategies.NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), False)
     options = {"scheduling_strategy": here, "num_cpus": 0}
-    return [_start(1, None, cleanup, options) for _ in range(count)]
+    return [_start(cleanup, options) for _ in range(count)]
 
 
-def _start(threads: int, gpus: str | None, cleanup: ExitStack, options: dict[str, Any]) -> Any:
-    worker = ray.remote(Worker).options(**options).remote(threads, Path.cwd(), gpus)
+def _start(
+    cleanup: ExitStack,
+    options: dict[str, Any],
+    threads: int = 1,
+    gpus: str | None = None,
+    log: WorkerLog | None = None,
+) -> Any:
+    worker = ray.remote(Worker).options(**options).remote(threads, Path.cwd(), gpus, log)
     cleanup.callback(ray.kill, worker)
     return worker
+
+
+def _result(probe: Any) -> Any:
+    try:
+        return ray.get(probe)
+    except ray.exceptions.RayTaskError as error:
+        if isinstance(error.cause, UserError):
+            raise error.cause from None
+        raise
 
 
 def _nodes(resource: str) -> dict[str, int]:

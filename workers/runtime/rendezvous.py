@@ -11,6 +11,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from rlvlm.workers.runtime.hardware import local_device
+
 #: A file, or a host and port.
 Address = str | tuple[str, int]
 
@@ -37,22 +39,28 @@ class Member:
     timeout_s: float
 
     def join_world(self) -> None:
+        device = local_device()
         dist.init_process_group(
-            "cuda:nccl,cpu:gloo" if torch.cuda.is_available() else "gloo",
+            "cuda:nccl,cpu:gloo" if device.type == "cuda" else "gloo",
             store=self._store(),
             rank=self.rank,
             world_size=self.ranks,
             timeout=timedelta(seconds=self.timeout_s),
         )
+        _connect(dist.group.WORLD, device)
 
     def join_apart(self, device: torch.device) -> Any:
         """Joins a process group that is independent of the default one."""
         timeout = timedelta(seconds=self.timeout_s)
-        if device.type != "cuda":
-            return dist.ProcessGroupGloo(self._store(), self.rank, self.ranks, timeout)
-        options = dist.ProcessGroupNCCL.Options()
-        options._timeout = timeout
-        return dist.ProcessGroupNCCL(self._store(), self.rank, self.ranks, options)
+        group: Any
+        if device.type == "cuda":
+            options = dist.ProcessGroupNCCL.Options()
+            options._timeout = timeout
+            group = dist.ProcessGroupNCCL(self._store(), self.rank, self.ranks, options)
+        else:
+            group = dist.ProcessGroupGloo(self._store(), self.rank, self.ranks, timeout)
+        _connect(group, device)
+        return group
 
     def _store(self) -> dist.Store:
         if isinstance(self.address, str):
@@ -61,3 +69,10 @@ class Member:
             store = dist.TCPStore(self.address[0], self.address[1])
         store.set_timeout(timedelta(seconds=self.timeout_s))
         return store
+
+
+def _connect(group: Any, device: torch.device) -> None:
+    """NCCL connects at its first collective. A bad network must show now, and not in a step."""
+    probe = torch.zeros(1, device=device)
+    group.allreduce([probe]).wait()
+    probe.item()  # On a GPU, `wait` returns at once.

@@ -9,9 +9,11 @@ import ray
 
 from rlvlm.console import say, warn
 from rlvlm.errors import TrainingError
-from rlvlm.workers.runtime.group import START_TIMEOUT_S, Call, WorkerGroup, WorkerLost, gather
+from rlvlm.workers.runtime.group import Call, WorkerGroup, WorkerLost
+from rlvlm.workers.runtime.logs import WorkerLog
 from rlvlm.workers.runtime.placement import Placement
 from rlvlm.workers.runtime.slots import Demand
+from rlvlm.workers.runtime.starting import gather_starting
 from rlvlm.workers.runtime.timer import Timer
 
 
@@ -62,6 +64,9 @@ class RoleGroup(WorkerGroup[E], ABC):
         """Called once the engines are up. Gives notes for the user."""
         return []
 
+    def log(self, worker: int) -> WorkerLog | None:
+        return self.supervisor.placement.logs.get((self.name, worker))
+
     def hold(self, parts: Collection[str]) -> None:
         if self.held != (wanted := frozenset(parts)):
             self.held = None
@@ -75,6 +80,8 @@ class Restarts:
 
     limit: int
     total = _in_a_row = _furthest = 0
+    #: Whether the workers have all come up once.
+    started = False
 
     def reached(self, step: int) -> None:
         """Only a new step counts, or a fault that returns at one step would repeat for ever."""
@@ -82,6 +89,9 @@ class Restarts:
             self._furthest, self._in_a_row = step, 0
 
     def spend(self, lost: WorkerLost, remedy: str) -> None:
+        if not self.started or (lost.in_setup and not self._furthest):
+            again = "A failure at the start is not retried, since it would most likely return."
+            raise TrainingError(f"{lost}\n{again}") from lost
         if self._in_a_row >= self.limit:
             raise TrainingError(
                 f"{lost}\nGiving up after {self.limit} restarts with no new step "
@@ -99,17 +109,19 @@ class Supervisor:
         workers = placement.start(*(role.name for role in table))
         self.groups = {role.name: role.group(role, self, workers[role.name]) for role in table}
 
-    def load(self, *names: str) -> None:
-        """Roles load side by side, after those that must start alone."""
+    def load(self, *names: str, beside: Sequence[Call[Any]] = ()) -> None:
+        """Roles load side by side, after those that must start alone. `beside` is awaited too."""
         groups, loading = [self.groups[name] for name in names], []
+        limit_s = self.placement.settings.start_timeout_s
         for group in sorted(groups, key=lambda group: not group.role.starts_alone):
             loading += group.load()
             if group.role.starts_alone and self.placement.takes_turns:
-                gather(loading, START_TIMEOUT_S)
+                gather_starting(loading, limit_s)
                 group.hold(())
-        gather(loading, START_TIMEOUT_S)
+        gather_starting([*loading, *beside], limit_s)
         for note in dict.fromkeys(note for group in groups for note in group.loaded()):
             say(note)
+        self.restarts.started = True
 
     def turn(self, needs: Needs) -> None:
         """On shared GPUs, offloads all else. Every role makes room before any takes it."""

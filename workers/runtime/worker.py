@@ -1,20 +1,55 @@
 """The thin Ray actor around an engine. It imports torch only once its threads are set."""
 
+import faulthandler
 import gc
 import gzip
 import os
 import pkgutil
+import signal
 import tempfile
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import ray
 
 from rlvlm.compat.ray import session_folder
+from rlvlm.workers.runtime.logs import WorkerLog
+from rlvlm.workers.runtime.network import resolved, use_address
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int
+    address: str
+    #: Ray's id of its node.
+    node: str
+
+    def __str__(self) -> str:
+        return f"process {self.pid} on {self.address}"
+
+
+@contextmanager
+def _logging_errors() -> Iterator[None]:
+    """Ray sends an error to the driver, and writes nothing of it to the worker's log."""
+    try:
+        yield
+    except Exception:
+        traceback.print_exc()
+        raise
 
 
 class Worker:
-    def __init__(self, threads: int, folder: Path, gpus: str | None = None) -> None:
+    def __init__(
+        self, threads: int, folder: Path, gpus: str | None = None, log: WorkerLog | None = None
+    ) -> None:
+        if log:
+            log.capture()
+        faulthandler.register(signal.SIGUSR1, file=2)
+        use_address(ray.util.get_node_ip_address())
         if folder.is_dir():  # The driver's folder, so that relative paths mean the same here.
             os.chdir(folder)
         if gpus:  # A tensor-parallel replica uses more GPUs than the one that Ray gave it.
@@ -37,8 +72,9 @@ class Worker:
         self._servers: list[Any] = []
         self._profiler: Any = None
 
-    def where(self) -> str:
-        return f"process {os.getpid()} on {ray.util.get_node_ip_address()}"
+    def where(self) -> Process:
+        node = ray.get_runtime_context().get_node_id()
+        return Process(os.getpid(), ray.util.get_node_ip_address(), node)
 
     def sees(self, path: Path) -> bool:
         return path.exists()
@@ -47,7 +83,7 @@ class Worker:
         """The address of a new rendezvous."""
         from rlvlm.workers.runtime.rendezvous import listen
 
-        address, server = listen(ray.util.get_node_ip_address())
+        address, server = listen(resolved(ray.util.get_node_ip_address()))
         self._servers.append(server)
         return address
 
@@ -57,7 +93,8 @@ class Worker:
         from rlvlm.workers.runtime.rendezvous import Member
 
         if not dist.is_initialized():
-            Member(address, rank, ranks, timeout_s).join_world()
+            with _logging_errors():
+                Member(address, rank, ranks, timeout_s).join_world()
 
     def start(self, engine: str, *args: Any) -> None:
         """`engine` is `module:Class`, so that only this process imports it."""
@@ -65,10 +102,12 @@ class Worker:
         if not gc.isenabled():
             gc.freeze()
             gc.enable()
-        self.engine = engine_class(*args)
+        with _logging_errors():
+            self.engine = engine_class(*args)
 
     def call(self, method: str, *args: Any, **named: Any) -> Any:
-        result = getattr(self.engine, method)(*map(_received, args), **named)
+        with _logging_errors():
+            result = getattr(self.engine, method)(*map(_received, args), **named)
         return result.numpy() if hasattr(result, "numpy") else result  # Ray is slow with tensors.
 
     def start_profile(self) -> None:

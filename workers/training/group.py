@@ -12,7 +12,7 @@ from rlvlm.algorithm.updates import groups_to_compute, mini_batches, with_loss_w
 from rlvlm.batch import cut, from_rows, merge_tokens, model_inputs, rows_of, set_tokens
 from rlvlm.packing import rank_shares
 from rlvlm.seeds import derive_seed
-from rlvlm.workers.runtime.group import START_TIMEOUT_S, Call, R, gather
+from rlvlm.workers.runtime.group import Call, R, gather
 from rlvlm.workers.runtime.supervisor import RoleGroup
 from rlvlm.workers.training.engine import TrainingEngine, TrainingSetup
 
@@ -33,10 +33,10 @@ class TrainingGroup(RoleGroup[TrainingEngine]):
 
     def load(self) -> list[Call[Any]]:
         address, ranks = self.workers[0].listen.remote(), len(self.workers)
-        # torch's deadline comes after the driver's, whose message names the workers.
+        # torch's deadline is far off, since one node may download the model while others wait.
         joining: list[Call[Any]] = [
-            Call(self, i, worker.join.remote(address, i, ranks, self.timeout_s + START_TIMEOUT_S))
-            for i, worker in enumerate(self.workers)
+            Call(self, i, w.join.remote(address, i, ranks, self.timeout_s + 24 * 3600), "connect")
+            for i, w in enumerate(self.workers)
         ]
         return joining + self.each(lambda w: w.start.remote(ENGINES[self.role.engine], self.setup))
 
