@@ -7,38 +7,21 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
 import urllib.request
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 from rlvlm.workers.runtime.cluster import LOOPBACK_ONLY
 from tests.conftest import ROOT
+from tests.hosts import until
 from tests.processes import environment, shell
-from tests.runs import metrics, small_run
 
 pytestmark = pytest.mark.slow
 
-# It waits in the third step for the test to kill a node, and notes where the workers are.
-LOSS = """
-import json, os, pathlib, time
-import ray, torch
-
-def loss(log_probs, old, advantages, mask):
-    if ray.is_initialized() and torch.distributed.is_initialized():
-        node, rank = ray.get_runtime_context().get_node_id(), torch.distributed.get_rank()
-        folder = pathlib.Path(os.environ["NOTES"])
-        note = [node, torch.get_num_threads(), os.environ["TOKENIZERS_PARALLELISM"]]
-        killed = (folder / "killed").exists
-        if not killed():
-            (folder / f"rank{rank}").write_text(json.dumps(note))
-        while (folder / "run/checkpoints/step_000002").exists() and not killed():
-            time.sleep(0.1)
-    return -advantages * (log_probs - old).exp()
-"""
 # As in ray.cluster_utils. `ray start` adds no node while the loopback switch is set.
 JOIN = """
 import signal, sys
@@ -58,6 +41,7 @@ from contextlib import ExitStack
 from rlvlm.errors import UserError
 from rlvlm.settings import ClusterSettings
 from rlvlm.workers.runtime.cluster import connected
+from rlvlm.workers.runtime.hardware import Hardware
 from rlvlm.workers.runtime.placement import Cluster, Placement
 from rlvlm.workers.runtime.slots import Demand
 
@@ -65,16 +49,23 @@ def look(worker):
     return ray.get_runtime_context().get_node_id(), os.environ["CUDA_VISIBLE_DEVICES"].split(",")
 
 with connected(), ExitStack() as cleanup:
-    cluster, settings = Cluster.survey(60), ClusterSettings(wait_s=0)
+    # Not from a survey, which refuses GPUs that are only declared.
+    cluster, settings = Cluster(True, Hardware.detect()), ClusterSettings(wait_s=0)
     demands = {"rollout": Demand(2, 2), "actor": Demand(4)}
     placement = Placement(cluster, demands, settings, cleanup)
     workers = placement.start(*demands)
     found = {g: ray.get([w.__ray_call__.remote(look) for w in workers[g]]) for g in workers}
     found["neighbours"] = placement.neighbours("rollout", "actor")
     threes = Demand(2, 3, key="rollout.tensor_parallel")
-    for name, demand in [("threes", threes), ("taken", Demand(6))]:
+    cuda = Cluster(True, Hardware("cuda", True, True))  # As if the survey had met a good node.
+    for name, refused in {
+        "threes": lambda: Placement(cluster, {"rollout": threes}, settings, cleanup),
+        "taken": lambda: Placement(cluster, {"rollout": Demand(6)}, settings, cleanup),
+        "survey": lambda: Cluster.survey(60),
+        "placement": lambda: Placement(cuda, {"actor": Demand(1)}, settings, cleanup).gpu_nodes(),
+    }.items():
         try:
-            Placement(cluster, {"rollout": demand}, settings, cleanup)
+            refused()
         except UserError as error:
             found[name] = str(error)
 print(json.dumps(found))
@@ -84,13 +75,6 @@ print(json.dumps(found))
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
-
-
-def until(condition, seconds=300):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
 
 
 def kill_tree(process):
@@ -160,47 +144,22 @@ def test_the_dashboard_needs_the_token_and_listens_on_loopback(nodes):
     assert {address.ip for address in sockets if address.port == nodes.dashboard} == {"127.0.0.1"}
 
 
-def test_a_submitted_job_trains_on_two_nodes_and_outlives_one(nodes, tiny, tmp_path):
-    second, project = nodes.add(gpus=1), tmp_path / "project"
-    overrides = [text.replace(f"{project}/", "") for text in small_run(tiny("qwen3_vl"), project)]
-    (project / "loss.py").write_text(LOSS)
-    overrides += ["algorithm.loss=loss.py:loss", "algorithm.kl_coef=0", "trainer.steps=4"]
-    overrides += [f"trainer.output_dir={tmp_path}/run", "trainer.save_every=2", "rollout.workers=1"]
-    overrides += ['data.system_prompt="Be brief, $USER; please."']
-    own = {"NOTES": str(tmp_path), "OMP_NUM_THREADS": "2", "TOKENIZERS_PARALLELISM": "true"}
-    with (log := tmp_path / "job.log").open("w") as output:
-        job = subprocess.Popen(
-            [ROOT / "scripts/submit", "train", *overrides],
-            cwd=project,
-            env=nodes.environment | {"JOB_ENV": json.dumps(own)},
-            stdout=output,
-            stderr=output,
-        )
-    try:
-        until(lambda: (tmp_path / "run/checkpoints/step_000002").exists() or job.poll() is not None)
-        assert job.poll() is None, log.read_text()
-        notes = [json.loads((tmp_path / f"rank{rank}").read_text()) for rank in (0, 1)]
-        kill_tree(second)
-        (tmp_path / "killed").touch()
-        assert job.wait(600) == 0, log.read_text()
-    finally:
-        job.kill()
-
-    assert notes[0][0] != notes[1][0] and notes[0][1:] == notes[1][1:] == [2, "true"]
-    said = log.read_text()
-    assert "actor: 2 × fsdp" in said and "actor: 1 × fsdp" in said.partition("Starting all")[2]
-    lines = metrics(tmp_path / "run")
-    assert [line["step"] for line in lines] == [1, 2, 3, 4]
-    assert all(line["mismatch/mean_abs"] < 1e-4 for line in lines)
-    assert "Be brief, $USER; please." in (tmp_path / "run/rollouts/step_000004.jsonl").read_text()
-    assert (tmp_path / "run/model/model.safetensors").exists()
-
-
-def test_replicas_share_the_actors_gpus_within_a_node_and_too_much_is_refused(nodes):
+@pytest.fixture(scope="module")
+def found(nodes):
     nodes.add(gpus=4)
     nodes.add(gpus=2)
     joined = nodes.environment | {"RAY_ADDRESS": nodes.address}
-    found = json.loads(shell(sys.executable, "-c", PLACE, env=joined).stdout)
+    return json.loads(shell(sys.executable, "-c", PLACE, env=joined).stdout.splitlines()[-1])
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="torch can use this machine's GPUs.")
+@pytest.mark.parametrize("moment", ["survey", "placement"])
+def test_gpus_that_torch_cannot_use_are_refused(found, moment):
+    said = f"Ray has GPUs on 127.0.0.1, but torch can't use them: torch {torch.__version__} "
+    assert found[moment].startswith(said)
+
+
+def test_replicas_share_the_actors_gpus_within_a_node_and_too_much_is_refused(found):
     ranks = [(node, gpu) for node, (gpu,) in found["actor"]]
     assert len(set(ranks)) == 4
     for (node, gpus), neighbours in zip(found["rollout"], found["neighbours"], strict=True):

@@ -1,0 +1,105 @@
+"""Jobs on two hosts whose own names resolve to 127.0.1.1, with no interface set by hand."""
+
+import json
+
+import pytest
+
+from tests.conftest import ROOT
+from tests.hosts import Network, obstacle, until
+from tests.runs import metrics, small_run
+
+pytestmark = pytest.mark.slow
+
+# The loss notes where each rank is, and waits in the third step for the test to end a host.
+LOSS = """
+import json, os, pathlib, socket, time
+import torch
+from rlvlm.workers.runtime.hardware import Hardware
+from rlvlm.workers.runtime.placement import Cluster
+
+# The driver loads this file before it surveys the cluster, whose declared GPUs it would refuse.
+Cluster.survey = lambda wait_s: Cluster(True, Hardware.detect())
+
+def loss(log_probs, old, advantages, mask):
+    if torch.distributed.is_initialized():
+        folder, name = pathlib.Path(os.environ["NOTES"]), socket.gethostname()
+        note = [socket.gethostbyname(name), torch.get_num_threads()]
+        note += [os.environ["TOKENIZERS_PARALLELISM"]]
+        (folder / f"{name}.note").write_text(json.dumps(note))
+        while (folder / "run/checkpoints/step_000002").exists() and (folder / "hold").exists():
+            time.sleep(0.1)
+    return -advantages * (log_probs - old).exp()
+"""
+
+
+@pytest.fixture(scope="module")
+def network(tmp_path_factory):
+    if reason := obstacle():
+        pytest.skip(f"Hosts need root, iproute2 and namespaces: {reason}")
+    made = Network(tmp_path_factory.mktemp("hosts"))
+    try:
+        made.add_node()
+        made.add_node()
+        yield made
+    finally:
+        made.close()
+
+
+class Job:
+    def __init__(self, network, model, folder, *overrides):
+        self.folder, self.log, project = folder, folder / "job.log", folder / "project"
+        run = [text.replace(f"{project}/", "") for text in small_run(model, project)]
+        (project / "loss.py").write_text(LOSS)
+        run += ["algorithm.loss=loss.py:loss", "algorithm.kl_coef=0", "rollout.workers=1"]
+        run += [f"trainer.output_dir={folder}/run", *overrides]
+        own = {"NOTES": str(folder), "OMP_NUM_THREADS": "2", "TOKENIZERS_PARALLELISM": "true"}
+        submit, env = [ROOT / "scripts/submit", "train", *run], {"JOB_ENV": json.dumps(own)}
+        with self.log.open("w") as output:
+            self.process = network.hosts[0].run(*submit, folder=project, env=env, output=output)
+
+    def reach(self, name):
+        until(lambda: (self.folder / name).exists() or self.process.poll() is not None)
+        assert self.process.poll() is None, self.log.read_text()
+
+    def finish(self, steps):
+        """Gives what it said."""
+        assert self.process.wait(600) == 0, self.log.read_text()
+        lines = metrics(self.folder / "run")
+        assert [line["step"] for line in lines] == list(range(1, steps + 1))
+        assert all(line["mismatch/mean_abs"] < 1e-4 for line in lines)
+        assert (self.folder / "run/model/model.safetensors").exists()
+        return self.log.read_text()
+
+    def notes(self):
+        return {path.stem: json.loads(path.read_text()) for path in self.folder.glob("*.note")}
+
+
+def test_a_colocated_job_outlives_a_host_and_goes_on_with_its_replacement(network, tiny, tmp_path):
+    (tmp_path / "hold").touch()
+    overrides = ["actor.workers=2", "trainer.steps=4", "trainer.save_every=2"]
+    overrides += ['data.system_prompt="Be brief, $USER; please."']
+    job = Job(network, tiny("qwen3_vl"), tmp_path, *overrides)
+    job.reach("run/checkpoints/step_000002")
+    (lost := network.hosts[-1]).power_off()
+    (tmp_path / "hold").unlink()
+    new = network.add_node()
+    said = job.finish(steps=4)
+
+    assert said.count("Nodes: 2, colocated") >= 2 and "Resuming after step 2" in said
+    assert job.notes() == dict.fromkeys(["host1", lost.name, new.name], ["127.0.1.1", 2, "true"])
+    assert "Be brief, $USER; please." in (tmp_path / "run/rollouts/step_000004.jsonl").read_text()
+    assert len(list(tmp_path.glob("run/logs/*-actor-?.log"))) >= 4
+
+
+@pytest.mark.extra
+@pytest.mark.parametrize("engine", ["transformers", "vllm"])
+def test_a_split_job_broadcasts_its_weights_to_the_other_host(network, tiny, tmp_path, engine):
+    split = ["cluster.placement=split", "cluster.sync=nccl", f"rollout={engine}"]
+    said = Job(network, tiny("qwen3_vl"), tmp_path, *split).finish(steps=2)
+    assert "Nodes: 2, split; weight sync: nccl" in said and f"rollout: 1 × {engine}" in said
+
+
+@pytest.mark.extra
+def test_megatrons_subgroups_span_the_hosts(network, tiny, tmp_path):
+    job = Job(network, tiny("qwen3_vl"), tmp_path, "actor=megatron")
+    assert "actor: 2 × megatron" in job.finish(steps=2) and len(job.notes()) == 2
