@@ -21,10 +21,11 @@ from rlvlm.workers.rollout.group import RolloutGroup
 from rlvlm.workers.runtime.cluster import connected
 from rlvlm.workers.runtime.group import WorkerGroup
 from rlvlm.workers.runtime.hardware import GET_VLLM, usable_cores
-from rlvlm.workers.runtime.placement import Cluster, GpuNode, Placement, start_local_workers
+from rlvlm.workers.runtime.placement import Placement, start_local_workers
 from rlvlm.workers.runtime.slots import Demand
 from rlvlm.workers.runtime.starting import gather_starting
 from rlvlm.workers.runtime.supervisor import Restarts, Role, Supervisor
+from rlvlm.workers.runtime.survey import Cluster, GpuNode
 from rlvlm.workers.sync.stream import choose_route
 from rlvlm.workers.training.engine import TrainingSetup
 from rlvlm.workers.training.group import TrainingGroup

@@ -8,7 +8,7 @@ import torch
 from rlvlm.errors import UserError
 from rlvlm.workers.roles import require_fit
 from rlvlm.workers.runtime.hardware import Hardware, can_compile, cuda_obstacle
-from rlvlm.workers.runtime.placement import Cluster, GpuNode
+from rlvlm.workers.runtime.survey import Cluster, GpuNode
 from tests.processes import environment, shell
 
 needs_compiler = pytest.mark.skipif(not shutil.which("gcc"), reason="It needs gcc.")

@@ -24,8 +24,8 @@ from rlvlm.trainer.sources import open_source
 from rlvlm.workers.roles import Roles, role_table
 from rlvlm.workers.runtime.cluster import connected
 from rlvlm.workers.runtime.group import WorkerLost
-from rlvlm.workers.runtime.placement import Cluster
 from rlvlm.workers.runtime.supervisor import Restarts
+from rlvlm.workers.runtime.survey import Cluster
 
 
 def sweep(jobs: Sequence[Settings]) -> None:

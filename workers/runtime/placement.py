@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,61 +14,20 @@ from rlvlm.compat.ray import available_resources_per_node
 from rlvlm.errors import UserError
 from rlvlm.settings import ClusterSettings
 from rlvlm.workers.runtime.faults import WorkerLost
-from rlvlm.workers.runtime.hardware import Hardware, can_compile, cuda_obstacle
 from rlvlm.workers.runtime.logs import WorkerLog
 from rlvlm.workers.runtime.slots import Demand, Plan, Slot, on_cpus, on_gpus, sized
 from rlvlm.workers.runtime.starting import Reminder
+from rlvlm.workers.runtime.survey import (
+    GPU_SHARE,
+    POLL_S,
+    Cluster,
+    GpuNode,
+    nodes_with,
+    probe_result,
+)
 from rlvlm.workers.runtime.worker import Worker
 
 T = TypeVar("T")
-POLL_S = 2
-# Ray needs some share to show a worker its GPU. The reservation is what keeps other jobs off it.
-GPU_SHARE = 0.01
-
-
-@dataclass(frozen=True)
-class GpuNode:
-    address: str
-    hardware: Hardware
-    compiles: bool
-
-    @classmethod
-    def here(cls) -> "GpuNode":
-        """Refuses a node on which the workers would fall back to the CPU."""
-        address = ray.util.get_node_ip_address()
-        if obstacle := cuda_obstacle():
-            raise UserError(
-                f"Ray has GPUs on {address}, but torch can't use them: {obstacle}\n"
-                "To train on CPUs, start Ray, or rlvlm if it starts its own, with "
-                "CUDA_VISIBLE_DEVICES set to nothing."
-            )
-        return cls(address, Hardware.detect(), can_compile())
-
-
-@dataclass(frozen=True)
-class Cluster:
-    """The hardware detected at start-up. It is reused when the run restarts on fewer nodes."""
-
-    has_gpus: bool
-    #: The workers' hardware, which may differ from the driver's.
-    hardware: Hardware
-
-    @classmethod
-    def survey(cls, wait_s: float) -> "Cluster":
-        if not (gpus := sum(_nodes("GPU").values())):
-            return cls(False, Hardware.detect())
-        probe = ray.remote(num_gpus=GPU_SHARE, num_cpus=0)(lambda: GpuNode.here()).remote()
-        reminder, deadline = Reminder(), time.monotonic() + max(wait_s, 60)
-        while not ray.wait([probe], timeout=POLL_S)[0]:
-            if time.monotonic() > deadline:
-                held = f"Other jobs hold all {gpus} of the cluster's GPUs (cluster.wait_s)."
-                raise UserError(held)
-            reminder.waiting_for("a free GPU")
-        return cls(True, _result(probe).hardware)
-
-    def takes_turns(self, settings: ClusterSettings) -> bool:
-        """Whether the roles share GPUs, and so can't all stay in their memory."""
-        return self.has_gpus and settings.placement == "colocated"
 
 
 class Placement:
@@ -136,9 +94,9 @@ class Placement:
     def _plan(self, demands: Mapping[str, Demand], placement: str, late: bool) -> Plan | None:
         """None while other jobs hold what the run needs."""
         if not self.has_gpus:
-            nodes = sorted(_nodes("CPU"))
+            nodes = sorted(nodes_with("CPU"))
             return on_cpus(sized(demands, placement, []), placement, nodes) if nodes else None
-        totals, available = _nodes("GPU"), available_resources_per_node()
+        totals, available = nodes_with("GPU"), available_resources_per_node()
         demands = sized(demands, placement, list(totals.values()))
         on_gpus(demands, placement, totals)
         try:
@@ -160,7 +118,7 @@ class Placement:
         return False
 
     def _workers(self, group: str) -> list[Any]:
-        cores, workers = _nodes("CPU"), []
+        cores, workers = nodes_with("CPU"), []
         # On CPUs the groups take turns, so each may use every core.
         sharers = self.slots if self.has_gpus else [s for w in self.plan[group] for s in w]
         for rank, slots in enumerate(self.plan[group]):
@@ -183,7 +141,7 @@ class Placement:
         task = ray.remote(function)
         probes = {task.options(**self._in(s)).remote(): ("a look at a GPU", s) for s in slots}
         self._await(probes)
-        return [_result(probe) for probe in probes]
+        return [probe_result(probe) for probe in probes]
 
     def _await(self, starting: Mapping[Any, tuple[str, Slot]]) -> None:
         """Waits for new processes. Each reference comes with its name and its slot."""
@@ -223,18 +181,3 @@ def _start(
     worker = ray.remote(Worker).options(**options).remote(threads, Path.cwd(), gpus, log)
     cleanup.callback(ray.kill, worker)
     return worker
-
-
-def _result(probe: Any) -> Any:
-    try:
-        return ray.get(probe)
-    except ray.exceptions.RayTaskError as error:
-        if isinstance(error.cause, UserError):
-            raise error.cause from None
-        raise
-
-
-def _nodes(resource: str) -> dict[str, int]:
-    """How much each living node has of it, for those that have some."""
-    amounts = {n["NodeID"]: int(n["Resources"].get(resource, 0)) for n in ray.nodes() if n["Alive"]}
-    return {node: amount for node, amount in amounts.items() if amount}

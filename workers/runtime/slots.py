@@ -41,20 +41,24 @@ def sized(demands: Mapping[str, Demand], placement: str, gpus: list[int]) -> dic
         share = usable if placement == "colocated" else min(usable, free // (len(unstated) + 1))
         if placement == "split" and unstated and len(gpus) > 1 and len(set(gpus)) == 1:
             spare = free - sum(demands[name].gpus * demands[name].multiple for name in unstated)
-            sizes = [n for n in _tidy_sizes(gpus[0], free) if n <= min(spare, usable)]
-            sizes = [n for n in sizes if n % (demand.gpus * demand.multiple) == 0]
             # Rounding down and up in turn keeps the last group's share near the others'.
-            below, above = [n for n in sizes if n <= share], [n for n in sizes if n >= share]
-            nearest = above[:1] + below[-1:] if rounds_up else below[-1:] + above[:1]
-            share, rounds_up = [*nearest, share][0], not rounds_up
+            sizes = _tidy_sizes(demand, gpus[0], free, min(spare, usable))
+            share, rounds_up = _rounded(share, sizes, rounds_up), not rounds_up
         workers = max(share // demand.gpus // demand.multiple, 1) * demand.multiple
         result[group], free = replace(demand, workers=workers), free - workers * demand.gpus
     return result
 
 
-def _tidy_sizes(node: int, free: int) -> list[int]:
+def _tidy_sizes(demand: Demand, node: int, free: int, most: int) -> list[int]:
     """Numbers of GPUs that are whole nodes, an even part of one, or the rest of one."""
-    return [n for n in range(1, free + 1) if n % node == 0 or node % n == 0 or n == free % node]
+    unit = demand.gpus * demand.multiple
+    allowed = range(unit, most + 1, unit)
+    return [n for n in allowed if n % node == 0 or node % n == 0 or n == free % node]
+
+
+def _rounded(share: int, sizes: list[int], up: bool) -> int:
+    """The nearest size on that side, or else on the other."""
+    return min(sizes, key=lambda n: (n < share if up else n > share, abs(n - share)), default=share)
 
 
 def on_cpus(demands: Mapping[str, Demand], placement: str, nodes: list[str]) -> Plan:
