@@ -123,7 +123,8 @@ def require_fit(node: GpuNode, table: list[Role], cluster: Cluster) -> None:
         raise UserError(f"{name} lacks vLLM's CUDA build. {GET_VLLM}")
     if table[0].setup.dtype == torch.bfloat16 and cluster.hardware.bf16 > node.hardware.bf16:
         raise UserError(f"{name} has GPUs without bf16, unlike others. Set model.dtype=float32.")
-    if engines & {"vllm", "megatron"} and not node.compiles:
+    compiled = any(role.setup.actor.compile for role in table if role.stateful)
+    if (compiled or engines & {"vllm", "megatron"}) and not node.compiles:
         raise UserError(
             f"{name} has no C compiler that finds Python.h, and Triton needs one. Install both "
             "(`apt-get install g++ python3-dev`), or set CC."

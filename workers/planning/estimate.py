@@ -13,9 +13,9 @@ from rlvlm.workers.planning.rollout import RolloutSizes
 from rlvlm.workers.roles import role_table
 from rlvlm.workers.rollout.engine import RolloutSetup
 from rlvlm.workers.runtime.hardware import Hardware
-from rlvlm.workers.runtime.placement import Cluster
 from rlvlm.workers.runtime.slots import on_gpus, sized
 from rlvlm.workers.runtime.supervisor import Role
+from rlvlm.workers.runtime.survey import Cluster
 from rlvlm.workers.training.group import ENGINES
 
 GIB = 2**30

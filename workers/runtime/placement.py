@@ -138,7 +138,8 @@ class Placement:
         return self.logs.get((group, rank))
 
     def _probe(self, function: Callable[[], T], slots: Iterable[Slot]) -> list[T]:
-        task = ray.remote(function)
+        # A process that has started CUDA keeps that GPU, so Ray must not reuse it as a worker.
+        task = ray.remote(max_calls=1)(function)
         probes = {task.options(**self._in(s)).remote(): ("a look at a GPU", s) for s in slots}
         self._await(probes)
         return [probe_result(probe) for probe in probes]

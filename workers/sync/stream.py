@@ -1,5 +1,6 @@
 """Directs a weight sync. Buckets go from worker to worker, and the driver never opens one."""
 
+from dataclasses import replace
 from typing import Any
 
 from rlvlm.errors import UserError
@@ -7,6 +8,7 @@ from rlvlm.workers.rollout.engine import RolloutEngine, RolloutSetup
 from rlvlm.workers.runtime.group import Call, WorkerLost, gather
 from rlvlm.workers.runtime.placement import Placement
 from rlvlm.workers.runtime.rendezvous import Member
+from rlvlm.workers.runtime.starting import gather_starting
 from rlvlm.workers.runtime.supervisor import RoleGroup
 from rlvlm.workers.training.engine import TrainingEngine
 
@@ -60,7 +62,8 @@ class WeightSync:
         calls = [actor.send(0, TrainingEngine.connect, first)]
         for worker, member in enumerate(others[:: self.gpus_each]):
             calls.append(self.rollout.send(worker, RolloutEngine.connect, member))
-        gather(calls)
+        limit_s = actor.supervisor.placement.settings.start_timeout_s
+        gather_starting([replace(call, purpose="connect for the sync") for call in calls], limit_s)
         self._linked = True
 
     def _stream(self) -> None:
