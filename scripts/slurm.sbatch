@@ -16,6 +16,8 @@ on() {
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 RAY_AUTH_TOKEN=$(python3 -c "import secrets; print(secrets.token_hex(32))")
 export RAY_AUTH_TOKEN RAY_AUTH_MODE=token
+# Replicas compile at once into one folder, which is safer on each node's disk than on NFS.
+export VLLM_CACHE_ROOT=${VLLM_CACHE_ROOT:-/tmp/vllm-$UID}
 # Another node looks the first one up, since on Ubuntu a machine's own name is 127.0.1.1.
 head=$(on "${nodes[-1]}" getent ahostsv4 "${nodes[0]}" | awk 'NR == 1 {print $1}')
 address=$head:${RAY_PORT:-6379}

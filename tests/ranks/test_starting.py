@@ -57,6 +57,11 @@ def test_a_download_may_outlast_the_limit(group, tmp_path):
     assert starting.gather_starting(started(group, download), limit_s=1.5) == ["whole"]
 
 
+def test_a_worker_that_cannot_be_looked_at_is_not_taken_to_hang(group, monkeypatch):
+    monkeypatch.setattr(starting, "_on_their_nodes", lambda function, calls: {})
+    assert starting.gather_starting(started(group, lambda _: time.sleep(1)), 0.2) == [None]
+
+
 def test_a_worker_that_spins_is_named_while_awaited_and_given_up_with_its_stack(
     group, monkeypatch, capsys
 ):

@@ -86,11 +86,17 @@ def test_a_model_too_large_for_any_change_says_so(plan, tiny):
     assert not found["fits"] and not found["suggested_fits"] and "larger GPUs" in found["said"]
 
 
+def test_a_share_that_vllm_would_refuse_does_not_fit(plan, tiny):
+    short = "data.max_prompt_tokens=20", "rollout.max_tokens=10", "algorithm.kl_coef=0"
+    found = plan(tiny("llama"), *short, "cluster.placement=split", "rollout.gpu_memory_share=1")
+    assert not found["fits"] and found["suggested"] == ["rollout.gpu_memory_share=0.9"]
+
+
 def test_a_recurrent_model_needs_a_block_for_each_sequence(plan, tiny):
     short = "data.max_prompt_tokens=20", "rollout.max_tokens=10", "algorithm.kl_coef=0"
     found = plan(tiny("qwen3_5"), *short, f"rollout.engine_kwargs.kv_cache_memory_bytes={2**23}")
     assert not found["fits"] and found["suggested_fits"]
-    assert found["suggested"] == [f"rollout.engine_kwargs.max_num_seqs={2**23 // (4 * 2 * 128**2)}"]
+    assert found["suggested"] == ["rollout.engine_kwargs.max_num_seqs=48"]
 
 
 def test_the_cache_and_the_flop_equal_the_textbook_sums(plan, tmp_path):

@@ -48,6 +48,16 @@ def test_each_spelling_of_no_gpu_memory_points_to_plan_and_is_no_lost_peer(cause
     assert all(word in str(fault) for word in ("`rlvlm plan`", "plan.nodes", "plan.gpu_gib"))
 
 
+@pytest.mark.parametrize(
+    ("written", "said"),
+    [("torch.OutOfMemoryError: CUDA out of memory.", "rlvlm plan"), ("ValueError: x", "Its log")],
+)
+def test_the_error_of_a_process_that_vllm_started_is_read_from_the_log(log, written, said):
+    log.path.write_text(f"(Worker_TP1 pid=7) ERROR [multiproc_executor.py:8] {written}\n")
+    fault = explained(Exception("WorkerProc initialization failed due to an exception."), log)
+    assert type(fault) is TrainingError and written in str(fault) and said in str(fault)
+
+
 def test_a_lack_of_host_memory_is_not_taken_for_one_of_gpu_memory():
     assert isinstance(explained(exceptions.OutOfMemoryError("The node is low")), WorkerLost)
     assert isinstance(explained(DistBackendError(f"{NCCL}Failed to CUDA host alloc")), WorkerLost)

@@ -70,7 +70,8 @@ def test_compiling_needs_a_compiler_and_pythons_headers(monkeypatch, tmp_path):
 )
 def test_a_node_is_refused_if_it_lacks_what_the_run_needs(hardware, compiles, said):
     def table(engine, dtype):
-        return [SimpleNamespace(engine=engine, setup=SimpleNamespace(dtype=dtype))]
+        setup = SimpleNamespace(dtype=dtype, actor=SimpleNamespace(compile=False))
+        return [SimpleNamespace(engine=engine, setup=setup, stateful=True)]
 
     node, cluster = GpuNode("b", hardware, compiles), Cluster(True, Hardware("cuda", True, True))
     require_fit(node, table("transformers", torch.float32), cluster)

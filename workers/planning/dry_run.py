@@ -52,8 +52,10 @@ class Load:
         )
 
     def turns(self, engine: TrainingEngine) -> int:
-        """Micro-batches to reach the peak: gradients exist after one, and a pipeline must fill."""
-        enough = max(engine.setup.actor.pipeline_parallel, 2) if engine.setup.trains else 1
+        """Micro-batches to reach the peak: FSDP has gradients after one; a pipeline must fill."""
+        actor = engine.setup.actor
+        enough = 2 if actor.engine == "fsdp" else actor.pipeline_parallel
+        enough = enough if engine.setup.trains else 1
         each = self.longest(engine.packing)
         return min(enough, math.ceil(self.groups * self.n / (each.groups * each.n)))
 

@@ -45,6 +45,11 @@ class Estimate:
     #: Why it doesn't fit, by `placement`, `cache` or a phase.
     problems: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def outside_share(self) -> float:
+        """What vLLM may take beyond its share: its own context, and a sync's bucket."""
+        return PROCESS_GPU + self.usage["actor"].largest_bucket
+
 
 class Estimator:
     """It keeps its dry runs, since a change of settings often leaves one role as it was."""
@@ -145,8 +150,8 @@ def _add_rollout(found: Estimate, setup: RolloutSetup, is_vllm: bool, longest: i
     if found.kv_tokens < least:
         held = f"room for {found.kv_tokens:,} tokens, and needs {least:,}"
         found.problems["cache"] = f"The rollout's cache has {held}."
-    elif sum(parts.values()) + others > found.gpu:
-        found.problems["rollout"] = "vLLM's share leaves no room for the other processes."
+    elif sum(parts.values()) + others + found.outside_share > found.gpu:
+        found.problems["rollout"] = "vLLM's share leaves too little of the GPU for the rest."
 
 
 def _step_flop(stages: list[Usage], s: Settings) -> dict[str, float]:

@@ -41,6 +41,10 @@ class FakeGpu(TorchDispatchMode):
         self.incoming_shape: tuple[int, ...] = ()
         self._sizes: dict[int, int] = {}
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Nothing is compiled here, and the guard against it is slow.
+
     def reset(self) -> None:
         self.peak = self.allocated
         self.flop.clear()

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rlvlm.settings import Settings
-from rlvlm.workers.planning.estimate import PROCESS_GPU, SPARE, Estimate
+from rlvlm.workers.planning.estimate import PROCESS_GPU, ROLLOUT_WORKSPACE, SPARE, Estimate
 
 Changes = dict[str, Any]
 # With these, vLLM ignores `rollout.gpu_memory_share`.
@@ -23,7 +23,7 @@ def remedies(s: Settings, found: Estimate) -> Iterator[Changes]:
         if max(together) <= s.plan.gpus:
             yield more_nodes
     elif "rollout" in found.problems:
-        yield {"rollout.gpu_memory_share": None}
+        yield {"rollout.gpu_memory_share": _largest_share(found)}
     elif "cache" in found.problems:
         yield from _for_the_cache(s, found)
     else:
@@ -33,15 +33,19 @@ def remedies(s: Settings, found: Estimate) -> Iterator[Changes]:
 
 
 def _for_the_cache(s: Settings, found: Estimate) -> Iterator[Changes]:
-    others = found.phases["rollout"]["CUDA and NCCL"] / found.gpu
-    if (most := math.floor(100 * (1 - SPARE - others)) / 100) > (s.rollout.gpu_memory_share or 0):
-        fixed = found.phases["rollout"]["weights"] + found.phases["rollout"]["workspace"]
-        if fixed < most * found.gpu and not s.rollout.engine_kwargs.keys() & OWN_SIZES:
-            yield {"rollout.gpu_memory_share": most}
-    sizes, cache = found.rollout, found.phases["rollout"]["cache"]
-    if sizes.recurrent > cache and (room := int(cache / sizes.recurrent * sizes.sequences)):
+    sizes, cache, share = found.rollout, found.phases["rollout"]["cache"], _largest_share(found)
+    gains = share > (sizes.weights + cache + ROLLOUT_WORKSPACE) / found.gpu + 0.005
+    if gains and not s.rollout.engine_kwargs.keys() & OWN_SIZES:
+        yield {"rollout.gpu_memory_share": share}
+    # With a margin, since vLLM rounds its blocks up.
+    if sizes.recurrent > cache and (room := int(0.8 * cache / sizes.recurrent * sizes.sequences)):
         yield {"rollout.engine_kwargs.max_num_seqs": room}
     yield from _wider_replicas(s)
+
+
+def _largest_share(found: Estimate) -> float:
+    beside = max(SPARE * found.gpu, found.outside_share) + found.phases["rollout"]["CUDA and NCCL"]
+    return math.floor(100 * (1 - beside / found.gpu)) / 100
 
 
 def _wider_replicas(s: Settings) -> Iterator[Changes]:

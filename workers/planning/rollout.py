@@ -33,8 +33,8 @@ class RolloutSizes:
         cached = 1 if "fp8" in options.get("kv_cache_dtype", "") else size
         token = 2 * layers * math.ceil(heads / split) * width * cached
         # vLLM wants a block for each sequence. It spans as many layers as cache tokens, and in
-        # each it has room for a recurrent layer's state in fp32.
+        # each it has room for a recurrent layer's state in fp32, and a little for its convolution.
         names = ("num_value_heads", "key_head_dim", "value_head_dim")
-        state = 4 * math.prod(getattr(text, f"linear_{name}", 0) for name in names) / split
+        state = 4.2 * math.prod(getattr(text, f"linear_{name}", 0) for name in names) / split
         sequences = options.get("max_num_seqs", MAX_SEQUENCES)
         return cls(weights * size, token, sequences, sequences * layers * state)

@@ -4,7 +4,7 @@ A model reads these to decide on shapes. Each is computed only if it is asked fo
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -22,11 +22,8 @@ class Later:
         self.storage, self.dtype = storage, like.dtype
         self.place = (like.storage_offset(), like.shape, like.stride())
 
-    def within(self, storage: UntypedStorage) -> Tensor:
-        return torch.empty(0, dtype=self.dtype).set_(storage, *self.place)
-
     def __call__(self) -> Tensor:
-        return self.within(self.storage())
+        return torch.empty(0, dtype=self.dtype).set_(_recent(self.storage), *self.place)
 
 
 class Values:
@@ -46,7 +43,6 @@ class Values:
         """A call that can be made later, with the values that its arguments have now."""
         given = self._later((args, named))
 
-        @cache
         def call() -> Any:
             args, named = _now(given)
             return function(*args, **named)
@@ -60,14 +56,9 @@ class Values:
         if size > LARGEST_BYTES or (before is None and tensor.nbytes < size):
             return
 
-        @cache
-        def after() -> UntypedStorage:
-            written = UntypedStorage(size) if whole or not before else before().clone()
-            place.within(written).copy_(value())
-            return written
-
-        whole, place = tensor.nbytes == size, Later(tensor, after)
-        self._known[storage] = after
+        kept = before if tensor.nbytes < size else None
+        place = Later(tensor, lambda: _recent(kept).clone() if kept else UntypedStorage(size))
+        self._known[storage] = lambda: place().copy_(value()).untyped_storage()
 
     def assign_all(self, tensors: Any, values: Callable[[], Any]) -> None:
         for index, tensor in enumerate(tensors_in(tensors)):
@@ -87,6 +78,12 @@ class Values:
             return torch.zeros((), dtype=leaf.dtype).expand(leaf.shape)
 
         return mapped(tree, FakeTensor | torch.device, later)
+
+
+@lru_cache(32)
+def _recent(storage: Callable[[], UntypedStorage]) -> UntypedStorage:
+    """Older values are computed again, since a model may hold a mask for each of its layers."""
+    return storage()
 
 
 def _now(tree: Any) -> Any:

@@ -16,11 +16,11 @@ def measure(pid: int) -> Activity:
     moved = resident = 0
     with suppress(psutil.Error):
         for process in [root := psutil.Process(pid), *root.children(recursive=True)]:
-            with suppress(psutil.Error):
+            # macOS and some sandboxes count no reads or writes, which leaves the memory.
+            with suppress(psutil.Error, AttributeError, ValueError, RuntimeError):
                 resident += process.memory_info().rss
-                if psutil.LINUX:
-                    io = process.io_counters()
-                    moved += io.read_chars + io.write_chars + io.read_bytes
+                io = process.io_counters()
+                moved += io.read_chars + io.write_chars + io.read_bytes
     return moved, resident
 
 

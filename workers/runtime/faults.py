@@ -36,6 +36,8 @@ def explain(error: Exception, group: str, label: str, log: WorkerLog | None) -> 
         cause, evidence = None, log.abort_message() if log else ""
         ended = str(error).strip().splitlines()[-1].partition(" There are some potential")[0]
         said = f"{ended}\n{evidence}".strip()
+    if hidden := "WorkerProc initialization failed" in said:  # A process of vLLM's own failed.
+        said = "\n".join([said, *(log.errors() if log else [])])
     nccl = "NCCL" in said
     whole = "\n".join([said, *(log.nccl_warnings() if log and nccl else [])])
     where = f"\nIts log: {log.path}" if log and log.path.exists() else ""
@@ -49,6 +51,8 @@ def explain(error: Exception, group: str, label: str, log: WorkerLog | None) -> 
         return WorkerLost(group, f"{label} died: {whole}{where}", nccl)
     if isinstance(cause, UserError | TrainingError):
         return cause
+    if hidden:
+        return TrainingError(f"{label} can't start: {whole}{where}")
     if isinstance(cause, GONE) or _PEER_GONE.search(said.splitlines()[0]):
         what = "had an NCCL error" if nccl else "lost a peer"
         return WorkerLost(group, f"{label} {what}: {whole}{where}", nccl)

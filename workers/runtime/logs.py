@@ -11,6 +11,7 @@ from rlvlm.workers.runtime.network import set_nccl_default
 
 # The message of a C++ exception that ends the process, as NCCL's watchdog's does.
 _ABORT = re.compile(r"what\(\): +(.*?)(?=\nException raised from|\nframe #|\n\*\*\* |\Z)", re.S)
+_ERROR = re.compile(r"[\w.]+Error: .*")
 TAIL_BYTES = 2**17
 NCCL_WARNINGS = 10
 
@@ -33,6 +34,10 @@ class WorkerLog:
     def abort_message(self) -> str:
         found = _ABORT.findall(_tail(self.path))
         return found[-1].strip() if found else ""
+
+    def errors(self) -> list[str]:
+        """The last lines of the tracebacks that this process and its children wrote."""
+        return list(dict.fromkeys(_ERROR.findall(_tail(self.path))))
 
     def nccl_warnings(self) -> list[str]:
         """NCCL's error codes are vague, and only these lines give the cause."""

@@ -6,6 +6,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 import torch
 from torch import Tensor, UntypedStorage
 
+from rlvlm.errors import TrainingError
+
 # torch rounds a pinned block up to a power of two, so blocks of one such size waste nothing.
 BLOCK_BYTES = 2**26
 
@@ -44,16 +46,27 @@ class Offload:
 
     def _pairs(self, part: str, storages: Iterable[UntypedStorage]) -> Iterator[tuple[Tensor, ...]]:
         """The storages' bytes in runs, each with its place in the part's blocks."""
-        blocks, used, pinned = self.blocks[part], 0, self.device.type == "cuda"
+        blocks, used = self.blocks[part], 0
         for storage in storages:
             rest = torch.empty(0, dtype=torch.uint8, device=self.device).set_(storage)
             while len(rest):
                 block, start = divmod(used, BLOCK_BYTES)
                 if block == len(blocks):
-                    blocks.append(torch.empty(BLOCK_BYTES, dtype=torch.uint8, pin_memory=pinned))
+                    blocks.append(self._new_block())
                 size = min(len(rest), BLOCK_BYTES - start)
                 yield rest[:size], blocks[block][start : start + size]
                 rest, used = rest[size:], used + size
+
+    def _new_block(self) -> Tensor:
+        try:
+            return torch.empty(
+                BLOCK_BYTES, dtype=torch.uint8, pin_memory=self.device.type == "cuda"
+            )
+        except RuntimeError:  # CUDA's own words would blame the GPU's memory.
+            raise TrainingError(
+                "The host has no more memory to pin for the roles that wait. `rlvlm plan` says how "
+                "much it needs, and cluster.placement=split needs none."
+            ) from None
 
     def _wait(self) -> None:
         if self.device.type == "cuda":

@@ -146,7 +146,8 @@ class Placement:
 
     def _await(self, starting: Mapping[Any, tuple[str, Slot]]) -> None:
         """Waits for new processes. Each reference comes with its name and its slot."""
-        reminder, left, limit_s = Reminder(), list(starting), self.settings.start_timeout_s
+        # Many processes may import torch at once from a network disk, and can't be watched yet.
+        reminder, left, limit_s = Reminder(), list(starting), 3 * self.settings.start_timeout_s
         while left := ray.wait(left, num_returns=len(left), timeout=POLL_S)[1]:
             # Ray would wait for ever for a slot whose node has gone.
             if not self.intact():
@@ -155,7 +156,9 @@ class Placement:
             address = next(n["NodeManagerAddress"] for n in ray.nodes() if n["NodeID"] == node)
             awaited = f"{name} on {address}" + (f" and {len(left) - 1} more" if left[1:] else "")
             if time.monotonic() - reminder.began > limit_s:
-                late = f"Ray did not start {awaited} in {limit_s:g} s (cluster.start_timeout_s)."
+                late = (
+                    f"Ray did not start {awaited} in {limit_s:g} s (3 × cluster.start_timeout_s)."
+                )
                 raise WorkerLost("cluster", late, in_setup=True)
             reminder.waiting_for(f"Ray to start {awaited}")
 

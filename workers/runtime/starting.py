@@ -46,7 +46,10 @@ class _Watch:
         current = {(call.group, call.worker): call for call in reversed(pending)}
         calls = [call for call in pending if current[call.group, call.worker] is call]
         before, self.seen = self.seen, _on_their_nodes(activity.measure, calls)
-        if any(activity.advanced(before.get(key, (0, 0)), now) for key, now in self.seen.items()):
+        moved = (activity.advanced(before.get(key, (0, 0)), now) for key, now in self.seen.items())
+        # A node that is too busy to be looked at has as long as any call.
+        patient = time.monotonic() - self.reminder.began < calls[0].group.timeout_s
+        if any(moved) or (patient and len(self.seen) < len(calls)):
             self.last_progress = time.monotonic()
         if time.monotonic() - self.last_progress < self.limit_s:
             self.reminder.waiting_for(_described(calls))

@@ -12,6 +12,8 @@ from rlvlm.workers.runtime.hardware import Hardware, can_compile, cuda_obstacle
 from rlvlm.workers.runtime.starting import Reminder
 
 POLL_S = 2
+# A first import of torch from a network disk can take minutes.
+PROBE_GRACE_S = 600
 # Ray needs some share to show a worker its GPU. The reservation is what keeps other jobs off it.
 GPU_SHARE = 0.01
 
@@ -50,10 +52,12 @@ class Cluster:
         probe = ray.remote(num_gpus=GPU_SHARE, num_cpus=0)(lambda: GpuNode.here()).remote()
         reminder, deadline = Reminder(), time.monotonic() + max(wait_s, 60)
         while not ray.wait([probe], timeout=POLL_S)[0]:
-            if time.monotonic() > deadline:
+            if time.monotonic() > deadline and ray.available_resources().get("GPU", 0) < GPU_SHARE:
                 held = f"Other jobs hold all {gpus} of the cluster's GPUs (cluster.wait_s)."
                 raise UserError(held)
-            reminder.waiting_for("a free GPU")
+            if time.monotonic() > deadline + PROBE_GRACE_S:
+                raise UserError("Ray could not start torch on a GPU node. See that node's logs.")
+            reminder.waiting_for("a look at a free GPU")
         return cls(True, probe_result(probe).hardware)
 
     def takes_turns(self, settings: ClusterSettings) -> bool:
