@@ -54,6 +54,7 @@ def commands():
 @pytest.mark.parametrize("words", list(commands()), ids=" ".join)
 def test_each_command_in_the_manual_composes(words, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "environ", dict(os.environ))  # `plan` hides the GPUs.
     for module in (train, evaluate, check, plan):
         monkeypatch.setattr(module, "run", mock.Mock())
     if "run=runs/mine" in words:
@@ -71,7 +72,7 @@ def test_each_setting_and_link_in_the_manual_exists():
     for path in PAGES:
         text = path.read_text()
         for key in re.findall(rf"`((?:{groups})\.[\w.]+)", text):
-            if not key.endswith((".py", ".safetensors")):
+            if not key.endswith((".py", ".safetensors", ".json")):
                 known = (
                     f"{k}.".startswith(key.rstrip(".") + ".") or key.startswith(f"{k}.")
                     for k in KEYS

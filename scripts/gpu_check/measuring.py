@@ -71,12 +71,19 @@ def peak_of(recording: Any) -> int:
     records = [node for node in nodes if node.name == "[memory]"]
     records.sort(key=lambda node: node.start_time_ns)
     tensors = (own for own in gc.get_objects() if type(own) in (torch.Tensor, torch.nn.Parameter))
-    # Going backwards: the addresses whose block is known to be freed later, or to be still in use.
-    known, changes = {tensor.untyped_storage().data_ptr() for tensor in tensors}, []
+    alive = {tensor.untyped_storage().data_ptr() for tensor in tensors}
+    freed_later, changes = set(), []
     for record in (node.extra_fields for node in reversed(records)):
-        if record.alloc_size < 0 or record.ptr in known:
-            changes.append(record.alloc_size)
-        (known.add if record.alloc_size < 0 else known.discard)(record.ptr)
+        start, size = record.ptr, record.alloc_size
+        if size < 0:
+            freed_later.add(start)
+        elif start in freed_later:
+            freed_later.remove(start)
+        elif inside := {address for address in alive if start <= address < start + size}:
+            alive -= inside  # A mapped file is one block with many tensors.
+        else:
+            continue
+        changes.append(size)
     return max(accumulate(reversed(changes)))
 
 

@@ -1,5 +1,7 @@
 """What `rlvlm plan` predicts, against the allocator's own record of a real run on CPUs."""
 
+import gc
+
 import pytest
 import ray
 
@@ -29,6 +31,7 @@ def model(tmp_path_factory):
 
 def begin(worker):
     worker.engine, worker.recording = None, recording_memory()
+    gc.collect()  # Or the last test's tensors would be freed within this record.
     worker.recording.start()
 
 
@@ -40,12 +43,12 @@ def end(worker):
 @pytest.mark.parametrize(
     ("ranks", "overrides"),
     [
-        (2, []),
-        (2, ["actor=megatron", TP]),
-        extra(1, []),
+        (1, []),
+        (1, ["actor=megatron"]),
+        extra(2, []),
+        extra(2, ["actor=megatron", TP]),
         extra(1, [KEPT]),
         extra(1, ["model.lora.rank=8"]),
-        extra(1, ["actor=megatron"]),
         extra(2, ["actor=megatron", KEPT]),
         extra(2, ["actor=megatron", PP]),
     ],

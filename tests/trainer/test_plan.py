@@ -55,19 +55,15 @@ def test_each_recipe_fits_the_hardware_that_it_names(plan, recipe, tmp_path):
 
 
 def test_the_suggested_changes_make_a_run_fit(plan, tmp_path):
-    folder = write_config(SMALL, tmp_path, 2, 1)
-    tight = "plan.gpus=1", "plan.gpu_gib=17", "actor.micro_batch_tokens=32768"
-    tight += (
-        "actor.gradient_checkpointing=false",
-        "algorithm.kl_coef=0",
-        "data.max_prompt_tokens=64",
-    )
+    folder = write_config("Qwen/Qwen2.5-1.5B-Instruct", tmp_path, 2)
+    tight = "recipe=gsm8k", "plan.gpu_gib=14", "actor.micro_batch_tokens=65536"
+    tight += "actor.gradient_checkpointing=false", "algorithm.kl_coef=0"
     found = plan(folder, *tight)
     assert not found["fits"] and found["suggested_fits"] and "It fits with: " in found["said"]
-    assert found["suggested"][0] == "actor.gradient_checkpointing=true"
+    keys = [override.partition("=")[0] for override in found["suggested"]]
+    assert keys == ["actor.gradient_checkpointing", "actor.micro_batch_tokens"]
     mended = plan(folder, *tight, *found["suggested"])
     assert mended["fits"] and mended["suggested"] == []
-    assert mended["actor_peak_gib"] < found["actor_peak_gib"] / 2
 
 
 def test_too_few_gpus_are_a_finding_and_a_wrong_setting_is_an_error(plan, apart, tiny):

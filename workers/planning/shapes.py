@@ -14,9 +14,11 @@ from rlvlm.workers.planning.values import mapped, tensors_in
 class Shapes:
     """FakeTensorMode's own cache is too slow for a large model's half a million calls."""
 
+    #: Shared by all dry runs of a process.
+    _known: dict[Any, Any] = {}
+
     def __init__(self) -> None:
         self.mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
-        self._known: dict[Any, Any] = {}
 
     def new(self, shape: Any, stride: Any, dtype: torch.dtype, device: torch.device) -> FakeTensor:
         shell = torch.empty_strided(shape, stride, dtype=dtype, device="meta")

@@ -49,6 +49,15 @@ def parts(optimizer: Any) -> list[Any]:
     return [part for part in chained if not part.is_stub_optimizer]
 
 
+def make_moments(optimizer: Any) -> None:
+    """Adam itself would make them only at its first step."""
+    for part in parts(optimizer):
+        part.init_state_fn(part.optimizer, part.config)
+        if isinstance(part.optimizer, torch.optim.Adam):
+            for moments in part.optimizer.state.values():
+                moments.setdefault("step", torch.tensor(0.0))
+
+
 def _trained(stage: Any) -> Iterator[tuple[Tensor, list[Any]]]:
     """Each trained weight with its ShardedTensors, in the order in which they lie in it."""
     entries = {
@@ -70,11 +79,8 @@ def _is_first(shard: Any) -> bool:
 
 def _optimizer_boxes(weights: dict[Tensor, list[Any]], optimizer: Any) -> Iterator[Box]:
     """The distributed optimizer gives a rank one flat range of a weight's state, or none."""
+    make_moments(optimizer)
     for part in parts(optimizer):
-        part.init_state_fn(part.optimizer, part.config)
-        if isinstance(part.optimizer, torch.optim.Adam):
-            for moments in part.optimizer.state.values():
-                moments.setdefault("step", torch.tensor(0.0))
         for weight in filter(weights.__contains__, part.model_param_gbuf_map):
             start = part._get_model_param_range_map(weight)["param"].start
             held = part._get_main_param_and_optimizer_states(weight)

@@ -111,6 +111,7 @@ class MegatronEngine(TrainingEngine):
         return [scores[0] for scores in self._schedule(micros, None)]
 
     def _backward(self, micros: list[TensorDict]) -> list[torch.Tensor]:
+        checkpoint.make_moments(self.optimizer)  # So that a run too large fails at its first step.
         # Megatron averages over micro-batches and data ranks.
         scale = len(micros) * state.get_data_parallel_world_size()
 
