@@ -66,7 +66,7 @@ def test_its_gradient_check_sees_a_completion_that_misses_one_of_its_keys(
 
 
 def test_its_gradient_check_sees_a_tower_that_attends_evenly(one_rank, tmp_path, monkeypatch):
-    sizes = replace(models.small(torch.bfloat16), load=Load(1, 20, 2, 6), image_tokens=10)
+    sizes = models.tiny(torch.bfloat16)
     setup, attend = models.setup_for(sizes, tmp_path), varlen.attend_in_spans
     assert checks.gradients(setup, sizes)[1]
     monkeypatch.setattr(varlen, "attend_in_spans", lambda query, *rest: attend(query * 0, *rest))

@@ -9,7 +9,6 @@ import traceback
 import warnings
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from unittest import mock
@@ -19,7 +18,6 @@ import torch.distributed as dist
 import transformers
 
 from rlvlm.models.structure import blocks, compile_blocks
-from rlvlm.workers.planning.dry_run import Load
 from rlvlm.workers.runtime.hardware import local_device
 from rlvlm.workers.training.fsdp import FsdpEngine
 from scripts.gpu_check import checks, measuring, models
@@ -51,7 +49,7 @@ def main() -> None:
         checks.other_process() as planner,
     ):
         if given.cpu:
-            sizes = models.small(torch.float32)
+            sizes = models.tiny(torch.float32)
         else:
             sizes = models.qwen3_vl_2b(torch.cuda.get_device_properties().total_memory / 2**30)
         setup = models.setup_for(sizes, Path(scratch, "timed"))
@@ -71,15 +69,14 @@ def main() -> None:
 
 
 def _gradient_checks(folder: Path, on_cpu: bool, compiles: bool) -> dict[str, Check]:
-    dtype = torch.float32 if on_cpu else torch.bfloat16
+    dtype, sized = (torch.float32, models.tiny) if on_cpu else (torch.bfloat16, models.small)
     cases = {
-        "Qwen3-VL": (models.small(dtype), "qwen3_vl", False),
-        "Qwen2.5-VL": (models.small(dtype, tower_head=80), "qwen2_5_vl", False),
-        "Qwen3-VL MoE": (models.small(dtype), "qwen3_vl_moe", False),
+        "Qwen3-VL": (sized(dtype), "qwen3_vl", False),
+        "Qwen2.5-VL": (sized(dtype, tower_head=80), "qwen2_5_vl", False),
+        "Qwen3-VL MoE": (sized(dtype), "qwen3_vl_moe", False),
     }
-    if on_cpu:  # Only with bf16 does a lone rank use FSDP. Some CPUs are very slow in it.
-        few = replace(models.small(torch.bfloat16), load=Load(1, 20, 3, 6), image_tokens=10)
-        cases["Qwen3-VL in bf16"] = (few, "qwen3_vl", False)
+    if on_cpu:  # Only with bf16 does a lone rank use FSDP.
+        cases["Qwen3-VL in bf16"] = (sized(torch.bfloat16), "qwen3_vl", False)
     else:
         cases["Qwen3-VL in fp32"] = (models.small(torch.float32), "qwen3_vl", False)
     if compiles:

@@ -1,6 +1,6 @@
 """The random models and batches that are checked and timed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -45,13 +45,18 @@ def qwen3_vl_2b(gpu_gib: float) -> Sizes:
     return Sizes(text, tower, torch.bfloat16, 16384, Load(16, 350, 8, 300), 257)
 
 
-def small(dtype: torch.dtype, head: int = 128, tower_head: int = 72) -> Sizes:
+def small(dtype: torch.dtype, tower_head: int = 72) -> Sizes:
     """Its heads have their real sizes, by which kernels are chosen."""
-    text = {"num_hidden_layers": 2, "hidden_size": 2 * head, "intermediate_size": 512}
+    text = {"num_hidden_layers": 2, "hidden_size": 256, "intermediate_size": 512}
     text |= {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 1024}
     tower = {"depth": 2, "hidden_size": 2 * tower_head, "intermediate_size": 256, "num_heads": 2}
     tower |= {"deepstack_visual_indexes": [0], "fullatt_block_indexes": [1]}
     return Sizes(text, tower, dtype, 512, Load(3, 60, 4, 40), 37)
+
+
+def tiny(dtype: torch.dtype, tower_head: int = 72) -> Sizes:
+    """With so few tokens that even a CPU which is very slow in bf16 takes seconds."""
+    return replace(small(dtype, tower_head), budget=64, load=Load(2, 20, 3, 6), image_tokens=10)
 
 
 def setup_for(sizes: Sizes, folder: Path, family: str = "qwen3_vl", **actor: Any) -> TrainingSetup:

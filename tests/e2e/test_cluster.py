@@ -152,6 +152,7 @@ def found(nodes):
     return json.loads(shell(sys.executable, "-c", PLACE, env=joined).stdout.splitlines()[-1])
 
 
+@pytest.mark.extra
 @pytest.mark.skipif(torch.cuda.is_available(), reason="torch can use this machine's GPUs.")
 @pytest.mark.parametrize("moment", ["survey", "placement"])
 def test_gpus_that_torch_cannot_use_are_refused(found, moment):
@@ -159,6 +160,7 @@ def test_gpus_that_torch_cannot_use_are_refused(found, moment):
     assert found[moment].startswith(said)
 
 
+@pytest.mark.extra
 def test_replicas_share_the_actors_gpus_within_a_node_and_too_much_is_refused(found):
     ranks = [(node, gpu) for node, (gpu,) in found["actor"]]
     assert len(set(ranks)) == 4

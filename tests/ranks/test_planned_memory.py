@@ -57,7 +57,10 @@ def end(worker):
 def test_the_planned_peak_is_within_15_percent(pool, apart, model, monkeypatch, ranks, overrides):
     monkeypatch.setitem(training_group.ENGINES, "megatron", "tests.megatron_engine:MegatronEngine")
     overrides = [*overrides, "actor.micro_batch_tokens=580", "algorithm.kl_coef=0", "rollout.n=4"]
-    setup, rows = training_setup(model, *overrides), [image_row(i, (64, 64)) for i in range(6)]
+    setup, rows = (
+        training_setup(model, *overrides),
+        [image_row(i, (64, 64)) for i in range(2 * ranks)],
+    )
     batch = made_up_rollout(ModelSpec(setup.model), rows, [MAX_TOKENS] * 4)
     workers = pool("actor", ranks)
     ray.get([worker.__ray_call__.remote(begin) for worker in workers])
@@ -69,7 +72,7 @@ def test_the_planned_peak_is_within_15_percent(pool, apart, model, monkeypatch, 
     prompt = len(batch["prompt_ids"].values()) // len(rows)
     overrides += [f"model.path={model}", f"plan.gpus={ranks}", "model.dtype=float32"]
     overrides += [f"data.max_prompt_tokens={prompt}", f"rollout.max_tokens={MAX_TOKENS}"]
-    overrides += ["trainer.prompts_per_step=6", "rollout.ignore_eos=true"]
+    overrides += [f"trainer.prompts_per_step={len(rows)}", "rollout.ignore_eos=true"]
     planned = apart(dry_runs.plan, *overrides)[1]["actor_peak_gib"] * 2**30
     print(f"planned {planned / 2**20:.1f} MiB, measured {measured / 2**20:.1f}")
     assert planned == pytest.approx(measured, rel=0.15)

@@ -131,6 +131,7 @@ def check_ends_and_bans(rollout, prompts, spec):
     assert (sampled_by(rollout, prompts[:2], endless)["completion_lengths"] == 100).all()
 
 
+@pytest.mark.extra
 def test_fsdp_and_megatron_give_the_same_steps(tiny, workers, one_rank, tmp_path, monkeypatch):
     # FSDP starts from the Hub's layout of the experts, and Megatron from transformers'.
     RecordingFsdp(training_setup(tiny("qwen3_vl_moe"))).save_model(tmp_path / "hub")

@@ -110,8 +110,8 @@ def test_the_cache_and_the_flop_equal_the_textbook_sums(plan, tmp_path):
 @pytest.mark.parametrize(
     ("family", "overrides"),
     [
-        ("smolvlm", ["model.dtype=float32", "rollout=transformers"]),
-        ("gemma3", ["model.lora.rank=4", "algorithm.kl_coef=0.1"]),
+        extra("smolvlm", ["model.dtype=float32", "rollout=transformers"]),
+        extra("gemma3", ["model.lora.rank=4", "algorithm.kl_coef=0.1"]),
         ("qwen3_vl", ["actor=megatron", "actor.pipeline_parallel=2", "actor.tensor_parallel=2"]),
         *(extra(name, []) for name in ("qwen2_vl", "llava", "llava_next", "gemma2")),
         extra("qwen3_vl", ["actor.share_prefix=false", "actor.shard_size=2", "actor.compile=true"]),

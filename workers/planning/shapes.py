@@ -33,7 +33,7 @@ class Shapes:
                 views = func(*args, **kwargs)
             device = args[0].fake_device
             return mapped(views, Tensor, lambda view: FakeTensor(self.mode, view, device))
-        key = (func, _described(args), _described(list(kwargs.items())))
+        key = (func, torch.get_default_dtype(), _described(args), _described(list(kwargs.items())))
         if key in self._known:
             return mapped(self._known[key], _Result, lambda made: made.again(self, inputs))
         with self.mode:

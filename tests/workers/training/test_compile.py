@@ -50,7 +50,11 @@ def backward(by_output, query, key, value, _, __, asking, seen, *rest, scale=Non
 
 @pytest.mark.parametrize(
     ("family", "backend"),
-    [("qwen3_vl", "aot_eager"), extra("qwen2_5_vl", "aot_eager"), extra("qwen3_vl", "inductor")],
+    [
+        extra("qwen3_vl", "aot_eager"),
+        extra("qwen2_5_vl", "aot_eager"),
+        extra("qwen3_vl", "inductor"),
+    ],
 )
 def test_layers_compile_whole_and_once_and_give_the_same_gradients(
     tiny, monkeypatch, family, backend
