@@ -59,6 +59,8 @@ def test_the_error_of_a_process_that_vllm_started_is_read_from_the_log(log, writ
 
 
 def test_a_lack_of_host_memory_is_not_taken_for_one_of_gpu_memory():
+    killed = exceptions.OutOfMemoryError("The node is low on memory.\nRefer to the documentation.")
+    assert "died: The node is low on memory." in str(explain(killed, "actor", "worker 1", None))
     assert isinstance(explained(exceptions.OutOfMemoryError("The node is low")), WorkerLost)
     assert isinstance(explained(DistBackendError(f"{NCCL}Failed to CUDA host alloc")), WorkerLost)
 

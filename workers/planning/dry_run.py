@@ -47,9 +47,8 @@ class Load:
             return self.longest(packing)
         groups = min(math.ceil(packing.budget / (self.prompt + 2 * n)), groups)
         prompt = max(min(self.prompt, packing.budget // groups - 2 * n), 1)
-        return Load(
-            groups, prompt, n, min((packing.budget // groups - prompt) // n, self.completion)
-        )
+        room = max((packing.budget // groups - prompt) // n, 1)
+        return Load(groups, prompt, n, min(room, self.completion))
 
     def turns(self, engine: TrainingEngine) -> int:
         """Micro-batches to reach the peak: FSDP has gradients after one; a pipeline must fill."""

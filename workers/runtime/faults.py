@@ -34,7 +34,10 @@ def explain(error: Exception, group: str, label: str, log: WorkerLog | None) -> 
         said = f"{type(cause).__name__}: {cause}".strip()
     else:
         cause, evidence = None, log.abort_message() if log else ""
-        ended = str(error).strip().splitlines()[-1].partition(" There are some potential")[0]
+        lines = str(error).strip().splitlines()
+        # Ray gives a lack of host memory first, and any other cause last.
+        line = lines[0 if isinstance(error, exceptions.OutOfMemoryError) else -1]
+        ended = line.partition(" There are some potential")[0]
         said = f"{ended}\n{evidence}".strip()
     if hidden := "WorkerProc initialization failed" in said:  # A process of vLLM's own failed.
         said = "\n".join([said, *(log.errors() if log else [])])

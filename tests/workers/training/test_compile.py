@@ -48,6 +48,13 @@ def backward(by_output, query, key, value, _, __, asking, seen, *rest, scale=Non
     return tuple(torch.empty_like(x).copy_(grad) for x, grad in zip(inputs, found, strict=True))
 
 
+@pytest.fixture(autouse=True)
+def compiling():
+    """Megatron on a CPU turns the compiler off for its whole process."""
+    with torch.compiler.set_stance("default"):
+        yield
+
+
 @pytest.mark.parametrize(
     ("family", "backend"),
     [
