@@ -89,7 +89,8 @@ def test_layers_compile_whole_and_once_and_give_the_same_gradients(
             compiled.update(batch, 0.0)
         assert relative_error(compiled.gradients(), eager.gradients()) < 1e-5
         graphs.append(counter.frame_count)
-    assert graphs[0] >= 2 and graphs[-1] == graphs[1] <= 4, graphs
+    # A tower's first layer may get a graph of its own, and so may its layers without windows.
+    assert 2 <= graphs[0] == graphs[-1] <= 5, graphs
 
 
 def always(query, value):
