@@ -1,7 +1,5 @@
 """Ray workers that stay up between tests, since each takes seconds to import torch."""
 
-import ctypes
-
 import ray
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
@@ -22,8 +20,6 @@ class Pool:
         self.workers |= dict(zip(new, start_local_workers(len(new), self.cleanup), strict=True))
         ray.get([self.workers[place].__ray_call__.remote(_share_gloo) for place in new])
         workers = [self.workers[place] for place in places]
-        for worker in workers:
-            worker.__ray_call__.remote(_return_memory)
         trains = role in ("actor", "reference")
         if trains and any(self.worlds.get(place) != workers for place in places):
             ray.get([worker.__ray_call__.remote(_leave_world) for worker in workers])
@@ -35,11 +31,6 @@ class Pool:
             return ray.get(self.workers[place].where.remote())
         except (KeyError, ray.exceptions.RayActorError):
             return False
-
-
-def _return_memory(worker):
-    """An engine keeps what it frees, and over many tests that adds up to gigabytes."""
-    ctypes.CDLL(None).malloc_trim(0)
 
 
 def _leave_world(worker):

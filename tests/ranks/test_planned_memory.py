@@ -1,5 +1,6 @@
 """What `rlvlm plan` predicts, against the allocator's own record of a real run on CPUs."""
 
+import ctypes
 import gc
 
 import pytest
@@ -37,7 +38,10 @@ def begin(worker):
 
 def end(worker):
     worker.recording.stop()
-    return peak_of(vars(worker).pop("recording"))
+    peak = peak_of(vars(worker).pop("recording"))
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # The record is large, and a worker keeps what it frees.
+    return peak
 
 
 @pytest.mark.parametrize(
