@@ -4,6 +4,8 @@ An episode of length 0 is absent, which is how a group is cut into smaller ones.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +13,7 @@ import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict
 
 from rlvlm.compat.torch import jagged
-from rlvlm.episode import Group
+from rlvlm.episode import Group, Segment
 
 
 class TokenField(NamedTuple):
@@ -25,7 +27,7 @@ class TokenField(NamedTuple):
 #: here is collated from `Segment.values`, cut with its episodes, and sent to the `Objective`.
 TOKEN_FIELDS = {
     "completion_ids": TokenField(torch.int32, model_input=True),
-    "sampled": TokenField(torch.bool),
+    "sampled": TokenField(torch.bool, model_input=True),
     "loss_mask": TokenField(torch.bool),
     "rollout_log_probs": TokenField(torch.float32),
     "old_log_probs": TokenField(torch.float32),
@@ -35,12 +37,37 @@ TOKEN_FIELDS = {
 }
 #: Jagged (B, j) and (B, j, axes).
 PROMPT_FIELDS = ("prompt_ids", "position_ids")
-#: A NonTensorStack of the prompts' media, with `{}` for text; and a dense (B, n).
-GROUP_FIELDS = ("multi_modal_inputs", "completion_lengths")
+#: NonTensorStacks: the prompts' media, with `{}` for text, and a tuple of each group's `Shown`.
+#: A batch in which no observation has media lacks the second.
+MEDIA_FIELDS = ("multi_modal_inputs", "observations")
+#: `completion_lengths` is dense (B, n).
+GROUP_FIELDS = (*MEDIA_FIELDS, "completion_lengths")
 #: Dense (B, n), for the driver alone. A missing reward is NaN.
 EPISODE_FIELDS = ("rewards", "truncated", "episode_advantages")
 
 Row = dict[str, Any]
+
+
+@dataclass
+class Shown:
+    """An observation that has media, and its place: the episode, and the first token in that."""
+
+    episode: int
+    start: int
+    #: As in its `Segment`.
+    positions: np.ndarray
+    media: Any
+
+
+def shown_in(segments: Sequence[Segment], episode: int = 0) -> list[Shown]:
+    starts = accumulate((len(segment.ids) for segment in segments), initial=0)
+    found = []
+    for segment, start in zip(segments, starts, strict=False):
+        if segment.positions is not None:
+            found.append(Shown(episode, start, segment.positions, segment.media))
+        elif segment.media:
+            raise ValueError("A segment that has media needs its positions.")
+    return found
 
 
 class Part(list[Row]):
@@ -49,9 +76,12 @@ class Part(list[Row]):
 
 def collate(groups: Sequence[Group]) -> TensorDict:
     segments = [s for group in groups for episode in group.episodes for s in episode.segments]
+    rows = [_row(group) for group in groups]
     if any(segment.media or segment.positions is not None for segment in segments):
-        raise ValueError("Only a prompt can have media, or positions of its own.")
-    batch = from_rows([_row(group) for group in groups])
+        for row, group in zip(rows, groups, strict=True):
+            shown = (shown_in(episode.segments, i) for i, episode in enumerate(group.episodes))
+            row["observations"] = tuple(item for own in shown for item in own)
+    batch = from_rows(rows)
     set_tokens(batch, "completion_ids", np.concatenate([s.ids for s in segments]))
     sampled = np.repeat([s.sampled for s in segments], [len(s.ids) for s in segments])
     set_tokens(batch, "sampled", sampled)
@@ -169,11 +199,13 @@ def _keep(row: Row, kept: np.ndarray) -> Row:
     lengths = row["completion_lengths"]
     tokens = kept.repeat(lengths)
     shorter = {name: row[name][tokens] for name in TOKEN_FIELDS if name in row}
+    if "observations" in row:
+        shorter["observations"] = tuple(item for item in row["observations"] if kept[item.episode])
     return row | shorter | {"completion_lengths": lengths * kept}
 
 
 def _stack(name: str, values: list[Any]) -> Any:
-    if name == "multi_modal_inputs":
+    if name in MEDIA_FIELDS:
         return NonTensorStack(*map(NonTensorData, values))
     if name in TOKEN_FIELDS or name in PROMPT_FIELDS:
         lengths = torch.tensor([len(value) for value in values])

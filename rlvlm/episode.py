@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+NO_IDS = np.zeros(0, np.int32)
+
 
 @dataclass
 class Segment:
@@ -20,12 +22,35 @@ class Segment:
     values: dict[str, np.ndarray] = field(default_factory=dict)
     #: How many steps had trained the weights that sampled it.
     version: int | None = None
-    #: (tokens, axes). None for text that simply follows what came before it.
+    #: (tokens, axes), counted from 0. Only a prompt and an observation with media have them.
     positions: np.ndarray | None = None
     #: The processor's tensors. The driver holds only a Ray reference to them.
     media: Any = None
     #: Unexpanded ids and decoded media, for vLLM's own processor. Also a Ray reference.
     raw_media: Any = None
+
+
+@dataclass
+class Record:
+    """What happened between the policy and its tools or environment."""
+
+    #: The turns after the prompt. An image is a part that gives its size.
+    messages: list[dict[str, Any]] = field(default_factory=list)
+    #: The parts that `reset` added to the last user turn.
+    opening: list[dict[str, Any]] = field(default_factory=list)
+    #: A small JPEG of each image in `opening` and `messages`, in base 64.
+    thumbnails: list[str] = field(default_factory=list)
+    #: The sum of what `step` and `get_reward` gave.
+    reward: float | None = None
+    #: Calls that failed, and calls that ran out of time.
+    errors: int = 0
+    timeouts: int = 0
+    #: Why the environment couldn't finish the episode, which is then left unscored.
+    failure: str | None = None
+    #: The same for `close`, after which it keeps its score.
+    close_failure: str | None = None
+    #: The environment as it ended, pickled, if a reward function asks for it.
+    environment: bytes | None = None
 
 
 @dataclass
@@ -38,10 +63,27 @@ class Episode:
     #: None until it is scored, and if no function gave it a score.
     reward: float | None = None
     reward_parts: dict[str, float | None] = field(default_factory=dict)
+    #: None for a single completion, which had no tools and no environment.
+    record: Record | None = None
 
     @property
     def ids(self) -> np.ndarray:
-        return np.concatenate([segment.ids for segment in self.segments])
+        """Empty if its environment failed before the first turn."""
+        return np.concatenate([segment.ids for segment in self.segments] or [NO_IDS])
+
+    @property
+    def sampled(self) -> np.ndarray:
+        """For each id, whether the policy chose it."""
+        flags = np.array([segment.sampled for segment in self.segments], bool)
+        return flags.repeat([len(segment.ids) for segment in self.segments])
+
+    @property
+    def turns(self) -> int:
+        return sum(segment.sampled for segment in self.segments)
+
+    @property
+    def failure(self) -> str | None:
+        return self.record.failure if self.record else None
 
     @property
     def text(self) -> str:
@@ -61,3 +103,7 @@ class Group:
     episodes: list[Episode] = field(default_factory=list)
     #: The files of the row's images, if they all have one.
     image_paths: list[str] = field(default_factory=list)
+    #: The prompt's turns, as the chat template got them.
+    messages: list[dict[str, Any]] = field(default_factory=list)
+    #: Its `Row`, for tools and environments, until its episodes have been played.
+    source: Any = None

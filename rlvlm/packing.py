@@ -5,6 +5,7 @@ Ranks wait for each other in every layer, so their k-th micro-batches should cos
 
 import heapq
 import math
+from collections import Counter
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from operator import attrgetter
@@ -14,6 +15,8 @@ import torch
 from tensordict import TensorDict
 
 from rlvlm.batch import column
+
+PROMPT = -1
 
 
 @dataclass(frozen=True)
@@ -35,12 +38,14 @@ class _Piece:
     """Some episodes of one group, which run behind one copy of its prompt."""
 
     def __init__(
-        self, row: int, prompt: int, media: int, lengths: dict[int, int], packing: Packing
+        self, row: int, prompt: int, media: Counter[int], lengths: dict[int, int], packing: Packing
     ) -> None:
+        """`media` counts the placeholders of each episode, and under PROMPT the prompt's."""
         self.row, self.prompt, self.media, self.packing = row, prompt, media, packing
         self.lengths, self.tokens = lengths, prompt + sum(lengths.values())
         pairs = prompt**2 / 2 + sum(n * (prompt + n / 2) for n in lengths.values())
-        self.cost = self.tokens + packing.pair_cost * pairs + packing.media_cost * media
+        seen = sum(count for own, count in media.items() if own == PROMPT or own in lengths)
+        self.cost = self.tokens + packing.pair_cost * pairs + packing.media_cost * seen
 
     def cut(self, budget: int) -> list["_Piece"]:
         parts: list[dict[int, int]] = []
@@ -119,10 +124,13 @@ def _padded(pieces: list[_Piece], ranks: int, packing: Packing) -> list[Bins]:
 
 def _groups(batch: TensorDict, packing: Packing, rows: Set[int] | None) -> list[_Piece]:
     pairs = zip(column(batch, "prompt_ids"), batch["completion_lengths"].tolist(), strict=True)
-    groups = []
+    groups, shown = [], column(batch, "observations") if "observations" in batch else None
     for row, (ids, lengths) in enumerate(pairs):
         if rows is None or row in rows:
-            media = sum(np.count_nonzero(ids.numpy() == token) for token in packing.media_ids)
+            own = sum(np.count_nonzero(ids.numpy() == token) for token in packing.media_ids)
+            media = Counter({PROMPT: int(own)})
+            for item in shown[row] if shown else ():
+                media[item.episode] += len(item.positions)  # Nearly all are placeholders.
             present = {index: length for index, length in enumerate(lengths) if length}
-            groups.append(_Piece(row, len(ids), int(media), present, packing))
+            groups.append(_Piece(row, len(ids), media, present, packing))
     return groups

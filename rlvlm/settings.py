@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from rlvlm import limits
 from rlvlm.algorithm.settings import AlgorithmSettings
 from rlvlm.data.settings import DataSettings
+from rlvlm.env.settings import OBSERVATION_TOKENS, EnvSettings
 from rlvlm.errors import UserError, require
 from rlvlm.limits import Count, Limit, Natural, NonNegative, OptionalCount, at_least, one_of
 from rlvlm.rewards.settings import RewardSettings
@@ -74,7 +75,7 @@ class Sampling:
     top_p: Annotated[float, limits.SHARE] = 1.0
     #: Sample from this many of the likeliest tokens. 0 is all.
     top_k: Natural = 0
-    #: The longest completion, in tokens. Only validation may use null, which is training's limit.
+    #: The longest completion or turn, in tokens. Validation's null is training's limit.
     max_tokens: Annotated[int | None, at_least(1)] = None
     #: Always sample `max_tokens` tokens, for benchmarks.
     ignore_eos: bool = False
@@ -265,6 +266,7 @@ class Settings:
     model: ModelSettings = field(default_factory=ModelSettings)
     data: DataSettings = field(default_factory=DataSettings)
     reward: RewardSettings = field(default_factory=RewardSettings)
+    env: EnvSettings = field(default_factory=EnvSettings)
     algorithm: AlgorithmSettings = field(default_factory=AlgorithmSettings)
     rollout: RolloutSettings = field(default_factory=RolloutSettings)
     actor: ActorSettings = field(default_factory=ActorSettings)
@@ -277,12 +279,22 @@ class Settings:
 
     @property
     def longest_sequence(self) -> int:
-        return self.data.max_prompt_tokens + self.rollout.longest_completion
+        return self.data.max_prompt_tokens + self.episode_tokens(self.rollout.longest_completion)
+
+    @property
+    def longest_trained(self) -> int:
+        """The most tokens after a prompt, in training."""
+        return self.episode_tokens(self.rollout.max_tokens)
+
+    def episode_tokens(self, per_turn: int) -> int:
+        if not self.env.is_used:
+            return per_turn
+        return self.env.max_tokens or self.env.max_turns * (per_turn + OBSERVATION_TOKENS)
 
     def validate(self) -> None:
         limits.check_limits(self)
         groups = (self.rollout, self.algorithm, self.actor, self.trainer, self.data, self.reward)
-        for group in (*groups, self.model, self.cluster):
+        for group in (*groups, self.model, self.cluster, self.env):
             group.validate()
         sizes = "actor.tensor_parallel, actor.pipeline_parallel and actor.expert_parallel"
         sizes = "actor.shard_size" if self.actor.shard_size else sizes

@@ -36,7 +36,7 @@ FREE_KEYS: tuple[str, ...] = (
     "algorithm.kwargs",
     "rollout.engine_kwargs",
 )
-FREE_KEYS += ("data.template_kwargs",)
+FREE_KEYS += ("data.template_kwargs", "env.factory")
 
 ConfigStore.instance().store(name="schema", node=Settings)
 

@@ -11,7 +11,7 @@ from rlvlm.workers.roles import Roles
 def train(run: Run, source: GroupSource, roles: Roles, settings: Settings) -> None:
     for step in run.steps():  # Between steps, it validates and saves.
         groups = source.take(step)  # Sampled and scored.
-        batch = with_advantages(collate(groups), settings.algorithm, settings.rollout.max_tokens)
+        batch = with_advantages(collate(groups), settings.algorithm, settings.longest_trained)
         batch = roles.with_log_probs(batch)  # Adds the reference's log-probs.
         lr = learning_rate(settings.actor, step.number, step.total)
         with run.atomic(step):  # Completes the step. No checkpoint holds half of it.

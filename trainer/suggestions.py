@@ -6,7 +6,10 @@ from difflib import SequenceMatcher
 
 
 def meant_key(given: str, known: Collection[str]) -> str | None:
-    """None unless exactly one fits, since a wrong hint sends its reader to set the wrong thing."""
+    """None unless exactly one fits, since a wrong hint sends its reader to set the wrong thing.
+
+    Only a name that two groups have is given with both.
+    """
     words, leaf = _words(given), given.rpartition(".")[2]
 
     def is_misspelt(key: str) -> bool:
@@ -24,7 +27,8 @@ def meant_key(given: str, known: Collection[str]) -> str | None:
 
     for fits in (is_misspelt, is_cut_short, is_misplaced):
         if found := [key for key in known if fits(key)]:
-            return found[0] if len(found) == 1 else None
+            most = 2 if fits is is_misplaced else 1
+            return " or ".join(sorted(found)) if len(found) <= most else None
     return None
 
 

@@ -16,6 +16,8 @@ from rlvlm.errors import UserError, require
 from rlvlm.models.spec import ModelSpec
 from rlvlm.settings import Settings
 from rlvlm.workers.data import DataEngine
+from rlvlm.workers.env.player import Player
+from rlvlm.workers.env.pool import Environments
 from rlvlm.workers.rollout.engine import RolloutSetup
 from rlvlm.workers.rollout.group import RolloutGroup
 from rlvlm.workers.runtime.cluster import connected
@@ -34,11 +36,12 @@ from rlvlm.workers.training.group import TrainingGroup
 def role_table(
     s: Settings, spec: ModelSpec, media: Mapping[str, int], cluster: Cluster, trains: bool = True
 ) -> list[Role]:
-    """`media` has the most images and videos in one row."""
+    """`media` has the most images and videos in one sequence."""
     engine = cluster.hardware.rollout_engine(s.rollout.engine)
     dtype, longest = cluster.hardware.compute_dtype(s.model.dtype), s.longest_sequence
-    takes_turns, sample_limit = cluster.takes_turns(s.cluster), s.rollout.max_tokens
+    takes_turns, sample_limit = cluster.takes_turns(s.cluster), s.longest_trained
     sampling = RolloutSetup(s.model, s.rollout, dtype, longest, dict(media), takes_turns)
+    sampling = replace(sampling, multi_turn=s.env.is_used)
     _check_rollout(engine, sampling, spec, cluster.hardware.device)
     replicas = Demand(s.rollout.workers, s.rollout.tensor_parallel, key="rollout.tensor_parallel")
     rollout = Role("rollout", RolloutGroup, engine, sampling, replicas, weights_from="actor")
@@ -73,6 +76,7 @@ class Roles(Supervisor):
         restarts: Restarts | None = None,
         folder: Path | None = None,
         saves: bool = False,
+        env: Environments | None = None,
     ) -> None:
         """The workers' logs go under `folder`. An actor that `saves` there must see it."""
         require_declared(role.fills[0] for role in table if role.fills)
@@ -92,9 +96,14 @@ class Roles(Supervisor):
         count = settings.data.workers or min(8, max(1, usable_cores() // 4))
         local = start_local_workers(count, cleanup)
         self.data = WorkerGroup[DataEngine]("data", local, settings.cluster.timeout_s)
-        given = (settings, self.actor.setup.dtype, self.rollout.role.engine == "vllm")
+        given: tuple = (settings, self.actor.setup.dtype, self.rollout.role.engine == "vllm")
+        given += (env.catalogue if env else None,)
         starting = self.data.each(lambda w: w.start.remote("rlvlm.workers.data:DataEngine", *given))
         self.load(*self.groups, beside=starting)
+        #: None if every episode is a single completion.
+        self.player = Player(env, self.rollout, self.data, settings) if env else None
+        if self.player:
+            cleanup.callback(self.player.close)
 
     def with_log_probs(self, batch: TensorDict) -> TensorDict:
         """Adds the frozen log-probs of each role that `fills` a field."""
@@ -107,13 +116,20 @@ class Roles(Supervisor):
 
 
 def start_roles(
-    settings: Settings, spec: ModelSpec, media: Mapping[str, int], cleanup: ExitStack, trains: bool
+    settings: Settings,
+    spec: ModelSpec,
+    media: Mapping[str, int],
+    cleanup: ExitStack,
+    trains: bool,
+    env: Environments | None = None,
 ) -> Roles:
     """For a command that has no checkpoint to restart from."""
     cleanup.enter_context(connected())
     cluster = Cluster.survey(settings.cluster.wait_s)
     table, folder = role_table(settings, spec, media, cluster, trains), settings.trainer.output_dir
-    return Roles(table, cluster, settings, cleanup, folder=Path(folder) if folder else None)
+    return Roles(
+        table, cluster, settings, cleanup, folder=Path(folder) if folder else None, env=env
+    )
 
 
 def require_fit(node: GpuNode, table: list[Role], cluster: Cluster) -> None:

@@ -65,7 +65,8 @@ def groups_to_compute(batch: TensorDict, settings: AlgorithmSettings) -> set[int
     """The rows that can have a gradient. One always runs, to measure mismatch and entropy."""
     if settings.kl_coef or settings.entropy_coef or settings.loss not in LOSSES:
         return set(range(len(batch)))
-    return {row for row, values in enumerate(column(batch, "advantages")) if values.any()} or {0}
+    moving = {row for row, values in enumerate(column(batch, "advantages")) if values.any()}
+    return moving or {int(batch["completion_lengths"].any(1).int().argmax())}
 
 
 def mini_batches(groups: int, settings: AlgorithmSettings, seed: int) -> Iterator[list[int]]:

@@ -42,6 +42,15 @@ def without_nulls(struct: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in struct.items() if value is not None}
 
 
+def unpadded(value: Any) -> Any:
+    """`without_nulls`, at every depth."""
+    if isinstance(value, list):
+        return [unpadded(item) for item in value]
+    if isinstance(value, dict):
+        return {key: unpadded(item) for key, item in without_nulls(value).items()}
+    return value
+
+
 def holds_media(value: Any) -> bool:
     """Whether the value is an embedded image or video, or a list of them."""
     if isinstance(value, list | tuple):

@@ -7,13 +7,20 @@ from collections.abc import Callable
 from typing import Any
 
 import av
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFont
 
 from rlvlm.errors import UserError
 
 PREFIX = "drawn:"
 SIDE, RADIUS = 256, 26
 COLOURS = ("red", "blue", "green", "orange", "purple")
+#: The sides of a picture with labels and of a label, and each label's centre.
+LARGE, LABEL = 1024, 20
+CORNERS = {
+    f"{row} {column}": (LARGE * x // 4, LARGE * y // 4)
+    for row, y in (("top", 1), ("bottom", 3))
+    for column, x in (("left", 1), ("right", 3))
+}
 
 
 def drawn_rows(name: str, key: str) -> list[dict[str, Any]]:
@@ -53,6 +60,27 @@ def _clip(index: int, rng: random.Random) -> dict[str, Any]:
     return {"prompt": prompt, "videos": [file.getvalue()], "answer": answer}
 
 
+def _labels(index: int, rng: random.Random) -> dict[str, Any]:
+    """Each corner has a digit too small to read at 256 px. The one on the circle is the answer."""
+    picture, digits = Image.new("RGB", (LARGE, LARGE), "white"), rng.sample(range(1, 10), 4)
+    draw, font = ImageDraw.Draw(picture), ImageFont.load_default(LABEL * 3 // 4)
+    for corner, (x, y) in enumerate(CORNERS.values()):
+        if corner == index % 4:
+            centre = x + rng.randint(-60, 60), y + rng.randint(-60, 60)
+            draw.circle(centre, rng.randint(160, 200), fill=rng.choice(COLOURS))
+        draw.rectangle(label_box(x, y), fill="white")
+        draw.text((x, y), str(digits[corner]), "black", font, anchor="mm")
+    picture.save(file := io.BytesIO(), "PNG", compress_level=1)
+    prompt = (
+        "Which corner is the circle in? Answer top left, top right, bottom left or bottom right."
+    )
+    return {"prompt": prompt, "images": [file.getvalue()], "answer": digits[index % 4]}
+
+
+def label_box(x: int, y: int) -> tuple[int, int, int, int]:
+    return x - LABEL // 2, y - LABEL // 2, x + LABEL // 2, y + LABEL // 2
+
+
 def _picture(circles: list[tuple[tuple[int, int], str]]) -> Image.Image:
     picture = Image.new("RGB", (SIDE, SIDE), "white")
     for centre, colour in circles:
@@ -65,4 +93,6 @@ SETS: dict[str, tuple[Callable[[int, random.Random], dict[str, Any]], int]] = {
     "drawn:circles@val": (_circles, 130),
     "drawn:clips@train": (_clip, 128),
     "drawn:clips@val": (_clip, 32),
+    "drawn:labels@train": (_labels, 400),
+    "drawn:labels@val": (_labels, 100),
 }

@@ -5,11 +5,11 @@ from typing import Any
 
 from rlvlm.data.cells import is_padding, unpacked
 from rlvlm.data.columns import folded
-from rlvlm.data.messages import Turn
+from rlvlm.data.messages import CALL_NAMES, Turn
 from rlvlm.errors import BadRow
 
 SYSTEM, _PAIR = ("system", "system_prompt"), ("user", "assistant")
-_UNREAD_KEY = re.compile(r"tool_calls?|function_call|tools|(image|video|audio)s?(_url)?")
+_UNREAD_KEY = re.compile(r"tools|(image|video|audio)s?(_url)?")
 _NAMES = re.compile(
     r"system(_prompt)?|history|tools|chat_template_kwargs|enable_thinking|objects"
     r"|audios?(_paths?|_urls?)?|(image|video)s?_?\d+"
@@ -51,6 +51,8 @@ def refuse_unread(extras: dict[str, Any], turns: list[Turn], ignored: list[str])
         turn.others = {key: value for key, value in turn.others.items() if key not in ignored}
         for key in filter(_UNREAD_KEY.fullmatch, turn.others):
             raise unread(key, f"its {turn.role} turn has {key}, which rlvlm can't put in a prompt")
+    for key in (key for key in CALL_NAMES if key in turns[-1].others):
+        raise unread(key, f"its last turn has {key}, but no result follows")
     text = "".join(turn.text for turn in turns)
     for tag in ("audio", "ref-object", *["bbox"] * ("objects" in extras)):
         is_markup = f"</{tag}>" in text or tag in ignored

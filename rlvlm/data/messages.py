@@ -4,6 +4,7 @@ Every schema is first converted to text with `<image>` and `<video>` tags, so th
 gives the same prompt in any schema, and a template can place the media.
 """
 
+import json
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,8 +15,11 @@ from rlvlm.errors import BadRow
 
 KINDS = ("image", "video")
 _TAG = re.compile("<(image|video)>")
-_ROLES = ("system", "user", "assistant")
+_ROLES = ("system", "user", "assistant", "tool")
 _ALIASES = {"developer": "system", "human": "user", "gpt": "assistant"}
+_ALIASES |= dict.fromkeys(("function", "tool_response", "observation", "ipython"), "tool")
+#: What trainers call tool calls, as a key of a message or as its role.
+CALL_NAMES = ("tool_calls", "tool_call", "function_call")
 
 
 @dataclass
@@ -56,11 +60,16 @@ def read_turn(message: Any) -> Turn:
     message = {str(key).lower(): value for key, value in without_nulls(message).items()}
     role = message.pop("role", message.pop("from", None))
     is_data = _is_data(message.get("value"))
-    content = message.pop("content", message.pop("value", "" if "tool_calls" in message else None))
+    calls = any(name in message for name in CALL_NAMES)
+    content = message.pop("content", message.pop("value", "" if calls else None))
+    if str(role).lower() in CALL_NAMES:
+        role, content, message["tool_calls"] = "assistant", "", content
     if str(role).lower() not in (*_ROLES, *_ALIASES):
-        raise BadRow(f"a message's role is {role!r}, but must be system, user or assistant")
+        raise BadRow(f"a message's role is {role!r}, but must be system, user, assistant or tool")
     others = {key: value for key, value in message.items() if not is_padding(value)}
     turn = Turn(_ALIASES.get(role.lower(), role.lower()), others=others)
+    if turn.role == "tool" and _is_data(content):
+        content = json.dumps(content, ensure_ascii=False, default=str)
     if isinstance(content, str | int | float) or (turn.role == "assistant" and is_data):
         turn.answer = content
         turn.original = str(content) if isinstance(content, list | dict) else content
@@ -76,7 +85,8 @@ def read_turn(message: Any) -> Turn:
 def _is_data(value: Any) -> bool:
     """Whether it is an answer such as VLM-R1's box, `[x1, y1, x2, y2]`, and not parts of a turn."""
     items = value if isinstance(value, list) else [value]
-    typed = (isinstance(item, dict) and item.get("type") in (*KINDS, "text") for item in items)
+    kinds = (*KINDS, "text", "image_url", "video_url")
+    typed = (isinstance(item, dict) and item.get("type") in kinds for item in items)
     return isinstance(value, list | dict) and not any(typed)
 
 
@@ -105,7 +115,11 @@ def slots_of(turns: list[Turn], kind: str) -> list[dict[str, Any]]:
 
 
 def to_messages(
-    turns: list[Turn], counts: dict[str, int], template: Template | None, columns: dict[str, Any]
+    turns: list[Turn],
+    counts: dict[str, int],
+    template: Template | None,
+    columns: dict[str, Any],
+    may_be_blank: bool = False,
 ) -> list[dict[str, Any]]:
     """Typed messages with `counts[kind]` parts of each kind of media."""
     texts = [turn.text for turn in turns]
@@ -117,7 +131,7 @@ def to_messages(
         if not slots_of(turns, kind) and not (template and f"<{kind}>" in template.text):
             texts[first_user] = f"<{kind}>" * counts[kind] + texts[first_user]
     last = max(i for i, turn in enumerate(turns) if turn.role == "user")
-    if is_empty(texts[last]) and not template:
+    if is_empty(texts[last]) and not (template or may_be_blank):
         raise BadRow("the prompt is empty")
     if template:
         texts[last] = template.render({**columns, "content": texts[last]})

@@ -7,10 +7,19 @@ from rlvlm.data import extras
 from rlvlm.data.cells import holds_media, is_padding, stored_size
 from rlvlm.data.columns import ABSENT, find_columns, folded, lookup, names_for
 from rlvlm.data.media import references
-from rlvlm.data.messages import Turn, as_messages, mismatch, read_turn, slots_of, to_messages
+from rlvlm.data.messages import (
+    CALL_NAMES,
+    Turn,
+    as_messages,
+    mismatch,
+    read_turn,
+    slots_of,
+    to_messages,
+)
 from rlvlm.data.readers.tables import Table
 from rlvlm.data.rows import Row
 from rlvlm.data.settings import DataSettings
+from rlvlm.data.tool_calls import with_calls
 from rlvlm.errors import BadRow, UserError
 
 #: Rewards take these columns by name, so a header such as "Data Source" also gets this spelling.
@@ -19,8 +28,9 @@ _SAMPLE = 100  # About this many records of each file are read to check its sche
 
 
 class RowBuilder:
-    def __init__(self, settings: DataSettings) -> None:
-        self.settings = settings
+    def __init__(self, settings: DataSettings, may_be_blank: bool = False) -> None:
+        """A prompt `may_be_blank` if an environment's `reset` can supply it."""
+        self.settings, self.may_be_blank = settings, may_be_blank
         self.template, self.image_path = settings.templates()
 
     def build(self, index: int, record: dict[str, Any], folder: Path) -> Row:
@@ -28,18 +38,20 @@ class RowBuilder:
         if cause := self.settings.limits.check_bytes(stored_size(record)):
             raise BadRow(f"the row {cause}")
         names = find_columns(record, self.settings.columns)
-        if names["prompt"] is None:
+        if names["prompt"] is None and not self.may_be_blank:
             wanted = ", ".join(names_for("prompt", self.settings.columns))
             raise BadRow(f"the prompt is missing or empty (looked in {wanted})")
 
-        cell, ignored = lookup(record, names["prompt"]), self.settings.ignore
+        column, ignored = names["prompt"] or "prompt", self.settings.ignore
+        cell = lookup(record, column) if names["prompt"] else ""
         chat = as_messages(cell)
         turns = [read_turn(turn) for turn in chat or [{"role": "user", "content": cell}]]
-        written = [{"role": turn.role, "content": turn.original} for turn in turns]
+        written = [_as_written(turn) for turn in turns]
         reply = turns.pop() if turns[-1].role == "assistant" else None
-        if not turns or turns[-1].role != "user":
-            raise BadRow("the prompt must end with a user turn, or with one answer to it")
-        if reply and folded(names["prompt"]) == "prompt":  # A prefill, as in TRL.
+        roles = [turn.role for turn in turns]
+        if "user" not in roles or roles[-1] not in ("user", "tool"):
+            raise BadRow("the prompt must end with a user turn or a tool's result, or one answer")
+        if reply and folded(column) == "prompt":  # A prefill, as in TRL.
             if reply.slots:
                 raise BadRow("its last assistant turn is a prefill, which can't hold media")
             turns, reply = turns + [reply] * bool(reply.text.strip() or reply.others), None
@@ -51,20 +63,21 @@ class RowBuilder:
             answer = reply.answer
         else:
             reply = None
-        columns = self._plain_columns(record, names["prompt"], written) | {"answer": answer}
+        columns = self._plain_columns(record, column, written) | {"answer": answer}
 
         path = self.image_path
         taken = [*filter(None, names.values()), *ignored, *(path.names if path else ())]
         found = extras.find_extras(record, taken)
         turns = self._with_earlier(turns, found)
         extras.refuse_unread(found, [*turns, reply] if reply else turns, ignored)
+        turns = with_calls(turns)
         image_cell = path.render(record) if path else lookup(record, names["images"])
         images = self._media(turns, "image", image_cell)
         videos = self._media(turns, "video", lookup(record, names["videos"]))
         counts = {"image": len(images), "video": len(videos)}
         return Row(
             index=index,
-            messages=to_messages(turns, counts, self.template, columns),
+            messages=to_messages(turns, counts, self.template, columns, self.may_be_blank),
             images=[references.reference(image, folder) for image, _ in images],
             image_options=[references.options_of("image", *pair, ignored) for pair in images],
             videos=[references.video_reference(*pair, ignored, folder) for pair in videos],
@@ -122,7 +135,12 @@ class RowBuilder:
         return systems[:1] + [read_turn(turn) for turn in extras.history(found)] + turns
 
 
-def describe(table: Table, settings: DataSettings) -> str:
+def _as_written(turn: Turn) -> dict[str, Any]:
+    calls = {key: turn.others[key] for key in CALL_NAMES if key in turn.others}
+    return {"role": turn.role, "content": turn.original} | calls
+
+
+def describe(table: Table, settings: DataSettings, may_be_blank: bool = False) -> str:
     """Says which column fills each role. Raises UserError if the table as a whole is unusable."""
     records, found, causes = [], [], []
     # Evenly spaced, because a file often lists one kind of row after another.
@@ -140,7 +158,7 @@ def describe(table: Table, settings: DataSettings) -> str:
         role: list(dict.fromkeys(name for names in found if (name := names[role])))
         for role in ("prompt", "images", "videos", "answer")
     }
-    if not used["prompt"]:
+    if not used["prompt"] and (settings.columns.prompt or not may_be_blank):
         wanted = ", ".join(names_for("prompt", settings.columns))
         raise UserError(
             f"no prompt found in {wanted}. The columns are {present}. "
@@ -160,6 +178,7 @@ def describe(table: Table, settings: DataSettings) -> str:
             used["prefill"] = ["the last assistant turn"]
         elif not used["answer"] and settings.columns.answer is None:
             used["answer"] = ["the last assistant turn"]
+    used["prompt"] = used["prompt"] or ["from the environment"]
     used["answer"] = used["answer"] or ["none"]
     others = (name for record in records for name in extras.find_extras(record, settings.ignore))
     used["also"] = sorted(set(others))

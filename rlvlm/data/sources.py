@@ -27,11 +27,13 @@ _HUB_ID = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(?::(?P<config>[\w.-]+))?@(?
 class Rows:
     """Gives rows by position, as they were when their files were opened."""
 
-    def __init__(self, tables: list[Table], settings: DataSettings, schema: str) -> None:
+    def __init__(
+        self, tables: list[Table], settings: DataSettings, schema: str, may_be_blank: bool = False
+    ) -> None:
         #: Which columns were recognised, for the user to confirm.
         self.schema = schema
         self._tables, self._starts = tables, [0, *accumulate(map(len, tables))]
-        self._builder = RowBuilder(settings)
+        self._builder = RowBuilder(settings, may_be_blank)
         media_dir = settings.media_dir
         self._media_dir = Path(media_dir).expanduser().absolute() if media_dir else None
 
@@ -57,7 +59,7 @@ class Rows:
         return self._tables[number], int(i) - self._starts[number]
 
 
-def open_rows(source: Any, settings: DataSettings, key: str) -> Rows:
+def open_rows(source: Any, settings: DataSettings, key: str, may_be_blank: bool = False) -> Rows:
     """Opens paths or Hub ids (see docs/data.md), a `datasets.Dataset` or a list of dicts.
 
     Raises UserError, naming the setting `key`, if the source as a whole can't be used.
@@ -65,11 +67,11 @@ def open_rows(source: Any, settings: DataSettings, key: str) -> Rows:
     tables, schemas = _tables(source, settings, key), []
     for table in filter(len, tables):
         with about(key if table.name == key else f"{key}: {table.name}"):
-            schemas.append(describe(table, settings))
+            schemas.append(describe(table, settings, may_be_blank))
     if not schemas:
         names = ", ".join(table.name for table in tables[:3])
         raise UserError(f"{key} has no rows" + (f": {names} is empty." if tables else "."))
-    return Rows(tables, settings, "; ".join(dict.fromkeys(schemas)))
+    return Rows(tables, settings, "; ".join(dict.fromkeys(schemas)), may_be_blank)
 
 
 def _tables(source: Any, settings: DataSettings, key: str) -> list[Table]:

@@ -7,27 +7,32 @@ from typing import Any
 from jinja2 import TemplateSyntaxError
 from transformers.utils.chat_template_utils import _get_template_variables
 
-from rlvlm.data.cells import unpacked, without_nulls
+from rlvlm.data.cells import unpacked, unpadded, without_nulls
 from rlvlm.data.extras import find_extras, unread
 from rlvlm.data.rows import Row
 from rlvlm.data.settings import DataSettings
+from rlvlm.env.catalogue import Catalogue, kind_name
 from rlvlm.errors import BadRow, UserError
 from rlvlm.models.spec import ModelSpec
+from rlvlm.models.tool_turns import Messages, describing, forms_of, text_part
 from rlvlm.rewards.turns import OPENING
-
-Messages = list[dict[str, Any]]
 
 #: How a template that expects strings prints a list of parts.
 _PRINTED_PARTS = "{'type': '"
+_MARK = "RlvlmMark7f3a"
 _SWITCH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _OURS = {"messages", "add_generation_prompt", "continue_final_message", "tokenize", "chat_template"}
 
 
 class ChatTemplate:
-    def __init__(self, spec: ModelSpec, settings: DataSettings) -> None:
-        self.spec, self.settings = spec, settings
+    def __init__(
+        self, spec: ModelSpec, settings: DataSettings, catalogue: Catalogue | None = None
+    ) -> None:
+        self.spec, self.settings, self.catalogue = spec, settings, catalogue
         template = spec.processor.chat_template or ""
         texts = template.values() if isinstance(template, dict) else [template]
+        # Many templates print any role, though the model never saw one called tool.
+        self.knows_results = any(re.search(r"""["']tool["']""", text) for text in texts)
         try:
             self.variables = {name for text in texts for name in _get_template_variables(text)}
         except TemplateSyntaxError as error:
@@ -57,7 +62,13 @@ class ChatTemplate:
         if any("{" in str(tool) for tool in tools):  # Otherwise it is only a label.
             if not all(isinstance(tool, dict) for tool in tools):
                 raise unread("tools", "its tools aren't a list of JSON schemas")
-            options["tools"] = _unpadded(tools)
+            options["tools"] = unpadded(tools)
+        if (
+            self.catalogue
+            and (kind := self.catalogue[kind_name(self.catalogue, row.columns)]).tools
+        ):
+            named = ((t.get("function", t).get("name"), t) for t in options.get("tools", ()))
+            options["tools"] = kind.tools + [t for name, t in named if name not in kind.tool_names]
         return options
 
     def render(self, row: Row) -> tuple[str, str]:
@@ -69,14 +80,53 @@ class ChatTemplate:
             if not prefill.lstrip().startswith("<think>") or "</think>" in prefill:
                 text = self._first_fitting(turns, options)
                 start = text.rfind(prefill.strip())  # The template may have trimmed it.
-                return text, _open_block(text[:start]) + text[start:]
+                return text, open_block(text[:start]) + text[start:]
             turns = turns[:-1]
         text = self._first_fitting(turns, options)
-        if opened := _open_block(text):
+        if opened := open_block(text):
             prefill = re.sub(r"^\s*<think>\s*", "", prefill)
         return text + prefill, opened + prefill
 
+    def continuation(self, row: Row, turns: Messages) -> str:
+        """What the template writes from the end of an assistant's text to its next reply's start.
+
+        It comes from a dummy conversation, since templates rewrite a real one's earlier turns.
+        """
+        said: dict[str, Any] = {"role": "assistant", "content": [text_part(_MARK)]}
+        results = [turn for turn in turns if turn["role"] == "tool"]
+        for index, turn in enumerate(results):  # Some templates look up each result's call.
+            turn["tool_call_id"] = f"{index:09}"
+            function = {"name": turn["name"], "arguments": {"text": _MARK}}
+            call = {"id": turn["tool_call_id"], "type": "function", "function": function}
+            said.setdefault("tool_calls", []).append(call)
+        if results:
+            said["content"] = [text_part("")]
+        dummy = [{"role": "user", "content": [text_part("Go on.")]}, said, *turns]
+        before, _, after = self._first_fitting(dummy, self.options(row)).partition(_MARK)
+        if not (before and after):
+            raise BadRow("the model's chat template leaves out the assistant's earlier turns")
+        if not results:
+            return after
+        # The rest of the dummy calls, which the policy wrote for itself, comes before the end.
+        ends = map(re.escape, self.spec.tokenizer.convert_ids_to_tokens(self.spec.end_ids))
+        after = after.split(_MARK, len(results) - 1)[-1]
+        if found := re.search("|".join([*ends, r"(?<=</tool_call>)"]), after):
+            return after[found.start() :]
+        raise BadRow("the model's chat template ends a tool call with none of its end tokens")
+
     def _first_fitting(self, turns: Messages, options: dict[str, Any]) -> str:
+        """Tools, calls and results are written the template's own way, where it has one."""
+        tries = [(form, options) for form in forms_of(turns, self.knows_results)]
+        if tools := options.get("tools"):
+            without = {key: value for key, value in options.items() if key != "tools"}
+            described = [(own, without) for form, _ in tries for own in describing(form, tools)]
+            tries = tries * ("tools" in self.variables) + described
+        for attempt in tries[:-1]:
+            with suppress(BadRow):
+                return self._typed_or_flat(*attempt)
+        return self._typed_or_flat(*tries[-1])
+
+    def _typed_or_flat(self, turns: Messages, options: dict[str, Any]) -> str:
         """Templates take typed parts in every turn, in those with media, or in none."""
         has_media = [any(part["type"] != "text" for part in turn["content"]) for turn in turns]
         forms = [[True] * len(turns), has_media, [False] * len(turns)]
@@ -96,6 +146,11 @@ class ChatTemplate:
 
         text, written = rendered(turns), [str(options)]
         for i, turn in enumerate(turns):
+            for j, call in enumerate(calls := turn.get("tool_calls", [])):
+                renamed = call | {"function": call["function"] | {"name": _MARK}}
+                probe = turn | {"tool_calls": [*calls[:j], renamed, *calls[j + 1 :]]}
+                if rendered([*turns[:i], probe, *turns[i + 1 :]]) == text:
+                    raise BadRow("the model's chat template leaves out its tool calls")
             for j, part in enumerate(turn["content"]):
                 written.append(part.get("text", ""))
                 if (part.get("text", "").strip() or self._mark(part)) not in text:
@@ -109,7 +164,7 @@ class ChatTemplate:
         if any(typed) and text.count(_PRINTED_PARTS) > "".join(written).count(_PRINTED_PARTS):
             raise BadRow("the model's chat template takes only text")
         if options.get("tools") and rendered(turns, tools=None) == text:
-            raise unread("tools", "the model's chat template leaves out its tools")
+            raise BadRow("the model's chat template leaves out its tools")
         return text
 
     def _mark(self, part: dict[str, Any]) -> str:
@@ -138,14 +193,6 @@ class ChatTemplate:
         return turn | {"content": "".join(p.get("text") or self._mark(p) for p in turn["content"])}
 
 
-def _unpadded(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_unpadded(item) for item in value]
-    if isinstance(value, dict):
-        return {key: _unpadded(item) for key, item in without_nulls(value).items()}
-    return value
-
-
-def _open_block(text: str) -> str:
+def open_block(text: str) -> str:
     found = re.search(rf"(?:<think>|{OPENING})\s*\Z", text[-100:])
     return found[0] if found else ""

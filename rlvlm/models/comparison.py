@@ -69,5 +69,6 @@ def _probe(spec: ModelSpec) -> TensorDict:
         groups.append(encoder.encode(rows[1]))
     words = spec.tokenizer(f" {question}" * 3, add_special_tokens=False)["input_ids"][:24]
     for group in groups:
-        group.episodes = [Episode([Segment(ids)]) for ids in np.split(np.array(words), [12, 16])]
+        turns = np.split(np.array(words), [12, 16])
+        group.episodes = [Episode([Segment(ids, sampled=True)]) for ids in turns]
     return collate(groups)

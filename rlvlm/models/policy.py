@@ -36,12 +36,13 @@ class Policy(nn.Module):
         self.model.get_decoder().config._attn_implementation = attention
 
     def forward(self, layout: Layout, entropy_gradient: bool = False) -> tuple[Tensor, Tensor]:
-        """Each completion token's log-prob, and the entropy of its distribution."""
+        """Each token's log-prob, and the entropy of its distribution. An observation's are 0."""
         features = self._features(layout)
         head = self.model.get_output_embeddings()
         layer = (None, None) if self.own_logits else (head.weight, getattr(head, "bias", None))
         log_probs, entropy = self.distribution.score(features, layout.targets, *layer)
-        return log_probs, entropy if entropy_gradient else entropy.detach()
+        entropy = entropy if entropy_gradient else entropy.detach()
+        return layout.spread(log_probs), layout.spread(entropy)
 
     def _features(self, layout: Layout) -> Tensor:
         """The predicting tokens' hidden states, caught at the head; with `own_logits`, logits."""

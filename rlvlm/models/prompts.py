@@ -1,16 +1,20 @@
 """Turns a row into tokens and pixels, once, for every worker group."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from rlvlm.data.media.loading import Media, load_media
 from rlvlm.data.rows import Row
 from rlvlm.data.settings import DataSettings
+from rlvlm.env.catalogue import Catalogue
 from rlvlm.episode import Group, Segment
 from rlvlm.errors import BadRow
 from rlvlm.models.chat import ChatTemplate
+from rlvlm.models.escaping import SEAM, Escaper
+from rlvlm.models.layouts import per_token
 from rlvlm.models.resizing import resized_image, resized_video
 from rlvlm.models.spec import ModelSpec
 
@@ -31,16 +35,18 @@ class PromptEncoder:
     settings: DataSettings
     max_tokens: int = 0
     dtype: torch.dtype = torch.float32
+    catalogue: Catalogue | None = None
 
     def __post_init__(self) -> None:
         markers = {str(getattr(self.spec.processor, name, None) or "") for name in MEDIA_MARKERS}
         self.markers = sorted(markers - {""})
-        self.template = ChatTemplate(self.spec, self.settings)
+        self.template = ChatTemplate(self.spec, self.settings, self.catalogue)
+        self.escaper = Escaper(self.spec, self.markers)
 
     def encode(self, row: Row) -> Group:
         """The row's group, with no episodes yet."""
         self.check(row)
-        spec, (text, prefix) = self.spec, self.template.render(row)
+        spec, (text, prefix) = self.spec, self.template.render(self._escaped(row))
         media = load_media(row, self.settings)
         sizes = [image.size for image in media.images]
         # The tokenizer adds a start token only where the chat template has written none.
@@ -48,25 +54,42 @@ class PromptEncoder:
         add_start = not (start and text.startswith(start))
         if spec.processor is spec.tokenizer:
             add_start = not spec.tokenizer.chat_template
-        plain_ids = spec.tokenizer(text, add_special_tokens=add_start)["input_ids"]
-        ids, raw, columns = torch.tensor(plain_ids), {}, dict(row.columns)
-        inputs: dict[str, torch.Tensor] = {}
-        if media.images or media.videos:
-            media = self._resized(media, row)
-            ids, inputs = self._process(text, media, add_start)
-            videos = [(video.frames, video.metadata()) for video in media.videos]
-            raw = {"ids": plain_ids, "image": media.images, "video": videos}
+        media = self._resized(media, row) if media.images or media.videos else media
+        columns = dict(row.columns)
+        prompt = self.segment(text, media, add_start)
         if media.images:
-            seen = spec.adapter.image_sizes([image.size for image in media.images], inputs)
+            seen = spec.adapter.image_sizes([image.size for image in media.images], prompt.media)
             columns |= {"image_sizes": sizes, "model_image_sizes": seen}
         if prefix:
             columns["completion_prefix"] = prefix
-        self._check_length(len(ids))
-        positions = spec.adapter.prompt_positions(spec.skeleton, ids, inputs).numpy()
-        prompt = Segment(ids.numpy(), text, positions=positions, media=inputs, raw_media=raw)
+        self._check_length(len(prompt.ids))
+        self.place(prompt)
         paths = [image for image in row.images if isinstance(image, str)]
         paths = paths if len(paths) == len(row.images) else []
-        return Group(row.index, prompt, row.prompt, columns, image_paths=paths)
+        return Group(
+            row.index, prompt, row.prompt, columns, image_paths=paths, messages=row.messages
+        )
+
+    def segment(self, text: str, media: Media, add_start: bool = False) -> Segment:
+        """Without its positions. `text` has a placeholder for each image and video."""
+        processor = self.escaper.processor if SEAM in text else self.spec.processor
+        tokenizer = getattr(processor, "tokenizer", processor)
+        seam = tokenizer.convert_tokens_to_ids(SEAM) if SEAM in text else -1
+        plain = tokenizer(text, add_special_tokens=add_start)["input_ids"]
+        plain, shown = [token for token in plain if token != seam], text.replace(SEAM, "")
+        if not (media.images or media.videos):
+            return Segment(np.array(plain, np.int64), shown, media={}, raw_media={})
+        ids, inputs = self._process(processor, text, media, add_start)
+        inputs = {
+            n: value[:, ids != seam] if per_token(n) else value for n, value in inputs.items()
+        }
+        videos = [(video.frames, video.metadata()) for video in media.videos]
+        raw = {"ids": plain, "image": media.images, "video": videos}
+        return Segment(ids[ids != seam].numpy(), shown, media=inputs, raw_media=raw)
+
+    def place(self, segment: Segment) -> None:
+        spec, ids = self.spec, torch.from_numpy(segment.ids)
+        segment.positions = spec.adapter.prompt_positions(spec.skeleton, ids, segment.media).numpy()
 
     def check(self, row: Row) -> None:
         """What can be known without decoding or tokenising."""
@@ -74,11 +97,22 @@ class PromptEncoder:
             if items and kind not in self.spec.adapter.modalities():
                 raise BadRow(f"it has {kind} input, which model.path={self.spec.path} can't take")
         self.spec.adapter.check_media(len(row.images), len(row.videos))
-        texts = ["".join(part.get("text", "") for part in m["content"]) for m in row.messages]
+        turns = [turn for turn in row.messages if turn["role"] != "tool"]  # Those are escaped.
+        texts = ["".join(part.get("text", "") for part in turn["content"]) for turn in turns]
+        texts += [str(turn["tool_calls"]) for turn in turns if "tool_calls" in turn]
         for text in (*texts, str(self.template.options(row)), self.settings.prefill or ""):
             for marker in self.markers:
                 if marker in text:
                     raise BadRow(f"its text contains {marker}, which the model reserves for media")
+
+    def _escaped(self, row: Row) -> Row:
+        messages = [
+            turn | {"content": self.escaper.parts(turn["content"])}
+            if turn["role"] == "tool"
+            else turn
+            for turn in row.messages
+        ]
+        return replace(row, messages=messages)
 
     def _check_length(self, tokens: int) -> None:
         if not tokens:
@@ -102,7 +136,7 @@ class PromptEncoder:
         )
 
     def _process(
-        self, text: str, media: Media, add_start: bool
+        self, processor: Any, text: str, media: Media, add_start: bool
     ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
         given: dict[str, Any] = {"images": [media.images]} if media.images else {}
         if media.videos:
@@ -110,7 +144,7 @@ class PromptEncoder:
             given["video_metadata"] = [[video.metadata() for video in media.videos]]
             given["do_sample_frames"] = False
         try:
-            output = self.spec.processor(
+            output = processor(
                 text=[text], add_special_tokens=add_start, return_tensors="pt", **given
             )
         except Exception as error:

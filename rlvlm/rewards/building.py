@@ -10,7 +10,13 @@ import rlvlm.rewards
 from rlvlm.errors import UserError
 from rlvlm.plugins import load_function
 from rlvlm.rewards import peers
-from rlvlm.rewards.conventions import Caller, is_builtin, parameters_of, takes_any
+from rlvlm.rewards.conventions import (
+    Caller,
+    is_builtin,
+    parameters_of,
+    reads_environments,
+    takes_any,
+)
 from rlvlm.rewards.detection import declares_strings, detect
 from rlvlm.rewards.loading import Reward
 
@@ -42,6 +48,7 @@ def build(rewards: list[Reward], kwargs: Mapping[str, Any]) -> list[Caller]:
         caller = _instantiate(found) if found.owner else Caller(found.function, found.options)
         reward, function = found.reward, caller.function
         reward.is_async = any(map(inspect.iscoroutinefunction, (function, found.function)))
+        reward.reads_environments = reads_environments(function)
         if reward.convention == "auto" and found.owner and peers.is_orm(found.owner):
             reward.convention, reward.reason = "ms_swift", "it is an ORM"
         elif reward.convention == "auto":

@@ -5,8 +5,10 @@ import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
+from rlvlm.env.snapshots import restored
 from rlvlm.rewards import peers
 
 CONVENTIONS = (
@@ -37,10 +39,16 @@ class RewardRequest:
     columns: dict[str, Any]
     #: The files of the row's images, if they are files.
     image_paths: Sequence[str] = ()
+    #: Episodes only: the turns of each, its environment's reward, and a copy of that environment.
+    messages: Sequence[list[dict]] = ()
+    env_rewards: Sequence[float | None] = ()
+    environments: Sequence[bytes | None] = ()
 
     def select(self, indices: list[int]) -> "RewardRequest":
-        ids = [self.completion_ids[i] for i in indices]
-        return replace(self, completions=[self.completions[i] for i in indices], completion_ids=ids)
+        names = ("completions", "completion_ids", "messages", "env_rewards", "environments")
+        own = {name: values for name in names if (values := getattr(self, name))}
+        chosen: dict[str, Any] = {name: [own[name][i] for i in indices] for name in own}
+        return replace(self, **chosen)
 
 
 def is_builtin(function: Callable[..., Any]) -> bool:
@@ -56,6 +64,13 @@ def parameters_of(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
 
 def takes_any(parameters: Mapping[str, inspect.Parameter]) -> bool:
     return any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+def reads_environments(function: Callable[..., Any]) -> bool:
+    """Whether it names TRL's `environments`, as a parameter or as a key of its `**kwargs`."""
+    inner = inspect.unwrap(function.func if isinstance(function, partial) else function)
+    code = getattr(inner if inspect.isroutine(inner) else type(inner).__call__, "__code__", None)
+    return "environments" in (*parameters_of(function), *getattr(code, "co_consts", ()))
 
 
 class Caller:
@@ -138,6 +153,8 @@ class Caller:
         named: dict[str, Any] = {key: [value] * count for key, value in columns.items()}
         named["completions"] = list(group.completions)
         named["completion_ids"] = [list(ids) for ids in group.completion_ids]
+        if any(group.environments):
+            named["environments"] = [copy and restored(copy) for copy in group.environments]
         if not convention.startswith("trl"):
             named["prompt"] = [prompt] * count
             if convention == "ms_swift" or peers.is_orm(self.function):
@@ -149,8 +166,8 @@ class Caller:
             named.setdefault("prompt", [prompt] * count)  # As before it was seen to read messages.
         if convention == "trl_chat" or not isinstance(prompt, str):
             prompt = _trl_messages(prompt)
-            turns = (message(role="assistant", content=text) for text in group.completions)
-            named["completions"] = [[turn] for turn in turns]
+            single = ([{"role": "assistant", "content": text}] for text in group.completions)
+            named["completions"] = [[message(**t) for t in own] for own in group.messages or single]
         return named | {"prompts": [prompt] * count, "log_extra": _ignore, "log_metric": _ignore}
 
 

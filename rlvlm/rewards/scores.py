@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rlvlm.errors import UserError
 from rlvlm.rewards.conventions import Result, RewardRequest
-from rlvlm.rewards.loading import Reward
+from rlvlm.rewards.loading import ENV_PART, Reward
 
 _MAX_PROBLEMS = 10
 
@@ -58,6 +58,8 @@ def combine(
         return [[None] * len(group.completions) for group in groups]
 
     total, parts = empty(), {reward.name: empty() for reward in rewards}
+    if any(value is not None for group in groups for value in group.env_rewards):
+        total, parts[ENV_PART] = ([[*group.env_rewards] for group in groups] for _ in range(2))
     # By function and place, since an exception's text often differs with each completion.
     failures: dict[tuple[str, str], list[tuple[int, str]]] = defaultdict(list)
     unknown = set()

@@ -17,12 +17,13 @@ from rlvlm.episode import Group
 from rlvlm.errors import TrainingError, UserError
 from rlvlm.rewards.conventions import RewardRequest
 from rlvlm.settings import Settings
+from rlvlm.trainer.commands.check_episode import play_one
 from rlvlm.trainer.inputs.datasets import Dataset, modality
 from rlvlm.trainer.inputs.preflight import Inputs, open_inputs
 from rlvlm.trainer.run.folder import claimed_folder, write_lines
 from rlvlm.trainer.run.guards import Guards
 from rlvlm.trainer.sources.prompts import PromptStream
-from rlvlm.trainer.sources.round import Round
+from rlvlm.trainer.sources.round import start_round
 from rlvlm.workers.rewards.scorer import Scores
 from rlvlm.workers.roles import Roles, start_roles
 
@@ -53,9 +54,14 @@ def run(settings: Settings) -> Path:
             say(f"  Each row, as the model sees it, is in {path}")
         inputs.settle_bad_rows()
         inputs.require_answers()
-        _call_rewards(inputs, groups)
+        if inputs.scorer.rewards and not (inputs.env and inputs.env.keeps_copies):
+            _call_rewards(inputs, groups)
         if settings.check.engines:
-            roles = start_roles(settings, inputs.spec, inputs.most_media(), cleanup, trains=True)
+            roles = start_roles(
+                settings, inputs.spec, inputs.most_media(), cleanup, True, inputs.env
+            )
+            if roles.player:
+                play_one(settings, inputs, roles)
             _compare_engines(settings, inputs, roles)
     say("All checks passed.", "bold")
     return folder
@@ -87,7 +93,7 @@ def _measure(dataset: Dataset, inputs: Inputs, groups: list[Group]) -> Iterator[
     if lengths:
         median = median_low(lengths.elements())
         say(f"  Prompt tokens: least {min(lengths)}, median {median}, most {max(lengths)}")
-    if unanswered := lengths.total() - dataset.answered:
+    if inputs.scorer.rewards and (unanswered := lengths.total() - dataset.answered):
         warn(f"{unanswered} rows of {dataset.key} have no answer. Is data.columns.answer needed?")
 
 
@@ -126,24 +132,24 @@ def _call_rewards(inputs: Inputs, groups: list[Group]) -> None:
 
 def _compare_engines(settings: Settings, inputs: Inputs, roles: Roles) -> None:
     """Compares rollout and actor, moves every weight, syncs, and compares them again."""
-    prompts: dict[str, list[Group]] = {}
+    prompts: dict[str, tuple[Dataset, list[tuple[int, int]]]] = {}
     for dataset in inputs.data.values():
         for kind, rows in dataset.examples.items():
-            if kind not in prompts:
-                order, seed = [(0, row) for row in rows], settings.trainer.seed
-                prompts[kind] = PromptStream(dataset, order, roles, len(rows), seed).take()
+            prompts.setdefault(kind, (dataset, [(0, row) for row in rows]))
     limit = min(SAMPLED_TOKENS, settings.rollout.max_tokens)
     sampling = replace(settings.rollout.train_sampling, n=2, max_tokens=limit, top_p=1.0, top_k=0)
     guards = Guards(settings.trainer, roles.actor)
 
     def gap(batch: TensorDict) -> float:
         gaps = roles.actor.log_probs(batch) - batch["rollout_log_probs"].values()
-        return float(gaps.abs().mean())
+        return float(gaps[batch["sampled"].values()].abs().mean())
 
     def compare(moment: str) -> list[TensorDict]:
-        for groups in prompts.values():
-            list(Round(groups, sampling, roles.rollout).sampled())
-        batches = [collate(groups) for groups in prompts.values()]
+        batches = []
+        for dataset, order in prompts.values():
+            groups = PromptStream(dataset, order, roles, len(order), settings.trainer.seed).take()
+            list(start_round(groups, sampling, roles.player or roles.rollout).sampled())
+            batches.append(collate(groups))
         gaps = [gap(batch) for batch in batches]
         shown = ", ".join(f"{kind} {gap:.1e}" for kind, gap in zip(prompts, gaps, strict=True))
         say(f"Mismatch {moment}: {shown}")

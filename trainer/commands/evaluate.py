@@ -31,11 +31,14 @@ def run(settings: Settings) -> Path:
         val = settings.rollout.val
         say(f"Sampling: rollout.val.n={val.n}, rollout.val.temperature={val.temperature:g}")
         # The actor only reads the weights, in any layout that transformers knows.
-        roles = start_roles(settings, inputs.spec, inputs.most_media(), cleanup, trains=False)
+        roles = start_roles(settings, inputs.spec, inputs.most_media(), cleanup, False, inputs.env)
         validate(settings, inputs, roles, folder / "completions.jsonl")
         write_settings(settings, folder)
     sources = by_source(folder / "completions.jsonl")
     everything = [line for lines in sources.values() for line in lines]
+    if all(line.get("env", {}).get("failure") for line in everything):
+        first = everything[0]
+        raise UserError(f"Every episode failed. Row {first['row']}: {first['env']['failure']}")
     part = _graded_part(everything, settings.eval)
     results: dict[str, Any] = {
         "graded_by": part or "reward",

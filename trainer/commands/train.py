@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rlvlm.console import duration, say, warn
+from rlvlm.env.loading import FromPython
 from rlvlm.rewards.loading import Functions
 from rlvlm.settings import Settings
 from rlvlm.trainer import loop
@@ -43,11 +44,17 @@ def sweep(jobs: Sequence[Settings]) -> None:
 
 
 def run(
-    settings: Settings, train_data: Any = None, val_data: Any = None, rewards: Functions = None
+    settings: Settings,
+    train_data: Any = None,
+    val_data: Any = None,
+    rewards: Functions = None,
+    env: FromPython | None = None,
 ) -> Path:
-    start = time.monotonic()
+    start, env = time.monotonic(), env or FromPython()
+    env.name_in(settings.env)
     # Settings alone can't tell whether data or rewards from Python are those of an earlier run.
     given = {"data.train": train_data, "data.val": val_data, "reward.functions": rewards}
+    given |= {"env.tools": env.tools, "env.factory": env.factory}
     from_python = [key for key, value in given.items() if value is not None]
     if not settings.trainer.output_dir and not from_python:
         settings.trainer.output_dir = str(resume.default_folders([settings])[0])
@@ -60,7 +67,7 @@ def run(
         folder = cleanup.enter_context(claimed_folder(settings, "train"))
         resume.require_resumable(folder, settings)
         resume.keep_revisions(folder, settings.model)
-        inputs = open_inputs(settings, sources, folder, cleanup, rewards)
+        inputs = open_inputs(settings, sources, folder, cleanup, rewards, env)
         inputs.scan(settings.check.scan_s)
         inputs.require_answers()
         if note := settings.algorithm.idle_clip():
@@ -74,7 +81,7 @@ def run(
 
         def attempt() -> None:
             with ExitStack() as ending, ExitStack() as workers:
-                roles = Roles(table, cluster, settings, workers, restarts, folder, saves=True)
+                roles = Roles(table, cluster, settings, workers, restarts, folder, True, inputs.env)
                 resume.keep_finished_model(folder)
                 write_settings(settings, folder)
                 write_origin(folder, from_python)

@@ -25,12 +25,19 @@ SHOWN_BAD_ROWS = 20
 
 
 class Dataset:
-    def __init__(self, key: str, source: Any, settings: DataSettings, folder: Path) -> None:
+    def __init__(
+        self,
+        key: str,
+        source: Any,
+        settings: DataSettings,
+        folder: Path,
+        may_be_blank: bool = False,
+    ) -> None:
         self.is_drawn = isinstance(source, str) and source.startswith(drawn.PREFIX)
         if self.is_drawn:
             source = drawn.drawn_rows(source, key)
         self.key, self.settings = key, settings
-        self.rows = open_rows(source, settings, key)
+        self.rows = open_rows(source, settings, key, may_be_blank)
         #: Each bad row's cause.
         self.bad: dict[int, str] = {}
         #: How many rows there are of each `modality`, and the first few of each.

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from rlvlm.algorithm.parts import try_parts
 from rlvlm.console import say, warn
+from rlvlm.env.loading import FromPython
 from rlvlm.errors import UserError
 from rlvlm.models.files import WeightFiles
 from rlvlm.models.lora import lora_config
@@ -15,6 +16,7 @@ from rlvlm.models.spec import ModelSpec
 from rlvlm.rewards.loading import Functions
 from rlvlm.settings import Settings
 from rlvlm.trainer.inputs.datasets import Dataset
+from rlvlm.workers.env.pool import Environments
 from rlvlm.workers.rewards.scorer import Scorer
 from rlvlm.workers.training.megatron.families import check_supported
 
@@ -27,12 +29,15 @@ class Inputs:
     encoder: PromptEncoder
     scorer: Scorer
     data: dict[str, Dataset]
+    env: Environments | None = None
 
     @property
     def code(self) -> dict[str, str]:
-        """A hash of the chat template, and of the source that each reward started with."""
+        """A hash of the chat template, and of the user's source that the run started with."""
         template = ascii(self.spec.processor.chat_template).encode()
         hashes = {f"the reward {name}": digest for name, digest in self.scorer.digests().items()}
+        if self.env and self.env.digest:
+            hashes["the tools and environments"] = self.env.digest
         return hashes | {"the chat template": sha256(template).hexdigest()}
 
     def scan(self, seconds: float) -> None:
@@ -42,9 +47,12 @@ class Inputs:
         self.settle_bad_rows()
 
     def most_media(self) -> dict[str, int]:
-        """The most images and videos in one row, of the kinds that the model takes."""
+        """The most images and videos in one sequence, of the kinds that the model takes."""
         kinds = self.spec.adapter.modalities()
-        return {kind: max(data.most_media[kind] for data in self.data.values()) for kind in kinds}
+        most = {kind: max(data.most_media[kind] for data in self.data.values()) for kind in kinds}
+        if self.env and "image" in most:
+            most["image"] += self.env.settings.max_images
+        return most
 
     def settle_bad_rows(self) -> None:
         errors = []
@@ -64,22 +72,31 @@ class Inputs:
                 raise UserError(
                     f"No row of {dataset.key} has an answer, which the reward {needy[0]} needs. "
                     "Name its column with data.columns.answer."
+                    + " If the environment alone scores, set 'reward.functions=[]'."
+                    * bool(self.env)
                 )
 
 
 def open_inputs(
-    settings: Settings, sources: dict, folder: Path, cleanup: ExitStack, functions: Functions = None
+    settings: Settings,
+    sources: dict,
+    folder: Path,
+    cleanup: ExitStack,
+    functions: Functions = None,
+    from_python: FromPython | None = None,
 ) -> Inputs:
     """`sources` has the rows, or their names, by key: `data.train`, `data.val` or both."""
     try_parts(settings.algorithm)
-    data = {key: Dataset(key, source, settings.data, folder) for key, source in sources.items()}
+    if (resets := bool(settings.env.factory)) and sources.get("data.train", "") is None:
+        sources = sources | {"data.train": _blank_rows(settings)}
+    data = {key: Dataset(key, own, settings.data, folder, resets) for key, own in sources.items()}
     if [dataset.is_drawn for dataset in data.values()] == [False, True]:
         warn(
             f"data.val is {sources['data.val']}, but data.train is your own. For your own data on "
             "a CPU, use recipe=cpu, which has no validation set and shuffles."
         )
-    scorer = cleanup.enter_context(Scorer(settings.reward, functions))
-    spec = ModelSpec(settings.model)
+    scorer = cleanup.enter_context(Scorer(settings.reward, functions, beside_env=resets))
+    spec, env = ModelSpec(settings.model), None
     spec.source.pin(settings.model)
     if spec.source.base.is_local:  # A Hub model is checked by the workers, which download it.
         WeightFiles(spec, merged_in=None)
@@ -88,10 +105,36 @@ def open_inputs(
     if settings.actor.engine == "megatron":
         check_supported(spec, settings.actor, settings.longest_sequence)
     _describe(spec)
+    if settings.env.is_used:
+        env = cleanup.enter_context(Environments(settings, spec, from_python or FromPython()))
+        env.keeps_copies = any(reward.reads_environments for reward in scorer.rewards)
+        _describe_env(env, scorer)
     for line in scorer.describe():
         say(f"Reward {line}")
-    encoder = PromptEncoder(spec, settings.data, settings.rollout.longest_completion)
-    return Inputs(spec, encoder, scorer, data)
+    longest, catalogue = settings.rollout.longest_completion, env.catalogue if env else None
+    encoder = PromptEncoder(spec, settings.data, longest, catalogue=catalogue)
+    return Inputs(spec, encoder, scorer, data, env)
+
+
+def _blank_rows(settings: Settings) -> list[dict[str, str]]:
+    """An environment may make up its own problems, in `reset`."""
+    if isinstance(settings.env.factory, dict):
+        raise UserError("data.train is not set, but its rows must choose among env.factory.")
+    if not settings.trainer.steps:
+        raise UserError("data.train is not set. If `reset` makes the prompts, set trainer.steps.")
+    return [{"prompt": ""}] * settings.trainer.prompts_per_step
+
+
+def _describe_env(env: Environments, scorer: Scorer) -> None:
+    for name, kind in env.catalogue.items():
+        facts = ["it steps"] * kind.steps + ["it gives the reward part env"] * kind.rewards
+        title = f"Environment {name}".strip() if kind.stateful else "Episodes"
+        say(f"{title}: {'; '.join([*facts, 'tools: ' + (', '.join(kind.tool_names) or 'none')])}")
+        if not (kind.rewards or scorer.rewards):
+            raise UserError(
+                f"reward.functions is empty, and the {title.lower()} has neither `step` nor "
+                "`get_reward`, so nothing would score its episodes."
+            )
 
 
 def _describe(spec: ModelSpec) -> None:

@@ -40,7 +40,8 @@ class Advisor:
         if (truncated := self._means("length/truncated")[1]) > 0.5 and not rollout.ignore_eos:
             found["truncated"] = (
                 f"{truncated:.0%} of recent completions were cut off before they ended. "
-                f"Raise rollout.max_tokens from {rollout.max_tokens}."
+                f"Raise rollout.max_tokens from {rollout.max_tokens}"
+                + (", or env.max_tokens." if self.settings.env.is_used else ".")
             )
         first, recent = self._means("entropy")
         if recent < first / 5:

@@ -6,12 +6,25 @@ from collections.abc import Iterable, Iterator
 from statistics import fmean
 from typing import Any
 
-from rlvlm.episode import Group
+import numpy as np
+
+from rlvlm.env.conversation import Message, plain, with_opening
+from rlvlm.episode import Episode, Group, Record
+
+#: What an episode's `Record` counts.
+COUNTS = ("errors", "timeouts")
 
 
-def completion_lines(groups: Iterable[Group]) -> Iterator[dict[str, Any]]:
+def completion_lines(groups: Iterable[Group], pictures: bool = False) -> Iterator[dict[str, Any]]:
+    """`pictures` adds `thumbnails` of the images that an episode's observations have."""
     for group in groups:
         for index, episode in enumerate(group.episodes):
+            own: dict[str, Any] = {}
+            if record := episode.record:
+                own["env"] = {
+                    name: getattr(record, name) for name in (*COUNTS, "failure", "opening")
+                }
+                own |= {"thumbnails": record.thumbnails} if pictures and record.thumbnails else {}
             yield {
                 "row": group.row,
                 "sample": index,
@@ -23,7 +36,24 @@ def completion_lines(groups: Iterable[Group]) -> Iterator[dict[str, Any]]:
                 "truncated": episode.truncated,
                 "reward": episode.reward,
                 "reward_parts": episode.reward_parts,
-            }
+                "turns": episode.turns,
+                "messages": _messages(group, episode),
+                "sampled": episode.sampled.astype(np.int32),
+            } | own
+
+
+def _messages(group: Group, episode: Episode) -> list[Message]:
+    record = episode.record or Record([{"role": "assistant", "content": episode.text}])
+    return [*map(plain, with_opening(group.messages, record.opening)), *record.messages]
+
+
+def env_metrics(lines: Iterable[dict[str, Any]]) -> dict[str, float]:
+    """The mean of the turns, and the sum of each count. Nothing for single completions."""
+    played = [(line["turns"], line["env"]) for line in lines if "env" in line]
+    if not played:
+        return {}
+    sums = {f"env/{name}": sum(own[name] for _, own in played) for name in COUNTS}
+    return {"env/turns": fmean(turns for turns, _ in played)} | sums
 
 
 def means(lines: Iterable[dict[str, Any]]) -> dict[str, float]:

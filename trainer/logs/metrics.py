@@ -17,7 +17,7 @@ from rlvlm.episode import Group
 from rlvlm.settings import Settings
 from rlvlm.trainer.inputs.datasets import Dataset
 from rlvlm.trainer.logs.advice import Advisor
-from rlvlm.trainer.logs.completions import completion_lines, means
+from rlvlm.trainer.logs.completions import completion_lines, env_metrics, means
 from rlvlm.trainer.logs.report import write_report
 from rlvlm.trainer.logs.samples import training_samples, validation_samples
 from rlvlm.trainer.logs.trackers import Trackers
@@ -62,10 +62,13 @@ class MetricsLog(AbstractContextManager):
     def write_rollouts(self, step: int, groups: list[Group], batch: TensorDict) -> dict[str, float]:
         """Writes the step's episodes, and gives the metrics that come from them."""
         lengths, advantages = batch["completion_lengths"], batch["episode_advantages"].flatten()
-        pairs = zip(completion_lines(groups), advantages.tolist(), strict=True)
+        pairs = zip(completion_lines(groups, pictures=True), advantages.tolist(), strict=True)
         lines = [line | {"advantage": float(advantage)} for line, advantage in pairs]
+        samples = training_samples(lines, self.data["data.train"])
+        for line in lines:
+            line.pop("thumbnails", None)
         write_lines(step_file(self.folder, "rollouts", step), lines)
-        self._keep("train", step, training_samples(lines, self.data["data.train"]))
+        self._keep("train", step, samples)
         found = means(lines)
         versions = {s.version for group in groups for e in group.episodes for s in e.segments}
         return {name: value for name, value in found.items() if name.startswith("reward/")} | {
@@ -79,6 +82,7 @@ class MetricsLog(AbstractContextManager):
             "tokens": int(lengths.sum()),
             "rollout/staleness": max((step - 1 - v for v in versions if v is not None), default=0),
             "data/skipped_rows": len(self.data["data.train"].bad),
+            **env_metrics(lines),
         }
 
     def write(self, step: int, steps: int, metrics: dict[str, float]) -> None:

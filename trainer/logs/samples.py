@@ -1,7 +1,5 @@
 """Picks a few groups to show, and gives each its pictures in small."""
 
-import base64
-import io
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
@@ -9,6 +7,7 @@ from typing import Any, TypeVar
 
 from PIL import Image
 
+from rlvlm.data.media.images import thumbnail
 from rlvlm.data.media.loading import load_media
 from rlvlm.errors import BadRow
 from rlvlm.trainer.inputs.datasets import Dataset
@@ -18,7 +17,7 @@ Line = dict[str, Any]
 
 VALIDATION_GROUPS = 8
 COMPLETIONS = 16
-IMAGES, IMAGE_SIDE = 4, 384
+IMAGES, EPISODE_IMAGES = 4, 6
 VIDEOS, FRAMES, FRAME_SIDE = 2, 6, 160
 CHARACTERS = 4000
 
@@ -49,10 +48,33 @@ def _sample(group: list[Line], data: Dataset) -> Line:
         "answer": None if group[0]["answer"] is None else _shortened(str(group[0]["answer"])),
         "media": _media(data, group[0]["row"]),
         "completions": [
-            {"text": _shortened(line["completion"])} | {name: line.get(name) for name in fields}
+            {"text": _shortened(line["completion"])}
+            | {name: line.get(name) for name in fields}
+            | _episode(line)
             for line in _spread(ranked, COMPLETIONS)
         ],
     }
+
+
+def _episode(line: Line) -> Line:
+    """The turns that follow the prompt, after anything of its own that `reset` gave."""
+    if "env" not in line:
+        return {}
+    messages, pictures = line["messages"], iter(line.get("thumbnails", [])[:EPISODE_IMAGES])
+    replies = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
+    first = replies[-line["turns"]] if line["turns"] else len(messages)
+    turns = [{"role": "reset", "content": line["env"]["opening"]}] * bool(line["env"]["opening"])
+    shown = []
+    for turn in turns + messages[first:]:
+        content = turn["content"]
+        parts = [
+            {"text": _shortened(part["text"])}
+            if "text" in part
+            else {"image": next(pictures, None), "size": part["size"]}
+            for part in ([{"text": content}] if isinstance(content, str) else content)
+        ]
+        shown.append({"role": turn["role"], "name": turn.get("name"), "parts": parts})
+    return {"conversation": shown, "failure": line["env"]["failure"]}
 
 
 def _media(data: Dataset, index: int) -> list[list[str]]:
@@ -61,18 +83,10 @@ def _media(data: Dataset, index: int) -> list[list[str]]:
         media = load_media(data.rows[index], data.settings)
     except BadRow:  # The file has gone since the step read it.
         return []
-    return [[_thumbnail(image, IMAGE_SIDE)] for image in media.images[:IMAGES]] + [
-        [_thumbnail(Image.fromarray(frame), FRAME_SIDE) for frame in _spread([*v.frames], FRAMES)]
+    return [[thumbnail(image)] for image in media.images[:IMAGES]] + [
+        [thumbnail(Image.fromarray(frame), FRAME_SIDE) for frame in _spread([*v.frames], FRAMES)]
         for v in media.videos[:VIDEOS]
     ]
-
-
-def _thumbnail(image: Image.Image, side: int) -> str:
-    """A JPEG, in base 64."""
-    image = image.copy()  # It may be the caller's own, which later steps train on.
-    image.thumbnail((side, side))
-    image.save(file := io.BytesIO(), "JPEG", quality=70)
-    return base64.b64encode(file.getvalue()).decode()
 
 
 def _shortened(text: str) -> str:

@@ -11,7 +11,7 @@ from rlvlm.trainer.run.folder import read_settings, replace_text
 
 FILE = "origin.json"
 _PATHS: tuple[str, ...] = ("data.val", "data.media_dir", "data.prompt_template", "reward.functions")
-_PATHS += ("algorithm.advantage", "algorithm.loss")
+_PATHS += ("algorithm.advantage", "algorithm.loss", "env.tools", "env.factory")
 
 
 def write_origin(folder: Path, from_python: Iterable[str]) -> None:
@@ -30,10 +30,11 @@ def settings_to_evaluate(folder: Path, overridden: set[str]) -> dict[str, Any]:
             "with `rlvlm export`, and add model.path=THAT_FOLDER."
         )
     origin = json.loads((folder / FILE).read_bytes()) if (folder / FILE).exists() else {}
-    for key in {"data.val", "reward.functions"} & {*origin.get("from_python", ())} - overridden:
+    for key in sorted({*origin.get("from_python", ())} - {"data.train"} - overridden):
         raise UserError(f"run={folder} got {key} from Python, so it isn't stored. Add {key}=...")
     for group, _, name in (key.partition(".") for key in _PATHS):
-        values[group][name] = _anchored(values[group][name], origin.get("working_folder"), group)
+        if (own := values.get(group)) is not None:  # A run of the first release has no `env`.
+            own[name] = _anchored(own[name], origin.get("working_folder"), group)
     values["model"] |= {"path": str(folder / "model"), "revision": None, "base_revision": None}
     del values["model"]["lora"]  # It is merged.
     values["trainer"]["output_dir"] = str(folder)
@@ -44,6 +45,8 @@ def _anchored(value: Any, start: str | None, group: str) -> Any:
     """Starts a relative path from the run's working folder, if that is where it is."""
     if isinstance(value, list):
         return [_anchored(item, start, group) for item in value]
+    if isinstance(value, dict):
+        return {name: _anchored(item, start, group) for name, item in value.items()}
     if not (start and value and isinstance(value, str)) or (
         group != "data" and ".py:" not in value
     ):

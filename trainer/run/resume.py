@@ -20,6 +20,7 @@ OPERATIONAL = re.compile(
     r"(cluster|check|eval|plan)\.|\w+\.(workers|\w+_parallel|shard_size|bucket_mb|gpu_memory_share)$"
     r"|actor\.(micro_batch_tokens|gradient_checkpointing|share_prefix|compile)$"
     r"|trainer\.(output_dir|save_every|keep_checkpoints|trackers|profile_step)$"
+    r"|env\.concurrency$"
 )
 OUTPUTS = ("model", "adapter", "checkpoints", "rollouts", "validation", "samples", "report.html")
 RECORDS = ("config.yaml", "metrics.jsonl", "warnings.jsonl", "origin.json")

@@ -1,5 +1,6 @@
 """Samples and scores every validation row."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Generator
 from contextlib import closing
@@ -9,7 +10,8 @@ from typing import Any
 from rlvlm.console import progress
 from rlvlm.settings import Settings
 from rlvlm.trainer.inputs.preflight import Inputs
-from rlvlm.trainer.logs.completions import completion_lines, means
+from rlvlm.trainer.logs.completions import completion_lines, env_metrics, means
+from rlvlm.trainer.logs.samples import VALIDATION_GROUPS
 from rlvlm.trainer.run.folder import read_lines, write_lines
 from rlvlm.trainer.sources.prompts import PromptStream, row_order
 from rlvlm.trainer.sources.streaming import scored_in_order
@@ -22,7 +24,8 @@ def validate(settings: Settings, inputs: Inputs, roles: Roles, path: Path) -> di
     """Writes every completion to `path`, and gives the `val/` metrics."""
     with closing(_sample(settings, inputs, roles)) as sampled:  # A stop aborts the requests.
         write_lines(path, sampled)
-    metrics = {f"val/{name}": value for name, value in means(read_lines(path)).items()}
+    found = means(read_lines(path)) | (env_metrics(read_lines(path)) if inputs.env else {})
+    metrics = {f"val/{name}": value for name, value in found.items()}
     sources = by_source(path)
     if len(sources) > 1:
         metrics |= {f"val/source/{name}": means(lines)["reward"] for name, lines in sources.items()}
@@ -45,8 +48,11 @@ def _sample(
     prompts = PromptStream(data, order, roles, size, settings.trainer.seed)
     # The same seeds each time, so that figures differ only by the model.
     batches = iter(lambda: prompts.take("validation"), [])
-    scored = scored_in_order(batches, settings.rollout.val_sampling, roles.rollout, inputs.scorer)
+    sampler = roles.player or roles.rollout
+    scored = scored_in_order(batches, settings.rollout.val_sampling, sampler, inputs.scorer)
+    numbers = itertools.count()
     with progress("Validating", len(data.rows) - len(data.bad)) as advance, closing(scored):
         for groups in scored:
-            yield from completion_lines(groups)
+            for group in groups:
+                yield from completion_lines([group], next(numbers) < VALIDATION_GROUPS)
             advance(len(groups))

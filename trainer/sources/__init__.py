@@ -14,7 +14,7 @@ def open_source(settings: Settings, inputs: Inputs, roles: Roles, start: Progres
     size, epochs = trainer.prompts_per_step, None if trainer.steps else trainer.epochs or 1
     order = row_order(len(data.rows), epochs, trainer.seed if settings.data.shuffle else None)
     prompts = PromptStream(data, order, roles, size, trainer.seed, start.position)
-    parts = prompts, settings.rollout.train_sampling, roles.rollout, inputs.scorer
+    parts = prompts, settings.rollout.train_sampling, roles.player or roles.rollout, inputs.scorer
     rounds = settings.algorithm.dynamic_sampling_rounds
     source = DynamicSampling(*parts, rounds) if rounds else OnPolicy(*parts)
     return RunningAhead(source) if trainer.max_staleness else source

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
+from rlvlm.data.rows import Row
 from rlvlm.episode import Group
 from rlvlm.errors import BadRow
 from rlvlm.seeds import derive_seed
@@ -34,20 +35,22 @@ class PromptStream:
         self, data: Dataset, order: Order, roles: Roles, size: int, seed: int, position: int = 0
     ) -> None:
         self.data, self.workers, self.size, self.seed = data, roles.data, size, seed
+        self._keeps_rows = roles.player is not None
         self.order = itertools.islice(enumerate(order, 1), position, None)
         #: How far into `order` the groups taken have come, skipped rows included.
         self.position = position
         self._turns = itertools.cycle(range(len(roles.data.workers)))
-        self._ahead: deque[tuple[int, int, int, list[Call[Any]]]] = deque()
+        self._ahead: deque[tuple[int, int, Row, list[Call[Any]]]] = deque()
         self._fill()
 
     def take(self, *occasion: int | str) -> list[Group]:
         """Up to `size` groups. Each one's seed comes from the run's, `occasion` and its row."""
         groups: list[Group] = []
         while len(groups) < self.size and (group := self._peek()):
-            self.position, epoch, index, (_, media, raw_media) = self._ahead.popleft()
+            self.position, epoch, row, (_, media, raw_media) = self._ahead.popleft()
             group.prompt.media, group.prompt.raw_media = media.ref, raw_media.ref
-            group.seed = derive_seed(self.seed, *occasion, epoch, index)
+            group.seed = derive_seed(self.seed, *occasion, epoch, row.index)
+            group.source = row if self._keeps_rows else None
             groups.append(group)
         self._fill()
         return groups
@@ -58,11 +61,11 @@ class PromptStream:
     def _peek(self) -> Group | None:
         """Passes over bad rows until it finds a good one."""
         while self._fill():
-            _, _, index, (prepared, _, _) = self._ahead[0]
+            _, _, row, (prepared, _, _) = self._ahead[0]
             if not isinstance(result := prepared.result(), BadRow):
                 return result
             self._ahead.popleft()
-            self.data.reject(index, result)
+            self.data.reject(row.index, result)
         return None
 
     def _fill(self) -> bool:
@@ -71,5 +74,5 @@ class PromptStream:
             if index not in self.data.bad:
                 worker, row = next(self._turns), self.data.rows[index]
                 calls = self.workers.send_split(worker, 3, DataEngine.prepare, row)
-                self._ahead.append((position, epoch, index, calls))
+                self._ahead.append((position, epoch, row, calls))
         return bool(self._ahead)

@@ -1,13 +1,13 @@
 """One set of prompts, from their requests to their rewards."""
 
-from array import array
 from collections.abc import Iterator
 
-from rlvlm.console import warn
 from rlvlm.episode import Group
-from rlvlm.rewards.conventions import RewardRequest
 from rlvlm.settings import Sampling
-from rlvlm.workers.rewards.scorer import Job, Scorer
+from rlvlm.trainer.sources.scoring import Scoring, require_an_episode
+from rlvlm.workers.env.groups import GroupPlay
+from rlvlm.workers.env.player import Player
+from rlvlm.workers.rewards.scorer import Scorer
 from rlvlm.workers.rollout.engine import Request
 from rlvlm.workers.rollout.group import RolloutGroup
 
@@ -36,38 +36,36 @@ class Round:
             return scoring.collect()
 
 
-class Scoring:
-    """Groups that are scored one by one as they end, and share their columns and reward parts."""
+class PlayedRound(Round):
+    """Its episodes have tools or an environment."""
 
-    def __init__(self, groups: list[Group], scorer: Scorer) -> None:
-        self.groups, self.scorer = groups, scorer
-        self._columns = dict.fromkeys(key for group in groups for key in group.columns)
-        self._jobs: dict[int, Job] = {}
+    def __init__(
+        self, groups: list[Group], sampling: Sampling, player: Player, ahead: bool = False
+    ) -> None:
+        """Only the first turns run `ahead`, since the driver carries each turn to its tools."""
+        self.groups, self.rollout, self.player = groups, player.rollout, player
+        self._plays = {i: GroupPlay(player, group, sampling) for i, group in enumerate(groups)}
+        if ahead:
+            with player.supervisor.timer.phase(self.rollout.name):
+                player.begin()
 
-    def submit(self, index: int) -> None:
-        self._jobs[index] = self.scorer.submit(_for_rewards(self.groups[index]), self._columns)
-        self.scorer.check()  # No use in sampling the rest for a function that stopped answering.
-
-    def done(self) -> bool:
-        futures = (future for _, own in self._jobs.values() for future in own)
-        return len(self._jobs) == len(self.groups) and all(future.done() for future in futures)
-
-    def collect(self, forgiving: bool = False) -> list[Group]:
-        """Waits for the scores, and gives the groups with their rewards."""
-        scores = self.scorer.collect([self._jobs[index] for index in sorted(self._jobs)], forgiving)
-        for problem in scores.problems:
-            warn(problem)
-        for g, group in enumerate(self.groups):
-            for e, episode in enumerate(group.episodes):
-                episode.reward = scores.total[g][e]
-                episode.reward_parts = {name: part[g][e] for name, part in scores.parts.items()}
-        return self.groups
+    def sampled(self) -> Iterator[int]:
+        while self._plays:
+            with self.player.supervisor.timer.phase(self.rollout.name):
+                self.player.advance()
+            for index in [index for index, play in self._plays.items() if play.done]:
+                del self._plays[index]
+                yield index
+        require_an_episode(self.groups)
 
 
-def _for_rewards(group: Group) -> RewardRequest:
-    # An array pickles as bytes, so the driver never makes a Python int of each id.
-    ids = [array("i", episode.ids.astype("i", copy=False).tobytes()) for episode in group.episodes]
-    texts = [episode.text for episode in group.episodes]
-    return RewardRequest(
-        group.row, group.data_prompt, texts, [*ids], group.columns, group.image_paths
-    )
+#: What gives a group its episodes.
+Sampler = RolloutGroup | Player
+
+
+def start_round(
+    groups: list[Group], sampling: Sampling, sampler: Sampler, ahead: bool = False
+) -> Round:
+    if isinstance(sampler, Player):
+        return PlayedRound(groups, sampling, sampler, ahead)
+    return Round(groups, sampling, sampler, ahead)

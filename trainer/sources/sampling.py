@@ -8,10 +8,9 @@ from rlvlm.algorithm.updates import is_informative
 from rlvlm.episode import Group
 from rlvlm.settings import Sampling
 from rlvlm.trainer.sources.prompts import PromptStream
-from rlvlm.trainer.sources.round import Round
+from rlvlm.trainer.sources.round import Round, Sampler, start_round
 from rlvlm.trainer.sources.source import GroupSource, Step
 from rlvlm.workers.rewards.scorer import Scorer
-from rlvlm.workers.rollout.group import RolloutGroup
 
 
 @dataclass
@@ -20,7 +19,7 @@ class OnPolicy(GroupSource):
 
     prompts: PromptStream
     sampling: Sampling
-    rollout: RolloutGroup
+    sampler: Sampler
     scorer: Scorer
 
     def __post_init__(self) -> None:
@@ -43,9 +42,9 @@ class OnPolicy(GroupSource):
         return self._begun is None and self.prompts.exhausted()
 
     def _start(self, number: int, attempt: int, ahead: bool = False) -> Round:
-        with self.rollout.supervisor.timer.phase("data"):
+        with self.sampler.supervisor.timer.phase("data"):
             groups = self.prompts.take(number, attempt)
-        return Round(groups, self.sampling, self.rollout, ahead)
+        return start_round(groups, self.sampling, self.sampler, ahead)
 
 
 @dataclass

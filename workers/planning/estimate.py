@@ -90,9 +90,10 @@ class Estimator:
         shares *= s.algorithm.mini_batches if setup.trains else 1
         prompt = min(s.data.max_prompt_tokens, self.spec.context_length - s.rollout.max_tokens)
         groups = math.ceil(s.trainer.prompts_per_step / shares)
-        load = Load(
-            groups, max(prompt, 1), s.rollout.n, s.rollout.max_tokens, not s.rollout.ignore_eos
+        longest = min(
+            s.longest_trained, max(self.spec.context_length - prompt, s.rollout.max_tokens)
         )
+        load = Load(groups, max(prompt, 1), s.rollout.n, longest, not s.rollout.ignore_eos)
         stages = [stage if stage == count - 1 else min(stage, 1) for stage in range(count)]
         given = (ranks, load, s.rollout.bucket_mb * 2**20)
         return [self._dry_run(role, stage * ranks // count, *given) for stage in stages]

@@ -1,63 +1,34 @@
-"""One reward process. pebble keeps its deadlines and restarts it; loky starts it as a fresh
-interpreter, where multiprocessing would fork the driver's threads or re-run its __main__."""
+"""One reward process. pebble keeps its deadlines, and restarts it."""
 
-import multiprocessing
-import os
-import sys
-import tempfile
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Future
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import cloudpickle
 from loky.backend.context import LokyContext
-from loky.backend.process import LokyProcess
 from pebble import ProcessExpired, ProcessPool
 
 from rlvlm.errors import UserError
 from rlvlm.plugins.sources import Sources
 from rlvlm.rewards.scores import Failure
 from rlvlm.rewards.watching import Answer
+from rlvlm.workers.hosting.outside import LOAD_TIMEOUT_S, FreshProcess, Home
 from rlvlm.workers.rewards import worker
-from rlvlm.workers.rewards.family import end_family
-
-_LOAD_TIMEOUT_S = 600
-_MAX_PRINTED_BYTES = 100_000
-
-
-class _Process(LokyProcess):
-    def __init__(self, **arguments: Any) -> None:
-        # A safe path, because a math.py in the working folder would be imported as Python's.
-        env = {"PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
-        env["PYTHONHASHSEED"] = os.environ.get("PYTHONHASHSEED", "0")
-        super().__init__(**arguments, env=env)
-
-    def start(self) -> None:
-        # A daemon may have no children, lest they outlive it. The guard sees to that here.
-        multiprocessing.current_process().daemon = False
-        super().start()
-
-    def terminate(self) -> None:
-        if self.is_alive():
-            end_family(self.pid)
-            super().terminate()  # In case it has no process group yet.
 
 
 class _Context(LokyContext):
-    Process = _Process
+    Process = FreshProcess
 
 
 class RewardProcess:
     """It starts when it is first called. One thread at a time may `call`, and any may `close`."""
 
     def __init__(self, functions: bytes, sources: Sources) -> None:
-        self._folder = tempfile.TemporaryDirectory(prefix="rlvlm-", ignore_cleanup_errors=True)
-        self._printed = Path(self._folder.name, "printed").open("w+b", buffering=0)  # noqa: SIM115
-        self._arguments = Path(self._folder.name), Path.cwd(), [*sys.path], functions, sources
+        self._home = Home(sources, "reward functions")
+        self._arguments = self._home.surroundings, functions
         self._pool: ProcessPool | None = None
         self._lock, self._closed = threading.Lock(), False
 
@@ -67,7 +38,7 @@ class RewardProcess:
             self._require_open()
             self._stop()
             self._pool = ProcessPool(1, 0, worker.start, self._arguments, _Context())
-        if isinstance(reply := self._ask(worker.describe, (), _LOAD_TIMEOUT_S), Failure):
+        if isinstance(reply := self._ask(worker.describe, (), LOAD_TIMEOUT_S), Failure):
             raise UserError(
                 f"reward.functions: loading them in a separate process failed: {reply.cause}\n"
                 f"{self.take_printed()[-1000:]}".strip()
@@ -92,12 +63,12 @@ class RewardProcess:
             self._require_open()
             assert self._pool
             future = self._pool.schedule(function, args, timeout=timeout_s)
-        give_up = time.monotonic() + _LOAD_TIMEOUT_S
+        give_up = time.monotonic() + LOAD_TIMEOUT_S
         while not _ends(future, 0.25):
             self._require_open()
             waiting()
             if not future.running() and time.monotonic() > give_up:
-                raise UserError(f"reward.functions: loading them took over {_LOAD_TIMEOUT_S} s.")
+                raise UserError(f"reward.functions: loading them took over {LOAD_TIMEOUT_S} s.")
         try:
             return future.result()
         except TimeoutError:
@@ -109,19 +80,13 @@ class RewardProcess:
 
     def take_printed(self) -> str:
         """What the functions have printed since the last time."""
-        self._printed.seek(0)
-        printed = self._printed.read(_MAX_PRINTED_BYTES)
-        if self._printed.read(1):
-            printed += b"\n[more output from reward functions was left out]\n"
-        self._printed.truncate(0)
-        return printed.decode(errors="replace")
+        return self._home.take_printed()
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
             self._stop()
-        self._printed.close()
-        self._folder.cleanup()
+        self._home.close()
 
     def _stop(self) -> None:
         if self._pool:

@@ -32,8 +32,10 @@ _GROUPS_PER_MESSAGE = 32
 
 
 class Scorer(AbstractContextManager):
-    def __init__(self, settings: RewardSettings, functions: Functions = None) -> None:
-        rewards = list_rewards(settings, functions)
+    def __init__(
+        self, settings: RewardSettings, functions: Functions = None, beside_env: bool = False
+    ) -> None:
+        rewards = list_rewards(settings, functions, beside_env)
         sources: Sources = {}
         for module in {reward.module or reward.home for reward in rewards} - {""}:
             sources |= with_neighbours(read_sources(module))

@@ -20,6 +20,8 @@ from rlvlm.workers.sync.buckets import Bucket
 
 #: How long a worker samples before it takes its next call, which may bring a request or an abort.
 SLICE_S = 0.5
+#: The same, where an episode's next turn may come at any moment.
+TURN_SLICE_S = 0.05
 #: The most that vLLM runs at once on a GPU. In a recurrent model, each needs a block of the cache.
 MAX_SEQUENCES = 256
 
@@ -31,10 +33,12 @@ class RolloutSetup:
     dtype: torch.dtype
     #: The most tokens in a prompt and a completion together.
     longest: int
-    #: The most images and videos in one prompt.
+    #: The most images and videos in one sequence.
     media_limits: dict[str, int] = field(default_factory=dict)
     #: Whether it takes turns on its GPUs with the training workers.
     shares_gpu: bool = False
+    #: Whether episodes have several turns, so that their media comes again.
+    multi_turn: bool = False
 
     @property
     def gpu_memory_share(self) -> float:
@@ -50,7 +54,16 @@ class Request:
     seed: int
     #: The data's row, for error messages.
     row: int
+    #: An episode's turns and observations so far, which follow the prompt.
+    earlier: Sequence[Segment] = ()
+    #: For a turn of an episode, numbers that name its group, its prompt and itself. A group's
+    #: requests go to one worker, whose cache holds what they share.
+    lineage: tuple[int, int, int] | None = None
     id: int = field(default_factory=itertools.count().__next__)
+
+    @property
+    def context(self) -> list[Segment]:
+        return [self.prompt, *self.earlier]
 
 
 #: The episodes of requests that have ended, by their ids.
@@ -62,7 +75,7 @@ class RolloutEngine(ABC):
 
     def __init__(self, setup: RolloutSetup) -> None:
         self.spec = ModelSpec(setup.model)
-        self.version = 0
+        self.version, self._slice_s = 0, TURN_SLICE_S if setup.multi_turn else SLICE_S
         #: What the engine keeps for each request that has not ended, by its id.
         self.running: dict[int, Any] = {}
         self._awaited: set[str] = set()
@@ -83,7 +96,7 @@ class RolloutEngine(ABC):
         for request in new:
             self.submit(request)
         finished: Finished = {}
-        deadline = time.monotonic() + SLICE_S
+        deadline = time.monotonic() + self._slice_s
         while self.running and (to_the_end or not (finished or time.monotonic() > deadline)):
             finished |= self.step()
         return finished

@@ -9,7 +9,7 @@ from typing import Any, cast
 from rlvlm.episode import Episode
 from rlvlm.packing import balance
 from rlvlm.workers.rollout.engine import Finished, Request, RolloutEngine
-from rlvlm.workers.runtime.group import Call, WorkerLost, as_completed
+from rlvlm.workers.runtime.group import Call, WorkerLost, answered, as_completed
 from rlvlm.workers.runtime.supervisor import RoleGroup
 from rlvlm.workers.sync.stream import WeightSync
 from rlvlm.workers.training.group import TrainingGroup
@@ -26,12 +26,13 @@ class RolloutGroup(RoleGroup[RolloutEngine]):
         #: The requests that have not ended, and the episodes that nobody has taken yet.
         self._open: dict[int, Request] = {}
         self._finished: Finished = {}
+        self._quiet_s = 0.0
 
     def load(self) -> list[Call[Any]]:
         """New workers have no weights yet, and get the open requests again."""
         self._source = cast(TrainingGroup, self.supervisor.groups[str(self.role.weights_from)])
         self.sync = WeightSync(self._source, self)
-        self._has_weights, self._unsent = False, set(self._open)
+        self._has_weights, self._unsent, self._quiet_s = False, set(self._open), 0
         #: For each worker, the ids of its requests, and its unanswered calls in order.
         self._sent: list[set[int]] = [set() for _ in self.workers]
         self._calls: list[deque[Call[Finished]]] = [deque() for _ in self.workers]
@@ -55,7 +56,16 @@ class RolloutGroup(RoleGroup[RolloutEngine]):
         finally:
             self.abort(set(waiting))
 
+    def exchange(self, new: Sequence[Request], ids: Collection[int], wait_s: float) -> Finished:
+        """For turns, which come one by one: takes `new`, and gives those of `ids` that ended."""
+        self._open |= {request.id: request for request in new}
+        self._unsent |= {request.id for request in new}
+        if self._open:
+            self.supervisor.run(lambda: self._glance(wait_s))
+        return {key: self._finished.pop(key) for key in sorted(self._finished) if key in ids}
+
     def abort(self, ids: set[int]) -> None:
+        self._finished = {key: own for key, own in self._finished.items() if key not in ids}
         self._open = {key: request for key, request in self._open.items() if key not in ids}
         self._unsent -= ids
         for worker, sent in enumerate(self._sent):
@@ -84,7 +94,8 @@ class RolloutGroup(RoleGroup[RolloutEngine]):
         """Without the form of its media that this engine doesn't read."""
         if self.role.engine != "vllm":
             return request
-        return replace(request, prompt=replace(request.prompt, media=None))
+        prompt, *earlier = (replace(segment, media=None) for segment in request.context)
+        return replace(request, prompt=prompt, earlier=earlier)
 
     def hung(self) -> WorkerLost:
         late = f"{self.name} ended no request in {self.timeout_s:g} s (cluster.timeout_s)."
@@ -100,19 +111,41 @@ class RolloutGroup(RoleGroup[RolloutEngine]):
         self.sync.run(self._source.version)
         self._has_weights = True
 
-    def _send(self, to_the_end: bool = False) -> None:
-        """A worker gets its whole share in one call, so that timing can't change its batches."""
+    def _send(self, to_the_end: bool = False, may_wait: bool = False) -> None:
+        """A worker gets its whole share in one call, so that timing can't change its batches.
+
+        With `may_wait`, a busy worker's share stays here to grow, not behind its other calls.
+        """
         if not self._unsent:
             return
         self.wake()
-        requests = [self.trimmed(self._open[key]) for key in sorted(self._unsent)]
-        costs = [len(r.prompt.ids) + r.sampling.n * (r.sampling.max_tokens or 0) for r in requests]
-        for worker, share in enumerate(balance(costs, len(self.workers))):
-            if own := [requests[index] for index in share]:
-                call = self.send(worker, RolloutEngine.advance, own, to_the_end)
+        for worker, own in enumerate(self._shares([self._open[k] for k in sorted(self._unsent)])):
+            if own and not (may_wait and len(self._calls[worker]) > 1):
+                trimmed = [self.trimmed(request) for request in own]
+                call = self.send(worker, RolloutEngine.advance, trimmed, to_the_end)
                 self._calls[worker].append(call)
-                self._sent[worker] |= {request.id for request in own}
-        self._unsent.clear()
+                self._sent[worker] |= (ids := {request.id for request in own})
+                self._unsent -= ids
+
+    def _shares(self, requests: list[Request]) -> list[list[Request]]:
+        count, free = len(self.workers), [request for request in requests if not request.lineage]
+        costs = [len(r.prompt.ids) + r.sampling.n * (r.sampling.max_tokens or 0) for r in free]
+        shares = [[free[index] for index in share] for share in balance(costs, count)]
+        for request in requests:
+            if request.lineage:
+                shares[request.lineage[0] % count].append(request)
+        return shares
+
+    def _glance(self, wait_s: float) -> None:
+        """Only time spent here counts towards a hang, since the driver has other work too."""
+        start = time.monotonic()
+        self._send(may_wait=True)
+        for call in answered(self._oldest_calls(), wait_s):
+            self._keep(finished := self._settle(call, call.result()))
+            self._quiet_s *= not finished
+        self._quiet_s += time.monotonic() - start
+        if self._quiet_s > self.timeout_s:
+            raise self.hung()
 
     def _wait(self) -> None:
         with self.supervisor.timer.phase(self.name):
@@ -125,14 +158,22 @@ class RolloutGroup(RoleGroup[RolloutEngine]):
         while not (finished := self._poll()):
             if time.monotonic() > deadline:
                 raise self.hung()
+        self._keep(finished)
+
+    def _keep(self, finished: Finished) -> None:
         self._finished |= {key: finished[key] for key in finished if self._open.pop(key, None)}
 
     def _poll(self) -> Finished:
+        return self._settle(*next(as_completed(self._oldest_calls())))
+
+    def _oldest_calls(self) -> list[Call[Finished]]:
         for worker, calls in enumerate(self._calls):
             # A second call waits in line, so that the engine never waits for the driver.
             while self._sent[worker] and len(calls) < 2:
                 calls.append(self.send(worker, RolloutEngine.advance))
-        call, finished = next(as_completed([calls[0] for calls in self._calls if calls]))
+        return [calls[0] for calls in self._calls if calls]
+
+    def _settle(self, call: Call[Finished], finished: Finished) -> Finished:
         self._calls[call.worker].popleft()
         self._sent[call.worker] -= finished.keys()
         return finished

@@ -4,7 +4,8 @@ import time
 from collections import Counter, deque
 from collections.abc import Generator, Iterator
 
-from rlvlm.episode import Episode
+from rlvlm.episode import Episode, Segment
+from rlvlm.settings import Sampling
 from rlvlm.workers.rollout.engine import MAX_SEQUENCES, Finished, Request, RolloutEngine
 from rlvlm.workers.rollout.group import RolloutGroup
 from rlvlm.workers.runtime.group import Call, gather
@@ -18,6 +19,12 @@ PROMPT_TOKENS = 2**17
 STEPS = 16
 #: The ticks that wait in line, so that an engine waits neither for the driver nor for the others.
 AHEAD = 2
+
+
+def room_for(sampling: Sampling, prompt: Segment, has_gpus: bool) -> float:
+    """The share of a replica that a prompt takes. Any replica has room for four."""
+    sequences = GPU_SEQUENCES if has_gpus else CPU_SEQUENCES
+    return min(max(sampling.n / sequences, len(prompt.ids) / PROMPT_TOKENS), 1 / 4)
 
 
 class RequestStream:
@@ -62,10 +69,7 @@ class RequestStream:
         return bool(self._open)
 
     def _room(self, request: Request) -> float:
-        """The share of a replica that it takes. Any replica has room for four."""
-        sequences = GPU_SEQUENCES if self.supervisor.placement.has_gpus else CPU_SEQUENCES
-        shares = request.sampling.n / sequences, len(request.prompt.ids) / PROMPT_TOKENS
-        return min(max(shares), 1 / 4)
+        return room_for(request.sampling, request.prompt, self.supervisor.placement.has_gpus)
 
     def _tick(self) -> Finished:
         if self._workers is not self.rollout.workers:  # They were replaced, and start again.

@@ -1,18 +1,22 @@
 """Samples with transformers, for machines and models that vLLM doesn't serve."""
 
 from collections.abc import Collection, Iterator, Sequence
+from copy import deepcopy
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
+from rlvlm.batch import shown_in
 from rlvlm.episode import Episode
 from rlvlm.models.files import WeightFiles
 from rlvlm.models.head import Distribution
-from rlvlm.models.layouts import model_positions, require_media
+from rlvlm.models.layouts import episode_positions, model_inputs_of, model_positions, require_media
 from rlvlm.models.policy import with_pixel_dtype
 from rlvlm.settings import Sampling
 from rlvlm.workers.rollout.engine import Finished, Request, RolloutEngine, RolloutSetup
+from rlvlm.workers.rollout.prefixes import Prefixes
 from rlvlm.workers.runtime.hardware import local_device
 from rlvlm.workers.runtime.offload import Offload
 from rlvlm.workers.runtime.rendezvous import Member
@@ -30,9 +34,19 @@ class TransformersEngine(RolloutEngine):
         self.banned = torch.tensor(self.spec.banned_ids, dtype=torch.long)
         self._receiver = Receiver(self.device)
         self._offload = Offload(self.device, {"weights": self.model.parameters})
+        adapter = self.spec.adapter
+        # Only plain causal attention is known to go on exactly from a cache, with new media.
+        self._resumes = adapter.tested and not adapter.sharing_obstacle(setup.longest)
+        self._prefixes = Prefixes()
 
     def hold(self, parts: Collection[str]) -> None:
+        if "cache" not in parts:
+            self._prefixes.clear()
         self._offload.hold(parts)
+
+    def begin_sync(self, version: int) -> None:
+        super().begin_sync(version)
+        self._prefixes.clear()
 
     def connect(self, member: Member) -> None:
         self._receiver.connect(member)
@@ -43,12 +57,12 @@ class TransformersEngine(RolloutEngine):
                 self.state[name].copy_(weight.tensor)
 
     def submit(self, request: Request) -> None:
-        self.running[request.id] = self._decode(request)
+        self.running[request.id] = request.lineage or (), self._decode(request)
 
     def step(self) -> Finished:
-        """Groups run one after another, the oldest first."""
-        oldest = next(iter(self.running))
-        if episodes := next(self.running[oldest]):
+        """Requests run one after another. The oldest group is first, while its caches are kept."""
+        oldest = min(self.running, key=lambda key: self.running[key][0])
+        if episodes := next(self.running[oldest][1]):
             del self.running[oldest]
         return {oldest: episodes} if episodes else {}
 
@@ -58,12 +72,11 @@ class TransformersEngine(RolloutEngine):
     @torch.no_grad()
     def _decode(self, request: Request) -> Iterator[list[Episode]]:
         """Prefills once, then decodes the group together. Yields [] until it has the episodes."""
-        sampling, media = request.sampling, request.prompt.media or {}
+        sampling, positions = request.sampling, torch.tensor(request.prompt.positions)
         assert sampling.max_tokens
-        prompt, positions = torch.tensor(request.prompt.ids), torch.tensor(request.prompt.positions)
-        require_media(prompt, media, self.spec)
-        inputs = with_pixel_dtype({"input_ids": prompt[None], **media}, self.dtype)
-        output = self._forward(inputs, positions[None])
+        length, shown = sum(len(s.ids) for s in request.earlier), shown_in(request.earlier)
+        positions = torch.cat([positions, episode_positions(positions, length, shown, self.spec)])
+        output = self._prefill(request, positions)
         generator = torch.Generator(self.device).manual_seed(request.seed)
         end_ids = () if sampling.ignore_eos else self.spec.end_ids
 
@@ -85,7 +98,33 @@ class TransformersEngine(RolloutEngine):
             live, cache_rows = [live[index] for index in going], list(range(len(going)))
             inputs = {"input_ids": torch.tensor([ids[-1:] for ids, _ in live])}
             output = self._forward(inputs, position.expand(len(live), 1, -1), cache)
+        if request.lineage and self._resumes:
+            self._prefixes.keep(request.lineage, output)
         yield [self._episode(i, i[-1] not in end_ids, rollout_log_probs=p) for i, p in group]
+
+    def _prefill(self, request: Request, positions: torch.Tensor) -> Any:
+        """A turn of an episode starts from its last turn's cache, or from its prompt's."""
+        ids = torch.from_numpy(np.concatenate([segment.ids for segment in request.context]))
+        prompt = len(request.prompt.ids)
+
+        def extended(output: Any, end: int) -> Any:
+            cache = output.past_key_values if output else None
+            start, media, first = 0 if cache is None else cache.get_seq_length(), [], 0
+            for segment in request.context:
+                if new := start <= first < end:
+                    require_media(torch.tensor(segment.ids), segment.media or {}, self.spec)
+                media.append(new and segment.media or {})
+                first += len(segment.ids)
+            inputs = model_inputs_of(ids[None, start:end], [media], self.spec)
+            inputs = with_pixel_dtype(inputs, self.dtype)
+            return self._forward(inputs, positions[None, start:end], cache)
+
+        if not (request.lineage and self._resumes):
+            return extended(None, len(ids))
+        if not (output := self._prefixes.take(request.lineage)):
+            output = self._prefixes.take(request.lineage[:2]) or extended(None, prompt)
+            self._prefixes.keep(request.lineage[:2], deepcopy(output))
+        return extended(output, len(ids)) if request.earlier else output
 
     def _forward(self, inputs: dict[str, Any], positions: torch.Tensor, cache: Any = None) -> Any:
         inputs = inputs | {"position_ids": model_positions(positions)}

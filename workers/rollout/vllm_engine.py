@@ -1,4 +1,4 @@
-"""Samples with vLLM: one request per prompt, with n samples."""
+"""Samples with vLLM. Its prefix cache shares a prompt among samples, and an episode among turns."""
 
 import os
 from collections.abc import Collection, Sequence
@@ -21,6 +21,8 @@ from rlvlm.workers.sync.buckets import Bucket
 
 # vLLM's name for each part that can sleep.
 TAGS = {"weights": "weights", "cache": "kv_cache"}
+#: The host memory for processed media, in a run with episodes of several turns.
+PROCESSED_GB = 4
 
 
 class VllmEngine(RolloutEngine):
@@ -82,8 +84,10 @@ class VllmEngine(RolloutEngine):
         longest = min(setup.longest, self.spec.context_length)
         defaults: dict[str, Any] = {"max_model_len": longest, "enable_prefix_caching": True}
         if self.spec.adapter.modalities():
-            # Training seldom sees an image twice, so a cache of processed ones only grows.
-            defaults |= {"limit_mm_per_prompt": setup.media_limits, "mm_processor_cache_gb": 0}
+            # Only an episode's turns bring an image again. Otherwise this cache would just grow.
+            cache_gb = PROCESSED_GB if setup.multi_turn else 0
+            defaults |= {"limit_mm_per_prompt": setup.media_limits}
+            defaults |= {"mm_processor_cache_gb": cache_gb}
         if not on_cpu:
             return defaults | {
                 "gpu_memory_utilization": setup.gpu_memory_share,
@@ -122,10 +126,11 @@ class VllmEngine(RolloutEngine):
         self.llm.llm_engine.reset_encoder_cache()
 
     def submit(self, request: Request) -> None:
-        (prompt,) = self.llm.renderer.render_cmpl([_unexpanded(request.prompt)])
+        (prompt,) = self.llm.renderer.render_cmpl([_unexpanded(request.context)])
         parameters = self._parameters(request.sampling, request.seed)
         self.llm.llm_engine.add_request(str(request.id), prompt, parameters)
-        self.running[request.id] = request.row, request.prompt.ids.tolist()
+        expected = [token for segment in request.context for token in segment.ids.tolist()]
+        self.running[request.id] = request.row, expected
 
     def step(self) -> Finished:
         outputs = [output for output in self.llm.llm_engine.step() if output.finished]
@@ -168,11 +173,14 @@ class VllmEngine(RolloutEngine):
         )
 
 
-def _unexpanded(prompt: Segment) -> dict[str, Any]:
+def _unexpanded(context: Sequence[Segment]) -> dict[str, Any]:
     """Placeholders go unexpanded, because vLLM would expand them again."""
-    if not (raw := prompt.raw_media):
-        return {"prompt_token_ids": prompt.ids.tolist()}
-    videos = [(frames, about | {"do_sample_frames": False}) for frames, about in raw["video"]]
-    media = {"image": raw["image"], "video": videos}
+    ids: list[int] = []
+    media: dict[str, list[Any]] = {"image": [], "video": []}
+    for segment in context:
+        raw = segment.raw_media or {"ids": segment.ids.tolist(), "image": [], "video": []}
+        ids += raw["ids"]
+        media["image"] += raw["image"]
+        media["video"] += [(clip, own | {"do_sample_frames": False}) for clip, own in raw["video"]]
     present = {kind: items for kind, items in media.items() if items}
-    return {"prompt_token_ids": raw["ids"], "multi_modal_data": present}
+    return {"prompt_token_ids": ids} | ({"multi_modal_data": present} if present else {})

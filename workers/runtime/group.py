@@ -85,7 +85,15 @@ def gather(calls: Sequence[Call[R]]) -> list[R]:
     return [results[call.ref] for call in calls]
 
 
-def _give_up(late: Sequence[Call[Any]]) -> None:
+def answered(calls: Sequence[Call[R]], wait_s: float = 0) -> list[Call[R]]:
+    """Those whose `result` is ready, after waiting so long for the first."""
+    by_ref = {call.ref: call for call in calls}
+    if not by_ref or not ray.wait(list(by_ref), timeout=wait_s)[0]:
+        return []
+    return [by_ref[ref] for ref in ray.wait(list(by_ref), num_returns=len(by_ref), timeout=0)[0]]
+
+
+def give_up(late: Sequence[Call[Any]]) -> None:
     names, group = ", ".join(call.group.label(call.worker) for call in late), late[0].group
     message = f"{names} gave no answer in {group.timeout_s:g} s (cluster.timeout_s)."
     raise WorkerLost(group.name, message)
@@ -94,7 +102,7 @@ def _give_up(late: Sequence[Call[Any]]) -> None:
 def as_completed(
     calls: Sequence[Call[R]],
     timeout_s: float | None = None,
-    on_timeout: Callable[[Sequence[Call[R]]], None] = _give_up,
+    on_timeout: Callable[[Sequence[Call[R]]], None] = give_up,
 ) -> Iterator[tuple[Call[R], R]]:
     """Raises as soon as one call fails, since the others may be waiting for it.
 

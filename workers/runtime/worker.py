@@ -133,14 +133,17 @@ def _received(value: Any) -> Any:
     from rlvlm.workers.rollout.engine import Request
 
     if isinstance(value, Part):
-        return from_rows(_fetched(value)) if value else None
+        _fetch([*value, *(vars(item) for row in value for item in row.get("observations", ()))])
+        return from_rows(value) if value else None
     if isinstance(value, list) and value and isinstance(value[0], Request):
-        _fetched([vars(request.prompt) for request in value])
+        _fetch([vars(segment) for request in value for segment in request.context])
     return value
 
 
-def _fetched(holders: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    places = [(h, name) for h in holders for name in h if isinstance(h[name], ray.ObjectRef)]
-    for (holder, name), media in zip(places, ray.get([h[n] for h, n in places]), strict=True):
-        holder[name] = media
-    return holders
+def _fetch(holders: list[dict[str, Any]]) -> None:
+    """Each reference is fetched once, though all the episodes of a group hold their prompt's."""
+    places = [(h, n, h[n]) for h in holders for n in h if isinstance(h[n], ray.ObjectRef)]
+    refs = list({ref for _, _, ref in places})
+    fetched = dict(zip(refs, ray.get(refs), strict=True))
+    for holder, name, ref in places:
+        holder[name] = fetched[ref]

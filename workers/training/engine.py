@@ -259,7 +259,8 @@ class TrainingEngine(ABC):
         row |= {name: torch.zeros(2, *f.shape, dtype=f.dtype) for name, f in TOKEN_FIELDS.items()}
         # Its loss weight is 0, but its mask is true: a user's loss may divide by the mask's sum.
         del row["old_log_probs"]
-        return from_rows([row | {"completion_ids": ids, "loss_mask": ~row["loss_mask"]}])
+        true = ~row["loss_mask"]
+        return from_rows([row | {"completion_ids": ids, "sampled": true, "loss_mask": true}])
 
     def _peak_memory(self) -> int:
         if self.device.type == "cuda":

@@ -1,5 +1,6 @@
 """Decodes images to what a viewer shows on a white page."""
 
+import base64
 import io
 import warnings
 from collections.abc import Iterator
@@ -63,6 +64,14 @@ def on_white(image: Image.Image) -> Image.Image:
         return image.convert("RGB")
     page = Image.new("RGBA", image.size, "white")
     return Image.alpha_composite(page, image.convert("RGBA")).convert("RGB")
+
+
+def thumbnail(image: Image.Image, side: int = 384) -> str:
+    """A JPEG, in base 64."""
+    image = image.copy()  # It may be the caller's own, which later steps train on.
+    image.thumbnail((side, side))
+    image.save(file := io.BytesIO(), "JPEG", quality=70)
+    return base64.b64encode(file.getvalue()).decode()
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:

@@ -165,7 +165,7 @@ def test_the_system_prompt_replaces_a_rows_own():
         ({"prompt": " "}, "missing or empty"),
         ({"prompt": "\ud83d"}, "surrogate"),
         ({"prompt": [{"role": "assistant", "content": "4"}]}, "end with a user turn"),
-        ({"prompt": [{"role": "tool", "content": "4"}]}, "role is 'tool'"),
+        ({"prompt": [{"role": "judge", "content": "4"}]}, "role is 'judge'"),
         ({"prompt": [user([{"type": "audio"}])]}, "type is 'audio'"),
         ({"prompt": "?", "images": [3]}, "3 isn't media"),
         ({"prompt": "?", "video": {"video": "v.mp4", "fps": 0}}, "fps is 0"),

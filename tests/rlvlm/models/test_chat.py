@@ -162,10 +162,8 @@ CALL = turn("assistant", None, tool_calls=[{"function": {"name": "zoom", "argume
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
-        ({"prompt": [turn("user", "1?"), CALL | {"content": "Hm"}, turn("user", "2?")]}, "calls"),
-        ({"messages": [turn("user", "1?"), CALL]}, "assistant turn has tool_calls"),
+        ({"messages": [turn("user", "1?"), CALL]}, "has tool_calls, but no result follows"),
         ({"prompt": [turn("user", "1?", images=["a.png"])]}, "user turn has images"),
-        ({"prompt": "1?", "tools": TOOLS}, r"leaves out its tools.*data.ignore=\[tools\]"),
         ({"prompt": "1?", "tools": '[{"name": '}, "JSON schemas"),
         ({"prompt": "?", "history": [{"user": "1?", "assistant": "1."}]}, "its history has"),
         ({"prompt": "?", "enable_thinking": "maybe"}, "not true or false"),

@@ -74,8 +74,8 @@ class Stage(GPTModel):
         tied = self.share_embeddings_and_output_weights
         head = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
         log_probs, entropy = self.distribution.score(features, layout.targets, head)
-        bonus = self.setup.algorithm.entropy_coef > 0
-        return torch.stack([log_probs, entropy if bonus else entropy.detach()])
+        entropy = entropy if self.setup.algorithm.entropy_coef > 0 else entropy.detach()
+        return torch.stack([layout.spread(log_probs), layout.spread(entropy)])
 
     def _padded(self, inputs: dict[str, Any]) -> dict[str, Any]:
         """Pads the tokens, because sequence parallelism splits them equally among the ranks."""

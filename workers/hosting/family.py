@@ -1,4 +1,4 @@
-"""Ends whatever a reward process has started, when it ends or the driver does."""
+"""Ends whatever a process of users' code has started, when it ends or the driver does."""
 
 import os
 import shutil
@@ -22,8 +22,11 @@ def end_family(pid: int) -> None:
         os.killpg(pid, signal.SIGKILL)
 
 
-def start_guard(folder: Path) -> None:
-    """The guard is a process, not a thread: a function stuck in a regex never releases the GIL."""
+def start_guard(folder: Path, grace_s: float = 0) -> None:
+    """The guard is a process, not a thread: a function stuck in a regex never releases the GIL.
+
+    Once the driver has gone, this process gets `grace_s` to end by itself.
+    """
     os.setsid()  # Ctrl-C is for the driver to handle.
     worker, driver = psutil.Process(), os.getppid()
 
@@ -40,6 +43,9 @@ def start_guard(folder: Path) -> None:
         os.closerange(3, 1024)
         while os.getppid() == worker.pid and worker.ppid() == driver:
             time.sleep(0.2)
+        give_up = time.monotonic() + grace_s
+        while os.getppid() == worker.pid and time.monotonic() < give_up:
+            time.sleep(0.05)
     finally:
         end()
         os._exit(0)

@@ -1,0 +1,26 @@
+# @package _global_
+# SmolVLM-256M learns where to look closer, to read a digit that is too small. Runs on two CPU cores.
+defaults:
+  - cpu
+  - _self_
+
+data:
+  train: drawn:labels@train
+  val: drawn:labels@val
+  max_prompt_tokens: 512
+  shuffle: false  # The rows cycle through the corners, so each step of 4 sees every one.
+env:
+  factory: rlvlm.env.corners:Corners
+  max_turns: 2
+  max_tokens: 128
+  max_images: 1
+reward:
+  functions: []
+algorithm:
+  kl_coef: 0
+rollout:
+  max_tokens: 4
+trainer:
+  steps: 40
+  prompts_per_step: 4
+  val_every: 1000

@@ -1,0 +1,1 @@
+"""Tools and environments: what the policy acts on between its turns."""

@@ -1,0 +1,41 @@
+"""What the driver knows of a run's tools and environments, which it never imports."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from rlvlm.data.columns import folded
+from rlvlm.errors import BadRow
+
+#: The name of the only kind, where rows don't choose one.
+ONLY = ""
+
+
+@dataclass
+class Kind:
+    """What an episode of one environment is offered."""
+
+    #: The JSON schemas of its tools.
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    #: Whether it has an instance, and whether that has `step` and `get_reward`.
+    stateful: bool = False
+    steps: bool = False
+    rewards: bool = False
+
+    @property
+    def tool_names(self) -> list[str]:
+        return [tool["function"]["name"] for tool in self.tools]
+
+
+Catalogue = dict[str, Kind]
+
+
+def kind_name(catalogue: Catalogue, columns: dict[str, Any]) -> str:
+    if ONLY in catalogue:
+        return ONLY
+    given = next((v for name, v in columns.items() if folded(name) == "environment"), None)
+    text = str(given).strip()
+    alike = [name for name in catalogue if name.casefold() == text.casefold()]
+    if text not in catalogue and len(alike) != 1:
+        known = ", ".join(catalogue)
+        raise BadRow(f"its column environment is {given!r:.60}, but env.factory has {known}")
+    return text if text in catalogue else alike[0]

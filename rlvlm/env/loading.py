@@ -1,0 +1,81 @@
+"""Names a run's tools and environments in a form that another process can load."""
+
+import pickle
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rlvlm.env.catalogue import ONLY
+from rlvlm.env.settings import EnvSettings
+from rlvlm.errors import UserError
+from rlvlm.plugins import load_function
+from rlvlm.plugins.sending import home_of, name_of, pickled
+
+ZOOM = "zoom"
+Given = Callable[..., Any] | str
+
+
+@dataclass
+class FromPython:
+    """What `rlvlm.train` got in place of `env.tools` and `env.factory`."""
+
+    tools: Sequence[Given] | None = None
+    factory: Given | Mapping[str, Given] | None = None
+
+    def name_in(self, settings: EnvSettings) -> None:
+        """The settings then say that there are episodes, and a resumed run can compare them."""
+        if self.tools is not None:
+            if isinstance(self.tools, str) or not isinstance(self.tools, Sequence):
+                raise UserError(f"tools is {self.tools!r:.60}, but must be a list.")
+            settings.tools = [_label(tool) for tool in self.tools]
+        if isinstance(self.factory, Mapping):
+            settings.factory = {str(name): _label(own) for name, own in self.factory.items()}
+        elif self.factory is not None:
+            settings.factory = _label(self.factory)
+
+
+@dataclass
+class Plugin:
+    key: str
+    #: Its spec or its pickle.
+    source: str | bytes
+    #: The file or module whose source it depends on, if it is the user's.
+    module: str
+
+    def load(self) -> Callable[..., Any]:
+        if isinstance(self.source, bytes):
+            return pickle.loads(self.source)
+        return load_function(self.source, self.key)
+
+
+@dataclass
+class Code:
+    tools: list[Plugin]
+    factories: dict[str, Plugin]
+
+    @property
+    def modules(self) -> list[str]:
+        return sorted({own.module for own in (*self.tools, *self.factories.values())} - {""})
+
+
+def list_code(settings: EnvSettings, given: FromPython) -> Code:
+    tools = settings.tools if given.tools is None else given.tools
+    for tool in tools:
+        if isinstance(tool, str) and ":" not in tool and tool != ZOOM:
+            raise UserError(f"env.tools: '{tool}' should be file.py:name, module:name, or {ZOOM}.")
+    factory = settings.factory if given.factory is None else given.factory
+    named = factory if isinstance(factory, Mapping) else {ONLY: factory} if factory else {}
+    factories = {str(name): _plugin(own, "env.factory") for name, own in named.items()}
+    return Code([_plugin(tool, "env.tools") for tool in tools], factories)
+
+
+def _plugin(entry: Given, key: str) -> Plugin:
+    if isinstance(entry, str):
+        return Plugin(key, entry, entry.rpartition(":")[0])
+    if not callable(entry):
+        raise UserError(f"{key}: {entry!r:.60} is neither a function, a class nor a name.")
+    return Plugin(key, pickled(entry, key, name_of(entry)), home_of(entry))
+
+
+def _label(entry: Given) -> str:
+    return entry if isinstance(entry, str) else f"<python>:{name_of(entry)}"

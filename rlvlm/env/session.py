@@ -1,0 +1,161 @@
+"""In an environment process: the user's tools and environment, for one episode at a time."""
+
+import asyncio
+import inspect
+import math
+import random
+import sys
+from collections.abc import Callable
+from functools import cache, cached_property, partial, update_wrapper
+from typing import Any
+
+from PIL import Image
+
+from rlvlm.data.media.images import load_image
+from rlvlm.data.rows import Row
+from rlvlm.data.settings import DataSettings
+from rlvlm.env.catalogue import ONLY, Catalogue, Kind
+from rlvlm.env.loading import ZOOM, Code
+from rlvlm.env.observations import Observation, as_observation
+from rlvlm.env.snapshots import snapshot
+from rlvlm.env.zoom import zoom_on
+from rlvlm.errors import UserError
+from rlvlm.plugins.sending import name_of
+from rlvlm.rewards.conventions import parameters_of, takes_any
+
+_NOT_TOOLS = ("reset", "step", "get_reward", "close")
+_ERROR_CHARACTERS = 300
+
+
+class Stop(KeyboardInterrupt):
+    """Breaks into the user's code when its time is up. asyncio lets this kind through."""
+
+
+class Session:
+    def __init__(self, code: Code, settings: DataSettings) -> None:
+        """Imports the user's code."""
+        zoom = zoom_on(lambda: self._images())
+        self._functions = [zoom if tool.source == ZOOM else tool.load() for tool in code.tools]
+        self._factories = {name: factory.load() for name, factory in code.factories.items()}
+        self._settings, self._tools = settings, dict[str, Callable[..., Any]]()
+        self._instance: Any = None
+        self._images: Callable[[], list[Image.Image]] = list
+
+    def describe(self) -> Catalogue:
+        """Makes an instance of each environment, since a factory may be any callable."""
+        catalogue = {}
+        for name in self._factories or [ONLY]:
+            self._make(name)
+            tools = [_schema(*pair) for pair in self._tools.items()]
+            steps, rewards = (bool(self._method(own)) for own in ("step", "get_reward"))
+            catalogue[name] = Kind(tools, bool(self._factories), steps, steps or rewards)
+            self.close()
+        return catalogue
+
+    def begin(self, name: str, row: Row, seed: int) -> Observation:
+        """Gives what `reset` adds to the prompt."""
+        random.seed(seed)
+        if numpy := sys.modules.get("numpy"):
+            numpy.random.seed(seed % 2**32)
+        self._images = cache(lambda: [load_image(own, self._settings) for own in row.images])
+        self._make(name)
+        if not (reset := self._method("reset")):
+            return []
+        parameters = parameters_of(reset)
+        wanted = (lambda _: True) if takes_any(parameters) else parameters.__contains__
+        given = row.columns | {"prompt": row.prompt}
+        if name != ONLY:
+            given.pop("environment", None)
+        if row.images and (wanted("images") or wanted("image")):
+            given |= {"images": self._images(), "image": self._images()[0]}
+        return self._seen(self._run(reset, **{k: v for k, v in given.items() if wanted(k)}))
+
+    def call(self, name: str, arguments: dict[str, Any]) -> tuple[Observation, bool]:
+        """A tool's result, and whether that is an error for the model to read."""
+        try:
+            result = self._run(self._tools[name], **arguments)
+            return as_observation(result, self._settings.limits), False
+        except Stop:
+            raise
+        except BaseException as error:  # Such as a sys.exit() in code that the tool ran.
+            text = f"Error: {type(error).__name__}: {str(error):.{_ERROR_CHARACTERS}}"
+            return as_observation(text, self._settings.limits), True
+
+    def step(self, text: str) -> tuple[Observation, float | None, bool]:
+        result = self._run(self._instance.step, text)
+        if not isinstance(result, tuple | list) or len(result) != 3:
+            raise TypeError(f"step gave {result!r:.60}, not (observation, reward, done)")
+        return self._seen(result[0]), _reward(result[1]), bool(result[2])
+
+    def finish(self, keep: bool) -> tuple[float | None, bytes | None]:
+        """What `get_reward` gives, and with `keep` a copy of the environment."""
+        method = self._method("get_reward")
+        return _reward(method and self._run(method)), snapshot(self._instance) if keep else None
+
+    def close(self) -> None:
+        method, self._instance, self._tools = self._method("close"), None, {}
+        self._images = list
+        if method:
+            self._run(method)
+
+    def _make(self, name: str) -> None:
+        self._instance = self._run(self._factories[name]) if self._factories else None
+        tools = [(name_of(function), function) for function in self._functions]
+        if self._factories and not self._method("step"):
+            for own in dir(self._instance):
+                # Looked up without running it, in case it is a property.
+                found = inspect.getattr_static(self._instance, own, None)
+                public = not own.startswith("_") and own not in _NOT_TOOLS
+                could = inspect.isroutine(found) and not isinstance(found, cached_property)
+                if public and could and inspect.ismethod(method := getattr(self._instance, own)):
+                    tools.append((own, method))
+        self._tools, names = dict(tools), [own for own, _ in tools]
+        for own in (own for own in names if names.count(own) > 1):
+            raise UserError(f"env.tools: two tools are called {own}.")
+
+    def _method(self, name: str) -> Any:
+        return method if callable(method := getattr(self._instance, name, None)) else None
+
+    def _seen(self, value: Any) -> Observation:
+        nothing = value is None or (isinstance(value, str | list | tuple) and not value)
+        return [] if nothing else as_observation(value, self._settings.limits)
+
+    def _run(self, function: Callable[..., Any], /, *args: Any, **named: Any) -> Any:
+        """The loop runs only for async functions, so a plain one is free to start its own."""
+        result = function(*args, **named)
+        return self._loop.run_until_complete(result) if inspect.isawaitable(result) else result
+
+    @cached_property
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        """Reused, since an async client binds to its first loop."""
+        return asyncio.new_event_loop()
+
+
+def _schema(name: str, function: Callable[..., Any]) -> dict[str, Any]:
+    from transformers.utils import get_json_schema  # Here, so that only one process imports it.
+
+    fixed = function.keywords if isinstance(function, partial) else {}
+    try:
+        schema = get_json_schema(_without(function, fixed) if fixed else function)
+    except Exception as error:
+        raise UserError(
+            f"The tool {name} can't be described to the model: {error}. It needs type hints, and "
+            "a docstring with an Args section. A method whose name starts with _ is no tool."
+        ) from error
+    schema["function"]["name"] = name
+    return schema
+
+
+def _without(function: Any, fixed: dict[str, Any]) -> Callable[..., Any]:
+    """A partial as a function that lacks its fixed arguments, which the model has no say in."""
+    bare: Any = update_wrapper(lambda: None, function.func)
+    open_ones = [own for name, own in parameters_of(function).items() if name not in fixed]
+    bare.__signature__ = inspect.Signature(open_ones)
+    bare.__annotations__ = {k: v for k, v in bare.__annotations__.items() if k not in fixed}
+    return bare
+
+
+def _reward(value: Any) -> float | None:
+    if value is not None and (isinstance(value, str) or not math.isfinite(value)):
+        raise ValueError(f"the reward is {value!r:.60}, not a finite number or None")
+    return None if value is None else float(value)

@@ -1,0 +1,113 @@
+"""Turns what tools and environments give into ids and pixels, to append to an episode."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from rlvlm.data.media.images import thumbnail
+from rlvlm.data.media.loading import Media
+from rlvlm.data.rows import Row
+from rlvlm.env.conversation import Said, as_parts, with_opening
+from rlvlm.env.observations import Observation
+from rlvlm.episode import Segment
+from rlvlm.errors import BadRow
+from rlvlm.models.chat import open_block
+from rlvlm.models.layouts import per_token
+from rlvlm.models.prompts import PromptEncoder
+
+
+@dataclass
+class Encoded:
+    segment: Segment
+    #: Of the images that the tools or the environment gave.
+    thumbnails: list[str]
+    #: The start of the next turn that the template has written, such as an open `<think>`.
+    prefix: str = ""
+
+
+class ObservationEncoder:
+    def __init__(self, prompts: PromptEncoder) -> None:
+        self.prompts, self.spec = prompts, prompts.spec
+
+    def following(self, row: Row, said: list[Said], last_id: int, room: int) -> Encoded | None:
+        """What comes after a turn that ended in `last_id`. None if it has over `room` ids."""
+        items = [item for own in said for item in own.observation]
+        images = self._images(items)
+        if sum(len(item) for item in items if isinstance(item, str)) > room * self._longest_token:
+            return None
+        turns = [own.message(self._escaped(own.observation)) for own in said]
+        text = self.prompts.template.continuation(row, turns)
+        segment = self.prompts.segment(text, Media(images, []))
+        if last_id in self.spec.end_ids:  # The policy has written the template's own end.
+            end = self.spec.tokenizer.convert_ids_to_tokens(last_id)
+            before, found, after = segment.text.partition(end)
+            if found and not before.strip():
+                segment = replace(_from(segment, [*segment.ids].index(last_id) + 1), text=after)
+        if len(segment.ids) > room:
+            return None
+        if images:
+            self.prompts.place(segment)
+        return Encoded(segment, [*map(thumbnail, images)], open_block(text))
+
+    def opened(self, row: Row, opening: Observation) -> Encoded:
+        """The whole prompt, with what `reset` gave."""
+        images = self._images(opening)
+        if sum(len(item) for item in opening if isinstance(item, str)) > (
+            (limit := self.prompts.settings.max_prompt_tokens) * self._longest_token
+        ):
+            raise BadRow(f"the prompt is far over data.max_prompt_tokens={limit}")
+        row = replace(
+            row,
+            messages=with_opening(row.messages, self._escaped(opening)),
+            images=[*row.images, *images],
+            image_options=row.image_options + [{}] * len(images),
+        )
+        return Encoded(self.prompts.encode(row).prompt, [*map(thumbnail, images)])
+
+    def head(self, row: Row, length: int) -> Encoded:
+        """The start that a group's prompts share, when their openings differ."""
+        whole = self.prompts.encode(row).prompt
+        if not length or np.isin(whole.ids[length:], self.spec.media_ids).any():
+            raise BadRow("the chat template puts what `reset` gave before the row's own media")
+        assert whole.positions is not None
+        media = {
+            n: value[:, :length] if per_token(n) else value for n, value in whole.media.items()
+        }
+        head = Segment(whole.ids[:length], positions=whole.positions[:length], media=media)
+        return Encoded(head, [])
+
+    def tail(self, row: Row, opening: Observation, start: int) -> Encoded:
+        """The rest of one of those prompts, which its episodes then begin with."""
+        whole = self.opened(row, opening).segment
+        tail = Segment(whole.ids[start:])
+        if images := self._images(opening):
+            assert whole.positions is not None
+            tail.positions = whole.positions[start:] - whole.positions[start]
+            marks = self.spec.adapter.placeholder("image") * len(images)
+            media = self.prompts.segment(marks, Media(images, [])).media
+            tail.media = {n: value[:, :0] if per_token(n) else value for n, value in media.items()}
+        return Encoded(tail, [])
+
+    def _escaped(self, observation: Observation) -> list[dict[str, Any]]:
+        return self.prompts.escaper.parts(as_parts(observation, sizes=False))
+
+    def _images(self, items: Observation) -> list[Image.Image]:
+        images = [item for item in items if not isinstance(item, str)]
+        if images and "image" not in self.spec.adapter.modalities():
+            raise BadRow(f"it has an image, which model.path={self.spec.path} can't take")
+        return images
+
+    @cached_property
+    def _longest_token(self) -> int:
+        """In characters, to refuse a flood of text without tokenising it."""
+        return max(map(len, self.spec.tokenizer.get_vocab()))
+
+
+def _from(segment: Segment, start: int) -> Segment:
+    """Without its first ids, which are text."""
+    media = {n: value[:, start:] if per_token(n) else value for n, value in segment.media.items()}
+    raw = segment.raw_media and segment.raw_media | {"ids": segment.raw_media["ids"][start:]}
+    return replace(segment, ids=segment.ids[start:], media=media, raw_media=raw)

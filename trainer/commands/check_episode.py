@@ -1,0 +1,39 @@
+"""The part of `rlvlm check` that plays an episode, and prints it as the model sees it."""
+
+from dataclasses import replace
+
+from rlvlm.console import say
+from rlvlm.errors import UserError
+from rlvlm.settings import Settings
+from rlvlm.trainer.inputs.preflight import Inputs
+from rlvlm.trainer.sources.prompts import PromptStream, row_order
+from rlvlm.trainer.sources.round import PlayedRound
+from rlvlm.workers.roles import Roles
+
+
+def play_one(settings: Settings, inputs: Inputs, roles: Roles) -> None:
+    assert roles.player
+    data = next(iter(inputs.data.values()))
+    groups = PromptStream(
+        data, row_order(len(data.rows), 1, None), roles, 1, settings.trainer.seed
+    ).take()
+    sampling = replace(settings.rollout.train_sampling, n=1)
+    (group,) = PlayedRound(groups, sampling, roles.player).scored(inputs.scorer)
+    (episode,) = group.episodes
+    say(
+        f"An episode of row {group.row}, as the model sees it. Only its own turns are trained.",
+        "bold",
+    )
+    say(f"--- prompt, {len(group.prompt.ids)} tokens", "bold")
+    say(group.prompt.text)
+    for segment in episode.segments:
+        ids = segment.ids.tolist()
+        say(f"--- {'model' if segment.sampled else 'observation'}, {len(ids)} tokens", "bold")
+        say(inputs.spec.tokenizer.decode(ids) if segment.sampled else segment.text)
+    assert episode.record
+    if episode.record.close_failure:
+        raise UserError(f"The environment failed in {episode.record.close_failure}")
+    parts = ", ".join(f"{name} {value}" for name, value in episode.reward_parts.items())
+    cut = ", cut at a token limit" * episode.truncated
+    facts = f"turns: {episode.turns}{cut}; failed calls: {episode.record.errors}"
+    say(f"--- {facts}; rewards: {parts or 'none'}", "bold")

@@ -1,0 +1,96 @@
+"""Gives sampled groups their rewards."""
+
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable
+
+from rlvlm.console import warn
+from rlvlm.episode import Episode, Group
+from rlvlm.errors import UserError
+from rlvlm.rewards.conventions import RewardRequest
+from rlvlm.workers.rewards.scorer import Job, Scorer
+
+SHOWN_FAILURES = 5
+
+
+class Scoring:
+    """Groups that are scored one by one as they end, and share their columns and reward parts."""
+
+    def __init__(self, groups: list[Group], scorer: Scorer) -> None:
+        self.groups, self.scorer = groups, scorer
+        self._columns = dict.fromkeys(key for group in groups for key in group.columns)
+        self._jobs: dict[int, Job] = {}
+        self._left = len(groups)
+
+    def submit(self, index: int) -> None:
+        self._left -= 1
+        if _finished(group := self.groups[index]):
+            self._jobs[index] = self.scorer.submit(_for_rewards(group), self._columns)
+        self.scorer.check()  # No use in sampling the rest for a function that stopped answering.
+
+    def done(self) -> bool:
+        futures = (future for _, own in self._jobs.values() for future in own)
+        return not self._left and all(future.done() for future in futures)
+
+    def collect(self, forgiving: bool = False) -> list[Group]:
+        """Waits for the scores, and gives the groups with their rewards."""
+        order = sorted(self._jobs)
+        scores = self.scorer.collect([self._jobs[index] for index in order], forgiving)
+        for problem in (*_failures(self.groups), *scores.problems):
+            warn(problem)
+        for episode in (e for group in self.groups for e in group.episodes if e.failure):
+            episode.reward_parts = dict.fromkeys(scores.parts)
+        for g, index in enumerate(order):
+            for e, episode in enumerate(_finished(self.groups[index])):
+                episode.reward = scores.total[g][e]
+                episode.reward_parts = {name: part[g][e] for name, part in scores.parts.items()}
+        return self.groups
+
+
+def require_an_episode(groups: list[Group]) -> None:
+    if groups and not any(map(_finished, groups)):
+        count, first = sum(len(group.episodes) for group in groups), groups[0]
+        raise UserError(
+            f"All {count} episodes failed in their tools or environment. "
+            f"Row {first.row}: {first.episodes[0].failure}"
+        )
+
+
+def _finished(group: Group) -> list[Episode]:
+    return [episode for episode in group.episodes if not episode.failure]
+
+
+def _failures(groups: Iterable[Group]) -> list[str]:
+    """A line for each place, since an exception's text often differs with each episode."""
+    found = defaultdict(list)
+    for group in groups:
+        for record in filter(None, (episode.record for episode in group.episodes)):
+            for cause, effect in (
+                (record.failure, "is unscored"),
+                (record.close_failure, "is kept"),
+            ):
+                if cause:
+                    found[*cause.split(": ")[:2], effect].append((group.row, cause, effect))
+    lines = []
+    for (row, cause, effect), *others in found.values():
+        count = f" ({len(others) + 1} in all)" if others else ""
+        lines.append(f"An episode of row {row}{count} failed, and {effect}: {cause}")
+    return lines[:SHOWN_FAILURES]
+
+
+def _for_rewards(group: Group) -> RewardRequest:
+    episodes = _finished(group)
+    # An array pickles as bytes, so the driver never makes a Python int of each id.
+    ids = [array("i", episode.ids.astype("i", copy=False).tobytes()) for episode in episodes]
+    texts, records = [e.text for e in episodes], [e.record for e in episodes if e.record]
+    return RewardRequest(
+        group.row,
+        group.data_prompt,
+        texts,
+        [*ids],
+        group.columns,
+        group.image_paths,
+        messages=[record.messages for record in records],
+        env_rewards=[record.reward for record in records],
+        environments=[record.environment for record in records],
+    )

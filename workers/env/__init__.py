@@ -1,0 +1,1 @@
+"""Plays episodes, and runs their tools and environments."""

@@ -1,0 +1,192 @@
+"""One episode, from `reset` to `close`."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rlvlm.data.rows import Row
+from rlvlm.env.calls import ToolCall, read_calls
+from rlvlm.env.catalogue import kind_name
+from rlvlm.env.conversation import Said, as_parts, plain, policy_message
+from rlvlm.env.observations import Observation
+from rlvlm.env.session import Session
+from rlvlm.episode import Episode, Group, Record, Segment
+from rlvlm.errors import BadRow
+from rlvlm.models.observations import Encoded, ObservationEncoder
+from rlvlm.rewards.scores import Failure
+from rlvlm.seeds import derive_seed
+from rlvlm.settings import Sampling
+from rlvlm.workers.env.player import Player
+from rlvlm.workers.env.pool import EnvProcess
+from rlvlm.workers.env.tasks import until
+from rlvlm.workers.rollout.engine import Request
+
+#: For what `reset` gave: the number of that prompt in its group, and the prompt.
+Opener = Callable[[Observation], Awaitable[tuple[int, Encoded | BadRow]]]
+
+
+class _Failed(Exception):
+    """The episode can't be finished, and is left unscored."""
+
+
+@dataclass
+class EpisodePlay:
+    player: Player
+    group: Group
+    sampling: Sampling
+    #: Of its group among all, and of itself in its group.
+    group_number: int
+    number: int
+
+    def __post_init__(self) -> None:
+        self.row: Row = self.group.source
+        self.env, self.settings = self.player.env, self.player.settings.env
+        self.kind_name = kind_name(self.env.catalogue, self.row.columns)
+        self.kind, self.record = self.env.catalogue[self.kind_name], Record()
+        self.episode = Episode([], record=self.record)
+        #: The number of its prompt in its group, once it has one.
+        self.prompt_number: int | None = None
+        self._process: EnvProcess | None = None
+        self._prefix, self._images = self.group.columns.get("completion_prefix", ""), 0
+        self._opening = True
+        self.player.opening += 1
+
+    async def play(self, opener: Opener) -> None:
+        try:
+            if self.kind.stateful:
+                async with self._session() as opening:
+                    await self._turns(await self._open(opener, opening))
+                    keep = self.env.keeps_copies
+                    reward, self.record.environment = await self._ask(
+                        "get_reward", Session.finish, keep
+                    )
+                    self._add(reward)
+            else:
+                await self._turns(await self._open(opener, []))
+        except _Failed as failure:
+            self.record.failure, self.record.reward = str(failure), None
+        finally:
+            self._opened()
+
+    async def _open(self, opener: Opener, opening: Observation) -> Segment:
+        if not self._has_room_for(opening):
+            raise _Failed(f"reset: it gave over env.max_images={self.settings.max_images} images")
+        number, encoded = await opener(opening)
+        if isinstance(encoded, BadRow):
+            raise _Failed(f"reset: with what it gave, {encoded}")
+        self.prompt_number, self.record.opening = number, as_parts(opening)
+        self.record.thumbnails += encoded.thumbnails
+        return encoded.segment
+
+    async def _turns(self, prompt: Segment) -> None:
+        player, segments, per_turn = self.player, self.episode.segments, self.sampling.max_tokens
+        assert per_turn and self.prompt_number is not None
+        room = player.settings.episode_tokens(per_turn)
+        room = min(room, self.env.spec.context_length - len(prompt.ids))
+        lineage = self.group_number, self.prompt_number, self.number
+        for turn in range(1, self.settings.max_turns + 1):
+            sampling = replace(self.sampling, n=1, max_tokens=min(per_turn, room))
+            seed = derive_seed(self.group.seed, self.number, turn)
+            self._opened()
+            sampled = await player.sample(
+                Request(prompt, sampling, seed, self.row.index, [*segments], lineage)
+            )
+            segments += sampled.segments
+            room, self.episode.truncated = room - len(sampled.ids), sampled.truncated
+            said = await self._act(sampled, last=turn == self.settings.max_turns)
+            if said is None or turn == self.settings.max_turns:
+                return
+            # One id is kept for the policy, so that no episode ends in an observation.
+            if not (encoded := await self._encode(said, int(sampled.ids[-1]), room - 1)):
+                self.episode.truncated = True
+                return
+            segments.append(encoded.segment)
+            room, self._prefix = room - len(encoded.segment.ids), encoded.prefix
+            self.record.messages += [plain(own.message(as_parts(own.observation))) for own in said]
+            self.record.thumbnails += encoded.thumbnails
+
+    async def _act(self, turn: Episode, last: bool) -> list[Said] | None:
+        """What answers the turn, or None if the episode is over."""
+        calls: list[ToolCall] = []
+        if self.kind.tools and not turn.truncated:
+            calls = read_calls(turn.text, self._prefix, self.kind.tools, self.env.spec.tokenizer)
+        self.record.messages.append(policy_message(turn.text, calls))
+        if last and not self.kind.stateful:  # Nobody would see the results.
+            return None
+        said = [await self._call(call, index) for index, call in enumerate(calls)]
+        if not self.kind.steps:
+            return said or None
+        observation, reward, done = await self._ask("step", Session.step, turn.text)
+        self._add(reward)
+        return None if done else said + [Said(observation)] * bool(observation or not said)
+
+    async def _call(self, call: ToolCall, index: int) -> Said:
+        given = call.name, Session.call, call.name, call.arguments
+        if call.error:
+            result, failed = [call.error], True
+        elif self.kind.stateful:
+            result, failed = await self._ask(*given)
+        else:
+            async with self._session(self.episode.turns, index):
+                result, failed = await self._ask(*given)
+        self.record.errors += failed
+        return Said([*result], call.name or "error")
+
+    async def _encode(self, said: list[Said], last_id: int, room: int) -> Encoded | None:
+        if room < 1 or not self._has_room_for([i for own in said for i in own.observation]):
+            return None
+        row = replace(self.row, images=[], videos=[])  # Only its template options are needed.
+        encoded = await self.player.encode(ObservationEncoder.following, row, said, last_id, room)
+        if isinstance(encoded, BadRow):
+            raise _Failed(f"an observation can't be shown to the model: {encoded}")
+        return encoded
+
+    @asynccontextmanager
+    async def _session(self, *occasion: int) -> AsyncIterator[Observation]:
+        """Holds a process, and gives what `reset` gave. `close` is called however it ends."""
+        give_back = await self.player.slots.take()
+        process = self._process = self.env.borrow()
+        try:
+            try:
+                seed = derive_seed(self.group.seed, "env", self.number, *occasion)
+                yield await self._ask("reset", Session.begin, self.kind_name, self.row, seed)
+            except _Failed:
+                await self._close(process)
+                raise
+            await self._close(process)
+        except (GeneratorExit, KeyboardInterrupt):
+            process.stop()
+            raise
+        finally:
+            self.env.give_back(process)
+            give_back()
+
+    async def _close(self, process: EnvProcess) -> None:
+        """The episode is whole by now, so it keeps its score if this fails."""
+        if process.alive and self.kind.stateful:
+            try:
+                await self._ask("close", Session.close)
+            except _Failed as failure:
+                self.record.close_failure = str(failure)
+
+    async def _ask(self, place: str, method: Callable[..., Any], *args: Any) -> Any:
+        assert self._process
+        reply = await until(self.env.submit(self._process, method, *args))
+        if isinstance(reply, Failure):
+            self.record.timeouts += reply.timed_out
+            self.record.errors += not reply.timed_out
+            raise _Failed(f"{place}: {reply.cause}")
+        return reply
+
+    def _has_room_for(self, items: Observation) -> bool:
+        self._images += sum(not isinstance(item, str) for item in items)
+        return self._images <= self.settings.max_images
+
+    def _add(self, reward: float | None) -> None:
+        if reward is not None:
+            self.record.reward = (self.record.reward or 0.0) + reward
+
+    def _opened(self) -> None:
+        self.player.opening -= self._opening
+        self._opening = False

@@ -1,0 +1,97 @@
+"""Keeps many episodes going at once, between the rollout, the data workers and environments."""
+
+import itertools
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from rlvlm.episode import Episode
+from rlvlm.models.observations import Encoded
+from rlvlm.settings import Settings
+from rlvlm.workers.data import DataEngine
+from rlvlm.workers.env.pool import Environments
+from rlvlm.workers.env.tasks import Slots, Tasks, until
+from rlvlm.workers.rollout.engine import Request
+from rlvlm.workers.rollout.group import RolloutGroup
+from rlvlm.workers.runtime.group import Call, WorkerGroup, answered, give_up
+
+#: How long one kind of news may go unnoticed while the driver waits for another.
+POLL_S = 0.01
+
+
+class Player:
+    def __init__(
+        self,
+        env: Environments,
+        rollout: RolloutGroup,
+        data: WorkerGroup[DataEngine],
+        settings: Settings,
+    ) -> None:
+        self.env, self.rollout, self.settings = env, rollout, settings
+        self.supervisor = rollout.supervisor
+        self.tasks, self.slots = Tasks(), Slots(settings.env.concurrency)
+        self.numbers = itertools.count()
+        #: How many episodes have yet to ask for their first turn.
+        self.opening = 0
+        self._data, self._data_turns = data, itertools.cycle(range(len(data.workers)))
+        self._new: list[Request] = []
+        self._turns: dict[int, Future[Episode]] = {}
+        self._encodings: dict[Call[Any], Future[Any]] = {}
+        self._oldest: Call[Any] | None = None
+        self._waited_s = 0.0
+
+    async def sample(self, request: Request) -> Episode:
+        self._new.append(request)
+        self._turns[request.id] = future = Future[Episode]()
+        try:
+            return await until(future)
+        finally:
+            if self._turns.pop(request.id, None):  # Its episode was abandoned.
+                self._new = [other for other in self._new if other is not request]
+                self.rollout.abort({request.id})
+
+    async def encode(self, method: Callable[..., Any], *args: Any) -> Any:
+        """A method of `ObservationEncoder`, in a data worker. The media stays in Ray's store."""
+        worker = next(self._data_turns)
+        made, media, raw = self._data.send_split(worker, 3, DataEngine.observe, method, *args)
+        self._encodings[made] = future = Future[Any]()
+        if isinstance(result := await until(future), Encoded) and (
+            result.segment.positions is not None
+        ):
+            result.segment.media, result.segment.raw_media = media.ref, raw.ref
+        return result
+
+    def advance(self) -> None:
+        """Moves on each episode that can, after a moment's wait for one."""
+        self.tasks.run()
+        new, self._new = self._new, []
+        for key, (turn,) in self.rollout.exchange(new, self._turns, POLL_S).items():
+            self._turns.pop(key).set_result(turn)
+        self._collect()
+        self.env.show_printed()
+
+    def begin(self) -> None:
+        """Gets the first turns under way, to go on while the driver does other work."""
+        self.tasks.run()
+        waiting = self.slots.waiting
+        while self.opening > len(waiting):
+            self._collect()
+        new, self._new = self._new, []
+        self.rollout.submit(new, unattended=True)
+
+    def close(self) -> None:
+        self._turns.clear()  # The workers may be gone.
+        for task in [*self.tasks.live]:
+            self.tasks.cancel(task)
+
+    def _collect(self) -> None:
+        sampling = len(self._turns) > len(self._new)
+        for call in answered([*self._encodings], 0 if sampling else POLL_S):
+            self._encodings.pop(call).set_result(call.result())
+        self.tasks.run(0 if sampling or self._encodings else POLL_S)
+        for call in self._encodings:  # Only the oldest.
+            self._waited_s = (self._waited_s + POLL_S) * (call is self._oldest)
+            self._oldest = call
+            if self._waited_s > self._data.timeout_s:
+                give_up([call])
+            break
