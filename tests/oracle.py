@@ -19,7 +19,7 @@ class Oracle:
         for name in ("image_token_id", "video_token_id"):
             self.banned += [getattr(config, name)] if hasattr(config, name) else []
 
-    def encode(self, row):
+    def text(self, row):
         images, videos = row.get("images", []), row.get("videos", [])
         text = row["prompt"]
         if "<image>" not in text:
@@ -29,9 +29,12 @@ class Oracle:
             for piece in re.split("(<image>|<video>)", text)
             if piece
         ]
-        text = self.processor.apply_chat_template(
+        return self.processor.apply_chat_template(
             [{"role": "user", "content": parts}], add_generation_prompt=True, tokenize=False
         )
+
+    def encode(self, row):
+        text, images, videos = self.text(row), row.get("images", []), row.get("videos", [])
         media = {"images": [images]} if images else {}
         for frames in videos:
             count = len(frames)

@@ -51,7 +51,7 @@ def list_rewards(
     """`beside_env` says that an environment gives a reward of its own."""
     given = settings.functions if functions is None else functions
     if not (given or beside_env):
-        raise UserError("reward.functions: give a function, or an environment that has a reward.")
+        raise UserError("reward.functions: give at least one function, or an env.factory.")
     for key, values in (("weights", settings.weights), ("conventions", settings.conventions)):
         if values and len(values) != len(given):
             raise UserError(

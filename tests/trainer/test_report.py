@@ -11,7 +11,8 @@ from playwright.sync_api import sync_playwright
 import rlvlm
 from rlvlm.models.spec import ModelSpec
 from rlvlm.trainer.run.folder import step_file, write_lines
-from tests.rows import mixed_rows
+from tests.episodes import call, follow
+from tests.rows import image_row, mixed_rows, picture
 from tests.runs import command, metrics, rollouts, small_run
 
 pytestmark = pytest.mark.slow
@@ -76,6 +77,29 @@ def test_the_report_shows_curves_media_and_hostile_text_by_step(tiny, tmp_path, 
         assert curves.evaluate_all("all => all.map(line => line.points.length)") == [5, 2]
         phases = page.inner_text("#phases")
         assert phases.count("teacher 2.00") == 1 and not {"step", "validation"} & {*phases.split()}
+
+
+def test_an_episode_shows_as_a_conversation(tiny, tmp_path, local, monkeypatch):
+    def browse() -> list:
+        """Opens the page."""
+        return [HOSTILE, picture(0, (40, 24))]
+
+    follow(monkeypatch, lambda row, sample, turn: "Seen." if turn or sample else call("browse"))
+    run = [*small_run(tiny("qwen3_vl"), tmp_path), "trainer.steps=1", "trainer.prompts_per_step=1"]
+    run += ["rollout.n=2", "rollout.max_tokens=99", "algorithm.kl_coef=0"]
+    rows = [image_row()]
+    folder = rlvlm.train(run, train_data=rows, val_data=rows, tools=[browse])
+
+    with opened(folder / "report.html") as page:
+        trained = page.locator("#groups .turn.trained pre").all_inner_texts()
+        assert sorted(trained) == [call("browse"), "Seen.", "Seen."]
+        result = page.locator("#groups .turn:not(.trained)")
+        assert result.inner_text() == f"Tool browse\n{HOSTILE}"
+        page.wait_for_function("() => [...document.images].every(image => image.complete)")
+        assert result.locator("img").evaluate_all("all => all.map(i => i.naturalWidth)") == [40]
+        assert page.locator("#validation .turn img").count() == 2
+        assert page.locator("#validation .trained, .turn b").count() == 0
+        assert page.locator('[data-metric="env/turns"]').count() and page.title() == "run · rlvlm"
 
 
 def test_a_thousand_steps_of_large_samples_stay_under_20_mb(tmp_path):

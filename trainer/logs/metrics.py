@@ -12,6 +12,7 @@ from typing import Any
 from tensordict import TensorDict
 
 from rlvlm.algorithm.updates import is_informative
+from rlvlm.batch import by_episode
 from rlvlm.console import duration, say, warn
 from rlvlm.episode import Group
 from rlvlm.settings import Settings
@@ -64,7 +65,9 @@ class MetricsLog(AbstractContextManager):
         lengths, advantages = batch["completion_lengths"], batch["episode_advantages"].flatten()
         pairs = zip(completion_lines(groups, pictures=True), advantages.tolist(), strict=True)
         lines = [line | {"advantage": float(advantage)} for line, advantage in pairs]
-        samples = training_samples(lines, self.data["data.train"])
+        trained = (bool(mask.any()) for own in by_episode(batch, "loss_mask") for mask in own)
+        marked = (line | {"trained": own} for line, own in zip(lines, trained, strict=True))
+        samples = training_samples(marked if "env" in lines[0] else lines, self.data["data.train"])
         for line in lines:
             line.pop("thumbnails", None)
         write_lines(step_file(self.folder, "rollouts", step), lines)

@@ -74,7 +74,11 @@ def _episode(line: Line) -> Line:
             for part in ([{"text": content}] if isinstance(content, str) else content)
         ]
         shown.append({"role": turn["role"], "name": turn.get("name"), "parts": parts})
-    return {"conversation": shown, "failure": line["env"]["failure"]}
+    return {
+        "conversation": shown,
+        "failure": line["env"]["failure"],
+        "trained": line.get("trained"),
+    }
 
 
 def _media(data: Dataset, index: int) -> list[list[str]]:

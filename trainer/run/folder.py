@@ -164,7 +164,7 @@ def _json(value: Any) -> bytes:
     if isinstance(value, str | int | float | None) or getattr(value, "dtype", None) == np.int32:
         with suppress(TypeError):
             return orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)
-    if value and isinstance(value, list) and isinstance(value[0], dict):  # Such as messages.
+    if isinstance(value, list) and value and isinstance(value[0], dict):  # Such as messages.
         with suppress(TypeError):
             return orjson.dumps(value, option=orjson.OPT_PASSTHROUGH_DATETIME)
     return _ENCODER.encode(_finite(value)).encode(errors="backslashreplace")

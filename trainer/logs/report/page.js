@@ -14,6 +14,9 @@ const TITLES = {
   "entropy": "Entropy",
   "length/mean": "Length",
   "length/truncated": "Truncated",
+  "env/turns": "Turns",
+  "env/errors": "Failed calls",
+  "env/timeouts": "Timeouts",
   "groups/constant": "Constant groups",
   "mismatch/mean_abs": "Mismatch",
   "grad_norm": "Grad norm",
@@ -115,16 +118,31 @@ function phases(run) {
   );
 }
 
+const SPEAKERS = { assistant: "Model", user: "Environment", reset: "Environment, in the prompt", tool: "Tool" };
+
+function turn({ role, name, parts }, trained) {
+  const shown = parts.map((part) => {
+    if ("text" in part) return make("pre", {}, part.text);
+    const size = `Image of ${part.size.join(" × ")}`;
+    return part.image ? make("div", { class: "media" }, make("img", { src: `data:image/jpeg;base64,${part.image}`, alt: size, title: size })) : note(size);
+  });
+  const speaker = [SPEAKERS[role], name].filter(Boolean).join(" ");
+  const mark = trained && role === "assistant";
+  return make("div", { class: mark ? "turn trained" : "turn" }, note(mark ? `${speaker}, trained` : speaker), shown);
+}
+
 function completion(done, standing) {
   const parts = Object.entries(done.reward_parts);
   const facts = parts.length > 1 ? parts.map(([name, value]) => `${name} ${number(value)}`) : [];
   if (done.truncated) facts.push("truncated");
-  if (!done.text.trim()) facts.push("empty");
+  if (done.failure) facts.push(`failed in ${done.failure}`);
+  else if (!done.text.trim()) facts.push("empty");
+  const body = done.conversation?.map((own) => turn(own, done.trained)) ?? make("pre", {}, done.text);
   const tone = standing > 0 ? "better" : standing < 0 ? "worse" : "";
   const title = done.advantage === null ? "" : `Its advantage is ${number(done.advantage)}`;
   return make("div", { class: "completion" },
     make("span", { class: `reward ${tone}`, title }, note("reward "), number(done.reward)),
-    make("div", {}, make("pre", {}, done.text), facts.length ? note(`(${facts.join(", ")})`) : null),
+    make("div", {}, body, facts.length ? note(`(${facts.join(", ")})`) : null),
   );
 }
 
