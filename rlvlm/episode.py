@@ -69,7 +69,7 @@ class Episode:
     @property
     def ids(self) -> np.ndarray:
         """Empty if its environment failed before the first turn."""
-        return np.concatenate([segment.ids for segment in self.segments] or [NO_IDS])
+        return np.concatenate([NO_IDS, *(segment.ids for segment in self.segments)], dtype=np.int32)
 
     @property
     def sampled(self) -> np.ndarray:

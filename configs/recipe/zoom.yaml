@@ -8,9 +8,9 @@ data:
   train: drawn:labels@train
   val: drawn:labels@val
   max_prompt_tokens: 512
-  shuffle: false  # The rows cycle through the corners, so each step of 4 sees every one.
+  shuffle: false  # The rows cycle through the colours, so each step of 4 sees every one.
 env:
-  factory: rlvlm.env.corners:Corners
+  factory: rlvlm.env.labels:Labels
   max_turns: 2
   max_tokens: 128
   max_images: 1
@@ -21,6 +21,6 @@ algorithm:
 rollout:
   max_tokens: 4
 trainer:
-  steps: 40
+  steps: 20
   prompts_per_step: 4
   val_every: 1000

@@ -14,13 +14,9 @@ from rlvlm.errors import UserError
 PREFIX = "drawn:"
 SIDE, RADIUS = 256, 26
 COLOURS = ("red", "blue", "green", "orange", "purple")
-#: The sides of a picture with labels and of a label, and each label's centre.
+#: The sides of a picture with labels and of a label, and each label's centre by its frame's colour.
 LARGE, LABEL = 1024, 20
-CORNERS = {
-    f"{row} {column}": (LARGE * x // 4, LARGE * y // 4)
-    for row, y in (("top", 1), ("bottom", 3))
-    for column, x in (("left", 1), ("right", 3))
-}
+LABELS = {"red": (128, 128), "blue": (896, 128), "green": (128, 896), "orange": (896, 896)}
 
 
 def drawn_rows(name: str, key: str) -> list[dict[str, Any]]:
@@ -61,19 +57,17 @@ def _clip(index: int, rng: random.Random) -> dict[str, Any]:
 
 
 def _labels(index: int, rng: random.Random) -> dict[str, Any]:
-    """Each corner has a digit too small to read at 256 px. The one on the circle is the answer."""
+    """Four labels have digits too small to read at 256 px. The circle's colour says which counts."""
     picture, digits = Image.new("RGB", (LARGE, LARGE), "white"), rng.sample(range(1, 10), 4)
     draw, font = ImageDraw.Draw(picture), ImageFont.load_default(LABEL * 3 // 4)
-    for corner, (x, y) in enumerate(CORNERS.values()):
-        if corner == index % 4:
-            centre = x + rng.randint(-60, 60), y + rng.randint(-60, 60)
-            draw.circle(centre, rng.randint(160, 200), fill=rng.choice(COLOURS))
+    centre = rng.randint(450, 574), rng.randint(450, 574)
+    draw.circle(centre, rng.randint(220, 300), fill=list(LABELS)[index % 4])
+    for digit, (colour, (x, y)) in zip(digits, LABELS.items(), strict=True):
+        draw.rectangle((x - LABEL, y - LABEL, x + LABEL, y + LABEL), fill=colour)
         draw.rectangle(label_box(x, y), fill="white")
-        draw.text((x, y), str(digits[corner]), "black", font, anchor="mm")
+        draw.text((x, y), str(digit), "black", font, anchor="mm")
     picture.save(file := io.BytesIO(), "PNG", compress_level=1)
-    prompt = (
-        "Which corner is the circle in? Answer top left, top right, bottom left or bottom right."
-    )
+    prompt = "Read the label that has the circle's color. Which color do you want to zoom in on?"
     return {"prompt": prompt, "images": [file.getvalue()], "answer": digits[index % 4]}
 
 

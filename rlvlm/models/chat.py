@@ -142,6 +142,13 @@ class ChatTemplate:
 
         def rendered(turns: Messages, **changes: Any) -> str:
             messages = [t if keep else self._flat(t) for t, keep in zip(turns, typed, strict=True)]
+            # Beside a call, Qwen3-VL's template gives even an empty part a line.
+            blank = [
+                bool(m.get("tool_calls")) and m["content"] == [text_part("")] for m in messages
+            ]
+            messages = [
+                m | {"content": []} if b else m for m, b in zip(messages, blank, strict=True)
+            ]
             return self._apply(messages, options | changes)
 
         text, written = rendered(turns), [str(options)]

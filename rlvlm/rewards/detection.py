@@ -25,6 +25,8 @@ def detect(function: Callable[..., Any], name: str) -> tuple[str, str]:
     """
     parameters = parameters_of(function)
     telling = [key for key in (*_TELLING_ARGUMENTS, "completions") if key in parameters]
+    if not telling and "environments" in parameters:
+        return "trl", "it takes environments"
     if not telling and (found := _verl_by_position(parameters)):
         return found
     if len(telling) != 1:

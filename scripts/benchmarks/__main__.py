@@ -17,7 +17,7 @@ COLUMNS = (*(f"{phase} s" for phase in PHASES), "actor GiB", "all GiB")
 
 def main() -> None:
     parser = argparse.ArgumentParser("scripts/benchmark", description=__doc__)
-    names = [*WORKS, "scaling", "driver"]
+    names = [*WORKS, "waiting", "scaling", "driver"]
     about = f"any of {', '.join(names)} (by default all), and rlvlm's KEY=VALUE overrides"
     parser.add_argument("works", nargs="*", metavar="WORK", help=about)
     parser.add_argument("--steps", type=int, default=3, help="timed, after one to warm up")
@@ -46,6 +46,8 @@ def main() -> None:
         print(f"\n{name:<22}{''.join(f'{column:>13}' for column in COLUMNS)}", flush=True)
         if name == "scaling":
             scale(runner)
+        elif name == "waiting":
+            wait_for_tools(runner)
         else:
             compare(runner, WORKS[name], given.against, given.commit, peak)
 
@@ -59,22 +61,37 @@ def compare(
         # Two runs each, in mirrored order, so that a steady drift in the machine's speed cancels.
         theirs = [show(commit, runner.rlvlm(work, commit=commit)) for _ in range(2)]
         ours, rivals[commit] = mean(ours, show("rlvlm", runner.rlvlm(work))), mean(*theirs)
-    if "plain" in against or (against and work.kind == "video"):  # TRL takes no video.
+    # TRL takes no video, and refuses tools for a chat template that has none, as SmolVLM's.
+    trl_can = work.kind != "video" and not work.environment
+    if "plain" in against or (against and not trl_can):
         # As many sequences at a time as TRL has, since all at once wouldn't fit a CPU's memory.
         budget = int(4 * sum(ours.tokens)) if not torch.cuda.is_available() else 8192
         plain = runner.rlvlm(work, "actor.share_prefix=false", f"actor.micro_batch_tokens={budget}")
         rivals["plain"] = show("plain", plain)
-    if "trl" in against and work.kind != "video":
+    if "trl" in against and trl_can:
         rivals["TRL"] = show("TRL", runner.trl(work))
     for name, rival in rivals.items():
         if rival.tokens != ours.tokens:
             raise SystemExit(f"{name} had {rival.tokens} tokens, and rlvlm {ours.tokens}.")
         print(f"{rival.seconds['step'] / ours.seconds['step']:.2f} times as fast as {name}")
+    if work.environment:
+        print(f"{ours.tokens[0]:g} + {ours.tokens[1]:g} tokens, in {work.turns} turns")
+        return
     flops = needed_flops(work)
     print(
         f"{ours.tokens[0]:g} + {ours.tokens[1]:g} tokens need {flops / 1e12:.2f} TFLOP a step: "
         f"{flops / ours.seconds['step'] / peak:.0%} of the peak"
     )
+
+
+def wait_for_tools(runner: Runner) -> None:
+    work = Work(SMOLLM, "text", 4, prompt_tokens=48, prompts=8, turns=3)
+    instant, slow = (
+        show(name, runner.rlvlm(replace(work, environment=name), "algorithm.kl_coef=0"))
+        for name in ("Hints", "Sleeps")
+    )
+    more = slow.seconds["rollout"] - instant.seconds["rollout"]
+    print(f"64 episodes that sleep for 1 s in each of 3 turns: {more:+.2f} s in the rollout")
 
 
 def scale(runner: Runner) -> None:

@@ -16,7 +16,7 @@ import psutil
 import torch
 
 from rlvlm.trainer.run.folder import read_lines
-from scripts.benchmarks import works
+from scripts.benchmarks import environments, works
 from scripts.benchmarks.works import Work
 
 PHASES = ("rollout", "reference", "update", "sync", "step")
@@ -68,6 +68,9 @@ class Runner:
                 "trainer.save_every": 0,
                 "trainer.output_dir": folder,
             }
+            if work.environment:
+                settings["env.factory"] = f"{environments.__file__}:{work.environment}"
+                settings |= {"env.max_turns": work.turns, "env.max_tokens": 512}
             given = [f"{key}={value}" for key, value in settings.items()]
             return ["-m", "rlvlm", "train", *given, *self.overrides, *overrides]
 

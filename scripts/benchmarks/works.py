@@ -26,6 +26,9 @@ class Work:
     processor: dict[str, Any] = field(default_factory=dict)
     prompts: int = 2
     n: int = 8
+    #: Each has `completion_tokens`. Between two comes what this class of `environments` gives.
+    turns: int = 1
+    environment: str = ""
 
     def write_rows(self, folder: Path) -> Path:
         rows = self._text_rows() if self.kind == "text" else self._drawn_rows(folder)
@@ -54,6 +57,8 @@ class Work:
 WORKS = {
     "image": Work(SMOLVLM, "image", 32, processor=ONE_TILE),
     "long": Work(SMOLVLM, "image", 256, processor=ONE_TILE),
+    "turns": Work(SMOLVLM, "image", 12, processor=ONE_TILE, turns=3, environment="Hints"),
+    "looks": Work(SMOLVLM, "image", 12, processor=ONE_TILE, turns=2, environment="Crops"),
     "text": Work(SMOLLM, "text", 64, prompt_tokens=512),
     "video": Work("HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "video", 32, processor=ONE_TILE),
 }

@@ -5,13 +5,13 @@ from typing import Any
 
 from PIL import Image
 
-from rlvlm.data.drawn import CORNERS, label_box
+from rlvlm.data.drawn import LABELS, label_box
 
 QUESTION = "What number is written here? Answer with a number."
 
 
-class Corners:
-    """The first turn names a corner, whose label is then shown large. The second reads it."""
+class Labels:
+    """The first turn names a label by its colour, which is then shown large. The second reads it."""
 
     def reset(self, image: Image.Image, answer: int) -> None:
         self.image, self.answer, self.looked = image, answer, False
@@ -19,7 +19,7 @@ class Corners:
     def step(self, text: str) -> tuple[Any, float, bool]:
         if self.looked:
             return None, float(re.findall(r"\d+", text) == [str(self.answer)]), True
-        named = [centre for name, centre in CORNERS.items() if name in text.lower()]
+        named = [centre for name, centre in LABELS.items() if name in text.lower()]
         if len(named) != 1:
             return None, 0.0, True
         self.looked = True
@@ -29,7 +29,7 @@ class Corners:
         return self.image.crop(label_box(x, y)).resize((256, 256), Image.Resampling.BICUBIC)
 
 
-class BlankCorners(Corners):
+class BlankLabels(Labels):
     """The control: a run with it shows how much can be learnt without the closer look."""
 
     def view(self, x: int, y: int) -> Image.Image:
