@@ -181,7 +181,13 @@ def assert_recipe_runs(tiny, tmp_path, recipe):
         scaled += ["reference.workers=1", "actor.tensor_parallel=1", "actor.expert_parallel=1"]
         scaled += ["rollout.tensor_parallel=1"]
     scaled = [text for text in scaled if not text.startswith("reward.")]
+    if settings.env.factory:
+        scaled += ["trainer.val_every=0"]
+    scaled += ["data.columns.answer=null", "data.max_prompt_tokens=2048"] * bool(settings.env.tools)
     lines = metrics(rlvlm.train([f"recipe={recipe}", *scaled]))
+    if settings.env.factory:
+        assert lines[-1]["mismatch/mean_abs"] < 1e-4 and lines[-1]["reward/env"] == 0
+        return
     assert [line["step"] for line in lines] == [0, 1, 2]
     assert lines[-1]["mismatch/mean_abs"] < 1e-4 and "val/reward/accuracy" in lines[-1]
 

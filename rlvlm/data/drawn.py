@@ -57,7 +57,7 @@ def _clip(index: int, rng: random.Random) -> dict[str, Any]:
 
 
 def _labels(index: int, rng: random.Random) -> dict[str, Any]:
-    """Four labels have digits too small to read at 256 px. The circle's colour says which counts."""
+    """Four labels have digits too small to read at 256 px. The circle's colour picks one."""
     picture, digits = Image.new("RGB", (LARGE, LARGE), "white"), rng.sample(range(1, 10), 4)
     draw, font = ImageDraw.Draw(picture), ImageFont.load_default(LABEL * 3 // 4)
     centre = rng.randint(450, 574), rng.randint(450, 574)

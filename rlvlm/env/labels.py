@@ -11,7 +11,7 @@ QUESTION = "What number is written here? Answer with a number."
 
 
 class Labels:
-    """The first turn names a label by its colour, which is then shown large. The second reads it."""
+    """The first turn names a label's colour, to see it large. The second reads it."""
 
     def reset(self, image: Image.Image, answer: int) -> None:
         self.image, self.answer, self.looked = image, answer, False

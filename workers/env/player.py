@@ -1,6 +1,7 @@
 """Keeps many episodes going at once, between the rollout, the data workers and environments."""
 
 import itertools
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -38,7 +39,7 @@ class Player:
         self._turns: dict[int, Future[Episode]] = {}
         self._encodings: dict[Call[Any], Future[Any]] = {}
         self._oldest: Call[Any] | None = None
-        self._waited_s = 0.0
+        self._waited_s = self._show_at = 0.0
 
     async def sample(self, request: Request) -> Episode:
         self._new.append(request)
@@ -68,7 +69,9 @@ class Player:
         for key, (turn,) in self.rollout.exchange(new, self._turns, POLL_S).items():
             self._turns.pop(key).set_result(turn)
         self._collect()
-        self.env.show_printed()
+        if time.monotonic() > self._show_at:
+            self._show_at = time.monotonic() + 1
+            self.env.show_printed()
 
     def begin(self) -> None:
         """Gets the first turns under way, to go on while the driver does other work."""

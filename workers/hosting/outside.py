@@ -47,11 +47,11 @@ class Home:
 
     def take_printed(self) -> str:
         """What has been printed since the last time."""
-        self._printed.seek(0)
-        printed = self._printed.read(_MAX_PRINTED_BYTES)
-        if self._printed.read(1):
+        printed = self._printed.read(_MAX_PRINTED_BYTES + 1)
+        if len(printed) > _MAX_PRINTED_BYTES:
             printed += f"\n[more output from {self._guest} was left out]\n".encode()
-        self._printed.truncate(0)
+        if self._printed.tell() > _MAX_PRINTED_BYTES:  # Seldom, since it can lose a new line.
+            self._printed.truncate(self._printed.seek(0))
         return printed.decode(errors="replace")
 
     def close(self) -> None:
