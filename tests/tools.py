@@ -3,6 +3,7 @@
 import random
 import threading
 
+import numpy as np
 from PIL import Image
 
 from tests.rows import picture
@@ -68,3 +69,30 @@ class Dealer:
 class Poster(Dealer):
     def reset(self):
         return picture(0)
+
+
+OWN, NUMPY = random.Random(0), np.random.default_rng(0)
+
+
+class Doors:
+    """Has TRL's less usual kinds of tool, and generators of its module's."""
+
+    def reset(self):
+        return f"{OWN.random()} {NUMPY.random()} {np.random.random()}"
+
+    def step(self) -> str:
+        """Walks."""
+
+    def close(self, door: str):
+        """Closes a door.
+
+        Args:
+            door: Its name.
+        """
+
+    @staticmethod
+    def wait():
+        """Waits."""
+
+    @classmethod
+    def from_config(cls, config): ...

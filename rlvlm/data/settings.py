@@ -12,7 +12,7 @@ from rlvlm.limits import FINITE, POSITIVE, Count, OptionalCount, at_least, one_o
 
 @dataclass
 class ColumnSettings:
-    #: The column of prompts, as text or messages. Null recognises the usual names.
+    #: The column of prompts, as text or messages. Null recognises the usual names; '' reads none.
     prompt: str | None = None
     #: The column of images. Null recognises the usual names; '' reads none.
     images: str | None = None
@@ -95,7 +95,6 @@ class DataSettings:
         for key, source in (("train", self.train), ("val", self.val)):
             named = not isinstance(source, int | float | dict)
             require(f"data.{key}", source, named, "a file, a glob, a folder, a Hub id or a list")
-        require("data.columns.prompt", "''", self.columns.prompt != "", "a column's name, or null")
         low, most, high = max(2, self.video.min_frames), self.video.max_frames, self.limits.frames
         bounds = f"from {low} (data.video.min_frames, and 2 or more) to {high} (data.limits.frames)"
         require("data.video.max_frames", most, low <= most <= high, bounds)

@@ -25,12 +25,14 @@ class ToolCall:
     error: str | None = None
 
 
-def read_calls(text: str, prefix: str, tools: Schemas, tokenizer: Any) -> list[ToolCall]:
-    """`prefix` is the start of the turn that the template wrote. Reasoning makes no calls."""
+def read_calls(
+    text: str, prefix: str, tools: Schemas, tokenizer: Any, end: str = ""
+) -> list[ToolCall]:
+    """The template wrote `prefix`, and `end` is the turn's end token. Reasoning makes no calls."""
     found: list[Any] = []
     if getattr(tokenizer, "response_template", None):
         try:
-            parsed = tokenizer.parse_response(text, prefix=prefix, tools=tools)
+            parsed = tokenizer.parse_response(text + end, prefix=prefix, tools=tools)
             found = [call.get("function", call) for call in parsed.get("tool_calls") or ()]
         except Exception as error:  # The model may write anything.
             if _OPEN not in text:

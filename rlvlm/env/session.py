@@ -3,8 +3,6 @@
 import asyncio
 import inspect
 import math
-import random
-import sys
 from collections.abc import Callable
 from functools import cache, cached_property, partial, update_wrapper
 from typing import Any
@@ -15,6 +13,7 @@ from rlvlm.data.media.images import load_image
 from rlvlm.data.rows import Row
 from rlvlm.data.settings import DataSettings
 from rlvlm.env.catalogue import ONLY, Catalogue, Kind
+from rlvlm.env.generators import Generators
 from rlvlm.env.loading import ZOOM, Code
 from rlvlm.env.observations import Observation, as_observation
 from rlvlm.env.snapshots import snapshot
@@ -39,6 +38,7 @@ class Session:
         self._factories = {name: factory.load() for name, factory in code.factories.items()}
         self._settings, self._tools = settings, dict[str, Callable[..., Any]]()
         self._instance: Any = None
+        self._generators = Generators()
         self._images: Callable[[], list[Image.Image]] = list
 
     def describe(self) -> Catalogue:
@@ -54,9 +54,7 @@ class Session:
 
     def begin(self, name: str, row: Row, seed: int) -> Observation:
         """Gives what `reset` adds to the prompt."""
-        random.seed(seed)
-        if numpy := sys.modules.get("numpy"):
-            numpy.random.seed(seed % 2**32)
+        self._generators.seed(seed)
         self._images = cache(lambda: [load_image(own, self._settings) for own in row.images])
         self._make(name)
         if not (reset := self._method("reset")):
@@ -102,19 +100,21 @@ class Session:
         self._instance = self._run(self._factories[name]) if self._factories else None
         tools = [(name_of(function), function) for function in self._functions]
         if self._factories and not self._method("step"):
-            for own in dir(self._instance):
-                # Looked up without running it, in case it is a property.
-                found = inspect.getattr_static(self._instance, own, None)
-                public = not own.startswith("_") and own not in _NOT_TOOLS
-                could = inspect.isroutine(found) and not isinstance(found, cached_property)
-                if public and could and inspect.ismethod(method := getattr(self._instance, own)):
-                    tools.append((own, method))
+            for own, _ in inspect.getmembers(type(self._instance), inspect.isfunction):
+                if not (own.startswith("_") or (own in _NOT_TOOLS and self._method(own))):
+                    tools.append((own, getattr(self._instance, own)))
         self._tools, names = dict(tools), [own for own, _ in tools]
         for own in (own for own in names if names.count(own) > 1):
             raise UserError(f"env.tools: two tools are called {own}.")
 
     def _method(self, name: str) -> Any:
-        return method if callable(method := getattr(self._instance, name, None)) else None
+        """None for a tool of that name: a `step` that gives text, or a `close` of something."""
+        if not callable(method := getattr(self._instance, name, None)):
+            return None
+        if name == "step" and getattr(method, "__annotations__", {}).get("return") in (str, "str"):
+            return None
+        needed = (p for p in parameters_of(method).values() if p.kind is p.POSITIONAL_OR_KEYWORD)
+        return None if name == "close" and any(p.default is p.empty for p in needed) else method
 
     def _seen(self, value: Any) -> Observation:
         nothing = value is None or (isinstance(value, str | list | tuple) and not value)

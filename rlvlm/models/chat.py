@@ -33,6 +33,11 @@ class ChatTemplate:
         texts = template.values() if isinstance(template, dict) else [template]
         # Many templates print any role, though the model never saw one called tool.
         self.knows_results = any(re.search(r"""["']tool["']""", text) for text in texts)
+        # A template's own form of call is taught only if `read_calls` can read it.
+        readable = getattr(spec.tokenizer, "response_template", None) or any(
+            "<tool_call>" in text and "<arg_key>" not in text for text in texts
+        )
+        self.own_calls = bool(readable) or not any(k.tools for k in (catalogue or {}).values())
         try:
             self.variables = {name for text in texts for name in _get_template_variables(text)}
         except TemplateSyntaxError as error:
@@ -117,10 +122,11 @@ class ChatTemplate:
     def _first_fitting(self, turns: Messages, options: dict[str, Any]) -> str:
         """Tools, calls and results are written the template's own way, where it has one."""
         tries = [(form, options) for form in forms_of(turns, self.knows_results)]
+        tries = tries if self.own_calls else tries[-1:]
         if tools := options.get("tools"):
             without = {key: value for key, value in options.items() if key != "tools"}
             described = [(own, without) for form, _ in tries for own in describing(form, tools)]
-            tries = tries * ("tools" in self.variables) + described
+            tries = tries * (self.own_calls and "tools" in self.variables) + described
         for attempt in tries[:-1]:
             with suppress(BadRow):
                 return self._typed_or_flat(*attempt)

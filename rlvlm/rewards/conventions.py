@@ -43,9 +43,12 @@ class RewardRequest:
     messages: Sequence[list[dict]] = ()
     env_rewards: Sequence[float | None] = ()
     environments: Sequence[bytes | None] = ()
+    #: The text that `reset` added to each one's prompt.
+    openings: Sequence[str] = ()
 
     def select(self, indices: list[int]) -> "RewardRequest":
-        names = ("completions", "completion_ids", "messages", "env_rewards", "environments")
+        names: tuple[str, ...] = ("completions", "completion_ids", "messages")
+        names += ("env_rewards", "environments", "openings")
         own = {name: values for name in names if (values := getattr(self, name))}
         chosen: dict[str, Any] = {name: [own[name][i] for i in indices] for name in own}
         return replace(self, **chosen)
@@ -155,8 +158,9 @@ class Caller:
         named["completion_ids"] = [list(ids) for ids in group.completion_ids]
         if any(group.environments):
             named["environments"] = [copy and restored(copy) for copy in group.environments]
+        prompts = [_opened(prompt, text) for text in group.openings] or [prompt] * count
         if not convention.startswith("trl"):
-            named["prompt"] = [prompt] * count
+            named["prompt"] = prompts
             if convention == "ms_swift" or peers.is_orm(self.function):
                 named |= peers.ms_swift_columns(named, _trl_messages(prompt), group.row)
             if convention == "ms_swift":
@@ -164,11 +168,26 @@ class Caller:
             return named
         if convention == "trl_chat":
             named.setdefault("prompt", [prompt] * count)  # As before it was seen to read messages.
-        if convention == "trl_chat" or not isinstance(prompt, str):
-            prompt = _trl_messages(prompt)
+        # In TRL, a prompt that only `reset` supplies is a chat.
+        if (
+            convention == "trl_chat"
+            or not isinstance(prompt, str)
+            or (not prompt and group.messages)
+        ):
+            prompts = [_trl_messages(own) for own in prompts]
             single = ([{"role": "assistant", "content": text}] for text in group.completions)
             named["completions"] = [[message(**t) for t in own] for own in group.messages or single]
-        return named | {"prompts": [prompt] * count, "log_extra": _ignore, "log_metric": _ignore}
+        return named | {"prompts": prompts, "log_extra": _ignore, "log_metric": _ignore}
+
+
+def _opened(prompt: str | list[dict], text: str) -> str | list[dict]:
+    if isinstance(prompt, str) or not text:
+        return prompt + text if isinstance(prompt, str) else prompt
+    last = len(prompt) - 1 - (prompt[-1]["role"] == "assistant")
+    content = prompt[last]["content"]
+    parts = isinstance(content, list)
+    content = [*content, {"type": "text", "text": text}] if parts else f"{content}{text}"
+    return [*prompt[:last], prompt[last] | {"content": content}, *prompt[last + 1 :]]
 
 
 def _added_columns(group: RewardRequest) -> dict[str, Any]:

@@ -99,9 +99,17 @@ class _Message(dict):
         self._marker = marker
 
     def __getitem__(self, key: str) -> Any:
+        self._mark()
+        return super().__getitem__(key)
+
+    def __contains__(self, key: object) -> bool:
+        if key in _MESSAGE_KEYS:
+            self._mark()
+        return super().__contains__(key)
+
+    def _mark(self) -> None:
         with suppress(OSError):
             self._marker.touch()
-        return super().__getitem__(key)
 
     def get(self, key: str, default: Any = None) -> Any:
         return self[key] if key in self else default  # noqa: SIM401

@@ -36,6 +36,7 @@ def run(tiny, tmp_path, monkeypatch):
         ("recipie=quickstart", ["Did you mean recipe?"]),
         ("recipe=quick", ["recipe/quick", "quickstart"]),
         ("algorithm=ppo", ["algorithm/ppo", "dapo"]),
+        ("data.columns.prompt=''", ["data.columns.prompt=''", "without env.factory"]),
         ("rollout.n=many", ["rollout.n", "many"]),
         ("rollout.n=1", ["rollout.n=1", "2 or more"]),
         ("rollout.temperature=0", ["rollout.temperature"]),

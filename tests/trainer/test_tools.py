@@ -81,7 +81,7 @@ def test_trls_environments_and_rewards_work_unchanged(tiny, tmp_path, monkeypatc
         return [environment.count for environment in environments]
 
     def calls(completions, **kwargs):
-        return [sum(len(turn.get("tool_calls", [])) for turn in turns) for turns in completions]
+        return [sum("tool_calls" in turn for turn in turns) for turns in completions]
 
     row = text_row() | {"prompt": [{"role": "user", "content": "Count."}]}
     scripts = [[], [call("increment", step=2)], [call("increment", step=3)] * 9]
@@ -221,10 +221,25 @@ def test_validation_eval_check_and_running_ahead_play_episodes(tiny, tmp_path, c
     )
 
 
-def test_an_environment_needs_no_data(tiny, tmp_path):
+def test_forks_draw_apart_and_rewards_see_what_reset_gave(tiny, tmp_path, monkeypatch, capsys):
+    def first(prompts, completions, **kwargs):
+        assert all(turns[0]["role"] == "assistant" for turns in completions)
+        return [float(prompt[0]["content"].split()[0]) for prompt in prompts]
+
+    run = [*text_run(tiny, tmp_path), "data.columns.prompt=''", "env.factory=tests.tools:Doors"]
+    lines, _ = played(monkeypatch, run, [[]] * 3, rewards=[first])
+    drawn = [line["messages"][0]["content"].split() for line in lines]
+    assert len({float(number) for own in drawn for number in own}) == 9
+    assert [line["reward"] for line in lines] == [float(own[0]) for own in drawn]
+    assert "tools: close, step, wait\n" in capsys.readouterr().out
+
+
+def test_an_environment_needs_no_data(tiny, tmp_path, capsys):
     run = [*small_run(tiny("qwen3_vl"), tmp_path), "data.train=null", *ONE_STEP]
+    run += ["trainer.prompts_per_step=2"]
     folder = rlvlm.train(run, environment_factory=Poster, rewards=[])
-    assert [line["reward_parts"] for line in rollouts(folder, 1)] == [{"env": 1}] * 3
+    assert [line["reward_parts"] for line in rollouts(folder, 1)] == [{"env": 1}] * 6
+    assert "gave every episode the same prompt" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

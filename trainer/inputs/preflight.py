@@ -126,6 +126,12 @@ def _blank_rows(settings: Settings) -> list[dict[str, str]]:
 
 
 def _describe_env(env: Environments, scorer: Scorer) -> None:
+    for reward in scorer.rewards:
+        if reward.undecided and reward.convention == "native" and not reward.declares_strings:
+            warn(
+                f"The reward {reward.name} gets each episode as one string, until it is seen to "
+                "read a message. If it only counts messages, state trl_chat in reward.conventions."
+            )
     for name, kind in env.catalogue.items():
         facts = ["it steps"] * kind.steps + ["it gives the reward part env"] * kind.rewards
         title = f"Environment {name}".strip() if kind.stateful else "Episodes"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from rlvlm.console import warn
 from rlvlm.episode import Group
 from rlvlm.settings import Sampling
 from rlvlm.trainer.sources.scoring import Scoring, require_an_episode
@@ -57,6 +58,20 @@ class PlayedRound(Round):
                 del self._plays[index]
                 yield index
         require_an_episode(self.groups)
+        if self.player.env.is_first_step and len(self.groups) > 1:
+            self.player.env.is_first_step = False
+            self._warn_of_one_problem()
+
+    def _warn_of_one_problem(self) -> None:
+        records = [e.record for group in self.groups for e in group.episodes if e.record]
+        starts = {ascii((record.opening, record.thumbnails[:1])) for record in records}
+        if len(starts) == 1 and not any(
+            g.data_prompt or g.columns.get("image_sizes") for g in self.groups
+        ):
+            warn(
+                "`reset` gave every episode the same prompt. Each has a new instance, so a counter "
+                "or a seeded generator from `__init__` starts afresh. Draw from `random` instead."
+            )
 
 
 #: What gives a group its episodes.

@@ -93,4 +93,5 @@ def _for_rewards(group: Group) -> RewardRequest:
         messages=[record.messages for record in records],
         env_rewards=[record.reward for record in records],
         environments=[record.environment for record in records],
+        openings=["".join(part.get("text", "") for part in record.opening) for record in records],
     )

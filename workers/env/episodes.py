@@ -92,6 +92,8 @@ class EpisodePlay:
             sampled = await player.sample(
                 Request(prompt, sampling, seed, self.row.index, [*segments], lineage)
             )
+            if sampled.failure:
+                raise _Failed(sampled.failure)
             segments += sampled.segments
             room, self.episode.truncated = room - len(sampled.ids), sampled.truncated
             said = await self._act(sampled, last=turn == self.settings.max_turns)
@@ -110,7 +112,9 @@ class EpisodePlay:
         """What answers the turn, or None if the episode is over."""
         calls: list[ToolCall] = []
         if self.kind.tools and not turn.truncated:
-            calls = read_calls(turn.text, self._prefix, self.kind.tools, self.env.spec.tokenizer)
+            tokenizer = self.env.spec.tokenizer
+            end = tokenizer.decode(turn.ids[-1:].tolist())
+            calls = read_calls(turn.text, self._prefix, self.kind.tools, tokenizer, end)
         self.record.messages.append(policy_message(turn.text, calls))
         if last and not self.kind.stateful:  # Nobody would see the results.
             return None

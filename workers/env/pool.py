@@ -75,6 +75,7 @@ class Environments(AbstractContextManager):
         self.settings, self.spec, self._data = settings.env, spec, settings.data
         #: Whether a reward function reads the finished environments.
         self.keeps_copies = False
+        self.is_first_step = True
         self._code, self._sources = list_code(settings.env, given), Sources()
         for module in self._code.modules:
             self._sources |= with_neighbours(read_sources(module))

@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from rlvlm.episode import Episode, Segment
+from rlvlm.episode import Episode, Record, Segment
 from rlvlm.errors import TrainingError, UserError
 from rlvlm.models.head import BANNED_LOGIT
 from rlvlm.settings import Sampling
@@ -130,7 +130,7 @@ class VllmEngine(RolloutEngine):
         parameters = self._parameters(request.sampling, request.seed)
         self.llm.llm_engine.add_request(str(request.id), prompt, parameters)
         expected = [token for segment in request.context for token in segment.ids.tolist()]
-        self.running[request.id] = request.row, expected
+        self.running[request.id] = request.row, expected, bool(request.earlier)
 
     def step(self) -> Finished:
         outputs = [output for output in self.llm.llm_engine.step() if output.finished]
@@ -140,13 +140,16 @@ class VllmEngine(RolloutEngine):
         self.llm.llm_engine.abort_request([str(key) for key in ids if self.running.pop(key, None)])
 
     def _episodes(self, output: Any) -> list[Episode]:
-        row, expected = self.running.pop(int(output.request_id))
+        row, expected, goes_on = self.running.pop(int(output.request_id))
         if output.prompt_token_ids != expected:
-            raise TrainingError(
+            cause = (
                 f"vLLM and the actor expand the media of row {row} differently "
                 f"({len(output.prompt_token_ids)} and {len(expected)} tokens). "
                 "Use rollout=transformers for this model."
             )
+            if goes_on:  # Gemma 3's processor rewrites some ids that the policy may have sampled.
+                return [Episode([], record=Record(failure=f"the next turn: {cause}"))]
+            raise TrainingError(cause)
         episodes = []
         for sample in output.outputs:
             ids, truncated = list(sample.token_ids), sample.finish_reason == "length"

@@ -28,7 +28,6 @@ def test_defaults_are_valid():
         "prompt_template='{{ content'",
         "prompt_template='{{ 1 }}'",
         "image_path='{% if'",
-        "columns.prompt=''",
         "video.fps=nan",
         "video.min_frames=-1",
         "video.max_frames=2",

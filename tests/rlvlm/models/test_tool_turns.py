@@ -86,6 +86,7 @@ def test_a_tools_image_is_shown_and_its_text_stays_text(encoder, name):
 def test_no_template_loses_a_tool_a_call_or_a_result(encoder, name):
     text = encoder(name).encode(row_of(ASKED, CALLED, FOUND)).prompt.text
     assert text.index("Finds.") < text.index("owls") < text.index("In trees.")
+    assert call("find", q="owls") in text  # Their own forms couldn't be read.
 
 
 @pytest.mark.parametrize(
@@ -151,4 +152,7 @@ def test_a_tokenizer_may_describe_its_own_form_of_call(encoder):
     tokenizer.response_template = chat_template_utils.glm4moe_template
     text = "<tool_call>find\n<arg_key>n</arg_key>\n<arg_value>7</arg_value>\n</tool_call>"
     assert read_calls(text, "", TOOLS, tokenizer) == [ToolCall("find", {"n": 7})]
+    tokenizer.response_template, bare = chat_template_utils.llama3_template, json.dumps(FIND)
+    bare = bare.replace("arguments", "parameters")
+    assert read_calls(bare, "", TOOLS, tokenizer, "<|eot_id|>") == [ToolCall("find", {"q": "owls"})]
     assert read_calls("Nothing.", "", TOOLS, tokenizer) == []
