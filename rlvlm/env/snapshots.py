@@ -4,11 +4,11 @@ import pickle
 from contextlib import suppress
 from typing import Any
 
-import cloudpickle
-
 
 def snapshot(instance: Any) -> bytes:
     """Attributes that can't be copied, such as a connection, are left out."""
+    import cloudpickle  # Here, since the settings import this file, and `gpu-check` may lack it.
+
     with suppress(Exception):
         return cloudpickle.dumps((instance, {}))
     kept = {}

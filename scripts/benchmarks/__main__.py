@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 from dataclasses import replace
 
 import torch
@@ -71,7 +72,9 @@ def compare(
     if "trl" in against and trl_can:
         rivals["TRL"] = show("TRL", runner.trl(work))
     for name, rival in rivals.items():
-        if rival.tokens != ours.tokens:
+        # A turn that happens to end in an end token needs none from the template.
+        slack = 1 if work.environment else 0
+        if math.dist(rival.tokens, ours.tokens) > slack:
             raise SystemExit(f"{name} had {rival.tokens} tokens, and rlvlm {ours.tokens}.")
         print(f"{rival.seconds['step'] / ours.seconds['step']:.2f} times as fast as {name}")
     if work.environment:

@@ -52,6 +52,8 @@ def test_an_unfinished_run_goes_on_as_its_own_release_did(tmp_path, monkeypatch,
     for step in (3, 4):
         lines = rollouts(ours, step)
         for line in lines:  # That release stripped every special token from a completion's text.
+            assert line.pop("turns") == 1 and all(line.pop("sampled"))  # It had none of these.
+            assert line.pop("messages")[-1] == {"role": "assistant", "content": line["completion"]}
             line["completion"] = line["completion"].replace("<|im_start|>", "")
             # The last bit of torch's square root differs between Intel's and AMD's CPUs.
             line["advantage"] = pytest.approx(line["advantage"], rel=1e-14, abs=0)
