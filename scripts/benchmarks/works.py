@@ -58,7 +58,6 @@ WORKS = {
     "image": Work(SMOLVLM, "image", 32, processor=ONE_TILE),
     "long": Work(SMOLVLM, "image", 256, processor=ONE_TILE),
     "turns": Work(SMOLVLM, "image", 12, processor=ONE_TILE, turns=3, environment="Hints"),
-    "looks": Work(SMOLVLM, "image", 12, processor=ONE_TILE, turns=2, environment="Crops"),
     "text": Work(SMOLLM, "text", 64, prompt_tokens=512),
     "video": Work("HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "video", 32, processor=ONE_TILE),
 }

@@ -130,7 +130,8 @@ def _describe_env(env: Environments, scorer: Scorer) -> None:
         if reward.undecided and reward.convention == "native" and not reward.declares_strings:
             warn(
                 f"The reward {reward.name} gets each episode as one string, until it is seen to "
-                "read a message. If it only counts messages, state trl_chat in reward.conventions."
+                "read a message. If it only counts messages, state trl_chat in reward.conventions. "
+                "If it wants strings, annotate `completions: list[str]`."
             )
     for name, kind in env.catalogue.items():
         facts = ["it steps"] * kind.steps + ["it gives the reward part env"] * kind.rewards
