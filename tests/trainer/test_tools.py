@@ -151,6 +151,11 @@ def test_a_step_in_which_all_fail_saves_and_stops(tiny, tmp_path, monkeypatch):
     assert (tmp_path / "run/checkpoints/step_000001").is_dir()
 
 
+def test_no_episode_is_played_on_a_prompt_that_nothing_supplied(tiny, tmp_path):
+    with pytest.raises(UserError, match="reset: it gave nothing, and the row has no prompt"):
+        rlvlm.train(fragile(tiny, tmp_path), train_data=[{"task": "An unknown column."}])
+
+
 def test_an_episode_waits_for_no_other_ones_tool(tiny, tmp_path, monkeypatch):
     """The first tool returns only once the other episode has taken three turns."""
 

@@ -70,6 +70,9 @@ class EpisodePlay:
             self._opened()
 
     async def _open(self, opener: Opener, opening: Observation) -> Segment:
+        parts = (part for turn in self.row.messages for part in turn["content"])
+        if not opening and all(part.get("text") == "" for part in parts):
+            raise _Failed("reset: it gave nothing, and the row has no prompt (data.columns.prompt)")
         if not self._has_room_for(opening):
             raise _Failed(f"reset: it gave over env.max_images={self.settings.max_images} images")
         number, encoded = await opener(opening)
