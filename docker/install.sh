@@ -6,7 +6,7 @@ python=$(command -v "$1")
 shift
 # vLLM is named so that the versions of its own dependencies stay in step with ours.
 uv pip install --python "$python" --break-system-packages --no-cache --compile-bytecode \
-  -c scripts/constraints.txt "$@" '.[vllm,megatron,tensorboard,wandb]'
+  -c scripts/constraints.txt "$@" '.[vllm,megatron,tensorboard,wandb,mlflow]'
 cd /
 "$python" -m rlvlm --help >/dev/null
 "$python" -c "from rlvlm.workers.runtime.hardware import can_compile

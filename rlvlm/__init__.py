@@ -1,4 +1,4 @@
-"""GRPO for vision-language models. `train` and `rlvlm.rewards` are public; the rest is internal."""
+"""GRPO for vision-language models. What this exports, and `rlvlm.rewards`, is public."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -6,17 +6,21 @@ from typing import Any
 
 from rlvlm.errors import TrainingError, UserError
 
-__all__ = ["TrainingError", "UserError", "train"]
+__all__ = ["TrainingError", "UserError", "check", "evaluate", "train"]
+
+_Overrides = Sequence[str] | Mapping[str, Any]
+_Functions = Sequence[Callable[..., Any] | str] | None
+_Factory = Callable[[], Any] | Mapping[str, Callable[[], Any]] | None
 
 
 def train(
-    overrides: Sequence[str] | Mapping[str, Any] = (),
+    overrides: _Overrides = (),
     *,
     train_data: Any = None,
     val_data: Any = None,
-    rewards: Sequence[Callable[..., Any] | str] | None = None,
-    tools: Sequence[Callable[..., Any] | str] | None = None,
-    environment_factory: Callable[[], Any] | Mapping[str, Callable[[], Any]] | None = None,
+    rewards: _Functions = None,
+    tools: _Functions = None,
+    environment_factory: _Factory = None,
 ) -> Path:
     """Trains, and gives the run's folder.
 
@@ -32,3 +36,44 @@ def train(
     return run(
         compose(overrides), train_data, val_data, rewards, FromPython(tools, environment_factory)
     )
+
+
+def evaluate(
+    overrides: _Overrides = (),
+    *,
+    train_data: Any = None,
+    val_data: Any = None,
+    rewards: _Functions = None,
+    tools: _Functions = None,
+    environment_factory: _Factory = None,
+) -> dict[str, Any]:
+    """`rlvlm eval`, with `train`'s arguments and `run=`. Gives what `results.json` holds.
+
+    Like `data.train` on the command line, `train_data` plays no part.
+    """
+    from rlvlm.env.loading import FromPython
+    from rlvlm.trainer.commands.evaluate import run
+    from rlvlm.trainer.composition import compose
+
+    given = {"data.val": val_data, "reward.functions": rewards}
+    given |= {"env.tools": tools, "env.factory": environment_factory}
+    settings = compose(overrides, [key for key, value in given.items() if value is not None])
+    return run(settings, val_data, rewards, FromPython(tools, environment_factory))
+
+
+def check(
+    overrides: _Overrides = (),
+    *,
+    train_data: Any = None,
+    val_data: Any = None,
+    rewards: _Functions = None,
+    tools: _Functions = None,
+    environment_factory: _Factory = None,
+) -> dict[str, Any]:
+    """`rlvlm check`, with `train`'s arguments. Gives what it measured, or raises as that does."""
+    from rlvlm.env.loading import FromPython
+    from rlvlm.trainer.commands.check import run
+    from rlvlm.trainer.composition import compose
+
+    env = FromPython(tools, environment_factory)
+    return run(compose(overrides), train_data, val_data, rewards, env)

@@ -32,6 +32,7 @@ TOKEN_FIELDS = {
     "rollout_log_probs": TokenField(torch.float32),
     "old_log_probs": TokenField(torch.float32),
     "ref_log_probs": TokenField(torch.float32),
+    "teacher_log_probs": TokenField(torch.float32),
     "advantages": TokenField(torch.float32),
     "loss_weights": TokenField(torch.float32),
 }

@@ -28,6 +28,8 @@ class Segment:
     media: Any = None
     #: Unexpanded ids and decoded media, for vLLM's own processor. Also a Ray reference.
     raw_media: Any = None
+    #: The same prompt or observation, from the teacher's own processor.
+    twin: "Segment | None" = None
 
 
 @dataclass
@@ -63,6 +65,10 @@ class Episode:
     #: None until it is scored, and if no function gave it a score.
     reward: float | None = None
     reward_parts: dict[str, float | None] = field(default_factory=dict)
+    #: What reward functions gave to TRL's `log_metric` for its group, if it is that group's first
+    #: with a score, and to `log_extra` for itself.
+    metrics: dict[str, list[float]] = field(default_factory=dict)
+    extra: dict[str, Any] = field(default_factory=dict)
     #: None for a single completion, which had no tools and no environment.
     record: Record | None = None
 
@@ -105,5 +111,5 @@ class Group:
     image_paths: list[str] = field(default_factory=list)
     #: The prompt's turns, as the chat template got them.
     messages: list[dict[str, Any]] = field(default_factory=list)
-    #: Its `Row`, for tools and environments, until its episodes have been played.
+    #: Its `Row`, for tools, environments and rewards, until it is scored.
     source: Any = None

@@ -25,6 +25,7 @@ def one_of(*choices: Any) -> Limit:
 FINITE = Limit(math.isfinite, "finite")
 POSITIVE = Limit(lambda value: 0 < value < math.inf, "a number above 0")
 SHARE = Limit(lambda value: 0 < value <= 1, "above 0 and at most 1")
+FRACTION = Limit(lambda value: 0 <= value <= 1, "from 0 to 1")
 Count = Annotated[int, at_least(1)]
 OptionalCount = Annotated[int | None, at_least(1)]
 Natural = Annotated[int, at_least(0)]

@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from rlvlm import limits
 from rlvlm.algorithm.settings import AlgorithmSettings
+from rlvlm.data.entries import check_entries
 from rlvlm.data.settings import DataSettings
 from rlvlm.env.settings import OBSERVATION_TOKENS, EnvSettings
 from rlvlm.errors import UserError, require
@@ -16,6 +17,19 @@ from rlvlm.rewards.settings import RewardSettings
 
 # vLLM would raise a smaller temperature to 0.01 by itself.
 TEMPERATURE = Limit(lambda value: value == 0 or 0.01 <= value <= 2, "0, or from 0.01 to 2")
+TRACKER = one_of("tensorboard", "wandb", "mlflow")
+STOP = Limit(lambda text: isinstance(text, str) and text != "", "a list of texts, none empty")
+
+
+class Cut(NamedTuple):
+    """Which tokens may be sampled. The limits apply in this order, as in vLLM."""
+
+    min_p: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+
+
+UNCUT = Cut()
 
 
 @dataclass
@@ -79,11 +93,25 @@ class Sampling:
     max_tokens: Annotated[int | None, at_least(1)] = None
     #: Always sample `max_tokens` tokens, for benchmarks.
     ignore_eos: bool = False
+    #: Sample from the tokens that are at least this share as likely as the likeliest.
+    min_p: Annotated[float, limits.FRACTION] = 0.0
+    #: Strings that end a turn. They are kept and trained. Validation's null is training's.
+    stop: Annotated[list[str] | None, STOP] = None
+
+    @property
+    def cut(self) -> Cut:
+        return Cut(self.min_p, self.top_k, self.top_p)
+
+    @property
+    def stop_strings(self) -> list[str]:
+        """A command line can't well hold a line break, so a backslash and an n match one too."""
+        given = self.stop or []
+        return list(dict.fromkeys([*given, *(text.replace("\\n", "\n") for text in given)]))
 
 
 @dataclass
 class RolloutSettings(Sampling):
-    n: Annotated[int, at_least(2, ", because GRPO compares the completions of one prompt")] = 8
+    n: Count = 8
     temperature: Annotated[float, TEMPERATURE] = 1.0
     max_tokens: Annotated[int, at_least(1)] = 1024
     #: Set by `rollout=auto|vllm|transformers`.
@@ -106,7 +134,8 @@ class RolloutSettings(Sampling):
 
     @property
     def val_sampling(self) -> Sampling:
-        return replace(self.val, max_tokens=self.val.max_tokens or self.max_tokens)
+        stop = self.stop if self.val.stop is None else self.val.stop
+        return replace(self.val, max_tokens=self.val.max_tokens or self.max_tokens, stop=stop)
 
     @property
     def longest_completion(self) -> int:
@@ -127,6 +156,8 @@ class ActorSettings:
     workers: OptionalCount = None
     #: AdamW's peak learning rate.
     lr: Annotated[float, at_least(0), limits.FINITE] = 1e-6
+    #: The same for the tower and its projectors, on the same schedule. Null is `actor.lr`.
+    vision_lr: Annotated[float | None, at_least(0), limits.FINITE] = None
     #: After the warm-up: `constant`, `linear` or `cosine`. The last two fall towards 0.
     lr_schedule: Annotated[str, one_of("constant", "linear", "cosine")] = "constant"
     #: Steps over which the learning rate rises to its peak.
@@ -177,6 +208,32 @@ class ReferenceSettings:
 
 
 @dataclass
+class TeacherSettings:
+    #: A model to distil, with the student's tokenizer: a Hub id or a local folder.
+    path: str | None = None
+    #: A Hub model's branch, tag or commit. A run records the commit, and resumes with it.
+    revision: str | None = None
+    #: Keyword arguments for its own processor, such as `max_pixels`.
+    processor: dict[str, Any] = field(default_factory=dict)
+    #: Ranks, which shard it with FSDP. Null is `actor.workers`.
+    workers: OptionalCount = None
+
+    def model(self, student: ModelSettings) -> ModelSettings:
+        return ModelSettings(
+            self.path,
+            processor=self.processor,
+            trust_remote_code=student.trust_remote_code,
+            chat_template=student.chat_template,
+            revision=self.revision,
+        )
+
+    def validate(self) -> None:
+        for name in ("revision", "processor", "workers"):
+            if getattr(self, name) and not self.path:
+                raise UserError(f"teacher.{name} needs teacher.path.")
+
+
+@dataclass
 class ClusterSettings:
     #: `colocated`: the groups take turns on the same GPUs. `split`: each worker has its own.
     placement: Annotated[str, one_of("colocated", "split")] = "colocated"
@@ -215,12 +272,15 @@ class TrainerSettings:
     keep_checkpoints: OptionalCount = 2
     #: 1 samples the next rollout during this update, in `split` placement. 0 is on-policy.
     max_staleness: Annotated[int, Limit((0, 1).__contains__, "0 or 1")] = 0
-    #: Any of `tensorboard` and `wandb`.
-    trackers: Annotated[list[str], one_of("tensorboard", "wandb")] = field(default_factory=list)
+    #: Any of `tensorboard`, `wandb` and `mlflow`.
+    trackers: Annotated[list[str], TRACKER] = field(default_factory=list)
     #: Write a torch profiler trace of this step, for the first worker of each group.
     profile_step: OptionalCount = None
     #: Validate before training, every so many steps, and at the end. 0 is never.
     val_every: Natural = 20
+    #: A validation metric, such as `val/reward`. The model with its highest value is kept in
+    #: `best/`; with a minus sign before the name, that with its lowest.
+    best: str | None = None
     #: Stop when `mismatch/mean_abs` passes this. `auto` follows the dtype; null is never.
     max_mismatch: Any = "auto"
     #: Stop after this many updates in a row with a non-finite loss or gradient.
@@ -230,6 +290,8 @@ class TrainerSettings:
         if self.steps and self.epochs:
             both = f"trainer.steps={self.steps} and trainer.epochs={self.epochs}"
             raise UserError(f"{both} both set the length of the run. Set one of them to null.")
+        validates = "null, since trainer.val_every=0 never validates"
+        require("trainer.best", self.best, self.best is None or self.val_every > 0, validates)
         limit = self.max_mismatch
         valid = limit in ("auto", None) or (type(limit) in (int, float) and limit > 0)
         require("trainer.max_mismatch", limit, valid, "auto, null (never stop) or above 0")
@@ -271,6 +333,7 @@ class Settings:
     rollout: RolloutSettings = field(default_factory=RolloutSettings)
     actor: ActorSettings = field(default_factory=ActorSettings)
     reference: ReferenceSettings = field(default_factory=ReferenceSettings)
+    teacher: TeacherSettings = field(default_factory=TeacherSettings)
     cluster: ClusterSettings = field(default_factory=ClusterSettings)
     trainer: TrainerSettings = field(default_factory=TrainerSettings)
     check: CheckSettings = field(default_factory=CheckSettings)
@@ -294,28 +357,44 @@ class Settings:
     def validate(self) -> None:
         limits.check_limits(self)
         groups = (self.rollout, self.algorithm, self.actor, self.trainer, self.data, self.reward)
-        for group in (*groups, self.model, self.cluster, self.env):
+        for group in (*groups, self.model, self.cluster, self.env, self.teacher):
             group.validate()
+        check_entries(self.data)
         sizes = "actor.tensor_parallel, actor.pipeline_parallel and actor.expert_parallel"
         sizes = "actor.shard_size" if self.actor.shard_size else sizes
         fit = f"a multiple of {(fewest := self.actor.fewest_workers)}, to fit {sizes}"
         for name, count in (("actor", self.actor.workers), ("reference", self.reference.workers)):
             require(f"{name}.workers", count, (count or 0) % fewest == 0, fit)
         self._refuse_contradictions()
+        self._refuse_unfit_method()
+
+    def _refuse_unfit_method(self) -> None:
+        algorithm, n, teacher = self.algorithm, self.rollout.n, self.teacher.path
+        if algorithm.supervised:
+            for key, value in (
+                ("teacher.path", teacher),
+                ("trainer.max_staleness", self.trainer.max_staleness),
+                ("algorithm.dynamic_sampling_rounds", algorithm.dynamic_sampling_rounds),
+                ("data.drop_solved_after", self.data.drop_solved_after),
+            ):
+                require(key, value, not value, "left unset, since algorithm=sft samples nothing")
+        elif algorithm.uses_rewards:
+            why = "2 or more, because GRPO compares the completions of one prompt"
+            require("rollout.n", n, n > 1, why)
+        elif not teacher:
+            raise UserError("teacher.path is not set, and algorithm=distill learns only from it.")
+        coefficient, unused = algorithm.distill_coef, "1, since teacher.path is not set"
+        require("algorithm.distill_coef", coefficient, bool(teacher) or coefficient == 1, unused)
 
     def _refuse_contradictions(self) -> None:
         algorithm, rollout, trainer = self.algorithm, self.rollout, self.trainer
         count, prompts = algorithm.mini_batches, trainer.prompts_per_step
         most = f"at most trainer.prompts_per_step={prompts}, since groups stay whole"
         require("algorithm.mini_batches", count, count <= prompts, most)
-        cut = "rollout.top_p" if rollout.top_p < 1 else "rollout.top_k" if rollout.top_k else None
         corrected = algorithm.rollout_correction != "none"
-        if cut and (corrected or trainer.max_mismatch == "auto"):
-            raise UserError(
-                f"{cut} samples from fewer tokens than the actor scores, so their log-probs "
-                f"can't be compared. Leave {cut} at its default, or set both "
-                "algorithm.rollout_correction=none and trainer.max_mismatch=null."
-            )
+        if self.actor.vision_lr is not None:
+            frozen = "null, since model.freeze_vision=true leaves the tower untrained"
+            require("actor.vision_lr", self.actor.vision_lr, not self.model.freeze_vision, frozen)
         if trainer.max_staleness:
             apart = "0, unless cluster.placement=split lets the rollout run during the update"
             require("trainer.max_staleness", 1, self.cluster.placement == "split", apart)

@@ -60,7 +60,15 @@ def training_setup(path, *overrides, dtype=torch.float32, trains=True):
     s = settings_for(path, *overrides)
     temperature = s.rollout.temperature
     return TrainingSetup(
-        s.model, s.actor, s.algorithm, dtype, temperature, 512, MAX_TOKENS, trains=trains
+        s.model,
+        s.actor,
+        s.algorithm,
+        dtype,
+        temperature,
+        512,
+        MAX_TOKENS,
+        trains=trains,
+        cut=s.rollout.cut,
     )
 
 

@@ -24,17 +24,23 @@ class Oracle:
         text = row["prompt"]
         if "<image>" not in text:
             text = "<image>" * len(images) + "<video>" * len(videos) + text
-        parts = [
+        return self.processor.apply_chat_template(
+            [{"role": "user", "content": self.parts(text)}],
+            add_generation_prompt=True,
+            tokenize=False,
+        )
+
+    def parts(self, text):
+        return [
             {"type": piece[1:-1]} if piece[0] == "<" else {"type": "text", "text": piece}
             for piece in re.split("(<image>|<video>)", text)
             if piece
         ]
-        return self.processor.apply_chat_template(
-            [{"role": "user", "content": parts}], add_generation_prompt=True, tokenize=False
-        )
 
     def encode(self, row):
-        text, images, videos = self.text(row), row.get("images", []), row.get("videos", [])
+        return self.process(self.text(row), row.get("images", []), row.get("videos", []))
+
+    def process(self, text, images, videos):
         media = {"images": [images]} if images else {}
         for frames in videos:
             count = len(frames)

@@ -1,6 +1,7 @@
 """Commands in processes of their own, as a user would start them."""
 
 import os
+import re
 import shutil
 import site
 import subprocess
@@ -41,3 +42,14 @@ def bare_python(venv):
     (packages,) = venv.glob("lib/python*/site-packages")
     (packages / "dependencies.pth").write_text("\n".join(site.getsitepackages()))
     return packages
+
+
+def traced(folder):
+    calls = "trace=connect,bind,sendto,sendmsg,sendmmsg"
+    return ["strace", "-f", "--seccomp-bpf", "-qq", "-e", calls, "-o", folder / "trace"]
+
+
+def assert_only_loopback(folder):
+    pattern = r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"'
+    addresses = set(re.findall(pattern, (folder / "trace").read_text()))
+    assert addresses and addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}

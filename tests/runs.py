@@ -21,7 +21,9 @@ from rlvlm.workers.runtime.hardware import Hardware
 from rlvlm.workers.runtime.placement import Cluster, Placement
 from rlvlm.workers.runtime.slots import Demand, on_cpus, sized
 from rlvlm.workers.runtime.supervisor import Restarts, Role, Supervisor
+from rlvlm.workers.training.fsdp import FsdpEngine
 from rlvlm.workers.training.group import TrainingGroup
+from tests.oracle import gradients
 from tests.rows import mixed_rows, read_jsonl, text_row, write_jsonl
 
 REWARD = """
@@ -184,12 +186,26 @@ def assert_recipe_runs(tiny, tmp_path, recipe):
     if settings.env.factory:
         scaled += ["trainer.val_every=0"]
     scaled += ["data.columns.answer=null", "data.max_prompt_tokens=2048"] * bool(settings.env.tools)
+    if settings.algorithm.supervised:
+        scaled += ["data.val=null"]
     lines = metrics(rlvlm.train([f"recipe={recipe}", *scaled]))
+    if settings.algorithm.supervised:
+        assert lines[0]["loss"] > lines[1]["loss"] > 0
+        return
     if settings.env.factory:
         assert lines[-1]["mismatch/mean_abs"] < 1e-4 and lines[-1]["reward/env"] == 0
         return
     assert [line["step"] for line in lines] == [0, 1, 2]
     assert lines[-1]["mismatch/mean_abs"] < 1e-4 and "val/reward/accuracy" in lines[-1]
+
+
+def recorded_gradients(patch):
+    """A list that gets each update's gradients, from engines that run in this process."""
+    found, clip = [], FsdpEngine._clip_gradients
+    patch.setattr(
+        FsdpEngine, "_clip_gradients", lambda e: found.append(gradients(e.model)) or clip(e)
+    )
+    return found
 
 
 def interrupt():

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -36,12 +36,15 @@ FREE_KEYS: tuple[str, ...] = (
     "algorithm.kwargs",
     "rollout.engine_kwargs",
 )
-FREE_KEYS += ("data.template_kwargs", "env.factory")
+FREE_KEYS += ("data.template_kwargs", "env.factory", "teacher.processor")
 
 ConfigStore.instance().store(name="schema", node=Settings)
 
 
-def compose(overrides: Sequence[str] | Mapping[str, Any]) -> Settings:
+def compose(
+    overrides: Sequence[str] | Mapping[str, Any], given: Collection[str] | None = None
+) -> Settings:
+    """With `given`, the keys that come from Python, an override may be an evaluation's `run=`."""
     if isinstance(overrides, str):
         raise UserError(f"Give the overrides as a list, as in {overrides.split()}.")
     if isinstance(overrides, Mapping):
@@ -49,7 +52,10 @@ def compose(overrides: Sequence[str] | Mapping[str, Any]) -> Settings:
     with _user_errors(), uninitialised():
         # As a context manager, it would end by replacing a caller's Hydra with an empty one.
         hydra.initialize_config_module(CONFIGS, version_base="1.3")
-        return _checked(hydra.compose(PRIMARY, _open_free_keys(overrides)))
+        runs = [text for text in overrides if given is not None and text.startswith("run=")]
+        others = [text for text in overrides if text not in runs]
+        primary = _store_run(runs[-1], [*others, *(given or ())]) if runs else PRIMARY
+        return _checked(hydra.compose(primary, _open_free_keys(others)))
 
 
 def compose_jobs(arguments: Sequence[str], takes_run: bool) -> tuple[list[Settings], bool]:

@@ -1,6 +1,6 @@
-"""The GRPO loop."""
+"""The training loop."""
 
-from rlvlm.algorithm.updates import learning_rate, with_advantages
+from rlvlm.algorithm.updates import learning_rates, with_advantages
 from rlvlm.batch import collate
 from rlvlm.settings import Settings
 from rlvlm.trainer.run.run import Run
@@ -10,12 +10,12 @@ from rlvlm.workers.roles import Roles
 
 def train(run: Run, source: GroupSource, roles: Roles, settings: Settings) -> None:
     for step in run.steps():  # Between steps, it validates and saves.
-        groups = source.take(step)  # Sampled and scored.
+        groups = source.take(step)  # Sampled and scored, or demonstrated.
         batch = with_advantages(collate(groups), settings.algorithm, settings.longest_trained)
-        batch = roles.with_log_probs(batch)  # Adds the reference's log-probs.
-        lr = learning_rate(settings.actor, step.number, step.total)
+        batch = roles.with_log_probs(batch, groups)  # The reference's and the teacher's.
+        rates = learning_rates(settings.actor, step.number, step.total)
         with run.atomic(step):  # Completes the step. No checkpoint holds half of it.
-            metrics = roles.actor.update(batch, lr)  # One or more optimizer steps.
-            roles.rollout.load_weights()
-            run.log(groups, batch, metrics | {"lr": lr})
+            metrics = roles.actor.update(batch, **rates)  # One or more optimizer steps.
+            roles.pass_on_weights()  # To the rollout.
+            run.log(groups, batch, metrics | rates)
         del groups, batch  # Frees their media before the next step's is loaded.

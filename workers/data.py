@@ -1,6 +1,6 @@
 """Data workers, which decode and tokenise rows and observations on the driver's node."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,39 +10,50 @@ from rlvlm.env.catalogue import Catalogue
 from rlvlm.episode import Group, Segment
 from rlvlm.errors import BadRow
 from rlvlm.models.observations import Encoded, ObservationEncoder
-from rlvlm.models.prompts import PromptEncoder
 from rlvlm.models.spec import ModelSpec
+from rlvlm.models.traces import row_encoder
 from rlvlm.settings import Settings
+
+#: A result, and then its media: the processor's, the raw form, and the teacher's processor's.
+RESULTS = 4
 
 
 class DataEngine:
-    """Each result comes with its two forms of media, apart: the driver fetches only the first."""
+    """Each result comes apart from its media, so that the driver fetches only the result."""
 
     def __init__(
         self, settings: Settings, dtype: torch.dtype, keep_raw: bool, tools: Catalogue | None = None
     ) -> None:
-        spec, max_tokens = ModelSpec(settings.model), settings.rollout.longest_completion
-        self.encoder = PromptEncoder(spec, settings.data, max_tokens, dtype, tools)
+        self.encoder = row_encoder(settings, ModelSpec(settings.model), tools, dtype)
         self.observations, self.keep_raw = ObservationEncoder(self.encoder), keep_raw
 
-    def prepare(self, row: Row) -> tuple[Group | BadRow, Any, Any]:
+    def prepare(self, row: Row) -> tuple[Group | BadRow, Any, Any, Any]:
         try:
             group = self.encoder.encode(row)
         except BadRow as error:
-            return error, None, None
+            return error, None, None, None
         return group, *self._taken(group.prompt)
 
     def observe(
         self, method: Callable[..., Encoded | None], *args: Any
-    ) -> tuple[Encoded | BadRow | None, Any, Any]:
+    ) -> tuple[Encoded | BadRow | None, Any, Any, Any]:
         """`method` is one of `ObservationEncoder`'s."""
         try:
             encoded = method(self.observations, *args)
         except BadRow as error:
-            return error, None, None
-        return (encoded, *self._taken(encoded.segment)) if encoded else (None, None, None)
+            return error, None, None, None
+        return (encoded, *self._taken(encoded.segment)) if encoded else (None, None, None, None)
 
-    def _taken(self, segment: Segment) -> tuple[Any, Any]:
-        media, raw = segment.media, segment.raw_media if self.keep_raw else None
-        segment.media = segment.raw_media = None
-        return media, raw
+    def _taken(self, segment: Segment) -> tuple[Any, Any, Any]:
+        twin = segment.twin or segment
+        taken = segment.media, segment.raw_media if self.keep_raw else None
+        teachers = twin.media if segment.twin else None
+        segment.media = segment.raw_media = twin.media = twin.raw_media = None
+        return *taken, teachers
+
+
+def attach_media(segment: Segment, references: Sequence[Any]) -> None:
+    """Gives a result's segment the references to what was taken from it."""
+    segment.media, segment.raw_media, teachers = references
+    if segment.twin:
+        segment.twin.media = teachers

@@ -1,7 +1,7 @@
 """The roles of a run. To add one, add an entry to `role_table`."""
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -12,12 +12,18 @@ from tensordict import TensorDict
 
 from rlvlm.batch import require_declared, set_tokens
 from rlvlm.console import say
+from rlvlm.episode import Group
 from rlvlm.errors import UserError, require
 from rlvlm.models.spec import ModelSpec
-from rlvlm.settings import Settings
+from rlvlm.rewards.extras import Server
+from rlvlm.rewards.judge_settings import JudgeSettings
+from rlvlm.settings import ActorSettings, Settings, TeacherSettings
 from rlvlm.workers.data import DataEngine
 from rlvlm.workers.env.player import Player
 from rlvlm.workers.env.pool import Environments
+from rlvlm.workers.judge.engine import JudgeSetup
+from rlvlm.workers.judge.group import JudgeGroup
+from rlvlm.workers.rewards.scorer import Scorer
 from rlvlm.workers.rollout.engine import RolloutSetup
 from rlvlm.workers.rollout.group import RolloutGroup
 from rlvlm.workers.runtime.cluster import connected
@@ -31,37 +37,76 @@ from rlvlm.workers.runtime.survey import Cluster, GpuNode
 from rlvlm.workers.sync.stream import choose_route
 from rlvlm.workers.training.engine import TrainingSetup
 from rlvlm.workers.training.group import TrainingGroup
+from rlvlm.workers.training.teacher import TeacherGroup
 
 
 def role_table(
-    s: Settings, spec: ModelSpec, media: Mapping[str, int], cluster: Cluster, trains: bool = True
+    s: Settings,
+    spec: ModelSpec,
+    media: Mapping[str, int],
+    cluster: Cluster,
+    trains: bool = True,
+    samples: bool = True,
+    judges: Mapping[str, JudgeSettings] | None = None,
 ) -> list[Role]:
     """`media` has the most images and videos in one sequence."""
-    engine = cluster.hardware.rollout_engine(s.rollout.engine)
     dtype, longest = cluster.hardware.compute_dtype(s.model.dtype), s.longest_sequence
-    takes_turns, sample_limit = cluster.takes_turns(s.cluster), s.longest_trained
-    sampling = RolloutSetup(s.model, s.rollout, dtype, longest, dict(media), takes_turns)
-    sampling = replace(sampling, multi_turn=s.env.is_used)
-    _check_rollout(engine, sampling, spec, cluster.hardware.device)
-    replicas = Demand(s.rollout.workers, s.rollout.tensor_parallel, key="rollout.tensor_parallel")
-    rollout = Role("rollout", RolloutGroup, engine, sampling, replicas, weights_from="actor")
-    rollout = replace(rollout, starts_alone=True)  # vLLM sizes its cache by the free memory.
-
-    training = TrainingSetup(s.model, s.actor, s.algorithm, dtype, s.rollout.temperature, longest)
-    training = replace(training, max_tokens=sample_limit, seed=s.trainer.seed, trains=trains)
+    training = TrainingSetup(s.model, s.actor, s.algorithm, dtype, 1.0, longest)
+    training = replace(training, max_tokens=s.longest_trained, seed=s.trainer.seed, trains=trains)
+    if not s.algorithm.supervised:  # It is trained on the distribution that was sampled.
+        training = replace(training, temperature=s.rollout.temperature, cut=s.rollout.cut)
     key = "actor.shard_size" if s.actor.shard_size else "actor.tensor_parallel"
     together = s.actor.shard_size or s.actor.tensor_parallel
     ranks = Demand(s.actor.workers, 1, together, s.actor.fewest_workers, key)
     actor = Role("actor", TrainingGroup, s.actor.engine, training, ranks, stateful=True)
 
-    table, fills = [rollout, actor], ("ref_log_probs", "reference")
+    table = [_rollout_role(s, spec, media, cluster, dtype), actor] if samples else [actor]
+    fills = ("ref_log_probs", "reference")
     if trains and s.algorithm.kl_coef and s.model.lora.rank:
-        table[1] = replace(actor, fills=fills)  # The actor as it began is the reference.
+        table[-1] = replace(actor, fills=fills)  # The actor as it began is the reference.
     elif trains and s.algorithm.kl_coef:
         frozen = replace(training, trains=False)
         size = replace(ranks, workers=s.reference.workers or s.actor.workers)
         table.append(Role("reference", TrainingGroup, s.actor.engine, frozen, size, fills=fills))
-    return table
+    if trains and s.teacher.path:
+        table.append(_teacher_role(s, training))
+    served = (judges or {}).items() if samples else ()
+    return table + [_judge_role(name, judge, s, cluster) for name, judge in served]
+
+
+def _rollout_role(
+    s: Settings, spec: ModelSpec, media: Mapping[str, int], cluster: Cluster, dtype: torch.dtype
+) -> Role:
+    engine, takes_turns = (
+        cluster.hardware.rollout_engine(s.rollout.engine),
+        cluster.takes_turns(s.cluster),
+    )
+    setup = RolloutSetup(s.model, s.rollout, dtype, s.longest_sequence, dict(media), takes_turns)
+    setup = replace(setup, multi_turn=s.env.is_used)
+    _check_rollout(engine, setup, spec, cluster.hardware.device)
+    replicas = Demand(s.rollout.workers, s.rollout.tensor_parallel, key="rollout.tensor_parallel")
+    role = Role("rollout", RolloutGroup, engine, setup, replicas, weights_from="actor")
+    return replace(role, starts_alone=True)  # vLLM sizes its cache by the free memory.
+
+
+def _teacher_role(s: Settings, student: TrainingSetup) -> Role:
+    """It runs on FSDP, which takes any family. Only its own context limits its prompts."""
+    shares, budget = s.actor.share_prefix, s.actor.micro_batch_tokens
+    sharding = ActorSettings(share_prefix=shares, micro_batch_tokens=budget)
+    setup = replace(student, model=s.teacher.model(s.model), actor=sharding, trains=False)
+    setup, ranks = replace(setup, longest=2**31), Demand(s.teacher.workers or s.actor.workers)
+    return Role(
+        "teacher", TeacherGroup, "fsdp", setup, ranks, fills=("teacher_log_probs", "teacher")
+    )
+
+
+def _judge_role(name: str, judge: JudgeSettings, s: Settings, cluster: Cluster) -> Role:
+    hardware, key = cluster.hardware, f"reward.kwargs.{name}.tensor_parallel"
+    engine, size = hardware.rollout_engine(s.rollout.engine), judge.tensor_parallel
+    require(key, size, size == 1 or engine == "vllm", "1, unless rollout=vllm")
+    dtype, on_cpu = hardware.compute_dtype(s.model.dtype), hardware.device == "cpu"
+    setup = JudgeSetup(judge, dtype, on_cpu, s.model.trust_remote_code)
+    return Role(name, JudgeGroup, engine, setup, Demand(1, size, key=key, apart=True))
 
 
 class Roles(Supervisor):
@@ -88,7 +133,8 @@ class Roles(Supervisor):
             require_fit(node, table, cluster)
         _announce(table, placement)
         super().__init__(table, placement, restarts)
-        self.rollout = cast(RolloutGroup, self.groups["rollout"])
+        #: Supervised training has a rollout only to validate, and may have none.
+        self.samples, self._supervised = "rollout" in self.groups, settings.algorithm.supervised
         self.actor = cast(TrainingGroup, self.groups["actor"])
         if folder and saves:
             require_shared(folder, self.actor, settings.cluster.start_timeout_s)
@@ -96,22 +142,46 @@ class Roles(Supervisor):
         count = settings.data.workers or min(8, max(1, usable_cores() // 4))
         local = start_local_workers(count, cleanup)
         self.data = WorkerGroup[DataEngine]("data", local, settings.cluster.timeout_s)
-        given: tuple = (settings, self.actor.setup.dtype, self.rollout.role.engine == "vllm")
+        if "teacher" not in self.groups:  # Then the data workers make no twins.
+            settings = replace(settings, teacher=TeacherSettings())
+        given: tuple = (
+            settings,
+            self.actor.setup.dtype,
+            any(role.engine == "vllm" for role in table),
+        )
         given += (env.catalogue if env else None,)
         starting = self.data.each(lambda w: w.start.remote("rlvlm.workers.data:DataEngine", *given))
         self.load(*self.groups, beside=starting)
         #: None if every episode is a single completion.
-        self.player = Player(env, self.rollout, self.data, settings) if env else None
+        self.player = (
+            Player(env, self.rollout, self.data, settings) if env and self.samples else None
+        )
         if self.player:
             cleanup.callback(self.player.close)
 
-    def with_log_probs(self, batch: TensorDict) -> TensorDict:
+    @property
+    def rollout(self) -> RolloutGroup:
+        return cast(RolloutGroup, self.groups["rollout"])
+
+    @property
+    def judges(self) -> dict[str, Callable[[], Server]]:
+        groups = self.groups.items()
+        return {name: group.address for name, group in groups if isinstance(group, JudgeGroup)}
+
+    def pass_on_weights(self) -> None:
+        if not self._supervised:
+            self.rollout.load_weights()
+        elif self.samples:
+            self.rollout.outdate()
+
+    def with_log_probs(self, batch: TensorDict, groups: Sequence[Group]) -> TensorDict:
         """Adds the frozen log-probs of each role that `fills` a field."""
         for group in self.groups.values():
             if group.role.fills:
                 field, phase = group.role.fills
                 with self.timer.phase(phase):
-                    set_tokens(batch, field, cast(TrainingGroup, group).log_probs(batch, True))
+                    values = cast(TrainingGroup, group).frozen_log_probs(batch, groups)
+                    set_tokens(batch, field, values)
         return batch
 
 
@@ -121,15 +191,19 @@ def start_roles(
     media: Mapping[str, int],
     cleanup: ExitStack,
     trains: bool,
-    env: Environments | None = None,
+    env: Environments | None,
+    scorer: Scorer,
 ) -> Roles:
     """For a command that has no checkpoint to restart from."""
     cleanup.enter_context(connected())
     cluster = Cluster.survey(settings.cluster.wait_s)
-    table, folder = role_table(settings, spec, media, cluster, trains), settings.trainer.output_dir
-    return Roles(
+    samples, folder = not (trains and settings.algorithm.supervised), settings.trainer.output_dir
+    table = role_table(settings, spec, media, cluster, trains, samples, scorer.served)
+    roles = Roles(
         table, cluster, settings, cleanup, folder=Path(folder) if folder else None, env=env
     )
+    scorer.use_servers(roles.judges)
+    return roles
 
 
 def require_fit(node: GpuNode, table: list[Role], cluster: Cluster) -> None:
@@ -165,7 +239,8 @@ def _announce(table: list[Role], placement: Placement) -> None:
     say(f"Workers on {placement.device}, in {dtype}; {listed}")
     nodes = len({node for node, _ in placement.slots})
     routes = [choose_route(placement, r.name, r.weights_from) for r in table if r.weights_from]
-    say(f"Nodes: {nodes}, {placement.settings.placement}; weight sync: {', '.join(routes)}")
+    syncs = ", ".join(routes) or "none"
+    say(f"Nodes: {nodes}, {placement.settings.placement}; weight sync: {syncs}")
 
 
 def _check_rollout(engine: str, setup: RolloutSetup, spec: ModelSpec, device: str) -> None:

@@ -25,6 +25,10 @@ def rloo(rewards: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     return centered(rewards, mask) * mask.sum(1, keepdim=True) / _others(mask)
 
 
+def none(rewards: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    return torch.zeros_like(rewards)
+
+
 def is_constant(rewards: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     """(B,): whether a group has no two different rewards."""
     highest = rewards.masked_fill(~mask, -torch.inf).amax(1)
@@ -35,4 +39,4 @@ def _others(mask: torch.Tensor) -> torch.Tensor:
     return (mask.sum(1, keepdim=True) - 1).clamp(min=1)
 
 
-ADVANTAGES = {"grpo": grpo, "centered": centered, "rloo": rloo}
+ADVANTAGES = {"grpo": grpo, "centered": centered, "rloo": rloo, "none": none}

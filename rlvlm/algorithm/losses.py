@@ -55,6 +55,13 @@ def sapo(
     return -advantages * 4 / tau * torch.sigmoid(tau * (ratio(log_probs - old_log_probs) - 1))
 
 
+def likelihood(
+    log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, mask: Tensor
+) -> Tensor:
+    """The cross-entropy, weighted by the advantage."""
+    return -advantages * log_probs
+
+
 def kl_estimate(estimator: str, log_probs: Tensor, ref_log_probs: Tensor) -> Tensor:
     difference = log_probs - ref_log_probs
     if estimator == "k1":
@@ -91,4 +98,5 @@ LOSSES: dict[str, Callable[..., Any]] = {
     "sequence_clip": partial(clip, sequence_sum),  # Their product, as in RLOO.
     "cispo": cispo,
     "sapo": sapo,
+    "likelihood": likelihood,
 }

@@ -8,7 +8,7 @@ from rlvlm.algorithm.parts import loss_function
 from rlvlm.algorithm.settings import AlgorithmSettings
 
 # What a micro-batch reports, as sums, so that micro-batches and ranks simply add up.
-SUMS = ("loss", "kl", "entropy", "clipped", "loss_tokens", "mismatch", "tokens")
+SUMS = ("loss", "kl", "entropy", "clipped", "loss_tokens", "mismatch", "tokens", "distill")
 
 
 class Objective:
@@ -43,6 +43,10 @@ class Objective:
         # Episodes that no rollout made, such as demonstrations, need no correction.
         rollout = per_token("rollout_log_probs") if "rollout_log_probs" in batch else old
         gap = (old - rollout).masked_fill(~sampled, 0)
+        lead = torch.zeros_like(old)  # The student's over the teacher's: the reverse KL's estimate.
+        if "teacher_log_probs" in batch:
+            lead = (old - per_token("teacher_log_probs")).masked_fill(~sampled, 0)
+            advantages = advantages - settings.distill_coef * lead
         if settings.loss not in LOSSES and (advantages == advantages[:, :1])[mask].all():
             advantages = advantages[:, :1]  # The shape that users' own losses are promised.
 
@@ -58,11 +62,11 @@ class Objective:
         loss = (losses.masked_fill(~mask, 0) * per_token("loss_weights")).sum()
 
         sums = [loss, (kl * mask).sum(), (entropy * sampled).sum(), (clipped * mask).sum()]
-        sums += [mask.sum(), gap.abs().sum(), sampled.sum()]
+        sums += [mask.sum(), gap.abs().sum(), sampled.sum(), lead.sum()]
         return loss, torch.stack([value.detach().double() for value in sums])
 
 
-def summarise(updates: list[dict[str, float]]) -> dict[str, float]:
+def summarise(updates: list[dict[str, float]], taught: bool = False) -> dict[str, float]:
     """One step's metrics, from what the engine reported for each of its updates."""
     total = {name: sum(update[name] for update in updates) for name in updates[0]}
     loss_tokens = max(total["loss_tokens"], 1)
@@ -75,4 +79,4 @@ def summarise(updates: list[dict[str, float]]) -> dict[str, float]:
         "mismatch/mean_abs": total["mismatch"] / total["tokens"],
         "updates/skipped": total["skipped"],
         "memory/actor_peak_gib": max(update["memory"] for update in updates) / 2**30,
-    }
+    } | ({"distill/kl": total["distill"] / total["tokens"]} if taught else {})

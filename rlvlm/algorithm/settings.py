@@ -4,14 +4,14 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from rlvlm.errors import require
-from rlvlm.limits import Count, Limit, Natural, NonNegative, at_least, one_of
+from rlvlm.limits import FRACTION, POSITIVE, Count, Limit, Natural, NonNegative, at_least, one_of
 
 
 @dataclass
 class AlgorithmSettings:
-    #: `grpo`, `centered`, `rloo`, or your own `file.py:name`.
+    #: `grpo`, `centered`, `rloo`, your own `file.py:name`, or `none` to learn from no reward.
     advantage: str = "grpo"
-    #: `clip`, `gspo`, `sequence_clip`, `cispo`, `sapo`, or your own `file.py:name`.
+    #: `clip`, `gspo`, `sequence_clip`, `cispo`, `sapo`, `likelihood`, or your own `file.py:name`.
     loss: str = "clip"
     #: Keyword arguments for the advantage and the loss. Each takes those that it names.
     kwargs: dict[str, Any] = field(default_factory=dict)
@@ -40,11 +40,19 @@ class AlgorithmSettings:
     #: Extra rollouts a step may spend replacing groups whose rewards are all equal. 0 is none.
     dynamic_sampling_rounds: Natural = 0
     #: Over this last share of `rollout.max_tokens`, the reward falls linearly. 0 is no penalty.
-    overlong_share: Annotated[float, Limit(lambda share: 0 <= share <= 1, "from 0 to 1")] = 0.0
+    overlong_share: Annotated[float, FRACTION] = 0.0
     #: How much the reward has fallen at `rollout.max_tokens`.
     overlong_penalty: NonNegative = 1.0
     #: Leave completions that hit `rollout.max_tokens` out of the loss.
     mask_truncated: bool = False
+    #: Train on the data's own answers, each token with an advantage of 1. Set by `algorithm=sft`.
+    supervised: bool = False
+    #: With `teacher.path`: the weight of its log-prob minus the student's, in each advantage.
+    distill_coef: Annotated[float, POSITIVE] = 1.0
+
+    @property
+    def uses_rewards(self) -> bool:
+        return not self.supervised and self.advantage != "none"
 
     def idle_clip(self) -> str | None:
         """A note for the user, if these settings never reach the algorithm's special clipping."""
@@ -57,6 +65,6 @@ class AlgorithmSettings:
         return None
 
     def validate(self) -> None:
-        if self.loss in ("cispo", "sapo"):
+        if self.loss in ("cispo", "sapo", "likelihood"):
             unused = f"null, since it has no meaning for algorithm.loss={self.loss}"
             require("algorithm.dual_clip", self.dual_clip, not self.dual_clip, unused)

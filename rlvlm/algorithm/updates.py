@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -35,6 +36,8 @@ def with_advantages(batch: TensorDict, settings: AlgorithmSettings, max_tokens: 
             f"algorithm.advantage={settings.advantage} gave a non-finite value in float32, from "
             f"rewards of up to {rewards.abs().max():.3g}."
         )
+    if not settings.uses_rewards:
+        known, advantages = lengths > 0, torch.full_like(rewards, settings.supervised)
     batch["episode_advantages"] = advantages
     set_tokens(batch, "advantages", over_tokens(batch, advantages.float()))
     in_loss = known & ~batch["truncated"] if settings.mask_truncated else known
@@ -63,7 +66,8 @@ def with_loss_weights(batch: TensorDict, aggregation: str, max_tokens: int) -> T
 
 def groups_to_compute(batch: TensorDict, settings: AlgorithmSettings) -> set[int]:
     """The rows that can have a gradient. One always runs, to measure mismatch and entropy."""
-    if settings.kl_coef or settings.entropy_coef or settings.loss not in LOSSES:
+    taught = "teacher_log_probs" in batch
+    if taught or settings.kl_coef or settings.entropy_coef or settings.loss not in LOSSES:
         return set(range(len(batch)))
     moving = {row for row, values in enumerate(column(batch, "advantages")) if values.any()}
     return moving or {int(batch["completion_lengths"].any(1).int().argmax())}
@@ -76,6 +80,14 @@ def mini_batches(groups: int, settings: AlgorithmSettings, seed: int) -> Iterato
     for _ in range(settings.epochs):
         shuffler.shuffle(order)
         yield from (sorted(order[start::count]) for start in range(count))
+
+
+def learning_rates(settings: ActorSettings, step: int, steps: int) -> dict[str, float]:
+    """`lr`, and `vision_lr` if the tower has its own."""
+    rates = {"lr": learning_rate(settings, step, steps)}
+    if settings.vision_lr is not None:
+        rates["vision_lr"] = learning_rate(replace(settings, lr=settings.vision_lr), step, steps)
+    return rates
 
 
 def learning_rate(settings: ActorSettings, step: int, steps: int) -> float:

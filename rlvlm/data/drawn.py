@@ -9,6 +9,7 @@ from typing import Any
 import av
 from PIL import Image, ImageDraw, ImageFont
 
+from rlvlm.env.zoom import SCALE, zoom_on
 from rlvlm.errors import UserError
 
 PREFIX = "drawn:"
@@ -17,6 +18,11 @@ COLOURS = ("red", "blue", "green", "orange", "purple")
 #: The sides of a picture with labels and of a label, and each label's centre by its frame's colour.
 LARGE, LABEL = 1024, 20
 LABELS = {"red": (128, 128), "blue": (896, 128), "green": (128, 896), "orange": (896, 896)}
+READ = "Read the label that has the circle's color."
+
+
+def is_drawn(source: Any) -> bool:
+    return isinstance(source, str) and source.startswith(PREFIX)
 
 
 def drawn_rows(name: str, key: str) -> list[dict[str, Any]]:
@@ -57,6 +63,33 @@ def _clip(index: int, rng: random.Random) -> dict[str, Any]:
 
 
 def _labels(index: int, rng: random.Random) -> dict[str, Any]:
+    picture, digits = _labelled(index, rng)
+    prompt = "Read the label that has the circle's color. Which color do you want to zoom in on?"
+    return {"prompt": prompt, "images": [_png(picture)], "answer": digits[index % 4]}
+
+
+def _digits(index: int, rng: random.Random) -> dict[str, Any]:
+    picture, digits = _labelled(index, rng)
+    return {"prompt": READ, "images": [_png(picture)], "answer": digits[index % 4]}
+
+
+def _trace(index: int, rng: random.Random) -> dict[str, Any]:
+    """A careless use of `zoom`: half of the time it reads the first label, whatever the circle."""
+    picture, digits = _labelled(index, rng)
+    chosen = index % 4 if rng.random() < 0.5 else 0
+    colour, centre = list(LABELS.items())[chosen]
+    box = [round(edge * SCALE / LARGE) for edge in label_box(*centre)]
+    call = {"type": "function", "function": {"name": "zoom", "arguments": {"box": box}}}
+    messages = [
+        {"role": "user", "content": f"<image>{READ}"},
+        {"role": "assistant", "content": f"{colour.title()}.", "tool_calls": [call]},
+        {"role": "tool", "name": "zoom", "content": "<image>"},
+        {"role": "assistant", "content": rf"\boxed{{{digits[chosen]}}}"},
+    ]
+    return {"messages": messages, "images": [_png(picture), _png(zoom_on(lambda: [picture])(box))]}
+
+
+def _labelled(index: int, rng: random.Random) -> tuple[Image.Image, list[int]]:
     """Four labels have digits too small to read at 256 px. The circle's colour picks one."""
     picture, digits = Image.new("RGB", (LARGE, LARGE), "white"), rng.sample(range(1, 10), 4)
     draw, font = ImageDraw.Draw(picture), ImageFont.load_default(LABEL * 3 // 4)
@@ -66,9 +99,12 @@ def _labels(index: int, rng: random.Random) -> dict[str, Any]:
         draw.rectangle((x - LABEL, y - LABEL, x + LABEL, y + LABEL), fill=colour)
         draw.rectangle(label_box(x, y), fill="white")
         draw.text((x, y), str(digit), "black", font, anchor="mm")
+    return picture, digits
+
+
+def _png(picture: Image.Image) -> bytes:
     picture.save(file := io.BytesIO(), "PNG", compress_level=1)
-    prompt = "Read the label that has the circle's color. Which color do you want to zoom in on?"
-    return {"prompt": prompt, "images": [file.getvalue()], "answer": digits[index % 4]}
+    return file.getvalue()
 
 
 def label_box(x: int, y: int) -> tuple[int, int, int, int]:
@@ -89,4 +125,8 @@ SETS: dict[str, tuple[Callable[[int, random.Random], dict[str, Any]], int]] = {
     "drawn:clips@val": (_clip, 32),
     "drawn:labels@train": (_labels, 400),
     "drawn:labels@val": (_labels, 100),
+    "drawn:digits@traces": (_trace, 200),
+    "drawn:digits@train": (_digits, 100),
+    "drawn:digits@val": (_digits, 24),
+    "drawn:digits@test": (_digits, 60),
 }

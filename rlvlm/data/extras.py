@@ -40,6 +40,11 @@ def history(extras: dict[str, Any]) -> list[dict[str, Any]]:
     return turns
 
 
+def refuse_open_call(last: Turn) -> None:
+    for key in (key for key in CALL_NAMES if key in last.others):
+        raise unread(key, f"its last turn has {key}, but no result follows")
+
+
 def refuse_unread(extras: dict[str, Any], turns: list[Turn], ignored: list[str]) -> None:
     for name, value in extras.items():
         is_label = isinstance(value, int | float) or re.fullmatch(r"[\w ,-]+", str(value)[:200])
@@ -51,8 +56,6 @@ def refuse_unread(extras: dict[str, Any], turns: list[Turn], ignored: list[str])
         turn.others = {key: value for key, value in turn.others.items() if key not in ignored}
         for key in filter(_UNREAD_KEY.fullmatch, turn.others):
             raise unread(key, f"its {turn.role} turn has {key}, which rlvlm can't put in a prompt")
-    for key in (key for key in CALL_NAMES if key in turns[-1].others):
-        raise unread(key, f"its last turn has {key}, but no result follows")
     text = "".join(turn.text for turn in turns)
     for tag in ("audio", "ref-object", *["bbox"] * ("objects" in extras)):
         is_markup = f"</{tag}>" in text or tag in ignored

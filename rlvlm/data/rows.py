@@ -36,3 +36,5 @@ class Row:
     prompt: str | list[dict[str, Any]]
     #: The columns that aren't media, and `answer`.
     columns: dict[str, Any]
+    #: In supervised training, `messages` goes on past the prompt, and these of them are learnt.
+    taught: tuple[int, ...] = ()

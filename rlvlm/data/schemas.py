@@ -1,11 +1,13 @@
 """Turns a record of any recognised schema into a Row."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rlvlm.data import extras
-from rlvlm.data.cells import holds_media, is_padding, stored_size
+from rlvlm.data import extras, targets
+from rlvlm.data.cells import holds_media, is_empty, is_padding, stored_size
 from rlvlm.data.columns import ABSENT, find_columns, folded, lookup, names_for
+from rlvlm.data.entries import Entry
 from rlvlm.data.media import references
 from rlvlm.data.messages import (
     CALL_NAMES,
@@ -17,7 +19,7 @@ from rlvlm.data.messages import (
     to_messages,
 )
 from rlvlm.data.readers.tables import Table
-from rlvlm.data.rows import Row
+from rlvlm.data.rows import Options, Row
 from rlvlm.data.settings import DataSettings
 from rlvlm.data.tool_calls import with_calls
 from rlvlm.errors import BadRow, UserError
@@ -28,10 +30,13 @@ _SAMPLE = 100  # About this many records of each file are read to check its sche
 
 
 class RowBuilder:
-    def __init__(self, settings: DataSettings, may_be_blank: bool = False) -> None:
+    def __init__(
+        self, entry: Entry, settings: DataSettings, may_be_blank: bool, supervised: bool
+    ) -> None:
         """A prompt `may_be_blank` if an environment's `reset` can supply it."""
-        self.settings, self.may_be_blank = settings, may_be_blank
-        self.template, self.image_path = settings.templates()
+        self.entry, self.settings = entry, entry.settings(settings)
+        self.may_be_blank, self.supervised = may_be_blank, supervised
+        self.template, self.image_path = self.settings.templates()
 
     def build(self, index: int, record: dict[str, Any], folder: Path) -> Row:
         """`folder` is where the record's relative paths start."""
@@ -47,35 +52,37 @@ class RowBuilder:
         chat = as_messages(cell)
         turns = [read_turn(turn) for turn in chat or [{"role": "user", "content": cell}]]
         written = [_as_written(turn) for turn in turns]
-        reply = turns.pop() if turns[-1].role == "assistant" else None
-        roles = [turn.role for turn in turns]
-        if "user" not in roles or roles[-1] not in ("user", "tool"):
-            raise BadRow("the prompt must end with a user turn or a tool's result, or one answer")
-        if reply and folded(column) == "prompt":  # A prefill, as in TRL.
-            if reply.slots:
-                raise BadRow("its last assistant turn is a prefill, which can't hold media")
-            turns, reply = turns + [reply] * bool(reply.text.strip() or reply.others), None
-        prompt = written[: len(turns)] if chat else str(cell)
-
         answer = lookup(record, names["answer"])
         answer = None if answer is ABSENT else answer
+        may_be_prefill = folded(column) == "prompt"  # As in TRL.
+        added = (
+            targets.added_turns(turns, record, answer, may_be_prefill) if self.supervised else []
+        )
+        turns, reply = (turns + added, None) if self.supervised else _parted(turns, may_be_prefill)
+        prompt = written[: len(turns)] if chat else str(cell)
+
         if reply and answer is None and self.settings.columns.answer is None:
             answer = reply.answer
         else:
             reply = None
         columns = self._plain_columns(record, column, written) | {"answer": answer}
+        if self.entry.name and is_empty(columns.get("data_source")):
+            columns["data_source"] = self.entry.name
 
         path = self.image_path
         taken = [*filter(None, names.values()), *ignored, *(path.names if path else ())]
         found = extras.find_extras(record, taken)
         turns = self._with_earlier(turns, found)
         extras.refuse_unread(found, [*turns, reply] if reply else turns, ignored)
+        if not self.supervised:
+            extras.refuse_open_call(reply or turns[-1])
         turns = with_calls(turns)
+        taught = targets.taught_turns(turns, added) if self.supervised else ()
         image_cell = path.render(record) if path else lookup(record, names["images"])
         images = self._media(turns, "image", image_cell)
         videos = self._media(turns, "video", lookup(record, names["videos"]))
         counts = {"image": len(images), "video": len(videos)}
-        return Row(
+        row = Row(
             index=index,
             messages=to_messages(turns, counts, self.template, columns, self.may_be_blank),
             images=[references.reference(image, folder) for image, _ in images],
@@ -84,7 +91,9 @@ class RowBuilder:
             answer=answer,
             prompt=prompt,
             columns=columns,
+            taught=taught,
         )
+        return _bounded(row, self.entry.max_pixels) if self.entry.max_pixels else row
 
     def _media(self, turns: list[Turn], kind: str, cell: Any) -> list[tuple[Any, dict[str, Any]]]:
         """Pairs each image or video with its part. Empty parts take the cell's items in order."""
@@ -133,6 +142,29 @@ class RowBuilder:
             name = next(name for name in extras.SYSTEM if name in found)
             raise extras.unread(name, f"its column {name} differs from its other system prompt")
         return systems[:1] + [read_turn(turn) for turn in extras.history(found)] + turns
+
+
+def _parted(turns: list[Turn], may_be_prefill: bool) -> tuple[list[Turn], Turn | None]:
+    """The prompt's turns, and the assistant's last if that is the answer."""
+    reply = turns.pop() if turns[-1].role == "assistant" else None
+    roles = [turn.role for turn in turns]
+    if "user" not in roles or roles[-1] not in ("user", "tool"):
+        raise BadRow("the prompt must end with a user turn or a tool's result, or one answer")
+    if not (reply and may_be_prefill):
+        return turns, reply
+    if reply.slots:
+        raise BadRow("its last assistant turn is a prefill, which can't hold media")
+    return turns + [reply] * bool(reply.text.strip() or reply.others), None
+
+
+def _bounded(row: Row, pixels: int) -> Row:
+    """A row's own lower limit stays."""
+
+    def within(options: Options) -> Options:
+        return options | {"max_pixels": min(pixels, options.get("max_pixels", pixels))}
+
+    videos = [replace(video, options=within(video.options)) for video in row.videos]
+    return replace(row, image_options=[*map(within, row.image_options)], videos=videos)
 
 
 def _as_written(turn: Turn) -> dict[str, Any]:

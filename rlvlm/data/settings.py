@@ -53,8 +53,9 @@ class LimitSettings:
 
 @dataclass
 class DataSettings:
-    #: The training rows: a file, a glob, a saved dataset, `org/name@split`, or a list of them;
-    #: or one of the `drawn:` sets.
+    #: The training rows: a file, a glob, a saved dataset, `org/name@split`, a `drawn:` set,
+    #: or a list of them. An entry may be `{path: ..., name: ..., prompt_template: ...,
+    #: system_prompt: ..., max_pixels: ...}`.
     train: Any = None
     #: The validation rows, in the same forms.
     val: Any = None
@@ -90,6 +91,10 @@ class DataSettings:
     prefill: str | None = None
     #: Columns and keys that stay out of the prompt, such as `system`, `tools` or `max_pixels`.
     ignore: list[str] = field(default_factory=list)
+    #: The share of each step that each entry of `data.train` gets. Null joins them into one set.
+    weights: Annotated[list[float] | None, POSITIVE] = None
+    #: Stop drawing a row once all its completions were correct this many times in a row.
+    drop_solved_after: OptionalCount = None
 
     def validate(self) -> None:
         for key, source in (("train", self.train), ("val", self.val)):

@@ -1,15 +1,16 @@
 """Opens what `data.train` or `data.val` names, as one sequence of rows."""
 
 import glob
-import os
 import re
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
+from rlvlm.data import drawn
+from rlvlm.data.entries import entries_of, is_named, labels_of
 from rlvlm.data.readers.arrow_files import read_dataset, read_hub, read_parquet, read_saved
 from rlvlm.data.readers.csv_files import read_csv
 from rlvlm.data.readers.json_files import read_json
@@ -27,14 +28,17 @@ _HUB_ID = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(?::(?P<config>[\w.-]+))?@(?
 class Rows:
     """Gives rows by position, as they were when their files were opened."""
 
-    def __init__(
-        self, tables: list[Table], settings: DataSettings, schema: str, may_be_blank: bool = False
-    ) -> None:
+    def __init__(self, tables: list[list[Table]], builders: list[RowBuilder], schema: str) -> None:
+        """`tables` and `builders` have an item for each entry of the source."""
         #: Which columns were recognised, for the user to confirm.
         self.schema = schema
-        self._tables, self._starts = tables, [0, *accumulate(map(len, tables))]
-        self._builder = RowBuilder(settings, may_be_blank)
-        media_dir = settings.media_dir
+        self._tables, self._builders = [table for own in tables for table in own], builders
+        self._starts = [0, *accumulate(map(len, self._tables))]
+        #: Each entry's rows, and its name in the metrics.
+        ends = accumulate((sum(map(len, own)) for own in tables), initial=0)
+        self.spans = [range(*pair) for pair in pairwise(ends)]
+        self.labels = labels_of([builder.entry for builder in builders])
+        media_dir = builders[0].settings.media_dir
         self._media_dir = Path(media_dir).expanduser().absolute() if media_dir else None
 
     def __len__(self) -> int:
@@ -43,7 +47,15 @@ class Rows:
     def __getitem__(self, i: int) -> Row:
         """Raises BadRow, with the cause, if this row can't be used."""
         table, position = self._locate(i)
-        return self._builder.build(int(i), table.record(position), self._media_dir or table.folder)
+        builder = self._builders[self.entry_of(i)]
+        return builder.build(int(i), table.record(position), self._media_dir or table.folder)
+
+    def entry_of(self, i: int) -> int:
+        return bisect_right(self.spans, i, key=lambda span: span.start) - 1
+
+    def source_of(self, i: int, columns: Mapping[str, Any]) -> str:
+        """The row's `data_source`, or else its entry's name."""
+        return str(columns.get("data_source") or self.labels[self.entry_of(i)])
 
     def where(self, i: int) -> str:
         """Names a row so that its user can find it."""
@@ -59,24 +71,36 @@ class Rows:
         return self._tables[number], int(i) - self._starts[number]
 
 
-def open_rows(source: Any, settings: DataSettings, key: str, may_be_blank: bool = False) -> Rows:
+def open_rows(
+    source: Any,
+    settings: DataSettings,
+    key: str,
+    may_be_blank: bool = False,
+    supervised: bool = False,
+) -> Rows:
     """Opens paths or Hub ids (see docs/data.md), a `datasets.Dataset` or a list of dicts.
 
     Raises UserError, naming the setting `key`, if the source as a whole can't be used.
     """
-    tables, schemas = _tables(source, settings, key), []
+    entries, spool, schemas = entries_of(source, settings, key), Spool(), []
+    by_entry = [_tables(entry.path, spool, settings, key) for entry in entries]
+    tables = [table for own in by_entry for table in own]
     for table in filter(len, tables):
         with about(key if table.name == key else f"{key}: {table.name}"):
             schemas.append(describe(table, settings, may_be_blank))
     if not schemas:
         names = ", ".join(table.name for table in tables[:3])
         raise UserError(f"{key} has no rows" + (f": {names} is empty." if tables else "."))
-    return Rows(tables, settings, "; ".join(dict.fromkeys(schemas)), may_be_blank)
+    builders = [RowBuilder(entry, settings, may_be_blank, supervised) for entry in entries]
+    return Rows(by_entry, builders, "; ".join(dict.fromkeys(schemas)))
 
 
-def _tables(source: Any, settings: DataSettings, key: str) -> list[Table]:
-    if isinstance(source, str | os.PathLike):
-        source = [source]
+def _tables(source: Any, spool: Spool, settings: DataSettings, key: str) -> list[Table]:
+    if drawn.is_drawn(source):
+        return [Table(drawn.drawn_rows(source, key), name=source)]
+    if is_named(source):
+        with about(key):
+            return list(_named(str(source), spool, settings))
     if isinstance(source, Mapping):
         raise UserError(f"{key} is a mapping of {', '.join(map(str, source))}. Pass one split.")
     if hasattr(source, "features") and hasattr(source, "__len__"):
@@ -84,11 +108,7 @@ def _tables(source: Any, settings: DataSettings, key: str) -> list[Table]:
     if not isinstance(source, Sequence):
         cause = "isn't set" if source is None else f"is a {type(source).__name__}"
         raise UserError(f"{key} {cause}. Give files, org/name@split, a Dataset or a list of dicts.")
-    if not all(isinstance(name, str | os.PathLike) for name in source):
-        return [Table(source, name=key)]
-    spool = Spool()
-    with about(key):
-        return [table for name in source for table in _named(str(name), spool, settings)]
+    return [Table(source, name=key)] if source else []
 
 
 def _named(name: str, spool: Spool, settings: DataSettings) -> Iterator[Table]:

@@ -17,6 +17,14 @@ _JINJA = jinja2.sandbox.SandboxedEnvironment(
 _compile = cache(_JINJA.from_string)  # Not stored on Template, which must be picklable.
 
 
+def read_text(name: str, key: str, advice: str = "") -> str:
+    try:
+        return Path(name).expanduser().read_text(encoding="utf-8-sig").strip()
+    except (OSError, ValueError):
+        neither = "which is neither a readable UTF-8 file nor Jinja text"
+        raise UserError(f"{key} is {name!r}, {neither}.{advice}") from None
+
+
 class Template:
     def __init__(self, text: str, key: str) -> None:
         """`key` is the setting that holds the template, for error messages."""
@@ -31,13 +39,7 @@ class Template:
     def for_prompts(cls, text_or_file: str) -> Self:
         key, text = "data.prompt_template", text_or_file
         if "{{" not in text and "{%" not in text:
-            try:
-                text = Path(text).expanduser().read_text(encoding="utf-8-sig").strip()
-            except (OSError, ValueError):
-                raise UserError(
-                    f"{key} is {text!r}, which is neither a readable UTF-8 file nor Jinja text. "
-                    "Write {{ content }} where the row's prompt goes."
-                ) from None
+            text = read_text(text, key, " Write {{ content }} where the row's prompt goes.")
         template = cls(text, key)
         if not template.names:
             raise UserError(f"{key} gives every row the same prompt. Put {{{{ content }}}} in it.")

@@ -14,7 +14,7 @@ from rlvlm.data.settings import DataSettings
 from rlvlm.env.catalogue import Catalogue, kind_name
 from rlvlm.errors import BadRow, UserError
 from rlvlm.models.spec import ModelSpec
-from rlvlm.models.tool_turns import Messages, describing, forms_of, text_part
+from rlvlm.models.tool_turns import Messages, calls_as_text, describing, forms_of, joined, text_part
 from rlvlm.rewards.turns import OPENING
 
 #: How a template that expects strings prints a list of parts.
@@ -119,6 +119,52 @@ class ChatTemplate:
             return after[found.start() :]
         raise BadRow("the model's chat template ends a tool call with none of its end tokens")
 
+    def reply(self, row: Row, turn: dict[str, Any], prefill: str = "") -> tuple[str, str]:
+        """A dummy prompt, and what a model would write after it to give this turn, to its end.
+
+        `prefill` is what the prompt has already put into the turn.
+        """
+        user, options = {"role": "user", "content": [text_part("Go on.")]}, self.options(row)
+        start, turn = self._first_fitting([user], options), self._with_reasoning(turn)
+
+        def whole(turn: dict[str, Any]) -> str:
+            return self._first_fitting([user, turn], options | {"continue_final_message": False})
+
+        text, written = whole(turn), "".join(part["text"] for part in turn["content"])
+        pieces = (piece.strip() for piece in re.split("</?think>", written))
+        if not prefill and text.startswith(start) and all(piece in text for piece in pieces):
+            return start, self._to_its_end(text[len(start) :])
+        if not (prefill or open_block(start)):
+            raise BadRow(
+                "the model's chat template doesn't write its assistant turn as a reply to its "
+                "prompt. If it reasons, look at data.template_kwargs"
+            )
+        # Some templates open the reasoning for a reply, and strip it from a stored turn.
+        written = "".join(part["text"] for part in calls_as_text(turn)["content"])
+        begun = prefill.removeprefix(open_block(start))
+        if open_block(start):
+            unopened = re.sub(r"^\s*<think>\s*", "", written)
+            written = unopened if begun or "</think>" in written else f"</think>\n\n{written}"
+        marked = whole({"role": "assistant", "content": [text_part(_MARK)]})
+        return start, written.removeprefix(begun) + self._to_its_end(marked.partition(_MARK)[2])
+
+    def _with_reasoning(self, turn: dict[str, Any]) -> dict[str, Any]:
+        """A turn's reasoning joins its text, unless the template has a place for it."""
+        template = str(self.spec.processor.chat_template)
+        for key in ("reasoning_content", "reasoning", "thinking"):
+            if isinstance(turn.get(key), str) and not re.search(rf"[.'\"]{key}\b", template):
+                block = f"<think>\n{turn[key].strip()}\n</think>\n\n"
+                return turn | {"content": joined(block, turn["content"])}
+        return turn
+
+    def _to_its_end(self, text: str) -> str:
+        """Up to its last end token. Without one, the model would never learn to stop."""
+        ends = self.spec.tokenizer.convert_ids_to_tokens(self.spec.end_ids)
+        found = [text.rindex(end) + len(end) for end in ends if end in text]
+        return (
+            text[: max(found)] if found else text.rstrip() + (self.spec.tokenizer.eos_token or "")
+        )
+
     def _first_fitting(self, turns: Messages, options: dict[str, Any]) -> str:
         """Tools, calls and results are written the template's own way, where it has one."""
         tries = [(form, options) for form in forms_of(turns, self.knows_results)]
@@ -187,13 +233,16 @@ class ChatTemplate:
         processor, goes_on = self.spec.processor, messages[-1]["role"] == "assistant"
         if not processor.chat_template:
             return "\n\n".join(message["content"] for message in messages)
-        options = options | {
-            "add_generation_prompt": not goes_on,
-            "continue_final_message": goes_on,
-            "tokenize": False,
-            # By name, or SmolVLM2 would take a template of its own for video.
-            "chat_template": self.spec.settings.chat_template,
-        }
+        options = (
+            {"continue_final_message": goes_on}
+            | options
+            | {
+                "add_generation_prompt": not goes_on,
+                "tokenize": False,
+                # By name, or SmolVLM2 would take a template of its own for video.
+                "chat_template": self.spec.settings.chat_template,
+            }
+        )
         typed = any(isinstance(message["content"], list) for message in messages)
         try:
             return (processor if typed else self.spec.tokenizer).apply_chat_template(

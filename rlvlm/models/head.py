@@ -9,6 +9,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from rlvlm.models.support import floors
+from rlvlm.settings import UNCUT, Cut
+
 CHUNK_LOGITS = 2**26  # A chunk of this many logits takes 256 MiB in fp32.
 TILE = 128  # A GPU multiplies fastest when sizes are multiples of this.
 BANNED_LOGIT = -1e9  # Not -inf, with which a banned token would add NaN to the entropy.
@@ -23,6 +26,7 @@ class Distribution:
     temperature: float
     #: The tensor-parallel group, whose ranks each hold an equal slice of the vocabulary, or None.
     group: Any = None
+    cut: Cut = UNCUT
 
     def adjust_(self, logits: Tensor, first: int = 0) -> Tensor:
         """Applies the temperature and the bans in fp32, in place if the logits are already fp32.
@@ -62,7 +66,11 @@ class _Score(torch.autograd.Function):
         width = features.shape[1] if weight is None else len(weight)
         columns, own = own_columns(targets, width, distribution.group)
         chunks = [(rows, slice(0, width)) for rows in _slices(len(features), width)]
+        floor = None if distribution.cut == UNCUT else found.new_empty(len(features), 1)
         for rows, _, logits in _logits(features, weight, bias, distribution, chunks):
+            if floor is not None:
+                floor[rows] = floors(logits, targets[rows], distribution.cut, distribution.group)
+                logits.masked_fill_(logits < floor[rows], BANNED_LOGIT)
             highest = logits.amax(-1)
             logits -= highest[:, None]
             chosen = (logits.gather(-1, columns[rows]) * own[rows])[:, 0]
@@ -81,7 +89,7 @@ class _Score(torch.autograd.Function):
             dist.all_reduce(found[1:], group=distribution.group)
         entropy = total.log() - weighted / total
         ctx.save_for_backward(features, weight, bias, targets, highest, total, weighted / total)
-        ctx.distribution = distribution
+        ctx.distribution, ctx.floor = distribution, floor
         ctx.set_materialize_grads(False)
         return chosen - total.log(), entropy
 
@@ -102,6 +110,8 @@ class _Score(torch.autograd.Function):
         # By words, not by tokens: a weight's gradient is then one product, which sums in fp32.
         chunks = [(slice(0, len(features)), words) for words in _slices(width, len(features))]
         for _, words, logits in _logits(features, weight, bias, distribution, chunks):
+            if ctx.floor is not None:
+                logits.masked_fill_(logits < ctx.floor, BANNED_LOGIT)
             logits -= highest[:, None]
             factor = -by_log_prob
             if by_entropy is not None:

@@ -16,7 +16,7 @@ from rlvlm.episode import Segment
 from rlvlm.errors import BadRow
 from rlvlm.models.chat import open_block
 from rlvlm.models.layouts import per_token
-from rlvlm.models.prompts import PromptEncoder
+from rlvlm.models.prompts import PromptEncoder, for_the_teacher
 
 
 @dataclass
@@ -39,18 +39,29 @@ class ObservationEncoder:
         if sum(len(item) for item in items if isinstance(item, str)) > room * self._longest_token:
             return None
         turns = [own.message(self._escaped(own.observation)) for own in said]
+        segment, prefix = self.between(row, turns, Media(images, []), last_id)
+        if len(segment.ids) > room:
+            return None
+        return Encoded(segment, [*map(thumbnail, images)], prefix)
+
+    def between(
+        self, row: Row, turns: list[dict[str, Any]], media: Media, last_id: int
+    ) -> tuple[Segment, str]:
+        """The turns between two of the assistant's, and the start of its next."""
         text = self.prompts.template.continuation(row, turns)
-        segment = self.prompts.segment(text, Media(images, []))
+        segment = self.prompts.segment(text, media)
         if last_id in self.spec.end_ids:  # The policy has written the template's own end.
             end = self.spec.tokenizer.convert_ids_to_tokens(last_id)
             before, found, after = segment.text.partition(end)
             if found and not before.strip():
                 segment = replace(_from(segment, [*segment.ids].index(last_id) + 1), text=after)
-        if len(segment.ids) > room:
-            return None
-        if images:
+        if media.images or media.videos:
             self.prompts.place(segment)
-        return Encoded(segment, [*map(thumbnail, images)], open_block(text))
+        if teacher := self.prompts.teacher:
+            with for_the_teacher():
+                (own := ObservationEncoder(teacher))._images([*media.images])
+                segment.twin = own.between(row, turns, media, last_id)[0]
+        return segment, open_block(text)
 
     def opened(self, row: Row, opening: Observation) -> Encoded:
         """The whole prompt, with what `reset` gave."""

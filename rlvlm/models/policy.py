@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from rlvlm.models.attention import SHARED_PREFIX
 from rlvlm.models.head import Distribution
 from rlvlm.models.layouts import Layout
+from rlvlm.settings import UNCUT, Cut
 
 
 def with_pixel_dtype(inputs: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
@@ -19,12 +20,19 @@ class Policy(nn.Module):
     """FSDP's root module, so that the head's weights stay gathered while the chunks are scored."""
 
     def __init__(
-        self, model: Any, dtype: torch.dtype, banned: list[int], temperature: float
+        self,
+        model: Any,
+        dtype: torch.dtype,
+        banned: list[int],
+        temperature: float,
+        cut: Cut = UNCUT,
     ) -> None:
         super().__init__()
         self.model = model
         self.dtype = dtype
-        self.distribution = Distribution(torch.tensor(banned, dtype=torch.long), temperature)
+        self.distribution = Distribution(
+            torch.tensor(banned, dtype=torch.long), temperature, cut=cut
+        )
         self.shared = False
         # A model that rescales or caps its logits, or has no linear head, computes them unchunked.
         self.own_logits = not isinstance(model.get_output_embeddings(), nn.Linear)

@@ -1,5 +1,7 @@
 """Turns a row into tokens and pixels, once, for every worker group."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -29,6 +31,14 @@ MEDIA_MARKERS = (
 )
 
 
+@contextmanager
+def for_the_teacher() -> Iterator[None]:
+    try:
+        yield
+    except BadRow as error:
+        raise BadRow(f"for the teacher, {error}".replace("model.path", "teacher.path")) from None
+
+
 @dataclass
 class PromptEncoder:
     spec: ModelSpec
@@ -36,8 +46,12 @@ class PromptEncoder:
     max_tokens: int = 0
     dtype: torch.dtype = torch.float32
     catalogue: Catalogue | None = None
+    #: With one, each prompt and observation gets a `twin`.
+    teacher: "PromptEncoder | None" = None
 
     def __post_init__(self) -> None:
+        if self.teacher:
+            self.teacher.dtype = self.dtype
         markers = {str(getattr(self.spec.processor, name, None) or "") for name in MEDIA_MARKERS}
         self.markers = sorted(markers - {""})
         self.template = ChatTemplate(self.spec, self.settings, self.catalogue)
@@ -46,15 +60,25 @@ class PromptEncoder:
     def encode(self, row: Row) -> Group:
         """The row's group, with no episodes yet."""
         self.check(row)
-        spec, (text, prefix) = self.spec, self.template.render(self._escaped(row))
-        media = load_media(row, self.settings)
+        group = self._group(row, media := load_media(row, self.settings))
+        if self.teacher:
+            with for_the_teacher():
+                self.teacher.check(row)
+                twin = self.teacher._group(row, media)
+                if twin.columns.get("completion_prefix") != group.columns.get("completion_prefix"):
+                    raise BadRow("its template starts the reply otherwise. Set model.chat_template")
+            group.prompt.twin = twin.prompt
+        return group
+
+    def _group(self, row: Row, media: Media) -> Group:
+        spec, (text, prefix) = self.spec, self.template.render(self.escaped(row))
         sizes = [image.size for image in media.images]
         # The tokenizer adds a start token only where the chat template has written none.
         start = spec.tokenizer.bos_token
         add_start = not (start and text.startswith(start))
         if spec.processor is spec.tokenizer:
             add_start = not spec.tokenizer.chat_template
-        media = self._resized(media, row) if media.images or media.videos else media
+        media = self.resized(media, row)
         columns = dict(row.columns)
         prompt = self.segment(text, media, add_start)
         if media.images:
@@ -105,7 +129,7 @@ class PromptEncoder:
                 if marker in text:
                     raise BadRow(f"its text contains {marker}, which the model reserves for media")
 
-    def _escaped(self, row: Row) -> Row:
+    def escaped(self, row: Row) -> Row:
         messages = [
             turn | {"content": self.escaper.parts(turn["content"])}
             if turn["role"] == "tool"
@@ -125,7 +149,9 @@ class PromptEncoder:
                 f"the model's context of {self.spec.context_length}"
             )
 
-    def _resized(self, media: Media, row: Row) -> Media:
+    def resized(self, media: Media, row: Row) -> Media:
+        if not (media.images or media.videos):
+            return media
         bounds = self.spec.adapter.token_side, self.settings.limits
         usual = self.spec.adapter.frame_options
         images = zip(media.images, row.image_options, strict=True)

@@ -16,6 +16,16 @@ from rlvlm.models.stored import take_quantisation
 from rlvlm.settings import ModelSettings
 
 
+@contextmanager
+def named_as(group: str) -> Iterator[None]:
+    """For another model than the policy: errors name the keys of that group of settings."""
+    try:
+        yield
+    except UserError as error:
+        text = str(error).replace("model.path", f"{group}.path")
+        raise UserError(text.replace("model.processor", f"{group}.processor")) from error
+
+
 class ModelSpec:
     def __init__(self, settings: ModelSettings) -> None:
         transformers.logging.set_verbosity_error()

@@ -25,7 +25,7 @@ def forms_of(turns: Messages, knows_results: bool) -> Iterator[Messages]:
     if has_results:
         yield (turns := _results_as_user(turns))
     if any(turn.get("tool_calls") for turn in turns):
-        yield [_calls_as_text(turn) for turn in turns]
+        yield [calls_as_text(turn) for turn in turns]
 
 
 def describing(turns: Messages, tools: list[dict[str, Any]]) -> Iterator[Messages]:
@@ -65,7 +65,7 @@ def _results_as_user(turns: Messages) -> Messages:
     return plain
 
 
-def _calls_as_text(turn: dict[str, Any]) -> dict[str, Any]:
+def calls_as_text(turn: dict[str, Any]) -> dict[str, Any]:
     turn = dict(turn)
     for call in turn.pop("tool_calls", None) or ():
         gap = "" if turn["content"] == [text_part("")] else "\n"

@@ -14,11 +14,12 @@ from rlvlm.rewards.conventions import (
     Caller,
     is_builtin,
     parameters_of,
-    reads_environments,
     takes_any,
 )
 from rlvlm.rewards.detection import declares_strings, detect
-from rlvlm.rewards.loading import Reward
+from rlvlm.rewards.judge import Judge
+from rlvlm.rewards.judge_settings import judges_among
+from rlvlm.rewards.loading import JUDGE, Reward
 
 
 @dataclass
@@ -41,14 +42,18 @@ class _Found:
 
 def build(rewards: list[Reward], kwargs: Mapping[str, Any]) -> list[Caller]:
     """Also completes each of `rewards`."""
-    every = [_find(reward) for reward in rewards]
-    _share(kwargs, every)
-    callers = []
+    judges, callers = judges_among(rewards, kwargs), dict[str, Caller]()
+    for reward in (reward for reward in rewards if reward.name in judges):
+        callers[reward.name] = Judge(reward.name, judges[reward.name])
+        reward.convention, reward.reason, reward.is_async = "native", "it is built in", True
+        reward.wanted = callers[reward.name].wanted
+    every = [_find(reward) for reward in rewards if reward.source != JUDGE]
+    _share({key: value for key, value in kwargs.items() if key not in judges}, every)
     for found in every:
         caller = _instantiate(found) if found.owner else Caller(found.function, found.options)
         reward, function = found.reward, caller.function
         reward.is_async = any(map(inspect.iscoroutinefunction, (function, found.function)))
-        reward.reads_environments = reads_environments(function)
+        reward.wanted = caller.wanted
         if reward.convention == "auto" and found.owner and peers.is_orm(found.owner):
             reward.convention, reward.reason = "ms_swift", "it is an ORM"
         elif reward.convention == "auto":
@@ -57,8 +62,8 @@ def build(rewards: list[Reward], kwargs: Mapping[str, Any]) -> list[Caller]:
             reward.declares_strings = declares_strings(function) or bool(found.owner)
             if reward.convention == "native" and found.owner and found.method == "__call__":
                 reward.convention, reward.reason = "ms_swift", "it is a class"
-        callers.append(caller)
-    return callers
+        callers[reward.name] = caller
+    return [callers[reward.name] for reward in rewards]
 
 
 def _find(reward: Reward) -> _Found:
@@ -131,7 +136,7 @@ def _give(key: str, value: Any, every: list[_Found], setting: str) -> None:
     naming = [found for found in every if key in found.parameters()]
     takers = naming or [found for found in every if found.takes_any()]
     if not takers:
-        names = ", ".join(found.reward.name for found in every)
+        names = ", ".join(found.reward.name for found in every) or "any function"
         raise UserError(f"{setting}: '{key}' is not an argument of {names}.")
     for found in takers:
         found.options[key] = value

@@ -1,15 +1,15 @@
-"""Calls a reward function the way its own trainer would, and reads what it returns."""
+"""Calls a reward function the way its own trainer would."""
 
 import asyncio
 import inspect
-import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from rlvlm.env.snapshots import restored
 from rlvlm.rewards import peers
+from rlvlm.rewards.extras import LISTS, OBJECTS, Clock, Log, Pictures, Server, extras_for, wanted_by
+from rlvlm.rewards.results import Result, one_per_completion, read_result
 
 CONVENTIONS = (
     *("native", "trl", "trl_chat", "verl", "verl_batch"),
@@ -23,9 +23,6 @@ TEXT_NAMES = (
 _ANSWER_NAMES = ("test_cases", "answer", "gt", "gold", "label", "reference", "target")
 #: These call the function once per completion, and the others once per group.
 ONE_AT_A_TIME = ("verl", "easyr1_single")
-
-#: One completion's score, and the other numbers that came with it.
-Result = tuple[float | None, dict[str, float | None]]
 
 
 @dataclass
@@ -45,6 +42,23 @@ class RewardRequest:
     environments: Sequence[bytes | None] = ()
     #: The text that `reset` added to each one's prompt.
     openings: Sequence[str] = ()
+    #: Only if a function asks for them: the prompt's turns as the model got them, and its media.
+    turns: Sequence[dict] = ()
+    pictures: Pictures | None = None
+    clock: Clock = Clock()
+    #: By the name of the reward.
+    servers: dict[str, Server] = field(default_factory=dict)
+
+    def conversations(self) -> list[list[dict]]:
+        """For each completion, the prompt's turns and then the episode's."""
+        turns = [*self.turns] or _trl_messages(self.prompt)
+        prompts = [_opened(turns, text) for text in self.openings] or [turns] * len(
+            self.completions
+        )
+        return [[*prompt, *own] for prompt, own in zip(prompts, self.replies(), strict=True)]
+
+    def replies(self) -> Sequence[list[dict]]:
+        return self.messages or [[{"role": "assistant", "content": t}] for t in self.completions]
 
     def select(self, indices: list[int]) -> "RewardRequest":
         names: tuple[str, ...] = ("completions", "completion_ids", "messages")
@@ -69,11 +83,10 @@ def takes_any(parameters: Mapping[str, inspect.Parameter]) -> bool:
     return any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
 
-def reads_environments(function: Callable[..., Any]) -> bool:
-    """Whether it names TRL's `environments`, as a parameter or as a key of its `**kwargs`."""
+def _constants(function: Callable[..., Any]) -> tuple[Any, ...]:
     inner = inspect.unwrap(function.func if isinstance(function, partial) else function)
     code = getattr(inner if inspect.isroutine(inner) else type(inner).__call__, "__code__", None)
-    return "environments" in (*parameters_of(function), *getattr(code, "co_consts", ()))
+    return getattr(code, "co_consts", ())
 
 
 class Caller:
@@ -83,7 +96,10 @@ class Caller:
         self.function, self.kwargs = function, kwargs
         self._parameters = parameters = parameters_of(function)
         plain = [p for p in parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
-        self._required = [p.name for p in plain if p.default is p.empty and p.name not in kwargs]
+        #: Those of `extras` that it names.
+        self.wanted = wanted_by(parameters, _constants(function)) - kwargs.keys()
+        given = {*kwargs, *self.wanted}
+        self._required = [p.name for p in plain if p.default is p.empty and p.name not in given]
         self._accepted = None if takes_any(parameters) else set(parameters)
         if is_builtin(function):
             # A built-in's options are keyword-only, and a column called `pattern` must not set one.
@@ -97,25 +113,42 @@ class Caller:
         message: Callable[..., dict] = dict,
     ) -> list[Result]:
         """`loop` runs only for async functions, so a plain one is free to start its own."""
-        if convention.startswith("easyr1"):
-            inputs = _easyr1_inputs(group)
-            batches = [inputs] if convention == "easyr1" else inputs
-            outputs = [self.function(batch, **self.kwargs) for batch in batches]
-        elif convention.startswith("verl"):
-            outputs = [self._apply(named) for named in self._verl_arguments(convention, group)]
-        else:
+        outputs = self._outputs(convention, group, message, log := Log(len(group.completions)))
+        if any(inspect.isawaitable(output) for output in outputs):
+            outputs = loop.run_until_complete(_awaited(outputs))
+        return _results(outputs, convention, log)
+
+    async def call_async(self, convention: str, group: RewardRequest) -> list[Result]:
+        outputs = self._outputs(convention, group, dict, log := Log(len(group.completions)))
+        return _results(await _awaited(outputs), convention, log)
+
+    def _outputs(
+        self, convention: str, group: RewardRequest, message: Callable[..., dict], log: Log
+    ) -> list[Any]:
+        """What the function gives for the group, or for each completion."""
+        wanted = self.wanted | ({*OBJECTS} if convention.startswith("trl") else set())
+        wanted |= {"trainer_state"} if convention == "ms_swift" else set()
+        wanted |= {"environments"} if any(group.environments) and "trl" in convention else set()
+        extras = extras_for(wanted, group, log)
+        if not convention.startswith(("easyr1", "verl")):
             named = self._columns(convention, group, message)
+            if convention == "ms_swift" or peers.is_orm(self.function):  # It has its own form.
+                extras.pop("messages", None)
+            named |= extras
             by_name = "completions" in self._parameters or convention.startswith("trl")
             first = () if by_name else (named.pop("completions"),)
-            outputs = [self._apply(named, *first)]
-        if any(inspect.isawaitable(output) for output in outputs):
-            outputs = loop.run_until_complete(asyncio.gather(*outputs, return_exceptions=True))
-            for output in outputs:
-                if isinstance(output, BaseException):
-                    raise output
-        if convention not in ONE_AT_A_TIME:
-            outputs = _one_per_completion(outputs[0], len(group.completions))
-        return [_result(output, convention) for output in outputs]
+            return [self._apply(named, *first)]
+        count = len(group.completions)
+        extras |= {name: [group.columns[name]] * count for name in wanted - extras.keys()}
+        each = [extras]
+        if convention in ONE_AT_A_TIME:
+            each = [{k: v[i] if k in LISTS else v for k, v in extras.items()} for i in range(count)]
+        if convention.startswith("verl"):
+            calls = zip(self._verl_arguments(convention, group), each, strict=True)
+            return [self._apply(named | own) for named, own in calls]
+        inputs = _easyr1_inputs(group)
+        batches = zip([inputs] if convention == "easyr1" else inputs, each, strict=True)
+        return [self._apply(own, batch) for batch, own in batches]
 
     def _apply(self, named: dict[str, Any], *args: Any) -> Any:
         if self._accepted is not None:
@@ -156,13 +189,11 @@ class Caller:
         named: dict[str, Any] = {key: [value] * count for key, value in columns.items()}
         named["completions"] = list(group.completions)
         named["completion_ids"] = [list(ids) for ids in group.completion_ids]
-        if any(group.environments):
-            named["environments"] = [copy and restored(copy) for copy in group.environments]
         prompts = [_opened(prompt, text) for text in group.openings] or [prompt] * count
         if not convention.startswith("trl"):
             named["prompt"] = prompts
             if convention == "ms_swift" or peers.is_orm(self.function):
-                named |= peers.ms_swift_columns(named, _trl_messages(prompt), group.row)
+                named |= peers.ms_swift_columns(named, _trl_messages(prompt), group)
             if convention == "ms_swift":
                 named = peers.ms_swift_gaps(named) | named
             return named
@@ -175,9 +206,30 @@ class Caller:
             or (not prompt and group.messages)
         ):
             prompts = [_trl_messages(own) for own in prompts]
-            single = ([{"role": "assistant", "content": text}] for text in group.completions)
-            named["completions"] = [[message(**t) for t in own] for own in group.messages or single]
-        return named | {"prompts": prompts, "log_extra": _ignore, "log_metric": _ignore}
+            named["completions"] = [[message(**t) for t in own] for own in group.replies()]
+        return named | {"prompts": prompts}
+
+
+async def _awaited(outputs: list[Any]) -> list[Any]:
+    """A lone call runs in this task, so that it starts from the seed that was just set."""
+    if len(outputs) == 1:
+        return [await outputs[0]]
+    results = await asyncio.gather(*outputs, return_exceptions=True)
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+    return results
+
+
+def _results(outputs: list[Any], convention: str, log: Log) -> list[Result]:
+    if convention not in ONE_AT_A_TIME:
+        outputs = one_per_completion(outputs[0], log.count)
+    return [
+        read_result(output, convention)._replace(
+            metrics={} if index else dict(log.metrics), extra=log.extra(index)
+        )
+        for index, output in enumerate(outputs)
+    ]
 
 
 def _opened(prompt: str | list[dict], text: str) -> str | list[dict]:
@@ -211,42 +263,3 @@ def _trl_messages(prompt: str | list[dict]) -> list[dict]:
     if any(isinstance(c, str) or any(part["type"] != "text" for part in c) for c in contents):
         return prompt
     return [m | {"content": "".join(part["text"] for part in m["content"])} for m in prompt]
-
-
-def _ignore(*args: Any, **kwargs: Any) -> None:
-    """Stands in for TRL's logging callbacks."""
-
-
-def _one_per_completion(output: Any, count: int) -> list[Any]:
-    output = output.tolist() if hasattr(output, "tolist") else output
-    if not isinstance(output, list | tuple):
-        raise TypeError(f"it returned {output!r:.60}, not a list with a score per completion")
-    if len(output) != count:
-        raise ValueError(f"it returned {len(output)} scores for {count} completions")
-    return list(output)
-
-
-def _result(output: Any, convention: str) -> Result:
-    extras = {}
-    if convention.startswith("verl") and isinstance(output, tuple | list) and output:
-        output = output[0]  # The rest explains the score.
-    if isinstance(output, Mapping):
-        main_keys = ("overall", "score") if "easyr1" in convention else ("score", "overall")
-        main = next((key for key in main_keys if key in output), None)
-        if main is None:
-            raise ValueError(f"it returned the keys {list(output)}, without '{main_keys[0]}'")
-        extras = {str(k): _finite(v) for k, v in output.items() if k != main and _is_number(v)}
-        output = output[main]
-    if output is not None and not _is_number(output):
-        raise TypeError(f"it returned {output!r:.60} as a score, not a number or None")
-    return (None if output is None else _finite(output)), extras
-
-
-def _is_number(value: Any) -> bool:
-    """Python's numbers, and the scalars of numpy and torch."""
-    scalar = hasattr(value, "__float__") and not getattr(value, "ndim", 0)
-    return scalar and not isinstance(value, str)
-
-
-def _finite(value: Any) -> float | None:
-    return float(value) if math.isfinite(value) else None

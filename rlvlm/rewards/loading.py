@@ -1,18 +1,21 @@
 """Turns the settings into named, weighted functions that another process can load."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import rlvlm.rewards
 from rlvlm.errors import UserError
 from rlvlm.plugins.sending import home_of, name_of, pickled
+from rlvlm.rewards.conventions import ONE_AT_A_TIME
 from rlvlm.rewards.settings import RewardSettings
 
 #: Functions or their names, given from Python in place of `reward.functions`.
 Functions = Sequence[Callable[..., Any] | str] | None
 #: The reward part that an environment gives.
 ENV_PART = "env"
+JUDGE = "judge"
+BUILT_IN = (*rlvlm.rewards.__all__, JUDGE)
 
 
 @dataclass
@@ -33,8 +36,13 @@ class Reward:
     declares_strings: bool = False
     #: Of the source of a user's file or module, and of what that imports.
     digest: str | None = None
-    #: Whether it takes TRL's `environments`.
-    reads_environments: bool = False
+    #: Those of `extras` that it names.
+    wanted: set[str] = field(default_factory=set)
+
+    @property
+    def is_independent(self) -> bool:
+        """Whether each completion has a call of its own."""
+        return self.convention in ONE_AT_A_TIME or self.source == JUDGE
 
     @property
     def module(self) -> str:
@@ -46,11 +54,11 @@ class Reward:
 
 
 def list_rewards(
-    settings: RewardSettings, functions: Functions, beside_env: bool = False
+    settings: RewardSettings, functions: Functions, beside_env: bool = False, needed: bool = True
 ) -> list[Reward]:
     """`beside_env` says that an environment gives a reward of its own."""
     given = settings.functions if functions is None else functions
-    if not (given or beside_env):
+    if needed and not (given or beside_env):
         raise UserError("reward.functions: give at least one function, or an env.factory.")
     for key, values in (("weights", settings.weights), ("conventions", settings.conventions)):
         if values and len(values) != len(given):
@@ -61,10 +69,10 @@ def list_rewards(
     for i, entry in enumerate(given):
         if not isinstance(entry, str) and not callable(entry):
             raise UserError(f"reward.functions: {entry!r} is neither a function nor a name.")
-        if isinstance(entry, str) and ":" not in entry and entry not in rlvlm.rewards.__all__:
+        if isinstance(entry, str) and ":" not in entry and entry not in BUILT_IN:
             raise UserError(
                 f"reward.functions: '{entry}' should be file.py:name, module:name, or one of "
-                f"{', '.join(rlvlm.rewards.__all__)}."
+                f"{', '.join(BUILT_IN)}."
             )
         names = (name_of(entry), *(f"{name_of(entry)}_{count + 2}" for count in range(i + 1)))
         taken = [reward.name for reward in rewards] + [ENV_PART] * beside_env

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from rlvlm.rewards.extras import PICTURES
+
 if TYPE_CHECKING:
     from rlvlm.rewards.conventions import RewardRequest
 
@@ -17,7 +19,7 @@ _MS_SWIFT_DEFAULTS = {
     "repetition_max_penalty": -1.0,
 }
 _MS_SWIFT_ONLY = (
-    *("trainer_state", "images", "videos", "finish_reason", "is_truncated"),
+    *("images", "videos", "finish_reason", "is_truncated"),
     *("request_id", "rollout_infos", "trajectory_inputs"),
 )
 _QWEN_PATCH = 14
@@ -34,7 +36,12 @@ class _Absent:
         self._name = name
 
     def _refuse(self, *_: Any) -> NoReturn:
-        raise NotGiven(f"it needs {self._name}, which rlvlm doesn't give to reward functions")
+        how = (
+            " unless a parameter has that name"
+            if self._name in PICTURES
+            else " to reward functions"
+        )
+        raise NotGiven(f"it needs {self._name}, which rlvlm doesn't give{how}")
 
     __getitem__ = __iter__ = __len__ = __bool__ = __eq__ = __fspath__ = _refuse
 
@@ -60,17 +67,18 @@ def is_orm(function: Any) -> bool:
     return any(base.__name__ in ("ORM", "AsyncORM") for base in kind.__mro__)
 
 
-def ms_swift_columns(named: dict[str, Any], prompt: list[dict], row: int) -> dict[str, Any]:
-    turns = [{"role": "assistant", "content": text} for text in named["completions"]]
-    added = {"response_token_ids": named["completion_ids"], "prompt_id": [str(row)] * len(turns)}
+def ms_swift_columns(
+    named: dict[str, Any], prompt: list[dict], group: "RewardRequest"
+) -> dict[str, Any]:
+    ids, replies = named["completion_ids"], group.replies()
+    added = {"response_token_ids": ids, "prompt_id": [str(group.row)] * len(ids)}
     if "answer" in named:
         added["solution"] = named["answer"]
-    return added | named | {"messages": [[*prompt, turn] for turn in turns]}
+    return added | named | {"messages": [[*prompt, *own] for own in replies]}
 
 
 def ms_swift_gaps(named: dict[str, Any]) -> dict[str, Any]:
-    gaps: dict[str, Any] = {k: [_Absent(k)] * len(named["completions"]) for k in _MS_SWIFT_ONLY}
-    return gaps | {"trainer_state": _Absent("trainer_state")}
+    return {name: [_Absent(name)] * len(named["completions"]) for name in _MS_SWIFT_ONLY}
 
 
 def vlm_r1_columns(function: Callable[..., Any], group: "RewardRequest") -> dict[str, Any]:

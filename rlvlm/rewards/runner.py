@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from rlvlm import console
-from rlvlm.rewards.conventions import ONE_AT_A_TIME, RewardRequest
+from rlvlm.rewards.conventions import RewardRequest
 from rlvlm.rewards.health import Health
 from rlvlm.rewards.loading import Reward
-from rlvlm.rewards.scores import Failure, Outcomes, Reply
+from rlvlm.rewards.scores import Failure, Outcomes, Reply, failure_of
 from rlvlm.rewards.watching import Answer, Form, Signs, Watcher
 
 #: A call's convention, form and completions.
@@ -27,7 +28,7 @@ class Runner:
         self.reward, self.health = reward, Health(reward.name, timeout_s)
         self._timeout_s = timeout_s
         self._watcher = Watcher(reward.declares_strings or reward.convention == "trl")
-        self._independent = reward.convention in ONE_AT_A_TIME
+        self._independent = reward.is_independent
 
     def run(self, ask: Ask, groups: list[RewardRequest]) -> list[Scored]:
         """Scores the first group. A quick function's calls share a message, and may reach more."""
@@ -53,16 +54,21 @@ class Runner:
         """When a call for the whole group fails, finds the completions that are to blame."""
         everyone, conventions = list(range(len(group.completions))), set()
 
-        def call(part: list[int], limit: float) -> Outcomes:
+        def replied(part: list[int], limit: float) -> Reply:
             made = ahead.pop(tuple(part), None)
             reply, convention = self._call(ask, group, part, limit, made)
             conventions.add(convention)
-            return [reply] * len(part) if isinstance(reply, Failure) else list(reply)
+            return reply
+
+        def call(part: list[int], limit: float) -> Outcomes:
+            return (
+                [reply] * len(part) if isinstance(reply := replied(part, limit), Failure) else reply
+            )
 
         if len(everyone) > 1 and self._parts(group) == [everyone]:
-            outcomes = call(everyone, self.health.deadline(len(everyone)))
-            if not isinstance(outcomes[0], Failure):
-                return outcomes, conventions
+            limit = self._timeout_s if self._independent else self.health.deadline(len(everyone))
+            if not isinstance(whole := replied(everyone, limit), Failure):
+                return whole, conventions
         outcomes = [call([i], self._timeout_s)[0] for i in everyone]
         innocent = [i for i in everyone if not isinstance(outcomes[i], Failure)]
         if len(innocent) > 1 and not self._independent:
@@ -94,9 +100,12 @@ class Runner:
             if wants_messages:
                 convention = "trl_chat"
                 self._switch()
-        if self.health.ended(group, reply, seconds) and (proven := self.health.proven):
+        if self.health.ended(group, failure_of(reply) or reply, seconds) and (
+            proven := self.health.proven
+        ):
             limit = self.health.deadline(len(proven.completions))
-            self.health.repeated(self._one(ask, self._usual_call(proven), limit)[0])
+            again = self._one(ask, self._usual_call(replace(proven, servers=group.servers)), limit)
+            self.health.repeated(failure_of(again[0]) or again[0])
             self.health.check()
         return reply, convention
 

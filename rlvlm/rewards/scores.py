@@ -1,11 +1,13 @@
 """Combines what several functions made of each completion into one reward."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from rlvlm.errors import UserError
-from rlvlm.rewards.conventions import Result, RewardRequest
+from rlvlm.rewards.conventions import RewardRequest
 from rlvlm.rewards.loading import ENV_PART, Reward
+from rlvlm.rewards.results import Result
 
 _MAX_PROBLEMS = 10
 
@@ -16,16 +18,25 @@ class Failure:
     timed_out: bool = False
     #: Whether completions in the wrong form could have caused it.
     may_be_form: bool = False
+    #: Whether it is only a judge's reply with no score.
+    answered: bool = False
 
     @property
     def place(self) -> str:
         return self.cause.partition(": ")[0]
 
 
-#: What came of one call.
-Reply = list[Result] | Failure
 #: What one function made of each completion of one group.
-Outcomes = list[Result | Failure]
+Outcomes = Sequence[Result | Failure]
+#: What came of one call. Completions fail one by one only where each had a call of its own.
+Reply = Outcomes | Failure
+
+
+def failure_of(reply: Reply) -> Failure | None:
+    """The first, if the function answered for no completion."""
+    outcomes = [reply] if isinstance(reply, Failure) else reply
+    failures = [own for own in outcomes if isinstance(own, Failure) and not own.answered]
+    return failures[0] if failures and len(failures) == len(outcomes) else None
 
 
 @dataclass
@@ -36,11 +47,13 @@ class Scores:
     #: Unweighted, under each function's name, and under "name/key" for a dict's other numbers.
     parts: dict[str, list[list[float | None]]]
     problems: list[str]
+    #: By group and completion, the results of the functions that logged something.
+    logged: dict[tuple[int, int], list[Result]] = field(default_factory=dict)
 
 
 def require_a_score(reward: Reward, groups: list[RewardRequest], found: list[Outcomes]) -> None:
     every = [(g.row, o) for g, own in zip(groups, found, strict=True) for o in own]
-    failures = [(row, o) for row, o in every if isinstance(o, Failure)]
+    failures = [(row, o) for row, o in every if isinstance(o, Failure) and not o.answered]
     if failures and len(failures) == len(every):
         row, failure = min(failures, key=lambda pair: pair[0])
         raise UserError(
@@ -62,7 +75,7 @@ def combine(
         total, parts[ENV_PART] = ([[*group.env_rewards] for group in groups] for _ in range(2))
     # By function and place, since an exception's text often differs with each completion.
     failures: dict[tuple[str, str], list[tuple[int, str]]] = defaultdict(list)
-    unknown = set()
+    unknown, logged = set(), defaultdict(list)
     for reward, per_group in zip(rewards, outcomes, strict=True):
         for g, per_completion in enumerate(per_group):
             for c, outcome in enumerate(per_completion):
@@ -71,9 +84,10 @@ def combine(
                     if reward.weight:
                         unknown.add((g, c))
                     continue
-                score, extras = outcome
-                parts[reward.name][g][c] = score
-                for key, value in extras.items():
+                parts[reward.name][g][c] = score = outcome.score
+                if outcome.metrics or outcome.extra:
+                    logged[g, c].append(outcome)
+                for key, value in outcome.parts.items():
                     if (part := f"{reward.name}/{key}") not in parts:
                         parts[part] = empty()
                     parts[part][g][c] = value
@@ -85,4 +99,4 @@ def combine(
     for (name, _), ((row, cause), *others) in failures.items():
         count = f" ({len(others) + 1} completions in all)" if others else ""
         problems.append(f"{name} failed on row {row}{count}: {cause}")
-    return Scores(total, parts, problems[:_MAX_PROBLEMS])
+    return Scores(total, parts, problems[:_MAX_PROBLEMS], logged)

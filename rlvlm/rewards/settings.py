@@ -4,14 +4,14 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from rlvlm.errors import UserError
-from rlvlm.limits import FINITE, POSITIVE, OptionalCount, one_of
+from rlvlm.limits import FINITE, POSITIVE, Count, OptionalCount, one_of
 from rlvlm.rewards.conventions import CONVENTIONS
 
 
 @dataclass
 class RewardSettings:
-    #: Built-in names (`accuracy`, `format`, `iou`), `file.py:name` or `module:name`. The name may
-    #: be a class or `Class.method`.
+    #: Built-in names (`accuracy`, `format`, `iou`, `judge`), `file.py:name` or `module:name`. The
+    #: name may be a class or `Class.method`.
     functions: list[str] = field(default_factory=lambda: ["accuracy"])
     #: One weight per function. Empty gives each a weight of 1; a weight of 0 only logs.
     weights: Annotated[list[float], FINITE] = field(default_factory=list)
@@ -25,6 +25,8 @@ class RewardSettings:
     timeout_s: Annotated[float, POSITIVE] = 30.0
     #: Processes that run the functions. Null is half of the CPU cores, and at most 8.
     processes: OptionalCount = None
+    #: The most calls of `async` functions, and requests to judges, that are in flight at once.
+    concurrency: Count = 256
 
     def validate(self) -> None:
         """Lengths are checked by the Scorer, because functions may come from Python instead."""

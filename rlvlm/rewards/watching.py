@@ -16,6 +16,7 @@ from typing import Any, Literal
 
 from rlvlm.plugins.sources import is_library
 from rlvlm.rewards.conventions import RewardRequest
+from rlvlm.rewards.results import Result
 from rlvlm.rewards.scores import Failure, Reply
 
 #: How a call's completions are given: as they are, as watched strings, or as watched messages.
@@ -182,4 +183,4 @@ def _merit(reply: Reply) -> int:
     """0 for a failure, 1 for scores that are all 0 or less, and 2 for a reward."""
     if isinstance(reply, Failure):
         return 0
-    return 1 + any(score is not None and score > 0 for score, _ in reply)
+    return 1 + any(isinstance(own, Result) and (own.score or 0) > 0 for own in reply)

@@ -1,24 +1,29 @@
 """Times a step of rlvlm beside TRL's, its plain path's or an earlier commit's, in turn."""
 
 import argparse
+import asyncio
 import json
 import math
 from dataclasses import replace
+from tempfile import TemporaryDirectory
 
 import torch
 
 from rlvlm.workers.runtime.hardware import Hardware
+from scripts.benchmarks import works
 from scripts.benchmarks.driver import time_driver
 from scripts.benchmarks.limit import needed_flops, peak_flops
 from scripts.benchmarks.runs import PHASES, Figures, Runner
 from scripts.benchmarks.works import SMOLLM, WORKS, Work
+from tests import tiny
+from tests.judges import StubJudge
 
 COLUMNS = (*(f"{phase} s" for phase in PHASES), "actor GiB", "all GiB")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("scripts/benchmark", description=__doc__)
-    names = [*WORKS, "waiting", "scaling", "driver"]
+    names = [*WORKS, "waiting", "judge", "scaling", "driver"]
     about = f"any of {', '.join(names)} (by default all), and rlvlm's KEY=VALUE overrides"
     parser.add_argument("works", nargs="*", metavar="WORK", help=about)
     parser.add_argument("--steps", type=int, default=3, help="timed, after one to warm up")
@@ -49,6 +54,8 @@ def main() -> None:
             scale(runner)
         elif name == "waiting":
             wait_for_tools(runner)
+        elif name == "judge":
+            wait_for_a_judge(runner)
         else:
             compare(runner, WORKS[name], given.against, given.commit, peak)
 
@@ -95,6 +102,28 @@ def wait_for_tools(runner: Runner) -> None:
     )
     more = slow.seconds["rollout"] - instant.seconds["rollout"]
     print(f"64 episodes that sleep for 1 s in each of 3 turns: {more:+.2f} s in the rollout")
+
+
+def wait_for_a_judge(runner: Runner) -> None:
+    """On a tiny model, whose rollout is too short to hide the judge behind."""
+
+    async def answer(text: str) -> str:
+        await asyncio.sleep(1)
+        return f"Score: {len(text) % 10 / 10}"
+
+    with TemporaryDirectory() as scratch, StubJudge(answer) as stub:
+        work = Work(str(tiny.build("qwen3_vl", scratch)), "image", 4, prompts=32)
+        both = f"reward.functions=[{works.__file__}:checksum,judge]"
+        judge = f"reward.kwargs.judge={{url:{stub.url},model:stub}}"
+        without, judged = (
+            show("no judge", runner.rlvlm(work)),
+            show("judge", runner.rlvlm(work, both, judge)),
+        )
+    more, asked = (
+        judged.seconds["step"] - without.seconds["step"],
+        len(stub.requests) / (runner.steps + 1),
+    )
+    print(f"{asked:g} completions a step, with a judge that takes 1 s: {more:+.2f} s a step")
 
 
 def scale(runner: Runner) -> None:

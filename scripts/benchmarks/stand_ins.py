@@ -39,8 +39,8 @@ class StandIn:
     def describe(self, worker: int) -> tuple[int, Packing, list[str]]:
         return worker, Packing(16384, media_ids=(0, 1)), []
 
-    def prepare(self, worker: int, row: Any) -> tuple[Group, None, None]:
-        return Group(row.index, self.prompt, row.prompt, row.columns), None, None
+    def prepare(self, worker: int, row: Any) -> tuple[Group, None, None, None]:
+        return Group(row.index, self.prompt, row.prompt, row.columns), None, None, None
 
     def advance(self, worker: int, new: Any = (), to_the_end: bool = False) -> dict[int, Any]:
         """One request ends in each call, which is the most work for the driver."""
@@ -50,7 +50,7 @@ class StandIn:
     def log_probs(self, worker: int, rows: Any, frozen: bool, turns: Any) -> np.ndarray:
         return np.zeros(sum(len(row["completion_ids"]) for row in rows), np.float32)
 
-    def update(self, worker: int, rows: Any, lr: float, turns: Any) -> dict[str, float]:
+    def update(self, worker: int, rows: Any, rates: Any, turns: Any) -> dict[str, float]:
         totals = dict.fromkeys((*SUMS, "grad_norm", "skipped", "memory"), 0.0)
         return totals | {"tokens": 1.0}
 

@@ -2,7 +2,6 @@
 
 import io
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -16,7 +15,14 @@ import pytest
 from datasets import Dataset
 
 import rlvlm
-from tests.processes import bare_python, copy_source, environment, shell
+from tests.processes import (
+    assert_only_loopback,
+    bare_python,
+    copy_source,
+    environment,
+    shell,
+    traced,
+)
 from tests.rows import mixed_rows, read_jsonl
 from tests.runs import comparable, metrics, small_run
 
@@ -32,17 +38,6 @@ if any(part.endswith(("dashboard/agent.py", "agent/main.py")) for part in sys.or
             break
         time.sleep(0.1)
 """
-
-
-def traced(folder):
-    calls = "trace=connect,bind,sendto,sendmsg,sendmmsg"
-    return ["strace", "-f", "--seccomp-bpf", "-qq", "-e", calls, "-o", folder / "trace"]
-
-
-def assert_only_loopback(folder):
-    pattern = r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"'
-    addresses = set(re.findall(pattern, (folder / "trace").read_text()))
-    assert addresses and addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
 @pytest.mark.extra

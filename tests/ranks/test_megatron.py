@@ -7,6 +7,7 @@ import torch
 
 from rlvlm.algorithm.updates import with_advantages
 from rlvlm.batch import set_tokens
+from rlvlm.models.spec import ModelSpec
 from rlvlm.workers.training import group as training_group
 from tests.conftest import extra
 from tests.engines import (
@@ -70,6 +71,26 @@ def assert_equals_fsdp(start, path, layout, *overrides, rows=None):
     states = (group.call(RecordingFsdp.state)[0], fsdp.state())
     moved = [{name: state[name] - before[name] for name in before} for state in states]
     assert relative_error(*moved) < 1e-2  # Adam magnifies the rounding of gradients near 0.
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [("rollout.top_p=0.7", "rollout.top_k=40", "rollout.min_p=0.05"), ("algorithm=sft",)],
+)
+def test_a_cut_or_whole_softmax_over_a_split_vocabulary_equals_fsdp(start, tiny, overrides):
+    assert_equals_fsdp(start, tiny("qwen3_vl"), "TP", *overrides)
+
+
+@pytest.mark.parametrize("layout", ["PP", extra("DP")])
+def test_the_tower_moves_at_its_own_rate(start, tiny, layout):
+    group = start(tiny("qwen3_vl"), layout, "actor.vision_lr=1e-5")
+    before = group.call(RecordingFsdp.state)[0]
+    batch = made_up_rollout(ModelSpec(group.setup.model), mixed_rows("image"))
+    group.update(with_advantages(batch, group.setup.algorithm, MAX_TOKENS), 1e-3, 1e-5)
+    after = group.call(RecordingFsdp.state)[0]
+    for sees, rate in ((False, 1e-3), (True, 1e-5)):
+        moved = max((after[n] - before[n]).abs().max() for n in before if ("visual" in n) == sees)
+        assert moved == pytest.approx(rate, rel=0.02)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,8 @@
 """Real vLLM in a Ray actor, fed by a real actor."""
 
+import re
+from dataclasses import replace
+
 import pytest
 import ray
 import torch
@@ -117,6 +120,8 @@ def test_log_probs_match_the_actor_before_and_after_an_update(tiny, workers, fam
 
     if family == "qwen3_vl":
         check_ends_and_bans(rollout, prompts, spec)
+        check_stops(rollout, prompts, spec)
+        check_cuts(rollout, prompts, actor)
 
 
 def check_ends_and_bans(rollout, prompts, spec):
@@ -129,6 +134,33 @@ def check_ends_and_bans(rollout, prompts, spec):
     assert {ids[-1] for ids in sampled if len(ids) < 100} == set(spec.end_ids)
     endless = Sampling(n=8, temperature=2.0, max_tokens=100, ignore_eos=True)
     assert (sampled_by(rollout, prompts[:2], endless)["completion_lengths"] == 100).all()
+
+
+def check_stops(rollout, prompts, spec):
+    """One has two tokens, and one is a special token."""
+    free = Sampling(n=8, temperature=2.0, max_tokens=60, ignore_eos=True)
+    sampled = [ids.tolist() for ids in by_episode(sampled_by(rollout, prompts[:1], free))[0]]
+    stops = [
+        "<|im_start|>",
+        re.findall("[a-zA-Z0-9]{2}", spec.tokenizer.decode(sum(sampled, [])))[0],
+    ]
+    batch = sampled_by(rollout, prompts[:1], replace(free, stop=stops))
+    for whole, ids, truncated in zip(
+        sampled, by_episode(batch)[0], batch["truncated"][0], strict=True
+    ):
+        texts = [spec.tokenizer.decode(whole[:end]) for end in range(61)]
+        ends = [end for end, text in enumerate(texts) if any(stop in text for stop in stops)]
+        assert ids.tolist() == whole[: min(ends, default=60)] and bool(truncated) == (not ends)
+    assert not batch["truncated"].all()
+
+
+def check_cuts(rollout, prompts, actor):
+    sampling = replace(SAMPLING, min_p=0.1, top_k=20, top_p=0.8)
+    batch, worker = sampled_by(rollout, prompts, sampling), actor.workers[0]
+    assert (actor.log_probs(batch) - batch["rollout_log_probs"].values()).abs().mean() > 0.1
+    cut = {"cut": sampling.cut}
+    ray.get(worker.__ray_call__.remote(lambda w: vars(w.engine.policy.distribution).update(cut)))
+    assert (actor.log_probs(batch) - batch["rollout_log_probs"].values()).abs().mean() < 1e-4
 
 
 @pytest.mark.extra

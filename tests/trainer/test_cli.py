@@ -19,6 +19,13 @@ from tests.processes import shell
 from tests.rows import image_row, picture, read_jsonl, text_row, write_jsonl
 from tests.runs import command, small_run
 
+JUDGE, SERVER = "reward.functions=[judge]", "reward.kwargs.judge={url:http://127.0.0.1,model:m}"
+WRONG_FOR_A_JUDGE = {
+    **{"promt": "x", "prompt": "absent.txt", "api_key": "x", "api_key_env": "NOT_SET", "path": "x"},
+    **{"images": 2, "max_tokens": 0, "temperature": -1, "max_retries": -1, "extra_body": 1},
+    **{"tensor_parallel": 2, "engine_kwargs": "{a:1}", "model": 3},
+}
+
 
 @pytest.fixture
 def run(tiny, tmp_path, monkeypatch):
@@ -55,8 +62,54 @@ def run(tiny, tmp_path, monkeypatch):
         ("trainer.output_dir=reward.py", ["trainer.output_dir"]),
         ("trainer.epochs=1", ["trainer.steps", "trainer.epochs"]),
         ("algorithm.mini_batches=4", ["algorithm.mini_batches", "trainer.prompts_per_step"]),
-        ("rollout.top_p=0.9", ["rollout.top_p", "algorithm.rollout_correction"]),
-        ("rollout.top_k=5", ["rollout.top_k", "algorithm.rollout_correction"]),
+        ("rollout.top_p=1.1", ["rollout.top_p=1.1"]),
+        ("rollout.top_k=-1", ["rollout.top_k=-1"]),
+        ("rollout.min_p=2", ["rollout.min_p=2"]),
+        ("rollout.val.min_p=-1", ["rollout.val.min_p=-1"]),
+        ("rollout.stop=['']", ["rollout.stop=", "none empty"]),
+        ("rollout.stop=end", ["rollout.stop"]),
+        ("rollout.val.stop=[[a]]", ["rollout.val.stop"]),
+        ("actor.vision_lr=-1", ["actor.vision_lr=-1"]),
+        ("actor.vision_lr=1e-5 model.freeze_vision=true", ["actor.vision_lr", "freeze_vision"]),
+        ("trainer.best=val/reward", ["trainer.best", "data.val"]),
+        ("trainer.best=val/reward trainer.val_every=0", ["trainer.best", "trainer.val_every"]),
+        ("reward.concurrency=0", ["reward.concurrency=0"]),
+        ("data.weights=[1,2]", ["data.weights", "which has 1"]),
+        ("data.weights=[0]", ["data.weights=0"]),
+        ("data.weights=[nan]", ["data.weights=nan"]),
+        ("data.drop_solved_after=0", ["data.drop_solved_after=0"]),
+        ("data.train=[{path:rows.jsonl,max_pixel:9}]", ["no setting data.train[0].max_pixel"]),
+        ("data.train=[{path:rows.jsonl,max_pixels:0}]", ["data.train[0].max_pixels=0"]),
+        ("data.train=[rows.jsonl,{path:rows.jsonl,name:[a]}]", ["data.train[1].name"]),
+        ("data.val=[{path:rows.jsonl,prompt_template:no.j2}]", ["data.val[0].prompt_template"]),
+        ("data.val=[{path:rows.jsonl,system_prompt:3}]", ["data.val[0].system_prompt"]),
+        ("data.train=[{pth:rows.jsonl}]", ["no setting data.train[0].pth"]),
+        ("algorithm=distill", ["teacher.path is not set"]),
+        ("teacher.path=./absent", ["teacher.path=./absent"]),
+        ("teacher.workers=2", ["teacher.workers", "teacher.path"]),
+        ("teacher.path=any teacher.workers=0", ["teacher.workers=0"]),
+        ("teacher.revision=main", ["teacher.revision", "teacher.path"]),
+        (
+            "teacher.path=${model.path} teacher.processor.max_pixel=9",
+            ["teacher.processor.max_pixel"],
+        ),
+        ("algorithm.distill_coef=2", ["algorithm.distill_coef", "teacher.path"]),
+        ("teacher.path=any algorithm.distill_coef=0", ["algorithm.distill_coef=0"]),
+        ("algorithm.supervised=maybe", ["algorithm.supervised"]),
+        ("algorithm=sft teacher.path=any", ["teacher.path", "algorithm=sft"]),
+        ("algorithm=sft data.drop_solved_after=1", ["data.drop_solved_after", "algorithm=sft"]),
+        ("algorithm=sft data.columns.answer=''", ["row 0", "no answer to learn"]),
+        (JUDGE, ["reward.kwargs.judge.url", "reward.kwargs.judge.path"]),
+        (f"{JUDGE} reward.kwargs.judge.url=localhost", ["reward.kwargs.judge.url=localhost"]),
+        (f"{JUDGE} reward.kwargs.judge.url=http://127.0.0.1", ["reward.kwargs.judge.model"]),
+        (f"{JUDGE} reward.kwargs.judge.path=./absent", ["reward.kwargs.judge.path=./absent"]),
+        *[
+            (
+                f"{JUDGE} {SERVER} reward.kwargs.judge.{name}={value}",
+                [f"reward.kwargs.judge.{name}"],
+            )
+            for name, value in WRONG_FOR_A_JUDGE.items()
+        ],
         ("rollout.val.n=4", ["rollout.val.n", "rollout.val.temperature"]),
         ("algorithm=sapo algorithm.dual_clip=3", ["algorithm.dual_clip", "algorithm.loss"]),
         ("model.lora.rank=4 reference.workers=2", ["model.lora.rank", "reference.workers"]),
@@ -77,7 +130,7 @@ def run(tiny, tmp_path, monkeypatch):
         ("cluster.sync=nccl", ["cluster.sync=nccl", "cluster.placement=split"]),
         ("actor.shard_size=2 actor.workers=3", ["actor.workers=3", "actor.shard_size"]),
         ("trainer.keep_checkpoints=0", ["trainer.keep_checkpoints=0"]),
-        ("trainer.trackers=[mlflow]", ["trainer.trackers=mlflow", "tensorboard, wandb"]),
+        ("trainer.trackers=[comet]", ["trainer.trackers=comet", "tensorboard, wandb, mlflow"]),
         ("model.lora.alpha=8", ["model.lora.alpha", "model.lora.rank"]),
         ("rollout.ignore_eos=true algorithm.mask_truncated=true", ["ignore_eos", "mask_truncated"]),
     ],
@@ -104,7 +157,6 @@ def test_a_mistake_exits_2_with_its_cause_before_any_worker_starts(run, capsys, 
         ("trainer.max_tokens", "env.max_tokens or rollout.max_tokens"),
         ("actor.learning_rate", None),
         ("rollout.min_tokens", None),
-        ("rollout.min_p", None),
         ("data.path", None),
         ("data.max_response_length", None),
         ("trainer.batch_size", None),

@@ -10,7 +10,6 @@ import torch
 import rlvlm
 from rlvlm.algorithm.objective import Objective
 from rlvlm.batch import TOKEN_FIELDS, TokenField
-from rlvlm.episode import Episode, Segment
 from rlvlm.errors import UserError
 from rlvlm.trainer import sources
 from rlvlm.trainer.commands import train
@@ -23,8 +22,6 @@ from rlvlm.workers.training.group import TrainingGroup
 from tests.runs import before_call, metrics, rollouts, stop_before, text_run
 
 pytestmark = pytest.mark.usefixtures("local")
-
-SFT = "def loss(log_probs, old_log_probs, advantages, mask): return -log_probs"
 
 LARGE = [2**24, 2**53]  # Past these, float32 and float64 lose whole numbers.
 
@@ -42,28 +39,28 @@ def micro_batches(monkeypatch):
 def test_a_new_role_is_started_offloaded_replaced_and_timed(
     tiny, tmp_path, monkeypatch, capsys, micro_batches
 ):
-    def with_teacher(*args, table=train.role_table):
+    def with_critic(*args, table=train.role_table):
         rollout, actor = table(*args)
         frozen = replace(actor.setup, trains=False)
-        teacher = replace(actor, name="teacher", setup=frozen, stateful=False, starts_alone=True)
-        return [rollout, actor, replace(teacher, fills=("teacher_log_probs", "teacher"))]
+        critic = replace(actor, name="critic", setup=frozen, stateful=False, starts_alone=True)
+        return [rollout, actor, replace(critic, fills=("critic_log_probs", "critic"))]
 
-    def lose_the_teacher():
-        assert groups[0].name == "teacher" and not groups[0].held
+    def lose_the_critic():
+        assert groups[0].name == "critic" and not groups[0].held
         groups[0].workers[0].dead = True
 
-    monkeypatch.setattr(train, "role_table", with_teacher)
+    monkeypatch.setattr(train, "role_table", with_critic)
     groups, load = [], TrainingGroup.load
     monkeypatch.setattr(TrainingGroup, "load", lambda group: groups.append(group) or load(group))
-    with pytest.raises(ValueError, match="teacher_log_probs is not declared"):
+    with pytest.raises(ValueError, match="critic_log_probs is not declared"):
         rlvlm.train(text_run(tiny, tmp_path))
     assert not groups, "It is refused before a model is loaded."
-    monkeypatch.setitem(TOKEN_FIELDS, "teacher_log_probs", TokenField(torch.float32))
+    monkeypatch.setitem(TOKEN_FIELDS, "critic_log_probs", TokenField(torch.float32))
     monkeypatch.setattr(Cluster, "takes_turns", lambda *_: True)
-    before_call(monkeypatch, Roles, "with_log_probs", 2, lose_the_teacher)
-    assert all(line["time/teacher"] > 0 for line in metrics(rlvlm.train(text_run(tiny, tmp_path))))
-    assert "Replacing the teacher workers" in capsys.readouterr().out
-    names = "teacher_log_probs", "rollout_log_probs"
+    before_call(monkeypatch, Roles, "with_log_probs", 2, lose_the_critic)
+    assert all(line["time/critic"] > 0 for line in metrics(rlvlm.train(text_run(tiny, tmp_path))))
+    assert "Replacing the critic workers" in capsys.readouterr().out
+    names = "critic_log_probs", "rollout_log_probs"
     gaps = [torch.sub(*(batch[name].values() for name in names)) for batch in micro_batches]
     assert gaps[0].abs().max() < 1e-5 and gaps[-1].abs().max() > 0.01
 
@@ -108,9 +105,9 @@ def test_running_ahead_adds_a_step_to_its_sources_staleness():
 def test_a_new_source_gets_its_state_back_on_resuming(tiny, tmp_path, monkeypatch, ahead):
     class Counting(OnPolicy):
         def take(self, step):
-            self.state += str(step.number)
-            self.metrics = {"steps_taken": int(self.state)}
-            return super().take(step)
+            state, groups = self.state + str(step.number), super().take(step)
+            self.state, self.metrics = state, {"steps_taken": int(state)}
+            return groups
 
     def open_source(settings, inputs, roles, progress, source=train.open_source):
         opened = source(settings, inputs, roles, progress)
@@ -123,28 +120,6 @@ def test_a_new_source_gets_its_state_back_on_resuming(tiny, tmp_path, monkeypatc
     run += ["cluster.placement=split", f"trainer.max_staleness={ahead}"]
     stop_before(3, run)
     assert [line["steps_taken"] for line in metrics(rlvlm.train(run))] == [1, 12, 123, 1234]
-
-
-def test_a_new_source_may_give_demonstrations(tiny, tmp_path, monkeypatch):
-    class Demonstrations(GroupSource):
-        def __init__(self, prompts):
-            self.prompts, self.position = prompts, 0
-
-        def take(self, step):
-            groups = self.prompts.take()
-            for group in groups:
-                group.episodes = [Episode([Segment(np.arange(9, 13), "", True)], reward=1.0)]
-            return groups
-
-        def exhausted(self):
-            return False
-
-    source = train.open_source
-    monkeypatch.setattr(train, "open_source", lambda *args: Demonstrations(source(*args).prompts))
-    (tmp_path / "sft.py").write_text(SFT)
-    run = [*text_run(tiny, tmp_path), f"algorithm.loss={tmp_path}/sft.py:loss", "trainer.steps=3"]
-    first, second, third = (line["loss"] for line in metrics(rlvlm.train(run)))
-    assert first > second > third > 0
 
 
 def test_a_new_field_reaches_the_loss_once_declared(tiny, tmp_path, monkeypatch, micro_batches):

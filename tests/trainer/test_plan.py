@@ -54,6 +54,18 @@ def test_each_recipe_fits_the_hardware_that_it_names(plan, recipe, tmp_path):
     assert max(sum(parts.values()) for parts in full.values()) < 0.9 * s.plan.gpu_gib + 0.02
 
 
+def test_a_teacher_a_judge_and_supervised_training_are_planned(plan, tmp_path):
+    student, teacher = (write_config(name, tmp_path / name[-11:], 2, 2) for name in (SMALL, LARGE))
+    own = ["algorithm=distill", f"teacher.path={teacher}", "teacher.workers=2", "rollout.top_p=0.9"]
+    found = plan(student, *own, "reward.functions=[judge]", "reward.kwargs.judge.path=any")
+    assert "7 rollout, 7 actor, 2 teacher" in found["said"] and found["fits"]
+    assert found["gpu_gib"]["teacher"]["weights"] > found["gpu_gib"]["actor"]["weights"]
+    found = plan(student, "algorithm=sft")
+    assert (
+        "rollout" not in found["gpu_gib"] and found["step_flop"]["rollout"] == 0 and found["fits"]
+    )
+
+
 def test_the_suggested_changes_make_a_run_fit(plan, tmp_path):
     folder = write_config("Qwen/Qwen2.5-1.5B-Instruct", tmp_path, 2)
     tight = "recipe=gsm8k", "plan.gpu_gib=14", "actor.micro_batch_tokens=65536"

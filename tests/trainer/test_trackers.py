@@ -1,4 +1,4 @@
-"""TensorBoard's and W&B's own clients, on a real run."""
+"""TensorBoard's, W&B's and MLflow's own clients, on a real run."""
 
 import json
 
@@ -7,6 +7,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import rlvlm
 from rlvlm.trainer.logs.trackers import TensorBoard
+from tests.rows import text_row
 from tests.runs import before_call, metrics, small_run
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local")]
@@ -53,6 +54,26 @@ def test_wandb_gets_the_figures_and_tables_with_pictures_offline(
     table = json.loads(tables[0].read_text())
     assert len(tables) == 2 and len(table["data"]) == 9 and table["columns"][0] == "picture"
     assert sum(row[0] is not None for row in table["data"]) == 6
+
+
+def test_mlflow_keeps_one_run_with_every_figure_through_a_resume(run, monkeypatch, capsys):
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+    run += ["trainer.trackers=[mlflow]", "reward.kwargs.unused=1"]
+    rows = [text_row() | {"data_source": name} for name in ("a+b", "../c")]
+    rlvlm.train(run, train_data=rows)
+    folder = rlvlm.train([*run, "trainer.steps=3"], train_data=rows)
+    assert "goes on without" not in capsys.readouterr().out
+    from mlflow import MlflowClient  # Only now that the run has switched its telemetry off.
+
+    client = MlflowClient(f"sqlite:///{folder}/mlflow/mlflow.db")
+    (kept,) = client.search_runs([client.get_experiment_by_name("rlvlm").experiment_id])
+    assert kept.data.params["rollout.n"] == "3" and kept.info.status == "FINISHED"
+    for name in ("reward/mean", "val/reward", "source/a+b/prompts"):
+        history = client.get_metric_history(kept.info.run_id, name.replace("+", "_"))
+        expected = {line["step"]: line[name] for line in metrics(folder) if name in line}
+        assert {point.step: point.value for point in history} == expected
+    (table,) = folder.glob("mlflow/*/artifacts/samples/train/step_000003.json")
+    assert "Name a number." in table.read_text()
 
 
 def test_a_tracker_that_fails_does_not_stop_training(run, monkeypatch, capsys):

@@ -104,3 +104,20 @@ def test_a_plan_keeps_blocks_on_a_node_and_is_refused_only_when_none_exists(aske
         assert all(slot[0] == slots[i - i % block][0] for i, slot in enumerate(slots))
     assert (len(rollout), len(actor)) == (replicas * width, blocks * together)
     assert placement == "colocated" or not set(rollout) & set(actor)
+
+
+@pytest.mark.parametrize("placement", ["colocated", "split"])
+@pytest.mark.parametrize("nodes", [{"a": 8}, {"a": 8, "b": 8}])
+def test_a_judge_has_its_gpus_alone_and_the_others_fill_the_rest(placement, nodes):
+    demands = {"rollout": Demand(None), "actor": Demand(None), "judge": Demand(1, 2, apart=True)}
+    plan = on_gpus(sized(demands, placement, [*nodes.values()]), placement, nodes)
+    (judges,) = plan.pop("judge")
+    others = {slot for workers in plan.values() for slots in workers for slot in slots}
+    assert len({node for node, _ in judges}) == 1 and len(others) == sum(nodes.values()) - 2
+    assert len(others | {*judges}) == sum(nodes.values())
+
+
+def test_a_judge_that_leaves_no_gpu_is_named():
+    demands = {"actor": Demand(None), "judge": Demand(1, apart=True)}
+    with pytest.raises(UserError, match="without the GPUs that judge must have alone"):
+        on_gpus(sized(demands, "colocated", [1]), "colocated", {"a": 1})

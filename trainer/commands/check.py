@@ -9,26 +9,23 @@ from pathlib import Path
 from statistics import median_low
 from typing import Any
 
-from tensordict import TensorDict
-
-from rlvlm.batch import collate, set_tokens
 from rlvlm.console import say, warn
+from rlvlm.env.loading import FromPython
 from rlvlm.episode import Group
-from rlvlm.errors import TrainingError, UserError
+from rlvlm.errors import UserError
 from rlvlm.rewards.conventions import RewardRequest
+from rlvlm.rewards.loading import Functions
 from rlvlm.settings import Settings
-from rlvlm.trainer.commands.check_episode import play_one
+from rlvlm.trainer.commands.check_engines import check_engines
+from rlvlm.trainer.commands.check_episode import play_one, show_episode
 from rlvlm.trainer.inputs.datasets import Dataset, modality
 from rlvlm.trainer.inputs.preflight import Inputs, open_inputs
 from rlvlm.trainer.run.folder import claimed_folder, write_lines
-from rlvlm.trainer.run.guards import Guards
-from rlvlm.trainer.sources.prompts import PromptStream
-from rlvlm.trainer.sources.round import start_round
+from rlvlm.trainer.sources.scoring import with_extras
 from rlvlm.workers.rewards.scorer import Scores
-from rlvlm.workers.roles import Roles, start_roles
+from rlvlm.workers.roles import start_roles
 
 REWARDED_ROWS = 8
-SAMPLED_TOKENS = 16
 NONSENSE = "I don't know."
 #: The forms in which a reward may want its answer.
 LAYOUTS: tuple[str, ...] = (
@@ -37,34 +34,57 @@ LAYOUTS: tuple[str, ...] = (
     r"<think>So.</think> \boxed{{{}}}",
 )
 LAYOUTS += ("#### {}", "Answer: {}")
-TRIAL_RATES = (1e-5, 1e-4, 1e-3, 1e-2)
 
 
-def run(settings: Settings) -> Path:
-    sources = {"data.train": settings.data.train, "data.val": settings.data.val}
+def run(
+    settings: Settings,
+    train_data: Any = None,
+    val_data: Any = None,
+    rewards: Functions = None,
+    env: FromPython | None = None,
+) -> dict[str, Any]:
+    (env := env or FromPython()).name_in(settings.env)
+    sources = {
+        "data.train": settings.data.train if train_data is None else train_data,
+        "data.val": settings.data.val if val_data is None else val_data,
+    }
     sources = {key: source for key, source in sources.items() if source is not None}
     with ExitStack() as cleanup:
         folder = cleanup.enter_context(claimed_folder(settings, "check"))
-        inputs = open_inputs(settings, sources or {"data.train": None}, folder, cleanup)
+        inputs = open_inputs(
+            settings, sources or {"data.train": None}, folder, cleanup, rewards, env
+        )
         groups: list[Group] = []
+        results: dict[str, Any] = {"folder": str(folder), "data": {}, "rewards": {}, "mismatch": {}}
         for dataset, name in zip(inputs.data.values(), ("rows", "rows_val"), strict=False):
             path = folder / f"{name}.jsonl"
             _refuse_foreign_file(path)
-            write_lines(path, _measure(dataset, inputs, groups))
+            write_lines(path, _measure(dataset, inputs, groups, results["data"]))
             say(f"  Each row, as the model sees it, is in {path}")
         inputs.settle_bad_rows()
-        inputs.require_answers()
-        if inputs.scorer.rewards and not (inputs.env and inputs.env.keeps_copies):
-            _call_rewards(inputs, groups)
+        inputs.require_answers(settings.algorithm.uses_rewards)
+        scored = [group for group in groups if not group.episodes]
+        can_score = (
+            scored and inputs.scorer.rewards and not (inputs.env and inputs.env.keeps_copies)
+        )
+        if can_score and not inputs.scorer.served:
+            results["rewards"] = _call_rewards(inputs, scored)
+        if settings.algorithm.supervised and groups[0].episodes:
+            show_episode(groups[0], inputs)
         if settings.check.engines:
+            media = inputs.most_media()
             roles = start_roles(
-                settings, inputs.spec, inputs.most_media(), cleanup, True, inputs.env
+                settings, inputs.spec, media, cleanup, True, inputs.env, inputs.scorer
             )
+            if can_score and roles.judges:
+                results["rewards"] = _call_rewards(inputs, scored)
             if roles.player:
                 play_one(settings, inputs, roles)
-            _compare_engines(settings, inputs, roles)
+            results |= check_engines(settings, inputs, roles)
+        if inputs.scorer.served and not results["rewards"]:
+            say("The rewards were not called, since their judge was not started.")
     say("All checks passed.", "bold")
-    return folder
+    return results
 
 
 def _refuse_foreign_file(path: Path) -> None:
@@ -76,28 +96,36 @@ def _refuse_foreign_file(path: Path) -> None:
             raise UserError(f"{path} would be overwritten. Choose another trainer.output_dir.")
 
 
-def _measure(dataset: Dataset, inputs: Inputs, groups: list[Group]) -> Iterator[dict[str, Any]]:
-    """Yields each good row's line, and adds the first few to `groups` for the rewards."""
+def _measure(
+    dataset: Dataset, inputs: Inputs, groups: list[Group], facts: dict[str, Any]
+) -> Iterator[dict[str, Any]]:
+    """Yields each good row's line. Adds the first few to `groups`, and a summary to `facts`."""
     lengths: Counter[int] = Counter()
     for row, group in dataset.scan(inputs.encoder, math.inf):
         lengths[len(group.prompt.ids)] += 1
         if lengths.total() <= REWARDED_ROWS:
-            groups.append(group)
+            groups.append(replace(group, source=row))
         yield {
             "row": row.index,
             "prompt": group.prompt.text,
             "prompt_tokens": len(group.prompt.ids),
             "answer": row.answer,
             "modality": modality(row),
-        }
+        } | ({"completion": group.episodes[0].text} if group.episodes else {})
+    facts[dataset.key] = {"rows": len(dataset.rows), "modalities": dict(dataset.modalities)}
+    facts[dataset.key] |= {
+        "bad_rows": dict(dataset.bad),
+        "most_prompt_tokens": max(lengths, default=0),
+    }
     if lengths:
         median = median_low(lengths.elements())
         say(f"  Prompt tokens: least {min(lengths)}, median {median}, most {max(lengths)}")
-    if inputs.scorer.rewards and (unanswered := lengths.total() - dataset.answered):
+    unanswered = 0 if dataset.supervised else lengths.total() - dataset.answered
+    if inputs.scorer.rewards and unanswered:
         warn(f"{unanswered} rows of {dataset.key} have no answer. Is data.columns.answer needed?")
 
 
-def _call_rewards(inputs: Inputs, groups: list[Group]) -> None:
+def _call_rewards(inputs: Inputs, groups: list[Group]) -> dict[str, list[float | None]]:
     def score(layout: str) -> Scores:
         requests = []
         for group in groups:
@@ -107,9 +135,10 @@ def _call_rewards(inputs: Inputs, groups: list[Group]) -> None:
             columns = group.columns | dict.fromkeys(
                 group.columns.keys() & {"completion_prefix"}, ""
             )
-            requests.append(
-                RewardRequest(group.row, group.data_prompt, texts, ids, columns, group.image_paths)
+            request = RewardRequest(
+                group.row, group.data_prompt, texts, ids, columns, group.image_paths
             )
+            requests.append(with_extras(request, group, inputs.scorer))
         return inputs.scorer.score(requests, forgiving=layout != LAYOUTS[0])
 
     scores = score(LAYOUTS[0])
@@ -128,46 +157,4 @@ def _call_rewards(inputs: Inputs, groups: list[Group]) -> None:
             f'The reward {name} scores each row\'s own answer and "{NONSENSE}" alike, bare, boxed '
             "or tagged. If it should judge the answer, look at its convention and its columns."
         )
-
-
-def _compare_engines(settings: Settings, inputs: Inputs, roles: Roles) -> None:
-    """Compares rollout and actor, moves every weight, syncs, and compares them again."""
-    prompts: dict[str, tuple[Dataset, list[tuple[int, int]]]] = {}
-    for dataset in inputs.data.values():
-        for kind, rows in dataset.examples.items():
-            prompts.setdefault(kind, (dataset, [(0, row) for row in rows]))
-    limit = min(SAMPLED_TOKENS, settings.rollout.max_tokens)
-    sampling = replace(settings.rollout.train_sampling, n=2, max_tokens=limit, top_p=1.0, top_k=0)
-    guards = Guards(settings.trainer, roles.actor)
-
-    def gap(batch: TensorDict) -> float:
-        gaps = roles.actor.log_probs(batch) - batch["rollout_log_probs"].values()
-        return float(gaps[batch["sampled"].values()].abs().mean())
-
-    def compare(moment: str) -> list[TensorDict]:
-        batches = []
-        for dataset, order in prompts.values():
-            groups = PromptStream(dataset, order, roles, len(order), settings.trainer.seed).take()
-            list(start_round(groups, sampling, roles.player or roles.rollout).sampled())
-            batches.append(collate(groups))
-        gaps = [gap(batch) for batch in batches]
-        shown = ", ".join(f"{kind} {gap:.1e}" for kind, gap in zip(prompts, gaps, strict=True))
-        say(f"Mismatch {moment}: {shown}")
-        if not all(map(math.isfinite, gaps)):
-            raise TrainingError("An engine gave non-finite log-probs. Try model.dtype=float32.")
-        guards.check_mismatch(max(gaps))
-        return batches
-
-    batches = compare("at the start")
-    for lr in TRIAL_RATES:  # The rate rises until stale weights would stand out from rounding.
-        for batch in batches:
-            set_tokens(batch, "advantages", -batch["sampled"].values().float())
-            roles.actor.update(roles.with_log_probs(batch), lr)
-        moved = max(map(gap, batches))
-        if moved > 2 * (guards.max_mismatch or 0):
-            break
-    else:
-        warn("Trial updates barely changed the model, so the sync is not proven.")
-    say(f"Trial updates moved the actor's log-probs by {moved:.1e}.")
-    roles.rollout.load_weights()
-    compare("after syncing the changed weights")
+    return {name: [row[i] for row in scores.total] for i, name in enumerate(("answer", "nonsense"))}

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from rlvlm.console import say
+from rlvlm.episode import Group
 from rlvlm.errors import UserError
 from rlvlm.settings import Settings
 from rlvlm.trainer.inputs.preflight import Inputs
@@ -20,16 +21,7 @@ def play_one(settings: Settings, inputs: Inputs, roles: Roles) -> None:
     sampling = replace(settings.rollout.train_sampling, n=1)
     (group,) = PlayedRound(groups, sampling, roles.player).scored(inputs.scorer)
     (episode,) = group.episodes
-    say(
-        f"An episode of row {group.row}, as the model sees it. Only its own turns are trained.",
-        "bold",
-    )
-    say(f"--- prompt, {len(group.prompt.ids)} tokens", "bold")
-    say(group.prompt.text)
-    for segment in episode.segments:
-        ids = segment.ids.tolist()
-        say(f"--- {'model' if segment.sampled else 'observation'}, {len(ids)} tokens", "bold")
-        say(inputs.spec.tokenizer.decode(ids) if segment.sampled else segment.text)
+    show_episode(group, inputs)
     assert episode.record
     if episode.record.close_failure:
         raise UserError(f"The environment failed in {episode.record.close_failure}")
@@ -37,3 +29,16 @@ def play_one(settings: Settings, inputs: Inputs, roles: Roles) -> None:
     cut = ", cut at a token limit" * episode.truncated
     facts = f"turns: {episode.turns}{cut}; failed calls: {episode.record.errors}"
     say(f"--- {facts}; rewards: {parts or 'none'}", "bold")
+
+
+def show_episode(group: Group, inputs: Inputs) -> None:
+    say(
+        f"An episode of row {group.row}, as the model sees it. Only its own turns are trained.",
+        "bold",
+    )
+    say(f"--- prompt, {len(group.prompt.ids)} tokens", "bold")
+    say(group.prompt.text)
+    for segment in group.episodes[0].segments:
+        ids = segment.ids.tolist()
+        say(f"--- {'model' if segment.sampled else 'observation'}, {len(ids)} tokens", "bold")
+        say(inputs.spec.tokenizer.decode(ids) if segment.sampled else segment.text)

@@ -4,15 +4,16 @@ import json
 import math
 from collections import defaultdict
 from contextlib import ExitStack
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from rlvlm.console import say, warn
+from rlvlm.env.loading import FromPython
 from rlvlm.errors import UserError
-from rlvlm.settings import EvalSettings, Settings
+from rlvlm.rewards.loading import Functions
+from rlvlm.settings import Settings
 from rlvlm.trainer.inputs.preflight import open_inputs
-from rlvlm.trainer.logs.completions import means
+from rlvlm.trainer.logs.completions import graded_part, means
 from rlvlm.trainer.run.folder import claimed_folder, replace_text, write_settings
 from rlvlm.trainer.run.validation import by_source, validate
 from rlvlm.workers.roles import start_roles
@@ -20,18 +21,28 @@ from rlvlm.workers.roles import start_roles
 Z_95 = 1.959964
 
 
-def run(settings: Settings) -> Path:
+def run(
+    settings: Settings,
+    val_data: Any = None,
+    rewards: Functions = None,
+    env: FromPython | None = None,
+) -> dict[str, Any]:
+    """Gives what `results.json` holds."""
+    (env := env or FromPython()).name_in(settings.env)
+    given = {"data.val": settings.data.val if val_data is None else val_data}
     with ExitStack() as cleanup:
         root = cleanup.enter_context(claimed_folder(settings, "eval"))
         # The results get a new folder, so that they can sit beside a run and earlier results.
         names = ("eval" if not count else f"eval-{count + 1}" for count in range(10**6))
         folder = next(root / name for name in names if not (root / name).exists())
-        inputs = open_inputs(settings, {"data.val": settings.data.val}, folder, cleanup)
+        inputs = open_inputs(settings, given, folder, cleanup, rewards, env)
         inputs.scan(settings.check.scan_s)
         val = settings.rollout.val
         say(f"Sampling: rollout.val.n={val.n}, rollout.val.temperature={val.temperature:g}")
         # The actor only reads the weights, in any layout that transformers knows.
-        roles = start_roles(settings, inputs.spec, inputs.most_media(), cleanup, False, inputs.env)
+        roles = start_roles(
+            settings, inputs.spec, inputs.most_media(), cleanup, False, inputs.env, inputs.scorer
+        )
         validate(settings, inputs, roles, folder / "completions.jsonl")
         write_settings(settings, folder)
     sources = by_source(folder / "completions.jsonl")
@@ -39,7 +50,7 @@ def run(settings: Settings) -> Path:
     if all(line.get("env", {}).get("failure") for line in everything):
         first = everything[0]
         raise UserError(f"Every episode failed. Row {first['row']}: {first['env']['failure']}")
-    part = _graded_part(everything, settings.eval)
+    part = graded_part({n for line in everything for n in line["reward_parts"]}, settings.eval)
     results: dict[str, Any] = {
         "graded_by": part or "reward",
         "overall": summarise(everything, part, settings.eval.threshold),
@@ -53,7 +64,7 @@ def run(settings: Settings) -> Path:
     if unscored := results["overall"]["unscored"]:
         warn(f"{unscored} completions got no score, and count as wrong.")
     say(f"The results and every completion are in {folder}")
-    return folder
+    return json.loads((folder / "results.json").read_bytes())
 
 
 def summarise(lines: list[dict[str, Any]], part: str | None, threshold: float) -> dict[str, Any]:
@@ -89,15 +100,6 @@ def wilson_interval(share: float, prompts: int) -> tuple[float, float]:
     half = math.sqrt(spread * share * (1 - share) + spread**2 / 4)
     low, high = ((share + spread / 2 + side * half) / (1 + spread) for side in (-1, 1))
     return max(low, 0.0), min(high, 1.0)
-
-
-def _graded_part(lines: list[dict[str, Any]], settings: EvalSettings) -> str | None:
-    parts = sorted({name for line in lines for name in line["reward_parts"]})
-    if settings.part is None:
-        return next((p for p in parts if p.rpartition("/")[2] in ("accuracy", "acc")), None)
-    if settings.part not in parts:
-        raise UserError(f"eval.part={settings.part} is not one of the parts: {', '.join(parts)}.")
-    return settings.part
 
 
 def _describe(result: dict[str, Any]) -> str:

@@ -85,7 +85,8 @@ def _describe(found: Estimate, settings: Settings, spec: ModelSpec) -> None:
     for phase, parts in found.phases.items():
         uses = " + ".join(f"{use} {size / GIB:.1f}" for use, size in parts.items() if size)
         say(f"  {phase:<10}{sum(parts.values()) / GIB:6.1f} = {uses}")
-    say(f"A rollout replica caches {found.kv_tokens:,} tokens.")
+    if "rollout" in found.workers:
+        say(f"A rollout replica caches {found.kv_tokens:,} tokens.")
     say(f"A node needs {found.host / GIB:.0f} GiB of host memory.")
     flop = " + ".join(f"{phase} {count:.3g}" for phase, count in found.flop.items() if count)
     say(f"FLOP of a step in which every sequence reaches its limit: {flop}")

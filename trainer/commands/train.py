@@ -15,7 +15,7 @@ from rlvlm.trainer import loop
 from rlvlm.trainer.inputs.preflight import open_inputs
 from rlvlm.trainer.logs.metrics import MetricsLog
 from rlvlm.trainer.logs.trackers import require_installed
-from rlvlm.trainer.run import resume
+from rlvlm.trainer.run import best, resume
 from rlvlm.trainer.run.checkpoints import Checkpoints
 from rlvlm.trainer.run.folder import claimed_folder, read_lines, whole_or_absent, write_settings
 from rlvlm.trainer.run.origin import write_origin
@@ -66,22 +66,27 @@ def run(
     with ExitStack() as cleanup:
         folder = cleanup.enter_context(claimed_folder(settings, "train"))
         resume.require_resumable(folder, settings)
-        resume.keep_revisions(folder, settings.model)
+        resume.keep_revisions(folder, settings)
+        if settings.trainer.best is not None:
+            best.require_room(folder, "data.val" in sources)
         inputs = open_inputs(settings, sources, folder, cleanup, rewards, env)
         inputs.scan(settings.check.scan_s)
-        inputs.require_answers()
+        inputs.require_answers(settings.algorithm.uses_rewards)
         if note := settings.algorithm.idle_clip():
             say(note)
         checkpoints = Checkpoints(folder, settings, inputs)
         logs = cleanup.enter_context(MetricsLog(folder, settings, inputs.data))
         cleanup.enter_context(connected())
         cluster = Cluster.survey(settings.cluster.wait_s)
-        table = role_table(settings, inputs.spec, inputs.most_media(), cluster)
+        samples = "data.val" in sources or not settings.algorithm.supervised
+        media, judges = inputs.most_media(), inputs.scorer.served
+        table = role_table(settings, inputs.spec, media, cluster, True, samples, judges)
         restarts, sigterm = Restarts(settings.cluster.max_restarts), Sigterm()
 
         def attempt() -> None:
             with ExitStack() as ending, ExitStack() as workers:
                 roles = Roles(table, cluster, settings, workers, restarts, folder, True, inputs.env)
+                inputs.scorer.use_servers(roles.judges)
                 resume.keep_finished_model(folder)
                 write_settings(settings, folder)
                 write_origin(folder, from_python)
@@ -107,6 +112,8 @@ def _summarise(folder: Path, seconds: float) -> None:
     figures = [line.get("val/reward") for line in read_lines(folder / "metrics.jsonl")]
     if len(known := [figure for figure in figures if figure is not None]) > 1:
         say(f"Validation reward went from {known[0]:.3f} to {known[-1]:.3f}.")
+    if kept := best.read_best(folder):
+        say(f"Best:   {folder / best.FOLDER} (step {kept['step']})")
     say(f"Model:  {folder / 'model'}\nReport: {folder / 'report.html'}")
 
 

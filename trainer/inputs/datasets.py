@@ -12,6 +12,7 @@ import numpy as np
 
 from rlvlm.console import progress, say, warn
 from rlvlm.data import drawn
+from rlvlm.data.entries import entries_of
 from rlvlm.data.media.loading import probe_media
 from rlvlm.data.rows import Row
 from rlvlm.data.settings import DataSettings
@@ -32,12 +33,13 @@ class Dataset:
         settings: DataSettings,
         folder: Path,
         may_be_blank: bool = False,
+        supervised: bool = False,
     ) -> None:
-        self.is_drawn = isinstance(source, str) and source.startswith(drawn.PREFIX)
-        if self.is_drawn:
-            source = drawn.drawn_rows(source, key)
-        self.key, self.settings = key, settings
-        self.rows = open_rows(source, settings, key, may_be_blank)
+        self.is_drawn = all(drawn.is_drawn(e.path) for e in entries_of(source, settings, key))
+        self.key, self.settings, self.supervised = key, settings, supervised
+        self.rows = open_rows(source, settings, key, may_be_blank, supervised)
+        #: What its rows count under in the metrics.
+        self.sources: set[str] = set()
         #: Each bad row's cause.
         self.bad: dict[int, str] = {}
         #: How many rows there are of each `modality`, and the first few of each.
@@ -114,6 +116,7 @@ class Dataset:
         name = modality(row)
         self.modalities[name] += 1
         self.answered += row.answer is not None
+        self.sources.add(self.rows.source_of(row.index, row.columns))
         self.digests[row.index] = _digests(row)
         if self.modalities[name] <= 2:
             self.examples.setdefault(name, []).append(row.index)

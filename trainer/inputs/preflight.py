@@ -1,20 +1,23 @@
 """Everything that can be checked before a worker starts."""
 
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import sha256
 from pathlib import Path
 
 from rlvlm.algorithm.parts import try_parts
 from rlvlm.console import say, warn
+from rlvlm.data.entries import require_a_weight_each
 from rlvlm.env.loading import FromPython
 from rlvlm.errors import UserError
 from rlvlm.models.files import WeightFiles
 from rlvlm.models.lora import lora_config
 from rlvlm.models.prompts import PromptEncoder
-from rlvlm.models.spec import ModelSpec
+from rlvlm.models.spec import ModelSpec, named_as
+from rlvlm.models.teacher import check_teacher
+from rlvlm.models.traces import row_encoder
 from rlvlm.rewards.loading import Functions
-from rlvlm.settings import Settings
+from rlvlm.settings import ModelSettings, Settings, TeacherSettings
 from rlvlm.trainer.inputs.datasets import Dataset
 from rlvlm.workers.env.pool import Environments
 from rlvlm.workers.rewards.scorer import Scorer
@@ -64,11 +67,11 @@ class Inputs:
         if errors:
             raise UserError("\n".join(errors))
 
-    def require_answers(self) -> None:
+    def require_answers(self, uses_rewards: bool) -> None:
         """Without answers, these built-in rewards score nothing, and a run would learn nothing."""
         needy = [r.name for r in self.scorer.rewards if r.source in ("accuracy", "iou")]
         for dataset in self.data.values():
-            if needy and not dataset.answered:
+            if needy and not dataset.answered and (uses_rewards or dataset.key == "data.val"):
                 raise UserError(
                     f"No row of {dataset.key} has an answer, which the reward {needy[0]} needs. "
                     "Name its column with data.columns.answer."
@@ -89,13 +92,21 @@ def open_inputs(
     try_parts(settings.algorithm)
     if (resets := bool(settings.env.factory)) and sources.get("data.train", "") is None:
         sources = sources | {"data.train": _blank_rows(settings)}
-    data = {key: Dataset(key, own, settings.data, folder, resets) for key, own in sources.items()}
+    taught = "data.train" if settings.algorithm.supervised else None
+    data = {
+        key: Dataset(key, own, settings.data, folder, resets and key != taught, key == taught)
+        for key, own in sources.items()
+    }
+    if trains := "data.train" in data:
+        require_a_weight_each(settings.data, len(data["data.train"].rows.spans))
     if [dataset.is_drawn for dataset in data.values()] == [False, True]:
         warn(
             f"data.val is {sources['data.val']}, but data.train is your own. For your own data on "
             "a CPU, use recipe=cpu, which has no validation set and shuffles."
         )
-    scorer = cleanup.enter_context(Scorer(settings.reward, functions, beside_env=resets))
+    needs_rewards = settings.algorithm.uses_rewards or not trains
+    scorer = Scorer(settings.reward, functions, resets, needs_rewards, settings.data)
+    cleanup.enter_context(scorer)
     spec, env = ModelSpec(settings.model), None
     spec.source.pin(settings.model)
     if spec.source.base.is_local:  # A Hub model is checked by the workers, which download it.
@@ -104,15 +115,28 @@ def open_inputs(
         lora_config(spec.skeleton, spec)
     if settings.actor.engine == "megatron":
         check_supported(spec, settings.actor, settings.longest_sequence)
+    if settings.actor.vision_lr is not None and not spec.adapter.modalities():
+        raise UserError(f"actor.vision_lr needs a tower, and model.path={spec.path} has none.")
     _describe(spec)
+    for name, judge in scorer.served.items():
+        with named_as(f"reward.kwargs.{name}"):
+            ModelSpec(ModelSettings(judge.path, trust_remote_code=settings.model.trust_remote_code))
+    if not trains:  # The teacher has no part in an evaluation.
+        settings = replace(settings, teacher=TeacherSettings())
+    if settings.teacher.path:
+        check_teacher(settings, spec)
+        only = " Rewards are only logged: algorithm.advantage=grpo would add them."
+        say(
+            f"Teacher: {settings.teacher.path}."
+            + only * (bool(scorer.rewards) and not needs_rewards)
+        )
     if settings.env.is_used:
         env = cleanup.enter_context(Environments(settings, spec, from_python or FromPython()))
-        env.keeps_copies = any(reward.reads_environments for reward in scorer.rewards)
-        _describe_env(env, scorer)
-    for line in scorer.describe():
+        env.keeps_copies = any("environments" in reward.wanted for reward in scorer.rewards)
+        _describe_env(env, scorer, needs_rewards)
+    for line in scorer.describe() if [*data] != [taught] else ():
         say(f"Reward {line}")
-    longest, catalogue = settings.rollout.longest_completion, env.catalogue if env else None
-    encoder = PromptEncoder(spec, settings.data, longest, catalogue=catalogue)
+    encoder = row_encoder(settings, spec, env.catalogue if env else None)
     return Inputs(spec, encoder, scorer, data, env)
 
 
@@ -125,7 +149,7 @@ def _blank_rows(settings: Settings) -> list[dict[str, str]]:
     return [{"prompt": ""}] * settings.trainer.prompts_per_step
 
 
-def _describe_env(env: Environments, scorer: Scorer) -> None:
+def _describe_env(env: Environments, scorer: Scorer, needs_rewards: bool) -> None:
     for reward in scorer.rewards:
         if reward.undecided and reward.convention == "native" and not reward.declares_strings:
             warn(
@@ -137,7 +161,7 @@ def _describe_env(env: Environments, scorer: Scorer) -> None:
         facts = ["it steps"] * kind.steps + ["it gives the reward part env"] * kind.rewards
         title = f"Environment {name}".strip() if kind.stateful else "Episodes"
         say(f"{title}: {'; '.join([*facts, 'tools: ' + (', '.join(kind.tool_names) or 'none')])}")
-        if not (kind.rewards or scorer.rewards):
+        if needs_rewards and not (kind.rewards or scorer.rewards):
             raise UserError(
                 f"reward.functions is empty, and the {title.lower()} has neither `step` nor "
                 "`get_reward`, so nothing would score its episodes."

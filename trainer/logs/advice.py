@@ -20,7 +20,7 @@ class Advisor:
 
     def observe(self, line: Mapping[str, Any]) -> list[str]:
         """Takes each line of metrics in turn. Each warning is given once in a run."""
-        if not line["step"]:
+        if not line["step"] or self.settings.algorithm.supervised:
             return []
         self._first = [*self._first, line][:WINDOW]
         self._recent.append(line)
@@ -31,7 +31,8 @@ class Advisor:
 
     def _findings(self) -> dict[str, str]:
         rollout, found = self.settings.rollout, {}
-        if (constant := self._means("groups/constant")[1]) >= 0.9:
+        constant = self._means("groups/constant")[1]
+        if constant >= 0.9 and not self.settings.teacher.path:
             found["constant"] = (
                 f"In {constant:.0%} of recent groups every completion got the same reward, so "
                 "they teach nothing. The task may be too easy or too hard, or the reward broken. "

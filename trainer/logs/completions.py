@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from statistics import fmean
 from typing import Any
 
@@ -10,6 +10,8 @@ import numpy as np
 
 from rlvlm.env.conversation import Message, plain, with_opening
 from rlvlm.episode import Episode, Group, Record
+from rlvlm.errors import UserError
+from rlvlm.settings import EvalSettings
 
 #: What an episode's `Record` counts.
 COUNTS = ("errors", "timeouts")
@@ -19,7 +21,8 @@ def completion_lines(groups: Iterable[Group], pictures: bool = False) -> Iterato
     """`pictures` adds `thumbnails` of the images that an episode's observations have."""
     for group in groups:
         for index, episode in enumerate(group.episodes):
-            own: dict[str, Any] = {}
+            logged = {"metrics": episode.metrics, "extra": episode.extra}
+            own: dict[str, Any] = {name: values for name, values in logged.items() if values}
             if record := episode.record:
                 own["env"] = {
                     name: getattr(record, name) for name in (*COUNTS, "failure", "opening")
@@ -54,6 +57,28 @@ def env_metrics(lines: Iterable[dict[str, Any]]) -> dict[str, float]:
         return {}
     sums = {f"env/{name}": sum(own[name] for _, own in played) for name in COUNTS}
     return {"env/turns": fmean(turns for turns, _ in played)} | sums
+
+
+def graded_part(parts: Collection[str], settings: EvalSettings) -> str | None:
+    """The reward part that says whether a completion is correct. None is the total."""
+    names = sorted(parts)
+    if settings.part is None:
+        return next((p for p in names if p.rpartition("/")[2] in ("accuracy", "acc")), None)
+    if settings.part not in names:
+        raise UserError(f"eval.part={settings.part} is not one of the parts: {', '.join(names)}.")
+    return settings.part
+
+
+def with_logged(metrics: dict[str, float], lines: Iterable[dict[str, Any]]) -> dict[str, float]:
+    """Adds the mean of what rewards gave to `log_metric`. No name replaces one of rlvlm's."""
+    values = defaultdict[str, list[float]](list)
+    for line in lines:
+        for name, logged in line.get("metrics", {}).items():
+            is_ours = name in metrics or name == "step" or name.startswith(("time/", "val/"))
+            values[f"logged/{name}" if is_ours else name] += [
+                v for v in logged if v is not None and math.isfinite(v)
+            ]
+    return metrics | {name: fmean(found) for name, found in values.items() if found}
 
 
 def means(lines: Iterable[dict[str, Any]]) -> dict[str, float]:

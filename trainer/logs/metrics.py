@@ -18,7 +18,7 @@ from rlvlm.episode import Group
 from rlvlm.settings import Settings
 from rlvlm.trainer.inputs.datasets import Dataset
 from rlvlm.trainer.logs.advice import Advisor
-from rlvlm.trainer.logs.completions import completion_lines, env_metrics, means
+from rlvlm.trainer.logs.completions import completion_lines, env_metrics, means, with_logged
 from rlvlm.trainer.logs.report import write_report
 from rlvlm.trainer.logs.samples import training_samples, validation_samples
 from rlvlm.trainer.logs.trackers import Trackers
@@ -26,6 +26,14 @@ from rlvlm.trainer.run.folder import read_lines, replace_lines, step_file, write
 
 REPORT_EVERY_S = 30
 STEP_FOLDERS = ("rollouts", "validation", "samples/train", "samples/validation")
+#: These have no meaning for demonstrations.
+SAMPLED: tuple[str, ...] = (
+    "reward/mean",
+    "reward/unscored",
+    "groups/constant",
+    "rollout/staleness",
+)
+SAMPLED += ("mismatch/mean_abs", "length/truncated")
 
 
 class MetricsLog(AbstractContextManager):
@@ -60,8 +68,10 @@ class MetricsLog(AbstractContextManager):
         self._reported_at = 0.0
         return line
 
-    def write_rollouts(self, step: int, groups: list[Group], batch: TensorDict) -> dict[str, float]:
-        """Writes the step's episodes, and gives the metrics that come from them."""
+    def write_rollouts(
+        self, step: int, groups: list[Group], batch: TensorDict, others: dict[str, float]
+    ) -> dict[str, float]:
+        """Writes the step's episodes. Gives the metrics that come from them, and the `others`."""
         lengths, advantages = batch["completion_lengths"], batch["episode_advantages"].flatten()
         pairs = zip(completion_lines(groups, pictures=True), advantages.tolist(), strict=True)
         lines = [line | {"advantage": float(advantage)} for line, advantage in pairs]
@@ -74,7 +84,7 @@ class MetricsLog(AbstractContextManager):
         self._keep("train", step, samples)
         found = means(lines)
         versions = {s.version for group in groups for e in group.episodes for s in e.segments}
-        return {name: value for name, value in found.items() if name.startswith("reward/")} | {
+        metrics = {name: value for name, value in found.items() if name.startswith("reward/")} | {
             "reward/mean": found["reward"],
             "reward/unscored": sum(line["reward"] is None for line in lines),
             "length/mean": found["length"],
@@ -86,7 +96,25 @@ class MetricsLog(AbstractContextManager):
             "rollout/staleness": max((step - 1 - v for v in versions if v is not None), default=0),
             "data/skipped_rows": len(self.data["data.train"].bad),
             **env_metrics(lines),
+            **self._by_source(groups),
+            **others,
         }
+        if self.settings.algorithm.supervised:
+            metrics = {name: value for name, value in metrics.items() if name not in SAMPLED}
+        return with_logged(metrics, lines)
+
+    def _by_source(self, groups: list[Group]) -> dict[str, float]:
+        data, metrics = self.data["data.train"], dict[str, float]()
+        by_name: dict[str, list[Group]] = {name: [] for name in sorted(data.sources)}
+        for group in groups:
+            by_name.setdefault(data.rows.source_of(group.row, group.columns), []).append(group)
+        for name, own in by_name.items() if len(by_name) > 1 else ():
+            metrics[f"source/{name}/prompts"] = len(own)
+            if episodes := [episode for group in own for episode in group.episodes]:
+                metrics[f"source/{name}/length"] = fmean(len(episode.ids) for episode in episodes)
+            if rewards := [episode.reward for episode in episodes if episode.reward is not None]:
+                metrics[f"source/{name}/reward"] = fmean(rewards)
+        return metrics
 
     def write(self, step: int, steps: int, metrics: dict[str, float]) -> None:
         line = {"step": step} | metrics
@@ -94,17 +122,24 @@ class MetricsLog(AbstractContextManager):
         write_lines(self.metrics, [line], "a")
         self._step_times.append(line["time/step"])
         left = (steps - step) * fmean(self._step_times)
-        say(
-            f"Step {step}/{steps}  reward {line['reward/mean']:.3f}  "
-            f"length {line['length/mean']:.1f}  mismatch {line['mismatch/mean_abs']:.1e}  "
-            f"{line['time/step']:.1f} s  {duration(left)} left"
+        facts = [f"Step {step}/{steps}", self.headline(line), f"length {line['length/mean']:.1f}"]
+        facts += (
+            [f"mismatch {line['mismatch/mean_abs']:.1e}"] if "mismatch/mean_abs" in line else []
         )
+        say("  ".join([*facts, f"{line['time/step']:.1f} s", f"{duration(left)} left"]))
         if line["updates/skipped"]:
             warn(f"Step {step} skipped an update whose loss or gradient was not finite.")
         for advice in self.advisor.observe(line):
             warn(advice)
             write_lines(self.warnings, [{"step": step, "text": advice}], "a")
         self._publish(step, line)
+
+    def headline(self, line: dict[str, float]) -> str:
+        """What the run is trying to move."""
+        if self.settings.algorithm.supervised:
+            return f"loss {line['loss']:.3f}"
+        taught = f"  distill/kl {line['distill/kl']:.3f}" if "distill/kl" in line else ""
+        return f"reward {line['reward/mean']:.3f}{taught}"
 
     def amend(self, step: int, validation: dict[str, float]) -> None:
         """Adds a validation to the last line: step 0's, or one that a stop cut short."""

@@ -1,11 +1,13 @@
-"""Sends metrics and sample tables to TensorBoard and to Weights & Biases."""
+"""Sends metrics and sample tables to TensorBoard, Weights & Biases and MLflow."""
 
 import base64
 import html
 import io
 import math
 import os
+import re
 import secrets
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -17,7 +19,7 @@ from PIL import Image
 
 from rlvlm.console import warn
 from rlvlm.errors import UserError
-from rlvlm.settings import Settings
+from rlvlm.settings import Settings, flat
 
 Samples = list[dict[str, Any]]
 COLUMNS = ["row", "prompt", "answer", "completion", "reward"]
@@ -87,7 +89,42 @@ class WeightsAndBiases:
         self.run.finish()
 
 
-TRACKERS: dict[str, Any] = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases}
+class MLflow:
+    """The server and the experiment come from its own MLFLOW_* variables."""
+
+    def __init__(self, settings: Settings, folder: Path, first_step: int) -> None:
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        import mlflow
+
+        (home := folder / "mlflow").mkdir(exist_ok=True)
+        server, kept = os.environ.get("MLFLOW_TRACKING_URI"), home / "id"
+        self.mlflow = mlflow
+        self.client = client = mlflow.MlflowClient(server or f"sqlite:///{home / 'mlflow.db'}")
+        if not kept.exists():
+            name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "rlvlm")
+            found, files = client.get_experiment_by_name(name), None if server else home.as_uri()
+            experiment = found.experiment_id if found else client.create_experiment(name, files)
+            run = client.create_run(experiment, run_name=folder.name).info.run_id
+            pairs = flat(asdict(settings))
+            client.log_batch(run, params=[mlflow.entities.Param(_key(k), str(v)) for k, v in pairs])
+            kept.write_text(run)
+        self.run = kept.read_text()
+        client.update_run(self.run, "RUNNING")
+
+    def scalars(self, step: int, values: Mapping[str, float]) -> None:
+        now, metric = int(time.time() * 1000), self.mlflow.entities.Metric
+        finite = [(k, v) for k, v in values.items() if k != "step" and math.isfinite(v)]
+        self.client.log_batch(self.run, [metric(_key(k), float(v), now, step) for k, v in finite])
+
+    def table(self, step: int, kind: str, samples: Samples) -> None:
+        table = {"columns": COLUMNS, "data": [row for sample in samples for row in _rows(sample)]}
+        self.client.log_dict(self.run, table, f"samples/{kind}/step_{step:06d}.json")
+
+    def close(self) -> None:
+        self.client.set_terminated(self.run)
+
+
+TRACKERS: dict[str, Any] = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases, "mlflow": MLflow}
 
 
 def require_installed(names: Sequence[str]) -> None:
@@ -126,6 +163,11 @@ class Trackers:
         except Exception as error:
             self._open.pop(name, None)
             warn(f"Training goes on without {name}, which failed: {type(error).__name__}: {error}")
+
+
+def _key(name: str) -> str:
+    """MLflow takes a name for a path, and a source's name may be anything."""
+    return "/".join(re.sub(r"[^\w .-]|^\.+$|^$", "_", part) for part in name.split("/"))[:250]
 
 
 def _rows(sample: dict[str, Any]) -> list[list[Any]]:

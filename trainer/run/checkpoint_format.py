@@ -42,6 +42,12 @@ class State(Progress):
         (folder / "state.json").write_text(json.dumps(fields, indent=1))
 
 
+def moved_position(position: int, earlier: int, rows: int) -> int:
+    """The same epoch and the same place in it, in a set of `earlier` rows that now has `rows`."""
+    epoch, used = divmod(position, earlier)
+    return epoch * rows + min(used, rows)
+
+
 def saved(run: Path) -> list[Path]:
     """A run's checkpoints, the newest first."""
     found = [path for path in (run / "checkpoints").glob("step_*") if path.name[5:].isdigit()]

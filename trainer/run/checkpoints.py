@@ -9,8 +9,16 @@ from rlvlm.console import say, warn
 from rlvlm.errors import UserError
 from rlvlm.settings import Settings
 from rlvlm.trainer.inputs.preflight import Inputs
-from rlvlm.trainer.run.checkpoint_format import Damaged, Progress, State, read_state, saved, verify
-from rlvlm.trainer.run.drift import drift, moved_position, record_inputs
+from rlvlm.trainer.run.checkpoint_format import (
+    Damaged,
+    Progress,
+    State,
+    moved_position,
+    read_state,
+    saved,
+    verify,
+)
+from rlvlm.trainer.run.drift import drift, record_inputs
 from rlvlm.trainer.run.folder import flush, whole_or_absent
 from rlvlm.trainer.run.resume import REVISIONS, changes
 from rlvlm.workers.training.group import TrainingGroup
@@ -34,7 +42,8 @@ class Checkpoints:
                 say(f"Changed since the checkpoint: {change}")
             for change in drift(folder, state, inputs):
                 warn(f"Changed since the checkpoint: {change}")
-            self.last = folder, replace(state, rows=rows, position=moved_position(state, rows))
+            position = moved_position(state.position, state.rows, rows)
+            self.last = folder, replace(state, rows=rows, position=position)
 
     @property
     def progress(self) -> Progress:
@@ -102,6 +111,10 @@ class Checkpoints:
                 causes.append(f"model.{key} was {earlier} and is now {now}")
         if state.rows != len(self.data.rows) and "data.train" in differences:  # Not just mended.
             causes.append(f"data.train had {state.rows} rows and now has {len(self.data.rows)}")
+        if len(state.settings["data"].get("weights") or ()) != len(
+            self.settings.data.weights or ()
+        ):
+            causes.append(differences["data.weights"])  # Each weight has a place in its rows.
         if state.step > (self.settings.trainer.steps or state.step):
             causes.append(f"it is past trainer.steps={self.settings.trainer.steps}")
         if causes:

@@ -21,12 +21,6 @@ def record_inputs(folder: Path, inputs: Inputs) -> None:
     np.savez(folder / FILE, allow_pickle=False, rewards=json.dumps(inputs.code), **digests)
 
 
-def moved_position(state: State, rows: int) -> int:
-    """The same epoch and the same place in it, in a training set that now has `rows`."""
-    epoch, used = divmod(state.position, state.rows)
-    return epoch * rows + min(used, rows)
-
-
 def drift(folder: Path, state: State, inputs: Inputs) -> Iterator[str]:
     try:
         with np.load(folder / FILE) as file:
@@ -51,6 +45,8 @@ def drift(folder: Path, state: State, inputs: Inputs) -> Iterator[str]:
 
 def _fate(state: State, old: np.ndarray, new: np.ndarray) -> str:
     """`old` and `new` identify each row's problem."""
+    if state.settings["data"].get("weights"):
+        return "Some rows of an entry that changed may repeat or be skipped."
     epoch, used = divmod(state.position, state.rows)
     seed = state.settings["trainer"]["seed"] if state.settings["data"]["shuffle"] else None
 

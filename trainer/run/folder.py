@@ -127,9 +127,12 @@ def whole_or_absent(folder: Path) -> Iterator[Path]:
         with naming(folder):
             yield partial
         flush(*partial.rglob("*"), partial)
-        shutil.rmtree(folder, ignore_errors=True)
+        shutil.rmtree(old := folder.with_name(f".{folder.name}.old.partial"), ignore_errors=True)
+        with suppress(FileNotFoundError):  # Deleting it first would leave a while with neither.
+            folder.rename(old)
         partial.rename(folder)
         flush(folder.parent)
+        shutil.rmtree(old, ignore_errors=True)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 

@@ -21,7 +21,8 @@ class Guards:
             self.max_mismatch = MISMATCH_LIMITS[actor.setup.dtype] / min(actor.setup.temperature, 1)
 
     def check_update(self, metrics: dict[str, float], max_staleness: int) -> None:
-        if not 0 < metrics["rollout/staleness"] <= max_staleness:  # Stale samples may differ.
+        # Stale samples may differ, and demonstrations have nothing to differ from.
+        if "mismatch/mean_abs" in metrics and not 0 < metrics["rollout/staleness"] <= max_staleness:
             self.check_mismatch(metrics["mismatch/mean_abs"])
         if (skipped := self.actor.most_skipped_in_a_row) >= self.settings.max_skipped_updates:
             raise TrainingError(

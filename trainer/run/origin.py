@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from rlvlm.errors import UserError
+from rlvlm.trainer.run.best import FOLDER as BEST
+from rlvlm.trainer.run.best import read_best
 from rlvlm.trainer.run.folder import read_settings, replace_text
 
 FILE = "origin.json"
@@ -22,9 +24,12 @@ def write_origin(folder: Path, from_python: Iterable[str]) -> None:
 
 def settings_to_evaluate(folder: Path, overridden: set[str]) -> dict[str, Any]:
     """The run's settings, with its trained model in place of the one that it started from."""
+    model = folder / "model"
+    if read_best(folder.parent) and folder.name == BEST:
+        folder, model = folder.parent, folder
     if (values := read_settings(folder)) is None:
         raise UserError(f"run={folder} is not a run's folder: it has no config.yaml of rlvlm's.")
-    if not (folder / "model").is_dir() and "model.path" not in overridden:
+    if not model.is_dir() and "model.path" not in overridden:
         raise UserError(
             f"run={folder} has no model/, since it hasn't finished. Make one from a checkpoint "
             "with `rlvlm export`, and add model.path=THAT_FOLDER."
@@ -35,7 +40,14 @@ def settings_to_evaluate(folder: Path, overridden: set[str]) -> dict[str, Any]:
     for group, _, name in (key.partition(".") for key in _PATHS):
         if (own := values.get(group)) is not None:  # A run of the first release has no `env`.
             own[name] = _anchored(own[name], origin.get("working_folder"), group)
-    values["model"] |= {"path": str(folder / "model"), "revision": None, "base_revision": None}
+    for options in values["reward"]["kwargs"].values():
+        if (
+            isinstance(options, dict)
+            and "path" in options
+            and "judge" in values["reward"]["functions"]
+        ):
+            options["path"] = _anchored(options["path"], origin.get("working_folder"), "data")
+    values["model"] |= {"path": str(model), "revision": None, "base_revision": None}
     del values["model"]["lora"]  # It is merged.
     values["trainer"]["output_dir"] = str(folder)
     return values
@@ -45,8 +57,9 @@ def _anchored(value: Any, start: str | None, group: str) -> Any:
     """Starts a relative path from the run's working folder, if that is where it is."""
     if isinstance(value, list):
         return [_anchored(item, start, group) for item in value]
-    if isinstance(value, dict):
-        return {name: _anchored(item, start, group) for name, item in value.items()}
+    if isinstance(value, dict):  # Of an entry of the data, only these two are paths.
+        names = value.keys() & {"path", "prompt_template"} if group == "data" else value
+        return value | {name: _anchored(value[name], start, group) for name in names}
     if not (start and value and isinstance(value, str)) or (
         group != "data" and ".py:" not in value
     ):

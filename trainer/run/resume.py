@@ -11,7 +11,7 @@ from typing import Any
 
 from rlvlm.console import say
 from rlvlm.errors import UserError
-from rlvlm.settings import ModelSettings, Settings, flat
+from rlvlm.settings import Settings, flat
 from rlvlm.trainer.run.checkpoint_format import saved
 from rlvlm.trainer.run.folder import read_lines, read_settings
 
@@ -20,7 +20,7 @@ OPERATIONAL = re.compile(
     r"(cluster|check|eval|plan)\.|\w+\.(workers|\w+_parallel|shard_size|bucket_mb|gpu_memory_share)$"
     r"|actor\.(micro_batch_tokens|gradient_checkpointing|share_prefix|compile)$"
     r"|trainer\.(output_dir|save_every|keep_checkpoints|trackers|profile_step)$"
-    r"|env\.concurrency$"
+    r"|(env|reward)\.concurrency$"
 )
 OUTPUTS = ("model", "adapter", "checkpoints", "rollouts", "validation", "samples", "report.html")
 RECORDS = ("config.yaml", "metrics.jsonl", "warnings.jsonl", "origin.json")
@@ -32,7 +32,7 @@ def changes(earlier: Mapping[str, Any], settings: Settings) -> dict[str, str]:
     old = dict(flat(asdict(Settings()))) | dict(flat(earlier))
     new = dict(flat(asdict(settings)))
     # A run records commits where its settings had null or a branch, so checkpoints compare those.
-    recorded = [f"model.{key}" for key in REVISIONS] if earlier else []
+    recorded = [f"model.{key}" for key in REVISIONS] + ["teacher.revision"] if earlier else []
     return {
         key: f"{key} was {_short(old.get(key))} and is now {_short(new.get(key))}"
         for key in sorted(old.keys() | new.keys())
@@ -57,10 +57,13 @@ def is_finished(folder: Path, settings: Settings) -> bool:
     return bool(earlier and (folder / "model").exists() and not changes(earlier, settings))
 
 
-def keep_revisions(folder: Path, model: ModelSettings) -> None:
+def keep_revisions(folder: Path, settings: Settings) -> None:
     """A Hub model may have changed since the checkpoint, which needs the commit that it had."""
-    earlier = (read_settings(folder) or {}).get("model", {})
-    if saved(folder) and earlier.get("path") == model.path:
+    stored = (read_settings(folder) or {}) if saved(folder) else {}
+    model, teacher = settings.model, settings.teacher
+    if (earlier := stored.get("teacher", {})).get("path") == teacher.path:
+        teacher.revision = teacher.revision or earlier.get("revision")
+    if (earlier := stored.get("model", {})).get("path") == model.path:
         model.revision = model.revision or earlier.get("revision")
         model.base_revision = model.base_revision or earlier.get("base_revision")
 

@@ -11,10 +11,12 @@ from tensordict import TensorDict
 from rlvlm.console import progress, warn
 from rlvlm.episode import Group
 from rlvlm.errors import TrainingError, require
+from rlvlm.rewards.extras import Clock, TrainerState
 from rlvlm.settings import Settings
 from rlvlm.trainer.inputs.preflight import Inputs
 from rlvlm.trainer.logs.metrics import MetricsLog
 from rlvlm.trainer.logs.profiling import profiled
+from rlvlm.trainer.run.best import Best
 from rlvlm.trainer.run.checkpoint_format import Progress
 from rlvlm.trainer.run.checkpoints import Checkpoints
 from rlvlm.trainer.run.folder import step_file
@@ -46,6 +48,8 @@ class Run:
         self.total = self._expected_steps()
         #: The current step's metrics, from `log` until they are written.
         self._line: dict[str, float] = {}
+        best = self.settings.trainer.best
+        self._best = Best(self.logs.folder, best, resumed=self.done > 0) if best else None
 
     def steps(self) -> Iterator[Step]:
         """Yields each step that is left. After each, it validates, records and saves."""
@@ -55,6 +59,7 @@ class Run:
         with progress("Training", self.total, self.done) as advance:
             while self.done < self.total:
                 self._step = step = Step(self.done + 1, self.total)
+                self._tell_rewards(step.number)
                 trace = profiled(self.roles.groups.values(), step.number, logs.folder / "profile")
                 with trace if step.number == trainer.profile_step else nullcontext():
                     self._started = time.perf_counter()
@@ -62,7 +67,7 @@ class Run:
                 self._check(step)
                 self.total = self._expected_steps()
                 self._line |= self._validate()
-                advance(note=f"(reward {self._line['reward/mean']:.3f})", total=self.total)
+                advance(note=f"({logs.headline(self._line)})", total=self.total)
                 self._record(save=self._due(trainer.save_every))
 
     @contextmanager
@@ -76,8 +81,10 @@ class Run:
             self.roles.restarts.reached(step.number)
 
     def log(self, groups: list[Group], batch: TensorDict, metrics: dict[str, float]) -> None:
-        line = self.logs.write_rollouts(self._step.number, groups, batch)
-        line |= self.source.metrics | metrics | {"time/reference": 0.0} | self.roles.timer.take()
+        line = self.logs.write_rollouts(
+            self._step.number, groups, batch, self.source.metrics | metrics
+        )
+        line |= {"time/reference": 0.0} | self.roles.timer.take()
         self._line = line | {"time/step": time.perf_counter() - self._started}
 
     @contextmanager
@@ -102,7 +109,12 @@ class Run:
             if step.number == self.checkpoints.progress.step + 1:
                 self._saveable = None  # A checkpoint would add nothing but the faulty step.
             raise
-        self.guards.check_rewards(step.number, self._line["reward/mean"])
+        if self.settings.algorithm.uses_rewards:
+            self.guards.check_rewards(step.number, self._line["reward/mean"])
+
+    def _tell_rewards(self, step: int) -> None:
+        epoch = self.source.position / len(self.inputs.data["data.train"].rows)
+        self.inputs.scorer.clock = Clock(step, TrainerState(self.done, self.total, epoch))
 
     def _record(self, save: bool, then_stop: bool = True) -> None:
         with self.sigterm.held(then_stop):
@@ -115,9 +127,12 @@ class Run:
     def _validate(self) -> dict[str, float]:
         if "data.val" not in self.inputs.data or not self._due(self.settings.trainer.val_every):
             return {}
+        self._tell_rewards(self.done)
         with self.roles.timer.phase("validation"):
             path = step_file(self.logs.folder, "validation", self.done)
             metrics = validate(self.settings, self.inputs, self.roles, path)
+            if self._best:
+                self._best.consider(self.done, metrics, self.roles.actor.save_model)
         return metrics | self.roles.timer.take()
 
     def _due(self, every: int) -> bool:

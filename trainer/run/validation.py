@@ -10,7 +10,7 @@ from typing import Any
 from rlvlm.console import progress
 from rlvlm.settings import Settings
 from rlvlm.trainer.inputs.preflight import Inputs
-from rlvlm.trainer.logs.completions import completion_lines, env_metrics, means
+from rlvlm.trainer.logs.completions import completion_lines, env_metrics, means, with_logged
 from rlvlm.trainer.logs.samples import VALIDATION_GROUPS
 from rlvlm.trainer.run.folder import read_lines, write_lines
 from rlvlm.trainer.sources.prompts import PromptStream, row_order
@@ -24,9 +24,10 @@ def validate(settings: Settings, inputs: Inputs, roles: Roles, path: Path) -> di
     """Writes every completion to `path`, and gives the `val/` metrics."""
     with closing(_sample(settings, inputs, roles)) as sampled:  # A stop aborts the requests.
         write_lines(path, sampled)
-    found = means(read_lines(path)) | (env_metrics(read_lines(path)) if inputs.env else {})
-    metrics = {f"val/{name}": value for name, value in found.items()}
     sources = by_source(path)
+    every = [line for lines in sources.values() for line in lines]
+    found = with_logged(means(every) | env_metrics(every), every)
+    metrics = {f"val/{name}": value for name, value in found.items()}
     if len(sources) > 1:
         metrics |= {f"val/source/{name}": means(lines)["reward"] for name, lines in sources.items()}
     return metrics

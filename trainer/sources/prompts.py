@@ -8,10 +8,10 @@ from typing import Any
 
 from rlvlm.data.rows import Row
 from rlvlm.episode import Group
-from rlvlm.errors import BadRow
+from rlvlm.errors import BadRow, UserError
 from rlvlm.seeds import derive_seed
 from rlvlm.trainer.inputs.datasets import Dataset
-from rlvlm.workers.data import DataEngine
+from rlvlm.workers.data import RESULTS, DataEngine, attach_media
 from rlvlm.workers.roles import Roles
 from rlvlm.workers.runtime.group import Call
 
@@ -19,10 +19,10 @@ from rlvlm.workers.runtime.group import Call
 Order = Iterable[tuple[int, int]]
 
 
-def row_order(rows: int, epochs: int | None, seed: int | None) -> Order:
+def row_order(rows: int | range, epochs: int | None, seed: int | None) -> Order:
     """It goes on for ever if `epochs` is None, and is unshuffled if `seed` is None."""
     for epoch in itertools.count() if epochs is None else range(epochs):
-        order = list(range(rows))
+        order = list(rows if isinstance(rows, range) else range(rows))
         if seed is not None:
             random.Random(derive_seed(seed, "order", epoch)).shuffle(order)
         yield from ((epoch, row) for row in order)
@@ -34,8 +34,10 @@ class PromptStream:
     def __init__(
         self, data: Dataset, order: Order, roles: Roles, size: int, seed: int, position: int = 0
     ) -> None:
+        """`size` prompts are kept ready."""
         self.data, self.workers, self.size, self.seed = data, roles.data, size, seed
-        self._keeps_rows = roles.player is not None
+        #: Rows to pass over. It may grow at any time, and nothing leaves it.
+        self.dropped: set[int] = set()
         self.order = itertools.islice(enumerate(order, 1), position, None)
         #: How far into `order` the groups taken have come, skipped rows included.
         self.position = position
@@ -45,15 +47,15 @@ class PromptStream:
 
     def take(self, *occasion: int | str) -> list[Group]:
         """Up to `size` groups. Each one's seed comes from the run's, `occasion` and its row."""
-        groups: list[Group] = []
-        while len(groups) < self.size and (group := self._peek()):
-            self.position, epoch, row, (_, media, raw_media) = self._ahead.popleft()
-            group.prompt.media, group.prompt.raw_media = media.ref, raw_media.ref
-            group.seed = derive_seed(self.seed, *occasion, epoch, row.index)
-            group.source = row if self._keeps_rows else None
-            groups.append(group)
-        self._fill()
-        return groups
+        return list(itertools.islice(iter(lambda: self.next(*occasion), None), self.size))
+
+    def next(self, *occasion: int | str) -> Group | None:
+        if group := self._peek():
+            self.position, epoch, row, (_, *media) = self._ahead.popleft()
+            attach_media(group.prompt, [call.ref for call in media])
+            group.seed, group.source = derive_seed(self.seed, *occasion, epoch, row.index), row
+            self._fill()
+        return group
 
     def exhausted(self) -> bool:
         return self._peek() is None
@@ -61,18 +63,25 @@ class PromptStream:
     def _peek(self) -> Group | None:
         """Passes over bad rows until it finds a good one."""
         while self._fill():
-            _, _, row, (prepared, _, _) = self._ahead[0]
-            if not isinstance(result := prepared.result(), BadRow):
-                return result
+            _, _, row, (prepared, *_) = self._ahead[0]
+            if row.index not in self.dropped:
+                if not isinstance(result := prepared.result(), BadRow):
+                    return result
+                self.data.reject(row.index, result)
             self._ahead.popleft()
-            self.data.reject(row.index, result)
         return None
 
     def _fill(self) -> bool:
+        passed = 0
         while len(self._ahead) < self.size and (following := next(self.order, None)):
             position, (epoch, index) = following
-            if index not in self.data.bad:
+            if index in self.data.bad or index in self.dropped:
+                if (passed := passed + 1) > 2 * len(self.data.rows):  # An order may never end.
+                    where = self.data.rows.labels[self.data.rows.entry_of(index)]
+                    raise UserError(f"{self.data.key}: no usable row is left in {where}.")
+            else:
+                passed = 0
                 worker, row = next(self._turns), self.data.rows[index]
-                calls = self.workers.send_split(worker, 3, DataEngine.prepare, row)
+                calls = self.workers.send_split(worker, RESULTS, DataEngine.prepare, row)
                 self._ahead.append((position, epoch, row, calls))
         return bool(self._ahead)

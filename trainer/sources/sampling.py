@@ -7,7 +7,7 @@ from statistics import fmean
 from rlvlm.algorithm.updates import is_informative
 from rlvlm.episode import Group
 from rlvlm.settings import Sampling
-from rlvlm.trainer.sources.prompts import PromptStream
+from rlvlm.trainer.sources.mixture import Mixture
 from rlvlm.trainer.sources.round import Round, Sampler, start_round
 from rlvlm.trainer.sources.source import GroupSource, Step
 from rlvlm.workers.rewards.scorer import Scorer
@@ -17,7 +17,7 @@ from rlvlm.workers.rewards.scorer import Scorer
 class OnPolicy(GroupSource):
     """Samples the next prompts with the current weights."""
 
-    prompts: PromptStream
+    prompts: Mixture
     sampling: Sampling
     sampler: Sampler
     scorer: Scorer
@@ -31,8 +31,10 @@ class OnPolicy(GroupSource):
 
     def _round(self, step: Step, attempt: int) -> list[Group]:
         current, self._begun = self._begun or self._start(step.number, attempt), None
-        self.position = self.prompts.position
-        return current.scored(self.scorer)
+        groups = current.scored(self.scorer)
+        self.metrics = self.prompts.solved.note(groups)
+        self.position, self.state = self.prompts.position, self.prompts.state
+        return groups
 
     def begin(self, number: int) -> None:
         """Starts that step's first round now, for `take` to finish."""
@@ -64,7 +66,7 @@ class DynamicSampling(OnPolicy):
                 break
         # The kept groups' reward stays near the middle whatever is learnt, so report all of them.
         mean = fmean(rewards) if rewards else math.nan
-        self.metrics = {"sampling/extra_rounds": extra, "sampling/reward_mean": mean}
+        self.metrics |= {"sampling/extra_rounds": extra, "sampling/reward_mean": mean}
         return kept
 
 

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from rlvlm.console import warn
+from rlvlm.env.conversation import plain
 from rlvlm.episode import Episode, Group
 from rlvlm.errors import UserError
 from rlvlm.rewards.conventions import RewardRequest
@@ -25,7 +26,9 @@ class Scoring:
     def submit(self, index: int) -> None:
         self._left -= 1
         if _finished(group := self.groups[index]):
-            self._jobs[index] = self.scorer.submit(_for_rewards(group), self._columns)
+            request = with_extras(_for_rewards(group), group, self.scorer)
+            self._jobs[index] = self.scorer.submit(request, self._columns)
+        group.source = None
         self.scorer.check()  # No use in sampling the rest for a function that stopped answering.
 
     def done(self) -> bool:
@@ -44,7 +47,18 @@ class Scoring:
             for e, episode in enumerate(_finished(self.groups[index])):
                 episode.reward = scores.total[g][e]
                 episode.reward_parts = {name: part[g][e] for name, part in scores.parts.items()}
+                for result in scores.logged.get((g, e), ()):
+                    episode.extra |= result.extra
+                    for name, values in result.metrics.items():
+                        episode.metrics.setdefault(name, []).extend(values)
         return self.groups
+
+
+def with_extras(request: RewardRequest, group: Group, scorer: Scorer) -> RewardRequest:
+    """Adds what travels only if a function names it."""
+    request.pictures = scorer.pictures_of(group.source)
+    request.turns = [*map(plain, group.messages)] if "messages" in scorer.wanted else ()
+    return request
 
 
 def require_an_episode(groups: list[Group]) -> None:

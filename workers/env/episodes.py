@@ -116,7 +116,10 @@ class EpisodePlay:
         calls: list[ToolCall] = []
         if self.kind.tools and not turn.truncated:
             tokenizer = self.env.spec.tokenizer
-            end = tokenizer.decode(turn.ids[-1:].tolist())
+            # A turn that `rollout.stop` ended has all its tokens in its text.
+            end = tokenizer.decode(
+                [i for i in turn.ids[-1:].tolist() if i in self.env.spec.end_ids]
+            )
             calls = read_calls(turn.text, self._prefix, self.kind.tools, tokenizer, end)
         self.record.messages.append(policy_message(turn.text, calls))
         if last and not self.kind.stateful:  # Nobody would see the results.

@@ -42,7 +42,7 @@ class GroupPlay:
         if not self._left:
             await self._share()
             self.group.episodes = [play.episode for play in self._plays]
-            self.group.source, self.done = None, True
+            self.done = True
             self._prompts, self._plays, self._tasks = {}, [], []  # They hold media.
 
     async def _prompt_for(self, opening: Observation) -> tuple[int, Encoded | BadRow]:
@@ -82,7 +82,7 @@ class GroupPlay:
             for play in (play for play in self._plays if play.prompt_number == number):
                 if isinstance(head, Encoded) and isinstance(tail, Encoded):
                     play.episode.segments.insert(
-                        0, replace(tail.segment, text=whole.text[len(text) :])
+                        0, replace(tail.segment, text=whole.text[len(text) :], twin=whole.twin)
                     )
                 else:
                     cause = tail if isinstance(head, Encoded) else head

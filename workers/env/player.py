@@ -9,7 +9,7 @@ from typing import Any
 from rlvlm.episode import Episode
 from rlvlm.models.observations import Encoded
 from rlvlm.settings import Settings
-from rlvlm.workers.data import DataEngine
+from rlvlm.workers.data import RESULTS, DataEngine, attach_media
 from rlvlm.workers.env.pool import Environments
 from rlvlm.workers.env.tasks import Slots, Tasks, until
 from rlvlm.workers.rollout.engine import Request
@@ -54,12 +54,12 @@ class Player:
     async def encode(self, method: Callable[..., Any], *args: Any) -> Any:
         """A method of `ObservationEncoder`, in a data worker. The media stays in Ray's store."""
         worker = next(self._data_turns)
-        made, media, raw = self._data.send_split(worker, 3, DataEngine.observe, method, *args)
+        made, *media = self._data.send_split(worker, RESULTS, DataEngine.observe, method, *args)
         self._encodings[made] = future = Future[Any]()
         if isinstance(result := await until(future), Encoded) and (
             result.segment.positions is not None
         ):
-            result.segment.media, result.segment.raw_media = media.ref, raw.ref
+            attach_media(result.segment, [call.ref for call in media])
         return result
 
     def advance(self) -> None:

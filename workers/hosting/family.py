@@ -22,7 +22,7 @@ def end_family(pid: int) -> None:
         os.killpg(pid, signal.SIGKILL)
 
 
-def start_guard(folder: Path, grace_s: float = 0) -> None:
+def start_guard(folder: Path | None, grace_s: float = 0) -> None:
     """The guard is a process, not a thread: a function stuck in a regex never releases the GIL.
 
     Once the driver has gone, this process gets `grace_s` to end by itself.
@@ -32,7 +32,7 @@ def start_guard(folder: Path, grace_s: float = 0) -> None:
 
     def end() -> None:
         with suppress(psutil.Error):
-            if worker.ppid() != driver:
+            if folder and worker.ppid() != driver:
                 shutil.rmtree(folder, ignore_errors=True)
         end_family(worker.pid)
 

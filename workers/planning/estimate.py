@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from rlvlm.errors import UserError
 from rlvlm.models.attention import NotShareable
 from rlvlm.models.spec import ModelSpec
+from rlvlm.rewards.judge_settings import judges_among
+from rlvlm.rewards.loading import list_rewards
 from rlvlm.settings import Settings
 from rlvlm.workers.planning.dry_run import Load, Usage, dry_run
 from rlvlm.workers.planning.rollout import RolloutSizes
@@ -60,40 +62,45 @@ class Estimator:
 
     def __call__(self, s: Settings) -> Estimate:
         cluster = Cluster(True, Hardware("cuda", bf16=True, vllm=True))
-        table = {role.name: role for role in role_table(s, self.spec, {}, cluster)}
+        samples = not s.algorithm.supervised or bool(s.data.val and s.trainer.val_every)
+        judges = judges_among(list_rewards(s.reward, None, needed=False), s.reward.kwargs)
+        served = {name: judge for name, judge in judges.items() if judge.path}
+        roles = role_table(s, self.spec, {}, cluster, True, samples, served)
+        table = {role.name: role for role in roles}
         nodes = {str(node): s.plan.gpus for node in range(s.plan.nodes)}
         demands = {name: role.demand for name, role in table.items()}
         demands = sized(demands, s.cluster.placement, list(nodes.values()))
-        workers = {name: demand.workers or 0 for name, demand in demands.items()}
-        rollout = table.pop("rollout")
-        sizes = RolloutSizes.of(self.spec, rollout.setup)
+        workers = {name: own.workers or 0 for name, own in demands.items() if not own.apart}
+        rollout, together = table.pop("rollout", None), cluster.takes_turns(s.cluster)
+        sizes = RolloutSizes.of(self.spec, rollout.setup) if rollout else RolloutSizes(0, 0, 0, 0)
         found = Estimate(s.plan.gpu_gib * GIB, workers, sizes, {})
         try:
             on_gpus(demands, s.cluster.placement, nodes)
         except UserError as error:
             found.problems["placement"] = str(error)
-        for name, role in table.items():
+        for name, role in ((name, role) for name, role in table.items() if name in workers):
             stages = self._stages(role, workers[name], s)
             found.usage[name] = max(stages, key=lambda usage: usage.peak)
             if role.stateful:
                 found.flop = _step_flop(stages, s)
-        _add_training(found, rollout.setup.shares_gpu)
-        longest = min(s.longest_sequence, self.spec.context_length)
-        _add_rollout(found, rollout.setup, rollout.engine == "vllm", longest)
-        _add_host(found, s, rollout.setup.shares_gpu)
+        _add_training(found, together)
+        if rollout:
+            longest = min(s.longest_sequence, self.spec.context_length)
+            _add_rollout(found, rollout.setup, rollout.engine == "vllm", longest)
+        _add_host(found, s, together)
         return found
 
     def _stages(self, role: Role, ranks: int, s: Settings) -> list[Usage]:
         """Each pipeline stage's first rank. Those in the middle are taken to be like the second."""
-        count, setup = s.actor.pipeline_parallel, role.setup
-        shares = ranks // count // s.actor.tensor_parallel
+        count, setup = role.setup.actor.pipeline_parallel, role.setup
+        shares = ranks // count // setup.actor.tensor_parallel
         shares *= s.algorithm.mini_batches if setup.trains else 1
         prompt = min(s.data.max_prompt_tokens, self.spec.context_length - s.rollout.max_tokens)
         groups = math.ceil(s.trainer.prompts_per_step / shares)
         longest = min(
             s.longest_trained, max(self.spec.context_length - prompt, s.rollout.max_tokens)
         )
-        load = Load(groups, max(prompt, 1), s.rollout.n, longest, not s.rollout.ignore_eos)
+        load = Load(groups, max(prompt, 1), _episodes(s), longest, not s.rollout.ignore_eos)
         stages = [stage if stage == count - 1 else min(stage, 1) for stage in range(count)]
         given = (ranks, load, s.rollout.bucket_mb * 2**20)
         return [self._dry_run(role, stage * ranks // count, *given) for stage in stages]
@@ -155,13 +162,17 @@ def _add_rollout(found: Estimate, setup: RolloutSetup, is_vllm: bool, longest: i
         found.problems["rollout"] = "vLLM's share leaves too little of the GPU for the rest."
 
 
+def _episodes(s: Settings) -> int:
+    return 1 if s.algorithm.supervised else s.rollout.n
+
+
 def _step_flop(stages: list[Usage], s: Settings) -> dict[str, float]:
-    scale = s.trainer.prompts_per_step * s.rollout.n * s.actor.tensor_parallel
+    scale = s.trainer.prompts_per_step * _episodes(s) * s.actor.tensor_parallel
     forward = scale * sum(usage.forward_flop for usage in stages)
     update = s.algorithm.epochs * (forward + scale * sum(usage.backward_flop for usage in stages))
     update += forward if s.algorithm.epochs * s.algorithm.mini_batches > 1 else 0
     return {
-        "rollout": forward,
+        "rollout": 0 if s.algorithm.supervised else forward,
         "reference": forward if s.algorithm.kl_coef else 0,
         "update": update,
     }

@@ -1,27 +1,28 @@
 """Scores groups of completions with several weighted functions, in parallel processes."""
 
-import os
 import sys
+import threading
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
-from functools import partial
 from itertools import chain, count
-from queue import LifoQueue
 
 import cloudpickle
 
-import rlvlm.rewards
+from rlvlm.data.rows import Row
+from rlvlm.data.settings import DataSettings
 from rlvlm.plugins.sources import Sources, read_sources, with_neighbours
 from rlvlm.rewards.building import build
 from rlvlm.rewards.conventions import RewardRequest
-from rlvlm.rewards.loading import Functions, Reward, list_rewards
+from rlvlm.rewards.extras import PICTURES, Clock, Pictures, Server
+from rlvlm.rewards.judge_settings import judges_among
+from rlvlm.rewards.loading import BUILT_IN, Functions, Reward, list_rewards
 from rlvlm.rewards.runner import Runner, Scored
-from rlvlm.rewards.scores import Scores, combine, require_a_score
+from rlvlm.rewards.scores import Failure, Scores, combine, require_a_score
 from rlvlm.rewards.settings import RewardSettings
-from rlvlm.workers.rewards.process import RewardProcess
+from rlvlm.workers.rewards.pool import Pool
 
 #: A group that is being scored, with a future for each function.
 Job = tuple[RewardRequest, list[Future[Scored]]]
@@ -33,31 +34,45 @@ _GROUPS_PER_MESSAGE = 32
 
 class Scorer(AbstractContextManager):
     def __init__(
-        self, settings: RewardSettings, functions: Functions = None, beside_env: bool = False
+        self,
+        settings: RewardSettings,
+        functions: Functions = None,
+        beside_env: bool = False,
+        needed: bool = True,
+        data: DataSettings | None = None,
     ) -> None:
-        rewards = list_rewards(settings, functions, beside_env)
+        rewards = list_rewards(settings, functions, beside_env, needed)
+        judges = judges_among(rewards, settings.kwargs)
+        #: The judges that the run must serve itself.
+        self.served = {name: judge for name, judge in judges.items() if judge.path}
+        self.clock, self._data = Clock(), data or DataSettings()
+        self._finders: Mapping[str, Callable[[], Server]] = {}
+        self._servers: dict[str, Server] = {}
         sources: Sources = {}
         for module in {reward.module or reward.home for reward in rewards} - {""}:
             sources |= with_neighbours(read_sources(module))
-        pickled = cloudpickle.dumps((rewards, settings.kwargs))
-        size = settings.processes or max(1, min(8, (os.cpu_count() or 1) // 2))
-        # A thread only waits for the process that it has borrowed.
-        self._threads = ThreadPoolExecutor(size, thread_name_prefix="reward")
-        self._processes = [RewardProcess(pickled, sources) for _ in range(size)]
-        self._idle: LifoQueue[RewardProcess] = LifoQueue()
-        for process in self._processes:
-            self._idle.put(process)
+        self._pool = Pool(settings, cloudpickle.dumps((rewards, settings.kwargs)), sources)
+        # A thread only waits for a process. `async` functions have their own, one for each group.
+        self._threads = [
+            ThreadPoolExecutor(size, thread_name_prefix="reward")
+            for size in (self._pool.size, settings.concurrency)
+        ]
         self._queues: list[deque[_Task]] = [deque() for _ in rewards]
+        self._one_group = [threading.Lock() for _ in rewards]
         try:
-            if all(reward.source in rlvlm.rewards.__all__ for reward in rewards):
+            if all(reward.source in BUILT_IN for reward in rewards):
                 build(rewards, settings.kwargs)  # No process is needed yet.
             else:
-                rewards, found = self._processes[-1].start()
+                rewards, found = self._pool.plain[-1].start()
                 sources |= found
+            if any(reward.is_async for reward in rewards):
+                self._pool.loops[0].start()
         except BaseException:
             self.close()
             raise
         self.rewards: list[Reward] = rewards
+        #: Those of `extras` that any function names.
+        self.wanted = {name for reward in rewards for name in reward.wanted}
         self._runners = [Runner(reward, settings.timeout_s) for reward in rewards]
         self._numbers = count()
 
@@ -65,11 +80,21 @@ class Scorer(AbstractContextManager):
         self.close()
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        for threads in self._threads:
+            threads.shutdown(wait=False, cancel_futures=True)
         for _, _, future in chain(*map(list, self._queues)):
             future.cancel()
-        while self._processes:
-            self._processes.pop().close()
+        self._pool.close()
+
+    def use_servers(self, finders: Mapping[str, Callable[[], Server]]) -> None:
+        """Each finder gives a served judge's address, once it has replaced a server that died."""
+        self._finders, self._servers = finders, {name: find() for name, find in finders.items()}
+
+    def pictures_of(self, row: Row | None) -> Pictures | None:
+        """None unless a function needs them, since they travel with each call."""
+        if not (row and self.wanted & {*PICTURES} and (row.images or row.videos)):
+            return None
+        return Pictures(replace(row, messages=[], prompt="", columns={}), self._data)
 
     def describe(self) -> list[str]:
         return [reward.describe() for reward in self.rewards]
@@ -89,7 +114,7 @@ class Scorer(AbstractContextManager):
 
     def submit(self, group: RewardRequest, columns: Iterable[str]) -> Job:
         """Starts scoring. As in a table, those of `columns` that the row lacks are None."""
-        group = replace(group, columns=dict.fromkeys(columns) | group.columns)
+        group = replace(group, columns=dict.fromkeys(columns) | group.columns, clock=self.clock)
         number = next(self._numbers)
         return group, [self._queue(index, number, group) for index in range(len(self.rewards))]
 
@@ -100,9 +125,11 @@ class Scorer(AbstractContextManager):
             self._wait([future for _, futures in jobs for future in futures])
             for index, reward in enumerate(self.rewards):
                 own = [futures[index] for _, futures in jobs]
-                # Groups from before the function was seen to want message lists are scored again.
+                # What a server's death cost is scored again.
+                lost = self._lost_to_a_server(reward.name, own)
+                # So are groups from before the function was seen to want message lists.
                 for i, future in enumerate(own):
-                    if future.result()[1] - {reward.convention}:
+                    if i in lost or future.result()[1] - {reward.convention}:
                         own[i] = self._queue(index, next(self._numbers), groups[i])
                 self._wait(own)
                 outcomes.append([future.result()[0] for future in own])
@@ -111,13 +138,24 @@ class Scorer(AbstractContextManager):
             raise
         finally:
             # Through sys.stdout, which a progress bar redirects to the lines above itself.
-            for process in self._processes:
-                sys.stdout.write(process.take_printed())
+            sys.stdout.write(self._pool.take_printed())
         for runner, found in zip(self._runners, outcomes, strict=True):
             runner.health.reset()
             if not (forgiving and runner.health.proven):
                 require_a_score(runner.reward, groups, found)
         return combine(self.rewards, groups, outcomes)
+
+    def _lost_to_a_server(self, name: str, futures: list[Future[Scored]]) -> set[int]:
+        if name not in self._finders:
+            return set()
+        failed = {
+            index
+            for index, future in enumerate(futures)
+            if any(isinstance(own, Failure) and not own.answered for own in future.result()[0])
+        }
+        if failed:
+            self._servers = self._servers | {name: self._finders[name]()}
+        return failed
 
     def _wait(self, futures: list[Future]) -> None:
         try:
@@ -130,32 +168,38 @@ class Scorer(AbstractContextManager):
 
     def _queue(self, index: int, number: int, group: RewardRequest) -> Future[Scored]:
         future: Future[Scored] = Future()
+        group = replace(group, servers=self._servers) if self._servers else group
         self._queues[index].append((number, group, future))
-        self._threads.submit(self._work, index)
+        self._threads[self.rewards[index].is_async].submit(self._work, index)
         return future
 
     def _work(self, index: int) -> None:
         """Runs once for each queued group, and may find that an earlier run has taken it."""
         runner, queue = self._runners[index], self._queues[index]
         tasks: list[_Task] = []
+        is_async, server = runner.reward.is_async, self._servers.get(runner.reward.name)
         with suppress(IndexError):
-            while len(tasks) < (_GROUPS_PER_MESSAGE if runner.health.is_quick else 1):
+            while len(tasks) < (
+                _GROUPS_PER_MESSAGE if runner.health.is_quick and not is_async else 1
+            ):
                 if (task := queue.popleft())[2].running() or task[2].set_running_or_notify_cancel():
                     tasks.append(task)
         if not tasks:
             return
-        process = self._idle.get()
         try:
-            for scored in runner.run(partial(process.call, index), [task[1] for task in tasks]):
+            with (
+                self._one_group[index] if server and server.is_slow else nullcontext(),
+                (self._pool.shared if is_async else self._pool.borrowed)(index) as ask,
+            ):
+                every = runner.run(ask, [task[1] for task in tasks])
+            for scored in every:
                 number, group, future = tasks[0]
                 runner.health.scored(number, group.row, scored[0])
                 future.set_result(scored)
                 del tasks[0]
             for task in reversed(tasks):
                 queue.appendleft(task)
-                self._threads.submit(self._work, index)
+                self._threads[is_async].submit(self._work, index)
         except BaseException as error:
             for _, _, future in tasks:
                 future.set_exception(error)
-        finally:
-            self._idle.put(process)

@@ -13,12 +13,14 @@ from rlvlm.plugins.sources import Sources, digest, read_sources
 from rlvlm.rewards.building import build
 from rlvlm.rewards.conventions import Caller, RewardRequest
 from rlvlm.rewards.loading import Reward
-from rlvlm.rewards.scores import Reply
+from rlvlm.rewards.results import NoScore
+from rlvlm.rewards.scores import Failure, Reply
 from rlvlm.rewards.watching import Answer, watched
 from rlvlm.workers.hosting.inside import Surroundings, explain, settle
 
 MOMENT_S = 0.02
-_loaded: tuple[list[Reward], list[Caller], asyncio.AbstractEventLoop] | UserError
+Loaded = tuple[list[Reward], list[Caller], asyncio.AbstractEventLoop]
+_loaded: Loaded | UserError
 
 
 def start(surroundings: Surroundings, functions: bytes) -> None:
@@ -37,11 +39,15 @@ def start(surroundings: Surroundings, functions: bytes) -> None:
         _loaded = UserError(f"reward.functions: loading them in a separate process failed: {cause}")
 
 
-def describe() -> tuple[list[Reward], Sources]:
-    """The sources are read again, because a file may have added a folder to sys.path."""
+def loaded() -> Loaded:
     if isinstance(_loaded, UserError):
         raise _loaded
-    rewards = _loaded[0]
+    return _loaded
+
+
+def describe() -> tuple[list[Reward], Sources]:
+    """The sources are read again, because a file may have added a folder to sys.path."""
+    rewards = loaded()[0]
     every: Sources = {}
     for module in {reward.module or reward.home for reward in rewards} - {""}:
         every |= (sources := files.as_kept(read_sources(module)))
@@ -53,27 +59,29 @@ def describe() -> tuple[list[Reward], Sources]:
 
 def call(index: int, pickled: bytes) -> list[Answer]:
     """Makes the first call, and the others until a moment has passed."""
-    if isinstance(_loaded, UserError):
-        raise _loaded
-    _, callers, loop = _loaded
+    _, callers, loop = loaded()
     answers: list[Answer] = []
     end = time.monotonic() + MOMENT_S
     for convention, form, request in pickle.loads(pickled):
         start = time.monotonic()
         if answers and start > end:
             break
-        _seed(request)
+        seed(request)
         asyncio.set_event_loop(loop)
         with watched(form, convention, request) as (group, message, signs):
             try:
                 reply: Reply = callers[index].call(convention, group, loop, message)
             except BaseException as error:  # sys.exit() and math-verify's timeout are no Exception.
-                reply = explain(error)
+                reply = failure(error)
         answers.append((reply, signs, time.monotonic() - start))
     return answers
 
 
-def _seed(group: RewardRequest) -> None:
+def failure(error: BaseException) -> Failure:
+    return Failure(str(error), answered=True) if isinstance(error, NoScore) else explain(error)
+
+
+def seed(group: RewardRequest) -> None:
     """A function that draws random numbers gives the same scores in whichever process."""
     seed = zlib.crc32(ascii((group.row, group.completions)).encode())
     random.seed(seed)

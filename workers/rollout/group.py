@@ -79,6 +79,10 @@ class RolloutGroup(RoleGroup[RolloutEngine]):
         with self.supervisor.timer.phase("sync"):
             self.supervisor.run(self._sync)
 
+    def outdate(self) -> None:
+        """The actor's weights have changed. They are synced when they are next needed."""
+        self._has_weights = False
+
     def drain(self) -> None:
         """Waits for the open requests. `as_finished` still gives their episodes."""
         while self._open:

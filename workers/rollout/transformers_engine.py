@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from rlvlm.batch import shown_in
 from rlvlm.episode import Episode
@@ -14,7 +13,8 @@ from rlvlm.models.files import WeightFiles
 from rlvlm.models.head import Distribution
 from rlvlm.models.layouts import episode_positions, model_inputs_of, model_positions, require_media
 from rlvlm.models.policy import with_pixel_dtype
-from rlvlm.settings import Sampling
+from rlvlm.models.support import lowest_kept
+from rlvlm.settings import UNCUT, Sampling
 from rlvlm.workers.rollout.engine import Finished, Request, RolloutEngine, RolloutSetup
 from rlvlm.workers.rollout.prefixes import Prefixes
 from rlvlm.workers.runtime.hardware import local_device
@@ -78,7 +78,6 @@ class TransformersEngine(RolloutEngine):
         positions = torch.cat([positions, episode_positions(positions, length, shown, self.spec)])
         output = self._prefill(request, positions)
         generator = torch.Generator(self.device).manual_seed(request.seed)
-        end_ids = () if sampling.ignore_eos else self.spec.end_ids
 
         # Each completion's ids and log-probs.
         group: list[tuple[list[int], list[float]]] = [([], []) for _ in range(sampling.n)]
@@ -88,7 +87,7 @@ class TransformersEngine(RolloutEngine):
             for (ids, log_probs), token, value in zip(live, tokens, values, strict=True):
                 ids.append(token)
                 log_probs.append(value)
-            going = [index for index, token in enumerate(tokens) if token not in end_ids]
+            going = [i for i, (own, _) in enumerate(live) if not self._has_ended(own, sampling)]
             if not going or len(ids) == sampling.max_tokens:
                 break
             yield []
@@ -100,7 +99,19 @@ class TransformersEngine(RolloutEngine):
             output = self._forward(inputs, position.expand(len(live), 1, -1), cache)
         if request.lineage and self._resumes:
             self._prefixes.keep(request.lineage, output)
-        yield [self._episode(i, i[-1] not in end_ids, rollout_log_probs=p) for i, p in group]
+        yield [
+            self._episode(ids, not self._has_ended(ids, sampling), rollout_log_probs=log_probs)
+            for ids, log_probs in group
+        ]
+
+    def _has_ended(self, ids: list[int], sampling: Sampling) -> bool:
+        if not sampling.ignore_eos and ids[-1] in self.spec.end_ids:
+            return True
+        if not (stops := sampling.stop_strings):
+            return False
+        # A token has at least one byte. One more is read, since a decoder may trim the first.
+        tail = self.spec.tokenizer.decode(ids[-max(len(stop.encode()) for stop in stops) - 1 :])
+        return any(stop in tail for stop in stops)
 
     def _prefill(self, request: Request, positions: torch.Tensor) -> Any:
         """A turn of an episode starts from its last turn's cache, or from its prompt's."""
@@ -134,12 +145,10 @@ class TransformersEngine(RolloutEngine):
     def _draw(
         self, logits: torch.Tensor, sampling: Sampling, generator: torch.Generator
     ) -> tuple[list[int], list[float]]:
-        log_probs = Distribution(self.banned, sampling.temperature or 1.0).adjust_(logits)
-        log_probs = log_probs.log_softmax(-1)
-        if sampling.top_k:
-            log_probs = TopKLogitsWarper(sampling.top_k)(None, log_probs).log_softmax(-1)
-        if sampling.top_p < 1:
-            log_probs = TopPLogitsWarper(sampling.top_p)(None, log_probs).log_softmax(-1)
+        logits = Distribution(self.banned, sampling.temperature or 1.0).adjust_(logits)
+        if sampling.cut != UNCUT:
+            logits.masked_fill_(logits < lowest_kept(logits, sampling.cut), -torch.inf)
+        log_probs = logits.log_softmax(-1)
         if sampling.temperature:
             tokens = torch.multinomial(log_probs.exp(), 1, generator=generator)
         else:

@@ -165,13 +165,17 @@ class VllmEngine(RolloutEngine):
             temperature=sampling.temperature,
             top_p=sampling.top_p,
             top_k=sampling.top_k,
+            min_p=sampling.min_p,
+            stop=sampling.stop_strings,
             max_tokens=sampling.max_tokens,
             ignore_eos=sampling.ignore_eos,
             stop_token_ids=[] if sampling.ignore_eos else list(self.spec.end_ids),
             logit_bias=dict.fromkeys(self.spec.banned_ids, BANNED_LOGIT) or None,
             seed=seed,
             logprobs=0,
-            detokenize=False,
+            detokenize=bool(sampling.stop),
+            skip_special_tokens=False,  # A stop string may be one, or hold one.
+            spaces_between_special_tokens=False,
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
 

@@ -24,6 +24,8 @@ class Demand:
     multiple: int = 1
     #: The setting behind `gpus` or `together`.
     key: str = ""
+    #: Its GPUs are its own in any placement. It has one worker.
+    apart: bool = False
 
 
 def sized(demands: Mapping[str, Demand], placement: str, gpus: list[int]) -> dict[str, Demand]:
@@ -31,6 +33,9 @@ def sized(demands: Mapping[str, Demand], placement: str, gpus: list[int]) -> dic
     for group, demand in demands.items():
         fits = (demand.workers or 0) % demand.multiple == 0
         require(f"{group}.workers", demand.workers, fits, f"a multiple of {demand.multiple}")
+    if gpus and any(demand.apart for demand in demands.values()):
+        _, others, left = _set_apart(demands, {str(node): n for node, n in enumerate(gpus)})
+        return {**demands} | sized(others, placement, [*left.values()])
     free = sum(gpus) - sum((demand.workers or 0) * demand.gpus for demand in demands.values())
     unstated = [group for group, demand in demands.items() if demand.workers is None]
     result, rounds_up = dict(demands), False
@@ -75,10 +80,28 @@ def on_cpus(demands: Mapping[str, Demand], placement: str, nodes: list[str]) -> 
 
 def on_gpus(demands: Mapping[str, Demand], placement: str, nodes: Mapping[str, int]) -> Plan:
     """Raises UserError, with the numbers, if the nodes are too few."""
+    apart, demands, nodes = _set_apart(demands, nodes)
     plan = _on_few_nodes(demands, nodes) if placement == "split" and nodes else None
     if not (plan := plan or _packed(demands, placement, nodes)):
-        raise UserError(_refusal(demands, placement, list(nodes.values())))
-    return plan
+        beside = f" That is without the GPUs that {' and '.join(apart)} must have alone." * bool(
+            apart
+        )
+        raise UserError(_refusal(demands, placement, list(nodes.values())) + beside)
+    return plan | apart
+
+
+def _set_apart(
+    demands: Mapping[str, Demand], nodes: Mapping[str, int]
+) -> tuple[Plan, dict[str, Demand], dict[str, int]]:
+    """The plan of the groups that are `apart`, the other demands, and the GPUs left for those."""
+    plan, left = Plan(), dict(sorted(nodes.items()))
+    for group, demand in demands.items():
+        if demand.apart:
+            if not (roomy := [node for node in reversed(left) if left[node] >= demand.gpus]):
+                raise UserError(f"No node has {demand.gpus} GPUs left for {group} ({demand.key}).")
+            left[node := min(roomy, key=left.__getitem__)] -= demand.gpus
+            plan[group] = _workers(node, left[node], demand.gpus, demand.gpus)
+    return plan, {group: demand for group, demand in demands.items() if not demand.apart}, left
 
 
 def _on_few_nodes(demands: Mapping[str, Demand], nodes: Mapping[str, int]) -> Plan | None:

@@ -11,7 +11,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -30,7 +30,7 @@ from rlvlm.models.spec import ModelSpec
 from rlvlm.models.structure import vision_parameters
 from rlvlm.packing import Packing, schedule
 from rlvlm.seeds import derive_seed
-from rlvlm.settings import ActorSettings, ModelSettings
+from rlvlm.settings import UNCUT, ActorSettings, Cut, ModelSettings
 from rlvlm.weights import Weight, in_buckets
 from rlvlm.workers.runtime.hardware import local_device
 from rlvlm.workers.runtime.offload import Offload, local
@@ -43,6 +43,15 @@ if TYPE_CHECKING:
 
 #: The micro-batch of each episode, as in `packing.schedule`. With None, an engine packs for itself.
 Turns = list[list[int]] | None
+
+
+class Rates(NamedTuple):
+    language: float
+    vision: float
+
+    def apply(self, optimizer: Any) -> None:
+        for group in optimizer.param_groups:
+            group["lr"] = self.vision if group.get("is_vision") else self.language
 
 
 @dataclass
@@ -61,6 +70,11 @@ class TrainingSetup:
     trains: bool = True
     #: Makes up the weights, and needs only the model's config.
     made_up: bool = False
+    cut: Cut = UNCUT
+
+    def banned_ids(self, spec: ModelSpec) -> list[int]:
+        """Supervised training follows no sampler, so its softmax is over every word."""
+        return [] if self.algorithm.supervised else spec.banned_ids
 
 
 class TrainingEngine(ABC):
@@ -114,7 +128,9 @@ class TrainingEngine(ABC):
             return None
         return merge_tokens(batch, list(zip(masks, values, strict=False)))
 
-    def update(self, batch: TensorDict | None, lr: float, turns: Turns = None) -> dict[str, float]:
+    def update(
+        self, batch: TensorDict | None, lr: float | Rates, turns: Turns = None
+    ) -> dict[str, float]:
         """One optimizer step. Every rank gives the same totals."""
         # A user's loss may draw random numbers, and a resumed run must draw the same ones.
         torch.manual_seed(derive_seed(self.setup.seed, "update", self.updates, self.data_rank))
@@ -126,7 +142,8 @@ class TrainingEngine(ABC):
         totals = dict(zip(SUMS, sums.tolist(), strict=True))
         norm = self._clip_gradients()
         finite = math.isfinite(norm) and math.isfinite(totals["loss"])
-        self._step(lr if finite else None)
+        rates = lr if isinstance(lr, Rates) else Rates(lr, lr)
+        self._step(rates if finite else None)
         self.updates += finite
         return totals | {"grad_norm": norm, "skipped": not finite, "memory": self._peak_memory()}
 
@@ -229,8 +246,8 @@ class TrainingEngine(ABC):
         """Gives the norm before clipping."""
 
     @abstractmethod
-    def _step(self, lr: float | None) -> None:
-        """Applies the gradients, unless `lr` is None, and clears them."""
+    def _step(self, rates: Rates | None) -> None:
+        """Applies the gradients, unless `rates` is None, and clears them."""
 
     def _starting_weights(self, merged_in: torch.dtype | None) -> WeightFiles:
         return (RandomWeights if self.setup.made_up else WeightFiles)(self.spec, merged_in)

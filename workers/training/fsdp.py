@@ -17,7 +17,7 @@ from rlvlm.models.layouts import Layout, plain_layout, shared_layout
 from rlvlm.models.policy import Policy
 from rlvlm.models.structure import blocks, checkpoint_blocks, compile_blocks, vision_parameters
 from rlvlm.weights import Weight, whole
-from rlvlm.workers.training.engine import TrainingEngine, TrainingSetup
+from rlvlm.workers.training.engine import Rates, TrainingEngine, TrainingSetup
 from rlvlm.workers.training.fsdp_loading import LazyModel
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -42,7 +42,9 @@ class FsdpEngine(TrainingEngine):
             from rlvlm.models.lora import Lora  # Only these runs need peft.
 
             self.lora = Lora(self.model, self.spec, setup.seed)
-        self.policy: Any = Policy(self.model, setup.dtype, self.spec.banned_ids, setup.temperature)
+        self.policy: Any = Policy(
+            self.model, setup.dtype, setup.banned_ids(self.spec), setup.temperature, setup.cut
+        )
         # A lone rank with nothing to cast would only copy its weights back and forth.
         dtypes = {parameter.dtype for parameter in self.model.parameters()}
         self.sharded = several or dtypes != {setup.dtype}
@@ -101,8 +103,14 @@ class FsdpEngine(TrainingEngine):
         )
         self.trained = [p for p in self.policy.parameters() if p.requires_grad]
         betas = (actor.betas[0], actor.betas[1])
+        vision = set() if actor.vision_lr is None else vision_parameters(self.model)
+        groups = [
+            {"params": own, "is_vision": kind}
+            for kind in (False, True)
+            if (own := [p for p in self.trained if (p in vision) == kind])
+        ]
         self.optimizer = torch.optim.AdamW(
-            self.trained, betas=betas, weight_decay=actor.weight_decay, fused=True
+            groups, betas=betas, weight_decay=actor.weight_decay, fused=True
         )
 
     def weights(self) -> Iterator[Weight]:
@@ -182,8 +190,8 @@ class FsdpEngine(TrainingEngine):
         limit = self.setup.actor.max_grad_norm or float("inf")
         return float(whole(torch.nn.utils.clip_grad_norm_(self.trained, limit)))
 
-    def _step(self, lr: float | None) -> None:
-        if lr is not None:
-            self.optimizer.param_groups[0]["lr"] = lr
+    def _step(self, rates: Rates | None) -> None:
+        if rates:
+            rates.apply(self.optimizer)
             self.optimizer.step()
         self.optimizer.zero_grad()

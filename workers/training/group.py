@@ -1,6 +1,6 @@
 """The ranks of a model that is trained or that gives log-probs, as the driver sees them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +10,12 @@ from tensordict import TensorDict
 from rlvlm.algorithm.objective import summarise
 from rlvlm.algorithm.updates import groups_to_compute, mini_batches, with_loss_weights
 from rlvlm.batch import cut, from_rows, merge_tokens, model_inputs, rows_of, set_tokens
+from rlvlm.episode import Group
 from rlvlm.packing import schedule
 from rlvlm.seeds import derive_seed
 from rlvlm.workers.runtime.group import Call, R, gather
 from rlvlm.workers.runtime.supervisor import RoleGroup
-from rlvlm.workers.training.engine import TrainingEngine, TrainingSetup
+from rlvlm.workers.training.engine import Rates, TrainingEngine, TrainingSetup
 
 ENGINES = {
     "fsdp": "rlvlm.workers.training.fsdp:FsdpEngine",
@@ -50,10 +51,17 @@ class TrainingGroup(RoleGroup[TrainingEngine]):
         """Flat, a value per token of the episodes. `frozen` gives adapters their first values."""
         return self._with({"weights"}, lambda: self._log_probs(batch, None, frozen))
 
-    def update(self, batch: TensorDict, lr: float) -> dict[str, float]:
+    def frozen_log_probs(self, batch: TensorDict, groups: Sequence[Group]) -> torch.Tensor:
+        """What a role that `fills` a field gives. `batch` is those `groups`, collated."""
+        return self.log_probs(batch, True)
+
+    def update(
+        self, batch: TensorDict, lr: float, vision_lr: float | None = None
+    ) -> dict[str, float]:
         """All the optimizer steps of one rollout, and their metrics."""
+        rates = Rates(lr, lr if vision_lr is None else vision_lr)
         with self.supervisor.timer.phase("update"):
-            return self._with({"weights", "optimizer"}, lambda: self._update(batch.copy(), lr))
+            return self._with({"weights", "optimizer"}, lambda: self._update(batch.copy(), rates))
 
     def save_checkpoint(self, folder: Path) -> dict[str, int]:
         """Gives each file's checksum."""
@@ -73,7 +81,7 @@ class TrainingGroup(RoleGroup[TrainingEngine]):
     def _with(self, parts: set[str], work: Callable[[], R]) -> R:
         return self.supervisor.run(work, {self.name: parts})
 
-    def _update(self, batch: TensorDict, lr: float) -> dict[str, float]:
+    def _update(self, batch: TensorDict, rates: Rates) -> dict[str, float]:
         self.version += 1
         algorithm, totals = self.setup.algorithm, []
         computed = groups_to_compute(batch, algorithm)
@@ -84,10 +92,11 @@ class TrainingGroup(RoleGroup[TrainingEngine]):
             mini = batch if len(chosen) == len(batch) else from_rows([rows[i] for i in chosen])
             mini = with_loss_weights(mini, algorithm.aggregation, self.setup.max_tokens)
             own = {index for index, row in enumerate(chosen) if row in computed}
-            totals.append(self._spread(mini, own, TrainingEngine.update, lr)[1][0])
+            totals.append(self._spread(mini, own, TrainingEngine.update, rates)[1][0])
             self.skipped_in_a_row = self.skipped_in_a_row + 1 if totals[-1]["skipped"] else 0
             self.most_skipped_in_a_row = max(self.most_skipped_in_a_row, self.skipped_in_a_row)
-        return summarise(totals) | {"groups/not_computed": 1 - len(computed) / len(batch)}
+        metrics = summarise(totals, taught="teacher_log_probs" in batch)
+        return metrics | {"groups/not_computed": 1 - len(computed) / len(batch)}
 
     def _log_probs(self, batch: TensorDict, rows: set[int] | None, frozen: bool) -> torch.Tensor:
         """Rows outside `rows` get zeros."""

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from rlvlm.models import head
 from rlvlm.models.head import Distribution
+from rlvlm.settings import Cut
 
 WORDS, HIDDEN, BANNED = 11, 5, torch.tensor([0, 7])
 
@@ -80,3 +81,20 @@ def test_bf16_gradients_are_as_exact_in_many_chunks_as_in_one(monkeypatch):
         pairs = zip(gradients(features, weight), exact, strict=True)
         errors.append(torch.tensor([(a - b).norm() / b.norm() for a, b in pairs]))
     assert (errors[1] < 1.3 * errors[0]).all()
+
+
+@pytest.mark.parametrize("chunk", [2, 9])
+def test_a_cut_support_reaches_down_to_the_target(chunk, monkeypatch):
+    monkeypatch.setattr(head, "CHUNK_LOGITS", chunk * WORDS)
+    torch.manual_seed(0)
+    logits, targets = torch.randn(9, WORDS, requires_grad=True), torch.randint(WORDS, (9,))
+    lowest = torch.minimum(logits.topk(3).values[:, -1], logits[range(9), targets])
+    kept = torch.distributions.Categorical(
+        logits=logits.masked_fill(logits < lowest[:, None], -1e9)
+    )
+    expected = kept.log_prob(targets), kept.entropy()
+    found = Distribution(BANNED[:0], 1.0, cut=Cut(top_k=3)).score(logits, targets, None)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(sum(own).sum(), logits) for own in (found, expected))
+    )

@@ -10,6 +10,8 @@ const NOT_PHASES = ["step", "tokens_per_s", "validation"];
 const TITLES = {
   "reward/mean": "Reward",
   "val/reward": "Validation",
+  "loss": "Loss",
+  "distill/kl": "KL to the teacher",
   "kl": "KL",
   "entropy": "Entropy",
   "length/mean": "Length",
@@ -101,7 +103,8 @@ function charts() {
   };
   const [reward, validation, ...rest] = Object.entries(TITLES);
   const all = [reward, ...parts("reward/", "Reward"), validation, ...parts("val/reward/", "Validation")];
-  all.push(...parts("val/source/", "Validation"), ...rest);
+  const sources = metrics.filter((m) => /^source\/.*\/reward$/.test(m)).map((m) => [m, `Reward: ${m.slice(7, -7)}`]);
+  all.push(...sources, ...parts("val/source/", "Validation"), ...rest);
   return all.map(([metric, title]) => chart(metric, title)).filter(Boolean);
 }
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from megatron.core import distributed
 from megatron.core import parallel_state as state
-from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer import OptimizerConfig, ParamKey, get_megatron_optimizer
 from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel.random import initialize_rng_tracker
@@ -19,7 +19,7 @@ from rlvlm.compat import megatron as compat
 from rlvlm.models.layouts import shared_layout
 from rlvlm.models.structure import blocks, checkpoint_blocks
 from rlvlm.weights import Weight
-from rlvlm.workers.training.engine import TrainingEngine, TrainingSetup
+from rlvlm.workers.training.engine import Rates, TrainingEngine, TrainingSetup
 from rlvlm.workers.training.megatron import checkpoint
 from rlvlm.workers.training.megatron.families import Architecture
 from rlvlm.workers.training.megatron.model import Stage
@@ -75,9 +75,10 @@ class MegatronEngine(TrainingEngine):
             params_dtype=self.setup.dtype,
             use_distributed_optimizer=True,
         )
+        # Without Megatron's default overrides, so that norms and biases decay as under FSDP.
+        own = {} if actor.vision_lr is None else {ParamKey("*tower.*"): {"is_vision": True}}
         with compat.cuda_type_names() if self.on_cpu else nullcontext():
-            # No overrides: by default, norms and biases would not decay as they do under FSDP.
-            self.optimizer = get_megatron_optimizer(settings, [self.model], config_overrides={})
+            self.optimizer = get_megatron_optimizer(settings, [self.model], config_overrides=own)
         for group in self.optimizer.param_groups:
             group["foreach"] = False  # On a GPU, torch's Adam would copy all its moments at once.
 
@@ -150,10 +151,9 @@ class MegatronEngine(TrainingEngine):
                 clip_grad_by_total_norm_fp32(parameters, limit, norm)
         return float(norm)
 
-    def _step(self, lr: float | None) -> None:
-        if lr is not None:
-            for group in self.optimizer.param_groups:
-                group["lr"] = lr
+    def _step(self, rates: Rates | None) -> None:
+        if rates:
+            rates.apply(self.optimizer)
             self.optimizer.step_with_ready_grads()
         self.optimizer.zero_grad()
         self.model.zero_grad_buffer()

@@ -49,9 +49,11 @@ class Stage(GPTModel):
             for index, layer in enumerate(self.decoder.layers[: architecture.deepstack]):
                 layer.register_forward_hook(partial(_add_deepstack, index), with_kwargs=True)
         width = text.vocab_size // self.tensor_group.size()
-        banned = torch.tensor(spec.banned_ids, dtype=torch.long)
+        banned = torch.tensor(setup.banned_ids(spec), dtype=torch.long)
         columns, own = own_columns(banned, width, self.tensor_group)
-        self.distribution = Distribution(columns[own], setup.temperature, self.tensor_group)
+        self.distribution = Distribution(
+            columns[own], setup.temperature, self.tensor_group, setup.cut
+        )
 
     def forward(self, layout: Layout) -> Tensor:
         """Hidden states for the next stage; from the last, log-probs and entropy (2, tokens)."""

@@ -1,0 +1,18 @@
+# @package _global_
+# SmolVLM-256M learns to call the zoom tool, from careless demonstrations. Runs on two CPU cores.
+defaults:
+  - cpu
+  - _self_
+  - override /algorithm: sft
+
+data:
+  train: drawn:digits@traces
+  max_prompt_tokens: 512
+env:
+  tools: [zoom]  # So that the prompts describe it, as they will in recipe=zoom_tool.
+actor:
+  lr: 2e-4
+  warmup_steps: 3
+trainer:
+  prompts_per_step: 4
+  save_every: 100

@@ -1,0 +1,38 @@
+"""Opens the model that a run distils, and checks that it can score the student's tokens."""
+
+from dataclasses import replace
+
+from rlvlm.env.catalogue import Catalogue
+from rlvlm.errors import UserError
+from rlvlm.models.files import WeightFiles
+from rlvlm.models.prompts import PromptEncoder
+from rlvlm.models.spec import ModelSpec, named_as
+from rlvlm.settings import Settings
+
+
+def check_teacher(settings: Settings, student: ModelSpec) -> None:
+    """Also records its Hub commit."""
+    with named_as("teacher"):
+        spec = ModelSpec(settings.teacher.model(settings.model))
+    ours, theirs = student.tokenizer.get_vocab(), spec.tokenizer.get_vocab()
+    if differing := sorted(token for token, _ in ours.items() ^ theirs.items()):
+        raise UserError(
+            f"teacher.path={spec.path} has another tokenizer than model.path={student.path}: "
+            f"they have {len(theirs)} and {len(ours)} tokens, and differ in {differing[0]!r}. "
+            "Distillation compares them token by token, so choose a teacher of the same family."
+        )
+    if spec.source.base.is_local:
+        with named_as("teacher"):
+            WeightFiles(spec, merged_in=None)
+    settings.teacher.revision = spec.source.given.revision
+
+
+def teacher_encoder(settings: Settings, catalogue: Catalogue | None) -> PromptEncoder | None:
+    if not settings.teacher.path:
+        return None
+    spec = ModelSpec(settings.teacher.model(settings.model))
+    own = replace(settings.data, max_prompt_tokens=spec.context_length, template_kwargs={})
+    encoder = PromptEncoder(spec, own, settings.rollout.max_tokens, catalogue=catalogue)
+    # Added after the check that a template reads each, which only the student's must pass.
+    own.template_kwargs = settings.data.template_kwargs
+    return encoder

@@ -1,0 +1,142 @@
+"""Distillation, against a teacher and a student in plain transformers."""
+
+import pytest
+import torch
+import transformers as tf
+
+import rlvlm
+from rlvlm.errors import UserError
+from tests.episodes import EpisodeOracle, follow
+from tests.oracle import Oracle, gradients, relative_error
+from tests.rows import image_row, mixed_rows, picture
+from tests.runs import command, metrics, recorded_gradients, rollouts, small_run
+
+pytestmark = pytest.mark.usefixtures("local")
+ROWS = mixed_rows("image video")
+
+
+@pytest.fixture(scope="module")
+def teacher(tiny, tmp_path_factory):
+    """Deeper than the student, with more rows in its head, and it sees every image larger."""
+    config, folder = tf.AutoConfig.from_pretrained(tiny("qwen3_vl")), tmp_path_factory.mktemp("big")
+    config.text_config.num_hidden_layers, config.text_config.vocab_size = 3, 384
+    torch.manual_seed(1)
+    model = tf.AutoModelForImageTextToText.from_config(config)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter) * 0.06)
+    model.generation_config = tf.GenerationConfig.from_pretrained(tiny("qwen3_vl"))
+    model.save_pretrained(folder)
+    processor = tf.AutoProcessor.from_pretrained(tiny("qwen3_vl"))
+    processor.image_processor.size = {"shortest_edge": 80 * 80, "longest_edge": 128 * 128}
+    processor.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture
+def run(tiny, tmp_path, teacher):
+    own = ["algorithm=distill", f"teacher.path={teacher}", "trainer.steps=1", "data.shuffle=false"]
+    return (
+        small_run(tiny("qwen3_vl"), tmp_path, "image video") + own + ["trainer.prompts_per_step=4"]
+    )
+
+
+def expected_from(student, ours, theirs, advantages=0, coefficient=1):
+    """The gradient of the mean over tokens of −advantage × log-prob."""
+    (-(advantages + coefficient * (theirs - ours)).detach() * ours).mean().backward()
+    return gradients(student.model), (ours - theirs).mean().item()
+
+
+@pytest.mark.parametrize("rewarded", [False, True])
+def test_the_gradient_equals_an_oracles(tiny, teacher, run, monkeypatch, rewarded):
+    found, student, master = (
+        recorded_gradients(monkeypatch),
+        Oracle(tiny("qwen3_vl")),
+        Oracle(teacher),
+    )
+    own = (
+        ["algorithm.advantage=centered", "algorithm.distill_coef=0.5"]
+        if rewarded
+        else ["rollout.n=1"]
+    )
+    folder = rlvlm.train([*run, *own, "rollout.temperature=0.8"])
+    lines = rollouts(folder, 1)
+    pairs = [(ROWS[line["row"]], torch.tensor(line["completion_ids"])) for line in lines]
+    ours, theirs = (
+        torch.cat([o.log_probs(*pair, 0.8) for pair in pairs]) for o in (student, master)
+    )
+    assert student.encode(ROWS[1])["input_ids"].shape != master.encode(ROWS[1])["input_ids"].shape
+    rewards = torch.tensor([line["reward"] for line in lines]).view(len(ROWS), -1)
+    centered = (rewards - rewards.mean(1, True)).flatten()
+    advantages = centered.repeat_interleave(torch.tensor([len(ids) for _, ids in pairs]))
+    expected, kl = expected_from(student, ours, theirs, advantages, 0.5 if rewarded else 1)
+    print(f"gradients {(error := relative_error(found[0], expected)):.1e}")
+    assert error < 1e-4 and metrics(folder)[0]["distill/kl"] == pytest.approx(kl, rel=1e-4)
+
+
+@pytest.mark.parametrize("sampling", [[], ["rollout.top_p=0.7", "reward.functions=[]"]])
+def test_a_teacher_equal_to_the_student_gives_no_gradient(tiny, run, sampling):
+    (line,) = metrics(rlvlm.train([*run, f"teacher.path={tiny('qwen3_vl')}", *sampling]))
+    print(f"gradient norm {line['grad_norm']:.1e}")
+    assert abs(line["distill/kl"]) < 1e-6 and line["grad_norm"] < 1e-5
+
+
+def test_the_teachers_processor_takes_its_own_options(tiny, run):
+    own = [f"teacher.path={tiny('qwen3_vl')}", "teacher.processor.max_pixels=512"]
+    assert metrics(rlvlm.train([*run, *own]))[0]["grad_norm"] > 0.01
+
+
+class Shows:
+    """Each episode has another opening, and then an image of its own."""
+
+    def reset(self):
+        import random
+
+        self.turn = 0
+        return f" Mind {random.randrange(10**6)}."
+
+    def step(self, text):
+        self.turn += 1
+        return [picture(3, (64, 32)), "Closer."], None, self.turn == 2
+
+
+def test_the_teacher_sees_each_episodes_own_prompt_and_observations(
+    tiny, teacher, run, monkeypatch
+):
+    follow(monkeypatch, lambda row, sample, turn: "Look" + "!" * (sample + turn))
+    found, row = recorded_gradients(monkeypatch), image_row()
+    own = ["rollout.max_tokens=20", "trainer.prompts_per_step=1", "reward.functions=[]"]
+    lines = rollouts(rlvlm.train([*run, *own], train_data=[row], environment_factory=Shows), 1)
+    cases = []
+    for sample, line in enumerate(lines):
+        script = ["Look" + "!" * sample, [picture(3, (64, 32)), "Closer."], "Look!" + "!" * sample]
+        cases.append((row | {"prompt": row["prompt"] + line["env"]["opening"][0]["text"]}, script))
+    student, master = EpisodeOracle(tiny("qwen3_vl")), EpisodeOracle(teacher)
+    ours, theirs = (
+        torch.cat([o.turn_log_probs(*case) for case in cases]) for o in (student, master)
+    )
+    assert relative_error(found[0], expected_from(student, ours, theirs)[0]) < 1e-4
+
+
+def test_another_tokenizer_is_refused_by_name(tiny, run, capsys):
+    assert command("train", *run, f"teacher.path={tiny('llama')}") == 2
+    said = capsys.readouterr().err
+    assert (
+        f"teacher.path={tiny('llama')} has another tokenizer" in said and tiny("qwen3_vl") in said
+    )
+
+
+def test_rows_that_the_teacher_cannot_take_are_named(tiny, run, tmp_path):
+    tf.AutoModelForCausalLM.from_pretrained(tiny("qwen3")).save_pretrained(tmp_path / "blind")
+    tf.AutoTokenizer.from_pretrained(tiny("qwen3_vl")).save_pretrained(tmp_path / "blind")
+    with pytest.raises(
+        UserError, match="row 1 .* for the teacher, it has image input, which teacher.path"
+    ):
+        rlvlm.train([*run, f"teacher.path={tmp_path}/blind"])
+
+
+def test_check_and_evaluate_run_with_a_teacher(run, tmp_path, capsys):
+    assert max(rlvlm.check(run)["mismatch"].values()) < 1e-4
+    assert "teacher: 1 × fsdp" in capsys.readouterr().out
+    gone = ["teacher.path=./gone", f"data.val={tmp_path}/rows.jsonl"]
+    assert rlvlm.evaluate([*run, *gone])["overall"]["prompts"] == len(ROWS)

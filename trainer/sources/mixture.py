@@ -1,0 +1,92 @@
+"""Decides which training rows come next: from which entry, and which never again."""
+
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from rlvlm.episode import Group
+from rlvlm.errors import UserError
+from rlvlm.seeds import derive_seed
+from rlvlm.settings import Settings
+from rlvlm.trainer.inputs.datasets import Dataset
+from rlvlm.trainer.run.checkpoint_format import Progress, moved_position
+from rlvlm.trainer.sources.prompts import PromptStream, row_order
+from rlvlm.trainer.sources.solved import Solved
+from rlvlm.workers.roles import Roles
+
+
+def next_entry(shares: Sequence[float], counts: Sequence[int]) -> int:
+    """The one that is furthest behind its share. The shares add up to 1."""
+    total = sum(counts) + 1
+    return max(range(len(shares)), key=lambda entry: shares[entry] * total - counts[entry])
+
+
+class Mixture:
+    """With `data.weights`, each entry has a stream of its own. Otherwise they share one."""
+
+    def __init__(self, settings: Settings, data: Dataset, roles: Roles, start: Progress) -> None:
+        trainer, self.weights = settings.trainer, settings.data.weights
+        self.size, has_state = (
+            trainer.prompts_per_step,
+            self.weights or settings.data.drop_solved_after,
+        )
+        kept = json.loads(start.source_state) if start.source_state and has_state else {}
+        epochs = None if trainer.steps else trainer.epochs or 1
+        self.spans = data.rows.spans if self.weights else [range(len(data.rows))]
+        self.shares = [weight / sum(self.weights or [1]) for weight in self.weights or [1]]
+        #: The prompts that each entry has given, since the weights were last changed.
+        self.counts = (
+            kept["counts"] if kept.get("weights", 0) == self.weights else [0] * len(self.spans)
+        )
+        self._end = epochs * len(data.rows) if epochs and self.weights else math.inf
+        places = [start.position]
+        if self.weights:
+            earlier = kept.get("places") or [(0, 1)] * len(self.spans)
+            pairs = zip(earlier, self.spans, strict=True)
+            places = [moved_position(place, rows, len(span)) for (place, rows), span in pairs]
+        self._offset, self.streams = start.position - sum(places), list[PromptStream]()
+        for entry, span in enumerate(self.spans):
+            if not span:
+                raise UserError(
+                    f"data.weights gives a share to {data.rows.labels[entry]}, which is empty."
+                )
+            seed = derive_seed(trainer.seed, "entry", entry) if self.weights else trainer.seed
+            order = row_order(
+                span, None if self.weights else epochs, seed if settings.data.shuffle else None
+            )
+            ready = math.ceil(self.shares[entry] * self.size)
+            self.streams.append(
+                PromptStream(data, order, roles, ready, trainer.seed, places[entry])
+            )
+        self.solved = Solved(settings, data, kept.get("solved"), self.spans, self.streams)
+
+    @property
+    def position(self) -> int:
+        """The rows that are used up, of all entries together."""
+        return self._offset + sum(stream.position for stream in self.streams)
+
+    @property
+    def state(self) -> str:
+        """Empty if `position` says it all."""
+        kept: dict[str, Any] = {"solved": self.solved.state()} if self.solved.after else {}
+        if self.weights:
+            places = [
+                (s.position, len(own)) for s, own in zip(self.streams, self.spans, strict=True)
+            ]
+            kept |= {"weights": self.weights, "counts": self.counts, "places": places}
+        return json.dumps(kept) if kept else ""
+
+    def take(self, *occasion: int | str) -> list[Group]:
+        """A row that is passed over is replaced from its own entry, so the shares hold."""
+        groups: list[Group] = []
+        while len(groups) < self.size and self.position < self._end:
+            entry = next_entry(self.shares, self.counts)
+            if not (group := self.streams[entry].next(*occasion)):
+                break
+            self.counts[entry] += 1
+            groups.append(group)
+        return groups
+
+    def exhausted(self) -> bool:
+        return self.position >= self._end if self.weights else self.streams[0].exhausted()

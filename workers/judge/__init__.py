@@ -1,0 +1,1 @@
+"""A judge that the run serves itself."""

@@ -1,0 +1,80 @@
+"""The reward processes, and which of them takes a call."""
+
+import os
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from queue import LifoQueue
+
+from rlvlm.plugins.sources import Sources
+from rlvlm.rewards.runner import Ask, Call
+from rlvlm.rewards.scores import Failure
+from rlvlm.rewards.settings import RewardSettings
+from rlvlm.rewards.watching import Answer
+from rlvlm.workers.rewards.loop_process import LoopProcess
+from rlvlm.workers.rewards.process import RewardProcess
+
+
+class Pool:
+    """A plain function borrows a whole process. `async` ones share processes of their own."""
+
+    def __init__(self, settings: RewardSettings, functions: bytes, sources: Sources) -> None:
+        self.size = settings.processes or max(1, min(8, (os.cpu_count() or 1) // 2))
+        self.plain = [RewardProcess(functions, sources) for _ in range(self.size)]
+        self._idle: LifoQueue[RewardProcess] = LifoQueue()
+        for process in self.plain:
+            self._idle.put(process)
+        count = min(self.size, settings.concurrency)
+        slots = (len(range(index, settings.concurrency, count)) for index in range(count))
+        self.loops = [LoopProcess(functions, sources, own) for own in slots]
+        self._loads, self._lock = Counter[LoopProcess](), threading.Lock()
+
+    @contextmanager
+    def borrowed(self, index: int) -> Iterator[Ask]:
+        """`index` is the function's."""
+        process = self._idle.get()
+        try:
+            yield partial(process.call, index)
+        finally:
+            self._idle.put(process)
+
+    @contextmanager
+    def shared(self, index: int) -> Iterator[Ask]:
+        """If the loop is lost, the group goes on in a plain process, where the blame is clear."""
+        with self._lock:
+            self._loads[process := min(self.loops, key=self._loads.__getitem__)] += 1
+        lost = False
+
+        def ask(
+            calls: list[Call], limit: float, waiting: Callable[[], None]
+        ) -> list[Answer] | Failure:
+            nonlocal lost
+            convention, form, group = calls[0]
+            if (
+                form == "plain" and not lost
+            ):  # Another form is watched, which takes a whole process.
+                if answer := process.call(index, convention, group, limit, waiting):
+                    return [answer]
+                lost = True
+            with self.borrowed(index) as alone:
+                return alone(calls, limit, waiting)
+
+        try:
+            yield ask
+        finally:
+            with self._lock:
+                self._loads[process] -= 1
+
+    def take_printed(self) -> str:
+        return "".join(p.take_printed() for p in self.plain) + "".join(
+            p.take_printed() for p in self.loops
+        )
+
+    def close(self) -> None:
+        while self.plain:
+            self.plain.pop().close()
+        for process in self.loops:
+            process.close()
+        self.loops = []
