@@ -20,6 +20,8 @@ algorithm:
 rollout:
   n: 6
   max_tokens: 64
+actor:
+  lr: 2e-5
 trainer:
   steps: 6
   prompts_per_step: 4

@@ -13,6 +13,7 @@ env:
 actor:
   lr: 2e-4
   warmup_steps: 3
+  betas: [0.9, 0.95]  # Or the first steps' large gradients would slow all the later ones.
 trainer:
   prompts_per_step: 4
   save_every: 100

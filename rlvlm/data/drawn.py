@@ -18,6 +18,8 @@ COLOURS = ("red", "blue", "green", "orange", "purple")
 #: The sides of a picture with labels and of a label, and each label's centre by its frame's colour.
 LARGE, LABEL = 1024, 20
 LABELS = {"red": (128, 128), "blue": (896, 128), "green": (128, 896), "orange": (896, 896)}
+#: The same in a row, where their boxes differ only in their first digits.
+ROW = {"red": (128, 128), "blue": (333, 128), "green": (538, 128), "orange": (742, 128)}
 READ = "Read the label that has the circle's color."
 
 
@@ -63,39 +65,41 @@ def _clip(index: int, rng: random.Random) -> dict[str, Any]:
 
 
 def _labels(index: int, rng: random.Random) -> dict[str, Any]:
-    picture, digits = _labelled(index, rng)
+    picture, digits = _labelled(index, rng, LABELS)
     prompt = "Read the label that has the circle's color. Which color do you want to zoom in on?"
     return {"prompt": prompt, "images": [_png(picture)], "answer": digits[index % 4]}
 
 
 def _digits(index: int, rng: random.Random) -> dict[str, Any]:
-    picture, digits = _labelled(index, rng)
+    picture, digits = _labelled(index, rng, ROW)
     return {"prompt": READ, "images": [_png(picture)], "answer": digits[index % 4]}
 
 
 def _trace(index: int, rng: random.Random) -> dict[str, Any]:
-    """A careless use of `zoom`: half of the time it reads the first label, whatever the circle."""
-    picture, digits = _labelled(index, rng)
-    chosen = index % 4 if rng.random() < 0.5 else 0
-    colour, centre = list(LABELS.items())[chosen]
+    """A careless use of `zoom`: half of the time it reads the label after the right one."""
+    picture, digits = _labelled(index, rng, ROW)
+    chosen = (index + index // 4 % 2) % 4
+    colour, centre = list(ROW.items())[chosen]
     box = [round(edge * SCALE / LARGE) for edge in label_box(*centre)]
     call = {"type": "function", "function": {"name": "zoom", "arguments": {"box": box}}}
     messages = [
         {"role": "user", "content": f"<image>{READ}"},
-        {"role": "assistant", "content": f"{colour.title()}.", "tool_calls": [call]},
+        {"role": "assistant", "content": f"{colour.title()} {box[0]}", "tool_calls": [call]},
         {"role": "tool", "name": "zoom", "content": "<image>"},
         {"role": "assistant", "content": rf"\boxed{{{digits[chosen]}}}"},
     ]
     return {"messages": messages, "images": [_png(picture), _png(zoom_on(lambda: [picture])(box))]}
 
 
-def _labelled(index: int, rng: random.Random) -> tuple[Image.Image, list[int]]:
+def _labelled(
+    index: int, rng: random.Random, labels: dict[str, tuple[int, int]]
+) -> tuple[Image.Image, list[int]]:
     """Four labels have digits too small to read at 256 px. The circle's colour picks one."""
     picture, digits = Image.new("RGB", (LARGE, LARGE), "white"), rng.sample(range(1, 10), 4)
     draw, font = ImageDraw.Draw(picture), ImageFont.load_default(LABEL * 3 // 4)
     centre = rng.randint(450, 574), rng.randint(450, 574)
-    draw.circle(centre, rng.randint(220, 300), fill=list(LABELS)[index % 4])
-    for digit, (colour, (x, y)) in zip(digits, LABELS.items(), strict=True):
+    draw.circle(centre, rng.randint(220, 300), fill=list(labels)[index % 4])
+    for digit, (colour, (x, y)) in zip(digits, labels.items(), strict=True):
         draw.rectangle((x - LABEL, y - LABEL, x + LABEL, y + LABEL), fill=colour)
         draw.rectangle(label_box(x, y), fill="white")
         draw.text((x, y), str(digit), "black", font, anchor="mm")

@@ -53,6 +53,8 @@ def test_a_stop_string_ends_a_completion_and_is_trained(run, tmp_path):
     own += ["rollout.val.temperature=1", "rollout.val.n=4", "algorithm.kl_coef=0"]
     folder = rlvlm.train([*run, *own])
     for lines in (rollouts(folder, 1), read_jsonl(folder / "validation/step_000000.jsonl")):
+        # A special token such as <|im_start|> is kept whole, with its letters.
+        lines = [line for line in lines if "<|" not in line["completion"]]
         stopped = [line for line in lines if set(line["completion"]) & set("abcdef")]
         assert len(stopped) > 3
         for line in stopped:

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from rlvlm.errors import UserError
+from rlvlm.rewards.loading import JUDGE
 from rlvlm.trainer.run.best import FOLDER as BEST
 from rlvlm.trainer.run.best import read_best
 from rlvlm.trainer.run.folder import read_settings, replace_text
 
 FILE = "origin.json"
 _PATHS: tuple[str, ...] = ("data.val", "data.media_dir", "data.prompt_template", "reward.functions")
-_PATHS += ("algorithm.advantage", "algorithm.loss", "env.tools", "env.factory")
+_PATHS += ("data.train", "algorithm.advantage", "algorithm.loss", "env.tools", "env.factory")
 
 
 def write_origin(folder: Path, from_python: Iterable[str]) -> None:
@@ -40,13 +41,11 @@ def settings_to_evaluate(folder: Path, overridden: set[str]) -> dict[str, Any]:
     for group, _, name in (key.partition(".") for key in _PATHS):
         if (own := values.get(group)) is not None:  # A run of the first release has no `env`.
             own[name] = _anchored(own[name], origin.get("working_folder"), group)
-    for options in values["reward"]["kwargs"].values():
-        if (
-            isinstance(options, dict)
-            and "path" in options
-            and "judge" in values["reward"]["functions"]
-        ):
-            options["path"] = _anchored(options["path"], origin.get("working_folder"), "data")
+    for options in (
+        values["reward"]["kwargs"].values() if JUDGE in values["reward"]["functions"] else ()
+    ):
+        for name in options.keys() & {"path", "prompt"} if isinstance(options, dict) else ():
+            options[name] = _anchored(options[name], origin.get("working_folder"), "data")
     values["model"] |= {"path": str(model), "revision": None, "base_revision": None}
     del values["model"]["lora"]  # It is merged.
     values["trainer"]["output_dir"] = str(folder)
