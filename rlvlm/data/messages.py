@@ -59,6 +59,7 @@ def read_turn(message: Any) -> Turn:
         raise BadRow(f"the message {message!r:.60} isn't an object with a role and content")
     message = {str(key).lower(): value for key, value in without_nulls(message).items()}
     role = message.pop("role", message.pop("from", None))
+    role = role.strip() if isinstance(role, str) else role
     is_data = _is_data(message.get("value"))
     calls = any(name in message for name in CALL_NAMES)
     content = message.pop("content", message.pop("value", "" if calls else None))
@@ -120,8 +121,12 @@ def to_messages(
     template: Template | None,
     columns: dict[str, Any],
     may_be_blank: bool = False,
+    prompt_turns: int | None = None,
 ) -> list[dict[str, Any]]:
-    """Typed messages with `counts[kind]` parts of each kind of media."""
+    """Typed messages with `counts[kind]` parts of each kind of media.
+
+    In a demonstration, only the first `prompt_turns` are the prompt that the template is for.
+    """
     texts = [turn.text for turn in turns]
     # A tag in a system prompt from the settings or a column places no media, and stays text.
     first = int(turns[0].role == "system" and not turns[0].slots)
@@ -130,7 +135,7 @@ def to_messages(
     for kind in reversed(KINDS):
         if not slots_of(turns, kind) and not (template and f"<{kind}>" in template.text):
             texts[first_user] = f"<{kind}>" * counts[kind] + texts[first_user]
-    last = max(i for i, turn in enumerate(turns) if turn.role == "user")
+    last = max(i for i, turn in enumerate(turns[:prompt_turns]) if turn.role == "user")
     if is_empty(texts[last]) and not (template or may_be_blank):
         raise BadRow("the prompt is empty")
     if template:

@@ -56,7 +56,9 @@ class RowBuilder:
         answer = None if answer is ABSENT else answer
         may_be_prefill = folded(column) == "prompt"  # As in TRL.
         added = (
-            targets.added_turns(turns, record, answer, may_be_prefill) if self.supervised else []
+            targets.added_turns(turns, record, answer, may_be_prefill, ignored)
+            if self.supervised
+            else []
         )
         turns, reply = (turns + added, None) if self.supervised else _parted(turns, may_be_prefill)
         prompt = written[: len(turns)] if chat else str(cell)
@@ -84,7 +86,9 @@ class RowBuilder:
         counts = {"image": len(images), "video": len(videos)}
         row = Row(
             index=index,
-            messages=to_messages(turns, counts, self.template, columns, self.may_be_blank),
+            messages=to_messages(
+                turns, counts, self.template, columns, self.may_be_blank, min(taught, default=None)
+            ),
             images=[references.reference(image, folder) for image, _ in images],
             image_options=[references.options_of("image", *pair, ignored) for pair in images],
             videos=[references.video_reference(*pair, ignored, folder) for pair in videos],

@@ -14,12 +14,13 @@ from rlvlm.data.settings import DataSettings
 from rlvlm.env.catalogue import Catalogue, kind_name
 from rlvlm.errors import BadRow, UserError
 from rlvlm.models.spec import ModelSpec
-from rlvlm.models.tool_turns import Messages, calls_as_text, describing, forms_of, joined, text_part
+from rlvlm.models.tool_turns import Messages, describing, forms_of, text_part
 from rlvlm.rewards.turns import OPENING
 
 #: How a template that expects strings prints a list of parts.
 _PRINTED_PARTS = "{'type': '"
-_MARK = "RlvlmMark7f3a"
+MARK = "RlvlmMark7f3a"
+_ASKED = {"role": "user", "content": [text_part("Go on.")]}
 _SWITCH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _OURS = {"messages", "add_generation_prompt", "continue_final_message", "tokenize", "chat_template"}
 
@@ -97,73 +98,32 @@ class ChatTemplate:
 
         It comes from a dummy conversation, since templates rewrite a real one's earlier turns.
         """
-        said: dict[str, Any] = {"role": "assistant", "content": [text_part(_MARK)]}
+        said: dict[str, Any] = {"role": "assistant", "content": [text_part(MARK)]}
         results = [turn for turn in turns if turn["role"] == "tool"]
         for index, turn in enumerate(results):  # Some templates look up each result's call.
             turn["tool_call_id"] = f"{index:09}"
-            function = {"name": turn["name"], "arguments": {"text": _MARK}}
+            function = {"name": turn["name"], "arguments": {"text": MARK}}
             call = {"id": turn["tool_call_id"], "type": "function", "function": function}
             said.setdefault("tool_calls", []).append(call)
         if results:
             said["content"] = [text_part("")]
-        dummy = [{"role": "user", "content": [text_part("Go on.")]}, said, *turns]
-        before, _, after = self._first_fitting(dummy, self.options(row)).partition(_MARK)
+        dummy = [_ASKED, said, *turns]
+        before, _, after = self._first_fitting(dummy, self.options(row)).partition(MARK)
         if not (before and after):
             raise BadRow("the model's chat template leaves out the assistant's earlier turns")
         if not results:
             return after
         # The rest of the dummy calls, which the policy wrote for itself, comes before the end.
         ends = map(re.escape, self.spec.tokenizer.convert_ids_to_tokens(self.spec.end_ids))
-        after = after.split(_MARK, len(results) - 1)[-1]
+        after = after.split(MARK, len(results) - 1)[-1]
         if found := re.search("|".join([*ends, r"(?<=</tool_call>)"]), after):
             return after[found.start() :]
         raise BadRow("the model's chat template ends a tool call with none of its end tokens")
 
-    def reply(self, row: Row, turn: dict[str, Any], prefill: str = "") -> tuple[str, str]:
-        """A dummy prompt, and what a model would write after it to give this turn, to its end.
-
-        `prefill` is what the prompt has already put into the turn.
-        """
-        user, options = {"role": "user", "content": [text_part("Go on.")]}, self.options(row)
-        start, turn = self._first_fitting([user], options), self._with_reasoning(turn)
-
-        def whole(turn: dict[str, Any]) -> str:
-            return self._first_fitting([user, turn], options | {"continue_final_message": False})
-
-        text, written = whole(turn), "".join(part["text"] for part in turn["content"])
-        pieces = (piece.strip() for piece in re.split("</?think>", written))
-        if not prefill and text.startswith(start) and all(piece in text for piece in pieces):
-            return start, self._to_its_end(text[len(start) :])
-        if not (prefill or open_block(start)):
-            raise BadRow(
-                "the model's chat template doesn't write its assistant turn as a reply to its "
-                "prompt. If it reasons, look at data.template_kwargs"
-            )
-        # Some templates open the reasoning for a reply, and strip it from a stored turn.
-        written = "".join(part["text"] for part in calls_as_text(turn)["content"])
-        begun = prefill.removeprefix(open_block(start))
-        if open_block(start):
-            unopened = re.sub(r"^\s*<think>\s*", "", written)
-            written = unopened if begun or "</think>" in written else f"</think>\n\n{written}"
-        marked = whole({"role": "assistant", "content": [text_part(_MARK)]})
-        return start, written.removeprefix(begun) + self._to_its_end(marked.partition(_MARK)[2])
-
-    def _with_reasoning(self, turn: dict[str, Any]) -> dict[str, Any]:
-        """A turn's reasoning joins its text, unless the template has a place for it."""
-        template = str(self.spec.processor.chat_template)
-        for key in ("reasoning_content", "reasoning", "thinking"):
-            if isinstance(turn.get(key), str) and not re.search(rf"[.'\"]{key}\b", template):
-                block = f"<think>\n{turn[key].strip()}\n</think>\n\n"
-                return turn | {"content": joined(block, turn["content"])}
-        return turn
-
-    def _to_its_end(self, text: str) -> str:
-        """Up to its last end token. Without one, the model would never learn to stop."""
-        ends = self.spec.tokenizer.convert_ids_to_tokens(self.spec.end_ids)
-        found = [text.rindex(end) + len(end) for end in ends if end in text]
-        return (
-            text[: max(found)] if found else text.rstrip() + (self.spec.tokenizer.eos_token or "")
-        )
+    def finished(self, row: Row, turn: dict[str, Any] | None) -> str:
+        """A dummy question with this whole reply, or with None only its prompt."""
+        turns = [_ASKED, turn] if turn else [_ASKED]
+        return self._first_fitting(turns, self.options(row) | {"continue_final_message": False})
 
     def _first_fitting(self, turns: Messages, options: dict[str, Any]) -> str:
         """Tools, calls and results are written the template's own way, where it has one."""
@@ -206,7 +166,7 @@ class ChatTemplate:
         text, written = rendered(turns), [str(options)]
         for i, turn in enumerate(turns):
             for j, call in enumerate(calls := turn.get("tool_calls", [])):
-                renamed = call | {"function": call["function"] | {"name": _MARK}}
+                renamed = call | {"function": call["function"] | {"name": MARK}}
                 probe = turn | {"tool_calls": [*calls[:j], renamed, *calls[j + 1 :]]}
                 if rendered([*turns[:i], probe, *turns[i + 1 :]]) == text:
                     raise BadRow("the model's chat template leaves out its tool calls")

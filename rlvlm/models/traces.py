@@ -11,9 +11,9 @@ from rlvlm.data.rows import Row
 from rlvlm.env.catalogue import Catalogue
 from rlvlm.episode import Episode, Group, Segment
 from rlvlm.errors import BadRow
-from rlvlm.models.chat import open_block
 from rlvlm.models.observations import ObservationEncoder
 from rlvlm.models.prompts import PromptEncoder
+from rlvlm.models.replies import reply_text
 from rlvlm.models.spec import ModelSpec
 from rlvlm.models.teacher import teacher_encoder
 from rlvlm.settings import Settings
@@ -33,11 +33,11 @@ class TraceEncoder(PromptEncoder):
         self.check(row)
         first, last = row.taught[0], row.taught[-1]
         group = super().encode(_stretch(row, 0, first))
-        prefix = group.columns.get("completion_prefix", "")
-        segments = [self._reply(row, first, prefix if prefix != open_block(prefix) else "")]
+        segments = [self._reply(row, first, group.columns.get("completion_prefix", ""))]
         replies = [i for i in range(first, last + 1) if row.messages[i]["role"] == "assistant"]
         for before, index in pairwise(replies):
-            segments += [self._observation(_stretch(row, before + 1, index), segments[-1])]
+            calls = row.messages[before].get("tool_calls", [])
+            segments += [self._observation(_stretch(row, before + 1, index), calls, segments[-1])]
             segments += [self._reply(row, index)]
         group.episodes, group.messages = [Episode(segments)], row.messages[:last]
         tokens = len(group.prompt.ids) + len(group.episodes[0].ids)
@@ -51,8 +51,8 @@ class TraceEncoder(PromptEncoder):
             )
         return group
 
-    def _reply(self, row: Row, index: int, prefill: str = "") -> Segment:
-        start, text = self.template.reply(row, row.messages[index], prefill)
+    def _reply(self, row: Row, index: int, prefix: str = "") -> Segment:
+        start, text = reply_text(self.template, row, row.messages[index], prefix)
         before, whole, alone = self.spec.tokenizer(
             [start, start + text, text], add_special_tokens=False
         )["input_ids"]
@@ -60,11 +60,13 @@ class TraceEncoder(PromptEncoder):
         ids = whole[len(before) :] if whole[: len(before)] == before else alone
         return Segment(np.array(ids, np.int32), self.spec.decode(ids), index in row.taught)
 
-    def _observation(self, row: Row, reply: Segment) -> Segment:
-        turns = [
-            {"name": "tool"} | turn if turn["role"] == "tool" else turn
-            for turn in self.escaped(row).messages
-        ]
+    def _observation(self, row: Row, calls: list[dict], reply: Segment) -> Segment:
+        turns = [dict(turn) for turn in self.escaped(row).messages]
+        names = [call["function"]["name"] for call in calls]
+        by_id = {call["id"]: call["function"]["name"] for call in calls if "id" in call}
+        for index, turn in enumerate(turn for turn in turns if turn["role"] == "tool"):
+            in_order = names[index] if index < len(names) else "tool"
+            turn.setdefault("name", by_id.get(turn.get("tool_call_id"), in_order))
         media = self.resized(load_media(row, self.settings), row)
         segment, _ = ObservationEncoder(self).between(row, turns, media, int(reply.ids[-1]))
         return replace(segment, raw_media=None)

@@ -134,8 +134,10 @@ class Caller:
             named = self._columns(convention, group, message)
             if convention == "ms_swift" or peers.is_orm(self.function):  # It has its own form.
                 extras.pop("messages", None)
-            named |= extras
             by_name = "completions" in self._parameters or convention.startswith("trl")
+            if not by_name:  # Its first parameter is the completions, whatever its name.
+                extras.pop(next(iter(self._parameters), ""), None)
+            named |= extras
             first = () if by_name else (named.pop("completions"),)
             return [self._apply(named, *first)]
         count = len(group.completions)

@@ -16,11 +16,17 @@ _CLOSING = (
 _TOKEN = re.compile(
     rf"{SPECIAL_TOKEN.pattern}|<[|｜]|[|｜]>|</?(?:think|im(?:age|g)|video|audio)\w*>|\[/?[A-Z_]{{3,}}]"
 )
-_NUMBER = re.compile(r"(?<![\w.])[-−]?(?:\d+(?:[.,]\d+)?|\.\d+)(?:e-?\d+)?(?: ?%)?")
-#: "0.8 out of 1" and "0.8, on a scale of 0 to 1" both end in a number that isn't the score.
-_SCALE = re.compile(
-    r"(?:(?<![\w.])0(?:\.0)? ?(?:to|and|[-–]|, ) ?|/ ?|out of )1(?:\.0+)?(?!\.?\d)", re.IGNORECASE
+_START = r"(?<![A-Za-z\d.])"
+_NUMBER = re.compile(_START + r"[-−]?(?:\d+(?:[.,]\d+)?|\.\d+)(?:e-?\d+)?(?: ?%)?")
+_ZERO, _ONE = _START + r"0(?:\.0)?", r"1(?:\.0+)?(?!\.?\d)"
+#: What a judge says of its scale, which often follows the score.
+_SCALES = (
+    rf"(?:/ ?|out of ){_ONE}",
+    rf"{_ZERO}(?: \([^()]*\))? ?(?:to|and|[-–]|, ) ?{_ONE}",
+    rf"[\[(]{_ZERO},{_ONE}[\])]",
+    rf"{_START}[01](?:\.\d+)? ?(?:=|means|being) ?(?=[a-z])",
 )
+_SCALE = re.compile("|".join(_SCALES), re.IGNORECASE)
 
 
 def judge_prompt(template: Template, group: RewardRequest) -> str:

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 from rlvlm import console
@@ -100,11 +99,11 @@ class Runner:
             if wants_messages:
                 convention = "trl_chat"
                 self._switch()
-        if self.health.ended(group, failure_of(reply) or reply, seconds) and (
-            proven := self.health.proven
-        ):
+        suspect = self.health.ended(group, failure_of(reply) or reply, seconds)
+        # The run's own server is replaced when the scores are collected.
+        if suspect and self.reward.name not in group.servers and (proven := self.health.proven):
             limit = self.health.deadline(len(proven.completions))
-            again = self._one(ask, self._usual_call(replace(proven, servers=group.servers)), limit)
+            again = self._one(ask, self._usual_call(proven), limit)
             self.health.repeated(failure_of(again[0]) or again[0])
             self.health.check()
         return reply, convention

@@ -22,9 +22,9 @@ pytestmark = pytest.mark.slow
 DRIVER = """
 from dataclasses import replace
 from rlvlm.trainer.cli import main
-from rlvlm.workers import roles
-role = roles._judge_role
-roles._judge_role = lambda *args: replace(role(*args), engine="{}")
+from rlvlm.workers import table
+role = table._judge_role
+table._judge_role = lambda *args: replace(role(*args), engine="{}")
 main()
 """
 #: It holds the second step back until the test is ready.

@@ -19,7 +19,16 @@ from rlvlm.workers.roles import Roles
 from rlvlm.workers.rollout.transformers_engine import TransformersEngine
 from rlvlm.workers.runtime.placement import Cluster
 from rlvlm.workers.training.group import TrainingGroup
-from tests.runs import before_call, metrics, rollouts, stop_before, text_run
+from tests.engines import training_setup
+from tests.runs import (
+    actor_role,
+    before_call,
+    metrics,
+    rollouts,
+    start_groups,
+    stop_before,
+    text_run,
+)
 
 pytestmark = pytest.mark.usefixtures("local")
 
@@ -136,3 +145,14 @@ def test_a_new_field_reaches_the_loss_once_declared(tiny, tmp_path, monkeypatch,
     for batch in micro_batches:
         ids = batch["completion_ids"].values()
         assert torch.equal(batch["parts"].values(), ids[:, None] + torch.tensor(LARGE))
+
+
+def test_replacing_a_role_that_is_apart_offloads_no_other(tiny, local, monkeypatch):
+    monkeypatch.setattr(Cluster, "takes_turns", lambda *_: True)
+    role = actor_role(training_setup(tiny("llama"), trains=False))
+    apart = replace(role, name="apart", demand=replace(role.demand, apart=True))
+    actor, lost = start_groups(local, role, apart)
+    actor.hold({"weights"})
+    actor.supervisor.restarts.limit, lost.workers[0].dead = 1, True
+    actor.supervisor.run(lost.loaded)
+    assert actor.held == {"weights"} and not lost.workers[0].dead

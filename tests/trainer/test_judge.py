@@ -4,12 +4,14 @@ import asyncio
 import base64
 import io
 import re
+from concurrent.futures import wait
 
 import pytest
 from aiohttp import web
 from PIL import Image
 
 import rlvlm
+from rlvlm.rewards.extras import Server
 from rlvlm.rewards.judge_settings import JudgeSettings
 from rlvlm.rewards.judge_text import judge_prompt, read_score
 from rlvlm.rewards.settings import RewardSettings
@@ -47,6 +49,8 @@ async def says_what_it_is_told(text):
         *[("<think>Maybe 1.</think>0", 0), ("<think>Maybe 1.</think>Unsure.", None), ("", None)],
         *[("<think>Maybe 1", None), ("8/10", None), ("7", None), ("-0.5", None), ("1%", None)],
         *[("It names H1.", None), ("A number from 0 to 1", None), ("1e-1", 0.1)],
+        *[("0 (0 = wrong, 1 = correct)", 0), ("0.2, from 0 (worst) to 1 (best)", 0.2)],
+        *[("0.3 [0,1]", 0.3), ("1. 错误。得分为0", 0), ("1. Right. _0.9_", 0.9), ("Score = 1", 1)],
     ],
 )
 def test_the_score_is_the_replys_last_number(reply, score):
@@ -113,7 +117,7 @@ def test_a_run_sends_the_rows_pictures_and_keeps_the_key_out_of_its_folder(
 ):
     async def answer(text):
         if "Name a number" in text:
-            return web.Response(status=401, text=f"The key {KEY} has expired.")
+            return web.json_response({"error": f"The key {KEY} has expired."}, status=401)
         return f"Score: {len(text) % 10 / 10}"
 
     monkeypatch.setenv("OPENAI_API_KEY" if images else "MY_KEY", KEY)
@@ -166,3 +170,17 @@ def test_a_judge_that_dies_stops_the_run_after_saving_it(
     assert (
         len(metrics(tmp_path / "run")) == 1 and (tmp_path / "run/checkpoints/step_000001").is_dir()
     )
+
+
+def test_groups_that_a_served_judge_failed_for_long_are_scored_by_its_replacement():
+    settings = RewardSettings(processes=1, timeout_s=5, kwargs={"judge": {"path": "any"}})
+    with StubJudge(says_what_it_is_told) as first, StubJudge(says_what_it_is_told) as second:
+        servers = iter(Server(stub.url, "key", "m", False) for stub in (first, second))
+        with Scorer(settings, ["judge"]) as scorer:
+            scorer.use_servers({"judge": servers.__next__})
+            assert scorer.score([group("1")]).total == [[1]]
+            first.die()
+            scorer._runners[0].health._since = 0  # As if the rollout had gone on for minutes.
+            jobs = [scorer.submit(group("0.5", "0"), []) for _ in range(4)]
+            wait([future for _, own in jobs for future in own])
+            assert scorer.collect(jobs).total == [[0.5, 0]] * 4

@@ -136,3 +136,11 @@ def test_the_last_solved_rows_are_kept_to_fill_the_steps(run, capsys):
     ones = [lambda completions: [1] * len(completions)]
     steps = drawn(rlvlm.train([*run, *own], train_data=rows("a", 5), rewards=ones))
     assert len(set(steps[-1])) == 3 and capsys.readouterr().out.count("Nearly all rows") == 1
+
+
+def test_a_bad_row_that_the_scan_did_not_reach_is_no_change_of_the_data(run, tmp_path, capsys):
+    write_jsonl(tmp_path / "few.jsonl", [*rows("a", 3), {"prompt": "long " * 99}])
+    run += ["data.max_prompt_tokens=99", "data.drop_solved_after=1", "trainer.save_every=1"]
+    stop_before(2, run)
+    rlvlm.train([*run, "check.scan_s=0"])
+    assert "changed" not in capsys.readouterr().out.lower().replace(str(tmp_path).lower(), "")

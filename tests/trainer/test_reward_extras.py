@@ -81,5 +81,6 @@ def test_a_column_an_option_and_a_default_each_keep_their_meaning():
     with Scorer(settings, [column, option]) as scorer:
         mine = scorer.score([RewardRequest(0, "?", ["a"], [[0]], {"step": 3, "messages": 1})])
     assert mine.parts["column"] == [[4]] and mine.parts["option"] == [[7]]
-    with Scorer(RewardSettings(processes=1), [default]) as scorer:
-        assert scorer.score([RewardRequest(0, "?", ["a"], [[0]], {})]).total == [[0.25]]
+    settings = RewardSettings(processes=1, conventions=["auto", "native"])
+    with Scorer(settings, [default, lambda messages: [len(messages[0])]]) as scorer:
+        assert scorer.score([RewardRequest(0, "?", ["abc"], [[0]], {})]).total == [[3.25]]

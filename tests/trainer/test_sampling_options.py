@@ -1,5 +1,7 @@
 """`rollout.stop`, training on a cut distribution, and the tower's own learning rate."""
 
+import json
+
 import pytest
 import torch
 import transformers as tf
@@ -103,3 +105,13 @@ def test_a_resume_may_give_the_tower_its_own_rate(run):
 def test_a_model_without_a_tower_has_no_rate_for_one(tiny, run):
     with pytest.raises(UserError, match="actor.vision_lr needs a tower"):
         rlvlm.train([*run, f"model.path={tiny('llama')}", "actor.vision_lr=1e-5"])
+
+
+def test_a_checkpoint_from_before_the_actor_was_cut_is_told_of_the_change(run, tmp_path, capsys):
+    run += ["trainer.steps=2", "trainer.save_every=1", "algorithm.kl_coef=0", "rollout.top_k=5"]
+    stop_before(2, run)
+    state = json.loads((file := tmp_path / "run/checkpoints/step_000001/state.json").read_text())
+    del state["settings"]["rollout"]["min_p"]
+    file.write_text(json.dumps(state))
+    assert len(metrics(rlvlm.train(run))) == 2
+    assert "the actor trains on what rollout.top_p" in capsys.readouterr().out

@@ -182,6 +182,7 @@ SKIPPED = ["*b$", BETWEEN("c"), "d$", BETWEEN("e"), "*f$"]
         ({"messages": chat("c", "d"), "history": [["a", "b"]]}, ["*b$", BETWEEN("c"), "*d$"]),
         (marked(weight=0), SKIPPED),
         (marked(loss=False), SKIPPED),
+        (marked(loss_scale=0), SKIPPED),
         ({"messages": [*chat("a"), CALLS]}, [WRITTEN]),
         ({"messages": [*chat("a"), CALLS, {"role": "tool", "content": "x"}]}, [WRITTEN]),
     ],
@@ -194,6 +195,10 @@ def test_what_each_form_of_row_teaches(learnt, row, expected):
     ("row", "cause"),
     [
         ({"prompt": "a"}, "no answer to learn"),
+        ({"prompt": "a", "completion": "b", "label": False}, "label is false"),
+        ({"messages": chat("a", "b"), "kto_tag": False}, "kto_tag is false"),
+        ({"messages": [*chat("a", "b"), CALLS | {"loss": False}]}, "only a part"),
+        ({"messages": [*chat("a"), {"role": "assistant", "content": "", "weight": 1}]}, "is empty"),
         ({"messages": chat("a", "b", "c")}, "no answer to learn"),
         ({"prompt": "a", "answer": ["cat", "dog"]}, "list of 2 texts"),
         ({"messages": chat("a", " ")}, "is empty"),
@@ -227,3 +232,30 @@ def test_the_reasoning_of_every_turn_is_learnt_once(learnt, template, apart):
 def test_a_prefill_is_not_learnt_again(learnt):
     for answer in ("So: 7", "7"):
         assert learnt({"prompt": "a", "answer": answer}, prefill="So: ") == ["*7$"]
+
+
+@pytest.mark.parametrize("template", [None, "qwen3", "qwen3_5_think"])
+def test_reasoning_that_the_prompt_opens_is_closed_once(learnt, template):
+    for answer, rest in (("<think>Hm.</think>7", "Hm.</think>7"), ("7", "</think>7")):
+        (text,) = learnt({"prompt": "a", "answer": answer}, template, prefill="<think>")
+        assert text.replace("\n", "") == f"*{rest}$"
+
+
+def test_the_prompt_template_is_for_the_prompt_and_completion_can_be_ignored(learnt):
+    row, options = {"messages": chat("a", "b", "c", "d")}, {"prompt_template": "{{ content }}!"}
+    assert learnt(row, **options) == ["*b$", BETWEEN("c"), "*d$"]
+    assert (
+        open_rows([row], DataSettings(**options), "", supervised=True)[0].messages[0]["content"][0][
+            "text"
+        ]
+        == "a!"
+    )
+    assert learnt({"prompt": "a", "completion": "b", "answer": 7}, ignore=["completion"]) == ["*7$"]
+
+
+def test_published_templates_lose_neither_a_results_name_nor_reasoning_nor_their_own_calls(learnt):
+    trace = {"messages": [*chat("a"), CALLS, {"role": "tool", "content": "x"}, chat("", "7")[1]]}
+    assert "<function=zoom>" in learnt(trace, "nemotron_3_nano")[0]
+    assert "zoom" in learnt(trace, "gemma4")[1]
+    thought = {"messages": [*chat("a"), chat("", "7")[1] | {"reasoning_content": "Hm."}]}
+    assert "Hm." in learnt(thought, "gemma4")[0]

@@ -22,11 +22,12 @@ from rlvlm.trainer.run.origin import write_origin
 from rlvlm.trainer.run.run import Run
 from rlvlm.trainer.run.signals import Sigterm
 from rlvlm.trainer.sources import open_source
-from rlvlm.workers.roles import Roles, role_table
+from rlvlm.workers.roles import Roles
 from rlvlm.workers.runtime.cluster import connected
 from rlvlm.workers.runtime.group import WorkerLost
 from rlvlm.workers.runtime.supervisor import Restarts
 from rlvlm.workers.runtime.survey import Cluster
+from rlvlm.workers.table import role_table
 
 
 def sweep(jobs: Sequence[Settings]) -> None:

@@ -62,6 +62,7 @@ class Dataset:
                 tokenised += in_full
                 try:
                     row = self.rows[index]
+                    self.digests[index] = _digests(row)  # Whether or not it turns out bad.
                     encoder.check(row)
                     if in_full:
                         yield row, encoder.encode(row)
@@ -117,7 +118,6 @@ class Dataset:
         self.modalities[name] += 1
         self.answered += row.answer is not None
         self.sources.add(self.rows.source_of(row.index, row.columns))
-        self.digests[row.index] = _digests(row)
         if self.modalities[name] <= 2:
             self.examples.setdefault(name, []).append(row.index)
         for kind, items in (("image", row.images), ("video", row.videos)):

@@ -45,8 +45,10 @@ class Inputs:
 
     def scan(self, seconds: float) -> None:
         for dataset in self.data.values():
-            for _ in dataset.scan(self.encoder, seconds / len(self.data)):
-                pass
+            scanned = dataset.scan(self.encoder, seconds / len(self.data))
+            for number, (row, group) in enumerate(scanned):
+                if group.episodes and not number:  # A row may have several columns that could be.
+                    say(f"Row {row.index} teaches {group.episodes[0].text!r:.200}")
         self.settle_bad_rows()
 
     def most_media(self) -> dict[str, int]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rlvlm.console import say, warn
 from rlvlm.errors import UserError
-from rlvlm.settings import Settings
+from rlvlm.settings import UNCUT, Settings
 from rlvlm.trainer.inputs.preflight import Inputs
 from rlvlm.trainer.run.checkpoint_format import (
     Damaged,
@@ -42,6 +42,11 @@ class Checkpoints:
                 say(f"Changed since the checkpoint: {change}")
             for change in drift(folder, state, inputs):
                 warn(f"Changed since the checkpoint: {change}")
+            if "min_p" not in state.settings["rollout"] and settings.rollout.cut != UNCUT:
+                warn(
+                    "The checkpoint's release trained on every token's probability. From here on, "
+                    "the actor trains on what rollout.top_p and rollout.top_k leave."
+                )
             position = moved_position(state.position, state.rows, rows)
             self.last = folder, replace(state, rows=rows, position=position)
 

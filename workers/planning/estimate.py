@@ -8,16 +8,16 @@ from rlvlm.errors import UserError
 from rlvlm.models.attention import NotShareable
 from rlvlm.models.spec import ModelSpec
 from rlvlm.rewards.judge_settings import judges_among
-from rlvlm.rewards.loading import list_rewards
+from rlvlm.rewards.loading import JUDGE, list_rewards
 from rlvlm.settings import Settings
 from rlvlm.workers.planning.dry_run import Load, Usage, dry_run
 from rlvlm.workers.planning.rollout import RolloutSizes
-from rlvlm.workers.roles import role_table
 from rlvlm.workers.rollout.engine import RolloutSetup
 from rlvlm.workers.runtime.hardware import Hardware
 from rlvlm.workers.runtime.slots import on_gpus, sized
 from rlvlm.workers.runtime.supervisor import Role
 from rlvlm.workers.runtime.survey import Cluster
+from rlvlm.workers.table import role_table
 from rlvlm.workers.training.group import ENGINES
 
 GIB = 2**30
@@ -63,7 +63,8 @@ class Estimator:
     def __call__(self, s: Settings) -> Estimate:
         cluster = Cluster(True, Hardware("cuda", bf16=True, vllm=True))
         samples = not s.algorithm.supervised or bool(s.data.val and s.trainer.val_every)
-        judges = judges_among(list_rewards(s.reward, None, needed=False), s.reward.kwargs)
+        rewards = list_rewards(s.reward, None) if JUDGE in s.reward.functions else []
+        judges = judges_among(rewards, s.reward.kwargs)
         served = {name: judge for name, judge in judges.items() if judge.path}
         roles = role_table(s, self.spec, {}, cluster, True, samples, served)
         table = {role.name: role for role in roles}

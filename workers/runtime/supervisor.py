@@ -155,7 +155,8 @@ class Supervisor:
         for worker in group.workers:
             ray.kill(worker)
         group.held = frozenset()
-        self.turn({})
+        if not group.role.demand.apart:  # The others may be at work, and needn't make room.
+            self.turn({})
         group.attach(self.placement.start(name)[name])
         group.held = None
         self.load(name)

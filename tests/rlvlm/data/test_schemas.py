@@ -200,3 +200,8 @@ def test_a_template_cannot_lose_anything_silently(template, cause):
 def test_unclear_columns_stop_the_source(record, columns, cause):
     with pytest.raises(UserError, match=f"^data.val: .*{cause}"):
         open_rows([record], DataSettings(columns=ColumnSettings(**columns)), "data.val")
+
+
+def test_spaces_around_a_role_do_not_matter():
+    rows = open_rows([{"prompt": [{"role": " User ", "content": "Why?"}]}], DataSettings(), "data")
+    assert rows[0].messages == [user([text("Why?")])]

@@ -1,0 +1,100 @@
+"""The roles of a run. To add one, add an entry to `role_table`."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+
+from rlvlm.errors import UserError, require
+from rlvlm.models.spec import ModelSpec
+from rlvlm.rewards.judge_settings import JudgeSettings
+from rlvlm.settings import ActorSettings, Settings
+from rlvlm.workers.judge.engine import JudgeSetup
+from rlvlm.workers.judge.group import JudgeGroup
+from rlvlm.workers.rollout.engine import RolloutSetup
+from rlvlm.workers.rollout.group import RolloutGroup
+from rlvlm.workers.runtime.slots import Demand
+from rlvlm.workers.runtime.supervisor import Role
+from rlvlm.workers.runtime.survey import Cluster
+from rlvlm.workers.training.engine import TrainingSetup
+from rlvlm.workers.training.group import TrainingGroup
+from rlvlm.workers.training.teacher import TeacherGroup
+
+
+def role_table(
+    s: Settings,
+    spec: ModelSpec,
+    media: Mapping[str, int],
+    cluster: Cluster,
+    trains: bool = True,
+    samples: bool = True,
+    judges: Mapping[str, JudgeSettings] | None = None,
+) -> list[Role]:
+    """`media` has the most images and videos in one sequence."""
+    dtype, longest = cluster.hardware.compute_dtype(s.model.dtype), s.longest_sequence
+    training = TrainingSetup(s.model, s.actor, s.algorithm, dtype, 1.0, longest)
+    training = replace(training, max_tokens=s.longest_trained, seed=s.trainer.seed, trains=trains)
+    if not s.algorithm.supervised:  # It is trained on the distribution that was sampled.
+        training = replace(training, temperature=s.rollout.temperature, cut=s.rollout.cut)
+    key = "actor.shard_size" if s.actor.shard_size else "actor.tensor_parallel"
+    together = s.actor.shard_size or s.actor.tensor_parallel
+    ranks = Demand(s.actor.workers, 1, together, s.actor.fewest_workers, key)
+    actor = Role("actor", TrainingGroup, s.actor.engine, training, ranks, stateful=True)
+
+    table = [_rollout_role(s, spec, media, cluster, dtype), actor] if samples else [actor]
+    fills = ("ref_log_probs", "reference")
+    if trains and s.algorithm.kl_coef and s.model.lora.rank:
+        table[-1] = replace(actor, fills=fills)  # The actor as it began is the reference.
+    elif trains and s.algorithm.kl_coef:
+        frozen = replace(training, trains=False)
+        size = replace(ranks, workers=s.reference.workers or s.actor.workers)
+        table.append(Role("reference", TrainingGroup, s.actor.engine, frozen, size, fills=fills))
+    if trains and s.teacher.path:
+        table.append(_teacher_role(s, training))
+    served = (judges or {}).items() if samples else ()
+    return table + [_judge_role(name, judge, s, cluster) for name, judge in served]
+
+
+def _rollout_role(
+    s: Settings, spec: ModelSpec, media: Mapping[str, int], cluster: Cluster, dtype: torch.dtype
+) -> Role:
+    engine = cluster.hardware.rollout_engine(s.rollout.engine)
+    takes_turns = cluster.takes_turns(s.cluster)
+    setup = RolloutSetup(s.model, s.rollout, dtype, s.longest_sequence, dict(media), takes_turns)
+    setup = replace(setup, multi_turn=s.env.is_used)
+    _check_rollout(engine, setup, spec, cluster.hardware.device)
+    replicas = Demand(s.rollout.workers, s.rollout.tensor_parallel, key="rollout.tensor_parallel")
+    role = Role("rollout", RolloutGroup, engine, setup, replicas, weights_from="actor")
+    return replace(role, starts_alone=True)  # vLLM sizes its cache by the free memory.
+
+
+def _teacher_role(s: Settings, student: TrainingSetup) -> Role:
+    """It runs on FSDP, which takes any family. Only its own context limits its prompts."""
+    shares, budget = s.actor.share_prefix, s.actor.micro_batch_tokens
+    sharding = ActorSettings(share_prefix=shares, micro_batch_tokens=budget)
+    setup = replace(student, model=s.teacher.model(s.model), actor=sharding, trains=False)
+    setup, ranks = replace(setup, longest=2**31), Demand(s.teacher.workers or s.actor.workers)
+    return Role(
+        "teacher", TeacherGroup, "fsdp", setup, ranks, fills=("teacher_log_probs", "teacher")
+    )
+
+
+def _judge_role(name: str, judge: JudgeSettings, s: Settings, cluster: Cluster) -> Role:
+    hardware, key = cluster.hardware, f"reward.kwargs.{name}.tensor_parallel"
+    engine, size = hardware.rollout_engine(s.rollout.engine), judge.tensor_parallel
+    require(key, size, size == 1 or engine == "vllm", "1, unless rollout=vllm")
+    dtype, on_cpu = hardware.compute_dtype(s.model.dtype), hardware.device == "cpu"
+    setup = JudgeSetup(judge, dtype, on_cpu, s.model.trust_remote_code)
+    return Role(name, JudgeGroup, engine, setup, Demand(1, size, key=key, apart=True))
+
+
+def _check_rollout(engine: str, setup: RolloutSetup, spec: ModelSpec, device: str) -> None:
+    size = setup.rollout.tensor_parallel
+    if engine != "vllm":
+        require("rollout.tensor_parallel", size, size == 1, "1, unless rollout=vllm")
+        return
+    used = {kind for kind, most in setup.media_limits.items() if most}
+    if obstacle := spec.adapter.vllm_obstacle(used, device, setup.dtype):
+        raise UserError(f"vLLM can't run this: {obstacle}. Use rollout=transformers, which can.")
+    heads = getattr(spec.config.get_text_config(), "num_attention_heads", size)
+    require("rollout.tensor_parallel", size, heads % size == 0, f"a divisor of {heads} heads")
