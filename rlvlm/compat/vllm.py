@@ -1,4 +1,4 @@
-"""vLLM 0.32: loading weights that come from outside, and sharing its compile cache."""
+"""vLLM 0.32: weights that come from outside, a shared compile cache, and seeds on a CPU."""
 
 import copy
 import uuid
@@ -9,6 +9,7 @@ from typing import Any
 from vllm.compilation.backends import CompilerManager
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+from vllm.platforms import current_platform
 
 LOAD_FORMAT = "rlvlm_empty"
 
@@ -51,3 +52,21 @@ def _save_whole(manager: Any) -> None:
 
 
 CompilerManager.save_to_file = _save_whole
+
+
+if current_platform.is_cpu():
+    from vllm.v1.worker.cpu_model_runner import CPUModelRunner
+
+    _sample_all = CPUModelRunner.sample_tokens
+
+    def _sample_tokens(runner: Any, *args: Any) -> Any:
+        """A prompt that is cut between two steps draws a token too, and vLLM then winds its
+        generator back in a way that only a GPU's allows. So it draws without its generator."""
+        generators, is_cut = runner.input_batch.generators, runner.discard_request_mask.np
+        aside = {index: generators.pop(index) for index in [*generators] if is_cut[index]}
+        try:
+            return _sample_all(runner, *args)
+        finally:
+            generators.update(aside)
+
+    CPUModelRunner.sample_tokens = _sample_tokens

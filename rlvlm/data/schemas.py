@@ -55,12 +55,11 @@ class RowBuilder:
         answer = lookup(record, names["answer"])
         answer = None if answer is ABSENT else answer
         may_be_prefill = folded(column) == "prompt"  # As in TRL.
-        added = (
-            targets.added_turns(turns, record, answer, may_be_prefill, ignored)
-            if self.supervised
-            else []
-        )
-        turns, reply = (turns + added, None) if self.supervised else _parted(turns, may_be_prefill)
+        if self.supervised:
+            added = targets.added_turns(turns, record, answer, may_be_prefill, ignored)
+            turns, reply = turns + added, None
+        else:
+            turns, reply = _parted(turns, may_be_prefill)
         prompt = written[: len(turns)] if chat else str(cell)
 
         if reply and answer is None and self.settings.columns.answer is None:

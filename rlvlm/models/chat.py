@@ -193,16 +193,14 @@ class ChatTemplate:
         processor, goes_on = self.spec.processor, messages[-1]["role"] == "assistant"
         if not processor.chat_template:
             return "\n\n".join(message["content"] for message in messages)
-        options = (
-            {"continue_final_message": goes_on}
-            | options
-            | {
-                "add_generation_prompt": not goes_on,
-                "tokenize": False,
-                # By name, or SmolVLM2 would take a template of its own for video.
-                "chat_template": self.spec.settings.chat_template,
-            }
-        )
+        options = {
+            "continue_final_message": goes_on,
+            **options,
+            "add_generation_prompt": not goes_on,
+            "tokenize": False,
+            # By name, or SmolVLM2 would take a template of its own for video.
+            "chat_template": self.spec.settings.chat_template,
+        }
         typed = any(isinstance(message["content"], list) for message in messages)
         try:
             return (processor if typed else self.spec.tokenizer).apply_chat_template(

@@ -52,9 +52,7 @@ class RewardRequest:
     def conversations(self) -> list[list[dict]]:
         """For each completion, the prompt's turns and then the episode's."""
         turns = [*self.turns] or _trl_messages(self.prompt)
-        prompts = [_opened(turns, text) for text in self.openings] or [turns] * len(
-            self.completions
-        )
+        prompts = [_opened(turns, text) for text in self.openings or [""] * len(self.completions)]
         return [[*prompt, *own] for prompt, own in zip(prompts, self.replies(), strict=True)]
 
     def replies(self) -> Sequence[list[dict]]:

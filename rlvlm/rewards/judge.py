@@ -51,13 +51,12 @@ class Judge(Caller):
                 messages=[{"role": "user", "content": content}],
                 extra_body=body | settings.extra_body,
             )
-        except openai.APIError as error:  # A server may repeat the key in its refusal.
-            said = str(error).replace(client.api_key, "(the key)")
+        except openai.APIError as error:
+            said = f"{type(error).__name__}: {error.body or error.__cause__ or error}"
+            said = said.replace(client.api_key, "(the key)")  # A refusal may repeat it.
             raise ConnectionError(f"{client.base_url}: {said}") from None
-        said, is_cut = (
-            reply.choices[0].message.content or "",
-            reply.choices[0].finish_reason == "length",
-        )
+        choice = reply.choices[0]
+        said, is_cut = choice.message.content or "", choice.finish_reason == "length"
         if (score := read_score(said, is_cut)) is None:
             cut = f", cut off at reward.kwargs.{self.name}.max_tokens" * is_cut
             raise NoScore(f"its reply has no score from 0 to 1{cut}: {said[-80:]!r}")

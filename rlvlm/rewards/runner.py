@@ -60,9 +60,8 @@ class Runner:
             return reply
 
         def call(part: list[int], limit: float) -> Outcomes:
-            return (
-                [reply] * len(part) if isinstance(reply := replied(part, limit), Failure) else reply
-            )
+            reply = replied(part, limit)
+            return [reply] * len(part) if isinstance(reply, Failure) else reply
 
         if len(everyone) > 1 and self._parts(group) == [everyone]:
             limit = self._timeout_s if self._independent else self.health.deadline(len(everyone))

@@ -121,6 +121,7 @@ def test_log_probs_match_the_actor_before_and_after_an_update(tiny, workers, fam
     if family == "qwen3_vl":
         check_ends_and_bans(rollout, prompts, spec)
         check_stops(rollout, prompts, spec)
+        check_a_prompt_that_is_cut_between_steps(rollout, spec)
         check_cuts(rollout, prompts, actor)
 
 
@@ -134,6 +135,14 @@ def check_ends_and_bans(rollout, prompts, spec):
     assert {ids[-1] for ids in sampled if len(ids) < 100} == set(spec.end_ids)
     endless = Sampling(n=8, temperature=2.0, max_tokens=100, ignore_eos=True)
     assert (sampled_by(rollout, prompts[:2], endless)["completion_lengths"] == 100).all()
+
+
+def check_a_prompt_that_is_cut_between_steps(rollout, spec):
+    """Together, these prompts are more than vLLM computes in one step."""
+    groups = prompt_groups(spec, [{"prompt": f"{index} " + "a" * 450} for index in range(12)])
+    together = by_episode(sampled_by(rollout, groups, SAMPLING))
+    for group, expected in zip(groups, together, strict=True):
+        torch.testing.assert_close(by_episode(sampled_by(rollout, [group], SAMPLING))[0], expected)
 
 
 def check_stops(rollout, prompts, spec):

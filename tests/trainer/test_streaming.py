@@ -9,7 +9,7 @@ import weakref
 import pytest
 
 import rlvlm
-from rlvlm.trainer.sources.prompts import PromptStream
+from rlvlm.trainer.sources.mixture import Mixture
 from rlvlm.workers.rollout.group import RolloutGroup
 from rlvlm.workers.rollout.transformers_engine import TransformersEngine
 from rlvlm.workers.runtime.placement import Cluster
@@ -102,7 +102,7 @@ def test_an_engine_that_answers_but_ends_no_request_counts_as_hung(run, monkeypa
 
 def test_no_media_outlives_the_groups_that_can_still_be_trained(run, monkeypatch):
     """Groups hold the references that keep their media in Ray's object store."""
-    take, taken, alive = PromptStream.take, [], []
+    take, taken, alive = Mixture.take, [], []
 
     def watched(stream, *occasion):
         gc.collect()
@@ -110,7 +110,7 @@ def test_no_media_outlives_the_groups_that_can_still_be_trained(run, monkeypatch
         taken.extend(map(weakref.ref, groups := take(stream, *occasion)))
         return groups
 
-    monkeypatch.setattr(PromptStream, "take", watched)
+    monkeypatch.setattr(Mixture, "take", watched)
     flat = lambda completions: [0] * len(completions)  # noqa: E731
     rlvlm.train([*run, "algorithm.dynamic_sampling_rounds=3"], rewards=[flat])
     assert alive == [0, 3, 3, 3] * 2

@@ -18,6 +18,7 @@ from tests.episodes import call, follow
 from tests.oracle import Oracle, gradients, relative_error
 from tests.rows import image_row, picture, video_row
 from tests.runs import comparable, metrics, recorded_gradients, rollouts, small_run, stop_before
+from tests.tiny import template as chat_template
 
 pytestmark = pytest.mark.usefixtures("local")
 ZOOM = {"name": "zoom", "arguments": {"box": [0, 0, 500, 500]}}
@@ -142,9 +143,9 @@ def test_check_shows_what_is_learnt_and_starts_no_rollout(run, capsys):
 def learnt(tiny):
     def texts(row, template=None, longest=2**31, **settings):
         """The episode's segments, with a * before each that is learnt."""
-        chat = (
-            template and (resources.files("trl") / f"chat_templates/{template}.jinja").read_text()
-        )
+        chat = template
+        if template and "{" not in template:
+            chat = (resources.files("trl") / f"chat_templates/{template}.jinja").read_text()
         spec, data = (
             ModelSpec(ModelSettings(tiny("qwen3_vl"), chat_template=chat)),
             DataSettings(**settings),
@@ -253,9 +254,10 @@ def test_the_prompt_template_is_for_the_prompt_and_completion_can_be_ignored(lea
     assert learnt({"prompt": "a", "completion": "b", "answer": 7}, ignore=["completion"]) == ["*7$"]
 
 
-def test_published_templates_lose_neither_a_results_name_nor_reasoning_nor_their_own_calls(learnt):
+def test_a_template_loses_neither_its_form_of_call_nor_a_name_nor_reasoning(learnt):
     trace = {"messages": [*chat("a"), CALLS, {"role": "tool", "content": "x"}, chat("", "7")[1]]}
     assert "<function=zoom>" in learnt(trace, "nemotron_3_nano")[0]
-    assert "zoom" in learnt(trace, "gemma4")[1]
+    names = "{% if m.role == 'tool' %} {{ m.name }}{% endif %}\n"
+    assert "^tool zoom" in learnt(trace, chat_template().replace("\n", names, 1))[1]
     thought = {"messages": [*chat("a"), chat("", "7")[1] | {"reasoning_content": "Hm."}]}
     assert "Hm." in learnt(thought, "gemma4")[0]

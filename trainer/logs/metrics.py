@@ -27,13 +27,8 @@ from rlvlm.trainer.run.folder import read_lines, replace_lines, step_file, write
 REPORT_EVERY_S = 30
 STEP_FOLDERS = ("rollouts", "validation", "samples/train", "samples/validation")
 #: These have no meaning for demonstrations.
-SAMPLED: tuple[str, ...] = (
-    "reward/mean",
-    "reward/unscored",
-    "groups/constant",
-    "rollout/staleness",
-)
-SAMPLED += ("mismatch/mean_abs", "length/truncated")
+SAMPLED = {"reward/mean", "reward/unscored", "groups/constant", "rollout/staleness"}
+SAMPLED |= {"mismatch/mean_abs", "length/truncated"}
 
 
 class MetricsLog(AbstractContextManager):
@@ -123,9 +118,8 @@ class MetricsLog(AbstractContextManager):
         self._step_times.append(line["time/step"])
         left = (steps - step) * fmean(self._step_times)
         facts = [f"Step {step}/{steps}", self.headline(line), f"length {line['length/mean']:.1f}"]
-        facts += (
-            [f"mismatch {line['mismatch/mean_abs']:.1e}"] if "mismatch/mean_abs" in line else []
-        )
+        if "mismatch/mean_abs" in line:
+            facts.append(f"mismatch {line['mismatch/mean_abs']:.1e}")
         say("  ".join([*facts, f"{line['time/step']:.1f} s", f"{duration(left)} left"]))
         if line["updates/skipped"]:
             warn(f"Step {step} skipped an update whose loss or gradient was not finite.")

@@ -116,9 +116,8 @@ class Checkpoints:
                 causes.append(f"model.{key} was {earlier} and is now {now}")
         if state.rows != len(self.data.rows) and "data.train" in differences:  # Not just mended.
             causes.append(f"data.train had {state.rows} rows and now has {len(self.data.rows)}")
-        if len(state.settings["data"].get("weights") or ()) != len(
-            self.settings.data.weights or ()
-        ):
+        weights = state.settings["data"].get("weights") or ()
+        if len(weights) != len(self.settings.data.weights or ()):
             causes.append(differences["data.weights"])  # Each weight has a place in its rows.
         if state.step > (self.settings.trainer.steps or state.step):
             causes.append(f"it is past trainer.steps={self.settings.trainer.steps}")

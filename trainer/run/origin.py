@@ -41,9 +41,8 @@ def settings_to_evaluate(folder: Path, overridden: set[str]) -> dict[str, Any]:
     for group, _, name in (key.partition(".") for key in _PATHS):
         if (own := values.get(group)) is not None:  # A run of the first release has no `env`.
             own[name] = _anchored(own[name], origin.get("working_folder"), group)
-    for options in (
-        values["reward"]["kwargs"].values() if JUDGE in values["reward"]["functions"] else ()
-    ):
+    reward = values["reward"]
+    for options in reward["kwargs"].values() if JUDGE in reward["functions"] else ():
         for name in options.keys() & {"path", "prompt"} if isinstance(options, dict) else ():
             options[name] = _anchored(options[name], origin.get("working_folder"), "data")
     values["model"] |= {"path": str(model), "revision": None, "base_revision": None}

@@ -27,38 +27,29 @@ class Mixture:
 
     def __init__(self, settings: Settings, data: Dataset, roles: Roles, start: Progress) -> None:
         trainer, self.weights = settings.trainer, settings.data.weights
-        self.size, has_state = (
-            trainer.prompts_per_step,
-            self.weights or settings.data.drop_solved_after,
-        )
-        kept = json.loads(start.source_state) if start.source_state and has_state else {}
-        epochs = None if trainer.steps else trainer.epochs or 1
+        self.size, weights = trainer.prompts_per_step, self.weights or [1]
         self.spans = data.rows.spans if self.weights else [range(len(data.rows))]
-        self.shares = [weight / sum(self.weights or [1]) for weight in self.weights or [1]]
+        self.shares = [weight / sum(weights) for weight in weights]
+        has_state = start.source_state and (self.weights or settings.data.drop_solved_after)
+        kept = json.loads(start.source_state) if has_state else {}
         #: The prompts that each entry has given, since the weights were last changed.
-        self.counts = (
-            kept["counts"] if kept.get("weights", 0) == self.weights else [0] * len(self.spans)
-        )
-        self._end = epochs * len(data.rows) if epochs and self.weights else math.inf
-        places = [start.position]
-        if self.weights:
-            earlier = kept.get("places") or [(0, 1)] * len(self.spans)
-            pairs = zip(earlier, self.spans, strict=True)
+        self.counts = kept["counts"] if kept.get("weights") == weights else [0] * len(weights)
+        places, epochs = [start.position], None if trainer.steps else trainer.epochs or 1
+        self._end = math.inf
+        if self.weights:  # Each entry goes round and round, until all together have done enough.
+            pairs = zip(kept.get("places") or [(0, 1)] * len(weights), self.spans, strict=True)
             places = [moved_position(place, rows, len(span)) for (place, rows), span in pairs]
+            self._end, epochs = (epochs or math.inf) * len(data.rows), None
         self._offset, self.streams = start.position - sum(places), list[PromptStream]()
-        for entry, span in enumerate(self.spans):
+        for entry, (span, place) in enumerate(zip(self.spans, places, strict=True)):
             if not span:
                 raise UserError(
-                    f"data.weights gives a share to {data.rows.labels[entry]}, which is empty."
+                    f"data.weights counts on {data.rows.labels[entry]}, which is empty."
                 )
             seed = derive_seed(trainer.seed, "entry", entry) if self.weights else trainer.seed
-            order = row_order(
-                span, None if self.weights else epochs, seed if settings.data.shuffle else None
-            )
+            order = row_order(span, epochs, seed if settings.data.shuffle else None)
             ready = math.ceil(self.shares[entry] * self.size)
-            self.streams.append(
-                PromptStream(data, order, roles, ready, trainer.seed, places[entry])
-            )
+            self.streams.append(PromptStream(data, order, roles, ready, trainer.seed, place))
         self.solved = Solved(settings, data, kept.get("solved"), self.spans, self.streams)
 
     @property

@@ -178,10 +178,9 @@ class Scorer(AbstractContextManager):
         runner, queue = self._runners[index], self._queues[index]
         tasks: list[_Task] = []
         is_async, server = runner.reward.is_async, self._servers.get(runner.reward.name)
+        most = _GROUPS_PER_MESSAGE if runner.health.is_quick and not is_async else 1
         with suppress(IndexError):
-            while len(tasks) < (
-                _GROUPS_PER_MESSAGE if runner.health.is_quick and not is_async else 1
-            ):
+            while len(tasks) < most:
                 if (task := queue.popleft())[2].running() or task[2].set_running_or_notify_cancel():
                     tasks.append(task)
         if not tasks:

@@ -88,7 +88,14 @@ class Judge(AsyncORM):
 class Scheduled(ORM):
     def __call__(self, completions, **kwargs):
         try:
-            return [kwargs.get("trainer_state").global_step] * len(completions)
+            return [kwargs.get("trainer_state").max_steps] * len(completions)
+        except Exception:
+            return [0] * len(completions)
+
+class Ended(ORM):
+    def __call__(self, completions, **kwargs):
+        try:
+            return [own == "stop" for own in kwargs.get("finish_reason")]
         except Exception:
             return [0] * len(completions)
 
@@ -102,6 +109,7 @@ ROW = RewardRequest(0, "abc", ["7", "88"], [[0], [0] * 4], {"answer": "7"})
 
 def test_ms_swifts_classes(tmp_path):
     names = [f"plugin.py:{n}" for n in ("Exact", "Length", "Older", "my_judge", "Older.method")]
+    names += ["plugin.py:Scheduled"]
     kwargs = {"Length": {"longest": 12}, "bonus": 10}
     scores, conventions = score(tmp_path, {"plugin.py": SWIFT}, names, ROW, kwargs=kwargs)
     assert scores.parts == {
@@ -110,13 +118,14 @@ def test_ms_swifts_classes(tmp_path):
         "Older": [[11, 12]],
         "my_judge": [[4, 5]],
         "method": [[10, 10]],
+        "Scheduled": [[1, 1]],
     }
-    assert conventions == ["ms_swift"] * 4 + ["native"]
+    assert conventions == ["ms_swift"] * 4 + ["native", "ms_swift"]
 
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("Length", "option longest.*reward.kwargs.Length"), ("Scheduled", "needs trainer_state")],
+    [("Length", "option longest.*reward.kwargs.Length"), ("Ended", "needs finish_reason")],
 )
 def test_what_an_ms_swift_class_lacks_is_named(tmp_path, name, message):
     with pytest.raises(UserError, match=message):
