@@ -71,7 +71,7 @@ class Judge(Caller):
                 base_url=server.url if server else self.settings.url,
                 api_key=server.key if server else key,
                 max_retries=1 if server else self.settings.max_retries,
-                http_client=openai.DefaultAsyncHttpxClient(trust_env=not server),
+                http_client=openai.DefaultAioHttpClient(trust_env=not server),
             )
         return self._clients[server]
 

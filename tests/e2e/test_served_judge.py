@@ -56,16 +56,17 @@ def marked(mark):
 
 
 @pytest.mark.parametrize(
-    ("engine", "dies"), [("vllm", False), ("transformers", True), extra("vllm", True)]
+    ("engine", "dies"), [("vllm", False), extra("transformers", True), extra("vllm", True)]
 )
 def test_it_scores_is_replaced_and_ends_with_the_run(tiny, tmp_path, judge, engine, dies):
     (tmp_path / "waits.py").write_text(WAITS)
+    flagged = engine == "vllm" and dies
     run = small_run(tiny("qwen3_vl"), tmp_path) + ["algorithm.kl_coef=0", "trainer.steps=3"]
     run += [
         "reward.functions=[judge,waits.py:waits]",
         f"reward.kwargs.judge={{path:{judge},max_tokens:1}}",
     ]
-    run += ["reward.kwargs.judge.engine_kwargs.max_model_len=2048"] * (engine == "vllm")
+    run += ["reward.kwargs.judge.engine_kwargs.max_model_len=2048"] * flagged
     mark, log = f"MARK_{uuid.uuid4().hex}", tmp_path / "log"
     train = [*traced(tmp_path), sys.executable, "-c", DRIVER.format(engine), "train", *run]
     with log.open("w") as out:
@@ -74,10 +75,10 @@ def test_it_scores_is_replaced_and_ends_with_the_run(tiny, tmp_path, judge, engi
     try:
         while process.poll() is None and "Step 1/" not in log.read_text():
             time.sleep(0.2)
-        servers = [p for p in marked(mark) if {"serve", str(judge)} <= {*p.info["cmdline"]}]
-        servers = [p for p in servers if "rlvlm.workers.judge.launch" not in p.info["cmdline"]]
+        servers = [p for p in marked(mark) if "--host=127.0.0.1" in p.info["cmdline"]]
+        servers = [p for p in servers if "-P" in p.info["cmdline"]]  # Not its guard.
         assert len(servers) == 1, log.read_text()
-        assert ("--max-model-len=2048" in servers[0].info["cmdline"]) == (engine == "vllm")
+        assert ("--max-model-len=2048" in servers[0].info["cmdline"]) == flagged
         if dies:
             os.kill(servers[0].pid, signal.SIGKILL)
         (tmp_path / "go").touch()

@@ -36,16 +36,17 @@ class JudgeEngine:
         path, key = os.path.expanduser(str(setup.judge.path)), secrets.token_hex(16)  # noqa: PTH111
         options: dict[str, Any] = {"dtype": str(setup.dtype).removeprefix("torch.")}
         options |= {"trust_remote_code": True} if setup.trust_remote_code else {}
-        module = "transformers.cli.transformers"
-        if engine == "vllm":
-            module, options = "vllm.entrypoints.cli.main", options | _for_vllm(setup)
+        server = ["transformers.cli.transformers", "serve", path]
+        if engine == "vllm":  # What `vllm serve` runs. That command fails in some builds.
+            server = ["vllm.entrypoints.launchers.api_server.entry", f"--model={path}"]
+            options |= _for_vllm(setup)
         options |= setup.judge.engine_kwargs | {"host": host, "port": port}
         environment = {"VLLM_NO_USAGE_STATS": "1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
         if setup.on_cpu:  # Compiling needs a C++ compiler, and other roles need the cores too.
             environment |= {"TORCHDYNAMO_DISABLE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
         environment |= os.environ | {"VLLM_API_KEY": key, "PYTHONPATH": os.pathsep.join(sys.path)}
         environment.pop("VLLM_ENABLE_V1_MULTIPROCESSING", None)
-        command = [sys.executable, "-m", "rlvlm.workers.judge.launch", module, "serve", path]
+        command = [sys.executable, "-m", "rlvlm.workers.judge.launch", *server]
         self._process = subprocess.Popen([*command, *_flags(options)], env=environment)
         where = f"[{host}]" if ":" in host else host
         slow = setup.on_cpu or engine != "vllm"

@@ -1,6 +1,7 @@
 """What runs inside a process for `async` rewards: many calls at once, on one event loop."""
 
 import asyncio
+import importlib
 import math
 import pickle
 import time
@@ -8,6 +9,7 @@ from multiprocessing.connection import Connection
 
 from rlvlm.errors import UserError
 from rlvlm.rewards.conventions import Caller, RewardRequest
+from rlvlm.rewards.loading import JUDGE
 from rlvlm.rewards.scores import Failure, Reply
 from rlvlm.rewards.watching import Signs
 from rlvlm.workers.hosting.inside import Surroundings
@@ -34,6 +36,8 @@ class _Loop:
         self.closed, self.last_sign = asyncio.Event(), -math.inf
 
     async def run(self) -> None:
+        if any(reward.source == JUDGE for reward in self.rewards):
+            importlib.import_module("openai.resources.chat")  # Or the first step would wait for it.
         self.loop.add_reader(self.connection.fileno(), self._receive)
         self._show_life()
         await self.closed.wait()

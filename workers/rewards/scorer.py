@@ -65,8 +65,9 @@ class Scorer(AbstractContextManager):
             else:
                 rewards, found = self._pool.plain[-1].start()
                 sources |= found
-            if any(reward.is_async for reward in rewards):
-                self._pool.loops[0].start()
+            # They start while the model loads. A quick function may never need more than one.
+            for process in self._pool.loops[: None if judges else any(r.is_async for r in rewards)]:
+                process.start()
         except BaseException:
             self.close()
             raise
