@@ -8,7 +8,6 @@ from typing import Annotated, Any, NamedTuple
 
 from rlvlm import limits
 from rlvlm.algorithm.settings import AlgorithmSettings
-from rlvlm.data.entries import check_entries
 from rlvlm.data.settings import DataSettings
 from rlvlm.env.settings import OBSERVATION_TOKENS, EnvSettings
 from rlvlm.errors import UserError, require
@@ -359,7 +358,6 @@ class Settings:
         groups = (self.rollout, self.algorithm, self.actor, self.trainer, self.data, self.reward)
         for group in (*groups, self.model, self.cluster, self.env, self.teacher):
             group.validate()
-        check_entries(self.data)
         sizes = "actor.tensor_parallel, actor.pipeline_parallel and actor.expert_parallel"
         sizes = "actor.shard_size" if self.actor.shard_size else sizes
         fit = f"a multiple of {(fewest := self.actor.fewest_workers)}, to fit {sizes}"

@@ -8,6 +8,7 @@ from rlvlm.workers.runtime.placement import start_local_workers
 
 # The processes that each role takes, in order. No test needs both roles that share a number.
 PLACES = {"actor": [0, 1, 2, 3], "reference": [3, 2], "rollout": [4, 2], "data": [5]}
+PLACES["teacher"] = PLACES["reference"]
 
 
 class Pool:
@@ -20,7 +21,7 @@ class Pool:
         self.workers |= dict(zip(new, start_local_workers(len(new), self.cleanup), strict=True))
         ray.get([self.workers[place].__ray_call__.remote(_share_gloo) for place in new])
         workers = [self.workers[place] for place in places]
-        trains = role in ("actor", "reference")
+        trains = role in ("actor", "reference", "teacher")
         if trains and any(self.worlds.get(place) != workers for place in places):
             ray.get([worker.__ray_call__.remote(_leave_world) for worker in workers])
             self.worlds |= dict.fromkeys(places, workers)

@@ -23,6 +23,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from rlvlm.compat.hydra import uninitialised, within_job
+from rlvlm.data.entries import check_entries
 from rlvlm.errors import UserError
 from rlvlm.settings import ModelSettings, Settings, flat
 from rlvlm.trainer.run.origin import settings_to_evaluate
@@ -142,6 +143,7 @@ def _checked(config: DictConfig) -> Settings:
     merged = OmegaConf.merge(OmegaConf.structured(Settings), values)
     settings = cast(Settings, OmegaConf.to_object(merged))
     settings.validate()
+    check_entries(settings.data)
     settings.model.read_chat_template()
     return settings
 

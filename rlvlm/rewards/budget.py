@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import threading
 import time
 from collections.abc import Iterator
@@ -30,10 +31,14 @@ def spending() -> Iterator[None]:
         ctypes.pythonapi.PyThreadState_SetAsyncExc(caller, ctypes.py_object(OutOfTime))
 
     watcher = threading.Thread(target=watch)
+    collects = gc.isenabled()
     try:
+        gc.disable()  # In a large process, one full collection can take the whole budget.
         watcher.start()
         yield
     finally:
+        if collects:
+            gc.enable()
         done.set()
         watcher.join()
         seconds_left.set(deadline - time.process_time())

@@ -7,13 +7,13 @@ from functools import cached_property
 from inspect import Parameter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from PIL import Image
-
-from rlvlm.data.rows import Row
 from rlvlm.data.settings import DataSettings
 from rlvlm.env.snapshots import restored
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # The settings import this file, and `gpu-check` may lack Pillow.
+    from PIL import Image
+
+    from rlvlm.data.rows import Row
     from rlvlm.rewards.conventions import RewardRequest
 
 PICTURES = ("images", "videos", "image_paths")
@@ -51,20 +51,22 @@ class Server(NamedTuple):
 class Pictures:
     """A row's media. It travels undecoded, and is decoded once for all of a group."""
 
-    row: Row
+    row: "Row"
     settings: DataSettings
 
     @cached_property
-    def images(self) -> list[Image.Image]:
+    def images(self) -> "list[Image.Image]":
         from rlvlm.data.media.images import load_image  # Here, so that most processes start fast.
 
         return [load_image(own, self.settings) for own in self.row.images]
 
     @cached_property
-    def videos(self) -> list[list[Image.Image]]:
+    def videos(self) -> "list[list[Image.Image]]":
         """Each is the frames that the model saw."""
         if not self.row.videos:
             return []
+        from PIL import Image
+
         from rlvlm.data.media.video import load_video
 
         videos = (load_video(own, self.settings) for own in self.row.videos)

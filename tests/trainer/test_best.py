@@ -6,10 +6,11 @@ import pytest
 
 import rlvlm
 from rlvlm.errors import UserError
+from tests.conftest import extra
 from tests.rows import text_row
 from tests.runs import command, metrics, stop_before, text_run
 
-pytestmark = pytest.mark.usefixtures("local")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local")]
 
 BY_STEP = """
 def by_step(completions: list[str], step):
@@ -28,7 +29,7 @@ def weights(folder):
     return (folder / "model.safetensors").read_bytes()
 
 
-@pytest.mark.parametrize(("metric", "step"), [("val/reward", 2), ("-reward/by_step", 1)])
+@pytest.mark.parametrize(("metric", "step"), [("val/reward", 2), extra("-reward/by_step", 1)])
 def test_the_best_model_is_kept_through_a_resume(run, tmp_path, metric, step):
     stop_before(4, run := [*run, f"trainer.best={metric}", "trainer.save_every=1"])
     folder = rlvlm.train(run)

@@ -1,17 +1,20 @@
 """Distillation, against a teacher and a student in plain transformers."""
 
+import shutil
+
 import pytest
 import torch
 import transformers as tf
+from huggingface_hub import constants
 
 import rlvlm
 from rlvlm.errors import UserError
 from tests.episodes import EpisodeOracle, follow
 from tests.oracle import Oracle, gradients, relative_error
 from tests.rows import image_row, mixed_rows, picture
-from tests.runs import command, metrics, recorded_gradients, rollouts, small_run
+from tests.runs import command, metrics, recorded_gradients, rollouts, small_run, stop_before
 
-pytestmark = pytest.mark.usefixtures("local")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local")]
 ROWS = mixed_rows("image video")
 
 
@@ -140,3 +143,21 @@ def test_check_and_evaluate_run_with_a_teacher(run, tmp_path, capsys):
     assert "teacher: 1 × fsdp" in capsys.readouterr().out
     gone = ["teacher.path=./gone", f"data.val={tmp_path}/rows.jsonl"]
     assert rlvlm.evaluate([*run, *gone])["overall"]["prompts"] == len(ROWS)
+
+
+def test_a_hub_teacher_stays_at_its_commit_unless_another_is_named(
+    tiny, teacher, run, tmp_path, monkeypatch
+):
+    """The Hub is offline in the tests, so its cache says what `main` is."""
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    repository, same, larger = tmp_path / "hub/models--org--name", "a" * 40, "b" * 40
+    for commit, folder in ((same, tiny("qwen3_vl")), (larger, teacher)):
+        shutil.copytree(folder, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(same)
+    run += ["teacher.path=org/name", "trainer.steps=3", "trainer.save_every=1", "actor.lr=0"]
+    stop_before(2, run)
+    (repository / "refs/main").write_text(larger)
+    stop_before(3, run)
+    lines = metrics(rlvlm.train([*run, "teacher.revision=main"]))
+    assert [line["grad_norm"] > 0.01 for line in lines] == [False, False, True]

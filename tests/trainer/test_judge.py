@@ -15,7 +15,13 @@ from rlvlm.rewards.extras import Server
 from rlvlm.rewards.judge_settings import JudgeSettings
 from rlvlm.rewards.judge_text import judge_prompt, read_score
 from rlvlm.rewards.settings import RewardSettings
+from rlvlm.trainer.composition import compose
+from rlvlm.workers.judge.engine import _flags, _for_vllm
 from rlvlm.workers.rewards.scorer import RewardRequest, Scorer
+from rlvlm.workers.runtime.hardware import Hardware
+from rlvlm.workers.runtime.survey import Cluster
+from rlvlm.workers.table import _judge_role
+from tests.conftest import extra
 from tests.judges import StubJudge, text_of
 from tests.runs import before_step, command, metrics, rollouts, small_run, text_run
 
@@ -154,7 +160,7 @@ def test_a_key_in_the_address_is_refused_without_being_repeated(tiny, tmp_path, 
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("hangs", [False, True])
+@pytest.mark.parametrize("hangs", [False, extra(True)])
 def test_a_judge_that_dies_stops_the_run_after_saving_it(
     tiny, tmp_path, local, monkeypatch, capsys, hangs
 ):
@@ -184,3 +190,27 @@ def test_groups_that_a_served_judge_failed_for_long_are_scored_by_its_replacemen
             jobs = [scorer.submit(group("0.5", "0"), []) for _ in range(4)]
             wait([future for _, own in jobs for future in own])
             assert scorer.collect(jobs).total == [[0.5, 0]] * 4
+
+
+def test_max_retries_bounds_the_requests():
+    async def refuses(text):
+        return web.Response(status=429, headers={"Retry-After": "0.01"})
+
+    with StubJudge(refuses) as stub:
+        options = {"judge": {"url": stub.url, "model": "m", "max_retries": 3}}
+        with (
+            Scorer(RewardSettings(kwargs=options), ["judge"]) as scorer,
+            pytest.raises(rlvlm.UserError, match="RateLimitError"),
+        ):
+            scorer.score([group("1")])
+    assert len(stub.requests) == 4
+
+
+def test_a_served_judge_gets_the_gpus_that_it_asks_for():
+    cluster, judge = (
+        Cluster(True, Hardware("cuda", True, True)),
+        JudgeSettings(path="a", tensor_parallel=2),
+    )
+    role = _judge_role("judge", judge, compose(["model.path=any"]), cluster)
+    assert (role.demand.gpus, role.demand.apart) == (2, True)
+    assert "--tensor-parallel-size=2" in _flags(_for_vllm(role.setup))

@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 import rlvlm
 from rlvlm.errors import UserError
 from rlvlm.trainer.sources.mixture import next_entry
+from tests.conftest import extra
 from tests.rows import image_row, read_jsonl, write_jsonl
 from tests.runs import command, comparable, metrics, rollouts, small_run, stop_before, text_run
 
-pytestmark = pytest.mark.usefixtures("local")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local")]
 
 SOLVER = """
 def accuracy(completions: list[str], answer, step):
@@ -48,7 +49,7 @@ def test_no_entry_is_ever_a_whole_prompt_ahead_of_its_share(weights):
         assert max(gaps) < 1 and min(gaps) > (-0.51 if len(weights) == 2 else -2)
 
 
-@pytest.mark.parametrize("ahead", [0, 1])
+@pytest.mark.parametrize("ahead", [0, extra(1)])
 def test_weights_give_their_share_of_every_step_and_resume_exactly(run, tmp_path, ahead):
     run += ["trainer.steps=10", "trainer.prompts_per_step=5", "trainer.save_every=3"]
     run += ["cluster.placement=split", f"trainer.max_staleness={ahead}"]
@@ -114,7 +115,7 @@ def test_each_entry_has_its_own_template_system_prompt_and_pixel_limit(tiny, tmp
     )
 
 
-@pytest.mark.parametrize("weights", ["null", "[1,1]"])
+@pytest.mark.parametrize("weights", [extra("null"), "[1,1]"])
 def test_rows_that_are_always_solved_are_dropped_and_stay_so_on_a_resume(run, tmp_path, weights):
     write_jsonl(tmp_path / "few.jsonl", rows("a", 2, answer="easy") + rows("b", 1, answer="luck"))
     write_jsonl(tmp_path / "many.jsonl", rows("c", 3))

@@ -54,6 +54,7 @@ def test_each_recipe_fits_the_hardware_that_it_names(plan, recipe, tmp_path):
     assert max(sum(parts.values()) for parts in full.values()) < 0.9 * s.plan.gpu_gib + 0.02
 
 
+@pytest.mark.extra
 def test_a_teacher_a_judge_and_supervised_training_are_planned(plan, tmp_path):
     student, teacher = (write_config(name, tmp_path / name[-11:], 2, 2) for name in (SMALL, LARGE))
     own = ["algorithm=distill", f"teacher.path={teacher}", "teacher.workers=2", "rollout.top_p=0.9"]

@@ -66,11 +66,11 @@ def test_a_fault_that_always_returns_ends_the_run_with_its_steps_saved(
 ):
     original, calls = Roles.with_log_probs, []
 
-    def failing(roles, batch):
+    def failing(roles, batch, groups):
         calls.append(batch)
         if len(calls) > 3:
             raise WorkerLost("data", "data worker 0 died")
-        return original(roles, batch)
+        return original(roles, batch, groups)
 
     monkeypatch.setattr(Roles, "with_log_probs", failing)
     assert command("train", *run, "cluster.max_restarts=2") == 1

@@ -10,12 +10,13 @@ from safetensors.torch import load_file
 import rlvlm
 from rlvlm.errors import UserError
 from rlvlm.settings import Sampling
+from tests.conftest import extra
 from tests.episodes import call, follow
 from tests.oracle import Oracle, gradients, relative_error
 from tests.rows import image_row, mixed_rows, read_jsonl
 from tests.runs import metrics, recorded_gradients, rollouts, small_run, stop_before
 
-pytestmark = pytest.mark.usefixtures("local")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local")]
 #: In the order in which they apply.
 CUTS = {
     "min_p": (0.3, tf.MinPLogitsWarper),
@@ -29,7 +30,7 @@ def run(tiny, tmp_path):
     return [*small_run(tiny("qwen3_vl"), tmp_path), "trainer.steps=1"]
 
 
-@pytest.mark.parametrize("names", ["min_p", "top_k", "top_p", "min_p top_k top_p"])
+@pytest.mark.parametrize("names", ["min_p", extra("top_k"), extra("top_p"), "min_p top_k top_p"])
 def test_the_actor_trains_on_the_support_that_was_sampled(tiny, run, monkeypatch, names):
     found, oracle, rows = (
         recorded_gradients(monkeypatch),

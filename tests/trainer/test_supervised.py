@@ -20,7 +20,7 @@ from tests.rows import image_row, picture, video_row
 from tests.runs import comparable, metrics, recorded_gradients, rollouts, small_run, stop_before
 from tests.tiny import template as chat_template
 
-pytestmark = pytest.mark.usefixtures("local")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local")]
 ZOOM = {"name": "zoom", "arguments": {"box": [0, 0, 500, 500]}}
 
 
@@ -71,7 +71,7 @@ def cross_entropy(path, rows):
     [
         ("qwen3_vl", True),
         ("idefics3", True),
-        ("qwen2_5_vl", False),
+        extra("qwen2_5_vl", False),
         extra("qwen2_5_vl", True),
         extra("qwen3_vl", False),
         extra("llava", True),
@@ -257,7 +257,7 @@ def test_the_prompt_template_is_for_the_prompt_and_completion_can_be_ignored(lea
 def test_a_template_loses_neither_its_form_of_call_nor_a_name_nor_reasoning(learnt):
     trace = {"messages": [*chat("a"), CALLS, {"role": "tool", "content": "x"}, chat("", "7")[1]]}
     assert "<function=zoom>" in learnt(trace, "nemotron_3_nano")[0]
-    names = "{% if m.role == 'tool' %} {{ m.name }}{% endif %}\n"
+    names = "{{ ' ' + m.name if m.role == 'tool' else '' }}\n{{ m.tool_calls }}"
     assert "^tool zoom" in learnt(trace, chat_template().replace("\n", names, 1))[1]
     thought = {"messages": [*chat("a"), chat("", "7")[1] | {"reasoning_content": "Hm."}]}
-    assert "Hm." in learnt(thought, "gemma4")[0]
+    assert "Hm." in learnt(thought, "gemma4")[0]  # Its own channel is only for a call's reasoning.

@@ -1,5 +1,6 @@
 """The guards that keep a grade quick. Nothing here is timed."""
 
+import gc
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -86,3 +87,10 @@ def test_a_huge_exponent_is_never_multiplied_out():
     code = "from rlvlm.rewards import accuracy\n"
     code += r"assert accuracy([r'\boxed{1E999999}', r'\boxed{1E99999999999}'], [3, 3]) == [0, 0]"
     subprocess.run([sys.executable, "-c", code], check=True, timeout=60)
+
+
+def test_garbage_collection_spends_none_of_a_formulas_time():
+    budget.seconds_left.set(budget.SECONDS)
+    with budget.spending():
+        assert not gc.isenabled()
+    assert gc.isenabled()

@@ -47,7 +47,13 @@ def test_a_prompt_is_prefilled_once_for_all_its_samples(engine):
 
 
 @pytest.mark.parametrize(
-    "sampling", [{}, {"temperature": 1.0, "top_k": 1}, {"temperature": 1.0, "top_p": 1e-6}]
+    "sampling",
+    [
+        {},
+        {"temperature": 1.0, "top_k": 1},
+        {"temperature": 1.0, "top_p": 1e-6},
+        {"temperature": 1.0, "min_p": 1.0},
+    ],
 )
 def test_greedy_sampling_takes_the_likeliest_token(engine, tiny, sampling):
     groups = by_episode(sample(engine, max_tokens=6, **sampling))
