@@ -42,6 +42,7 @@ class JudgeEngine:
             options |= _for_vllm(setup)
         options |= setup.judge.engine_kwargs | {"host": host, "port": port}
         environment = {"VLLM_NO_USAGE_STATS": "1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+        environment["HF_HUB_DISABLE_UPDATE_CHECK"] = "1"  # transformers' would go online.
         if setup.on_cpu:  # Compiling needs a C++ compiler, and other roles need the cores too.
             environment |= {"TORCHDYNAMO_DISABLE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
         environment |= os.environ | {"VLLM_API_KEY": key, "PYTHONPATH": os.pathsep.join(sys.path)}

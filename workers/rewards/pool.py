@@ -52,9 +52,7 @@ class Pool:
         ) -> list[Answer] | Failure:
             nonlocal lost
             convention, form, group = calls[0]
-            if (
-                form == "plain" and not lost
-            ):  # Another form is watched, which takes a whole process.
+            if form == "plain" and not lost:  # Watching another form takes a whole process.
                 if answer := process.call(index, convention, group, limit, waiting):
                     return [answer]
                 lost = True
@@ -68,9 +66,8 @@ class Pool:
                 self._loads[process] -= 1
 
     def take_printed(self) -> str:
-        return "".join(p.take_printed() for p in self.plain) + "".join(
-            p.take_printed() for p in self.loops
-        )
+        printed = [process.take_printed() for process in self.plain]
+        return "".join(printed + [process.take_printed() for process in self.loops])
 
     def close(self) -> None:
         while self.plain:
