@@ -5,7 +5,7 @@ An episode of length 0 is absent, which is how a group is cut into smaller ones.
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ class TokenField(NamedTuple):
     dtype: torch.dtype
     #: Whether a forward pass needs it. The others are sent only with an update.
     model_input: bool = False
-    shape: tuple[int, ...] = ()  # Of one token's value.
+    shape: tuple[int, ...] = ()  # Of one token's value. A size of 0 depends on the model.
 
 
 #: Every per-token field: jagged (B, j), with a group's n episodes end to end. One that is declared
@@ -35,9 +35,13 @@ TOKEN_FIELDS = {
     "teacher_log_probs": TokenField(torch.float32),
     "advantages": TokenField(torch.float32),
     "loss_weights": TokenField(torch.float32),
+    "routes": TokenField(torch.int16, model_input=True, shape=(0, 0)),
 }
-#: Jagged (B, j) and (B, j, axes).
-PROMPT_FIELDS = ("prompt_ids", "position_ids")
+#: Jagged (B, j), (B, j, axes) and (B, j, MoE layers, k).
+PROMPT_FIELDS = ("prompt_ids", "position_ids", "prompt_routes")
+#: The experts (MoE layers, k) that each token went to when the rollout fed it, or -1 if it never
+#: did, as with an episode's last. Only a batch whose routing is replayed has them.
+ROUTE_FIELDS = ("routes", "prompt_routes")
 #: NonTensorStacks: the prompts' media, with `{}` for text, and a tuple of each group's `Shown`.
 #: A batch in which no observation has media lacks the second.
 MEDIA_FIELDS = ("multi_modal_inputs", "observations")
@@ -82,6 +86,9 @@ def collate(groups: Sequence[Group]) -> TensorDict:
         for row, group in zip(rows, groups, strict=True):
             shown = (shown_in(episode.segments, i) for i, episode in enumerate(group.episodes))
             row["observations"] = tuple(item for own in shown for item in own)
+    if routes := [own for group in groups for e in group.episodes for own in e.routes]:
+        for row, group in zip(rows, groups, strict=True):
+            row |= _route_fields(group, routes[0].experts.shape[1:])
     batch = from_rows(rows)
     set_tokens(batch, "completion_ids", np.concatenate([s.ids for s in segments]))
     sampled = np.repeat([s.sampled for s in segments], [len(s.ids) for s in segments])
@@ -100,7 +107,8 @@ def set_tokens(batch: TensorDict, name: str, values: torch.Tensor | np.ndarray) 
     """Stores flat values, one for each token after the prompts."""
     require_declared([name])
     lengths = batch["completion_lengths"].sum(1)
-    if values.shape != (shape := (int(lengths.sum()), *TOKEN_FIELDS[name].shape)):
+    sizes = zip(TOKEN_FIELDS[name].shape, chain(values.shape[1:], repeat(0)), strict=False)
+    if values.shape != (shape := (int(lengths.sum()), *(size or own for size, own in sizes))):
         raise ValueError(f"{name} has the shape {tuple(values.shape)}, and should have {shape}.")
     batch[name] = jagged(torch.as_tensor(values, dtype=TOKEN_FIELDS[name].dtype), lengths)
 
@@ -192,6 +200,22 @@ def _row(group: Group) -> Row:
         "truncated": [episode.truncated for episode in group.episodes],
         "rewards": np.array([episode.reward for episode in group.episodes], dtype=float),
     }
+
+
+def _route_fields(group: Group, shape: tuple[int, ...]) -> Row:
+    """The prompt gets those of the first episode that was sampled."""
+    prompt, own = np.full((len(group.prompt.ids), *shape), -1, np.int16), []
+    for episode in group.episodes:
+        own.append(np.full((len(episode.ids), *shape), -1, np.int16))
+        for routes in episode.routes:
+            if routes.start == 0 and prompt[0, 0, 0] < 0:
+                prompt[:] = routes.experts[: len(prompt)]
+            later = routes.since(len(prompt))
+            own[-1][later.start - len(prompt) : later.end - len(prompt)] = later.experts
+        sampled = np.flatnonzero(episode.sampled)  # All that precedes the last of these was fed.
+        if len(sampled) and (prompt[0, 0, 0] < 0 or (own[-1][: sampled[-1], 0, 0] < 0).any()):
+            raise ValueError(f"Of the tokens of row {group.row}, only some have their routes.")
+    return {"prompt_routes": prompt, "routes": np.concatenate(own)}
 
 
 def _keep(row: Row, kept: np.ndarray) -> Row:

@@ -33,6 +33,26 @@ class Segment:
 
 
 @dataclass
+class Routes:
+    """The experts that consecutive tokens went to, when the rollout fed them to a MoE model."""
+
+    #: The first token's place, counted from the start of the prompt.
+    start: int
+    #: (tokens, MoE layers, k).
+    experts: np.ndarray
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.experts)
+
+    def since(self, start: int) -> "Routes":
+        """It is a copy if it leaves any out, which frees them."""
+        if start <= self.start:
+            return self
+        return Routes(start, self.experts[start - self.start :].copy())
+
+
+@dataclass
 class Record:
     """What happened between the policy and its tools or environment."""
 
@@ -71,6 +91,8 @@ class Episode:
     extra: dict[str, Any] = field(default_factory=dict)
     #: None for a single completion, which had no tools and no environment.
     record: Record | None = None
+    #: One for each turn, if they are replayed. A group's first also covers the prompt.
+    routes: list[Routes] = field(default_factory=list)
 
     @property
     def ids(self) -> np.ndarray:

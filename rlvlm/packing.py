@@ -95,6 +95,13 @@ def schedule(
     return list(torch.from_numpy(turns))
 
 
+def tokens_fed(micro: TensorDict, shared: bool) -> int:
+    """The positions in a micro-batch's forward pass. An episode's last token is not among them."""
+    lengths, prompts = micro["completion_lengths"], micro["prompt_ids"].offsets().diff()
+    episodes = (lengths > 0).sum(1)
+    return int((prompts * (1 if shared else episodes)).sum() + lengths.sum() - episodes.sum())
+
+
 def _end_to_end(pieces: list[_Piece], ranks: int, packing: Packing) -> list[Bins]:
     """Spreads the pieces evenly over as few turns as hold them, and deals them out by cost."""
     while len(pieces) < ranks and (divisible := [p for p in pieces if len(p.lengths) > 1]):

@@ -167,7 +167,8 @@ class ActorSettings:
     weight_decay: Annotated[float, at_least(0), limits.FINITE] = 0.0
     #: Gradients are clipped to this norm. 0 is no clipping.
     max_grad_norm: Annotated[float, at_least(0), limits.FINITE] = 1.0
-    #: Run the tower and the prompt once per group. False gives plain sequences.
+    #: Run the tower and the prompt once per group. False gives plain sequences, which with
+    #: `context_parallel` are still packed end to end.
     share_prefix: bool = True
     #: The most tokens in one forward pass of a rank. A longer sequence runs alone.
     micro_batch_tokens: Count = 8192
@@ -183,19 +184,27 @@ class ActorSettings:
     pipeline_parallel: Count = 1
     #: Megatron: ranks that split the experts between them.
     expert_parallel: Count = 1
+    #: FSDP: ranks that split each sequence and its pictures. The reference and teacher follow.
+    context_parallel: Count = 1
+    #: A MoE actor sends each token to the experts that the rollout chose for it.
+    replay_routing: bool = False
 
     @property
     def fewest_workers(self) -> int:
         split = self.pipeline_parallel * math.lcm(self.tensor_parallel, self.expert_parallel)
-        return self.shard_size or split
+        return math.lcm(self.shard_size or split, self.context_parallel)
 
     def validate(self) -> None:
         for name in ("tensor_parallel", "pipeline_parallel", "expert_parallel"):
             if (size := getattr(self, name)) > 1 and self.engine != "megatron":
                 raise UserError(f"actor.{name}={size} needs actor=megatron, not {self.engine}.")
-        for name, used in (("shard_size", self.shard_size), ("compile", self.compile)):
+        splits = self.context_parallel > 1
+        only_fsdp = {"shard_size": self.shard_size, "compile": self.compile}
+        for name, used in (only_fsdp | {"context_parallel": splits}).items():
             if used and self.engine != "fsdp":
                 raise UserError(f"actor.{name} needs actor=fsdp, not actor={self.engine}.")
+        whole = "false with actor.context_parallel, whose exchanges would break each layer's graph"
+        require("actor.compile", "true", not (self.compile and splits), whole)
         rates = len(self.betas) == 2 and all(0 <= beta < 1 for beta in self.betas)
         require("actor.betas", self.betas, rates, "two numbers from 0 to below 1")
 
@@ -359,10 +368,15 @@ class Settings:
         for group in (*groups, self.model, self.cluster, self.env, self.teacher):
             group.validate()
         sizes = "actor.tensor_parallel, actor.pipeline_parallel and actor.expert_parallel"
-        sizes = "actor.shard_size" if self.actor.shard_size else sizes
+        if self.actor.engine == "fsdp":
+            keys = ("shard_size", "context_parallel")
+            sizes = " and ".join(f"actor.{k}" for k in keys if (getattr(self.actor, k) or 1) > 1)
         fit = f"a multiple of {(fewest := self.actor.fewest_workers)}, to fit {sizes}"
         for name, count in (("actor", self.actor.workers), ("reference", self.reference.workers)):
             require(f"{name}.workers", count, (count or 0) % fewest == 0, fit)
+        count, split = self.teacher.workers, self.actor.context_parallel
+        fit = f"a multiple of actor.context_parallel={split}"
+        require("teacher.workers", count, (count or 0) % split == 0, fit)
         self._refuse_contradictions()
         self._refuse_unfit_method()
 
@@ -374,6 +388,7 @@ class Settings:
                 ("trainer.max_staleness", self.trainer.max_staleness),
                 ("algorithm.dynamic_sampling_rounds", algorithm.dynamic_sampling_rounds),
                 ("data.drop_solved_after", self.data.drop_solved_after),
+                ("actor.replay_routing", self.actor.replay_routing),
             ):
                 require(key, value, not value, "left unset, since algorithm=sft samples nothing")
         elif algorithm.uses_rewards:
@@ -403,8 +418,6 @@ class Settings:
         if algorithm.mask_truncated:
             nothing = "false, or algorithm.mask_truncated=true would leave nothing to train on"
             require("rollout.ignore_eos", "true", not rollout.ignore_eos, nothing)
-        if self.model.lora.rank and self.actor.engine == "megatron":
-            raise UserError("model.lora.rank needs actor=fsdp: actor=megatron has no adapters.")
         if workers := self.reference.workers:
             unused = "null, since algorithm.kl_coef=0 starts no reference"
             require("reference.workers", workers, algorithm.kl_coef > 0, unused)

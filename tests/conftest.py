@@ -24,6 +24,12 @@ def extra(*values):
     return pytest.param(*values, marks=pytest.mark.extra)
 
 
+def cases(values, *usual):
+    """All of the values, of which only the `usual` ones run without `--all`."""
+    assert set(usual) <= set(values)
+    return [value if value in usual else extra(value) for value in values]
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """Gives the folder of a family's tiny model."""

@@ -44,6 +44,21 @@ def update(path, overrides, groups, ranks=1, dtype=torch.bfloat16):
         return {"flop": gpu.flop, "calls": calls, "peak": gpu.peak, "after": gpu.allocated}
 
 
+def video_update(path, split, tokens=64000):
+    """Two micro-batches of one group, on one of 8 ranks. The peak, and that less the state."""
+    setup = training_setup(path, f"actor.context_parallel={split}", dtype=torch.bfloat16)
+    with fake_rank(ENGINES["fsdp"], setup, 0, 8) as (engine, gpu):
+        spec = engine.spec
+        video = random_prompt(spec, tokens, tokens, setup.dtype)
+        video.ids[video.ids == spec.config.image_token_id] = spec.config.video_token_id
+        pixels, grid = video.media["pixel_values"], video.media["image_grid_thw"]
+        grid[0, 0] = len(grid)
+        video.media = {"pixel_values_videos": pixels, "video_grid_thw": grid[:1]}
+        gpu.reset()
+        engine.update(random_batch(spec, [(video, [1024] * 8)] * 2), 1e-6, [[1] * 8, [2] * 8])
+        return gpu.peak, gpu.peak - gpu.allocated - engine.gradient_bytes()
+
+
 def sync_and_offload(path):
     """The dtypes that a sync gathers, and the GPU's and the host's bytes after each offload."""
     setup, gathered, held = training_setup(path, dtype=torch.bfloat16), set(), []

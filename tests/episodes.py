@@ -32,7 +32,7 @@ def made_up_episodes(spec, rows=ROWS):
     opened, groups = open_rows(rows, DataSettings(), "data.train"), []
     for index in range(len(rows)):
         groups.append(group := encoder.encode(opened[index]))
-        for script in _rotated(index):
+        for script in _scripts(index, rows[index], spec.config):
             segments = []
             for item in script:
                 if isinstance(item, str):
@@ -47,8 +47,13 @@ def made_up_episodes(spec, rows=ROWS):
     return collate(groups)
 
 
-def _rotated(index):
-    return SCRIPTS[index:] + SCRIPTS[:index]
+def _scripts(index, row, config):
+    """Without their pictures, where transformers can't take those in one call with the row's."""
+    scripts = SCRIPTS[index:] + SCRIPTS[:index]
+    alone = "videos" in row and config.model_type in ("glm4v", "smolvlm")
+    if hasattr(config, "vision_config") and not alone:
+        return scripts
+    return [[item if isinstance(item, str) else ["Seen."] for item in own] for own in scripts]
 
 
 class EpisodeOracle(Oracle):
@@ -56,12 +61,12 @@ class EpisodeOracle(Oracle):
 
     def turn_log_probs(self, row, script):
         text, images = self.text(row), list(row.get("images", []))
-        spans = []
+        spans, videos = [], row.get("videos", [])
         for item in script:
-            start = self._inputs(text, images)["input_ids"].shape[1]
             if isinstance(item, str):
+                start = self.process(text, images, videos)["input_ids"].shape[1]
                 text += item.removesuffix("…") if item.endswith("…") else f"{item}<|im_end|>"
-                spans += range(start, self._inputs(text, images)["input_ids"].shape[1])
+                spans += range(start, self.process(text, images, videos)["input_ids"].shape[1])
                 continue
             parts = [
                 {"type": "text", "text": p} if isinstance(p, str) else {"type": "image"}
@@ -72,19 +77,19 @@ class EpisodeOracle(Oracle):
                 [{"role": "user", "content": parts}], add_generation_prompt=True, tokenize=False
             )
             images += [part for part in item if not isinstance(part, str)]
-        inputs, spans = self._inputs(text, images), torch.tensor(spans)
-        logits = self.model(**inputs).logits[0, spans - 1]
+        inputs, spans = self.process(text, images, videos), torch.tensor(spans)
+        logits = self.logits(inputs)[spans - 1]
         logits[:, self.banned] = -torch.inf
         return logits.log_softmax(-1).gather(1, inputs["input_ids"][0, spans, None])[:, 0]
-
-    def _inputs(self, text, images):
-        media = {"images": [images]} if images else {}
-        return self.processor(text=[text], return_tensors="pt", **media)
 
     def expect(self, batch, rows=ROWS):
         """GRPO's gradients. The batch gets the oracle's log-probs as its rollout's."""
         self.model.zero_grad()
-        every = [self.turn_log_probs(row, s) for i, row in enumerate(rows) for s in _rotated(i)]
+        every = [
+            self.turn_log_probs(row, script)
+            for index, row in enumerate(rows)
+            for script in _scripts(index, row, self.model.config)
+        ]
         log_probs, rewards, sampled = torch.cat(every), batch["rewards"], batch["sampled"].values()
         advantages = (rewards - rewards.mean(1, True)) / (rewards.std(1, keepdim=True) + 1e-6)
         advantages = advantages.flatten().repeat_interleave(torch.tensor([*map(len, every)]))

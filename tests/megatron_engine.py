@@ -3,6 +3,7 @@
 import torch.distributed as dist
 from megatron.core import parallel_state
 
+from rlvlm.models.lora import factors
 from rlvlm.workers.training.megatron.engine import MegatronEngine
 
 _create_group, _groups = parallel_state.create_group, {}
@@ -32,7 +33,20 @@ class RecordingMegatron(MegatronEngine):
                 dist.all_gather(parts, parts[group.rank()].clone(), group)
         gathered = self.sharded.gather(lambda p: getattr(p, "main_grad", p.detach().float() * 0))
         self._gradients = {weight.names[0]: weight.tensor.clone() for weight in gathered}
+        if self.lora:
+            self._gradients = self._adapters_gradients()
         return super()._clip_gradients()
+
+    def _adapters_gradients(self):
+        """From all stages, under the names that they have on FSDP."""
+        own = {
+            f"{name}.lora_{part}.default.weight": matrix.main_grad.clone()
+            for name, layer in self.lora.layers.items()
+            for part, matrix in zip("AB", factors(layer), strict=True)
+            if hasattr(matrix, "main_grad")
+        }
+        dist.all_gather_object(everyones := [None] * dist.get_world_size(), own)
+        return {name: gradient for found in everyones for name, gradient in found.items()}
 
     def gradients(self):
         return self._gradients

@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+from functools import partial
 from pathlib import Path
 
 import ray
@@ -63,3 +64,21 @@ def extra_memory(worker, probe, folder):
     before = resident("VmRSS")
     probe(worker, folder)
     return (resident("VmHWM") - before) / own
+
+
+def watch_dispatches(worker):
+    """Notes each token's experts where they are handed to the dispatcher."""
+    worker.dispatched = []
+
+    def noting(preprocess, hidden, routing_map, *args, **kwargs):
+        worker.dispatched.append(routing_map.nonzero()[:, 1].view(len(routing_map), -1))
+        return preprocess(hidden, routing_map, *args, **kwargs)
+
+    for layer in worker.engine.stage.decoder.layers:
+        dispatcher = layer.mlp.token_dispatcher
+        dispatcher.dispatch_preprocess = partial(noting, dispatcher.dispatch_preprocess)
+
+
+def dispatched(worker):
+    found, worker.dispatched = worker.dispatched, []
+    return found

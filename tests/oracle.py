@@ -12,11 +12,14 @@ class Oracle:
         config = tf.AutoConfig.from_pretrained(path)
         sees = hasattr(config, "vision_config")
         auto = tf.AutoModelForImageTextToText if sees else tf.AutoModelForCausalLM
-        self.model = auto.from_pretrained(path, dtype=torch.float32).eval()
+        # The default attention leaves out a cap on the scores.
+        capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+        attention = {"attn_implementation": "eager"} if capped else {}
+        self.model = auto.from_pretrained(path, dtype=torch.float32, **attention).eval()
         self.processor = (tf.AutoProcessor if sees else tf.AutoTokenizer).from_pretrained(path)
         size = len(getattr(self.processor, "tokenizer", self.processor))
         self.banned = list(range(size, config.get_text_config().vocab_size))
-        for name in ("image_token_id", "video_token_id"):
+        for name in ("image_token_id", "video_token_id", "audio_token_id"):
             self.banned += [getattr(config, name)] if hasattr(config, name) else []
 
     def text(self, row):
@@ -50,6 +53,16 @@ class Oracle:
             media["do_sample_frames"] = False
         return dict(self.processor(text=[text], return_tensors="pt", **media))
 
+    def logits(self, inputs):
+        if "num_frames_per_video" in inputs:  # Gemma 4's `forward` doesn't pass it on.
+            base, video = self.model.model, ("pixel_values_videos", "video_position_ids")
+            given = map(inputs.pop, (*video, "num_frames_per_video"))
+            features = inputs["mm_encoder_outputs"] = {"video": base.get_video_features(*given)}
+            if "pixel_values" in inputs:
+                given = map(inputs.pop, ("pixel_values", "image_position_ids"))
+                features["image"] = base.get_image_features(*given)
+        return self.model(**inputs).logits[0]
+
     def distribution(self, row, completion, temperature=1.0):
         inputs, completion = self.encode(row), completion.long()
         prompt = inputs["input_ids"].shape[1]
@@ -57,7 +70,7 @@ class Oracle:
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
         for name in {"token_type_ids", "mm_token_type_ids"} & set(inputs):
             inputs[name] = torch.nn.functional.pad(inputs[name], (0, len(completion)))
-        logits = self.model(**inputs).logits[0, prompt - 1 : -1] / temperature
+        logits = self.logits(inputs)[prompt - 1 : -1] / temperature
         logits[:, self.banned] = -torch.inf
         return logits.log_softmax(-1)
 

@@ -9,6 +9,14 @@ QWEN3 = {
     "max_position_embeddings": 262144,
     "rope_parameters": ROPE | {"mrope_section": [24, 20, 20], "mrope_interleaved": True},
 }
+QWEN35 = {
+    "vocab_size": 248320,
+    "head_dim": 256,
+    "max_position_embeddings": 262144,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "rope_parameters": ROPE | {"mrope_section": [11, 11, 10], "partial_rotary_factor": 0.25},
+}
 SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size")
 SIZES += ("num_attention_heads", "num_key_value_heads")
 
@@ -57,6 +65,12 @@ MODELS = {
         qwen3_tower(27, 1152, 4304, deepstack=[8, 16, 24]),
         8.77,
     ),
+    "Qwen/Qwen3.5-9B": (
+        "qwen3_5",
+        text(32, 4096, 12288, 16, 4, **QWEN35),
+        tower(27, 1152, 4304, num_position_embeddings=2304),
+        9.41,  # Without the layer that predicts further tokens, which transformers leaves out.
+    ),
     "Qwen/Qwen3-VL-30B-A3B-Instruct": (
         "qwen3_vl_moe",
         text(48, 2048, 6144, 32, 4, **QWEN3, **EXPERTS),
@@ -74,7 +88,7 @@ def write_config(name, folder, layers=None, tower_layers=None):
         vision = vision | {"out_hidden_size": language["hidden_size"]}
         if tower_layers:
             vision |= {"depth": tower_layers, "fullatt_block_indexes": [0]}
-            vision |= {"deepstack_visual_indexes": [0]} if "qwen3" in family else {}
+            vision |= {"deepstack_visual_indexes": [0]} if "qwen3_vl" in family else {}
         tied = language.get("tie_word_embeddings", False)
         parts = {"text_config": parts, "vision_config": vision, "tie_word_embeddings": tied}
     tf.AutoConfig.for_model(family, **parts).save_pretrained(folder)

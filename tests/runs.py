@@ -25,6 +25,7 @@ from rlvlm.workers.training.fsdp import FsdpEngine
 from rlvlm.workers.training.group import TrainingGroup
 from tests.oracle import gradients
 from tests.rows import mixed_rows, read_jsonl, text_row, write_jsonl
+from tests.tiny import QWEN_IMAGE, template
 
 REWARD = """
 def checksum(completions: list[str], completion_ids, **columns):
@@ -166,6 +167,7 @@ def assert_recipe_runs(tiny, tmp_path, recipe):
         "SmolVLM2": "smolvlm",
         "2.5-VL": "qwen2_5_vl",
         "3-VL": "qwen3_vl",
+        "Qwen3.5": "qwen3_5",
     }
     family = next((f for part, f in families.items() if part in settings.model.path), "qwen2")
     modalities = "video" if "video" in recipe else "" if family == "qwen2" else "image"
@@ -178,6 +180,11 @@ def assert_recipe_runs(tiny, tmp_path, recipe):
         scaled += ["model.processor.image_seq_len=1"]
     elif "min_pixels" in settings.model.processor:
         scaled += ["model.processor.min_pixels=256"]
+    if settings.data.template_kwargs:  # The tiny model's template must read them.
+        reads = "{% if enable_thinking %}{% endif %}" + template(QWEN_IMAGE)
+        (tmp_path / "chat.jinja").write_text(reads)
+        scaled += [f"model.chat_template={tmp_path}/chat.jinja"]
+    scaled += ["actor.context_parallel=1"]
     if "30b" in recipe:
         scaled += [f"model.path={tiny('qwen3_vl_moe')}", "rollout.workers=1", "actor.workers=1"]
         scaled += ["reference.workers=1", "actor.tensor_parallel=1", "actor.expert_parallel=1"]

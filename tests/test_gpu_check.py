@@ -10,7 +10,7 @@ import torch
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from rlvlm.models import attention, varlen
+from rlvlm.models.sharing import attention, varlen
 from rlvlm.workers.planning.dry_run import Load
 from scripts.gpu_check import checks, models
 from tests.conftest import ROOT
@@ -38,7 +38,7 @@ def only_torch_and_transformers(venv):
 def test_it_passes_with_nothing_but_torch_and_transformers(tmp_path):
     own = environment(PYTHON=str(only_torch_and_transformers(tmp_path / "venv")))
     said = shell(ROOT / "scripts/gpu-check", "--cpu", env=own).stdout
-    assert "8 of 8 passed" in said and "tokens/s" in said and "MFU" in said
+    assert "10 of 10 passed" in said and "tokens/s" in said and "MFU" in said
 
 
 @pytest.mark.extra
@@ -52,14 +52,18 @@ def test_it_does_not_pass_for_want_of_a_gpu():
 def test_its_gradient_check_sees_a_completion_that_misses_one_of_its_keys(
     one_rank, tmp_path, monkeypatch, dtype
 ):
-    def without_a_key(query, key, value, groups, scale):
-        keys = groups.keys.clone()
-        keys[groups.seen.offsets[1:-1].long()] += 1
-        return attention.attend_in_one_call(query, key, value, replace(groups, keys=keys), scale)
+    attend = attention.shared_prefix_attention
+
+    def without_a_key(query, key, value, groups, *rest):
+        keys = groups.causal.keys.clone()
+        keys[groups.causal.seen.offsets[1:-1].long()] += 1
+        return attend(
+            query, key, value, replace(groups, causal=groups.causal._replace(keys=keys)), *rest
+        )
 
     sizes = replace(models.small(dtype), load=Load(1, 12, 3, 6), image_tokens=5)
     setup = models.setup_for(sizes, tmp_path)
-    monkeypatch.setattr(attention, "shared_prefix_attention", attention.attend_in_one_call)
+    monkeypatch.setattr(attention, "has_block_kernel", lambda query, value: False)
     assert checks.gradients(setup, sizes)[1]
     monkeypatch.setattr(attention, "shared_prefix_attention", without_a_key)
     assert not checks.gradients(setup, sizes)[1]

@@ -6,6 +6,8 @@ from dataclasses import replace
 import torch
 
 from rlvlm.errors import UserError, require
+from rlvlm.models.routing import find_routers
+from rlvlm.models.sharing.comparison import require_splittable
 from rlvlm.models.spec import ModelSpec
 from rlvlm.rewards.judge_settings import JudgeSettings
 from rlvlm.settings import ActorSettings, Settings
@@ -18,7 +20,18 @@ from rlvlm.workers.runtime.supervisor import Role
 from rlvlm.workers.runtime.survey import Cluster
 from rlvlm.workers.training.engine import TrainingSetup
 from rlvlm.workers.training.group import TrainingGroup
+from rlvlm.workers.training.megatron.families import check_supported
 from rlvlm.workers.training.teacher import TeacherGroup
+
+
+def check_actor(s: Settings, spec: ModelSpec, trains: bool = True) -> None:
+    """Refuses what the actor's settings can't do with this model. It needs no cluster."""
+    if s.actor.engine == "megatron":
+        check_supported(spec, s.actor, s.longest_sequence)
+    if trains:
+        require_splittable(spec, s.actor.context_parallel)
+        if s.actor.replay_routing:
+            find_routers(spec.skeleton)
 
 
 def role_table(
@@ -31,6 +44,8 @@ def role_table(
     judges: Mapping[str, JudgeSettings] | None = None,
 ) -> list[Role]:
     """`media` has the most images and videos in one sequence."""
+    if not trains:  # Then the actor only reads the weights.
+        s = replace(s, actor=replace(s.actor, replay_routing=False, context_parallel=1))
     dtype, longest = cluster.hardware.compute_dtype(s.model.dtype), s.longest_sequence
     training = TrainingSetup(s.model, s.actor, s.algorithm, dtype, 1.0, longest)
     training = replace(training, max_tokens=s.longest_trained, seed=s.trainer.seed, trains=trains)
@@ -61,7 +76,7 @@ def _rollout_role(
     engine = cluster.hardware.rollout_engine(s.rollout.engine)
     takes_turns = cluster.takes_turns(s.cluster)
     setup = RolloutSetup(s.model, s.rollout, dtype, s.longest_sequence, dict(media), takes_turns)
-    setup = replace(setup, multi_turn=s.env.is_used)
+    setup = replace(setup, multi_turn=s.env.is_used, keeps_routes=s.actor.replay_routing)
     _check_rollout(engine, setup, spec, cluster.hardware.device)
     replicas = Demand(s.rollout.workers, s.rollout.tensor_parallel, key="rollout.tensor_parallel")
     role = Role("rollout", RolloutGroup, engine, setup, replicas, weights_from="actor")
@@ -70,10 +85,11 @@ def _rollout_role(
 
 def _teacher_role(s: Settings, student: TrainingSetup) -> Role:
     """It runs on FSDP, which takes any family. Only its own context limits its prompts."""
-    shares, budget = s.actor.share_prefix, s.actor.micro_batch_tokens
-    sharding = ActorSettings(share_prefix=shares, micro_batch_tokens=budget)
+    kept = ("share_prefix", "micro_batch_tokens", "context_parallel")
+    sharding = ActorSettings(**{name: getattr(s.actor, name) for name in kept})
     setup = replace(student, model=s.teacher.model(s.model), actor=sharding, trains=False)
-    setup, ranks = replace(setup, longest=2**31), Demand(s.teacher.workers or s.actor.workers)
+    setup = replace(setup, longest=2**31)
+    ranks = Demand(s.teacher.workers or s.actor.workers, multiple=sharding.fewest_workers)
     return Role(
         "teacher", TeacherGroup, "fsdp", setup, ranks, fills=("teacher_log_probs", "teacher")
     )
@@ -93,7 +109,7 @@ def _check_rollout(engine: str, setup: RolloutSetup, spec: ModelSpec, device: st
     if engine != "vllm":
         require("rollout.tensor_parallel", size, size == 1, "1, unless rollout=vllm")
         return
-    used = {kind for kind, most in setup.media_limits.items() if most}
+    used = {kind: most for kind, most in setup.media_limits.items() if most}
     if obstacle := spec.adapter.vllm_obstacle(used, device, setup.dtype):
         raise UserError(f"vLLM can't run this: {obstacle}. Use rollout=transformers, which can.")
     heads = getattr(spec.config.get_text_config(), "num_attention_heads", size)

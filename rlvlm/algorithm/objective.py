@@ -70,7 +70,7 @@ def summarise(updates: list[dict[str, float]], taught: bool = False) -> dict[str
     """One step's metrics, from what the engine reported for each of its updates."""
     total = {name: sum(update[name] for update in updates) for name in updates[0]}
     loss_tokens = max(total["loss_tokens"], 1)
-    return {
+    metrics = {
         "loss": total["loss"] / len(updates),
         "grad_norm": total["grad_norm"] / len(updates),
         "kl": total["kl"] / loss_tokens,
@@ -79,4 +79,8 @@ def summarise(updates: list[dict[str, float]], taught: bool = False) -> dict[str
         "mismatch/mean_abs": total["mismatch"] / total["tokens"],
         "updates/skipped": total["skipped"],
         "memory/actor_peak_gib": max(update["memory"] for update in updates) / 2**30,
-    } | ({"distill/kl": total["distill"] / total["tokens"]} if taught else {})
+        "actor/tokens_computed": int(total["fed"]),
+    }
+    if total["replayed"]:
+        metrics["actor/routing_differs"] = total["rerouted"] / total["replayed"]
+    return metrics | ({"distill/kl": total["distill"] / total["tokens"]} if taught else {})

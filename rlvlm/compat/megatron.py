@@ -59,7 +59,10 @@ def _split_sizes(tensor: Any, as_numpy: bool = False, record_stream: bool = Fals
 
 def local_norm(config: Any, hidden_size: int, eps: float, **unused: Any) -> torch.nn.Module:
     """An RMSNorm marked for sequence parallelism, which Megatron's own torch norm refuses."""
-    norm: Any = torch.nn.RMSNorm(hidden_size, eps, dtype=config.params_dtype)
+    from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5RMSNorm
+
+    kind = Qwen3_5RMSNorm if config.layernorm_zero_centered_gamma else torch.nn.RMSNorm
+    norm: Any = kind(hidden_size, eps).to(config.params_dtype)
     norm.weight.sequence_parallel = config.sequence_parallel
     norm.returns_residual = False
     return norm

@@ -5,12 +5,17 @@ from functools import partial
 from typing import Any
 
 import torch
+from transformers import AttentionInterface
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, revert_weight_conversion
 
 
-def under_hub_names(skeleton: Any, name: str, weight: torch.Tensor) -> dict[str, torch.Tensor]:
+def under_hub_names(
+    skeleton: Any, name: str, weight: torch.Tensor, fused_experts: bool
+) -> dict[str, torch.Tensor]:
     """By itself, transformers leaves out the `vision_model.` that CLIP towers have on the Hub."""
+    if fused_experts and ".experts." in name:
+        return {name: weight}
     if getattr(skeleton, "_weight_conversions", None) is None:
         skeleton._weight_conversions = [
             conversion
@@ -64,3 +69,55 @@ def keep_patch_coordinates_exact(embeddings: Any) -> None:
     embeddings.patch_embedding.register_forward_pre_hook(
         lambda layer, args: args[0].to(layer.weight.dtype)
     )
+
+
+def pass_frame_counts(model: Any) -> None:
+    """Gemma 4 fails on any video: `forward` leaves out the counts that `get_video_features` needs.
+
+    They only split the features by video, and `forward` joins those again.
+    """
+    model.get_video_features = partial(_as_one_video, model)
+
+
+def _as_one_video(model: Any, frames: torch.Tensor, places: torch.Tensor, **options: Any) -> Any:
+    counts = torch.tensor([len(frames)], device="cpu")
+    return type(model).get_video_features(model, frames, places, counts, **options)
+
+
+def frames_as_images(
+    inputs: dict[str, torch.Tensor], are_frames: torch.Tensor
+) -> dict[str, torch.Tensor]:
+    """GLM-4V fails on a batch with both images and video, since they have the same placeholder.
+
+    It encodes and places each pair of frames as it does an image, so the outputs are equal.
+    """
+    inputs = dict(inputs)
+    videos, frames = inputs.pop("video_grid_thw"), inputs.pop("pixel_values_videos")
+    grids = videos.new_ones(len(are_frames), 3)
+    grids[are_frames, 1:] = videos[:, 1:].repeat_interleave(videos[:, 0], 0)
+    grids[~are_frames] = inputs.get("image_grid_thw", grids[:0])
+    of_frames = are_frames.repeat_interleave(grids.prod(1))
+    pixels = frames.new_empty(len(of_frames), frames.shape[1])
+    pixels[of_frames], pixels[~of_frames] = frames, inputs.get("pixel_values", frames[:0])
+    return inputs | {"pixel_values": pixels, "image_grid_thw": grids}
+
+
+def attend_within_each_image(tower: Any, attention: str) -> None:
+    """Pixtral would score every pair of patches in a batch, and mask those of different images."""
+
+    def with_spans(tower: Any, args: Any, named: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        patches = (named["image_sizes"] // tower.patch_size).prod(1)
+        offsets = torch.nn.functional.pad(patches.cumsum(0), (1, 0)).int()
+        return args, named | {"cu_seq_lens_q": offsets, "max_length_q": int(patches.max())}
+
+    def unmasked(*args: Any, **named: Any) -> Any:
+        return AttentionInterface()[attention](*args[:4], **named)
+
+    AttentionInterface.register(name := f"{attention}_unmasked", unmasked)
+    tower.config._attn_implementation = name
+    tower.register_forward_pre_hook(with_spans, with_kwargs=True)
+
+
+def keep_a_lone_image_token(projector: Any) -> None:
+    """Mistral 3 squeezes the first axis of its projector's output, which may be the tokens'."""
+    projector.register_forward_hook(lambda _, args, features: features[None])

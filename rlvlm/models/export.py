@@ -20,7 +20,9 @@ SHARD_BYTES = 4 * 2**30
 
 def exported_weights(spec: ModelSpec, name: str, weight: torch.Tensor) -> dict[str, torch.Tensor]:
     """Converts one weight to its Hub name and layout. A fused weight may become several."""
-    reverted = under_hub_names(spec.skeleton, name, weight)
+    if not spec.adapter.is_exported(name):
+        return {}
+    reverted = under_hub_names(spec.skeleton, name, weight, spec.adapter.fused_experts)
     return {name: spec.adapter.export_weight(name, value) for name, value in reverted.items()}
 
 

@@ -1,6 +1,7 @@
 """The one loader: every engine gets a model's starting weights here, whole or one at a time."""
 
 import copy
+from itertools import chain
 from typing import Any
 
 import torch
@@ -9,6 +10,9 @@ from torch import nn
 from rlvlm.models.spec import ModelSpec
 from rlvlm.models.stored import StoredTensors, run_time_names
 from rlvlm.weights import with_update
+
+#: What a layer's fused experts are made of, in a folder that has each expert apart.
+_EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 class WeightFiles:
@@ -19,15 +23,21 @@ class WeightFiles:
         self.expected = spec.skeleton.state_dict(keep_vars=True)
         # By the tensor's id, not its name, since a file holds only one name of a tied pair.
         self._keys: dict[int, str] = {}
-        for key, name in run_time_names(spec.skeleton, self._tensors.meta).items():
+        names = run_time_names(spec.skeleton, self._tensors.meta)
+        for key, name in names.items():
             self._place(key, name)
+        self._apart = self._experts_apart(names)
 
     def complete(self) -> bool:
-        return all(id(tensor) in self._keys for tensor in self.expected.values())
+        return all(id(t) in self._keys or name in self._apart for name, t in self.expected.items())
 
     def read(self, name: str, expert: int | None = None) -> torch.Tensor:
         """The weight, or one expert's part of it."""
         expected = self.expected[name]
+        if experts := self._apart.get(name):
+            chosen = experts if expert is None else [experts[expert]]
+            value = torch.stack([torch.cat([*map(self._tensors.read, keys)]) for keys in chosen])
+            return self._merged(name, value if expert is None else value[0], expert)
         if id(expected) not in self._keys:
             raise self._error(f"lacks {name} in its files.")
         value = self._tensors.read(self._keys[id(expected)], ... if expert is None else expert)
@@ -71,19 +81,40 @@ class WeightFiles:
                     "adapters inside, give the plain model."
                 )
             return
-        if expected.is_floating_point() and not stored.is_floating_point():
-            raise self._error(
-                f"has {key} as {stored.dtype}, so it is quantised. Give the original."
-            )
         turned = ".experts." in name and stored.ndim > 1 and stored.mT.shape == expected.shape
-        if stored.shape != expected.shape and not turned and self.spec.adapter.tested:
-            raise self._error(f"has a {key} that doesn't fit its config.")
+        self._check(key, expected, stored.shape == expected.shape or turned)
         twin = self._keys.setdefault(id(expected), key)
         if twin != key and not torch.equal(self._tensors.read(twin), self._tensors.read(key)):
             raise self._error(
                 f"has different values for {twin} and {key}, which its config makes one weight. "
                 "If the head was trained apart, set tie_word_embeddings to false in config.json."
             )
+
+    def _experts_apart(self, names: dict[str, str]) -> dict[str, list[list[str]]]:
+        """The fused weights that are stored an expert at a time, with the keys of each expert."""
+        keys, found = {name: key for key, name in names.items()}, {}
+        for name, fused in self.expected.items():
+            layer, _, kind = name.rpartition(".")
+            if layer.endswith(".experts") and (parts := _EXPERT_PARTS.get(kind)):
+                own = [
+                    [keys.get(f"{layer}.{e}.{part}.weight", "") for part in parts]
+                    for e in range(len(fused))
+                ]
+                if all(map(all, own)):
+                    shape = (fused.shape[1] // len(parts), fused.shape[2])
+                    for key in chain(*own):
+                        self._check(key, fused, self._tensors.meta[key].shape == shape)
+                    found[name] = own
+        return found
+
+    def _check(self, key: str, expected: torch.Tensor, fits: bool) -> None:
+        stored = self._tensors.meta[key]
+        if expected.is_floating_point() and not stored.is_floating_point():
+            raise self._error(
+                f"has {key} as {stored.dtype}, so it is quantised. Give the original."
+            )
+        if not fits and self.spec.adapter.tested:
+            raise self._error(f"has a {key} that doesn't fit its config.")
 
     def _is_in_linear_layer(self, name: str) -> bool:
         layer = self.spec.skeleton

@@ -27,6 +27,8 @@ class Distribution:
     #: The tensor-parallel group, whose ranks each hold an equal slice of the vocabulary, or None.
     group: Any = None
     cut: Cut = UNCUT
+    #: The head's logits become cap × tanh(logit / cap), before all else.
+    cap: float | None = None
 
     def adjust_(self, logits: Tensor, first: int = 0) -> Tensor:
         """Applies the temperature and the bans in fp32, in place if the logits are already fp32.
@@ -110,6 +112,9 @@ class _Score(torch.autograd.Function):
         # By words, not by tokens: a weight's gradient is then one product, which sums in fp32.
         chunks = [(slice(0, len(features)), words) for words in _slices(width, len(features))]
         for _, words, logits in _logits(features, weight, bias, distribution, chunks):
+            slope = None
+            if distribution.cap and weight is not None:
+                slope = 1 - (logits * (distribution.temperature / distribution.cap)).square_()
             if ctx.floor is not None:
                 logits.masked_fill_(logits < ctx.floor, BANNED_LOGIT)
             logits -= highest[:, None]
@@ -120,6 +125,7 @@ class _Score(torch.autograd.Function):
             by_logits = logits.exp_().mul_(factor.div_(total[:, None]))
             places, inside = own_columns(columns[:, 0] - words.start, logits.shape[1], None)
             by_logits.scatter_add_(-1, places, by_log_prob * (own & inside))
+            by_logits = by_logits if slope is None else by_logits.mul_(slope)
             by_logits = distribution.fill_banned_(by_logits, words.start, 0).to(features.dtype)
             if weight is None:
                 by_features[:, words] = by_logits
@@ -157,6 +163,8 @@ def _logits(
             torch.mm(chunk, weight[words].T, out=logits)
         else:
             torch.addmm(bias[words], chunk, weight[words].T, out=logits)
+        if distribution.cap and weight is not None:
+            logits = logits.float().div_(distribution.cap).tanh_().mul_(distribution.cap)
         yield rows, words, distribution.adjust_(logits, words.start)
 
 

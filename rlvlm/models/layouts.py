@@ -10,9 +10,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
-from rlvlm.batch import Row, Shown, by_episode, rows_of
+from rlvlm.batch import Row, Shown, by_episode, column, rows_of
 from rlvlm.errors import TrainingError
-from rlvlm.models.attention import PackedGroups
+from rlvlm.models.sharing.context_parallel import Split, deal
+from rlvlm.models.sharing.groups import PackedGroups
+from rlvlm.models.sharing.pictures import pictures_in
 from rlvlm.models.spec import ModelSpec
 
 
@@ -24,13 +26,17 @@ class Layout:
     predictors: Tensor
     #: (sampled tokens,).
     targets: Tensor
-    #: (episode tokens,): each one's place in `targets` from 1, or 0 for an observation's.
-    #: None if all were sampled.
+    #: (episode tokens,): each one's place in `targets` from 1, or 0 for an observation's
+    #: or another rank's. None if all are targets.
     places: Tensor | None = None
+    #: (flattened input, MoE layers, k): the experts to replay, or -1 for the router's own.
+    routes: Tensor | None = None
 
     def spread(self, values: Tensor) -> Tensor:
         """From a value for each target to one for each token. Observations need no logits."""
-        return values if self.places is None else pad(values, (1, 0))[self.places]
+        values = values if self.places is None else pad(values, (1, 0))[self.places]
+        groups = self.inputs.get("packed_groups")
+        return groups.split.summed(values) if groups else values
 
 
 @dataclass
@@ -44,27 +50,58 @@ class _Episode:
         return [item.media for item in self.shown]
 
 
-def shared_layout(batch: TensorDict, spec: ModelSpec, device: torch.device) -> Layout:
-    """One sequence, in which an episode sees its prompt and itself."""
-    ids, positions, predictors, groups, media = [], [], [], [], []
+def shared_layout(
+    batch: TensorDict, spec: ModelSpec, device: torch.device, ranks: Any = None
+) -> Layout:
+    """One sequence, in which an episode sees its prompt and itself.
+
+    With a process group as `ranks`, this rank's part of that sequence.
+    """
+    ids, positions, predictors, lengths = [], [], [], []
+    #: Each prompt's and observation's first token, its length and its media.
+    shown: list[tuple[int, int, Mapping[str, Tensor]]] = []
     end = 0
     for row, episodes in _groups(batch, spec):
         ids.append(row["prompt_ids"])
         positions.append(prompt := row["position_ids"])
-        media.append(row["multi_modal_inputs"])
+        shown.append((end, len(prompt), row["multi_modal_inputs"]))
         end += len(prompt)
         last_of_prompt = torch.tensor([end - 1])
         for episode in episodes:
             ids.append(episode.fed)
             positions.append(episode_positions(prompt, len(episode.fed), episode.shown, spec))
-            media += episode.media
+            shown += [(end + item.start, len(item.positions), item.media) for item in episode.shown]
             predictors += [last_of_prompt, torch.arange(end, end + len(episode.fed))]
             end += len(episode.fed)
-        groups.append([len(prompt), *(len(episode.fed) for episode in episodes)])
+        lengths.append([len(prompt), *(len(episode.fed) for episode in episodes)])
+    if ranks:  # A token for each, since a rank can't run an empty sequence.
+        ids.append(torch.full((ranks.size(),), spec.filler_id))
+        positions.append(positions[0].new_zeros(ranks.size(), positions[0].shape[1]))
+        lengths.append([ranks.size()])
+    tokens, places, media = torch.cat(ids), torch.cat(positions), [own for *_, own in shown]
+    in_images = torch.isin(tokens, torch.tensor(spec.media_ids))
+    groups = PackedGroups.of(lengths, device, in_images, spec.adapter.two_way_windows)
+    groups.is_wary, own = not spec.adapter.tested, None
+    if ranks:
+        pictures = [
+            picture
+            for start, length, items in shown
+            for picture in pictures_in(tokens[start : start + length], items, spec, start)
+        ]
+        dealt = deal(end, [picture.places for picture in pictures], ranks.size())
+        owners = torch.cat([dealt, torch.arange(ranks.size())])
+        groups.split, own = Split(owners, ranks, device), owners == ranks.rank()
+        tokens, places = tokens[own], places[own]
+        media = [picture.media for picture in pictures if own[picture.places[0]]]
     inputs = _merge_media(media)
-    inputs["input_ids"] = torch.cat(ids)[None]
-    inputs["position_ids"] = model_positions(torch.cat(positions)[None])
-    return _layout(batch, inputs, predictors, device, packed_groups=PackedGroups.of(groups, device))
+    inputs |= {"input_ids": tokens[None], "position_ids": model_positions(places[None])}
+    layout = _layout(batch, inputs, predictors, device, own)
+    layout.inputs["packed_groups"] = groups
+    if "prompt_routes" in batch:
+        routes = torch.cat([part for first, later in _routes(batch) for part in (first, *later)])
+        routes = routes if own is None else _padded_routes(routes, len(own))[own]
+        layout.routes = routes.to(device)
+    return layout
 
 
 def plain_layout(batch: TensorDict, spec: ModelSpec, device: torch.device) -> Layout:
@@ -87,7 +124,11 @@ def plain_layout(batch: TensorDict, spec: ModelSpec, device: torch.device) -> La
         index * width + len(row["prompt_ids"]) - 1 + torch.arange(len(episode.fed) + 1)
         for index, (row, episode) in enumerate(sequences)
     ]
-    return _layout(batch, inputs, predictors, device)
+    layout = _layout(batch, inputs, predictors, device)
+    if "prompt_routes" in batch:
+        routes = [torch.cat([first, own]) for first, later in _routes(batch) for own in later]
+        layout.routes = torch.cat([_padded_routes(own, width) for own in routes]).to(device)
+    return layout
 
 
 def model_inputs_of(
@@ -138,14 +179,34 @@ def _groups(batch: TensorDict, spec: ModelSpec) -> Iterator[tuple[Row, list[_Epi
         yield row, list(episodes.values())
 
 
+def _routes(batch: TensorDict) -> Iterator[tuple[Tensor, list[Tensor]]]:
+    """Each prompt's, and those of its episodes' tokens that are fed."""
+    pairs = zip(column(batch, "prompt_routes"), by_episode(batch, "routes"), strict=True)
+    return ((prompt, [own[:-1] for own in group if len(own)]) for prompt, group in pairs)
+
+
+def _padded_routes(routes: Tensor, tokens: int) -> Tensor:
+    return pad(routes, (0, 0, 0, 0, 0, tokens - len(routes)), value=-1)
+
+
 def _layout(
-    batch: TensorDict, inputs: dict, predictors: list[Tensor], device: torch.device, **extra: Any
+    batch: TensorDict,
+    inputs: dict[str, Tensor],
+    places: list[Tensor],
+    device: torch.device,
+    own: Tensor | None = None,
 ) -> Layout:
+    """`own` marks the tokens in `inputs`, if those are only some of the sequence's."""
+    predictors, targets = torch.cat(places), batch["completion_ids"].values().long()
+    scored = batch["sampled"].values()
+    if own is not None:
+        scored, predictors = scored & own[predictors], (own.cumsum(0) - 1)[predictors]
+    predictors, targets = predictors[scored], targets[scored]
+    if own is not None:  # One that nothing reads, so that every rank has a backward pass.
+        predictors, targets = pad(predictors, (0, 1)), pad(targets, (0, 1))
+    spread = None if own is None and scored.all() else (scored.cumsum(0) * scored).to(device)
     moved = {name: value.to(device) for name, value in inputs.items()}
-    sampled = batch["sampled"].values()
-    targets = batch["completion_ids"].values()[sampled].to(device, torch.long)
-    places = None if sampled.all() else (sampled.cumsum(0) * sampled).to(device)
-    return Layout(moved | extra, torch.cat(predictors)[sampled].to(device), targets, places)
+    return Layout(moved, predictors.to(device), targets.to(device), spread)
 
 
 def _merge_media(items: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:

@@ -79,6 +79,11 @@ def _kinds(layers: Iterable[str]) -> list[str]:
     return sorted({name.rpartition(".")[2] for name in layers})
 
 
+def factors(layer: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """A (rank, in) and B (out, rank) of one of peft's layers."""
+    return layer.lora_A["default"].weight, layer.lora_B["default"].weight
+
+
 class Lora:
     """Adds fp32 adapters to `model` in place, and freezes the rest."""
 
@@ -91,8 +96,8 @@ class Lora:
         self._starts: list[tuple[torch.Tensor, torch.Tensor]] = []
         if spec.peft:
             for name, pair in spec.peft.layers.items():
-                self.layers[name].lora_A["default"].weight.data.copy_(pair.a)
-                self.layers[name].lora_B["default"].weight.data.copy_(pair.b)
+                for matrix, start in zip(factors(self.layers[name]), (pair.a, pair.b), strict=True):
+                    matrix.data.copy_(start)
             for parameter in vision_parameters(model) if spec.settings.freeze_vision else ():
                 parameter.requires_grad_(False)
 
@@ -122,20 +127,19 @@ class Lora:
 
     def merged(self, name: str, weight: torch.Tensor) -> torch.Tensor:
         """The whole `weight` called `name`, plus its adapter if it has one."""
-        layer = self.layers.get(name.removesuffix(".base_layer.weight"))
-        if layer is None:
-            return weight
-        a, b = (whole(part["default"].weight) for part in (layer.lora_A, layer.lora_B))
-        update = layer.scaling["default"] * b @ a
         name = name.replace(".base_layer.", ".")
+        if (layer := self.layers.get(name.removesuffix(".weight"))) is None:
+            return weight
+        a, b = self._whole_factors(name.removesuffix(".weight"))
+        update = layer.scaling["default"] * b @ a
         return with_update(name, weight, update.T if layer.fan_in_fan_out else update)
 
     def save(self, folder: Path | None) -> None:
         """Writes what `PeftModel.from_pretrained` reads. Ranks with no folder only gather."""
         weights = {
-            f"base_model.model.{name}.lora_{part}.weight": whole(linear["default"].weight).cpu()
-            for name, layer in self.layers.items()
-            for part, linear in (("A", layer.lora_A), ("B", layer.lora_B))
+            f"base_model.model.{name}.lora_{part}.weight": matrix.cpu()
+            for name in self.layers
+            for part, matrix in zip("AB", self._whole_factors(name), strict=True)
         }
         if folder:
             base = self.spec.source.base
@@ -144,3 +148,7 @@ class Lora:
             self.config.save_pretrained(str(folder))
             self.spec.processor.save_pretrained(folder)
             save_tensors(weights, folder / "adapter_model.safetensors")
+
+    def _whole_factors(self, name: str) -> list[torch.Tensor]:
+        """Takes all ranks."""
+        return [whole(matrix) for matrix in factors(self.layers[name])]

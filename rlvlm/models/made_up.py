@@ -13,6 +13,7 @@ from transformers.initialization import no_init_weights
 from rlvlm.batch import collate, over_tokens, set_tokens
 from rlvlm.episode import Episode, Group, Segment
 from rlvlm.models.files import WeightFiles
+from rlvlm.models.layouts import per_token
 from rlvlm.models.spec import ModelSpec
 from rlvlm.seeds import derive_seed
 
@@ -62,6 +63,9 @@ class RandomWeights(WeightFiles):
         model.tie_weights()
         for name, parameter in model.named_parameters():
             parameter.copy_(self.read(name))
+        for name, buffer in model.named_buffers():  # Gemma 4 stores some with its weights.
+            if name in self.expected:
+                buffer.fill_(1)
         return model.eval()
 
 
@@ -74,8 +78,7 @@ def random_prompt(spec: ModelSpec, tokens: int, image_tokens: int, dtype: torch.
         start += count + 1
     if media:
         media["pixel_values"] = media["pixel_values"].to(dtype)
-        name = "mm_token_type_ids" if "image_grid_thw" in media else "token_type_ids"
-        if name in inspect.signature(spec.skeleton.forward).parameters:
+        for name in filter(per_token, inspect.signature(spec.skeleton.forward).parameters):
             media[name] = (ids == spec.config.image_token_id).long()[None]
     positions = spec.adapter.prompt_positions(spec.skeleton, ids, media)
     return Segment(ids.numpy(), positions=positions.numpy(), media=media)

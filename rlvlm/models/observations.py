@@ -16,7 +16,8 @@ from rlvlm.episode import Segment
 from rlvlm.errors import BadRow
 from rlvlm.models.chat import open_block
 from rlvlm.models.layouts import per_token
-from rlvlm.models.prompts import PromptEncoder, for_the_teacher
+from rlvlm.models.prompts import PromptEncoder
+from rlvlm.models.spec import named_as
 
 
 @dataclass
@@ -39,9 +40,13 @@ class ObservationEncoder:
         if sum(len(item) for item in items if isinstance(item, str)) > room * self._longest_token:
             return None
         turns = [own.message(self._escaped(own.observation)) for own in said]
-        segment, prefix = self.between(row, turns, Media(images, []), last_id)
+        segment, prefix = self.between(row, turns, media := Media(images, []), last_id)
         if len(segment.ids) > room:
             return None
+        if teacher := self.prompts.teacher:
+            with named_as("teacher"):
+                (own := ObservationEncoder(teacher))._images([*images])
+                segment.twin = own.between(row, turns, media, last_id)[0]
         return Encoded(segment, [*map(thumbnail, images)], prefix)
 
     def between(
@@ -57,10 +62,6 @@ class ObservationEncoder:
                 segment = replace(_from(segment, [*segment.ids].index(last_id) + 1), text=after)
         if media.images or media.videos:
             self.prompts.place(segment)
-        if teacher := self.prompts.teacher:
-            with for_the_teacher():
-                (own := ObservationEncoder(teacher))._images([*media.images])
-                segment.twin = own.between(row, turns, media, last_id)[0]
         return segment, open_block(text)
 
     def opened(self, row: Row, opening: Observation) -> Encoded:

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlvlm.models.attention import SHARED_PREFIX
 from rlvlm.models.head import Distribution
 from rlvlm.models.layouts import Layout
+from rlvlm.models.sharing.attention import SHARED_PREFIX
+from rlvlm.models.sharing.recurrent import take_packed_groups
 from rlvlm.settings import UNCUT, Cut
 
 
@@ -30,11 +31,13 @@ class Policy(nn.Module):
         super().__init__()
         self.model = model
         self.dtype = dtype
+        cap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
         self.distribution = Distribution(
-            torch.tensor(banned, dtype=torch.long), temperature, cut=cut
+            torch.tensor(banned, dtype=torch.long), temperature, cut=cut, cap=cap
         )
+        take_packed_groups(model)
         self.shared = False
-        # A model that rescales or caps its logits, or has no linear head, computes them unchunked.
+        # A model that rescales its logits, or has no linear head, computes them unchunked.
         self.own_logits = not isinstance(model.get_output_embeddings(), nn.Linear)
         self._own_attention = model.get_decoder().config._attn_implementation
 

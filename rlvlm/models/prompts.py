@@ -1,7 +1,5 @@
 """Turns a row into tokens and pixels, once, for every worker group."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,25 +16,7 @@ from rlvlm.models.chat import ChatTemplate
 from rlvlm.models.escaping import SEAM, Escaper
 from rlvlm.models.layouts import per_token
 from rlvlm.models.resizing import resized_image, resized_video
-from rlvlm.models.spec import ModelSpec
-
-MEDIA_MARKERS = (
-    "image_token",
-    "video_token",
-    "boi_token",
-    "eoi_token",
-    "fake_image_token",
-    "vision_start_token",
-    "vision_end_token",
-)
-
-
-@contextmanager
-def for_the_teacher() -> Iterator[None]:
-    try:
-        yield
-    except BadRow as error:
-        raise BadRow(f"for the teacher, {error}".replace("model.path", "teacher.path")) from None
+from rlvlm.models.spec import ModelSpec, named_as
 
 
 @dataclass
@@ -52,8 +32,7 @@ class PromptEncoder:
     def __post_init__(self) -> None:
         if self.teacher:
             self.teacher.dtype = self.dtype
-        markers = {str(getattr(self.spec.processor, name, None) or "") for name in MEDIA_MARKERS}
-        self.markers = sorted(markers - {""})
+        self.markers = sorted(self.spec.adapter.reserved_tokens())
         self.template = ChatTemplate(self.spec, self.settings, self.catalogue)
         self.escaper = Escaper(self.spec, self.markers)
 
@@ -62,7 +41,7 @@ class PromptEncoder:
         self.check(row)
         group = self._group(row, media := load_media(row, self.settings))
         if self.teacher:
-            with for_the_teacher():
+            with named_as("teacher"):
                 self.teacher.check(row)
                 twin = self.teacher._group(row, media)
                 if twin.columns.get("completion_prefix") != group.columns.get("completion_prefix"):
@@ -179,7 +158,8 @@ class PromptEncoder:
         output.pop("attention_mask", None)
         if self.spec.media_ids and not torch.isin(ids, torch.tensor(self.spec.media_ids)).any():
             raise BadRow("the model's chat template leaves its media out of the prompt")
-        return ids, {name: self._rounded(v) for name, v in output.items() if torch.is_tensor(v)}
+        inputs = {name: self._rounded(v) for name, v in output.items() if torch.is_tensor(v)}
+        return ids, self.spec.adapter.model_inputs(inputs)
 
     def _rounded(self, value: torch.Tensor) -> torch.Tensor:
         """vLLM casts every float to the compute dtype, even the seconds that set positions."""

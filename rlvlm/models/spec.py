@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import transformers
 
-from rlvlm.errors import UserError
-from rlvlm.models.adapters import ADAPTERS, Adapter
+from rlvlm.errors import BadRow, UserError
+from rlvlm.models.adapters import adapter_for
 from rlvlm.models.folder import ModelFolder, ModelSource
 from rlvlm.models.stored import take_quantisation
 from rlvlm.settings import ModelSettings
@@ -23,7 +23,10 @@ def named_as(group: str) -> Iterator[None]:
         yield
     except UserError as error:
         text = str(error).replace("model.path", f"{group}.path")
-        raise UserError(text.replace("model.processor", f"{group}.processor")) from error
+        text = text.replace("model.processor", f"{group}.processor")
+        if isinstance(error, BadRow):  # The row may suit the policy, so say whom it doesn't.
+            raise BadRow(f"for the {group}, {text}") from error
+        raise UserError(text) from error
 
 
 class ModelSpec:
@@ -38,7 +41,7 @@ class ModelSpec:
         self.model_class = self._find_model_class()
         self.processor = self._load_processor()
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
-        self.adapter = ADAPTERS.get(self.config.model_type, Adapter)(self.config, self.processor)
+        self.adapter = adapter_for(self.config, self.processor)
         if self.processor is not None:
             if "size" in settings.processor:  # Qwen's image processor edits the one that it gets.
                 self.tokenizer.init_kwargs["size"] = deepcopy(settings.processor["size"])
@@ -95,6 +98,7 @@ class ModelSpec:
         """Ids never sampled: placeholders, which would lack media, and ids the tokenizer lacks."""
         size = self.config.get_text_config().vocab_size
         known = set(self.tokenizer.get_vocab().values()) - set(self.media_ids)
+        known -= set(self.adapter.suppressed_ids(self.generation_config))
         return [token for token in range(size) if token not in known]
 
     def decode(self, ids: list[int]) -> str:
@@ -123,19 +127,23 @@ class ModelSpec:
         words = peft if peft and peft.file("tokenizer_config.json") else base
         sees = self.model_class is transformers.AutoModelForImageTextToText
         if not (sees or hasattr(self.config, "vision_config")):
-            return self._load(transformers.AutoTokenizer, words, **options)
+            return self._load_tokenizer(words, options)
         has_own = peft and any(peft.file(f"{n}processor_config.json") for n in ("", "pre"))
         pictures = peft if peft and has_own else base
         if words is pictures:
             return self._load(transformers.AutoProcessor, words, **options)
         processor = self._load(transformers.AutoProcessor, base, **options)
         if words is peft:
-            processor.tokenizer = self._load(transformers.AutoTokenizer, words, **options)
+            processor.tokenizer = self._load_tokenizer(words, options)
         else:
             processor.image_processor = self._load(
                 transformers.AutoImageProcessor, pictures, **options
             )
         return processor
+
+    def _load_tokenizer(self, folder: ModelFolder, options: dict[str, Any]) -> Any:
+        """Where mistral-common is installed, a Mistral model would get one with no template."""
+        return self._load(transformers.AutoTokenizer, folder, **{"mistral_format": False} | options)
 
     def _choose_chat_template(self) -> None:
         """Puts it on the processor and the tokenizer, so that both save it."""

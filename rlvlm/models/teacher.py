@@ -6,6 +6,7 @@ from rlvlm.env.catalogue import Catalogue
 from rlvlm.errors import UserError
 from rlvlm.models.files import WeightFiles
 from rlvlm.models.prompts import PromptEncoder
+from rlvlm.models.sharing.comparison import require_splittable
 from rlvlm.models.spec import ModelSpec, named_as
 from rlvlm.settings import Settings
 
@@ -14,6 +15,7 @@ def check_teacher(settings: Settings, student: ModelSpec) -> None:
     """Also records its Hub commit."""
     with named_as("teacher"):
         spec = ModelSpec(settings.teacher.model(settings.model))
+        require_splittable(spec, settings.actor.context_parallel)
     ours, theirs = student.tokenizer.get_vocab(), spec.tokenizer.get_vocab()
     if differing := sorted(token for token, _ in ours.items() ^ theirs.items()):
         raise UserError(

@@ -1,5 +1,6 @@
 """Turns a demonstration into the episode of a model that had written it."""
 
+from copy import copy
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -32,7 +33,8 @@ class TraceEncoder(PromptEncoder):
             return super().encode(row)
         self.check(row)
         first, last = row.taught[0], row.taught[-1]
-        group = super().encode(_stretch(row, 0, first))
+        (given := copy(self)).max_tokens = 0  # Its answer needs room, and no sampled one.
+        group = PromptEncoder.encode(given, _stretch(row, 0, first))
         segments = [self._reply(row, first, group.columns.get("completion_prefix", ""))]
         replies = [i for i in range(first, last + 1) if row.messages[i]["role"] == "assistant"]
         for before, index in pairwise(replies):

@@ -35,10 +35,12 @@ def spending() -> Iterator[None]:
     try:
         gc.disable()  # In a large process, one full collection can take the whole budget.
         watcher.start()
-        yield
+        try:
+            yield
+        finally:  # Until the watcher has ended, any line may be interrupted.
+            done.set()
+            watcher.join()
     finally:
         if collects:
             gc.enable()
-        done.set()
-        watcher.join()
         seconds_left.set(deadline - time.process_time())

@@ -13,6 +13,7 @@ from rlvlm.workers.runtime.hardware import Hardware
 from scripts.benchmarks import works
 from scripts.benchmarks.driver import time_driver
 from scripts.benchmarks.limit import needed_flops, peak_flops
+from scripts.benchmarks.recurrent import time_recurrent
 from scripts.benchmarks.runs import PHASES, Figures, Runner
 from scripts.benchmarks.works import SMOLLM, WORKS, Work
 from tests import tiny
@@ -23,7 +24,7 @@ COLUMNS = (*(f"{phase} s" for phase in PHASES), "actor GiB", "all GiB")
 
 def main() -> None:
     parser = argparse.ArgumentParser("scripts/benchmark", description=__doc__)
-    names = [*WORKS, "waiting", "judge", "scaling", "driver"]
+    names = [*WORKS, "waiting", "judge", "scaling", "driver", "recurrent"]
     about = f"any of {', '.join(names)} (by default all), and rlvlm's KEY=VALUE overrides"
     parser.add_argument("works", nargs="*", metavar="WORK", help=about)
     parser.add_argument("--steps", type=int, default=3, help="timed, after one to warm up")
@@ -48,6 +49,9 @@ def main() -> None:
     for name in chosen:
         if name == "driver":
             time_driver(given.steps)
+            continue
+        if name == "recurrent":
+            time_recurrent(given.steps, dtype)
             continue
         print(f"\n{name:<22}{''.join(f'{column:>13}' for column in COLUMNS)}", flush=True)
         if name == "scaling":

@@ -74,6 +74,8 @@ def _gradient_checks(folder: Path, on_cpu: bool, compiles: bool) -> dict[str, Ch
         "Qwen3-VL": (sized(dtype), "qwen3_vl", False),
         "Qwen2.5-VL": (sized(dtype, tower_head=80), "qwen2_5_vl", False),
         "Qwen3-VL MoE": (sized(dtype), "qwen3_vl_moe", False),
+        "Qwen3.5": (sized(dtype), "qwen3_5", False),
+        "Gemma 3": (sized(dtype), "gemma3", False),
     }
     if on_cpu:  # Only with bf16 does a lone rank use FSDP.
         cases["Qwen3-VL in bf16"] = (sized(torch.bfloat16), "qwen3_vl", False)

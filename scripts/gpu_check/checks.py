@@ -11,6 +11,7 @@ from torch import Tensor
 from torch._dynamo.utils import counters
 
 from rlvlm.batch import by_episode, rows_of
+from rlvlm.models.layouts import per_token
 from rlvlm.models.made_up import RandomWeights
 from rlvlm.weights import Weight, whole
 from rlvlm.workers.runtime.hardware import local_device
@@ -64,7 +65,8 @@ def _plain_gradient(engine: FsdpEngine, batch: Any, dtype: torch.dtype) -> Tenso
         for completion, advantages, weights in zip(*group, strict=True):
             ids = torch.cat([row["prompt_ids"], completion]).long()[None]
             inputs = row["multi_modal_inputs"] | {"input_ids": ids}
-            inputs["mm_token_type_ids"] = (ids == model.config.image_token_id).long()
+            types = (ids == model.config.image_token_id).long()
+            inputs |= dict.fromkeys(filter(per_token, inputs), types)
             logits = model(**{name: value.to(device) for name, value in inputs.items()}).logits
             logits = logits[0, -len(completion) - 1 : -1].float()
             logits[:, engine.spec.banned_ids] = -torch.inf

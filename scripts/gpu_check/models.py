@@ -67,6 +67,16 @@ def setup_for(sizes: Sizes, folder: Path, family: str = "qwen3_vl", **actor: Any
         text |= {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
     tower = sizes.tower | {"out_hidden_size": text["hidden_size"]}
     options = {"image_token_id": 1000, "video_token_id": 1001, "tie_word_embeddings": True}
+    if family == "qwen3_5":
+        text |= {"head_dim": 256, "layer_types": ["linear_attention", "full_attention"]}
+        text |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+        text["rope_parameters"] |= {"mrope_section": [11, 11, 10], "partial_rotary_factor": 0.25}
+    if family == "gemma3":  # Its window is shorter than a prompt, and longer than an image.
+        text |= {"layer_types": ["sliding_attention", "full_attention"], "rope_parameters": None}
+        text |= {"sliding_window": 12, "query_pre_attn_scalar": 128}
+        tower |= {"num_hidden_layers": 2, "num_attention_heads": 2, "vision_use_head": False}
+        tower |= {"image_size": 48, "patch_size": 8}
+        options = {"image_token_index": 1000, "mm_tokens_per_image": 9}
     config = AutoConfig.for_model(family, text_config=text, vision_config=tower, **options)
     config.save_pretrained(folder)
     model, settings = (

@@ -8,7 +8,7 @@ from rlvlm.algorithm.updates import with_advantages
 from rlvlm.batch import by_episode, set_tokens
 from rlvlm.models.spec import ModelSpec
 from rlvlm.workers.training import group as training_group
-from tests.conftest import extra
+from tests.conftest import cases, extra
 from tests.engines import MAX_TOKENS, RecordingFsdp, made_up_rollout, rollout_setup, training_setup
 from tests.oracle import Oracle, relative_error
 from tests.resuming import assert_resumes
@@ -55,8 +55,7 @@ def assert_equals_oracle(group, path, rows, lengths):
     ("family", "budget"),
     [
         *(("qwen3_vl", budget) for budget in (1, 150, 8192)),
-        ("idefics3", 150),
-        *(extra("idefics3", budget) for budget in (1, 8192)),
+        *(extra("idefics3", budget) for budget in (1, 150, 8192)),
     ],
 )
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -91,7 +90,7 @@ def test_frozen_weights_give_the_same_update_with_a_text_rank_beside_an_image_ra
     assert relative_error(results[1][1], results[0][1]) < 1e-5
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", cases(ALGORITHMS, "grpo", "dapo", "gspo"))
 def test_each_algorithm_gives_one_gradient_on_any_ranks_and_budget(start, tiny, algorithm):
     """The old log-probs are given, and lie so far from the policy's that the clip acts."""
     results, spread = [], {"cispo": 1.5, "sapo": 1.5, "rloo": 0.5}.get(algorithm, 0.3)

@@ -7,8 +7,10 @@ import torch
 
 from rlvlm.algorithm.updates import with_advantages
 from rlvlm.batch import set_tokens
+from rlvlm.errors import UserError
 from rlvlm.models.spec import ModelSpec
 from rlvlm.workers.training import group as training_group
+from rlvlm.workers.training.megatron.families import check_supported
 from tests.conftest import extra
 from tests.engines import (
     MAX_TOKENS,
@@ -64,12 +66,16 @@ def assert_equals_fsdp(start, path, layout, *overrides, rows=None):
         expected = fsdp.update(ready_to_update(batch.clone(), algorithm), 1e-4)
         found = group.update(with_advantages(batch.clone(), algorithm, MAX_TOKENS), 1e-4)
         gradients = group.call(RecordingFsdp.gradients)[0]
-        assert relative_error({n: gradients[n] for n in fsdp.gradients()}, fsdp.gradients()) < 1e-5
+        error = relative_error({n: gradients[n] for n in fsdp.gradients()}, fsdp.gradients())
+        print(f"The gradients differ by {error:.1e}")
+        assert error < 1e-5
         assert found["grad_norm"] == pytest.approx(expected["grad_norm"], rel=1e-5)
         assert found["loss"] == pytest.approx(expected["loss"], rel=1e-5, abs=1e-6)
         assert found["entropy"] == pytest.approx(expected["entropy"] / expected["tokens"], rel=1e-5)
     states = (group.call(RecordingFsdp.state)[0], fsdp.state())
     moved = [{name: state[name] - before[name] for name in before} for state in states]
+    print(f"The weights differ by {relative_error(*states):.1e}")
+    assert relative_error(*states) < 1e-5
     assert relative_error(*moved) < 1e-2  # Adam magnifies the rounding of gradients near 0.
 
 
@@ -128,6 +134,15 @@ def test_the_cpu_adaptation_leaves_the_meta_device_working():
         "with torch.device('meta'): assert torch.tensor([]).is_meta and torch.ones(1).is_meta"
     )
     shell(sys.executable, "-c", program)
+
+
+def test_a_sliding_window_is_refused_only_if_a_sequence_can_exceed_it(tiny):
+    setup = training_setup(tiny("qwen3"), "actor=megatron")
+    spec = ModelSpec(setup.model)
+    spec.config.sliding_window, spec.config.layer_types = 16, ["sliding_attention"] * 2
+    check_supported(spec, setup.actor, 16)
+    with pytest.raises(UserError, match="17 tokens exceed its sliding window of 16"):
+        check_supported(spec, setup.actor, 17)
 
 
 def test_one_text_prompt_on_two_expert_ranks(start, tiny):

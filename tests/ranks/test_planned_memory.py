@@ -48,7 +48,7 @@ def end(worker):
     ("ranks", "overrides"),
     [
         (1, []),
-        (1, ["actor=megatron"]),
+        extra(1, ["actor=megatron"]),
         extra(2, []),
         extra(2, ["actor=megatron", TP]),
         extra(1, [KEPT]),

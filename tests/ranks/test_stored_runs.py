@@ -58,6 +58,7 @@ def test_an_unfinished_run_goes_on_as_its_own_release_did(tmp_path, monkeypatch,
             # The last bit of torch's square root differs between Intel's and AMD's CPUs.
             line["advantage"] = pytest.approx(line["advantage"], rel=1e-14, abs=0)
         assert lines == rollouts(theirs, step)
-    assert metrics(ours)[-1].keys() == metrics(theirs)[-1].keys()
+    assert metrics(ours)[-1].keys() == {*metrics(theirs)[-1], "actor/tokens_computed"}
     for found, expected in zip(*(comparable(metrics(run)) for run in (ours, theirs)), strict=True):
+        found.pop("actor/tokens_computed", None)  # That release didn't have it.
         assert found == pytest.approx(expected, rel=1e-3, abs=1e-6)  # CPUs round differently.

@@ -44,8 +44,26 @@ FAMILIES = {
     "llava": "image",
     "gemma3": "",
     "llama": "",
+    "qwen3_5_moe": "image video",
+    "internvl": "image video",
+    "internvl_qwen2": "image video",
+    "glm4v": "image video",
+    "mistral3": "image",
+    "mistral3_mini": "image",
+    "gemma4_small": "image video",
+    "gemma4": "",
+    "gemma4-causal": "image video",
+    "gemma2": "",
+    "mistral": "",
 }
-EXTRA = ("qwen2_5_vl", "qwen3_5", "idefics3", "llava", "gemma3", "llama")
+EXTRA = FAMILIES.keys() - {"qwen3_vl", "qwen2_vl", "smolvlm"}
+# Options that bound the size of images, which vLLM must follow.
+BOUNDS = {
+    "qwen3_vl": "max_pixels=1024",
+    "internvl": "max_patches=2",
+    "glm4v": "size={shortest_edge:256,longest_edge:4096}",
+    "mistral3": "size={longest_edge:48}",
+}
 # Half-size tiles, as in the quickstart.
 SMALL_TILES = (
     "model.processor={max_image_size:{longest_edge:16},size:{longest_edge:32},image_seq_len:1}"
@@ -73,21 +91,25 @@ def test_log_probs_match_the_actor_before_and_after_an_update(tiny, workers, fam
     overrides += [SMALL_TILES] if family == "smolvlm" else []
     overrides += ["model.lora.rank=8"] if family == "qwen2_vl" else []  # On the tower too.
     overrides += ["rollout.tensor_parallel=2"] if family == "llama" else []
-    overrides += ["model.processor.max_pixels=1024"] if family == "qwen3_vl" else []
+    overrides += [f"model.processor.{BOUNDS[family]}"] if family in BOUNDS else []
     media, rows = dict.fromkeys(FAMILIES[family].split(), 2), mixed_rows(FAMILIES[family])
     if "video" in media:
         rows.append(video_row(frames=12))  # It lasts longer than it is wide.
         cut = {"video": [picture(n, (96, 64)) for n in range(16)], "sample_fps": 1, "video_end": 4}
         rows.append(video_row() | {"videos": [cut]})
+        rows.append(video_row(frames=5) | {"images": [picture(3)], "prompt": "<video>, <image>?"})
     # On a CPU, vLLM has Qwen3.5's recurrent layers only in bf16, whose rounding is far coarser.
-    dtype, noise = (torch.bfloat16, 0.05) if family == "qwen3_5" else (torch.float32, 1e-4)
+    dtype, noise = (torch.bfloat16, 0.05) if "qwen3_5" in family else (torch.float32, 1e-4)
     setup = rollout_setup(tiny(family), *overrides, media=media, dtype=dtype)
+    setup = replace(setup, longest=1024)  # Gemma 4 gives each frame 64 tokens.
     training, route = training_setup(tiny(family), *overrides, dtype=dtype), ROUTES.get(family)
     table = rollout_role(setup, "vllm"), actor_role(training)
     rollout, actor = start_groups(workers, *table, sync=route or "host")
     rollout.sync.bucket_bytes = 2**16
     spec = ModelSpec(setup.model)
     prompts = prompt_groups(spec, rows)
+    if family == "internvl":  # As if an earlier turn had sampled it.
+        prompts[0].prompt.ids[-3] = spec.tokenizer.convert_tokens_to_ids("<video>")
 
     def gaps(batch):
         """The mean for each row, so that a wrong modality can't hide behind the others."""

@@ -19,7 +19,7 @@ from rlvlm.batch import (
     rows_of,
     set_tokens,
 )
-from rlvlm.episode import Episode, Group, Segment
+from rlvlm.episode import Episode, Group, Routes, Segment
 from rlvlm.packing import Packing, schedule
 from tests.engines import take
 
@@ -116,6 +116,26 @@ def test_one_declaration_takes_a_field_from_the_segments_to_the_ranks(monkeypatc
     parts = cut(model_inputs(batch), torch.tensor([[[True, False]], [[False, True]]]))
     assert [from_rows(part)["expert"].values().tolist() for part in parts] == [[5, 6, 0, 7], [8]]
     assert "loss_mask" not in parts[0][0]
+
+
+def routes(start, *experts):
+    return Routes(start, np.array(experts, np.int16)[:, None, None].repeat(2, 1))
+
+
+def test_routes_go_to_the_tokens_that_were_fed_and_are_cut_with_them():
+    seen = Segment(np.array([3]))
+    group = group_of([], [turn(1, 2), seen, turn(4, 5)], [turn(9), seen], [turn(7, 8)])
+    assert "routes" not in collate([group]) and "prompt_routes" not in collate([group])
+    group.episodes[1].routes = [routes(0, 10, 11, 12, 1), routes(4, 2, 3, 4)]
+    group.episodes[2].routes = [routes(0, 20, 21, 22)]  # It failed before its second turn.
+    with pytest.raises(ValueError, match="only some have their routes"):
+        collate([group])
+    group.episodes[3].routes = [routes(3, 7)]
+    masks = torch.tensor([[[0, 1, 0, 0]], [[0, 0, 1, 1]]]).bool()
+    parts = [from_rows(part) for part in cut(model_inputs(collate([group])), masks)]
+    found = [part["routes"].values()[:, 1, 0].tolist() for part in parts]
+    assert found == [[1, 2, 3, 4, -1], [-1, -1, 7, -1]]
+    assert [p["prompt_routes"].values()[:, 1, 0].tolist() for p in parts] == [[10, 11, 12]] * 2
 
 
 def test_nothing_is_dropped_from_a_batch_in_silence():

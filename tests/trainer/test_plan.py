@@ -9,11 +9,12 @@ from rlvlm.settings import ModelSettings
 from rlvlm.trainer.composition import compose
 from rlvlm.workers.planning.dry_run import Load
 from tests import dry_runs
-from tests.conftest import ROOT, extra
+from tests.conftest import ROOT, cases, extra
 from tests.real_configs import MODELS, write_config
 
 pytestmark = pytest.mark.slow
 RECIPES = [p.stem for p in sorted(ROOT.glob("configs/recipe/*.yaml")) if " GPU" in p.read_text()]
+TIGHTEST = ("geometry3k_lora_24gb", "geometry3k_qwen3_vl_30b_megatron")
 SMALL, LARGE, MOE = (f"Qwen/Qwen3-VL-{size}-Instruct" for size in ("2B", "8B", "30B-A3B"))
 FIELDS = {"fits", "actor_peak_gib", "rollout_kv_tokens", "host_gib", "suggested"}
 
@@ -34,21 +35,24 @@ def test_the_configs_have_the_published_number_of_weights(name, tmp_path):
     assert model.num_parameters() / 1e9 == pytest.approx(MODELS[name][3], abs=0.005)
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", cases(RECIPES, *TIGHTEST))
 def test_each_recipe_fits_the_hardware_that_it_names(plan, recipe, tmp_path):
-    """From three and four layers, since each further one adds as much as the fourth."""
+    """From two small depths, since each further layer, or Qwen3.5's four, adds as much again."""
     s, text = compose([f"recipe={recipe}"]), (ROOT / f"configs/recipe/{recipe}.yaml").read_text()
     gigabytes = {79: 80, 22: 24}[s.plan.gpu_gib]
     assert f"For {s.plan.nodes * s.plan.gpus} GPU" in text and f" of {gigabytes} GB" in text
-    _, language, tower, _ = MODELS[s.model.path]
-    more = max(language["num_hidden_layers"], tower["depth"] if tower else 0) - 4
-    three, four = (
+    family, language, tower, _ = MODELS[s.model.path]
+    low, high = (4, 8) if family == "qwen3_5" else (3, 4)
+    more = (max(language["num_hidden_layers"], tower["depth"] if tower else 0) - high) / (
+        high - low
+    )
+    less, found = (
         plan(write_config(s.model.path, tmp_path, depth, depth), f"recipe={recipe}")["gpu_gib"]
-        for depth in (3, 4)
+        for depth in (low, high)
     )
     full = {
-        phase: {use: size + more * (size - three[phase][use]) for use, size in parts.items()}
-        for phase, parts in four.items()
+        phase: {use: size + more * (size - less[phase][use]) for use, size in parts.items()}
+        for phase, parts in found.items()
     }
     assert full["rollout"]["cache"] > 5
     assert max(sum(parts.values()) for parts in full.values()) < 0.9 * s.plan.gpu_gib + 0.02
@@ -126,7 +130,9 @@ def test_the_cache_and_the_flop_equal_the_textbook_sums(plan, tmp_path):
         extra("smolvlm", ["model.dtype=float32", "rollout=transformers"]),
         extra("gemma3", ["model.lora.rank=4", "algorithm.kl_coef=0.1"]),
         ("qwen3_vl", ["actor=megatron", "actor.pipeline_parallel=2", "actor.tensor_parallel=2"]),
-        *(extra(name, []) for name in ("qwen2_vl", "llava", "llava_next", "gemma2")),
+        *(extra(name, []) for name in ("qwen2_vl", "llava", "llava_next", "gemma2", "gemma4")),
+        *(extra(name, []) for name in ("gemma4_small", "internvl", "glm4v", "mistral3")),
+        extra("qwen3_5_moe", ["actor.context_parallel=2", "actor.replay_routing=true"]),
         extra("qwen3_vl", ["actor.share_prefix=false", "actor.shard_size=2", "actor.compile=true"]),
     ],
 )
@@ -160,6 +166,30 @@ def test_a_tower_makes_one_attention_call_in_a_layer_and_no_convolution(apart, t
     calls = apart(dry_runs.update, folder, [], [(2000, 1900, [5, 5])] * 3)["calls"]
     assert calls["_flash_attention_backward"] == 1 + 2
     assert not [name for name in calls if "convolution" in name or "scaled_dot" in name]
+
+
+@pytest.mark.parametrize("depth", [1, extra(None)])
+def test_a_long_videos_activations_fall_with_the_ranks_that_split_it(apart, tmp_path, depth):
+    folder, splits = write_config(LARGE, tmp_path, depth, depth), (1, 4) if depth else (1, 2, 4, 8)
+    found = {split: apart(dry_runs.video_update, folder, split) for split in splits}
+    print({split: [round(size / 2**30, 1) for size in sizes] for split, sizes in found.items()})
+    # At any length, FSDP gathers the embeddings, the head and the tower, and has their gradients.
+    model = ConfigSpec(ModelSettings(str(folder))).skeleton
+    in_layers = sum(weight.numel() for weight in model.get_decoder().layers.parameters())
+    gathered = 2 * 2 * (model.num_parameters() - in_layers)
+    assert all(found[n][1] - gathered < 1.1 * (found[1][1] - gathered) / n for n in splits)
+    assert found[4][0] < 0.6 * 79 * 2**30 and (depth or found[1][0] > 79 * 2**30)
+
+
+@pytest.mark.extra
+def test_a_sequence_too_long_for_a_gpu_is_split(plan, tmp_path):
+    unsplit = "actor.context_parallel=1", "actor.micro_batch_tokens=8192", "plan.gpu_gib=30"
+    found = plan(write_config(LARGE, tmp_path, 2, 2), "recipe=long_video", *unsplit)
+    changes = dict(override.split("=") for override in found["suggested"])
+    assert not found["fits"] and found["suggested_fits"]
+    assert (
+        int(changes["actor.context_parallel"]) * int(changes["actor.micro_batch_tokens"]) >= 72192
+    )
 
 
 def test_a_sync_gathers_bf16_and_offload_frees_the_gpu_into_the_same_host_memory(apart, tmp_path):

@@ -215,6 +215,12 @@ def test_a_row_that_teaches_nothing_usable_is_bad(learnt, row, cause):
         learnt(row, longest=100)
 
 
+def test_a_demonstration_needs_no_room_for_a_sampled_answer(tiny):
+    spec, data = ModelSpec(ModelSettings(tiny("llama"))), DataSettings()
+    row = open_rows([{"prompt": "a", "answer": "b"}], data, "data.train", supervised=True)[0]
+    assert TraceEncoder(spec, data, spec.context_length).encode(row).episodes[0].text == "b"
+
+
 @pytest.mark.parametrize("template", [None, "qwen3", "qwen3_5_think", "qwen2_5_vl"])
 @pytest.mark.parametrize("apart", [False, True])
 def test_the_reasoning_of_every_turn_is_learnt_once(learnt, template, apart):

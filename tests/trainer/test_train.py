@@ -14,7 +14,7 @@ import rlvlm
 from rlvlm.workers.rollout.group import RolloutGroup
 from rlvlm.workers.runtime.placement import Cluster
 from rlvlm.workers.runtime.supervisor import RoleGroup
-from tests.conftest import ROOT
+from tests.conftest import ROOT, cases
 from tests.rows import image_row, read_jsonl, text_row, write_jsonl
 from tests.runs import (
     assert_recipe_runs,
@@ -27,6 +27,7 @@ from tests.runs import (
 )
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local")]
+ALGORITHMS = ["grpo", "dapo", "dr_grpo", "gspo", "cispo", "sapo", "rloo"]
 RECIPES = sorted(path.stem for path in (ROOT / "configs/recipe").glob("*.yaml"))
 
 
@@ -221,7 +222,7 @@ def test_dynamic_sampling_replaces_constant_groups_within_its_bound(run, useful,
     assert metrics(folder)[0]["sampling/extra_rounds"] == rounds
 
 
-@pytest.mark.parametrize("algorithm", ["grpo", "dapo", "dr_grpo", "gspo", "cispo", "sapo", "rloo"])
+@pytest.mark.parametrize("algorithm", cases(ALGORITHMS, "grpo", "dapo", "gspo"))
 def test_each_algorithm_learns_what_only_the_image_shows(seeing, algorithm):
     def parity(completions: list[str], completion_ids, answer, **columns):
         return [float(ids[0] % 2 == answer[0]) for ids in completion_ids]

@@ -81,6 +81,10 @@ def test_engines_stay_full_past_a_slow_row_and_hold_few_media(evaluate, monkeypa
 
 
 @pytest.mark.extra
+def test_an_evaluation_needs_no_ranks_to_split_its_sequences(evaluate):
+    assert evaluate("actor.context_parallel=3") == evaluate()
+
+
 def test_long_prompts_leave_room_for_fewer(evaluate, monkeypatch):
     monkeypatch.setattr(stream, "PROMPT_TOKENS", 1)
     assert max(map(len, evaluate()[1][0])) <= 4

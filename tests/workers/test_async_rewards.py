@@ -99,3 +99,17 @@ def test_a_slow_async_function_holds_up_no_plain_one(tmp_path):
 
     with Scorer(RewardSettings(processes=1), [patient, plain]) as scorer:
         assert scorer.score([group(name) for name in "abc"]).total == [[3]] * 3
+
+
+def test_a_call_that_its_process_cannot_read_does_not_wait_for_its_deadline():
+    class Unreadable:
+        def __reduce__(self):
+            return int, ("not a number",)
+
+    async def reward(completions, **columns):
+        return [1]
+
+    with Scorer(RewardSettings(processes=1, timeout_s=9999), [reward]) as scorer:
+        broken = RewardRequest(1, "?", ["b"], [[0]], {"odd": Unreadable()})
+        with pytest.raises(ValueError, match="not a number"):
+            scorer.score([broken])

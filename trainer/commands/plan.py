@@ -18,7 +18,7 @@ from rlvlm.trainer.composition import as_overrides, overridden
 from rlvlm.trainer.run.folder import claimed_folder, replace_text
 from rlvlm.workers.planning.estimate import GIB, Estimate, Estimator
 from rlvlm.workers.planning.remedies import Changes, remedies
-from rlvlm.workers.training.megatron.families import check_supported
+from rlvlm.workers.table import check_actor
 
 #: Each change that is tried may take a dry run.
 MOST_CHANGES = 8
@@ -29,7 +29,7 @@ def run(settings: Settings) -> dict[str, Any]:
     logging.disable(logging.WARNING)  # What a worker would write to its own log.
     torch.set_num_threads(1)  # Its real tensors are small, and more threads would only wait.
     with claimed_folder(settings, "plan") as folder, warnings.catch_warnings(action="ignore"):
-        _require_supported(spec := ConfigSpec(settings.model), settings)
+        check_actor(settings, spec := ConfigSpec(settings.model))
         estimator = Estimator(spec, lambda text: say(text, "dim"))
         _describe(found := estimator(settings), settings, spec)
         changes, enough = _search(estimator, settings, found)
@@ -66,16 +66,11 @@ def _search(estimator: Estimator, given: Settings, found: Estimate) -> tuple[Cha
             trial = {k: v for k, v in changes.items() if k != "actor.micro_batch_tokens"} | remedy
             with suppress(UserError):
                 if overridden(settings, remedy) != settings:
-                    _require_supported(estimator.spec, changed := overridden(given, trial))
+                    check_actor(changed := overridden(given, trial), estimator.spec)
                     say(f"Trying {' '.join(as_overrides(trial))}")
                     settings, found, changes = changed, estimator(changed), trial
                     break
     return changes, not found.problems
-
-
-def _require_supported(spec: ModelSpec, settings: Settings) -> None:
-    if settings.actor.engine == "megatron":
-        check_supported(spec, settings.actor, settings.longest_sequence)
 
 
 def _describe(found: Estimate, settings: Settings, spec: ModelSpec) -> None:

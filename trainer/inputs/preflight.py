@@ -21,7 +21,7 @@ from rlvlm.settings import ModelSettings, Settings, TeacherSettings
 from rlvlm.trainer.inputs.datasets import Dataset
 from rlvlm.workers.env.pool import Environments
 from rlvlm.workers.rewards.scorer import Scorer
-from rlvlm.workers.training.megatron.families import check_supported
+from rlvlm.workers.table import check_actor
 
 
 @dataclass
@@ -115,8 +115,7 @@ def open_inputs(
         WeightFiles(spec, merged_in=None)
     if settings.model.lora.rank:
         lora_config(spec.skeleton, spec)
-    if settings.actor.engine == "megatron":
-        check_supported(spec, settings.actor, settings.longest_sequence)
+    check_actor(settings, spec, trains)
     if settings.actor.vision_lr is not None and not spec.adapter.modalities():
         raise UserError(f"actor.vision_lr needs a tower, and model.path={spec.path} has none.")
     _describe(spec)

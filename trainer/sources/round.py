@@ -19,7 +19,7 @@ class Round:
     ) -> None:
         """Starts sampling. A round that runs `ahead` goes on while the driver does other work."""
         self.groups, self.rollout = groups, rollout
-        self.requests = [Request(g.prompt, sampling, g.seed, g.row) for g in groups]
+        self.requests = [Request(g.prompt, sampling, g.seed, g.row, routes_from=0) for g in groups]
         rollout.submit(self.requests, unattended=ahead)
 
     def sampled(self) -> Iterator[int]:
@@ -45,7 +45,7 @@ class PlayedRound(Round):
     ) -> None:
         """Only the first turns run `ahead`, since the driver carries each turn to its tools."""
         self.groups, self.rollout, self.player = groups, player.rollout, player
-        self._plays = {i: GroupPlay(player, group, sampling) for i, group in enumerate(groups)}
+        self._plays = dict(enumerate(GroupPlay(player, g, sampling, trained=True) for g in groups))
         if ahead:
             with player.supervisor.timer.phase(self.rollout.name):
                 player.begin()

@@ -38,6 +38,7 @@ class EpisodePlay:
     #: Of its group among all, and of itself in its group.
     group_number: int
     number: int
+    wants_routes: bool
 
     def __post_init__(self) -> None:
         self.row: Row = self.group.source
@@ -92,12 +93,14 @@ class EpisodePlay:
             sampling = replace(self.sampling, n=1, max_tokens=min(per_turn, room))
             seed = derive_seed(self.group.seed, self.number, turn)
             self._opened()
-            sampled = await player.sample(
-                Request(prompt, sampling, seed, self.row.index, [*segments], lineage)
-            )
+            request = Request(prompt, sampling, seed, self.row.index, [*segments], lineage)
+            if self.wants_routes:  # Earlier tokens keep the routes that their own turn gave them.
+                request.routes_from = max((own.end for own in self.episode.routes), default=0)
+            sampled = await player.sample(request)
             if sampled.failure:
                 raise _Failed(sampled.failure)
             segments += sampled.segments
+            self.episode.routes += sampled.routes
             room, self.episode.truncated = room - len(sampled.ids), sampled.truncated
             said = await self._act(sampled, last=turn == self.settings.max_turns)
             if said is None or turn == self.settings.max_turns:

@@ -25,11 +25,16 @@ class _Prompt:
 class GroupPlay:
     """Starts at once. When it is `done`, the group has its episodes."""
 
-    def __init__(self, player: Player, group: Group, sampling: Sampling) -> None:
+    def __init__(
+        self, player: Player, group: Group, sampling: Sampling, trained: bool = False
+    ) -> None:
+        """Only episodes that will be `trained` on ask for their routes."""
         self.player, self.group, self.done = player, group, False
         self._prompts: dict[tuple, _Prompt] = {}
         number, self._left = next(player.numbers), sampling.n
-        self._plays = [EpisodePlay(player, group, sampling, number, i) for i in range(sampling.n)]
+        self._plays = [
+            EpisodePlay(player, group, sampling, number, i, trained) for i in range(sampling.n)
+        ]
         self._tasks = [player.tasks.start(self._play(play)) for play in self._plays]
 
     def abandon(self) -> None:
@@ -42,6 +47,8 @@ class GroupPlay:
         if not self._left:
             await self._share()
             self.group.episodes = [play.episode for play in self._plays]
+            for episode in [own for own in self.group.episodes if own.routes][1:]:
+                episode.routes[0] = episode.routes[0].since(len(self.group.prompt.ids))
             self.done = True
             self._prompts, self._plays, self._tasks = {}, [], []  # They hold media.
 
@@ -86,6 +93,7 @@ class GroupPlay:
                     )
                 else:
                     cause = tail if isinstance(head, Encoded) else head
-                    play.episode.segments, play.record.failure = [], f"reset: {cause}"
+                    play.episode.segments, play.episode.routes = [], []
+                    play.record.failure = f"reset: {cause}"
         if isinstance(head, Encoded):
             group.prompt = replace(head.segment, text=text)

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from rlvlm.errors import UserError
-from rlvlm.models.attention import NotShareable
+from rlvlm.models.sharing.attention import NotShareable
+from rlvlm.models.sharing.comparison import require_splittable
 from rlvlm.models.spec import ModelSpec
 from rlvlm.rewards.judge_settings import judges_among
 from rlvlm.rewards.loading import JUDGE, list_rewards
@@ -94,14 +95,14 @@ class Estimator:
     def _stages(self, role: Role, ranks: int, s: Settings) -> list[Usage]:
         """Each pipeline stage's first rank. Those in the middle are taken to be like the second."""
         count, setup = role.setup.actor.pipeline_parallel, role.setup
-        shares = ranks // count // setup.actor.tensor_parallel
+        shares = ranks // count // setup.actor.tensor_parallel // setup.actor.context_parallel
         shares *= s.algorithm.mini_batches if setup.trains else 1
         prompt = min(s.data.max_prompt_tokens, self.spec.context_length - s.rollout.max_tokens)
         groups = math.ceil(s.trainer.prompts_per_step / shares)
         longest = min(
             s.longest_trained, max(self.spec.context_length - prompt, s.rollout.max_tokens)
         )
-        load = Load(groups, max(prompt, 1), _episodes(s), longest, not s.rollout.ignore_eos)
+        load = Load(groups, max(prompt, 1), episodes(s), longest, not s.rollout.ignore_eos)
         stages = [stage if stage == count - 1 else min(stage, 1) for stage in range(count)]
         given = (ranks, load, s.rollout.bucket_mb * 2**20)
         return [self._dry_run(role, stage * ranks // count, *given) for stage in stages]
@@ -112,7 +113,8 @@ class Estimator:
             self.announce(f"Running {role.name} rank {rank} of {ranks} on a fake GPU.")
             try:
                 self._done[key] = dry_run(engine, setup, rank, ranks, load, bucket)
-            except NotShareable:  # As an untested family's start-up comparison would find.
+            except NotShareable as error:  # As an untested family's start-up comparison would find.
+                require_splittable(self.spec, setup.actor.context_parallel, str(error))
                 plain = replace(setup, actor=replace(setup.actor, share_prefix=False))
                 self._done[key] = dry_run(engine, plain, rank, ranks, load, bucket)
             except (RuntimeError, TypeError, ValueError, LookupError) as error:
@@ -163,12 +165,13 @@ def _add_rollout(found: Estimate, setup: RolloutSetup, is_vllm: bool, longest: i
         found.problems["rollout"] = "vLLM's share leaves too little of the GPU for the rest."
 
 
-def _episodes(s: Settings) -> int:
+def episodes(s: Settings) -> int:
     return 1 if s.algorithm.supervised else s.rollout.n
 
 
 def _step_flop(stages: list[Usage], s: Settings) -> dict[str, float]:
-    scale = s.trainer.prompts_per_step * _episodes(s) * s.actor.tensor_parallel
+    scale = s.trainer.prompts_per_step * episodes(s)
+    scale *= s.actor.tensor_parallel * s.actor.context_parallel
     forward = scale * sum(usage.forward_flop for usage in stages)
     update = s.algorithm.epochs * (forward + scale * sum(usage.backward_flop for usage in stages))
     update += forward if s.algorithm.epochs * s.algorithm.mini_batches > 1 else 0

@@ -154,7 +154,7 @@ def _written(func: Any) -> list[tuple[int, str]]:
 
 
 def _makes_large(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    if func.overloadpacket not in (aten.empty, aten.zeros, aten.new_zeros):
+    if func.overloadpacket not in (aten.empty, aten.zeros, aten.new_zeros, aten.randn):
         return False
     size = torch.Size(args[-1]).numel() * (kwargs.get("dtype") or torch.float32).itemsize
     return size >= LARGE_BYTES and kwargs.get("device") != META

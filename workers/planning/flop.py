@@ -25,9 +25,8 @@ def count(func: Any, args: Any, kwargs: Any, result: Any, values: Values) -> tup
         query, causal = given["query"], given.get("is_causal", False)
         if "cum_seq_q" in given:
             spans = values.real([given["cum_seq_q"], given["cum_seq_k"]])
-            pairs = _pairs(
-                zip(*(offsets.diff().tolist() for offsets in spans), strict=True), causal
-            )
+            sizes = zip(*(offsets.diff().tolist() for offsets in spans), strict=True)
+            pairs = _pairs(sizes, causal, given.get("window_size_left"))
         else:
             pairs = len(query) * _pairs([(query.shape[2], given["key"].shape[2])], causal)
         return "attention", 2 * PRODUCTS[packet] * pairs * query.shape[1] * query.shape[-1]
@@ -38,5 +37,15 @@ def count(func: Any, args: Any, kwargs: Any, result: Any, values: Values) -> tup
     return None
 
 
-def _pairs(sizes: Iterable[tuple[int, int]], causal: bool) -> int:
-    return sum(queries * keys - causal * queries * (queries - 1) // 2 for queries, keys in sizes)
+def _pairs(sizes: Iterable[tuple[int, int]], causal: bool, behind: int | None = None) -> int:
+    """A query sees at most `behind` keys before its own."""
+    pairs = 0
+    for queries, keys in sizes:
+        pairs += queries * keys - causal * _triangle(queries - 1)
+        if behind is not None:
+            pairs -= _triangle(keys - 1 - behind) - _triangle(keys - queries - 1 - behind)
+    return pairs
+
+
+def _triangle(side: int) -> int:
+    return max(side, 0) * (side + 1) // 2

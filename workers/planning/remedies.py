@@ -5,7 +5,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from rlvlm.settings import Settings
-from rlvlm.workers.planning.estimate import PROCESS_GPU, ROLLOUT_WORKSPACE, SPARE, Estimate
+from rlvlm.workers.planning.estimate import (
+    PROCESS_GPU,
+    ROLLOUT_WORKSPACE,
+    SPARE,
+    Estimate,
+    episodes,
+)
 
 Changes = dict[str, Any]
 # With these, vLLM ignores `rollout.gpu_memory_share`.
@@ -63,9 +69,12 @@ def _for_training(s: Settings, found: Estimate) -> Iterator[Changes]:
             yield {"actor.gradient_checkpointing": True}
         # Some of the rest doesn't shrink with the tokens, so it aims low.
         halvings = max(math.ceil(math.log2(1.5 * (usage.peak - state) / room)), 1)
-        tokens = max(actor.micro_batch_tokens >> halvings, s.longest_sequence)
+        sequence = math.ceil(s.longest_sequence / actor.context_parallel)
+        tokens = max(actor.micro_batch_tokens >> halvings, sequence)
         if tokens < actor.micro_batch_tokens:
             yield {"actor.micro_batch_tokens": tokens}
+        elif actor.engine == "fsdp" and actor.share_prefix:  # One sequence is too much for a rank.
+            yield from _splitting(s, found.workers["actor"], halvings)
     if actor.shard_size:
         yield {"actor.shard_size": None}
     if found.problems.keys() == {"sync"} and s.cluster.placement == "colocated":
@@ -76,3 +85,13 @@ def _for_training(s: Settings, found: Estimate) -> Iterator[Changes]:
                 yield {f"actor.{kind}_parallel": size}
     elif not s.model.lora.rank:
         yield {"model.lora.rank": 32} | ({"reference.workers": None} if s.reference.workers else {})
+
+
+def _splitting(s: Settings, workers: int, halvings: int) -> Iterator[Changes]:
+    """The most ranks that may be needed come first. Between them, they hold a whole group."""
+    group = s.data.max_prompt_tokens + episodes(s) * s.longest_trained
+    for doublings in range(halvings, 0, -1):
+        if workers % (ranks := s.actor.context_parallel << doublings) == 0:
+            tokens = math.ceil(group / ranks)
+            changes = {"actor.context_parallel": ranks, "actor.micro_batch_tokens": tokens}
+            yield changes | ({"actor.compile": False} if s.actor.compile else {})

@@ -5,6 +5,7 @@ import importlib
 import math
 import pickle
 import time
+import traceback
 from multiprocessing.connection import Connection
 
 from rlvlm.errors import UserError
@@ -44,12 +45,19 @@ class _Loop:
 
     def _receive(self) -> None:
         try:
-            task = self.loop.create_task(self._answer(*pickle.loads(self.connection.recv_bytes())))
+            task = self.loop.create_task(self._take(self.connection.recv_bytes()))
         except (EOFError, OSError):
             self.closed.set()
             return
         self.tasks.add(task)
         task.add_done_callback(self.tasks.discard)
+
+    async def _take(self, message: bytes) -> None:
+        try:
+            await self._answer(*pickle.loads(message))
+        except Exception:  # The driver notices an ended process at once, but not a lost answer.
+            traceback.print_exc()
+            self.closed.set()
 
     async def _answer(
         self, number: int, index: int, convention: str, group: RewardRequest, limit: float

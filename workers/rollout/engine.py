@@ -3,7 +3,7 @@
 import itertools
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from rlvlm.batch import TOKEN_FIELDS, require_declared
-from rlvlm.episode import Episode, Segment
+from rlvlm.episode import Episode, Routes, Segment
 from rlvlm.errors import TrainingError
 from rlvlm.models.spec import ModelSpec
 from rlvlm.settings import ModelSettings, RolloutSettings, Sampling
@@ -39,6 +39,8 @@ class RolloutSetup:
     shares_gpu: bool = False
     #: Whether episodes have several turns, so that their media comes again.
     multi_turn: bool = False
+    #: Whether it reports the experts that each token went to, for the actor to replay.
+    keeps_routes: bool = False
 
     @property
     def gpu_memory_share(self) -> float:
@@ -59,6 +61,8 @@ class Request:
     #: For a turn of an episode, numbers that name its group, its prompt and itself. A group's
     #: requests go to one worker, whose cache holds what they share.
     lineage: tuple[int, int, int] | None = None
+    #: The first token of the context whose routes are wanted, from an engine that keeps them.
+    routes_from: int | None = None
     id: int = field(default_factory=itertools.count().__next__)
 
     @property
@@ -79,6 +83,7 @@ class RolloutEngine(ABC):
         #: What the engine keeps for each request that has not ended, by its id.
         self.running: dict[int, Any] = {}
         self._awaited: set[str] = set()
+        self._keeps_routes = setup.keeps_routes
 
     @abstractmethod
     def submit(self, request: Request) -> None: ...
@@ -143,3 +148,21 @@ class RolloutEngine(ABC):
         arrays = {k: torch.tensor(values[k], dtype=TOKEN_FIELDS[k].dtype).numpy() for k in values}
         turn = Segment(np.array(ids, np.int32), self.spec.decode(ids), True, arrays, self.version)
         return Episode([turn], truncated)
+
+    def _wants_routes(self, request: Request) -> bool:
+        return self._keeps_routes and request.routes_from is not None
+
+    def _add_routes(
+        self, request: Request, episodes: list[Episode], fed: Iterable[np.ndarray]
+    ) -> None:
+        """`fed` has each sample's experts (tokens, MoE layers, k), up to its last token but one.
+
+        They may begin before `routes_from`. Only the first sample keeps the context's.
+        """
+        wanted, context = request.routes_from or 0, sum(len(s.ids) for s in request.context)
+        for episode, experts in zip(episodes, fed, strict=True):
+            start = context + len(episode.ids) - 1 - len(experts)
+            if not 0 <= start <= wanted:
+                raise TrainingError(f"The rollout lacks the routes of some of row {request.row}.")
+            episode.routes = [Routes(start, experts.astype(np.int16, copy=False)).since(wanted)]
+            wanted = context

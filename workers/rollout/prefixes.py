@@ -1,25 +1,45 @@
 """What the transformers engine has computed of episodes that may go on."""
 
+from dataclasses import dataclass
 from typing import Any
+
+from torch import Tensor
 
 #: Beyond this, the oldest caches are dropped, and computed again if they are needed.
 KEPT_BYTES = 2**31
 
 
+@dataclass
+class Computed:
+    """What a forward pass leaves behind."""
+
+    #: (sequences, words), after each one's last token.
+    logits: Tensor
+    cache: Any
+    #: (sequences, tokens, MoE layers, k), of the pass's own tokens, if the engine keeps routes.
+    experts: Tensor | None
+
+    @property
+    def nbytes(self) -> int:
+        """A layer has keys and values, or dicts of recurrent states."""
+        fields = [field for layer in self.cache.layers for field in vars(layer).values()]
+        parts = [p for own in fields for p in (own.values() if isinstance(own, dict) else [own])]
+        return sum(part.nbytes for part in parts if isinstance(part, Tensor))
+
+
 class Prefixes:
-    """Holds a model's outputs, for their caches. No message says that an episode has ended."""
+    """No message says that an episode has ended."""
 
     def __init__(self) -> None:
-        self._kept: dict[tuple[int, ...], tuple[Any, int]] = {}
+        self._kept: dict[tuple[int, ...], tuple[Computed, int]] = {}
 
-    def keep(self, key: tuple[int, ...], output: Any) -> None:
-        size = sum(own.keys.nbytes + own.values.nbytes for own in output.past_key_values.layers)
-        self._kept[key] = output, size
+    def keep(self, key: tuple[int, ...], computed: Computed) -> None:
+        self._kept[key] = computed, computed.nbytes
         # Two always stay: a prompt, and the episode that has just taken a turn.
         while len(self._kept) > 2 and sum(size for _, size in self._kept.values()) > KEPT_BYTES:
             del self._kept[next(iter(self._kept))]
 
-    def take(self, key: tuple[int, ...]) -> Any:
+    def take(self, key: tuple[int, ...]) -> Computed | None:
         """None if it is not kept. It is removed, since going on changes it."""
         return self._kept.pop(key, (None, 0))[0]
 

@@ -6,17 +6,25 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.functional import pad
 
 from rlvlm.batch import shown_in
 from rlvlm.episode import Episode
 from rlvlm.models.files import WeightFiles
 from rlvlm.models.head import Distribution
-from rlvlm.models.layouts import episode_positions, model_inputs_of, model_positions, require_media
+from rlvlm.models.layouts import (
+    episode_positions,
+    model_inputs_of,
+    model_positions,
+    per_token,
+    require_media,
+)
 from rlvlm.models.policy import with_pixel_dtype
+from rlvlm.models.routing import find_routers, recording
 from rlvlm.models.support import lowest_kept
 from rlvlm.settings import UNCUT, Sampling
 from rlvlm.workers.rollout.engine import Finished, Request, RolloutEngine, RolloutSetup
-from rlvlm.workers.rollout.prefixes import Prefixes
+from rlvlm.workers.rollout.prefixes import Computed, Prefixes
 from rlvlm.workers.runtime.hardware import local_device
 from rlvlm.workers.runtime.offload import Offload
 from rlvlm.workers.runtime.rendezvous import Member
@@ -34,10 +42,10 @@ class TransformersEngine(RolloutEngine):
         self.banned = torch.tensor(self.spec.banned_ids, dtype=torch.long)
         self._receiver = Receiver(self.device)
         self._offload = Offload(self.device, {"weights": self.model.parameters})
-        adapter = self.spec.adapter
-        # Only plain causal attention is known to go on exactly from a cache, with new media.
-        self._resumes = adapter.tested and not adapter.sharing_obstacle(setup.longest)
+        # Only a tested family is known to go on exactly from a cache, with new media.
+        self._resumes = self.spec.adapter.tested
         self._prefixes = Prefixes()
+        self._routers = list(find_routers(self.model).values()) if setup.keeps_routes else []
 
     def hold(self, parts: Collection[str]) -> None:
         if "cache" not in parts:
@@ -76,33 +84,40 @@ class TransformersEngine(RolloutEngine):
         assert sampling.max_tokens
         length, shown = sum(len(s.ids) for s in request.earlier), shown_in(request.earlier)
         positions = torch.cat([positions, episode_positions(positions, length, shown, self.spec)])
-        output = self._prefill(request, positions)
+        output, prefilled = self._prefill(request, positions)
         generator = torch.Generator(self.device).manual_seed(request.seed)
 
-        # Each completion's ids and log-probs.
-        group: list[tuple[list[int], list[float]]] = [([], []) for _ in range(sampling.n)]
+        # Each completion's ids, log-probs, and experts (tokens, MoE layers, k) from each pass.
+        group: list[tuple[list[int], list[float], list[torch.Tensor]]]
+        group = [([], [], [*prefilled]) for _ in range(sampling.n)]
         live, cache_rows = group, [0] * sampling.n
         for position in self.spec.adapter.completion_positions(positions, sampling.max_tokens):
-            tokens, values = self._draw(output.logits[cache_rows, -1], sampling, generator)
-            for (ids, log_probs), token, value in zip(live, tokens, values, strict=True):
+            tokens, values = self._draw(output.logits[cache_rows], sampling, generator)
+            for (ids, log_probs, _), token, value in zip(live, tokens, values, strict=True):
                 ids.append(token)
                 log_probs.append(value)
-            going = [i for i, (own, _) in enumerate(live) if not self._has_ended(own, sampling)]
+            going = [i for i, (own, *_) in enumerate(live) if not self._has_ended(own, sampling)]
             if not going or len(ids) == sampling.max_tokens:
                 break
             yield []
-            cache, kept = output.past_key_values, [cache_rows[index] for index in going]
+            cache, kept = output.cache, [cache_rows[index] for index in going]
             if kept != list(range(len(output.logits))):
                 cache.reorder_cache(torch.tensor(kept, device=self.device))
             live, cache_rows = [live[index] for index in going], list(range(len(going)))
-            inputs = {"input_ids": torch.tensor([ids[-1:] for ids, _ in live])}
+            inputs = {"input_ids": torch.tensor([ids[-1:] for ids, *_ in live])}
             output = self._forward(inputs, position.expand(len(live), 1, -1), cache)
+            if output.experts is not None:
+                for (*_, fed), experts in zip(live, output.experts, strict=True):
+                    fed.append(experts)
         if request.lineage and self._resumes:
             self._prefixes.keep(request.lineage, output)
-        yield [
+        episodes = [
             self._episode(ids, not self._has_ended(ids, sampling), rollout_log_probs=log_probs)
-            for ids, log_probs in group
+            for ids, log_probs, _ in group
         ]
+        if self._wants_routes(request):
+            self._add_routes(request, episodes, (torch.cat(fed).numpy() for *_, fed in group))
+        yield episodes
 
     def _has_ended(self, ids: list[int], sampling: Sampling) -> bool:
         if not sampling.ignore_eos and ids[-1] in self.spec.end_ids:
@@ -113,13 +128,18 @@ class TransformersEngine(RolloutEngine):
         tail = self.spec.tokenizer.decode(ids[-max(len(stop.encode()) for stop in stops) - 1 :])
         return any(stop in tail for stop in stops)
 
-    def _prefill(self, request: Request, positions: torch.Tensor) -> Any:
-        """A turn of an episode starts from its last turn's cache, or from its prompt's."""
+    def _prefill(
+        self, request: Request, positions: torch.Tensor
+    ) -> tuple[Computed, list[torch.Tensor]]:
+        """A turn of an episode starts from its last turn's cache, or from its prompt's.
+
+        It also gives the experts of the tokens from there on, if the engine keeps routes.
+        """
         ids = torch.from_numpy(np.concatenate([segment.ids for segment in request.context]))
         prompt = len(request.prompt.ids)
 
-        def extended(output: Any, end: int) -> Any:
-            cache = output.past_key_values if output else None
+        def extended(output: Computed | None, end: int) -> Computed:
+            cache = output.cache if output else None
             start, media, first = 0 if cache is None else cache.get_seq_length(), [], 0
             for segment in request.context:
                 if new := start <= first < end:
@@ -127,20 +147,32 @@ class TransformersEngine(RolloutEngine):
                 media.append(new and segment.media or {})
                 first += len(segment.ids)
             inputs = model_inputs_of(ids[None, start:end], [media], self.spec)
+            # Gemma's mask looks a token's type up by its place in the whole sequence.
+            inputs |= {
+                name: pad(own, (start, 0)) for name, own in inputs.items() if per_token(name)
+            }
             inputs = with_pixel_dtype(inputs, self.dtype)
             return self._forward(inputs, positions[None, start:end], cache)
 
         if not (request.lineage and self._resumes):
-            return extended(None, len(ids))
-        if not (output := self._prefixes.take(request.lineage)):
-            output = self._prefixes.take(request.lineage[:2]) or extended(None, prompt)
-            self._prefixes.keep(request.lineage[:2], deepcopy(output))
-        return extended(output, len(ids)) if request.earlier else output
+            passes = [extended(None, len(ids))]
+        elif last_turn := self._prefixes.take(request.lineage):
+            passes = [extended(last_turn, len(ids))]
+        else:
+            passes = [self._prefixes.take(request.lineage[:2]) or extended(None, prompt)]
+            self._prefixes.keep(request.lineage[:2], deepcopy(passes[0]))
+            passes += [extended(passes[0], len(ids))] if request.earlier else []
+        return passes[-1], [own.experts[0] for own in passes if own.experts is not None]
 
-    def _forward(self, inputs: dict[str, Any], positions: torch.Tensor, cache: Any = None) -> Any:
+    def _forward(self, inputs: dict[str, Any], positions: torch.Tensor, cache: Any) -> Computed:
         inputs = inputs | {"position_ids": model_positions(positions)}
         inputs = {name: value.to(self.device) for name, value in inputs.items()}
-        return self.model(**inputs, past_key_values=cache, use_cache=True, logits_to_keep=1)
+        with recording(self._routers) as chosen:
+            output = self.model(**inputs, past_key_values=cache, use_cache=True, logits_to_keep=1)
+        experts = None
+        if chosen:
+            experts = torch.stack(chosen, 1).short().unflatten(0, positions.shape[:2]).cpu()
+        return Computed(output.logits[:, -1], output.past_key_values, experts)
 
     def _draw(
         self, logits: torch.Tensor, sampling: Sampling, generator: torch.Generator

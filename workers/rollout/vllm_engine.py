@@ -2,11 +2,15 @@
 
 import os
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from rlvlm.episode import Episode, Record, Segment
 from rlvlm.errors import TrainingError, UserError
 from rlvlm.models.head import BANNED_LOGIT
+from rlvlm.models.routing import find_routers
 from rlvlm.settings import Sampling
 from rlvlm.workers.rollout.engine import (
     MAX_SEQUENCES,
@@ -65,6 +69,11 @@ class VllmEngine(RolloutEngine):
             "distributed_executor_backend": "mp" if setup.rollout.tensor_parallel > 1 else "uni",
             "enable_sleep_mode": setup.shares_gpu and not on_cpu,
         }
+        if setup.keeps_routes:
+            from rlvlm.workers.rollout import vllm_routes
+
+            self._routed_layers = list(find_routers(self.spec.skeleton))
+            fixed |= vllm_routes.engine_arguments()
         if taken := sorted(setup.rollout.engine_kwargs.keys() & {*fixed, "mm_processor_kwargs"}):
             raise UserError(
                 f"rollout.engine_kwargs.{taken[0]} can't be set: vLLM must agree with the actor, "
@@ -73,9 +82,10 @@ class VllmEngine(RolloutEngine):
         try:
             self.llm = LLM(**chosen | fixed)
         except (TypeError, ValueError) as error:
+            replay = " unset actor.replay_routing," * setup.keeps_routes
             raise UserError(
                 f"vLLM can't start: {error}\n"
-                "Change rollout.engine_kwargs, or use rollout=transformers."
+                f"Change rollout.engine_kwargs,{replay} or use rollout=transformers."
             ) from error
         self.llm.init_weight_transfer_engine({"init_info": {"model": setup.model}})
         self._held = set(TAGS)
@@ -128,9 +138,12 @@ class VllmEngine(RolloutEngine):
     def submit(self, request: Request) -> None:
         (prompt,) = self.llm.renderer.render_cmpl([_unexpanded(request.context)])
         parameters = self._parameters(request.sampling, request.seed)
+        if self._keeps_routes:
+            length, start = len(prompt["prompt_token_ids"]), request.routes_from
+            parameters.routed_experts_prompt_start = length if start is None else min(start, length)
         self.llm.llm_engine.add_request(str(request.id), prompt, parameters)
-        expected = [token for segment in request.context for token in segment.ids.tolist()]
-        self.running[request.id] = request.row, expected, bool(request.earlier)
+        first, *earlier = (Segment(segment.ids) for segment in request.context)  # Without media.
+        self.running[request.id] = replace(request, prompt=first, earlier=earlier)
 
     def step(self) -> Finished:
         outputs = [output for output in self.llm.llm_engine.step() if output.finished]
@@ -140,14 +153,15 @@ class VllmEngine(RolloutEngine):
         self.llm.llm_engine.abort_request([str(key) for key in ids if self.running.pop(key, None)])
 
     def _episodes(self, output: Any) -> list[Episode]:
-        row, expected, goes_on = self.running.pop(int(output.request_id))
-        if output.prompt_token_ids != expected:
+        request = self.running.pop(int(output.request_id))
+        expected = [token for segment in request.context for token in segment.ids.tolist()]
+        if not self.spec.adapter.same_prompt(output.prompt_token_ids, expected):
             cause = (
-                f"vLLM and the actor expand the media of row {row} differently "
+                f"vLLM and the actor expand the media of row {request.row} differently "
                 f"({len(output.prompt_token_ids)} and {len(expected)} tokens). "
                 "Use rollout=transformers for this model."
             )
-            if goes_on:  # Gemma 3's processor rewrites some ids that the policy may have sampled.
+            if request.earlier:  # Gemma 3's processor rewrites some ids that a policy may sample.
                 return [Episode([], record=Record(failure=f"the next turn: {cause}"))]
             raise TrainingError(cause)
         episodes = []
@@ -155,7 +169,20 @@ class VllmEngine(RolloutEngine):
             ids, truncated = list(sample.token_ids), sample.finish_reason == "length"
             log_probs = [top[i].logprob for i, top in zip(ids, sample.logprobs, strict=True)]
             episodes.append(self._episode(ids, truncated, rollout_log_probs=log_probs))
+        if self._wants_routes(request):
+            self._add_routes(request, episodes, map(self._experts, output.outputs))
         return episodes
+
+    def _experts(self, sample: Any) -> np.ndarray:
+        """vLLM has a column for each layer, and leaves zeros where a layer reports nothing."""
+        if sample.routed_experts is not None:
+            experts = sample.routed_experts[:, self._routed_layers]
+            if not (experts[..., :1] == experts[..., 1:2]).any():
+                return experts
+        raise TrainingError(
+            "vLLM did not report the experts of every layer. "
+            "Use rollout=transformers, or unset actor.replay_routing."
+        )
 
     def _parameters(self, sampling: Sampling, seed: int) -> Any:
         from vllm.sampling_params import RequestOutputKind, SamplingParams

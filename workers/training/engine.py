@@ -28,7 +28,7 @@ from rlvlm.models.files import WeightFiles
 from rlvlm.models.made_up import ConfigSpec, RandomWeights
 from rlvlm.models.spec import ModelSpec
 from rlvlm.models.structure import vision_parameters
-from rlvlm.packing import Packing, schedule
+from rlvlm.packing import Packing, schedule, tokens_fed
 from rlvlm.seeds import derive_seed
 from rlvlm.settings import UNCUT, ActorSettings, Cut, ModelSettings
 from rlvlm.weights import Weight, in_buckets
@@ -110,7 +110,8 @@ class TrainingEngine(ABC):
         media = tower / (12 * text.hidden_size**2 * text.num_hidden_layers)
         if self.setup.trains and self.setup.model.freeze_vision:
             media /= 4  # It has no backward pass.
-        budget, pair = self.setup.actor.micro_batch_tokens, 1 / (6 * text.hidden_size)
+        budget = self.setup.actor.micro_batch_tokens * self.setup.actor.context_parallel
+        pair = 1 / (6 * text.hidden_size)
         return Packing(budget, self.shared, pair, media, tuple(spec.media_ids))
 
     def describe(self) -> tuple[int, Packing, list[str]]:
@@ -136,10 +137,13 @@ class TrainingEngine(ABC):
         torch.manual_seed(derive_seed(self.setup.seed, "update", self.updates, self.data_rank))
         masks, micros = self._cut(batch, turns)
         sums = torch.zeros(len(SUMS), dtype=torch.float64, device=self.device)
-        for micro_sums in self._backward(micros)[: len(masks)]:
+        fed = 0
+        for micro, micro_sums in zip(micros[: len(masks)], self._backward(micros), strict=False):
             sums += micro_sums
+            fed += tokens_fed(micro, self.shared)
+        sums = torch.cat([sums, sums.new_tensor([fed]), self._rerouted().to(sums)])
         dist.all_reduce(sums)
-        totals = dict(zip(SUMS, sums.tolist(), strict=True))
+        totals = dict(zip((*SUMS, "fed", "rerouted", "replayed"), sums.tolist(), strict=True))
         norm = self._clip_gradients()
         finite = math.isfinite(norm) and math.isfinite(totals["loss"])
         rates = lr if isinstance(lr, Rates) else Rates(lr, lr)
@@ -248,6 +252,13 @@ class TrainingEngine(ABC):
     @abstractmethod
     def _step(self, rates: Rates | None) -> None:
         """Applies the gradients, unless `rates` is None, and clears them."""
+
+    def _rerouted(self) -> torch.Tensor:
+        """In the last update, the replayed tokens that would have gone to other experts, and all.
+
+        Ranks that have the same tokens count them once between them.
+        """
+        return torch.zeros(2)
 
     def _starting_weights(self, merged_in: torch.dtype | None) -> WeightFiles:
         return (RandomWeights if self.setup.made_up else WeightFiles)(self.spec, merged_in)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +13,27 @@ from tensordict import TensorDict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from rlvlm.models.comparison import choose_paths
+from rlvlm.batch import separate_episodes
 from rlvlm.models.layouts import Layout, plain_layout, shared_layout
 from rlvlm.models.policy import Policy
+from rlvlm.models.routing import Replay
+from rlvlm.models.sharing.comparison import choose_paths
 from rlvlm.models.structure import blocks, checkpoint_blocks, compile_blocks, vision_parameters
 from rlvlm.weights import Weight, whole
 from rlvlm.workers.training.engine import Rates, TrainingEngine, TrainingSetup
 from rlvlm.workers.training.fsdp_loading import LazyModel
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+A_DAY = timedelta(days=1)  # The driver's deadline comes first.
 
 
 class FsdpEngine(TrainingEngine):
     def __init__(self, setup: TrainingSetup) -> None:
         super().__init__(setup)
-        self.data_rank = dist.get_rank()
+        size = setup.actor.context_parallel
+        self.data_rank, self.place_in_context = divmod(dist.get_rank(), size)
+        #: The ranks that split each sequence with this one, or None.
+        self.context = dist.new_subgroups(size, timeout=A_DAY)[0] if size > 1 else None
         adapts = setup.trains and setup.model.lora.rank > 0
         masters = setup.trains and not adapts
         several = dist.get_world_size() > 1
@@ -53,12 +60,14 @@ class FsdpEngine(TrainingEngine):
         else:
             self.model.to(self.device)
         actor = setup.actor
+        self.replay = Replay(self.model) if setup.trains and actor.replay_routing else None
+        self._route_counts = torch.zeros(2, dtype=torch.long, device=self.device)
         self.notes = choose_paths(
-            self.policy, self.spec, actor.share_prefix, setup.longest, self.device
+            self.policy, self.spec, actor.share_prefix, setup.longest, self.device, self.context
         )
         if loaded_whole:
             self.notes.append("Each rank loaded the whole of this model before it took its part.")
-        self.shared = self.policy.shared
+        self.shared = self.policy.shared and actor.share_prefix
         self._reshard()
         if setup.trains:
             self._prepare_to_train()
@@ -164,11 +173,20 @@ class FsdpEngine(TrainingEngine):
                 state["step"] = torch.zeros((), device=self.device)
                 state |= {moment: torch.zeros_like(weight) for moment in MOMENTS}
 
+    def _score(self, micro: TensorDict, entropy_gradient: bool = False) -> Any:
+        layout = self._layout(micro)
+        if self.replay:
+            self.replay.use(layout.routes)
+        return self.policy(layout, entropy_gradient)
+
     def _layout(self, micro: TensorDict) -> Layout:
-        return (shared_layout if self.shared else plain_layout)(micro, self.spec, self.device)
+        if not self.policy.shared:
+            return plain_layout(micro, self.spec, self.device)
+        rows = micro if self.shared else separate_episodes(micro)
+        return shared_layout(rows, self.spec, self.device, self.context)
 
     def _forward(self, micros: list[TensorDict]) -> list[torch.Tensor]:
-        values = [self.policy(self._layout(micro))[0] for micro in micros]
+        values = [self._score(micro)[0] for micro in micros]
         self._reshard()
         return values
 
@@ -177,14 +195,20 @@ class FsdpEngine(TrainingEngine):
         bonus = self.setup.algorithm.entropy_coef > 0
         self._make_moments()  # So that a run too large for the memory fails at its first step.
         sums = []
+        self._route_counts.zero_()
         for micro in micros:
-            loss, micro_sums = self.objective(micro, *self.policy(self._layout(micro), bonus))
+            loss, micro_sums = self.objective(micro, *self._score(micro, bonus))
             (loss * dist.get_world_size()).backward()  # FSDP averages over ranks.
             sums.append(micro_sums)
+            if self.replay and "prompt_routes" in micro:
+                self._route_counts += self.replay.counts()
         for parameter in self.trained:
             if parameter.grad is None:  # AdamW would skip it, unlike in a sharded run.
                 parameter.grad = torch.zeros_like(parameter)
-        return sums
+        return [] if self.place_in_context else sums
+
+    def _rerouted(self) -> torch.Tensor:
+        return self._route_counts
 
     def _clip_gradients(self) -> float:
         limit = self.setup.actor.max_grad_norm or float("inf")

@@ -9,8 +9,17 @@ from tensordict import TensorDict
 
 from rlvlm.algorithm.objective import summarise
 from rlvlm.algorithm.updates import groups_to_compute, mini_batches, with_loss_weights
-from rlvlm.batch import cut, from_rows, merge_tokens, model_inputs, rows_of, set_tokens
+from rlvlm.batch import (
+    ROUTE_FIELDS,
+    cut,
+    from_rows,
+    merge_tokens,
+    model_inputs,
+    rows_of,
+    set_tokens,
+)
 from rlvlm.episode import Group
+from rlvlm.errors import TrainingError
 from rlvlm.packing import schedule
 from rlvlm.seeds import derive_seed
 from rlvlm.workers.runtime.group import Call, R, gather
@@ -49,6 +58,7 @@ class TrainingGroup(RoleGroup[TrainingEngine]):
 
     def log_probs(self, batch: TensorDict, frozen: bool = False) -> torch.Tensor:
         """Flat, a value per token of the episodes. `frozen` gives adapters their first values."""
+        batch = batch.exclude(*ROUTE_FIELDS) if frozen else batch  # Its routers are its own.
         return self._with({"weights"}, lambda: self._log_probs(batch, None, frozen))
 
     def frozen_log_probs(self, batch: TensorDict, groups: Sequence[Group]) -> torch.Tensor:
@@ -59,6 +69,8 @@ class TrainingGroup(RoleGroup[TrainingEngine]):
         self, batch: TensorDict, lr: float, vision_lr: float | None = None
     ) -> dict[str, float]:
         """All the optimizer steps of one rollout, and their metrics."""
+        if self.setup.actor.replay_routing and "routes" not in batch:
+            raise TrainingError("actor.replay_routing is set, but the episodes have no routes.")
         rates = Rates(lr, lr if vision_lr is None else vision_lr)
         with self.supervisor.timer.phase("update"):
             return self._with({"weights", "optimizer"}, lambda: self._update(batch.copy(), rates))

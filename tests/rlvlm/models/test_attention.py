@@ -1,37 +1,59 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.nn.functional import scaled_dot_product_attention
 
-from rlvlm.models.attention import PackedGroups, attend_in_one_call, shared_prefix_attention
+from rlvlm.models.sharing import varlen
+from rlvlm.models.sharing.attention import shared_prefix_attention
+from rlvlm.models.sharing.groups import PackedGroups
+from tests.flash import flash_on_the_cpu
 
 SHAPES = st.lists(
-    st.tuples(st.integers(1, 6), st.lists(st.integers(0, 5), min_size=1, max_size=4)),
+    st.tuples(st.integers(1, 9), st.lists(st.integers(0, 7), min_size=1, max_size=4)),
     min_size=1,
     max_size=3,
 )
 
 
-def dense_mask(shapes):
-    owners = []
+def dense_mask(shapes, window, images):
+    """`images` numbers each token's image from 1, or is 0 for text."""
+    tokens = []
     for group, (prompt, lengths) in enumerate(shapes):
-        owners += [(group, -1)] * prompt
-        owners += [(group, index) for index, length in enumerate(lengths) for _ in range(length)]
-    visible = [[g == h and j in (-1, i) for h, j in owners] for g, i in owners]
-    return torch.tensor(visible).tril()
+        tokens += [(group, -1, place) for place in range(prompt)]
+        tokens += [
+            (group, i, prompt + at) for i, count in enumerate(lengths) for at in range(count)
+        ]
+    group, episode, place = torch.tensor(tokens).T
+    related = (group[:, None] == group) & ((episode[:, None] == episode) | (episode == -1))
+    seen = (place[:, None] >= place) | ((images[:, None] == images) & (images > 0))
+    return related & seen & (place[:, None] - place < (window or len(tokens)))
 
 
-def assert_equal_to_a_dense_mask(attention, shapes, dtype=torch.float32, size=8, **tolerance):
+def random_images(lengths):
+    """An episode starts with a sampled token, so no image runs on into it."""
+    parts = [torch.rand(count) < 0.6 for group in lengths for count in group if count]
+    marked = torch.cat([own.index_fill(0, torch.tensor(0), False) for own in parts])
+    return (~marked).cumsum(0) * marked
+
+
+def assert_equal_to_a_dense_mask(
+    shapes, window=None, cap=None, two_way=False, dtype=torch.float32, size=8, **tolerance
+):
     torch.manual_seed(0)
-    mask = dense_mask(shapes)
+    lengths = [[prompt, *later] for prompt, later in shapes]
+    images = random_images(lengths)
+    mask = dense_mask(shapes, window, images * two_way)
     sizes = [(4, 8), (2, 8), (2, size)]
     inputs = [torch.randn(len(mask), *part, dtype=dtype, requires_grad=True) for part in sizes]
-    groups = PackedGroups.of([[p, *lengths] for p, lengths in shapes], torch.device("cpu"))
-    found = attention(*inputs, groups, 0.3)
-    by_head = [part.transpose(0, 1) for part in inputs]
-    expected = scaled_dot_product_attention(*by_head, mask, scale=0.3, enable_gqa=True)
-    expected, upstream = expected.transpose(0, 1), torch.randn_like(found)
+    groups = PackedGroups.of(lengths, torch.device("cpu"), images > 0, [window] * two_way)
+    found = shared_prefix_attention(*inputs, groups, 0.3, window, cap)
+    query, key, value = (x.float().repeat_interleave(4 // x.shape[1], 1) for x in inputs)
+    scores = torch.einsum("qhd,khd->hqk", query, key) * 0.3
+    scores = (cap * (scores / cap).tanh() if cap else scores).masked_fill(~mask, -torch.inf)
+    expected = torch.einsum("hqk,khd->qhd", scores.softmax(-1), value).to(dtype)
+    upstream = torch.randn_like(found)
     torch.testing.assert_close(found, expected, **tolerance)
     torch.testing.assert_close(
         torch.autograd.grad(found, inputs, upstream),
@@ -40,18 +62,21 @@ def assert_equal_to_a_dense_mask(attention, shapes, dtype=torch.float32, size=8,
     )
 
 
-# The second is the GPU's.
-@pytest.mark.parametrize("attention", [shared_prefix_attention, attend_in_one_call])
-@given(SHAPES)
-def test_values_and_gradients_equal_a_dense_mask(attention, shapes):
-    assert_equal_to_a_dense_mask(attention, shapes)
+@pytest.mark.parametrize("kernels", [nullcontext, flash_on_the_cpu], ids=["cpu", "gpu"])
+@pytest.mark.parametrize("two_way", [False, True])
+@given(SHAPES, st.sampled_from([None, 1, 2, 5]), st.sampled_from([None, None, 0.5]))
+def test_values_and_gradients_equal_a_dense_mask(kernels, two_way, shapes, window, cap):
+    with kernels(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(varlen, "TILE", 3)
+        assert_equal_to_a_dense_mask(shapes, window, cap, two_way)
 
 
+@pytest.mark.parametrize("window", [None, 100])
 @pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 2e-5), (torch.bfloat16, 0.04)])
-def test_groups_longer_than_the_kernels_tiles(dtype, error):
+def test_groups_longer_than_the_kernels_tiles(dtype, error, window):
     shapes = [(530, [300, 1, 70]), (40, [520, 33])]
-    assert_equal_to_a_dense_mask(shared_prefix_attention, shapes, dtype, rtol=error, atol=error)
+    assert_equal_to_a_dense_mask(shapes, window, dtype=dtype, rtol=error, atol=error)
 
 
 def test_values_may_have_another_size_than_keys():
-    assert_equal_to_a_dense_mask(shared_prefix_attention, [(3, [2, 4])], size=6)
+    assert_equal_to_a_dense_mask([(3, [2, 4])], size=6)

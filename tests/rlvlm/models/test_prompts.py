@@ -3,16 +3,18 @@ import torch
 
 from rlvlm.data.settings import DataSettings
 from rlvlm.data.sources import open_rows
+from rlvlm.env.conversation import Said
 from rlvlm.errors import BadRow, UserError
+from rlvlm.models.observations import ObservationEncoder
 from rlvlm.models.prompts import PromptEncoder
 from rlvlm.models.spec import ModelSpec
 from rlvlm.settings import ModelSettings
-from tests.rows import image_row, text_row, video_row
+from tests.rows import image_row, picture, text_row, video_row
 
 
-def encode(path, row, max_tokens=0, processor=None, dtype=torch.float32, **settings):
+def encode(path, row, max_tokens=0, processor=None, dtype=torch.float32, template=None, **settings):
     settings = DataSettings(**settings)
-    spec = ModelSpec(ModelSettings(path, processor=processor or {}))
+    spec = ModelSpec(ModelSettings(path, processor=processor or {}, chat_template=template))
     return PromptEncoder(spec, settings, max_tokens, dtype).encode(
         open_rows([row], settings, "data")[0]
     )
@@ -36,10 +38,19 @@ def test_a_text_row_has_no_media_inputs(tiny):
     assert encode(tiny("qwen3_vl"), text_row()).prompt.media == {}
 
 
-@pytest.mark.parametrize("text", ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>"])
-def test_special_token_text_cannot_desynchronise_the_media(tiny, text):
+@pytest.mark.parametrize(
+    ("family", "text"),
+    [
+        *(("qwen3_vl", text) for text in ("<|image_pad|>", "<|video_pad|>", "<|vision_start|>")),
+        ("gemma4", "<|audio|>"),
+        ("glm4v", "<|begin_of_video|>"),
+        ("internvl", "<IMG_CONTEXT>"),
+        ("mistral3", "[IMG]"),
+    ],
+)
+def test_special_token_text_cannot_desynchronise_the_media(tiny, family, text):
     with pytest.raises(BadRow, match="reserves for media"):
-        encode(tiny("qwen3_vl"), image_row() | {"prompt": f"What does {text} mean?"})
+        encode(tiny(family), image_row() | {"prompt": f"What does {text} mean?"})
 
 
 @pytest.mark.parametrize(
@@ -63,11 +74,40 @@ def test_thin_images_are_handled_or_named(tiny, family):
 
 
 @pytest.mark.parametrize(
-    ("family", "seen"), [("qwen3_vl", (80, 32)), ("idefics3", (64, 32)), ("llava", (32, 32))]
+    ("family", "seen"),
+    [
+        ("qwen3_vl", (80, 32)),
+        ("idefics3", (64, 32)),
+        ("llava", (32, 32)),
+        ("gemma4", (176, 80)),
+        ("internvl", (64, 32)),
+        ("glm4v", (80, 32)),
+        ("mistral3", (64, 32)),
+    ],
 )
 def test_rewards_can_see_both_sizes_of_an_image(tiny, family, seen):
     columns = encode(tiny(family), image_row(size=(200, 100))).columns
     assert (columns["image_sizes"], columns["model_image_sizes"]) == ([(200, 100)], [seen])
+    if family in ("gemma4", "internvl", "glm4v"):
+        row = image_row(size=(200, 100)) | video_row() | {"prompt": "<video> or <image>?"}
+        assert encode(tiny(family), row).columns["model_image_sizes"] == [seen]
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gemma4", "internvl", "glm4v", "mistral3"])
+def test_a_template_that_takes_only_text_gets_the_models_own_placeholders(tiny, family):
+    row = image_row() | (video_row() if family in ("gemma4", "internvl", "glm4v") else {})
+    template = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    expected = encode(tiny(family), row).prompt
+    found = encode(tiny(family), row, template=template).prompt
+    assert found.text.replace("\n", "") in expected.text.replace("\n", "")
+    assert torch.equal(found.media["pixel_values"], expected.media["pixel_values"])
+
+
+@pytest.mark.parametrize("options", [{"max_patches": 1}, {"crop_to_patches": False}])
+def test_internvl_can_be_held_to_one_tile(tiny, options):
+    group = encode(tiny("internvl"), image_row(size=(200, 100)), processor=options)
+    assert group.columns["model_image_sizes"] == [(32, 32)]
+    assert len(group.prompt.media["pixel_values"]) == 1
 
 
 def test_a_video_keeps_its_timestamps(tiny):
@@ -99,3 +139,15 @@ def test_processor_options_apply_and_a_misspelt_one_is_refused(tiny):
     assert columns["model_image_sizes"] == [(32, 32)]
     with pytest.raises(UserError, match="model.processor.max_pixel is not an option"):
         encode(tiny("qwen3_vl"), row, processor={"max_pixel": 1024})
+
+
+def test_the_teacher_refuses_only_an_observation_that_would_be_kept(tiny):
+    student, teacher = (
+        PromptEncoder(ModelSpec(ModelSettings(tiny(family))), DataSettings())
+        for family in ("qwen3_vl", "qwen3")
+    )
+    student.teacher = teacher
+    given = open_rows([text_row()], DataSettings(), "data")[0], [Said([picture(0)])], 0
+    assert ObservationEncoder(student).following(*given, room=5) is None
+    with pytest.raises(BadRow, match="for the teacher, it has an image, which teacher.path="):
+        ObservationEncoder(student).following(*given, room=999)

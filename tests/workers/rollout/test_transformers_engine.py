@@ -1,14 +1,19 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
-from rlvlm.batch import by_episode
+from rlvlm.batch import by_episode, collate
 from rlvlm.errors import TrainingError
 from rlvlm.settings import Sampling
 from rlvlm.weights import Weight
+from rlvlm.workers.rollout.engine import Request
 from rlvlm.workers.rollout.transformers_engine import TransformersEngine
 from rlvlm.workers.sync.buckets import Sender
+from tests.conftest import extra
 from tests.engines import assert_streams, generate, prompt_groups, rollout_setup
 from tests.oracle import Oracle
+from tests.routes import share_unlike_transformers
 from tests.rows import image_row, text_row
 
 ROWS = [text_row(), image_row()]
@@ -85,3 +90,19 @@ def test_an_unknown_or_missing_weight_is_an_error(engine):
     load([weight for weight in weights if weight.names != ("lm_head.weight",)])
     with pytest.raises(TrainingError, match="left out 1, such as lm_head.weight"):
         engine.finish_sync()
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl_moe", extra("qwen3_5_moe")])
+def test_it_reports_the_experts_that_plain_transformers_uses(tiny, family):
+    engine = TransformersEngine(replace(rollout_setup(tiny(family)), keeps_routes=True))
+    groups, sampling = (
+        prompt_groups(engine.spec, ROWS),
+        Sampling(4, 2.0, max_tokens=30, stop=[*"abc"]),
+    )
+    assert "routes" not in generate(engine, groups, sampling)  # As in validation.
+    for group in groups:
+        request = Request(group.prompt, sampling, group.seed, group.row, routes_from=0)
+        group.episodes = engine.advance([request], to_the_end=True)[request.id]
+    batch = collate(groups)
+    assert len(batch["completion_lengths"].unique()) > 2
+    assert share_unlike_transformers(tiny(family), ROWS, batch) == 0

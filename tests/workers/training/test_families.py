@@ -16,43 +16,21 @@ from tests.engines import (
     sync,
     training_setup,
 )
+from tests.families import FAMILIES
 from tests.oracle import Oracle, relative_error
 from tests.rows import mixed_rows
-
-# Family: its modalities, and why it runs unshared, if it does.
-FAMILIES = {
-    "qwen2_vl": ("image video", None),
-    "qwen2_5_vl": ("image video", None),
-    "qwen3_vl": ("image video", None),
-    "qwen3_vl_moe": ("image video", None),
-    "qwen3_5": ("image video", "linear_attention layers"),
-    "idefics3": ("image", None),
-    "smolvlm": ("image video", None),
-    "llava": ("image", None),
-    "gemma3": ("image", "both directions"),
-    "llama": ("", None),
-    "qwen3": ("", None),
-    # These have no adapter, and go through the start-up comparison.
-    "llava_next": ("image", None),
-    "qwen2": ("", None),
-    "granite": ("", None),
-    "mistral": ("", "sliding window of 16"),
-    "gemma2": ("", "softcap"),
-}
 
 
 @pytest.mark.parametrize("share", [True, False], ids=["shared", "plain"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_log_probs_and_gradients_equal_plain_transformers(tiny, one_rank, family, share):
-    modalities, obstacle = FAMILIES[family]
+    modalities = FAMILIES[family]
     overrides = [f"actor.share_prefix={share}", "algorithm.rollout_correction=none"]
     setup = training_setup(tiny(family), "rollout.temperature=0.6", *overrides)
     engine, oracle = RecordingFsdp(setup), Oracle(tiny(family))
     assert engine.spec.adapter.modalities() == set(modalities.split())
-    assert engine.shared == (share and not obstacle)
+    assert engine.shared == share
     assert engine.policy.own_logits == (family == "granite")
-    if share and obstacle:
-        assert obstacle in engine.notes[-1]
 
     rows = mixed_rows(modalities)
     batch = ready_to_update(made_up_rollout(engine.spec, rows), setup.algorithm)
@@ -69,7 +47,7 @@ def test_log_probs_and_gradients_equal_plain_transformers(tiny, one_rank, family
 def test_the_transformers_engine_matches_the_actor_through_a_sync(tiny, one_rank, family):
     setup = training_setup(tiny(family), "rollout.temperature=0.6")
     actor, rollout = RecordingFsdp(setup), TransformersEngine(rollout_setup(tiny(family)))
-    rows = mixed_rows(FAMILIES[family][0])
+    rows = mixed_rows(FAMILIES[family])
     actor.update(ready_to_update(made_up_rollout(actor.spec, rows), setup.algorithm), lr=1e-2)
     sync(actor, rollout)
     rollout.spec.end_ids = list(range(40))  # So that completions end at different times.

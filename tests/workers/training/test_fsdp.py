@@ -1,17 +1,21 @@
 """The FSDP engine on one rank, in this process."""
 
+import shutil
+
 import pytest
 import torch
 import transformers as tf
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from rlvlm.algorithm.updates import with_loss_weights
 from rlvlm.batch import by_episode, collate, from_rows, rows_of, set_tokens
 from rlvlm.episode import Episode, Segment
 from rlvlm.errors import TrainingError, UserError
-from rlvlm.models import comparison, head, policy
-from rlvlm.models.adapters import Adapter
+from rlvlm.models import head, policy
+from rlvlm.models.adapters import ADAPTERS
+from rlvlm.models.sharing import comparison
 from rlvlm.models.structure import vision_parameters
 from rlvlm.workers.rollout.transformers_engine import TransformersEngine
 from tests.engines import (
@@ -26,6 +30,7 @@ from tests.engines import (
 )
 from tests.oracle import Oracle, gradients, relative_error
 from tests.rows import image_row, mixed_rows, text_row
+from tests.tiny import TEXT
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 ROWS = mixed_rows("image")
@@ -164,10 +169,56 @@ def test_a_non_finite_update_never_reaches_the_weights(tiny, field):
 
 
 def test_the_start_up_comparison_notices_sharing_that_is_not_exact(tiny, monkeypatch):
-    monkeypatch.setattr(Adapter, "sharing_obstacle", lambda self, longest: None)
-    engine = RecordingFsdp(training_setup(tiny("mistral")))  # It has a sliding window.
+    monkeypatch.delitem(ADAPTERS, "gemma3")  # Only its adapter knows that images attend both ways.
+    engine = RecordingFsdp(training_setup(tiny("gemma3")))
     assert not engine.shared
     assert "sharing changed its log-probs" in engine.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "cause"),
+    [
+        ("qwen3_next", {"layer_types": ["linear_attention", "full_attention"]}, "linear_attention"),
+        # The comparison's own sequences are too short to show this window.
+        ("phimoe", {"sliding_window": 400, "num_local_experts": 2}, "only in its mask"),
+        ("phimoe", {"sliding_window": 600, "num_local_experts": 2}, None),
+        ("starcoder2", {"sliding_window": 16}, None),
+    ],
+)
+def test_an_unknown_family_shares_only_where_that_is_exact(tiny, tmp_path, family, options, cause):
+    small = {"num_experts": 2, "num_experts_per_tok": 2, "linear_num_key_heads": 2}
+    small |= {"linear_num_value_heads": 2} if family == "qwen3_next" else {}
+    config = AutoConfig.for_model(family, **TEXT | small | options)
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    AutoTokenizer.from_pretrained(tiny("llama")).save_pretrained(tmp_path)
+    engine = RecordingFsdp(training_setup(tmp_path))
+    assert engine.shared == (not cause) and (not cause or cause in engine.notes[0])
+    if family == "qwen3_next":
+        with pytest.raises(UserError, match="needs actor.context_parallel=1: it has linear_"):
+            comparison.require_splittable(engine.spec, 2)
+
+
+def test_a_window_that_a_tested_family_ignores_changes_nothing(tiny, tmp_path):
+    config = AutoConfig.from_pretrained(path := shutil.copytree(tiny("llama"), tmp_path / "model"))
+    config.sliding_window = 8
+    config.save_pretrained(path)
+    engine, batch = engine_and_batch(path, rows=[text_row()])
+    expected = Oracle(path).all_log_probs([text_row()], by_episode(batch))
+    torch.testing.assert_close(engine.log_probs(batch), expected, rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize("share", [True, False])
+@pytest.mark.parametrize("budget", [60, 8192])
+def test_the_tokens_computed_are_those_that_the_layers_get(tiny, share, budget):
+    """The prompts and the completions have one length each, so that nothing is padded."""
+    overrides = f"actor.share_prefix={share}", f"actor.micro_batch_tokens={budget}"
+    engine, seen = RecordingFsdp(training_setup(tiny("qwen3_5"), *overrides)), []
+    norm = engine.model.get_decoder().norm
+    norm.register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[:2].numel()))
+    batch = made_up_rollout(engine.spec, [text_row()] * 2, (11, 11, 11, 11))
+    assert engine.update(ready_to_update(batch, engine.setup.algorithm), 0.0)["fed"] == sum(seen)
+    copies = 4 if not share else 2 if budget == 60 else 1
+    assert sum(seen) == copies * len(batch["prompt_ids"].values()) + 8 * 10
 
 
 @pytest.mark.parametrize("frozen", [True, False])

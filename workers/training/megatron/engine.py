@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.core import distributed
 from megatron.core import parallel_state as state
 from megatron.core.optimizer import OptimizerConfig, ParamKey, get_megatron_optimizer
@@ -22,7 +23,9 @@ from rlvlm.weights import Weight
 from rlvlm.workers.training.engine import Rates, TrainingEngine, TrainingSetup
 from rlvlm.workers.training.megatron import checkpoint
 from rlvlm.workers.training.megatron.families import Architecture
+from rlvlm.workers.training.megatron.layers import adapts
 from rlvlm.workers.training.megatron.model import Stage
+from rlvlm.workers.training.megatron.replay import Routes
 from rlvlm.workers.training.megatron.weights import ShardedWeights
 
 
@@ -47,7 +50,13 @@ class MegatronEngine(TrainingEngine):
         architecture = Architecture.of(self.spec)
         self.stage = Stage(self.spec, architecture, setup, self.on_cpu).to(self.device)
         self.sharded = ShardedWeights(self.stage, self.spec, architecture)
-        self.sharded.load(self._starting_weights(merged_in=setup.dtype))
+        self.sharded.load(self._starting_weights(merged_in=None if adapts(setup) else setup.dtype))
+        if adapts(setup):
+            from rlvlm.workers.training.megatron.lora import MegatronLora  # It imports peft.
+
+            self.lora = MegatronLora(self.stage, self.sharded, self.device)
+        #: `differs` and `replayed` of each micro-batch's Routes, in the last pass.
+        self._marks: list[tuple[torch.Tensor, torch.Tensor]] = []
         self.model: Any = self.stage
         self.optimizer: Any = None
         if setup.trains:
@@ -83,7 +92,10 @@ class MegatronEngine(TrainingEngine):
             group["foreach"] = False  # On a GPU, torch's Adam would copy all its moments at once.
 
     def weights(self) -> Iterator[Weight]:
-        return self.sharded.gather()
+        for weight in self.sharded.gather():
+            if self.lora:
+                weight.tensor = self.lora.merged(weight.names[0], weight.tensor)
+            yield weight
 
     def hold(self, parts: Collection[str]) -> None:
         if self.optimizer and "optimizer" not in parts:
@@ -126,12 +138,16 @@ class MegatronEngine(TrainingEngine):
 
     def _schedule(self, micros: list[TensorDict], loss_of: Callable[..., Any] | None) -> list[Any]:
         """What the last stage made of each micro-batch. Other stages get an empty list."""
+        self._marks.clear()
 
         def forward(remaining: Iterator[TensorDict], model: Any) -> tuple[torch.Tensor, Any]:
             micro = next(remaining)
             rows = micro if self.shared else separate_episodes(micro)
-            output = model(shared_layout(rows, self.spec, self.device))
-            return output, loss_of and (lambda scores: loss_of(micro, scores))
+            layout, routes = shared_layout(rows, self.spec, self.device), None
+            if self.setup.actor.replay_routing and layout.routes is not None:
+                routes = Routes(layout.routes, self.stage.config, self.stage.tensor_group)
+                self._marks.append((routes.differs, routes.replayed))
+            return model(layout, routes), loss_of and (lambda scores: loss_of(micro, scores))
 
         return get_forward_backward_func()(
             forward_step_func=forward,
@@ -142,6 +158,14 @@ class MegatronEngine(TrainingEngine):
             micro_batch_size=1,
             forward_only=loss_of is None,
         )
+
+    def _rerouted(self) -> torch.Tensor:
+        """Each stage has marked the same tokens, for its own layers. The first reports them."""
+        if not self._marks:
+            return super()._rerouted()
+        marks = torch.cat([torch.stack(pair) for pair in self._marks], 1).int()
+        dist.all_reduce(marks, dist.ReduceOp.MAX, state.get_pipeline_model_parallel_group())
+        return marks.sum(1) * self.stage.pre_process
 
     def _clip_gradients(self) -> float:
         self.optimizer.prepare_grads()

@@ -10,13 +10,14 @@ from megatron.core import tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from torch import Tensor, nn
 
-from rlvlm.models.attention import PackedGroups
 from rlvlm.models.head import Distribution, own_columns
 from rlvlm.models.layouts import Layout
+from rlvlm.models.sharing.groups import PackedGroups
 from rlvlm.models.spec import ModelSpec
 from rlvlm.workers.training.engine import TrainingSetup
 from rlvlm.workers.training.megatron.families import Architecture
 from rlvlm.workers.training.megatron.layers import Context, block_spec, transformer_config
+from rlvlm.workers.training.megatron.replay import Routes
 from rlvlm.workers.training.megatron.tower import Tower
 
 
@@ -27,7 +28,7 @@ class Stage(GPTModel):
         config, text = transformer_config(architecture, setup, on_cpu), architecture.text
         super().__init__(
             config,
-            block_spec(config, on_cpu),
+            block_spec(config, architecture, setup, on_cpu),
             text.vocab_size,
             spec.context_length,
             pre_process=state.is_pipeline_first_stage(),
@@ -55,7 +56,7 @@ class Stage(GPTModel):
             columns[own], setup.temperature, self.tensor_group, setup.cut
         )
 
-    def forward(self, layout: Layout) -> Tensor:
+    def forward(self, layout: Layout, routes: Routes | None) -> Tensor:
         """Hidden states for the next stage; from the last, log-probs and entropy (2, tokens)."""
         inputs = self._padded(layout.inputs)
         groups, hidden, deepstack = inputs.pop("packed_groups"), None, []
@@ -65,8 +66,11 @@ class Stage(GPTModel):
             hidden = self.embedding.word_embeddings(inputs["input_ids"])
         like = inputs["input_ids"].new_empty(0, dtype=self.setup.dtype)
         rotary = self.rotary(like, inputs["position_ids"])
-        hidden = None if hidden is None else self._own_tokens(hidden)
-        context = Context(groups, rotary, [self._own_tokens(deep) for deep in deepstack])
+        if hidden is not None:
+            # Otherwise, with frozen embeddings, whether a rank joins the experts' exchanges in the
+            # backward pass could depend on whether it has an image.
+            hidden = self._own_tokens(hidden).requires_grad_(torch.is_grad_enabled())
+        context = Context(groups, rotary, [self._own_tokens(deep) for deep in deepstack], routes)
         hidden = self.decoder(hidden_states=hidden, attention_mask=context)
         if not self.post_process:
             return hidden

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers.initialization import no_init_weights
-from transformers.modeling_outputs import BaseModelOutputWithPast
+from transformers.modeling_outputs import MoeModelOutputWithPast
 
 from rlvlm.models.policy import with_pixel_dtype
 from rlvlm.models.spec import ModelSpec
@@ -42,6 +42,6 @@ class Tower(nn.Module):
             for deep in given.get("deepstack_visual_embeds") or ()
         ]
 
-    def _catch(self, **given: Any) -> BaseModelOutputWithPast:
+    def _catch(self, **given: Any) -> MoeModelOutputWithPast:
         self._handed_over = given
-        return BaseModelOutputWithPast(last_hidden_state=given["inputs_embeds"])
+        return MoeModelOutputWithPast(last_hidden_state=given["inputs_embeds"])

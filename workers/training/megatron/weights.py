@@ -1,6 +1,6 @@
 """Moves weights between transformers' names and Megatron's ranks, one tensor at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,11 +15,13 @@ from rlvlm.models.structure import vision_parameters
 from rlvlm.weights import Weight
 from rlvlm.workers.training.megatron import weight_map
 from rlvlm.workers.training.megatron.families import Architecture
-from rlvlm.workers.training.megatron.weight_map import Rule
+from rlvlm.workers.training.megatron.weight_map import Interleaving, Rule
+
+_TOWER = "tower.shell."
 
 
 @dataclass
-class _Placed:
+class Place:
     """A rule, applied at one place in the model."""
 
     rule: Rule
@@ -31,6 +33,10 @@ class _Placed:
     def parts(self) -> list[str]:
         return [self.theirs + part for part in self.rule.parts]
 
+    @property
+    def in_tower(self) -> bool:
+        return self.ours == _TOWER
+
 
 class ShardedWeights:
     def __init__(self, model: Any, spec: ModelSpec, architecture: Architecture) -> None:
@@ -41,13 +47,14 @@ class ShardedWeights:
         self.tensor_group = state.get_tensor_model_parallel_group()
         self.expert_group = state.get_expert_model_parallel_group()
         self.local_experts = architecture.experts // self.expert_group.size()
-        heads = architecture.text.num_key_value_heads
-        self.runs = {"head": heads, "rank": self.tensor_group.size(), None: 1}
         self.places = list(self._place())
+        self.interleavings = {
+            kind: Interleaving.of(kind, architecture.text, self.tensor_group.size())
+            for kind in {place.rule.interleave for place in self.places}
+        }
 
     @torch.no_grad()
     def load(self, files: WeightFiles) -> None:
-        group = self.tensor_group
         unloaded = set(self.parameters.values())
         for place in self.places:
             for index, parameter in enumerate(self._held(place)):
@@ -55,16 +62,30 @@ class ShardedWeights:
                     expert = self.expert_group.rank() * self.local_experts + index
                     value = files.read(place.parts[0], expert)
                 else:
-                    parts = [files.read(name) for name in place.parts]
-                    value = weight_map.fuse(parts, self.runs[place.rule.interleave])
+                    value = self.shard(place.rule, [files.read(name) for name in place.parts])
                 if place.rule.axis is not None:
-                    value = value.chunk(group.size(), place.rule.axis)[group.rank()]
                     # Without this mark, the gradient norm counts only rank 0's shard.
                     parameter.tensor_model_parallel = True
                 parameter.copy_(value.view_as(parameter))
                 unloaded.discard(parameter)
         missed = [name for name, parameter in self.parameters.items() if parameter in unloaded]
         assert not missed, f"No rule loads {missed}"
+
+    def shard(self, rule: Rule, parts: Sequence[Tensor]) -> Tensor:
+        """This tensor-parallel rank's share of the weight that the whole `parts` make up."""
+        fused, group = self.interleavings[rule.interleave].fuse(parts), self.tensor_group
+        return fused if rule.axis is None else fused.chunk(group.size(), rule.axis)[group.rank()]
+
+    def names(self, place: Place) -> list[str]:
+        """Of this rank's parameters for a place: none, one, or one for each of its experts."""
+        if place.stage != self.stage:
+            return []
+        found = []
+        for expert in range(self.local_experts if place.rule.per_expert else 1):
+            names = [place.ours + name.format(expert=expert) for name in place.rule.names]
+            (name,) = (name for name in names if name in self.parameters)
+            found.append(name)
+        return found
 
     def gather(self, value_of: Callable[[Any], Tensor] = Tensor.detach) -> Iterator[Weight]:
         """Yields each whole weight on every rank. `value_of` may select its gradient instead."""
@@ -84,40 +105,32 @@ class ShardedWeights:
                 is_head_too = tied and place.rule is weight_map.EMBEDDING
                 yield Weight((name, *weight_map.HEAD.parts) if is_head_too else (name,), part)
 
-    def _place(self) -> Iterator[_Placed]:
+    def _place(self) -> Iterator[Place]:
         """Places a rule for every weight of the whole model, in the same order on every rank."""
         model, stages = self.architecture, state.get_pipeline_model_parallel_world_size()
         tower = vision_parameters(self.spec.skeleton)
         for name, parameter in self.spec.skeleton.named_parameters():
             if parameter in tower:
-                yield _Placed(Rule((name,), (name,)), 0, ours="tower.shell.")
-        yield _Placed(weight_map.EMBEDDING, 0, theirs=model.prefix)
+                yield Place(Rule((name,), (name,)), 0, ours=_TOWER)
+        yield Place(weight_map.EMBEDDING, 0, theirs=model.prefix)
         for layer in range(model.text.num_hidden_layers):
             stage, local = divmod(layer, model.text.num_hidden_layers // stages)
             ours, theirs = f"decoder.layers.{local}.", f"{model.prefix}layers.{layer}."
-            for rule in model.rules:
-                yield _Placed(rule, stage, ours, theirs)
-        yield _Placed(weight_map.FINAL_NORM, stages - 1, theirs=model.prefix)
+            for rule in model.rules_of(layer):
+                yield Place(rule, stage, ours, theirs)
+        yield Place(weight_map.FINAL_NORM, stages - 1, theirs=model.prefix)
         if not model.tied or stages > 1:  # A later stage has its own copy of a tied head.
-            yield _Placed(weight_map.HEAD, stages - 1)
+            yield Place(weight_map.HEAD, stages - 1)
 
-    def _held(self, place: _Placed) -> list[Any]:
-        """This rank's parameters for a place: none, one, or one for each of its experts."""
-        if place.stage != self.stage:
-            return []
-        held = []
-        for expert in range(self.local_experts if place.rule.per_expert else 1):
-            names = [place.ours + name.format(expert=expert) for name in place.rule.names]
-            (name,) = (name for name in names if name in self.parameters)
-            held.append(self.parameters[name])
-        return held
+    def _held(self, place: Place) -> list[Any]:
+        return [self.parameters[name] for name in self.names(place)]
 
     def _join(self, rule: Rule, held: list[Tensor], shapes: list[torch.Size]) -> list[Tensor]:
         if rule.per_expert:
             return [_concatenated(torch.stack(held), 0, self.expert_group)]
         (own,) = held
         whole = own if rule.axis is None else _concatenated(own, rule.axis, self.tensor_group)
-        return weight_map.unfuse(whole, shapes, self.runs[rule.interleave])
+        return self.interleavings[rule.interleave].unfuse(whole, shapes)
 
 
 def _concatenated(shard: Tensor, axis: int, group: dist.ProcessGroup) -> Tensor:

@@ -1,6 +1,8 @@
 """The start-up comparison: an untested family takes a shortcut only if it changes nothing."""
 
+import math
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,10 +11,11 @@ from tensordict import TensorDict
 from rlvlm.batch import collate
 from rlvlm.data.settings import DataSettings
 from rlvlm.episode import Episode, Segment
-from rlvlm.errors import BadRow
-from rlvlm.models.attention import NotShareable
+from rlvlm.errors import BadRow, UserError, require
 from rlvlm.models.layouts import plain_layout, shared_layout
 from rlvlm.models.policy import Policy
+from rlvlm.models.sharing.attention import NotShareable
+from rlvlm.models.sharing.recurrent import delta_layers
 from rlvlm.models.spec import ModelSpec
 
 # Mean absolute log-prob differences that rounding alone can explain.
@@ -21,11 +24,19 @@ NOISE = {torch.float32: 1e-4, torch.bfloat16: 0.06}
 
 @torch.no_grad()
 def choose_paths(
-    policy: Policy, spec: ModelSpec, share_prefix: bool, longest: int, device: torch.device
+    policy: Policy,
+    spec: ModelSpec,
+    share_prefix: bool,
+    longest: int,
+    device: torch.device,
+    ranks: Any = None,
 ) -> list[str]:
-    """Switches on chunked logits and prefix sharing where they are exact, and says where not."""
-    notes = []
-    obstacle = spec.adapter.sharing_obstacle(longest)
+    """Switches on chunked logits and packed groups where they are exact, and says where not.
+
+    `ranks` is the process group that splits each sequence, which only packed groups allow.
+    """
+    notes, packs = [], share_prefix or ranks is not None
+    obstacle = unknown_layers(spec)
     if not spec.adapter.tested and spec.processor is not None:  # The probe needs a processor.
         batch = _probe(spec)
         plain = plain_layout(batch, spec, device)
@@ -35,20 +46,45 @@ def choose_paths(
         policy.own_logits = not (linear and torch.allclose(chunked, expected, rtol=0, atol=1e-5))
         if policy.own_logits:
             notes.append("This model edits its logits after its head, so they are not chunked.")
-        if share_prefix and not obstacle:
+        if packs and not obstacle:
             policy.share_prefix(True)
+            shared = shared_layout(batch, spec, device, ranks)
+            groups = shared.inputs["packed_groups"]
+            groups.longest = max(groups.longest, longest)  # The run's sequences may pass a window.
             try:
-                gap = float((policy(shared_layout(batch, spec, device))[0] - expected).abs().mean())
+                gap = float((policy(shared)[0] - expected).abs().mean())
                 if not gap <= NOISE[policy.dtype]:
                     obstacle = f"sharing changed its log-probs by {gap:.2g}"
             except NotShareable as error:
                 obstacle = str(error)
             except (TypeError, ValueError, RuntimeError, IndexError) as error:
                 obstacle = f"it can't run packed groups ({type(error).__name__})"
-    policy.share_prefix(share_prefix and not obstacle)
+    require_splittable(spec, ranks.size() if ranks else 1, obstacle)
+    policy.share_prefix(packs and not obstacle)
     if share_prefix and obstacle:
         notes.append(f"This model runs plain sequences, without a shared prefix: {obstacle}.")
     return notes
+
+
+def unknown_layers(spec: ModelSpec) -> str | None:
+    """Names the layers that would pass something on from one packed sequence to the next."""
+    kinds = set(getattr(spec.config.get_text_config(), "layer_types", None) or [])
+    kinds -= {"full_attention", "sliding_attention"}
+    if kinds and delta_layers(spec.skeleton):
+        kinds -= {"linear_attention"}
+    return f"it has {', '.join(sorted(kinds))} layers" if kinds else None
+
+
+def require_splittable(spec: ModelSpec, ranks: int, obstacle: str | None = None) -> None:
+    """`obstacle` is why it can't run packed groups, if running it has shown that."""
+    if ranks == 1:
+        return
+    if obstacle := obstacle or unknown_layers(spec):
+        raise UserError(f"model.path={spec.path} needs actor.context_parallel=1: {obstacle}.")
+    text, names = spec.config.get_text_config(), ("num_attention_heads", "linear_num_key_heads")
+    heads = math.gcd(*(getattr(text, name, 0) for name in names))
+    fits = f"a divisor of {heads}, to split the heads of model.path={spec.path}"
+    require("actor.context_parallel", ranks, heads % ranks == 0, fits)
 
 
 def _probe(spec: ModelSpec) -> TensorDict:

@@ -1,0 +1,30 @@
+"""The table in docs/models.md: each tiny model, and the media that it takes."""
+
+FAMILIES = {
+    "qwen2_vl": "image video",
+    "qwen2_5_vl": "image video",
+    "qwen3_vl": "image video",
+    "qwen3_vl_moe": "image video",
+    "qwen3_5": "image video",
+    "qwen3_5_moe": "image video",
+    "qwen3_5_moe_uneven": "image video",
+    "idefics3": "image",
+    "smolvlm": "image video",
+    "llava": "image",
+    "gemma2": "",
+    "gemma3": "image",
+    "gemma4": "image video",
+    "gemma4_small": "image video",
+    "internvl": "image video",
+    "internvl_qwen2": "image video",
+    "glm4v": "image video",
+    "mistral": "",
+    "mistral3": "image",
+    "mistral3_mini": "image",
+    "llama": "",
+    "qwen3": "",
+    # These have no adapter, and go through the start-up comparison.
+    "llava_next": "image",
+    "qwen2": "",
+    "granite": "",
+}

@@ -1,0 +1,100 @@
+"""The shared convolution and delta rule, against each plain sequence computed a token at a time."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn.functional import normalize, pad
+
+from rlvlm.models.sharing import recurrent
+from rlvlm.models.sharing.groups import PackedGroups
+
+LENGTHS = st.lists(st.lists(st.integers(1, 9), min_size=1, max_size=4), min_size=1, max_size=3)
+
+
+def assert_equal_to_plain_sequences(shared, plain, lengths, shapes, *weights):
+    torch.manual_seed(0)
+    total = sum(map(sum, lengths))
+    inputs = [torch.rand(total, *shape, requires_grad=True) for shape in shapes]
+    found = shared(*inputs, *weights, PackedGroups.of(lengths, torch.device("cpu")))
+    outputs, end = [], 0
+    for prompt, *episodes in lengths:
+        first, end = list(range(end, end + prompt)), end + prompt
+        outputs.append(plain(*(part[first] for part in inputs), *weights))
+        for count in episodes:
+            own, end = first + list(range(end, end + count)), end + count
+            outputs.append(plain(*(part[own] for part in inputs), *weights)[prompt:])
+    expected, upstream, wanted = torch.cat(outputs), torch.randn_like(found), [*inputs, *weights]
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(
+        torch.autograd.grad(found, wanted, upstream),
+        torch.autograd.grad(expected, wanted, upstream),
+        rtol=1e-4,
+        atol=1e-4,
+    )
+
+
+@given(LENGTHS)
+def test_the_convolution(lengths):
+    def plain(x, weight, bias):
+        return (pad(x, (0, 0, 3, 0)).unfold(0, 4, 1) * weight).sum(-1) + bias
+
+    weights = torch.randn(5, 4, requires_grad=True), torch.randn(5, requires_grad=True)
+    assert_equal_to_plain_sequences(recurrent.shared_convolution, plain, lengths, [(5,)], *weights)
+
+
+def token_by_token(query, key, value, decay, beta, state=0):
+    outputs = []
+    query, key = (normalize(x.repeat_interleave(2 // x.shape[1], 1), dim=-1) for x in (query, key))
+    for q, k, v, g, b in zip(query, key, value, decay, beta, strict=True):
+        state = state * g.exp()[:, None, None]
+        news = b[:, None] * (v - (k[..., None] * state).sum(1))
+        state = state + k[..., None] * news[:, None]
+        outputs.append((q[..., None] * state).sum(1) / q.shape[-1] ** 0.5)
+    return torch.stack(outputs), state
+
+
+def like_fla(*inputs, initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens):
+    """flash-linear-attention's contract: one row of sequences end to end, and a state for each."""
+    assert output_final_state and use_qk_l2norm_in_kernel and cu_seqlens.dtype == torch.long
+    parts = [part.squeeze(0).split(cu_seqlens.diff().tolist()) for part in inputs]
+    states = [0] * len(parts[0]) if initial_state is None else initial_state
+    runs = (token_by_token(*own) for own in zip(*parts, states, strict=True))
+    outputs, states = zip(*runs, strict=True)
+    return torch.cat(outputs)[None], torch.stack(states)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@given(LENGTHS)
+def test_the_delta_rule(fused, lengths):
+    def shared(query, key, value, decay, beta, groups):
+        return recurrent.shared_delta_rule(query + 1, key + 1, value, -decay / 4, beta, groups)
+
+    def plain(query, key, value, decay, beta):
+        return token_by_token(query + 1, key + 1, value, -decay / 4, beta)[0]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(recurrent, "CHUNK", 2)
+        patch.setattr(recurrent, "STRETCH", 2)
+        if fused:
+            patch.setattr(recurrent, "is_fused", lambda values, package: True)
+            patch.setattr(recurrent, "_kernel", lambda name, fused: like_fla)
+        shapes = [(1, 4), (1, 4), (2, 3), (2,), (2,)]
+        assert_equal_to_plain_sequences(shared, plain, lengths, shapes)
+
+
+def test_a_gpus_longer_chunks_round_far_less_than_bf16(monkeypatch):
+    """One head forgets at once and one hardly at all, and the keys are much alike."""
+    torch.manual_seed(0)
+    inputs = [torch.randn(700, 2, 16) + 1 for _ in range(3)]
+    inputs += [-torch.rand(700, 2) * torch.tensor([30, 0.01]), torch.rand(700, 2)]
+    monkeypatch.setattr(recurrent, "CHUNK", recurrent.GPU_CHUNK)
+    found = recurrent.shared_delta_rule(*inputs, PackedGroups.of([[300, 400]], torch.device("cpu")))
+    torch.testing.assert_close(found, token_by_token(*inputs)[0], rtol=1e-4, atol=1e-4)
+
+
+def test_a_kernel_package_that_fails_to_import_is_not_used(tmp_path, monkeypatch):
+    (tmp_path / "broken_kernels.py").write_text("raise RuntimeError('another Triton')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(recurrent, "_in_bf16_on_a_gpu", lambda values: True)
+    assert recurrent.is_fused(None, "json") and not recurrent.is_fused(None, "broken_kernels")
