@@ -72,6 +72,11 @@ class TrainingSetup:
     made_up: bool = False
     cut: Cut = UNCUT
 
+    @property
+    def adapts(self) -> bool:
+        """Whether it trains LoRA's adapters, in place of the model's own weights."""
+        return self.trains and self.model.lora.rank > 0
+
     def banned_ids(self, spec: ModelSpec) -> list[int]:
         """Supervised training follows no sampler, so its softmax is over every word."""
         return [] if self.algorithm.supervised else spec.banned_ids
@@ -260,7 +265,8 @@ class TrainingEngine(ABC):
         """
         return torch.zeros(2)
 
-    def _starting_weights(self, merged_in: torch.dtype | None) -> WeightFiles:
+    def _starting_weights(self) -> WeightFiles:
+        merged_in = None if self.setup.adapts else self.setup.dtype
         return (RandomWeights if self.setup.made_up else WeightFiles)(self.spec, merged_in)
 
     def _cut(

@@ -34,10 +34,9 @@ class FsdpEngine(TrainingEngine):
         self.data_rank, self.place_in_context = divmod(dist.get_rank(), size)
         #: The ranks that split each sequence with this one, or None.
         self.context = dist.new_subgroups(size, timeout=A_DAY)[0] if size > 1 else None
-        adapts = setup.trains and setup.model.lora.rank > 0
-        masters = setup.trains and not adapts
+        masters = setup.trains and not setup.adapts
         several = dist.get_world_size() > 1
-        files = self._starting_weights(merged_in=None if adapts else setup.dtype)
+        files = self._starting_weights()
         source = LazyModel(files, torch.float32 if masters else setup.dtype, lazy=several)
         self.model = source.model
         loaded_whole = several and not source.unread
@@ -45,7 +44,7 @@ class FsdpEngine(TrainingEngine):
         if setup.model.freeze_vision:
             for parameter in vision_parameters(self.model):
                 parameter.requires_grad_(False).data = parameter.data.to(setup.dtype)
-        if adapts:
+        if setup.adapts:
             from rlvlm.models.lora import Lora  # Only these runs need peft.
 
             self.lora = Lora(self.model, self.spec, setup.seed)

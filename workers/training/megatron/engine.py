@@ -23,7 +23,6 @@ from rlvlm.weights import Weight
 from rlvlm.workers.training.engine import Rates, TrainingEngine, TrainingSetup
 from rlvlm.workers.training.megatron import checkpoint
 from rlvlm.workers.training.megatron.families import Architecture
-from rlvlm.workers.training.megatron.layers import adapts
 from rlvlm.workers.training.megatron.model import Stage
 from rlvlm.workers.training.megatron.replay import Routes
 from rlvlm.workers.training.megatron.weights import ShardedWeights
@@ -50,8 +49,8 @@ class MegatronEngine(TrainingEngine):
         architecture = Architecture.of(self.spec)
         self.stage = Stage(self.spec, architecture, setup, self.on_cpu).to(self.device)
         self.sharded = ShardedWeights(self.stage, self.spec, architecture)
-        self.sharded.load(self._starting_weights(merged_in=None if adapts(setup) else setup.dtype))
-        if adapts(setup):
+        self.sharded.load(self._starting_weights())
+        if setup.adapts:
             from rlvlm.workers.training.megatron.lora import MegatronLora  # It imports peft.
 
             self.lora = MegatronLora(self.stage, self.sharded, self.device)

@@ -141,16 +141,12 @@ def uses_transformer_engine(on_cpu: bool) -> bool:
     return not on_cpu and find_spec("transformer_engine") is not None
 
 
-def adapts(setup: TrainingSetup) -> bool:
-    return setup.trains and setup.model.lora.rank > 0
-
-
 def block_spec(config: Any, model: Architecture, setup: TrainingSetup, on_cpu: bool) -> Any:
     """This pipeline stage's layers."""
     options = {"num_experts": config.num_moe_experts, "qk_layernorm": config.qk_layernorm}
     # Transformer Engine fuses a norm into the next linear layer. An adapter or a recurrent layer
     # needs that norm's output, so with those it computes only the experts.
-    if uses_transformer_engine(on_cpu) and not (adapts(setup) or model.hybrid):
+    if uses_transformer_engine(on_cpu) and not (setup.adapts or model.hybrid):
         parts = gpt_layer_specs.get_gpt_layer_with_transformer_engine_submodules(**options)
     else:
         parts = gpt_layer_specs.get_gpt_layer_local_submodules(**options, normalization="RMSNorm")
