@@ -1,7 +1,7 @@
 """Which tokens of a packed sequence see which: `[prompt | episode 1 | ... | episode n] ...`."""
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -36,6 +36,8 @@ class PackedGroups:
     split: Unsplit = UNSPLIT
     #: For an untested family, whose layers may apply a window that they don't pass on.
     is_wary: bool = False
+    #: A convolution's indices, by its reach. The first recurrent layer leaves them for the rest.
+    spacings: dict[int, list[Tensor]] = field(default_factory=dict)
 
     @classmethod
     def of(

@@ -47,7 +47,7 @@ def _in_groups(
     hidden, split, sizes = hidden_states[0], groups.split, [layer.key_dim] * 2 + [layer.value_dim]
     mixed = torch.cat([*map(split.own_heads, layer.in_proj_qkv(hidden).split(sizes, 1))], 1)
     weights = [*map(split.of_own_heads, layer.conv1d.weight[:, 0].split(sizes))]
-    mixed = ACT2FN[layer.activation](shared_convolution(mixed, torch.cat(weights), None, groups))
+    mixed = ACT2FN[layer.activation](shared_convolution(mixed, torch.cat(weights), groups))
     query, key, value = mixed.split([*map(len, weights)], 1)
     query, key = (part.unflatten(1, (-1, layer.head_k_dim)) for part in (query, key))
     value = value.unflatten(1, (-1, layer.head_v_dim))
@@ -60,20 +60,27 @@ def _in_groups(
 
 
 @torch.compiler.disable
-def shared_convolution(
-    x: Tensor, weight: Tensor, bias: Tensor | None, groups: PackedGroups
-) -> Tensor:
+def shared_convolution(x: Tensor, weight: Tensor, groups: PackedGroups) -> Tensor:
     """Causal and depthwise, of x (tokens, channels) by weight (channels, kernel)."""
-    reach, fed = weight.shape[1] - 1, []
-    # One plain convolution serves all, once each part stands behind the inputs that it follows.
-    for prompt, *completions in tokens_of(groups.lengths):
-        fed.append(led := pad(prompt + 1, (reach, 0)))  # Row 0 will be zeros.
-        fed += [torch.cat([led[len(prompt) :], own + 1]) for own in completions]
-    kept = torch.cat([torch.arange(len(part)) >= reach for part in fed]).nonzero()[:, 0]
-    spaced = pad(x, (0, 0, 1, 0)).index_select(0, torch.cat(fed).to(x.device, non_blocking=True))
+    if (reach := weight.shape[1] - 1) not in groups.spacings:
+        groups.spacings[reach] = [own.to(x.device) for own in _spacing(groups.lengths, reach)]
+    fed, kept = groups.spacings[reach]
+    spaced = pad(x, (0, 0, 1, 0)).index_select(0, fed)
     convolve = _kernel("causal_conv1d_fn", is_fused(x, "causal_conv1d"))
-    output = convolve(spaced.T[None], weight, bias)[0].T
-    return output.index_select(0, kept.to(x.device, non_blocking=True))
+    return convolve(spaced.T[None], weight, None)[0].T.index_select(0, kept)
+
+
+def _spacing(lengths: list[list[int]], reach: int) -> tuple[Tensor, Tensor]:
+    """One plain convolution serves all, once each part stands behind the inputs that it follows.
+
+    Gives the tokens to feed it, from 1 and with 0 for zeros, and the places of the wanted outputs.
+    """
+    fed = []
+    for prompt, *completions in tokens_of(lengths):
+        fed.append(led := pad(prompt + 1, (reach, 0)))
+        fed += [torch.cat([led[len(prompt) :], own + 1]) for own in completions]
+    kept = torch.cat([torch.arange(len(part)) >= reach for part in fed])
+    return torch.cat(fed), kept.nonzero()[:, 0]
 
 
 @torch.compiler.disable

@@ -36,11 +36,11 @@ def assert_equal_to_plain_sequences(shared, plain, lengths, shapes, *weights):
 
 @given(LENGTHS)
 def test_the_convolution(lengths):
-    def plain(x, weight, bias):
-        return (pad(x, (0, 0, 3, 0)).unfold(0, 4, 1) * weight).sum(-1) + bias
+    def plain(x, weight):
+        return (pad(x, (0, 0, 3, 0)).unfold(0, 4, 1) * weight).sum(-1)
 
-    weights = torch.randn(5, 4, requires_grad=True), torch.randn(5, requires_grad=True)
-    assert_equal_to_plain_sequences(recurrent.shared_convolution, plain, lengths, [(5,)], *weights)
+    weight = torch.randn(5, 4, requires_grad=True)
+    assert_equal_to_plain_sequences(recurrent.shared_convolution, plain, lengths, [(5,)], weight)
 
 
 def token_by_token(query, key, value, decay, beta, state=0):

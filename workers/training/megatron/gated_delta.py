@@ -48,7 +48,7 @@ class GatedDelta(MegatronModule):
         groups, by_head = attention_mask.groups, (self.own_heads, -1)
         projected = self.in_proj(hidden)[0][:, 0].unflatten(1, by_head)
         mixed, gate, beta, rate = (part.flatten(1) for part in projected.split(self.projected, 2))
-        mixed = silu(shared_convolution(mixed, self.convolution[:, 0], None, groups))
+        mixed = silu(shared_convolution(mixed, self.convolution[:, 0], groups))
         query, key, value = mixed.unflatten(1, by_head).split(self.convolved, 2)
         value = value.reshape(len(value), -1, self.value_size)
         decay = -self.A_log.float().exp() * softplus(rate.float() + self.dt_bias)
