@@ -97,9 +97,11 @@ class Oracle:
 
 
 def gradients(model):
+    """An audio tower that got no gradient is left out, since an engine doesn't train it."""
     return {
         name: torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.clone()
         for name, parameter in model.named_parameters()
+        if not ("audio" in name and parameter.grad is None)
     }
 
 

@@ -14,7 +14,7 @@ from torch import nn
 from rlvlm.errors import UserError
 from rlvlm.models.export import save_tensors
 from rlvlm.models.spec import ModelSpec
-from rlvlm.models.structure import vision_parameters
+from rlvlm.models.structure import frozen_parameters
 from rlvlm.settings import ModelSettings
 from rlvlm.weights import whole, with_update
 
@@ -22,8 +22,7 @@ from rlvlm.weights import whole, with_update
 def lora_targets(model: Any, settings: ModelSettings) -> list[str]:
     """Names of the linear layers to adapt. The head is left alone, since it may be tied."""
     skipped = set(model.get_output_embeddings().parameters())
-    if settings.freeze_vision:
-        skipped |= vision_parameters(model)
+    skipped |= frozen_parameters(model, settings.freeze_vision)
     names = [
         name
         for name, module in model.named_modules()
@@ -98,7 +97,7 @@ class Lora:
             for name, pair in spec.peft.layers.items():
                 for matrix, start in zip(factors(self.layers[name]), (pair.a, pair.b), strict=True):
                     matrix.data.copy_(start)
-            for parameter in vision_parameters(model) if spec.settings.freeze_vision else ():
+            for parameter in frozen_parameters(model, spec.settings.freeze_vision):
                 parameter.requires_grad_(False)
 
     def remember_start(self) -> None:

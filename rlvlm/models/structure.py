@@ -28,6 +28,17 @@ def vision_parameters(model: Any) -> set[nn.Parameter]:
     return set(model.parameters()) - language
 
 
+def audio_parameters(model: Any) -> set[nn.Parameter]:
+    """The part of `vision_parameters` that takes sound, and so never runs."""
+    parts = (part for name, part in model.base_model.named_children() if "audio" in name)
+    return {parameter for part in parts for parameter in part.parameters()}
+
+
+def frozen_parameters(model: Any, freeze_vision: bool) -> set[nn.Parameter]:
+    """An audio tower gets no gradient, so training could only let its weights decay."""
+    return vision_parameters(model) if freeze_vision else audio_parameters(model)
+
+
 def checkpoint_blocks(layers: list[nn.Module], **options: Any) -> None:
     """Turns on gradient checkpointing. transformers' switch needs train mode, and so dropout."""
     for block in layers:

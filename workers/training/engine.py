@@ -27,7 +27,7 @@ from rlvlm.models.export import write_model
 from rlvlm.models.files import WeightFiles
 from rlvlm.models.made_up import ConfigSpec, RandomWeights
 from rlvlm.models.spec import ModelSpec
-from rlvlm.models.structure import vision_parameters
+from rlvlm.models.structure import audio_parameters, vision_parameters
 from rlvlm.packing import Packing, schedule, tokens_fed
 from rlvlm.seeds import derive_seed
 from rlvlm.settings import UNCUT, ActorSettings, Cut, ModelSettings
@@ -110,8 +110,8 @@ class TrainingEngine(ABC):
     def packing(self) -> Packing:
         """A layer has about 12 × width² weights, and attention is like 2 × width more a pair."""
         spec, text = self.spec, self.spec.config.get_text_config()
-        tower = sum(parameter.numel() for parameter in vision_parameters(spec.skeleton))
-        tower *= spec.adapter.patches_per_token
+        seeing = vision_parameters(spec.skeleton) - audio_parameters(spec.skeleton)
+        tower = sum(parameter.numel() for parameter in seeing) * spec.adapter.patches_per_token
         media = tower / (12 * text.hidden_size**2 * text.num_hidden_layers)
         if self.setup.trains and self.setup.model.freeze_vision:
             media /= 4  # It has no backward pass.

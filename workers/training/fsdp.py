@@ -18,7 +18,13 @@ from rlvlm.models.layouts import Layout, plain_layout, shared_layout
 from rlvlm.models.policy import Policy
 from rlvlm.models.routing import Replay
 from rlvlm.models.sharing.comparison import choose_paths
-from rlvlm.models.structure import blocks, checkpoint_blocks, compile_blocks, vision_parameters
+from rlvlm.models.structure import (
+    blocks,
+    checkpoint_blocks,
+    compile_blocks,
+    frozen_parameters,
+    vision_parameters,
+)
 from rlvlm.weights import Weight, whole
 from rlvlm.workers.training.engine import Rates, TrainingEngine, TrainingSetup
 from rlvlm.workers.training.fsdp_loading import LazyModel
@@ -41,9 +47,8 @@ class FsdpEngine(TrainingEngine):
         self.model = source.model
         loaded_whole = several and not source.unread
         self.model.requires_grad_(masters)
-        if setup.model.freeze_vision:
-            for parameter in vision_parameters(self.model):
-                parameter.requires_grad_(False).data = parameter.data.to(setup.dtype)
+        for parameter in frozen_parameters(self.model, setup.model.freeze_vision):
+            parameter.requires_grad_(False).data = parameter.data.to(setup.dtype)
         if setup.adapts:
             from rlvlm.models.lora import Lora  # Only these runs need peft.
 

@@ -18,6 +18,7 @@ from rlvlm.models.adapters import ADAPTERS
 from rlvlm.models.sharing import comparison
 from rlvlm.models.structure import vision_parameters
 from rlvlm.workers.rollout.transformers_engine import TransformersEngine
+from tests.conftest import extra
 from tests.engines import (
     RecordingFsdp,
     made_up_rollout,
@@ -143,6 +144,33 @@ def test_a_frozen_tower_and_projector_do_not_move(tiny, family):
     for name, value in engine.state().items():
         visual = any(part in name for part in ("vis", "connector", "projector"))
         assert torch.equal(value, before[name]) == visual, name
+
+
+@pytest.mark.parametrize("rank", [0, 4])
+def test_an_audio_tower_is_not_trained_and_does_not_decay(tiny, rank):
+    options = f"model.lora.rank={rank}", "actor.weight_decay=0.5"
+    engine, batch = engine_and_batch(tiny("gemma4_small"), *options)
+    before = engine.state()
+    engine.update(batch, lr=1e-2)
+    moved = [name for name, value in engine.state().items() if not torch.equal(value, before[name])]
+    assert any("audio" in name for name in before) and any("vision" in name for name in moved)
+    assert not any("audio" in name for name in [*moved, *engine.gradients()])
+
+
+@pytest.mark.parametrize("rank", [0, extra(4)])
+def test_a_checkpoint_that_holds_an_audio_tower_resumes(tiny, tmp_path, monkeypatch, rank):
+    given = tiny("gemma4_small"), f"model.lora.rank={rank}"
+    resumed, batch = engine_and_batch(*given)
+    for module in ("models.lora", "workers.training.fsdp"):  # As format 1's release trained it.
+        monkeypatch.setattr(f"rlvlm.{module}.frozen_parameters", lambda *_: set())
+    stored, _ = engine_and_batch(*given)
+    stored.update(batch, lr=1e-2)
+    assert any("audio" in name for name in stored.gradients())
+    stored.save_checkpoint(tmp_path)
+    resumed.load_checkpoint(tmp_path)
+    for engine in (stored, resumed):
+        engine.update(batch, lr=1e-2)
+    torch.testing.assert_close(resumed.state(), stored.state())
 
 
 def test_bf16_computes_on_fp32_master_weights(tiny):
