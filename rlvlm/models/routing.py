@@ -61,6 +61,13 @@ def find_routers(model: Any) -> dict[int, nn.Module]:
     return found
 
 
+def route_bytes(model: Any) -> int:
+    """Of one token's routes, in int16."""
+    text = model.config.get_text_config()
+    k = getattr(text, "top_k_experts", None) or text.num_experts_per_tok
+    return 2 * k * len(find_routers(model))
+
+
 @contextmanager
 def recording(routers: Sequence[nn.Module]) -> Iterator[list[Tensor]]:
     """Collects each router's experts (flattened input tokens, k) during one forward pass."""

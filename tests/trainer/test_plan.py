@@ -71,6 +71,16 @@ def test_a_teacher_a_judge_and_supervised_training_are_planned(plan, tmp_path):
     )
 
 
+@pytest.mark.extra
+def test_replayed_routes_take_host_memory(plan, tmp_path):
+    folder, step = write_config(MOE, tmp_path, 2, 1), "trainer.prompts_per_step=4096"
+    sizes = "data.max_prompt_tokens=1000", "rollout.max_tokens=1000", "rollout.n=9", step
+    without, found = (plan(folder, *sizes, f"actor.replay_routing={on}") for on in (False, True))
+    tokens = 3 * 4096 * 10_000 + 8 * found["rollout_kv_tokens"]
+    added = found["host_gib"] - without["host_gib"]
+    assert added == pytest.approx(tokens * 2 * 8 * 2 / 2**30, abs=0.11) and added > 3
+
+
 def test_the_suggested_changes_make_a_run_fit(plan, tmp_path):
     folder = write_config("Qwen/Qwen2.5-1.5B-Instruct", tmp_path, 2)
     tight = "recipe=gsm8k", "plan.gpu_gib=14", "actor.micro_batch_tokens=65536"

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from rlvlm.errors import UserError
+from rlvlm.models.routing import route_bytes
 from rlvlm.models.sharing.attention import NotShareable
 from rlvlm.models.sharing.comparison import require_splittable
 from rlvlm.models.spec import ModelSpec
@@ -28,6 +29,7 @@ SPARE = 0.1
 PROCESS_GPU = 1.5 * GIB  # Each process's CUDA context and NCCL buffers.
 PROCESS_HOST = 3 * GIB
 ROLLOUT_WORKSPACE = 4 * GIB  # vLLM's context, activations, sampler and CUDA graphs.
+ROUTE_COPIES = 3  # In the episodes, in the batch, and in its parts for the ranks.
 
 
 @dataclass
@@ -90,6 +92,8 @@ class Estimator:
             longest = min(s.longest_sequence, self.spec.context_length)
             _add_rollout(found, rollout.setup, rollout.engine == "vllm", longest)
         _add_host(found, s, together)
+        if s.actor.replay_routing:
+            found.host += route_bytes(self.spec.skeleton) * _routed_tokens(found, s)
         return found
 
     def _stages(self, role: Role, ranks: int, s: Settings) -> list[Usage]:
@@ -193,3 +197,10 @@ def _add_host(found: Estimate, s: Settings, together: bool) -> None:
     found.host = (
         s.plan.gpus * per_gpu + PROCESS_HOST + 2 * s.trainer.prompts_per_step * actor.pixels
     )
+
+
+def _routed_tokens(found: Estimate, s: Settings) -> float:
+    """The driver holds the routes of a step, and each replica those of its cache."""
+    step = s.trainer.prompts_per_step * (s.data.max_prompt_tokens + episodes(s) * s.longest_trained)
+    replicas = min(found.workers["rollout"], math.ceil(s.plan.gpus / s.rollout.tensor_parallel))
+    return ROUTE_COPIES * step + replicas * found.kv_tokens
