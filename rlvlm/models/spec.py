@@ -37,6 +37,7 @@ class ModelSpec:
         self.path = self.source.given.path
         self._trust = {"trust_remote_code": settings.trust_remote_code}
         self.config = self._load(transformers.AutoConfig, self.source.base)
+        self._settle_tying()
         self.quantisation = take_quantisation(self.source.base, self.config)
         self.model_class = self._find_model_class()
         self.processor = self._load_processor()
@@ -105,6 +106,15 @@ class ModelSpec:
         """A completion's text. It keeps special tokens such as `<think>`, which rewards read."""
         hidden = {*self.end_ids, self.tokenizer.pad_token_id}
         return self.tokenizer.decode([token for token in ids if token not in hidden])
+
+    def _settle_tying(self) -> None:
+        """A config from before transformers 5 says only in its text part that the head is apart.
+
+        The outer default may then tie it, as Mistral 3's and InternVL's do.
+        """
+        apart = not getattr(self.config.get_text_config(), "tie_word_embeddings", True)
+        if apart and "tie_word_embeddings" not in self.source.base.read_json("config.json"):
+            self.config.tie_word_embeddings = False
 
     def _load(self, loader: Any, folder: ModelFolder, **kwargs: Any) -> Any:
         with self._loading(folder):
