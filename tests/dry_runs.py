@@ -44,6 +44,16 @@ def update(path, overrides, groups, ranks=1, dtype=torch.bfloat16):
         return {"flop": gpu.flop, "calls": calls, "peak": gpu.peak, "after": gpu.allocated}
 
 
+def compiled_layers(path):
+    """The classes of the layers that `actor.compile` takes on a GPU, and the engine's notes."""
+    setup = training_setup(path, "actor.compile=true", dtype=torch.bfloat16)
+    with (
+        mock.patch("rlvlm.workers.training.fsdp.compile_blocks") as compiling,
+        fake_rank(ENGINES["fsdp"], setup, 0, 1) as (engine, _),
+    ):
+        return {type(layer).__name__ for layer in compiling.call_args.args[0]}, engine.notes
+
+
 def video_update(path, split, tokens=64000):
     """Two micro-batches of one group, on one of 8 ranks. The peak, and that less the state."""
     setup = training_setup(path, f"actor.context_parallel={split}", dtype=torch.bfloat16)

@@ -81,6 +81,13 @@ def test_replayed_routes_take_host_memory(plan, tmp_path):
     assert added == pytest.approx(tokens * 2 * 8 * 2 / 2**30, abs=0.11) and added > 3
 
 
+@pytest.mark.parametrize("family", cases(["llama", "gemma2", "gemma4", "qwen3_5"], "gemma4"))
+def test_layers_that_would_break_the_graph_are_left_uncompiled(apart, tiny, family):
+    compiled, notes = apart(dry_runs.compiled_layers, tiny(family))
+    assert any("Decoder" in name for name in compiled) == (not notes) == (family == "llama")
+    assert any("Vision" in name for name in compiled) == (family in ("gemma4", "qwen3_5"))
+
+
 def test_the_suggested_changes_make_a_run_fit(plan, tmp_path):
     folder = write_config("Qwen/Qwen2.5-1.5B-Instruct", tmp_path, 2)
     tight = "recipe=gsm8k", "plan.gpu_gib=14", "actor.micro_batch_tokens=65536"

@@ -75,10 +75,20 @@ class FsdpEngine(TrainingEngine):
         self._reshard()
         if setup.trains:
             self._prepare_to_train()
-        if actor.compile and self.device.type == "cuda" and setup.dtype == torch.bfloat16:
-            compile_blocks(blocks(self.model))
-        elif actor.compile:  # The other attention paths loop over the lengths in Python.
+        if actor.compile:
+            self._compile()
+
+    def _compile(self) -> None:
+        layers = blocks(self.model)
+        if self.device.type != "cuda" or self.setup.dtype != torch.bfloat16:
+            # The other attention paths loop over the lengths in Python.
             self.notes.append("actor.compile needs bf16 on a GPU, so the layers are not compiled.")
+            return
+        if not self.spec.adapter.compiles_whole:
+            language = blocks(self.model.get_decoder())
+            layers = [layer for layer in layers if layer not in language]
+            self.notes.append("actor.compile leaves this family's language layers uncompiled.")
+        compile_blocks(layers)
 
     def _shard(self, source: LazyModel) -> None:
         """The tower stays in the root unit: a rank with only text would not gather its blocks."""

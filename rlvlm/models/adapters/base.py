@@ -21,6 +21,8 @@ MARKS = ("image", "video", "audio", "boi", "eoi", "fake_image", "vision_start", 
 class Adapter:
     #: Whether the Hub has a layer's experts as one tensor, though transformers saves them apart.
     fused_experts = False
+    #: False if its language layers break the compiler's graph, which a checkpoint can't hold.
+    compiles_whole = True
 
     def __init__(self, config: Any, processor: Any, tested: bool = False) -> None:
         self.config = config

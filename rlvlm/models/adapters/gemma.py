@@ -15,6 +15,8 @@ IMAGE_TOKENS, FRAME_TOKENS = 280, 70
 
 
 class Gemma2(Adapter):
+    compiles_whole = False  # Capped scores are computed in a loop.
+
     def vllm_obstacle(self, media: Counts, device: str, dtype: torch.dtype) -> str | None:
         if not self.config.tie_word_embeddings:
             return "it can't give this model a head of its own"
@@ -35,6 +37,8 @@ class Gemma3(Adapter):
 
 class Gemma4(Adapter):
     """Each image is scaled to fill a budget of tokens, and its patches are padded up to that."""
+
+    compiles_whole = False  # Its layers leave their keys in a dict.
 
     @property
     def two_way_windows(self) -> set[int | None]:
