@@ -11,6 +11,7 @@ from rlvlm.episode import Episode, Record, Segment
 from rlvlm.errors import TrainingError, UserError
 from rlvlm.models.head import BANNED_LOGIT
 from rlvlm.models.routing import find_routers
+from rlvlm.models.spec import ModelSpec
 from rlvlm.settings import Sampling
 from rlvlm.workers.rollout.engine import (
     MAX_SEQUENCES,
@@ -29,6 +30,11 @@ TAGS = {"weights": "weights", "cache": "kv_cache"}
 PROCESSED_GB = 4
 
 
+def needs_older_runner(spec: ModelSpec) -> bool:
+    """vLLM 0.32's newer runner can bias at most 1,024 ids."""
+    return len(spec.banned_ids) > 1024 or spec.adapter.needs_older_runner
+
+
 class VllmEngine(RolloutEngine):
     """One per process. It starts with empty weights and takes them all from the first sync."""
 
@@ -40,8 +46,8 @@ class VllmEngine(RolloutEngine):
             raise UserError("The weight sync needs VLLM_ENABLE_V1_MULTIPROCESSING unset, or 0.")
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
-        if len(self.spec.banned_ids) > 1024:  # The most that vLLM 0.32's newer runner can bias.
-            os.environ.setdefault("VLLM_USE_V2_MODEL_RUNNER", "0")
+        if needs_older_runner(self.spec):
+            os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"
         if on_cpu:
             os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # Compiling needs a C++ compiler.
             if setup.rollout.tensor_parallel > 1:  # Binding needs a NUMA node for each rank.

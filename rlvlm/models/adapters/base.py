@@ -68,6 +68,11 @@ class Adapter:
         """Why vLLM can't run this model with these media, device and dtype, if known."""
         return None
 
+    @property
+    def needs_older_runner(self) -> bool:
+        """Whether vLLM 0.32's newer runner would compute something else than the actor."""
+        return False
+
     def same_prompt(self, from_vllm: list[int], ours: list[int]) -> bool:
         """Whether vLLM has expanded a prompt's media as the processor did."""
         return from_vllm == ours

@@ -62,6 +62,11 @@ class Gemma4(Adapter):
             )
         return None
 
+    @property
+    def needs_older_runner(self) -> bool:
+        """In the newer, an image that is longer than the window attends only one way."""
+        return any(self.budget > window for window in self.two_way_windows if window)
+
     def suppressed_ids(self, generation_config: Any) -> list[int]:
         return generation_config.suppress_tokens or []
 

@@ -18,6 +18,7 @@ from rlvlm.models.spec import ModelSpec
 from rlvlm.models.structure import blocks
 from rlvlm.settings import ModelSettings
 from rlvlm.weights import Weight
+from rlvlm.workers.rollout.vllm_engine import needs_older_runner
 from tests.engines import prompt_groups
 from tests.oracle import Oracle
 from tests.rows import image_row, images_row, video_row
@@ -140,6 +141,16 @@ def test_what_vllm_cannot_run_is_named(tiny, family, options, media, device, cau
     spec = ModelSpec(ModelSettings(tiny(family), processor=options))
     found = spec.adapter.vllm_obstacle(media, device, torch.bfloat16)
     assert cause in found if cause else found is None
+
+
+@pytest.mark.parametrize(
+    ("family", "budget", "older"),
+    [("gemma4", 560, False), ("gemma4", 1120, True), ("gemma4-causal", 1120, False)],
+)
+def test_a_two_way_image_past_the_window_takes_vllms_older_runner(tiny, family, budget, older):
+    spec = ModelSpec(ModelSettings(tiny(family), processor={"max_soft_tokens": budget}))
+    spec.config.text_config.sliding_window = 1024
+    assert needs_older_runner(spec) == older
 
 
 def export(path, folder):
