@@ -1,14 +1,16 @@
 """Which tokens of a packed sequence see which: `[prompt | episode 1 | ... | episode n] ...`."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from rlvlm.models.sharing.context_parallel import UNSPLIT, Unsplit
 from rlvlm.models.sharing.varlen import Spans
+
+T = TypeVar("T")
 
 
 class Sight(NamedTuple):
@@ -36,8 +38,7 @@ class PackedGroups:
     split: Unsplit = UNSPLIT
     #: For an untested family, whose layers may apply a window that they don't pass on.
     is_wary: bool = False
-    #: A convolution's indices, by its reach. The first recurrent layer leaves them for the rest.
-    spacings: dict[int, list[Tensor]] = field(default_factory=dict)
+    _made: dict[Any, Any] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -57,6 +58,12 @@ class PackedGroups:
         if in_images is not None and in_images.any():
             two_way = {w: _of_images(sequences, in_images, w, device) for w in two_way_windows}
         return cls(lengths, causal, two_way, max(seen))
+
+    def once(self, make: Callable[..., T], *given: Any) -> T:
+        """`make(lengths, *given)`, which the first layer computes for all."""
+        if (key := (make, given)) not in self._made:
+            self._made[key] = make(self.lengths, *given)
+        return self._made[key]
 
 
 def tokens_of(lengths: list[list[int]]) -> Iterator[tuple[Tensor, ...]]:

@@ -3,7 +3,7 @@
 That state is the convolution's last inputs and the delta rule's matrix. A prompt starts from zeros.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from importlib import import_module
 from inspect import unwrap
@@ -11,12 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad, softplus
-from torch.nn.utils.rnn import pad_sequence
+from torch.nn.functional import softplus
 from transformers.activations import ACT2FN
 
-from rlvlm.models.sharing.groups import PackedGroups, tokens_of
-from rlvlm.models.sharing.varlen import Spans
+from rlvlm.models.sharing.groups import PackedGroups
+from rlvlm.models.sharing.orders import Call, for_convolution, for_delta_rule
 
 #: The layers that `_in_groups` computes.
 DELTA_LAYERS = ("Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet")
@@ -25,9 +24,6 @@ DELTA_LAYERS = ("Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet")
 CHUNK, GPU_CHUNK = 64, 256
 #: The chunks in one call, whose backward pass is quadratic in them.
 STRETCH = 8
-
-#: One sequence's query, key, value, decay and beta, each (tokens, heads, ...).
-Inputs = Sequence[Tensor]
 
 
 def delta_layers(model: nn.Module) -> list[Any]:
@@ -62,25 +58,9 @@ def _in_groups(
 @torch.compiler.disable
 def shared_convolution(x: Tensor, weight: Tensor, groups: PackedGroups) -> Tensor:
     """Causal and depthwise, of x (tokens, channels) by weight (channels, kernel)."""
-    if (reach := weight.shape[1] - 1) not in groups.spacings:
-        groups.spacings[reach] = [own.to(x.device) for own in _spacing(groups.lengths, reach)]
-    fed, kept = groups.spacings[reach]
-    spaced = pad(x, (0, 0, 1, 0)).index_select(0, fed)
+    fed, kept = groups.once(for_convolution, weight.shape[1] - 1, x.device)
     convolve = _kernel("causal_conv1d_fn", is_fused(x, "causal_conv1d"))
-    return convolve(spaced.T[None], weight, None)[0].T.index_select(0, kept)
-
-
-def _spacing(lengths: list[list[int]], reach: int) -> tuple[Tensor, Tensor]:
-    """One plain convolution serves all, once each part stands behind the inputs that it follows.
-
-    Gives the tokens to feed it, from 1 and with 0 for zeros, and the places of the wanted outputs.
-    """
-    fed = []
-    for prompt, *completions in tokens_of(lengths):
-        fed.append(led := pad(prompt + 1, (reach, 0)))
-        fed += [torch.cat([led[len(prompt) :], own + 1]) for own in completions]
-    kept = torch.cat([torch.arange(len(part)) >= reach for part in fed])
-    return torch.cat(fed), kept.nonzero()[:, 0]
+    return convolve(_gathered(x, fed).T[None], weight, None)[0].T.index_select(0, kept)
 
 
 @torch.compiler.disable
@@ -88,19 +68,18 @@ def shared_delta_rule(
     query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor, groups: PackedGroups
 ) -> Tensor:
     """All are (tokens, heads, ...). Query and key may have fewer heads, and get normalised."""
+    fused = is_fused(value, "fla.ops.gated_delta_rule")
+    chunk = None if fused else GPU_CHUNK if _in_bf16_on_a_gpu(value) else CHUNK
+    order = groups.once(for_delta_rule, chunk and chunk * STRETCH, value.device)
+    parts = [_gathered(part, order.fed) for part in (query, key, value, decay, beta)]
     if (repeats := value.shape[1] // key.shape[1]) > 1:
-        query, key = query.repeat_interleave(repeats, 1), key.repeat_interleave(repeats, 1)
-    lengths = [length for group in groups.lengths for length in group]
-    parts = zip(*(part.split(lengths) for part in (query, key, value, decay, beta)), strict=True)
-    by_group = [[next(parts) for _ in group] for group in groups.lengths]
-    run = _end_to_end if is_fused(value, "fla.ops.gated_delta_rule") else _side_by_side
-    prompts, states = run([group[0] for group in by_group], None)
-    later = [(own, states[index]) for index, group in enumerate(by_group) for own in group[1:]]
-    episodes = iter(run(*zip(*later, strict=True))[0] if later else ())
-    outputs = []
-    for prompt, group in zip(prompts, by_group, strict=True):
-        outputs += [prompt, *(next(episodes) for _ in group[1:])]
-    return torch.cat(outputs)
+        parts[:2] = (part.repeat_interleave(repeats, 1) for part in parts[:2])
+    sizes = [call.shape.numel() for call in (*order.prompts, *order.episodes)]
+    inputs = zip(*(part.split(sizes) for part in parts), strict=True)
+    outputs, states = _run(order.prompts, inputs, None, chunk)
+    if order.episodes:
+        outputs += _run(order.episodes, inputs, states.index_select(0, order.owners), chunk)[0]
+    return torch.cat(outputs).index_select(0, order.kept)
 
 
 def is_fused(values: Tensor, package: str) -> bool:
@@ -111,41 +90,29 @@ def _in_bf16_on_a_gpu(values: Tensor) -> bool:
     return values.is_cuda and values.dtype == torch.bfloat16
 
 
-def _end_to_end(
-    sequences: Sequence[Inputs], states: Sequence[Tensor] | None
-) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-    """Each sequence's output and last state, from flash-linear-attention's kernel."""
-    lengths = [len(own[0]) for own in sequences]
-    inputs = [torch.cat(parts)[None] for parts in zip(*sequences, strict=True)]
-    offsets = Spans.of(lengths, inputs[0].device).offsets.long()
-    output, last = _delta_rule(True, inputs, states and torch.stack([*states]), cu_seqlens=offsets)
-    return output[0].split(lengths), last.unbind()
+def _gathered(values: Tensor, fed: Tensor) -> Tensor:
+    return torch.cat([values.new_zeros(1, *values.shape[1:]), values]).index_select(0, fed)
 
 
-def _side_by_side(
-    sequences: Sequence[Inputs], states: Sequence[Tensor] | None
-) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-    """The same in plain torch, which takes only a batch. Padding with zeros changes no state."""
-    chunk = GPU_CHUNK if _in_bf16_on_a_gpu(sequences[0][0]) else CHUNK
-    stretches = [
-        [*zip(*(part.split(STRETCH * chunk) for part in own), strict=True)] for own in sequences
-    ]
-    outputs: list[list[Tensor]] = [[] for _ in sequences]
-    last = dict(enumerate(states or ()))
-    for step in range(max(map(len, stretches))):
-        going = {index: own[step] for index, own in enumerate(stretches) if step < len(own)}
-        inputs = [pad_sequence([*parts], True) for parts in zip(*going.values(), strict=True)]
-        start = torch.stack([last[index] for index in going]) if last else None
-        found = _delta_rule(False, inputs, start, chunk_size=min(inputs[0].shape[1], chunk))
-        for (index, own), output, state in zip(going.items(), *found, strict=True):
-            outputs[index].append(output[: len(own[0])])
-            last[index] = state
-    return [torch.cat(own) for own in outputs], [last[index] for index in range(len(sequences))]
-
-
-def _delta_rule(fused: bool, inputs: Inputs, start: Any, **options: Any) -> tuple[Tensor, Tensor]:
-    options |= {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
-    return _kernel("torch_chunk_gated_delta_rule", fused)(*inputs, initial_state=start, **options)
+def _run(
+    calls: list[Call], inputs: Iterator[tuple[Tensor, ...]], states: Any, chunk: int | None
+) -> tuple[list[Tensor], Tensor]:
+    """Each call's output, and each sequence's last state. With no `chunk`, the kernel is fused."""
+    rule, outputs, ended = _kernel("torch_chunk_gated_delta_rule", not chunk), [], []
+    for call in calls:
+        if states is not None and call.sequences < len(states):
+            states, done = states.split([call.sequences, len(states) - call.sequences])
+            ended.append(done)
+        own = {"chunk_size": min(call.shape[1], chunk)} if chunk else {"cu_seqlens": call.offsets}
+        output, states = rule(
+            *(part.unflatten(0, call.shape) for part in next(inputs)),
+            initial_state=states,
+            output_final_state=True,
+            use_qk_l2norm_in_kernel=True,
+            **own,
+        )
+        outputs.append(output.flatten(0, 1))
+    return outputs, torch.cat([states, *reversed(ended)]) if ended else states
 
 
 def _kernel(name: str, fused: bool) -> Callable[..., Any]:
