@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch.nn.functional import normalize, pad
 
@@ -66,6 +66,7 @@ def like_fla(*inputs, initial_state, output_final_state, use_qk_l2norm_in_kernel
 
 @pytest.mark.parametrize("fused", [False, True])
 @given(LENGTHS)
+@example([[1, 2], [9, 3], [5, 9]])  # Each prompt ends in another call.
 def test_the_delta_rule(fused, lengths):
     def shared(query, key, value, decay, beta, groups):
         return recurrent.shared_delta_rule(query + 1, key + 1, value, -decay / 4, beta, groups)
