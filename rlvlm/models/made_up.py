@@ -27,6 +27,9 @@ class ConfigSpec(ModelSpec):
     def banned_ids(self) -> list[int]:
         return self.media_ids
 
+    def _stores_a_head(self) -> bool:
+        return True
+
     def _load_processor(self) -> None:
         return None
 

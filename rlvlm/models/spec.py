@@ -12,7 +12,7 @@ import transformers
 from rlvlm.errors import BadRow, UserError
 from rlvlm.models.adapters import adapter_for
 from rlvlm.models.folder import ModelFolder, ModelSource
-from rlvlm.models.stored import take_quantisation
+from rlvlm.models.stored import stores_a_head, take_quantisation
 from rlvlm.settings import ModelSettings
 
 
@@ -110,11 +110,15 @@ class ModelSpec:
     def _settle_tying(self) -> None:
         """A config from before transformers 5 says only in its text part that the head is apart.
 
-        The outer default may then tie it, as Mistral 3's and InternVL's do.
+        The outer default may then tie it, as Mistral 3's and InternVL's do, so the files decide.
         """
-        apart = not getattr(self.config.get_text_config(), "tie_word_embeddings", True)
-        if apart and "tie_word_embeddings" not in self.source.base.read_json("config.json"):
-            self.config.tie_word_embeddings = False
+        key, text = "tie_word_embeddings", self.config.get_text_config()
+        if getattr(self.config, key, False) and not getattr(text, key, True):
+            stated = key in self.source.base.read_json("config.json")
+            self.config.tie_word_embeddings = stated or not self._stores_a_head()
+
+    def _stores_a_head(self) -> bool:
+        return stores_a_head(self.source.base)
 
     def _load(self, loader: Any, folder: ModelFolder, **kwargs: Any) -> Any:
         with self._loading(folder):

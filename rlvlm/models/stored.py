@@ -31,6 +31,13 @@ def read_file(folder: ModelFolder, file: Path) -> dict[str, torch.Tensor]:
     return tensors
 
 
+def stores_a_head(folder: ModelFolder) -> bool:
+    """An index tells without a download of the shards."""
+    names = folder.read_json("model.safetensors.index.json").get("weight_map")
+    names = names or [name for file in folder.weight_files()[0] for name in read_file(folder, file)]
+    return any(name.endswith("lm_head.weight") for name in names)
+
+
 def run_time_names(skeleton: Any, keys: Iterable[str]) -> dict[str, str]:
     """Each key's name in the model, which may have been laid out anew since it was saved."""
     expected, prefix = skeleton.state_dict(), skeleton.base_model_prefix

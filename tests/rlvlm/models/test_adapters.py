@@ -173,17 +173,20 @@ def test_an_export_has_the_files_own_names_and_loads_again(tiny, tmp_path, famil
 
 
 @pytest.mark.parametrize("name", ["mistral3", "mistral3-tied", "internvl_qwen2", "internvl-tied"])
-def test_a_config_that_leaves_tying_to_its_text_part_is_followed(tiny, tmp_path, name):
-    """As the published ones do, which transformers 4 saved."""
+def test_where_a_config_does_not_state_the_tying_a_stored_head_stays_apart(tiny, tmp_path, name):
+    """As in folders that transformers 4 saved. The outer default ties, and the text's doesn't."""
     file = shutil.copytree(tiny(name), tmp_path / "model") / "config.json"
     config = json.loads(file.read_text())
     tied = config.pop("tie_word_embeddings")
-    if not tied:  # It is the text part's default.
-        del config["text_config"]["tie_word_embeddings"]
+    del config["text_config"]["tie_word_embeddings"]
     file.write_text(json.dumps(config))
     stored = load_file(file.parent / "model.safetensors")
     torch.testing.assert_close(export(file.parent, tmp_path / "saved"), stored, rtol=0, atol=0)
     assert json.loads((tmp_path / "saved/config.json").read_text())["tie_word_embeddings"] == tied
+    index = {"weight_map": dict.fromkeys(stored, "absent.safetensors")}
+    (file.parent / "model.safetensors").unlink()
+    (file.parent / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert ModelSpec(ModelSettings(str(file.parent))).config.tie_word_embeddings == tied
 
 
 def test_experts_load_apart_or_fused_and_are_exported_fused(tiny, tmp_path):
