@@ -145,6 +145,15 @@ def test_a_sliding_window_is_refused_only_if_a_sequence_can_exceed_it(tiny):
         check_supported(spec, setup.actor, 17)
 
 
+@pytest.mark.parametrize("kind", ["chunked_attention", "linear_attention"])
+def test_a_kind_of_layer_that_the_family_lacks_is_refused(tiny, kind):
+    setup = training_setup(tiny("qwen3"), "actor=megatron")
+    spec = ModelSpec(setup.model)
+    spec.config.layer_types = [kind, "full_attention"]
+    with pytest.raises(UserError, match=f"it has {kind} layers"):
+        check_supported(spec, setup.actor, 1)
+
+
 def test_one_text_prompt_on_two_expert_ranks(start, tiny):
     assert_equals_fsdp(start, tiny("qwen3_vl_moe"), "EP", rows=[text_row()])
 

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from rlvlm.errors import UserError
+from rlvlm.models.sharing.comparison import unknown_layers
 from rlvlm.models.spec import ModelSpec
 from rlvlm.settings import ActorSettings
 from rlvlm.workers.training.megatron import weight_map
@@ -85,7 +86,7 @@ def check_supported(spec: ModelSpec, actor: ActorSettings, longest: int) -> None
             f"It takes {', '.join(FAMILIES)}; actor=fsdp takes any model."
         )
     model = Architecture.of(spec)
-    if obstacle := _variant(model, spec, longest):
+    if obstacle := unknown_layers(spec) or _variant(model, spec, longest):
         raise UserError(f"actor=megatron can't run this model: {obstacle}. Use actor=fsdp.")
     if spec.settings.lora.rank and spec.peft:
         _require_plain_layers(spec)
@@ -107,9 +108,7 @@ def check_supported(spec: ModelSpec, actor: ActorSettings, longest: int) -> None
 
 def _variant(model: Architecture, spec: ModelSpec, longest: int) -> str | None:
     """How this model's layers differ from what its family's rules describe, or None."""
-    kinds = set(getattr(model.text, "layer_types", None) or ())
-    if others := kinds - {"full_attention", "sliding_attention", "linear_attention"}:
-        return f"it has {', '.join(sorted(others))} layers"
+    kinds = getattr(model.text, "layer_types", None)
     window = getattr(model.text, "sliding_window", None)
     if window and window < longest and (not kinds or "sliding_attention" in kinds):
         return f"sequences of {longest} tokens exceed its sliding window of {window}"
