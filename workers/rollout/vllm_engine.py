@@ -20,6 +20,7 @@ from rlvlm.workers.rollout.engine import (
     RolloutEngine,
     RolloutSetup,
 )
+from rlvlm.workers.rollout.vllm_inputs import engine_input
 from rlvlm.workers.runtime.hardware import local_device
 from rlvlm.workers.runtime.rendezvous import Member
 from rlvlm.workers.sync.buckets import Bucket
@@ -142,7 +143,7 @@ class VllmEngine(RolloutEngine):
         self.llm.llm_engine.reset_encoder_cache()
 
     def submit(self, request: Request) -> None:
-        (prompt,) = self.llm.renderer.render_cmpl([_unexpanded(request.context)])
+        prompt = engine_input(self.llm, self.spec, request.context)
         parameters = self._parameters(request.sampling, request.seed)
         if self._keeps_routes:
             length, start = len(prompt["prompt_token_ids"]), request.routes_from
@@ -211,16 +212,3 @@ class VllmEngine(RolloutEngine):
             spaces_between_special_tokens=False,
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
-
-
-def _unexpanded(context: Sequence[Segment]) -> dict[str, Any]:
-    """Placeholders go unexpanded, because vLLM would expand them again."""
-    ids: list[int] = []
-    media: dict[str, list[Any]] = {"image": [], "video": []}
-    for segment in context:
-        raw = segment.raw_media or {"ids": segment.ids.tolist(), "image": [], "video": []}
-        ids += raw["ids"]
-        media["image"] += raw["image"]
-        media["video"] += [(clip, own | {"do_sample_frames": False}) for clip, own in raw["video"]]
-    present = {kind: items for kind, items in media.items() if items}
-    return {"prompt_token_ids": ids} | ({"multi_modal_data": present} if present else {})
