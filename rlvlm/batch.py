@@ -43,7 +43,7 @@ PROMPT_FIELDS = ("prompt_ids", "position_ids", "prompt_routes")
 #: did, as with an episode's last. Only a batch whose routing is replayed has them.
 ROUTE_FIELDS = ("routes", "prompt_routes")
 #: NonTensorStacks: the prompts' media, with `{}` for text, and a tuple of each group's `Shown`.
-#: A batch in which no observation has media lacks the second.
+#: A batch in which no observation has media lacks the second. Media may be `Seen` instead.
 MEDIA_FIELDS = ("multi_modal_inputs", "observations")
 #: `completion_lengths` is dense (B, n).
 GROUP_FIELDS = (*MEDIA_FIELDS, "completion_lengths")
@@ -69,7 +69,7 @@ def shown_in(segments: Sequence[Segment], episode: int = 0) -> list[Shown]:
     found = []
     for segment, start in zip(segments, starts, strict=False):
         if segment.positions is not None:
-            found.append(Shown(episode, start, segment.positions, segment.media))
+            found.append(Shown(episode, start, segment.positions, segment.seen or segment.media))
         elif segment.media:
             raise ValueError("A segment that has media needs its positions.")
     return found
@@ -195,7 +195,7 @@ def _row(group: Group) -> Row:
     return {
         "prompt_ids": group.prompt.ids,
         "position_ids": group.prompt.positions,
-        "multi_modal_inputs": group.prompt.media or {},
+        "multi_modal_inputs": group.prompt.seen or group.prompt.media or {},
         "completion_lengths": [sum(len(s.ids) for s in e.segments) for e in group.episodes],
         "truncated": [episode.truncated for episode in group.episodes],
         "rewards": np.array([episode.reward for episode in group.episodes], dtype=float),

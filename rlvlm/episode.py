@@ -1,11 +1,20 @@
 """What is sampled and trained: a group is a prompt and n episodes, each a list of segments."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 NO_IDS = np.zeros(0, np.int32)
+
+
+class Seen(NamedTuple):
+    """Where the features are that a frozen tower made of a segment's media, in the rollout."""
+
+    #: A Ray reference to arrays, by their keys.
+    arrays: Any
+    key: tuple[int, int]
+    rows: slice = slice(None)
 
 
 @dataclass
@@ -20,7 +29,7 @@ class Segment:
     sampled: bool = False
     #: A value for each id, such as `rollout_log_probs`, by its name in `batch.TOKEN_FIELDS`.
     values: dict[str, np.ndarray] = field(default_factory=dict)
-    #: How many steps had trained the weights that sampled it.
+    #: How many steps had trained the weights that sampled it, or the oldest, if they changed.
     version: int | None = None
     #: (tokens, axes), counted from 0. Only a prompt and an observation with media have them.
     positions: np.ndarray | None = None
@@ -30,6 +39,8 @@ class Segment:
     raw_media: Any = None
     #: The same prompt or observation, from the teacher's own processor.
     twin: "Segment | None" = None
+    #: With these, training needs neither the media nor the tower.
+    seen: Seen | None = None
 
 
 @dataclass
@@ -135,3 +146,5 @@ class Group:
     messages: list[dict[str, Any]] = field(default_factory=list)
     #: Its `Row`, for tools, environments and rewards, until it is scored.
     source: Any = None
+    #: Log-probs that a reference or a teacher has already given its episodes, by their field.
+    frozen: dict[str, np.ndarray] = field(default_factory=dict)

@@ -15,6 +15,7 @@ import torch
 from tensordict import TensorDict
 
 from rlvlm.batch import column
+from rlvlm.episode import Seen
 
 PROMPT = -1
 
@@ -95,6 +96,22 @@ def schedule(
     return list(torch.from_numpy(turns))
 
 
+def schedule_apart(batch: TensorDict, ranks: int, packing: Packing) -> list[torch.Tensor]:
+    """The same, with micro-batches that no other group can change, nor with them the rounding."""
+    turns = np.zeros((ranks, *batch["completion_lengths"].shape), np.int32)
+    bins: Bins = []
+    for group in _groups(batch, packing, None):
+        if packing.shared:
+            bins += [[piece] for piece in group.cut(packing.budget)]
+        else:
+            bins += _padded(group.cut(0), 1, packing)[0]
+    bins.sort(key=lambda own: -sum(piece.cost for piece in own))
+    for index, packed in enumerate(bins):
+        for piece in packed:
+            turns[index % ranks, piece.row, list(piece.lengths)] = index // ranks + 1
+    return list(torch.from_numpy(turns))
+
+
 def tokens_fed(micro: TensorDict, shared: bool) -> int:
     """The positions in a micro-batch's forward pass. An episode's last token is not among them."""
     lengths, prompts = micro["completion_lengths"], micro["prompt_ids"].offsets().diff()
@@ -132,12 +149,14 @@ def _padded(pieces: list[_Piece], ranks: int, packing: Packing) -> list[Bins]:
 def _groups(batch: TensorDict, packing: Packing, rows: Set[int] | None) -> list[_Piece]:
     pairs = zip(column(batch, "prompt_ids"), batch["completion_lengths"].tolist(), strict=True)
     groups, shown = [], column(batch, "observations") if "observations" in batch else None
+    prompts = column(batch, "multi_modal_inputs")
     for row, (ids, lengths) in enumerate(pairs):
         if rows is None or row in rows:
             own = sum(np.count_nonzero(ids.numpy() == token) for token in packing.media_ids)
-            media = Counter({PROMPT: int(own)})
+            media = Counter({PROMPT: 0 if isinstance(prompts[row], Seen) else int(own)})
             for item in shown[row] if shown else ():
-                media[item.episode] += len(item.positions)  # Nearly all are placeholders.
+                if not isinstance(item.media, Seen):
+                    media[item.episode] += len(item.positions)  # Nearly all are placeholders.
             present = {index: length for index, length in enumerate(lengths) if length}
             groups.append(_Piece(row, len(ids), media, present, packing))
     return groups

@@ -278,8 +278,8 @@ class TrainerSettings:
     save_every: Natural = 20
     #: Older checkpoints are deleted once a new one is whole. Null keeps all.
     keep_checkpoints: OptionalCount = 2
-    #: 1 samples the next rollout during this update, in `split` placement. 0 is on-policy.
-    max_staleness: Annotated[int, Limit((0, 1).__contains__, "0 or 1")] = 0
+    #: Sampling runs up to so many updates ahead of training, in `split` placement. 0 is on-policy.
+    max_staleness: Natural = 0
     #: Any of `tensorboard`, `wandb` and `mlflow`.
     trackers: Annotated[list[str], TRACKER] = field(default_factory=list)
     #: Write a torch profiler trace of this step, for the first worker of each group.
@@ -408,10 +408,12 @@ class Settings:
         if self.actor.vision_lr is not None:
             frozen = "null, since model.freeze_vision=true leaves the tower untrained"
             require("actor.vision_lr", self.actor.vision_lr, not self.model.freeze_vision, frozen)
-        if trainer.max_staleness:
+        if ahead := trainer.max_staleness:
             apart = "0, unless cluster.placement=split lets the rollout run during the update"
-            require("trainer.max_staleness", 1, self.cluster.placement == "split", apart)
-            stale = "token or sequence, since trainer.max_staleness=1 trains on older samples"
+            require("trainer.max_staleness", ahead, self.cluster.placement == "split", apart)
+            stale = (
+                f"token or sequence, since trainer.max_staleness={ahead} trains on older samples"
+            )
             require("algorithm.rollout_correction", "none", corrected, stale)
         named = self.data.columns.prompt != "" or bool(self.env.factory)
         require("data.columns.prompt", "''", named, "a column's name or null, without env.factory")

@@ -30,8 +30,8 @@ class Ref:
 
 
 class _Worker(worker.Worker):
-    def __init__(self):
-        self.number = next(_numbers)
+    def __init__(self, handle):
+        self.number, self._handle = next(_numbers), lambda: handle
 
     def where(self):
         return f"local {self.number}"
@@ -57,7 +57,7 @@ class LocalWorker:
     """Stands in for the Ray handle of a Worker."""
 
     def __init__(self):
-        self.inner, self.calls, self.dead = _Worker(), deque(), False
+        self.inner, self.calls, self.dead = _Worker(self), deque(), False
 
     def __getattr__(self, name):
         return Method(self, name)

@@ -33,6 +33,7 @@ from rlvlm.workers.runtime.survey import Cluster, GpuNode
 from rlvlm.workers.sync.stream import choose_route
 from rlvlm.workers.table import role_table
 from rlvlm.workers.training.group import TrainingGroup
+from rlvlm.workers.training.stream import LogProbStream
 
 
 class Roles(Supervisor):
@@ -74,6 +75,13 @@ class Roles(Supervisor):
         given = settings, self.actor.setup.dtype, keeps_raw, env.catalogue if env else None
         starting = self.data.each(lambda w: w.start.remote("rlvlm.workers.data:DataEngine", *given))
         self.load(*self.groups, beside=starting)
+        #: By role, for the frozen models that are idle while the rollout samples.
+        self.streams = {
+            role.name: LogProbStream(cast(TrainingGroup, self.groups[role.name]), role.fills[0])
+            for role in table
+            if role.fills and not role.stateful and settings.cluster.placement == "split"
+            if not self._supervised
+        }
         #: None if every episode is a single completion.
         self.player = (
             Player(env, self.rollout, self.data, settings) if env and self.samples else None
@@ -102,7 +110,10 @@ class Roles(Supervisor):
             if group.role.fills:
                 field, phase = group.role.fills
                 with self.timer.phase(phase):
-                    values = cast(TrainingGroup, group).frozen_log_probs(batch, groups)
+                    if stream := self.streams.get(group.name):
+                        values = stream.values(groups)
+                    else:
+                        values = cast(TrainingGroup, group).frozen_log_probs(batch, groups)
                     set_tokens(batch, field, values)
         return batch
 

@@ -77,6 +77,8 @@ def _rollout_role(
     takes_turns = cluster.takes_turns(s.cluster)
     setup = RolloutSetup(s.model, s.rollout, dtype, s.longest_sequence, dict(media), takes_turns)
     setup = replace(setup, multi_turn=s.env.is_used, keeps_routes=s.actor.replay_routing)
+    frozen = s.model.freeze_vision and spec.adapter.tested and bool(spec.adapter.modalities())
+    setup = replace(setup, runs_ahead=s.trainer.max_staleness > 0, keeps_features=frozen)
     _check_rollout(engine, setup, spec, cluster.hardware.device)
     replicas = Demand(s.rollout.workers, s.rollout.tensor_parallel, key="rollout.tensor_parallel")
     role = Role("rollout", RolloutGroup, engine, setup, replicas, weights_from="actor")

@@ -9,6 +9,7 @@ from typing import Any
 from vllm.compilation.backends import CompilerManager
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+from vllm.model_executor.model_loader.reload import layerwise
 from vllm.platforms import current_platform
 
 LOAD_FORMAT = "rlvlm_empty"
@@ -26,11 +27,31 @@ class EmptyLoader(DummyModelLoader):
                 buffer.copy_(kept[name])
 
 
-def forget_cpu_expert_kernels(model: Any) -> None:
-    """On a CPU, new expert weights are repacked only if they have no kernel yet."""
-    for module in model.modules():
-        if hasattr(getattr(module, "quant_method", None), "moe_kernel"):
-            module.quant_method.moe_kernel = None
+class Reload:
+    """vLLM's own, from which whole layers may be left out."""
+
+    def __init__(self, model: Any, on_cpu: bool) -> None:
+        methods: list[Any] = [
+            getattr(own, "quant_method", None) for own in model.modules() if on_cpu
+        ]
+        self.model = model
+        self._kernels = [(own, own.moe_kernel) for own in methods if hasattr(own, "moe_kernel")]
+        for method, _ in self._kernels:  # On a CPU, experts are repacked only if they have none.
+            method.moe_kernel = None
+        layerwise.initialize_layerwise_reload(model)
+
+    def finish(self, config: Any) -> dict[str, int]:
+        """Gives the layers that got fewer values than they hold, with how many they got."""
+        found = {n: layerwise.get_layerwise_info(own) for n, own in self.model.named_modules()}
+        unfilled = {n: own.load_numel for n, own in found.items() if own.load_numel}
+        layerwise.finalize_layerwise_reload(self.model, config)
+        for method, kernel in self._kernels:
+            method.moe_kernel = method.moe_kernel or kernel
+        return unfilled
+
+
+# It would say so of each frozen layer, at each sync.
+layerwise.logger.addFilter(lambda record: "Failed to load weights" not in str(record.msg))
 
 
 def clear_deepstack_buffers(model: Any) -> None:

@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from rlvlm.batch import Row, Shown, by_episode, column, rows_of
 from rlvlm.errors import TrainingError
+from rlvlm.models.features import FEATURES, Features
 from rlvlm.models.sharing.context_parallel import Split, deal
 from rlvlm.models.sharing.groups import PackedGroups
 from rlvlm.models.sharing.pictures import pictures_in
@@ -31,6 +32,8 @@ class Layout:
     places: Tensor | None = None
     #: (flattened input, MoE layers, k): the experts to replay, or -1 for the router's own.
     routes: Tensor | None = None
+    #: Those that the rollout passed on. Their placeholders are not in the input.
+    features: Features | None = None
 
     def spread(self, values: Tensor) -> Tensor:
         """From a value for each target to one for each token. Observations need no logits."""
@@ -78,10 +81,13 @@ def shared_layout(
         ids.append(torch.full((ranks.size(),), spec.filler_id))
         positions.append(positions[0].new_zeros(ranks.size(), positions[0].shape[1]))
         lengths.append([ranks.size()])
-    tokens, places, media = torch.cat(ids), torch.cat(positions), [own for *_, own in shown]
+    tokens, places = torch.cat(ids), torch.cat(positions)
     in_images = torch.isin(tokens, torch.tensor(spec.media_ids))
     groups = PackedGroups.of(lengths, device, in_images, spec.adapter.two_way_windows)
     groups.is_wary, own = not spec.adapter.tested, None
+    features = _take_features(tokens, shown, spec)
+    shown = [item for item in shown if FEATURES not in item[2]]
+    media = [items for *_, items in shown]
     if ranks:
         pictures = [
             picture
@@ -93,10 +99,15 @@ def shared_layout(
         groups.split, own = Split(owners, ranks, device), owners == ranks.rank()
         tokens, places = tokens[own], places[own]
         media = [picture.media for picture in pictures if own[picture.places[0]]]
+        if features:
+            kept = own[features.places]
+            features = Features((own.cumsum(0) - 1)[features.places[kept]], features.values[kept])
     inputs = _merge_media(media)
     inputs |= {"input_ids": tokens[None], "position_ids": model_positions(places[None])}
     layout = _layout(batch, inputs, predictors, device, own)
     layout.inputs["packed_groups"] = groups
+    if features:
+        layout.features = Features(*(part.to(device) for part in features))
     if "prompt_routes" in batch:
         routes = torch.cat([part for first, later in _routes(batch) for part in (first, *later)])
         routes = routes if own is None else _padded_routes(routes, len(own))[own]
@@ -169,6 +180,26 @@ def require_media(ids: Tensor, media: Mapping[str, Tensor], spec: ModelSpec) -> 
         raise TrainingError("A sequence has media placeholders, but its pixels did not arrive.")
 
 
+def _take_features(
+    tokens: Tensor, shown: list[tuple[int, int, Mapping[str, Tensor]]], spec: ModelSpec
+) -> Features | None:
+    """Blanks their placeholders in `tokens`, where the model would want pixels for them."""
+    places, values = [], []
+    for start, length, items in shown:
+        if FEATURES in items:
+            own = torch.isin(tokens[start : start + length], torch.tensor(spec.media_ids))
+            places.append(own.nonzero()[:, 0] + start)
+            values.append(items[FEATURES])
+            if len(places[-1]) != len(values[-1]):
+                raise TrainingError("The rollout's features don't fit their placeholders.")
+    if not places:
+        return None
+    text = spec.config.get_text_config()
+    blank: Any = getattr(text, "pad_token_id", None)  # Gemma 4's layers see this id under an image.
+    tokens[torch.cat(places)] = blank if blank in range(text.vocab_size) else spec.filler_id
+    return Features(torch.cat(places), torch.cat(values))
+
+
 def _groups(batch: TensorDict, spec: ModelSpec) -> Iterator[tuple[Row, list[_Episode]]]:
     for row, group in zip(rows_of(batch), by_episode(batch), strict=True):
         require_media(row["prompt_ids"], row["multi_modal_inputs"], spec)
@@ -213,6 +244,7 @@ def _merge_media(items: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
     """Joins each key along the first axis, padding the others with zeros as processors do."""
     merged = {}
     for name in sorted({name for item in items for name in item if not per_token(name)}):
+        assert name != FEATURES, "Only shared groups take features."
         values = [item[name] for item in items if name in item]
         shape = [max(sizes) for sizes in zip(*(value.shape[1:] for value in values), strict=True)]
         merged[name] = values[0].new_zeros(sum(len(value) for value in values), *shape)

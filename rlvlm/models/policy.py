@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rlvlm.models.features import placing
 from rlvlm.models.head import Distribution
 from rlvlm.models.layouts import Layout
 from rlvlm.models.sharing.attention import SHARED_PREFIX
@@ -63,6 +64,9 @@ class Policy(nn.Module):
             caught.append(args[0].flatten(0, -2)[layout.predictors])
             return (caught[0][None] if self.own_logits else caught[0][None, :0],)
 
-        with self.model.get_output_embeddings().register_forward_pre_hook(catch):
+        with (
+            self.model.get_output_embeddings().register_forward_pre_hook(catch),
+            placing(self.model.get_decoder(), layout.features),
+        ):
             output = self.model(**with_pixel_dtype(layout.inputs, self.dtype), use_cache=False)
         return output.logits[0] if self.own_logits else caught[0]

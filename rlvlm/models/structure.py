@@ -1,5 +1,6 @@
 """Finds the parts of a transformers model, and prepares them for training."""
 
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -37,6 +38,27 @@ def audio_parameters(model: Any) -> set[nn.Parameter]:
 def frozen_parameters(model: Any, freeze_vision: bool) -> set[nn.Parameter]:
     """An audio tower gets no gradient, so training could only let its weights decay."""
     return vision_parameters(model) if freeze_vision else audio_parameters(model)
+
+
+def unchanging_names(
+    model: Any, freeze_vision: bool, adapted: Collection[str] | None = None
+) -> frozenset[str]:
+    """The parameters that training leaves alone. `adapted` names LoRA's layers, if it is used.
+
+    vLLM fuses linear layers that lie side by side, and loads them only together.
+    """
+    named = dict(model.named_parameters(remove_duplicate=False))
+    if adapted is None:
+        frozen = frozen_parameters(model, freeze_vision)
+        return frozenset(name for name, parameter in named.items() if parameter in frozen)
+    parents = {name.rpartition(".")[0] for name in adapted}
+    changing = {
+        parameter
+        for name, layer in model.named_modules()
+        if isinstance(layer, nn.Linear) and name.rpartition(".")[0] in parents
+        for parameter in layer.parameters()
+    }
+    return frozenset(name for name, parameter in named.items() if parameter not in changing)
 
 
 def checkpoint_blocks(layers: list[nn.Module], **options: Any) -> None:

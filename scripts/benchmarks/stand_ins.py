@@ -42,7 +42,7 @@ class StandIn:
     def prepare(self, worker: int, row: Any) -> tuple[Group, None, None, None]:
         return Group(row.index, self.prompt, row.prompt, row.columns), None, None, None
 
-    def advance(self, worker: int, new: Any = (), to_the_end: bool = False) -> dict[int, Any]:
+    def advance(self, worker: int, new: Any = ()) -> dict[int, Any]:
         """One request ends in each call, which is the most work for the driver."""
         (waiting := self.requests[worker]).extend(request.id for request in new)
         return {waiting.popleft(): self.episodes} if waiting else {}
@@ -53,6 +53,9 @@ class StandIn:
     def update(self, worker: int, rows: Any, rates: Any, turns: Any) -> dict[str, float]:
         totals = dict.fromkeys((*SUMS, "grad_norm", "skipped", "memory"), 0.0)
         return totals | {"tokens": 1.0}
+
+    def unchanging(self, worker: int) -> frozenset[str]:
+        return frozenset()
 
     def next_bucket(self, worker: int) -> tuple[None, bool]:
         return None, False

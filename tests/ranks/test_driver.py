@@ -5,6 +5,7 @@ import json
 import os
 import resource
 import signal
+import time
 from pathlib import Path
 
 import psutil
@@ -12,6 +13,7 @@ import pytest
 import ray
 
 import rlvlm
+from rlvlm.trainer.sources.pipeline import Pipeline
 from rlvlm.workers.roles import require_shared
 from rlvlm.workers.rollout.group import RolloutGroup
 from rlvlm.workers.runtime.group import WorkerGroup
@@ -70,17 +72,30 @@ def test_the_same_command_resumes_without_an_output_dir_and_on_more_workers(
         assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-6)
 
 
-def test_a_rollout_that_runs_ahead_works_during_the_update(run, pool, monkeypatch):
-    """The driver makes no call to the rollout here, and the worker still ends its requests."""
+def test_a_rollout_that_runs_ahead_works_while_the_driver_is_busy(run, pool, monkeypatch):
+    """Each call takes one engine step, and the driver makes none while it waits here."""
     (worker,), left = pool("rollout", 1), []
 
-    def probe():
-        left.append(ray.get(worker.__ray_call__.remote(lambda w: len(w.engine.running))))
+    def ask(function):
+        return ray.get(worker.__ray_call__.remote(lambda w: function(w.engine)))
 
-    before_call(monkeypatch, TrainingGroup, "update", 2, probe)
-    ahead = ["cluster.placement=split", "trainer.max_staleness=1", "cluster.sync=nccl"]
+    def slow_down():
+        ask(lambda engine: setattr(engine, "_slice_s", 0))
+
+    def wait_for_the_end():
+        left.append(ask(lambda engine: len(engine.running)))
+        deadline = time.monotonic() + 60
+        while ask(lambda engine: len(engine.running)) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        left.append(ask(lambda engine: len(engine.running)))
+
+    before_step(monkeypatch, 1, slow_down)
+    before_call(monkeypatch, Pipeline, "take", 2, wait_for_the_end)
+    ahead = ["cluster.placement=split", "trainer.max_staleness=2", "cluster.sync=nccl"]
+    ahead += ["rollout.max_tokens=40", "rollout.ignore_eos=true"]
     lines = metrics(rlvlm.train([*run, *ahead]))
-    assert [line["rollout/staleness"] for line in lines] == [0, 1, 1, 1] and left == [0]
+    assert [line["rollout/staleness"] for line in lines] == [0, 1, 2, 2]
+    assert left[0] > 0 and left[1] == 0
 
 
 def test_one_step_is_profiled(run):

@@ -8,12 +8,22 @@ import torch
 
 import rlvlm
 from rlvlm.algorithm.updates import with_advantages
-from rlvlm.batch import column
+from rlvlm.batch import column, from_rows, rows_of
+from rlvlm.models.features import FEATURES, as_tensor
 from rlvlm.models.spec import ModelSpec
-from rlvlm.settings import ModelSettings
+from rlvlm.settings import ModelSettings, Sampling
+from rlvlm.workers.rollout.engine import Request
+from rlvlm.workers.rollout.transformers_engine import TransformersEngine
 from rlvlm.workers.training import group as training_group
 from tests.conftest import cases, extra
-from tests.engines import MAX_TOKENS, RecordingFsdp, made_up_rollout, training_setup
+from tests.engines import (
+    MAX_TOKENS,
+    RecordingFsdp,
+    made_up_rollout,
+    prompt_groups,
+    rollout_setup,
+    training_setup,
+)
 from tests.episodes import EpisodeOracle, made_up_episodes
 from tests.families import FAMILIES
 from tests.oracle import relative_error
@@ -136,3 +146,30 @@ def test_the_reference_and_the_teacher_split_their_sequences_too(tiny, tmp_path,
         name = "kl" if role == "reference" else "distill/kl"
         for key in (name, "grad_norm", "actor/tokens_computed"):
             assert two[-1][key] == pytest.approx(one[-1][key], rel=1e-3) and one[-1][key] > 0
+
+
+def with_features(path, rows):
+    """One batch twice: with its pixels, and with features in place of all but the last row's."""
+    rollout = TransformersEngine(rollout_setup(path))
+    batch = made_up_rollout(rollout.spec, rows)
+    groups, mixed = prompt_groups(rollout.spec, rows), rows_of(batch)
+    for group, row in zip(groups[:-1], mixed, strict=False):
+        request = Request(group.prompt, Sampling(max_tokens=1), 0, 0, features_of=(0,))
+        for features in rollout.advance_with_features([request])[1].values():
+            row["multi_modal_inputs"] = {FEATURES: as_tensor(features)}
+    return batch, from_rows(mixed)
+
+
+@pytest.mark.parametrize(
+    "layout", [[SPLIT], ["actor=megatron", "actor.tensor_parallel=2"]], ids=["split", "megatron"]
+)
+def test_two_ranks_take_features_in_place_of_pixels(start, tiny, layout):
+    group = start(2, tiny("qwen3_vl"), "model.freeze_vision=true", *layout)
+    pixels, mixed = with_features(tiny("qwen3_vl"), [video_row(6), text_row(), image_row()] * 2)
+    assert sum(FEATURES in own for own in column(mixed, "multi_modal_inputs")) == 3
+    torch.testing.assert_close(group.log_probs(mixed), group.log_probs(pixels), rtol=0, atol=2e-5)
+    norms = [
+        group.update(with_advantages(own, group.setup.algorithm, MAX_TOKENS), 0.0)["grad_norm"]
+        for own in (mixed, pixels)
+    ]
+    assert norms[0] == pytest.approx(norms[1], rel=1e-4)

@@ -127,7 +127,7 @@ def run(tiny, tmp_path, monkeypatch):
         ("actor=megatron actor.expert_parallel=2", ["actor.expert_parallel", "would work: 1."]),
         ("actor=megatron actor.tensor_parallel=2 actor.workers=3", ["workers=3", "multiple of 2"]),
         ("trainer.max_staleness=1", ["trainer.max_staleness", "cluster.placement=split"]),
-        ("trainer.max_staleness=2", ["trainer.max_staleness=2", "0 or 1"]),
+        ("trainer.max_staleness=-1", ["trainer.max_staleness=-1"]),
         (
             "trainer.max_staleness=1 cluster.placement=split algorithm.rollout_correction=none",
             ["trainer.max_staleness", "algorithm.rollout_correction"],

@@ -1,7 +1,7 @@
 """A role, a source and a per-token field each work once added in the one place for them."""
 
 from dataclasses import replace
-from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -106,8 +106,8 @@ def test_old_groups_are_never_trained_on_uncorrected(tiny, tmp_path, each_batch_
         rlvlm.train([*text_run(tiny, tmp_path), "algorithm.rollout_correction=none"])
 
 
-def test_running_ahead_adds_a_step_to_its_sources_staleness():
-    assert RunningAhead(SimpleNamespace(position=0, max_staleness=2)).max_staleness == 3
+def test_running_ahead_adds_its_steps_to_its_sources_staleness():
+    assert RunningAhead(mock.Mock(position=0, max_staleness=2), 3).max_staleness == 5
 
 
 @pytest.mark.parametrize("ahead", [0, 1])

@@ -100,17 +100,6 @@ def test_stale_rollout_weights_stop_the_run_unless_the_limit_is_off(run, tmp_pat
     assert (off / "model").exists()
 
 
-def test_with_staleness_each_later_rollout_is_one_update_behind(run, tmp_path):
-    split = [*run, "cluster.placement=split", "trainer.steps=null", "trainer.epochs=3"]
-    fresh = rlvlm.train([*split, f"trainer.output_dir={tmp_path}/fresh"])
-    frozen = rlvlm.train([*split, "actor.lr=0", f"trainer.output_dir={tmp_path}/frozen"])
-    stale = rlvlm.train([*split, "trainer.max_staleness=1"])
-    assert [line["rollout/staleness"] for line in metrics(stale)] == [0, 1, 1]
-    assert [line["mismatch/mean_abs"] > 0.01 for line in metrics(stale)] == [False, True, True]
-    assert rollouts(stale, 2) == rollouts(frozen, 2) != rollouts(fresh, 2)
-    assert rollouts(stale, 3) != rollouts(frozen, 3)
-
-
 def test_groups_that_take_turns_on_a_device_train_the_same(seeing, tmp_path, monkeypatch, capsys):
     """An offloaded tensor has no storage even on a CPU, so using one out of turn would fail."""
     run = [

@@ -5,6 +5,7 @@ from rlvlm.trainer.inputs.preflight import Inputs
 from rlvlm.trainer.run.checkpoint_format import Progress
 from rlvlm.trainer.sources.demonstrations import Demonstrations
 from rlvlm.trainer.sources.mixture import Mixture
+from rlvlm.trainer.sources.pipeline import Pipeline
 from rlvlm.trainer.sources.sampling import DynamicSampling, OnPolicy, RunningAhead
 from rlvlm.trainer.sources.source import GroupSource
 from rlvlm.workers.roles import Roles
@@ -14,7 +15,8 @@ def open_source(settings: Settings, inputs: Inputs, roles: Roles, start: Progres
     prompts = Mixture(settings, inputs.data["data.train"], roles, start)
     if settings.algorithm.supervised:
         return Demonstrations(prompts, roles.timer)
-    parts = prompts, settings.rollout.train_sampling, roles.player or roles.rollout, inputs.scorer
-    rounds = settings.algorithm.dynamic_sampling_rounds
-    source = DynamicSampling(*parts, rounds) if rounds else OnPolicy(*parts)
-    return RunningAhead(source) if settings.trainer.max_staleness else source
+    sampling, sampler = settings.rollout.train_sampling, roles.player or roles.rollout
+    pipeline = Pipeline(sampling, sampler, inputs.scorer, [*roles.streams.values()])
+    rounds, ahead = settings.algorithm.dynamic_sampling_rounds, settings.trainer.max_staleness
+    source = DynamicSampling(prompts, pipeline, rounds) if rounds else OnPolicy(prompts, pipeline)
+    return RunningAhead(source, ahead) if ahead else source

@@ -15,7 +15,10 @@ class Demonstrations(GroupSource):
     def take(self, step: Step) -> list[Group]:
         with self.timer.phase("data"):
             groups = self.prompts.take()
-        self.position, self.state = self.prompts.position, self.prompts.state
+        self.position, self.state = (
+            self.prompts.position,
+            self.prompts.state_at(self.prompts.mark()),
+        )
         return groups
 
     def exhausted(self) -> bool:

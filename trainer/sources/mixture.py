@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlvlm.episode import Group
 from rlvlm.errors import UserError
@@ -20,6 +20,13 @@ def next_entry(shares: Sequence[float], counts: Sequence[int]) -> int:
     """The one that is furthest behind its share. The shares add up to 1."""
     total = sum(counts) + 1
     return max(range(len(shares)), key=lambda entry: shares[entry] * total - counts[entry])
+
+
+class Mark(NamedTuple):
+    """How far the prompts had come at some moment."""
+
+    position: int
+    entries: dict[str, Any]
 
 
 class Mixture:
@@ -57,15 +64,16 @@ class Mixture:
         """The rows that are used up, of all entries together."""
         return self._offset + sum(stream.position for stream in self.streams)
 
-    @property
-    def state(self) -> str:
-        """Empty if `position` says it all."""
-        kept: dict[str, Any] = {"solved": self.solved.state()} if self.solved.after else {}
-        if self.weights:
-            places = [
-                (s.position, len(own)) for s, own in zip(self.streams, self.spans, strict=True)
-            ]
-            kept |= {"weights": self.weights, "counts": self.counts, "places": places}
+    def mark(self) -> Mark:
+        if not self.weights:
+            return Mark(self.position, {})
+        places = [(s.position, len(own)) for s, own in zip(self.streams, self.spans, strict=True)]
+        kept = {"weights": self.weights, "counts": [*self.counts], "places": places}
+        return Mark(self.position, kept)
+
+    def state_at(self, mark: Mark) -> str:
+        """Empty if the mark's position says it all."""
+        kept = ({"solved": self.solved.state()} if self.solved.after else {}) | mark.entries
         return json.dumps(kept) if kept else ""
 
     def take(self, *occasion: int | str) -> list[Group]:

@@ -1,6 +1,7 @@
 """One set of prompts, from their requests to their rewards."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from rlvlm.console import warn
 from rlvlm.episode import Group
@@ -14,19 +15,38 @@ from rlvlm.workers.rollout.group import RolloutGroup
 
 
 class Round:
-    def __init__(
-        self, groups: list[Group], sampling: Sampling, rollout: RolloutGroup, ahead: bool = False
-    ) -> None:
-        """Starts sampling. A round that runs `ahead` goes on while the driver does other work."""
+    def __init__(self, groups: list[Group], sampling: Sampling, rollout: RolloutGroup) -> None:
+        """Starts sampling."""
         self.groups, self.rollout = groups, rollout
-        self.requests = [Request(g.prompt, sampling, g.seed, g.row, routes_from=0) for g in groups]
-        rollout.submit(self.requests, unattended=ahead)
+        requests = [Request(g.prompt, sampling, g.seed, g.row, routes_from=0) for g in groups]
+        #: The index of each group that has yet to end, by what stands for it.
+        self.left: dict[Any, int] = {request.id: index for index, request in enumerate(requests)}
+        rollout.submit(requests)
+
+    def advance(self, wait: bool) -> None:
+        """Takes in news of this round and of any other. With `wait`, it may wait for some."""
+        if wait:
+            self.rollout.wait()
+        else:
+            self.rollout.exchange((), (), 0)
+
+    def ended(self) -> list[int]:
+        """The groups that have got their episodes since it was last asked."""
+        finished = self.rollout.take(self.left)
+        for key, episodes in finished.items():
+            self.groups[self.left[key]].episodes = episodes
+        return [self.left.pop(key) for key in finished]
 
     def sampled(self) -> Iterator[int]:
         """Each group's index, as soon as it has its episodes."""
-        for index, episodes in self.rollout.as_finished(self.requests):
-            self.groups[index].episodes = episodes
-            yield index
+        while self.left:
+            if not (ended := self.ended()):
+                self.advance(wait=True)
+            yield from ended
+        self.check()
+
+    def check(self) -> None:
+        """For a round that has ended."""
 
     def scored(self, scorer: Scorer) -> list[Group]:
         """Scores each group while the others are still being sampled."""
@@ -40,23 +60,18 @@ class Round:
 class PlayedRound(Round):
     """Its episodes have tools or an environment."""
 
-    def __init__(
-        self, groups: list[Group], sampling: Sampling, player: Player, ahead: bool = False
-    ) -> None:
-        """Only the first turns run `ahead`, since the driver carries each turn to its tools."""
+    def __init__(self, groups: list[Group], sampling: Sampling, player: Player) -> None:
         self.groups, self.rollout, self.player = groups, player.rollout, player
-        self._plays = dict(enumerate(GroupPlay(player, g, sampling, trained=True) for g in groups))
-        if ahead:
-            with player.supervisor.timer.phase(self.rollout.name):
-                player.begin()
+        self.left = {GroupPlay(player, g, sampling, trained=True): i for i, g in enumerate(groups)}
 
-    def sampled(self) -> Iterator[int]:
-        while self._plays:
-            with self.player.supervisor.timer.phase(self.rollout.name):
-                self.player.advance()
-            for index in [index for index, play in self._plays.items() if play.done]:
-                del self._plays[index]
-                yield index
+    def advance(self, wait: bool) -> None:
+        with self.player.supervisor.timer.phase(self.rollout.name):
+            self.player.advance()
+
+    def ended(self) -> list[int]:
+        return [self.left.pop(play) for play in [*self.left] if play.done]
+
+    def check(self) -> None:
         require_an_episode(self.groups)
         if self.player.env.is_first_step and len(self.groups) > 1:
             self.player.env.is_first_step = False
@@ -78,9 +93,7 @@ class PlayedRound(Round):
 Sampler = RolloutGroup | Player
 
 
-def start_round(
-    groups: list[Group], sampling: Sampling, sampler: Sampler, ahead: bool = False
-) -> Round:
+def start_round(groups: list[Group], sampling: Sampling, sampler: Sampler) -> Round:
     if isinstance(sampler, Player):
-        return PlayedRound(groups, sampling, sampler, ahead)
-    return Round(groups, sampling, sampler, ahead)
+        return PlayedRound(groups, sampling, sampler)
+    return Round(groups, sampling, sampler)

@@ -1,16 +1,15 @@
 """The sources that sample from the policy."""
 
 import math
+from collections import deque
 from dataclasses import dataclass
 from statistics import fmean
 
 from rlvlm.algorithm.updates import is_informative
 from rlvlm.episode import Group
-from rlvlm.settings import Sampling
-from rlvlm.trainer.sources.mixture import Mixture
-from rlvlm.trainer.sources.round import Round, Sampler, start_round
+from rlvlm.trainer.sources.mixture import Mark, Mixture
+from rlvlm.trainer.sources.pipeline import Pipeline
 from rlvlm.trainer.sources.source import GroupSource, Step
-from rlvlm.workers.rewards.scorer import Scorer
 
 
 @dataclass
@@ -18,35 +17,34 @@ class OnPolicy(GroupSource):
     """Samples the next prompts with the current weights."""
 
     prompts: Mixture
-    sampling: Sampling
-    sampler: Sampler
-    scorer: Scorer
+    pipeline: Pipeline
 
     def __post_init__(self) -> None:
         self.position = self.prompts.position
-        self._begun: Round | None = None
+        #: How far the prompts had come with each round in the pipeline.
+        self._marks: deque[Mark] = deque()
 
     def take(self, step: Step) -> list[Group]:
         return self._round(step, 0)
 
     def _round(self, step: Step, attempt: int) -> list[Group]:
-        current, self._begun = self._begun or self._start(step.number, attempt), None
-        groups = current.scored(self.scorer)
+        if not self.pipeline:
+            self.begin(step.number, attempt)
+        groups, mark = self.pipeline.take(), self._marks.popleft()
         self.metrics = self.prompts.solved.note(groups)
-        self.position, self.state = self.prompts.position, self.prompts.state
+        # A checkpoint counts no later round, so a resumed run samples those again.
+        self.position, self.state = mark.position, self.prompts.state_at(mark)
         return groups
 
-    def begin(self, number: int) -> None:
-        """Starts that step's first round now, for `take` to finish."""
-        self._begun = self._start(number, 0, ahead=True)
+    def begin(self, number: int, attempt: int = 0) -> None:
+        """Starts a round for that step."""
+        with self.pipeline.supervisor.timer.phase("data"):
+            groups = self.prompts.take(number, attempt)
+        self._marks.append(self.prompts.mark())
+        self.pipeline.add(groups, number)
 
     def exhausted(self) -> bool:
-        return self._begun is None and self.prompts.exhausted()
-
-    def _start(self, number: int, attempt: int, ahead: bool = False) -> Round:
-        with self.sampler.supervisor.timer.phase("data"):
-            groups = self.prompts.take(number, attempt)
-        return start_round(groups, self.sampling, self.sampler, ahead)
+        return not self.pipeline and self.prompts.exhausted()
 
 
 @dataclass
@@ -71,18 +69,27 @@ class DynamicSampling(OnPolicy):
 
 
 class RunningAhead(GroupSource):
-    """Has the next step's prompts sampled during this step's update."""
+    """Keeps the prompts of the next `steps` steps under way, during the updates too."""
 
-    def __init__(self, inner: OnPolicy) -> None:
-        self.inner, self.position = inner, inner.position
-        self.max_staleness = inner.max_staleness + 1
+    def __init__(self, inner: OnPolicy, steps: int) -> None:
+        self.inner, self.position, self.steps = inner, inner.position, steps
+        self.max_staleness = inner.max_staleness + steps
+        inner.pipeline.supervisor.side_work.work = inner.pipeline.advance
 
     def take(self, step: Step) -> list[Group]:
-        groups = (inner := self.inner).take(step)
+        inner = self.inner
+        self._fill(step.number, step)
+        groups = inner.take(step)
         self.position, self.state, self.metrics = inner.position, inner.state, inner.metrics
-        if step.number < step.total and not self.exhausted():
-            inner.begin(step.number + 1)
+        self._fill(step.number + 1, step)  # Dynamic sampling may have used up the later rounds.
         return groups
+
+    def _fill(self, first: int, step: Step) -> None:
+        """Each step takes a round at least, so none of these waits for over `steps` updates."""
+        last = min(step.number + self.steps, step.total)
+        for number in range(first + len(self.inner.pipeline), last + 1):
+            if not self.inner.prompts.exhausted():
+                self.inner.begin(number)
 
     def exhausted(self) -> bool:
         return self.inner.exhausted()

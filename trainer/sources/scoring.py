@@ -17,8 +17,9 @@ SHOWN_FAILURES = 5
 class Scoring:
     """Groups that are scored one by one as they end, and share their columns and reward parts."""
 
-    def __init__(self, groups: list[Group], scorer: Scorer) -> None:
-        self.groups, self.scorer = groups, scorer
+    def __init__(self, groups: list[Group], scorer: Scorer, step: int = 0) -> None:
+        """Rewards are told `step`, if that is later than the scorer's own."""
+        self.groups, self.scorer, self.step = groups, scorer, step
         self._columns = dict.fromkeys(key for group in groups for key in group.columns)
         self._jobs: dict[int, Job] = {}
         self._left = len(groups)
@@ -27,7 +28,7 @@ class Scoring:
         self._left -= 1
         if _finished(group := self.groups[index]):
             request = with_extras(_for_rewards(group), group, self.scorer)
-            self._jobs[index] = self.scorer.submit(request, self._columns)
+            self._jobs[index] = self.scorer.submit(request, self._columns, self.step)
         group.source = None
         self.scorer.check()  # No use in sampling the rest for a function that stopped answering.
 

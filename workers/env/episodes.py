@@ -50,8 +50,6 @@ class EpisodePlay:
         self.prompt_number: int | None = None
         self._process: EnvProcess | None = None
         self._prefix, self._images = self.group.columns.get("completion_prefix", ""), 0
-        self._opening = True
-        self.player.opening += 1
 
     async def play(self, opener: Opener) -> None:
         try:
@@ -67,8 +65,6 @@ class EpisodePlay:
                 await self._turns(await self._open(opener, []))
         except _Failed as failure:
             self.record.failure, self.record.reward = str(failure), None
-        finally:
-            self._opened()
 
     async def _open(self, opener: Opener, opening: Observation) -> Segment:
         parts = (part for turn in self.row.messages for part in turn["content"])
@@ -92,7 +88,6 @@ class EpisodePlay:
         for turn in range(1, self.settings.max_turns + 1):
             sampling = replace(self.sampling, n=1, max_tokens=min(per_turn, room))
             seed = derive_seed(self.group.seed, self.number, turn)
-            self._opened()
             request = Request(prompt, sampling, seed, self.row.index, [*segments], lineage)
             if self.wants_routes:  # Earlier tokens keep the routes that their own turn gave them.
                 request.routes_from = max((own.end for own in self.episode.routes), default=0)
@@ -199,7 +194,3 @@ class EpisodePlay:
     def _add(self, reward: float | None) -> None:
         if reward is not None:
             self.record.reward = (self.record.reward or 0.0) + reward
-
-    def _opened(self) -> None:
-        self.player.opening -= self._opening
-        self._opening = False

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from os.path import commonprefix
 
+import numpy as np
+
 from rlvlm.env.observations import Observation
 from rlvlm.episode import Group
 from rlvlm.errors import BadRow
@@ -86,6 +88,10 @@ class GroupPlay:
             tail = await encode(
                 ObservationEncoder.tail, group.source, made[number][0].opening, length
             )
+            if whole.seen and isinstance(head, Encoded) and isinstance(tail, Encoded):
+                count = int(np.isin(head.segment.ids, self.player.env.spec.media_ids).sum())
+                head.segment.seen = head.segment.seen or whole.seen._replace(rows=slice(count))
+                tail.segment.seen = whole.seen._replace(rows=slice(count, None))
             for play in (play for play in self._plays if play.prompt_number == number):
                 if isinstance(head, Encoded) and isinstance(tail, Encoded):
                     play.episode.segments.insert(

@@ -32,8 +32,6 @@ class Player:
         self.supervisor = rollout.supervisor
         self.tasks, self.slots = Tasks(), Slots(settings.env.concurrency)
         self.numbers = itertools.count()
-        #: How many episodes have yet to ask for their first turn.
-        self.opening = 0
         self._data, self._data_turns = data, itertools.cycle(range(len(data.workers)))
         self._new: list[Request] = []
         self._turns: dict[int, Future[Episode]] = {}
@@ -72,15 +70,6 @@ class Player:
         if time.monotonic() > self._show_at:
             self._show_at = time.monotonic() + 1
             self.env.show_printed()
-
-    def begin(self) -> None:
-        """Gets the first turns under way, to go on while the driver does other work."""
-        self.tasks.run()
-        waiting = self.slots.waiting
-        while self.opening > len(waiting):
-            self._collect()
-        new, self._new = self._new, []
-        self.rollout.submit(new, unattended=True)
 
     def close(self) -> None:
         self._turns.clear()  # The workers may be gone.

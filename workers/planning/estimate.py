@@ -187,16 +187,15 @@ def _step_flop(stages: list[Usage], s: Settings) -> dict[str, float]:
 
 
 def _add_host(found: Estimate, s: Settings, together: bool) -> None:
-    """A checkpoint passes through the host, and the driver's node holds two steps' pixels."""
+    """A checkpoint passes through the host, and a node may hold the pixels of all open steps."""
     actor = found.usage["actor"]
     each = dict.fromkeys(found.workers, float(PROCESS_HOST))
     each["actor"] += actor.weights + actor.optimizer
     for name, usage in found.usage.items() if together else ():
         each[name] += usage.offloaded
     per_gpu = sum(each.values()) if together else max(each.values())
-    found.host = (
-        s.plan.gpus * per_gpu + PROCESS_HOST + 2 * s.trainer.prompts_per_step * actor.pixels
-    )
+    prompts = (2 + s.trainer.max_staleness) * s.trainer.prompts_per_step
+    found.host = s.plan.gpus * per_gpu + PROCESS_HOST + prompts * actor.pixels
 
 
 def _routed_tokens(found: Estimate, s: Settings) -> float:

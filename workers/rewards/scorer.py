@@ -113,9 +113,12 @@ class Scorer(AbstractContextManager):
         columns = dict.fromkeys(key for group in groups for key in group.columns)
         return self.collect([self.submit(group, columns) for group in groups], forgiving)
 
-    def submit(self, group: RewardRequest, columns: Iterable[str]) -> Job:
+    def submit(self, group: RewardRequest, columns: Iterable[str], step: int = 0) -> Job:
         """Starts scoring. As in a table, those of `columns` that the row lacks are None."""
-        group = replace(group, columns=dict.fromkeys(columns) | group.columns, clock=self.clock)
+        clock = self.clock
+        if step > clock.step:  # The group was sampled ahead, for that step.
+            clock = Clock(step, clock.trainer_state._replace(global_step=step - 1))
+        group = replace(group, columns=dict.fromkeys(columns) | group.columns, clock=clock)
         number = next(self._numbers)
         return group, [self._queue(index, number, group) for index in range(len(self.rewards))]
 

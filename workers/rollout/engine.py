@@ -20,8 +20,8 @@ from rlvlm.workers.sync.buckets import Bucket
 
 #: How long a worker samples before it takes its next call, which may bring a request or an abort.
 SLICE_S = 0.5
-#: The same, where an episode's next turn may come at any moment.
-TURN_SLICE_S = 0.05
+#: The same, where new weights or an episode's next turn may come at any moment.
+AHEAD_SLICE_S, TURN_SLICE_S = 0.1, 0.05
 #: The most that vLLM runs at once on a GPU. In a recurrent model, each needs a block of the cache.
 MAX_SEQUENCES = 256
 
@@ -41,6 +41,10 @@ class RolloutSetup:
     multi_turn: bool = False
     #: Whether it reports the experts that each token went to, for the actor to replay.
     keeps_routes: bool = False
+    #: Whether it samples during the updates, and takes new weights between two of its steps.
+    runs_ahead: bool = False
+    #: Whether its tower is frozen, so that training can use the features that it made.
+    keeps_features: bool = False
 
     @property
     def gpu_memory_share(self) -> float:
@@ -63,6 +67,8 @@ class Request:
     lineage: tuple[int, int, int] | None = None
     #: The first token of the context whose routes are wanted, from an engine that keeps them.
     routes_from: int | None = None
+    #: The segments of the context whose features are wanted, by their places in it.
+    features_of: tuple[int, ...] = ()
     id: int = field(default_factory=itertools.count().__next__)
 
     @property
@@ -72,6 +78,8 @@ class Request:
 
 #: The episodes of requests that have ended, by their ids.
 Finished = dict[int, list[Episode]]
+#: A request's id, and the place of a segment in its context.
+FeatureKey = tuple[int, int]
 
 
 class RolloutEngine(ABC):
@@ -79,11 +87,19 @@ class RolloutEngine(ABC):
 
     def __init__(self, setup: RolloutSetup) -> None:
         self.spec = ModelSpec(setup.model)
-        self.version, self._slice_s = 0, TURN_SLICE_S if setup.multi_turn else SLICE_S
+        self.version, self._runs_ahead = 0, setup.runs_ahead
+        self._slice_s = AHEAD_SLICE_S if setup.runs_ahead else SLICE_S
+        self._slice_s = TURN_SLICE_S if setup.multi_turn else self._slice_s
         #: What the engine keeps for each request that has not ended, by its id.
         self.running: dict[int, Any] = {}
-        self._awaited: set[str] = set()
+        #: The weights that a sync has yet to bring. None between syncs.
+        self._awaited: set[str] | None = None
+        #: The requests that go on by themselves, and those of them that have ended meanwhile.
+        self._unattended: set[int] = set()
+        self._ended: Finished = {}
         self._keeps_routes = setup.keeps_routes
+        #: For requests that have ended. An engine may leave any out: the actor has a tower too.
+        self._features: dict[FeatureKey, np.ndarray] = {}
 
     @abstractmethod
     def submit(self, request: Request) -> None: ...
@@ -100,11 +116,33 @@ class RolloutEngine(ABC):
         """Takes the new requests, and steps until one ends or it is time to look for more."""
         for request in new:
             self.submit(request)
-        finished: Finished = {}
+        self._unattended |= {request.id for request in new if self._runs_ahead}
+        finished, self._ended = self._ended, {}
         deadline = time.monotonic() + self._slice_s
-        while self.running and (to_the_end or not (finished or time.monotonic() > deadline)):
+        while self.running and (to_the_end or not finished):
             finished |= self.step()
+            if not to_the_end and time.monotonic() >= deadline:
+                break
+        self._unattended &= self.running.keys()
         return finished
+
+    def advance_with_features(
+        self, new: Sequence[Request] = ()
+    ) -> tuple[tuple[Finished, list[FeatureKey]], dict[FeatureKey, np.ndarray]]:
+        """The second result is apart, so that the driver can pass it on without fetching it."""
+        finished = self.advance(new)
+        features, self._features = self._features, {}
+        return (finished, [*features]), features
+
+    @property
+    def can_carry_on(self) -> bool:
+        return self._awaited is None and not self._unattended.isdisjoint(self.running)
+
+    def carry_on(self) -> None:
+        """Its worker calls this while no other call waits, so that a busy driver stops nothing."""
+        if self.can_carry_on:
+            ended, self._ended = self._ended, {}
+            self._ended = ended | self.advance()
 
     def advance_by(self, new: Sequence[Request], steps: int) -> Finished:
         """Takes the new requests, and steps so many times, so that no clock shapes the batches."""
@@ -115,12 +153,14 @@ class RolloutEngine(ABC):
             finished |= self.step() if self.running else {}
         return finished
 
-    def begin_sync(self, version: int) -> None:
+    def begin_sync(self, version: int, kept: Collection[str] = ()) -> None:
+        """The weights named in `kept` stay as they are. Running requests keep their caches."""
         self.version = version
-        self._awaited = set(self.spec.skeleton.state_dict())
+        self._awaited = set(self.spec.skeleton.state_dict()) - set(kept)
 
     def load_bucket(self, *buckets: Bucket) -> None:
         """The same weights, in one bucket for all of this engine's GPUs or in one for each."""
+        assert self._awaited is not None
         names = {name for tied, _, _ in buckets[0].labels for name in tied}
         if unknown := sorted(names - self._awaited):
             raise TrainingError(f"The weight sync sent an unknown or repeated name: {unknown[0]}.")
@@ -128,8 +168,9 @@ class RolloutEngine(ABC):
         self._load(buckets)
 
     def finish_sync(self) -> None:
-        if missing := sorted(self._awaited):
+        if missing := sorted(self._awaited or ()):
             raise TrainingError(f"The weight sync left out {len(missing)}, such as {missing[0]}.")
+        self._awaited = None
 
     @abstractmethod
     def hold(self, parts: Collection[str]) -> None:

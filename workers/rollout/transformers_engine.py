@@ -52,8 +52,8 @@ class TransformersEngine(RolloutEngine):
             self._prefixes.clear()
         self._offload.hold(parts)
 
-    def begin_sync(self, version: int) -> None:
-        super().begin_sync(version)
+    def begin_sync(self, version: int, kept: Collection[str] = ()) -> None:
+        super().begin_sync(version, kept)
         self._prefixes.clear()
 
     def connect(self, member: Member) -> None:

@@ -1,12 +1,15 @@
 """Samples with vLLM. Its prefix cache shares a prompt among samples, and an episode among turns."""
 
 import os
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from rlvlm.compat.vllm_features import prefix_media_names
 from rlvlm.episode import Episode, Record, Segment
 from rlvlm.errors import TrainingError, UserError
 from rlvlm.models.head import BANNED_LOGIT
@@ -15,6 +18,7 @@ from rlvlm.models.spec import ModelSpec
 from rlvlm.settings import Sampling
 from rlvlm.workers.rollout.engine import (
     MAX_SEQUENCES,
+    FeatureKey,
     Finished,
     Request,
     RolloutEngine,
@@ -34,6 +38,26 @@ PROCESSED_GB = 4
 def needs_older_runner(spec: ModelSpec) -> bool:
     """vLLM 0.32's newer runner can bias at most 1,024 ids."""
     return len(spec.banned_ids) > 1024 or spec.adapter.needs_older_runner
+
+
+class _Running(NamedTuple):
+    request: Request
+    #: Of the weights when it came. None of its tokens is older.
+    version: int
+    #: For each segment whose features are wanted, its items' names in the encoder cache.
+    media_names: dict[int, list[str]]
+
+
+def _media_names(prompt: dict[str, Any], request: Request, prefix: str) -> dict[int, list[str]]:
+    ends, names = np.cumsum([len(segment.ids) for segment in request.context]), defaultdict(list)
+    items = [
+        (span.offset, name)
+        for kind, spans in prompt.get("mm_placeholders", {}).items()
+        for span, name in zip(spans, prompt["mm_hashes"][kind], strict=True)
+    ]
+    for offset, name in sorted(items):
+        names[int(ends.searchsorted(offset, "right"))].append(prefix + name)
+    return {place: names[place] for place in request.features_of if names[place]}
 
 
 class VllmEngine(RolloutEngine):
@@ -95,7 +119,8 @@ class VllmEngine(RolloutEngine):
                 f"Change rollout.engine_kwargs,{replay} or use rollout=transformers."
             ) from error
         self.llm.init_weight_transfer_engine({"init_info": {"model": setup.model}})
-        self._held = set(TAGS)
+        self._held, self._syncs, self._is_partial = set(TAGS), 0, False
+        self._tower_is_frozen = setup.model.freeze_vision
 
     def _defaults(self, setup: RolloutSetup, on_cpu: bool) -> dict[str, Any]:
         longest = min(setup.longest, self.spec.context_length)
@@ -127,20 +152,31 @@ class VllmEngine(RolloutEngine):
     def connect(self, member: Member) -> None:
         self.llm.init_weight_transfer_engine({"init_info": {"member": member}})
 
-    def begin_sync(self, version: int) -> None:
-        super().begin_sync(version)
+    def begin_sync(self, version: int, kept: Collection[str] = ()) -> None:
+        super().begin_sync(version, kept)
+        self._syncs, self._is_partial = self._syncs + 1, bool(kept)
         self.llm.start_weight_update()
 
     def _load(self, buckets: Sequence[Bucket]) -> None:
-        self.llm.update_weights({"update_info": {"buckets": buckets}})
+        self.llm.update_weights(
+            {"update_info": {"buckets": buckets, "is_partial": self._is_partial}}
+        )
 
     def finish_sync(self) -> None:
         self.llm.finish_weight_update()
         super().finish_sync()
-        # The prefix cache and the encoder cache both hold what the old weights computed.
+        # The prefix cache and the encoder cache both hold what the old weights computed. Running
+        # requests still need that, so later ones look under other names.
+        prefix_media_names(self.llm, self._media_prefix)
+        if self.running:
+            return
         if not self.llm.reset_prefix_cache():
             raise TrainingError("vLLM kept its prefix cache through a weight sync.")
         self.llm.llm_engine.reset_encoder_cache()
+
+    @property
+    def _media_prefix(self) -> str:
+        return "" if self._tower_is_frozen else f"{self._syncs}:"
 
     def submit(self, request: Request) -> None:
         prompt = engine_input(self.llm, self.spec, request.context)
@@ -148,19 +184,28 @@ class VllmEngine(RolloutEngine):
         if self._keeps_routes:
             length, start = len(prompt["prompt_token_ids"]), request.routes_from
             parameters.routed_experts_prompt_start = length if start is None else min(start, length)
-        self.llm.llm_engine.add_request(str(request.id), prompt, parameters)
+        names = _media_names(prompt, request, self._media_prefix)
+        if names:
+            self.llm.collective_rpc("want_features", args=([*chain(*names.values())],))
+        salted = prompt | {"cache_salt": str(self._syncs)}
+        self.llm.llm_engine.add_request(str(request.id), salted, parameters)
         first, *earlier = (Segment(segment.ids) for segment in request.context)  # Without media.
-        self.running[request.id] = replace(request, prompt=first, earlier=earlier)
+        bare = replace(request, prompt=first, earlier=earlier)
+        self.running[request.id] = _Running(bare, self.version, names)
 
     def step(self) -> Finished:
         outputs = [output for output in self.llm.llm_engine.step() if output.finished]
         return {int(output.request_id): self._episodes(output) for output in outputs}
 
     def abort(self, ids: Collection[int]) -> None:
-        self.llm.llm_engine.abort_request([str(key) for key in ids if self.running.pop(key, None)])
+        aborted = {key: self.running.pop(key) for key in ids if key in self.running}
+        self.llm.llm_engine.abort_request([*map(str, aborted)])
+        for running in aborted.values():
+            self._take_features(running)
 
     def _episodes(self, output: Any) -> list[Episode]:
-        request = self.running.pop(int(output.request_id))
+        request, version, _ = running = self.running.pop(int(output.request_id))
+        features = self._take_features(running)
         expected = [token for segment in request.context for token in segment.ids.tolist()]
         if not self.spec.adapter.same_prompt(output.prompt_token_ids, expected):
             cause = (
@@ -176,9 +221,20 @@ class VllmEngine(RolloutEngine):
             ids, truncated = list(sample.token_ids), sample.finish_reason == "length"
             log_probs = [top[i].logprob for i, top in zip(ids, sample.logprobs, strict=True)]
             episodes.append(self._episode(ids, truncated, rollout_log_probs=log_probs))
+            episodes[-1].segments[0].version = version
+        self._features |= features
         if self._wants_routes(request):
             self._add_routes(request, episodes, map(self._experts, output.outputs))
         return episodes
+
+    def _take_features(self, running: _Running) -> dict[FeatureKey, np.ndarray]:
+        features, request = {}, running.request
+        for place, names in running.media_names.items():
+            parts = self.llm.collective_rpc("take_features", args=(names,))[0]
+            placeholders = np.isin(request.context[place].ids, self.spec.media_ids).sum()
+            if all(own is not None for own in parts) and sum(map(len, parts)) == placeholders:
+                features[request.id, place] = np.concatenate(parts)
+        return features
 
     def _experts(self, sample: Any) -> np.ndarray:
         """vLLM has a column for each layer, and leaves zeros where a layer reports nothing."""

@@ -12,6 +12,7 @@ from rlvlm.errors import TrainingError
 from rlvlm.workers.runtime.group import Call, WorkerGroup, WorkerLost
 from rlvlm.workers.runtime.logs import WorkerLog
 from rlvlm.workers.runtime.placement import Placement
+from rlvlm.workers.runtime.side_work import SideWork
 from rlvlm.workers.runtime.slots import Demand
 from rlvlm.workers.runtime.starting import gather_starting
 from rlvlm.workers.runtime.timer import Timer
@@ -106,6 +107,7 @@ class Supervisor:
     def __init__(self, table: Sequence[Role], placement: Placement, restarts: Restarts) -> None:
         """Starts the processes. `load` then starts their engines."""
         self.placement, self.restarts, self.timer = placement, restarts, Timer()
+        self.side_work = SideWork()
         workers = placement.start(*(role.name for role in table))
         self.groups = {role.name: role.group(role, self, workers[role.name]) for role in table}
 
@@ -133,6 +135,8 @@ class Supervisor:
 
     def run(self, work: Callable[[], T], needs: Needs | None = None) -> T:
         """Does the work again if it loses a worker that keeps no state."""
+        if self.side_work.is_running:  # A new worker would get the weights of half an update.
+            return work()
         broken: list[str] = []
         while True:
             try:
@@ -143,11 +147,14 @@ class Supervisor:
                     self.turn(needs)
                 return work()
             except WorkerLost as lost:
-                group = self.groups.get(lost.group)
-                if group is None or group.role.stateful or not self.placement.intact():
+                if not self.can_replace(lost):
                     raise
                 self.restarts.spend(lost, f"Replacing the {lost.group} workers.")
                 broken = [*(name for name in broken if name != lost.group), lost.group]
+
+    def can_replace(self, lost: Exception) -> bool:
+        group = self.groups.get(lost.group) if isinstance(lost, WorkerLost) else None
+        return bool(group and not group.role.stateful and self.placement.intact())
 
     def _replace(self, name: str) -> None:
         """Replaces the whole group, since its other workers may be stuck in the same call."""

@@ -43,6 +43,10 @@ def _logging_errors() -> Iterator[None]:
 
 
 class Worker:
+    #: Whether a call of `carry_on` waits in line, and the error of an earlier one.
+    _is_queued = False
+    _failure: Exception | None = None
+
     def __init__(
         self, threads: int, folder: Path, gpus: str | None = None, log: WorkerLog | None = None
     ) -> None:
@@ -64,10 +68,12 @@ class Worker:
         gc.disable()  # Until `start`, since collecting takes a sixth of the imports' time.
         import torch
 
+        from rlvlm.compat.cpu_attention import speed_up_tower_attention
         from rlvlm.compat.torch import avoid_cudnn_attention
 
         torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
         avoid_cudnn_attention()
+        speed_up_tower_attention()
         self.engine: Any = None
         self._servers: list[Any] = []
         self._profiler: Any = None
@@ -103,12 +109,33 @@ class Worker:
             gc.freeze()
             gc.enable()
         with _logging_errors():
-            self.engine = engine_class(*args)
+            self.engine, self._failure = engine_class(*args), None
 
     def call(self, method: str, *args: Any, **named: Any) -> Any:
+        if self._failure:
+            raise self._failure
         with _logging_errors():
             result = getattr(self.engine, method)(*map(_received, args), **named)
+        self._queue_more()
         return result.numpy() if hasattr(result, "numpy") else result  # Ray is slow with tensors.
+
+    def carry_on(self) -> None:
+        """Nobody waits for this call, so its error is kept for the next."""
+        self._is_queued = False
+        try:
+            if getattr(self.engine, "can_carry_on", False):
+                self.call("carry_on")
+        except Exception as error:
+            self._failure = error
+
+    def _queue_more(self) -> None:
+        """An engine that has work left gets another call from its own worker, behind the others."""
+        if getattr(self.engine, "can_carry_on", False) and not self._is_queued:
+            self._is_queued = True
+            self._handle().carry_on.remote()
+
+    def _handle(self) -> Any:
+        return ray.get_runtime_context().current_actor
 
     def start_profile(self) -> None:
         from torch.profiler import profile
@@ -142,8 +169,14 @@ def _received(value: Any) -> Any:
 
 def _fetch(holders: list[dict[str, Any]]) -> None:
     """Each reference is fetched once, though all the episodes of a group hold their prompt's."""
+    from rlvlm.episode import Seen
+    from rlvlm.models.features import FEATURES, as_tensor
+
     places = [(h, n, h[n]) for h in holders for n in h if isinstance(h[n], ray.ObjectRef)]
-    refs = list({ref for _, _, ref in places})
+    seen = [(h, n, h[n]) for h in holders for n in h if isinstance(h[n], Seen)]
+    refs = list({ref for _, _, ref in places} | {own.arrays for _, _, own in seen})
     fetched = dict(zip(refs, ray.get(refs), strict=True))
     for holder, name, ref in places:
         holder[name] = fetched[ref]
+    for holder, name, (ref, key, rows) in seen:
+        holder[name] = {FEATURES: as_tensor(fetched[ref][key][rows])}

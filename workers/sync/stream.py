@@ -1,6 +1,7 @@
 """Directs a weight sync. Buckets go from worker to worker, and the driver never opens one."""
 
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from rlvlm.errors import UserError
@@ -38,11 +39,14 @@ class WeightSync:
         #: For each rollout worker, the actor ranks whose buckets it gets.
         self.sources = neighbours or [[0]] * len(rollout.workers)
         self._linked = self.route != "nccl"
+        #: Whether the engines hold the weights that never change, which then aren't sent again.
+        self.has_sent_all = False
 
     def run(self, version: int) -> None:
-        self.rollout.call(RolloutEngine.begin_sync, version)
+        kept = self._unchanging if self.has_sent_all else frozenset()
+        self.rollout.call(RolloutEngine.begin_sync, version, kept)
         senders = {rank for ranks in self.sources for rank in ranks}
-        self.actor.call(TrainingEngine.begin_export, self.bucket_bytes, self.route, senders)
+        self.actor.call(TrainingEngine.begin_export, self.bucket_bytes, self.route, senders, kept)
         try:
             if not self._linked:
                 self._link()
@@ -53,6 +57,11 @@ class WeightSync:
             raise
         self.actor.call(TrainingEngine.end_export)
         self.rollout.call(RolloutEngine.finish_sync)
+        self.has_sent_all = True
+
+    @cached_property
+    def _unchanging(self) -> frozenset[str]:
+        return self.actor.send(0, TrainingEngine.unchanging).result()
 
     def _link(self) -> None:
         """Puts the actor's rank 0 and every rollout GPU in one broadcast group."""

@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.distributed.weight_transfer import base
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
-from vllm.model_executor.model_loader import reload
 
-from rlvlm.compat.vllm import clear_deepstack_buffers, forget_cpu_expert_kernels
+from rlvlm.compat.vllm import Reload, clear_deepstack_buffers
+from rlvlm.compat.vllm_features import WatchedCache
 from rlvlm.errors import TrainingError
 from rlvlm.models.export import exported_weights
 from rlvlm.models.spec import ModelSpec
@@ -31,6 +32,8 @@ class Start(base.WeightTransferInitInfo):
 @dataclass
 class Update(base.WeightTransferUpdateInfo):
     buckets: Sequence[Bucket]
+    #: Whether the sync leaves some weights as they are.
+    is_partial: bool
 
 
 class BucketTransfer(base.WeightTransferEngine):
@@ -38,6 +41,8 @@ class BucketTransfer(base.WeightTransferEngine):
 
     init_info_cls = Start
     update_info_cls = Update
+    #: The layers that even a whole sync doesn't fill, with how many values they get.
+    padded: dict[str, int]
 
     def init_transfer_engine(self, init_info: Start) -> None:
         self.rank = get_tensor_model_parallel_rank()
@@ -50,9 +55,7 @@ class BucketTransfer(base.WeightTransferEngine):
         """The connection ends with the process."""
 
     def start_weight_update(self) -> None:
-        if self.device.type == "cpu":
-            forget_cpu_expert_kernels(self.model)
-        reload.initialize_layerwise_reload(self.model)
+        self.reload, self.is_partial = Reload(self.model, self.device.type == "cpu"), False
         self.unloaded = {name for name, _ in self.model.named_parameters()}
 
     def update_weights(self, update_info: dict[str, object]) -> None:
@@ -62,6 +65,7 @@ class BucketTransfer(base.WeightTransferEngine):
             torch.accelerator.synchronize()
 
     def receive_weights(self, update_info: Update) -> None:
+        self.is_partial = update_info.is_partial
         bucket = update_info.buckets[self.rank % len(update_info.buckets)]
         loaded = self.model.load_weights(
             pair
@@ -73,14 +77,25 @@ class BucketTransfer(base.WeightTransferEngine):
         self.unloaded = set() if loaded is None else self.unloaded - set(loaded)
 
     def finish_weight_update(self) -> None:
-        reload.finalize_layerwise_reload(self.model, self.model_config)
+        unfilled = self.reload.finish(self.model_config)
         clear_deepstack_buffers(self.model)
+        if self.is_partial:  # A layer that got a part of its weights has lost the others.
+            self.unloaded = {name for name in unfilled if unfilled[name] != self.padded.get(name)}
+        else:
+            self.padded = unfilled
         if self.unloaded:
             raise TrainingError(f"The weight sync did not reach vLLM's {min(self.unloaded)}.")
 
 
 class WorkerExtension:
-    """Named to vLLM so that each of its worker processes imports this module."""
+    """Its methods join those of each of vLLM's workers, which so imports this module."""
+
+    def want_features(self: Any, names: list[str]) -> None:
+        if self.rank == 0:
+            WatchedCache.of(self.model_runner).want(names)
+
+    def take_features(self: Any, names: list[str]) -> list[Any]:
+        return WatchedCache.of(self.model_runner).take(names) if self.rank == 0 else []
 
 
 WeightTransferEngineFactory.register_engine(BACKEND, BucketTransfer)

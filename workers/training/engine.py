@@ -27,7 +27,7 @@ from rlvlm.models.export import write_model
 from rlvlm.models.files import WeightFiles
 from rlvlm.models.made_up import ConfigSpec, RandomWeights
 from rlvlm.models.spec import ModelSpec
-from rlvlm.models.structure import audio_parameters, vision_parameters
+from rlvlm.models.structure import audio_parameters, unchanging_names, vision_parameters
 from rlvlm.packing import Packing, schedule, tokens_fed
 from rlvlm.seeds import derive_seed
 from rlvlm.settings import UNCUT, ActorSettings, Cut, ModelSettings
@@ -168,10 +168,21 @@ class TrainingEngine(ABC):
     def connect(self, member: Member) -> None:
         self._sender.connect(member)
 
+    def unchanging(self) -> frozenset[str]:
+        """The weights that only the first sync needs to bring."""
+        if not self.spec.adapter.tested:  # vLLM may fuse its layers in unknown ways.
+            return frozenset()
+        adapted = self.lora.layers if self.lora else None
+        return unchanging_names(self.spec.skeleton, self.setup.model.freeze_vision, adapted)
+
     def begin_export(
-        self, bucket_bytes: int, route: str = "host", senders: Collection[int] = (0,)
+        self,
+        bucket_bytes: int,
+        route: str = "host",
+        senders: Collection[int] = (0,),
+        skipped: Collection[str] = (),
     ) -> None:
-        buckets = in_buckets(self.weights(), bucket_bytes)
+        buckets = in_buckets(self.weights(skipped), bucket_bytes)
         self._buckets = self._sender.pack(buckets, route, dist.get_rank() in senders)
 
     def next_bucket(self) -> tuple[Bucket | None, bool]:
@@ -221,7 +232,7 @@ class TrainingEngine(ABC):
         self.lora.save(folder if dist.get_rank() == 0 else None)
 
     @abstractmethod
-    def weights(self) -> Iterator[Weight]:
+    def weights(self, skipped: Collection[str] = ()) -> Iterator[Weight]:
         """Each whole weight in turn, in the compute dtype. Gathering one takes all ranks."""
 
     @abstractmethod

@@ -1,7 +1,7 @@
 """The FSDP2 engine: a transformers model, sharded from outside."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -136,18 +136,21 @@ class FsdpEngine(TrainingEngine):
             groups, betas=betas, weight_decay=actor.weight_decay, fused=True
         )
 
-    def weights(self) -> Iterator[Weight]:
+    def weights(self, skipped: Collection[str] = ()) -> Iterator[Weight]:
         state = self.model.state_dict(keep_vars=True)
         tied = defaultdict(list)
         for name, tensor in state.items():
             if ".lora_" not in name:
                 tied[id(tensor)].append(name)
         for names in tied.values():
+            plain = tuple(name.replace(".base_layer.", ".") for name in names)
+            if plain[0] in skipped:
+                continue
             tensor = state[names[0]]
             if isinstance(tensor, torch.nn.Parameter):  # Cast first, which halves the traffic.
                 tensor = tensor.detach().to(self.setup.dtype)
             tensor = self.lora.merged(names[0], whole(tensor)) if self.lora else whole(tensor)
-            yield Weight(tuple(name.replace(".base_layer.", ".") for name in names), tensor)
+            yield Weight(plain, tensor)
 
     def _parameters(self) -> Iterator[torch.Tensor]:
         return self.policy.parameters()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDict
@@ -20,9 +20,10 @@ from rlvlm.batch import (
 )
 from rlvlm.episode import Group
 from rlvlm.errors import TrainingError
-from rlvlm.packing import schedule
+from rlvlm.packing import schedule, schedule_apart
 from rlvlm.seeds import derive_seed
-from rlvlm.workers.runtime.group import Call, R, gather
+from rlvlm.settings import ModelSettings
+from rlvlm.workers.runtime.group import Call, R
 from rlvlm.workers.runtime.supervisor import RoleGroup
 from rlvlm.workers.training.engine import Rates, TrainingEngine, TrainingSetup
 
@@ -30,6 +31,14 @@ ENGINES = {
     "fsdp": "rlvlm.workers.training.fsdp:FsdpEngine",
     "megatron": "rlvlm.workers.training.megatron.engine:MegatronEngine",
 }
+
+
+class LogProbs(NamedTuple):
+    """Those that the ranks are still computing."""
+
+    calls: list[Call[Any]]
+    #: From the calls' results to a value for each token.
+    merge: Callable[[list[Any]], torch.Tensor]
 
 
 class TrainingGroup(RoleGroup[TrainingEngine]):
@@ -58,12 +67,24 @@ class TrainingGroup(RoleGroup[TrainingEngine]):
 
     def log_probs(self, batch: TensorDict, frozen: bool = False) -> torch.Tensor:
         """Flat, a value per token of the episodes. `frozen` gives adapters their first values."""
-        batch = batch.exclude(*ROUTE_FIELDS) if frozen else batch  # Its routers are its own.
-        return self._with({"weights"}, lambda: self._log_probs(batch, None, frozen))
+        return self._with({"weights"}, lambda: self.result(self._start(batch, frozen)))
 
     def frozen_log_probs(self, batch: TensorDict, groups: Sequence[Group]) -> torch.Tensor:
         """What a role that `fills` a field gives. `batch` is those `groups`, collated."""
-        return self.log_probs(batch, True)
+        return self._with({"weights"}, lambda: self.result(self.start_frozen(batch, groups)))
+
+    def start_frozen(
+        self, batch: TensorDict, groups: Sequence[Group], apart: bool = False
+    ) -> LogProbs:
+        """The same, without waiting. Groups that run `apart` share no micro-batch."""
+        return self._start(batch, True, apart=apart)
+
+    def takes_features_of(self, model: ModelSettings) -> bool:
+        """Whether its batches may hold the features of that model's tower, in place of media."""
+        return self.packing.shared and self.setup.model == model
+
+    def result(self, pending: LogProbs) -> torch.Tensor:
+        return pending.merge(self.supervisor.side_work.gather(pending.calls))
 
     def update(
         self, batch: TensorDict, lr: float, vision_lr: float | None = None
@@ -98,31 +119,46 @@ class TrainingGroup(RoleGroup[TrainingEngine]):
         algorithm, totals = self.setup.algorithm, []
         computed = groups_to_compute(batch, algorithm)
         if algorithm.mini_batches * algorithm.epochs > 1:
-            set_tokens(batch, "old_log_probs", self._log_probs(batch, computed, False))
+            set_tokens(batch, "old_log_probs", self.result(self._start(batch, False, computed)))
         seed, rows = derive_seed(self.setup.seed, "mini-batches", self.version), rows_of(batch)
         for chosen in mini_batches(len(batch), algorithm, seed):
             mini = batch if len(chosen) == len(batch) else from_rows([rows[i] for i in chosen])
             mini = with_loss_weights(mini, algorithm.aggregation, self.setup.max_tokens)
             own = {index for index, row in enumerate(chosen) if row in computed}
-            totals.append(self._spread(mini, own, TrainingEngine.update, rates)[1][0])
+            _, calls = self._spread(mini, own, TrainingEngine.update, rates)
+            totals.append(self.supervisor.side_work.gather(calls)[0])
             self.skipped_in_a_row = self.skipped_in_a_row + 1 if totals[-1]["skipped"] else 0
             self.most_skipped_in_a_row = max(self.most_skipped_in_a_row, self.skipped_in_a_row)
         metrics = summarise(totals, taught="teacher_log_probs" in batch)
         return metrics | {"groups/not_computed": 1 - len(computed) / len(batch)}
 
-    def _log_probs(self, batch: TensorDict, rows: set[int] | None, frozen: bool) -> torch.Tensor:
+    def _start(
+        self, batch: TensorDict, frozen: bool, rows: set[int] | None = None, apart: bool = False
+    ) -> LogProbs:
         """Rows outside `rows` get zeros."""
-        shares, results = self._spread(model_inputs(batch), rows, TrainingEngine.log_probs, frozen)
-        pairs = zip(self.data_ranks, results, strict=True)
-        found = {rank: torch.tensor(values) for rank, values in pairs if values is not None}
-        return merge_tokens(batch, [(s, found[rank]) for rank, s in enumerate(shares) if s.any()])
+        inputs = model_inputs(batch)
+        inputs = inputs.exclude(*ROUTE_FIELDS) if frozen else inputs  # Its routers are its own.
+        shares, calls = self._spread(inputs, rows, TrainingEngine.log_probs, frozen, apart)
+
+        def merge(results: list[Any]) -> torch.Tensor:
+            pairs = zip(self.data_ranks, results, strict=True)
+            found = {rank: torch.tensor(values) for rank, values in pairs if values is not None}
+            return merge_tokens(batch, [(s, found[r]) for r, s in enumerate(shares) if s.any()])
+
+        return LogProbs(calls, merge)
 
     def _spread(
-        self, batch: TensorDict, rows: set[int] | None, method: Callable[..., R], argument: Any
-    ) -> tuple[list[torch.Tensor], list[R]]:
-        """Gives each data rank's episodes, as a mask, and each worker's result."""
-        turns = schedule(batch, max(self.data_ranks) + 1, self.packing, rows)
+        self,
+        batch: TensorDict,
+        rows: set[int] | None,
+        method: Callable[..., R],
+        argument: Any,
+        apart: bool = False,
+    ) -> tuple[list[torch.Tensor], list[Call[R]]]:
+        """Gives each data rank's episodes, as a mask, and each worker's call."""
+        given = batch, max(self.data_ranks) + 1, self.packing
+        turns = schedule_apart(*given) if apart else schedule(*given, rows)
         parts = cut(batch, shares := [own > 0 for own in turns])
         kept = [own[own.any(1)].tolist() for own in turns]
         ranks = enumerate(self.data_ranks)
-        return shares, gather([self.send(i, method, parts[r], argument, kept[r]) for i, r in ranks])
+        return shares, [self.send(i, method, parts[r], argument, kept[r]) for i, r in ranks]

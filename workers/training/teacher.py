@@ -2,32 +2,43 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from tensordict import TensorDict
 
 from rlvlm.batch import by_episode, collate, set_tokens
 from rlvlm.episode import Episode, Group, Segment
-from rlvlm.workers.training.group import TrainingGroup
+from rlvlm.settings import ModelSettings
+from rlvlm.workers.training.group import LogProbs, TrainingGroup
 
 
 class TeacherGroup(TrainingGroup):
-    def frozen_log_probs(self, batch: TensorDict, groups: Sequence[Group]) -> torch.Tensor:
+    def start_frozen(
+        self, batch: TensorDict, groups: Sequence[Group], apart: bool = False
+    ) -> LogProbs:
         """An image may take another number of tokens here, so values go back by sampled token."""
         views = [(number, view) for number, group in enumerate(groups) for view in _views(group)]
         seen = collate([view for _, view in views])
-        set_tokens(seen, "teacher_log_probs", self.log_probs(seen, True))
-        found = {
-            (number, index): values[torch.from_numpy(view.episodes[index].sampled)]
-            for (number, view), own in zip(
-                views, by_episode(seen, "teacher_log_probs"), strict=True
-            )
-            for index, values in enumerate(own)
-            if len(values)
-        }
-        sampled = batch["sampled"].values()
-        in_order = torch.cat([found[place] for place in sorted(found)])
-        return torch.zeros(len(sampled)).masked_scatter(sampled, in_order)
+        pending = super().start_frozen(seen, groups, apart)
+
+        def merge(results: list[Any]) -> torch.Tensor:
+            set_tokens(seen, "teacher_log_probs", pending.merge(results))
+            pairs = zip(views, by_episode(seen, "teacher_log_probs"), strict=True)
+            found = {
+                (number, index): values[torch.from_numpy(view.episodes[index].sampled)]
+                for (number, view), own in pairs
+                for index, values in enumerate(own)
+                if len(values)
+            }
+            sampled = batch["sampled"].values()
+            in_order = torch.cat([found[place] for place in sorted(found)])
+            return torch.zeros(len(sampled)).masked_scatter(sampled, in_order)
+
+        return LogProbs(pending.calls, merge)
+
+    def takes_features_of(self, model: ModelSettings) -> bool:
+        return True  # It reads only the twins.
 
 
 def _views(group: Group) -> list[Group]:

@@ -3,9 +3,12 @@
 import pytest
 import torch
 
-from rlvlm.batch import by_episode
+from rlvlm.batch import by_episode, collate
+from rlvlm.models.features import FEATURES, as_tensor
 from rlvlm.settings import Sampling
+from rlvlm.workers.rollout.engine import Request
 from rlvlm.workers.rollout.transformers_engine import TransformersEngine
+from tests.conftest import cases
 from tests.engines import (
     RecordingFsdp,
     generate,
@@ -18,7 +21,9 @@ from tests.engines import (
 )
 from tests.families import FAMILIES
 from tests.oracle import Oracle, relative_error
-from tests.rows import mixed_rows
+from tests.rows import image_row, mixed_rows
+
+SEEING = [family for family, media in FAMILIES.items() if media and family != "llava_next"]
 
 
 @pytest.mark.parametrize("share", [True, False], ids=["shared", "plain"])
@@ -54,3 +59,30 @@ def test_the_transformers_engine_matches_the_actor_through_a_sync(tiny, one_rank
     batch = generate(rollout, prompt_groups(actor.spec, rows), Sampling(4, 0.6, max_tokens=20))
     assert len(batch["completion_lengths"].unique()) > 1
     assert (actor.log_probs(batch) - batch["rollout_log_probs"].values()).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("family", cases(SEEING, "qwen3_vl", "smolvlm", "gemma4_small"))
+def test_the_rollouts_features_train_as_the_pixels_do(tiny, one_rank, family):
+    """The last row keeps its pixels, so that one sequence has both."""
+    actor = RecordingFsdp(training_setup(tiny(family), "model.freeze_vision=true"))
+    rollout = TransformersEngine(rollout_setup(tiny(family)))
+    groups = prompt_groups(actor.spec, [*mixed_rows(FAMILIES[family]), image_row(5)])
+    sampling = Sampling(2, 1.0, max_tokens=4)
+    requests = [Request(g.prompt, sampling, g.seed, g.row, features_of=(0,)) for g in groups]
+    finished = rollout.advance(requests, to_the_end=True)
+    _, features = rollout.advance_with_features()
+    assert len(features) == len(groups) - 1  # The first is text.
+
+    def gradients():
+        for group, request in zip(groups, requests, strict=True):
+            group.episodes = finished[request.id]
+            group.episodes[0].reward, group.episodes[1].reward = 0, 1
+        batch = ready_to_update(collate(groups), actor.setup.algorithm)
+        batch["ref_log_probs"] = batch["rollout_log_probs"]
+        assert actor.update(batch, lr=0)["mismatch"] < 1e-3
+        return actor.gradients()
+
+    expected = gradients()
+    for group, request in zip(groups[1:-1], requests[1:], strict=False):
+        group.prompt.media = {FEATURES: as_tensor(features[request.id, 0])}
+    assert relative_error(gradients(), expected) < 1e-5

@@ -90,8 +90,8 @@ class MegatronEngine(TrainingEngine):
         for group in self.optimizer.param_groups:
             group["foreach"] = False  # On a GPU, torch's Adam would copy all its moments at once.
 
-    def weights(self) -> Iterator[Weight]:
-        for weight in self.sharded.gather():
+    def weights(self, skipped: Collection[str] = ()) -> Iterator[Weight]:
+        for weight in self.sharded.gather(skipped=skipped):
             if self.lora:
                 weight.tensor = self.lora.merged(weight.names[0], weight.tensor)
             yield weight

@@ -61,7 +61,7 @@ class Stage(GPTModel):
         inputs = self._padded(layout.inputs)
         groups, hidden, deepstack = inputs.pop("packed_groups"), None, []
         if self.tower is not None:
-            hidden, deepstack = self.tower(inputs)
+            hidden, deepstack = self.tower(inputs, layout.features)
         elif self.pre_process:
             hidden = self.embedding.word_embeddings(inputs["input_ids"])
         like = inputs["input_ids"].new_empty(0, dtype=self.setup.dtype)

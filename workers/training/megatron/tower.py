@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers.initialization import no_init_weights
 from transformers.modeling_outputs import MoeModelOutputWithPast
 
+from rlvlm.models.features import Features, placing
 from rlvlm.models.policy import with_pixel_dtype
 from rlvlm.models.spec import ModelSpec
 
@@ -32,9 +33,12 @@ class Tower(nn.Module):
         del self.shell.lm_head, language.norm, embeddings.weight
         embeddings.forward, language.forward = embed, self._catch
 
-    def forward(self, inputs: dict[str, Any]) -> tuple[Tensor, list[Tensor]]:
+    def forward(
+        self, inputs: dict[str, Any], features: Features | None
+    ) -> tuple[Tensor, list[Tensor]]:
         """The embeddings, and the deepstack features of the first layers: (1, tokens, hidden)."""
-        self.shell.base_model(**with_pixel_dtype(inputs, self.dtype), use_cache=False)
+        with placing(self.shell.get_decoder(), features):
+            self.shell.base_model(**with_pixel_dtype(inputs, self.dtype), use_cache=False)
         given, self._handed_over = self._handed_over, {}
         embeddings = given["inputs_embeds"]
         return embeddings, [

@@ -1,6 +1,6 @@
 """Moves weights between transformers' names and Megatron's ranks, one tensor at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -87,11 +87,13 @@ class ShardedWeights:
             found.append(name)
         return found
 
-    def gather(self, value_of: Callable[[Any], Tensor] = Tensor.detach) -> Iterator[Weight]:
+    def gather(
+        self, value_of: Callable[[Any], Tensor] = Tensor.detach, skipped: Collection[str] = ()
+    ) -> Iterator[Weight]:
         """Yields each whole weight on every rank. `value_of` may select its gradient instead."""
         tied, like = self.architecture.tied, value_of(next(iter(self.parameters.values())))
         for place in self.places:
-            if tied and place.rule is weight_map.HEAD:
+            if (tied and place.rule is weight_map.HEAD) or place.parts[0] in skipped:
                 continue
             shapes = [self.shapes[name] for name in place.parts]
             if held := [value_of(parameter) for parameter in self._held(place)]:

@@ -1,0 +1,99 @@
+"""Real vLLM keeps its frozen weights, passes on its tower's features, and takes weights midway."""
+
+from dataclasses import replace
+
+import pytest
+import ray
+import torch
+
+from rlvlm.batch import collate, set_tokens
+from rlvlm.models.spec import ModelSpec
+from rlvlm.settings import Sampling
+from rlvlm.workers.rollout import group as rollout_group
+from rlvlm.workers.rollout.engine import Request, RolloutEngine
+from tests.conftest import extra
+from tests.engines import prompt_groups, rollout_setup, training_setup
+from tests.ranks.test_vllm import FAMILIES
+from tests.rows import image_row, mixed_rows
+from tests.runs import actor_role, rollout_role, sampled_by, start_groups
+
+pytestmark = pytest.mark.slow
+FROZEN, LORA = "model.freeze_vision=true", "model.lora={rank:4,targets:[q_proj]}"
+SAMPLING = Sampling(2, 1.0, max_tokens=8, ignore_eos=True)
+# On a CPU, vLLM has Qwen3.5 only in bf16.
+OTHERS = [f for f in (*FAMILIES, "qwen3_vl_moe") if f != "qwen3_vl" and "qwen3_5" not in f]
+
+
+@pytest.fixture
+def start(pool, tiny, monkeypatch):
+    monkeypatch.setitem(rollout_group.ENGINES, "vllm", "tests.vllm_engine:in_turn")
+
+    def started(family, *overrides, engine="vllm"):
+        overrides += ("algorithm.kl_coef=0",)
+        media = dict.fromkeys(FAMILIES.get(family, "image video").split(), 2)
+        setup = rollout_setup(tiny(family), *overrides, media=media)
+        setup = replace(setup, longest=1024, keeps_features=FROZEN in overrides and bool(media))
+        table = rollout_role(setup, engine), actor_role(training_setup(tiny(family), *overrides))
+        return *start_groups(pool, *table), ModelSpec(setup.model), " ".join(media)
+
+    return started
+
+
+def move(actor, batch):
+    set_tokens(batch, "advantages", batch["sampled"].values())
+    actor.update(batch, lr=3e-2)
+
+
+def gaps(actor, batch):
+    return (actor.log_probs(batch) - batch["rollout_log_probs"].values()).abs()
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        ("qwen3_vl", [FROZEN, LORA]),
+        extra("qwen3_vl", [FROZEN, "rollout.tensor_parallel=2"]),
+        *(extra(family, [FROZEN, LORA]) for family in OTHERS),
+    ],
+)
+def test_frozen_weights_stay_and_the_actor_trains_on_vllms_features(start, family, overrides):
+    rollout, actor, spec, media = start(family, *overrides)
+    rows = mixed_rows(media)
+    rows += rows[1:2]  # The same image twice.
+    move(actor, first := sampled_by(rollout, prompt_groups(spec, rows), SAMPLING))
+    assert gaps(actor, first).mean() > 1e-3
+    rollout.load_weights()
+    assert rollout.sync._unchanging
+    batch = sampled_by(rollout, groups := prompt_groups(spec, rows), SAMPLING)
+    assert [bool(g.prompt.seen) for g in groups] == [bool(g.prompt.media) for g in groups]
+    assert gaps(actor, batch).mean() < 1e-4
+    for group in groups:
+        group.prompt.seen = None
+    own = actor.log_probs(collate(groups))
+    torch.testing.assert_close(actor.log_probs(batch), own, rtol=0, atol=5e-4)
+
+
+@pytest.mark.parametrize("engine", ["vllm", "transformers"])
+def test_a_request_goes_on_with_new_weights_and_a_later_one_shares_nothing_old(start, engine):
+    rollout, actor, spec, _ = start("qwen3_vl", engine=engine)
+    rows = [image_row() | {"prompt": "A long question. " * 8}] * 2  # It fills the cache's blocks.
+    early, late = groups = prompt_groups(spec, rows)
+    unbroken = sampled_by(rollout, prompt_groups(spec, rows[:1]), SAMPLING)
+    requests = [Request(g.prompt, SAMPLING, g.seed, g.row) for g in groups]
+
+    def run(request, steps):
+        return rollout.send(0, RolloutEngine.advance_by, [rollout.trimmed(request)], steps).result()
+
+    assert not run(requests[0], 3)
+    move(actor, unbroken.clone())
+    rollout.load_weights()
+    finished = run(requests[1], 12)
+    early.episodes, late.episodes = (finished[request.id] for request in requests)
+    assert [group.episodes[0].segments[0].version for group in groups] == [0, 1]
+    assert gaps(actor, collate([late])).max() < 1e-4
+    before, after = (
+        b["rollout_log_probs"].values().view(2, -1) for b in (unbroken, collate([early]))
+    )
+    torch.testing.assert_close(after[:, :3], before[:, :3], rtol=0, atol=1e-5)
+    assert (after[:, 3] - before[:, 3]).abs().min() > 1e-3
+    assert not ray.get(rollout.workers[0].__ray_call__.remote(lambda w: w.engine.running))
