@@ -42,6 +42,15 @@ FREE_KEYS += ("data.template_kwargs", "env.factory", "teacher.processor")
 ConfigStore.instance().store(name="schema", node=Settings)
 
 
+def _where_possible(staleness: int, *, _root_: DictConfig) -> int:
+    """For a recipe's `trainer.max_staleness`, so that it contradicts no override."""
+    corrected = _root_.algorithm.rollout_correction != "none"
+    return staleness if corrected and _root_.cluster.placement == "split" else 0
+
+
+OmegaConf.register_new_resolver("where_possible", _where_possible, replace=True)
+
+
 def compose(
     overrides: Sequence[str] | Mapping[str, Any], given: Collection[str] | None = None
 ) -> Settings:

@@ -14,4 +14,6 @@ actor:
   workers: 16
 reference:
   workers: 8
+trainer:
+  max_staleness: ${where_possible:2}  # 0 if an override rules it out, as colocating does.
 plan: {nodes: 4, gpus: 8, gpu_gib: 79}

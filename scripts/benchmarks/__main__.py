@@ -4,17 +4,23 @@ import argparse
 import asyncio
 import json
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from tempfile import TemporaryDirectory
 
 import torch
 
 from rlvlm.workers.runtime.hardware import Hardware
-from scripts.benchmarks import works
+from scripts.benchmarks import rewards
+from scripts.benchmarks.attention import time_attention
+from scripts.benchmarks.clip import measure_clip
+from scripts.benchmarks.decoding import time_decoding
 from scripts.benchmarks.driver import time_driver
-from scripts.benchmarks.limit import needed_flops, peak_flops
+from scripts.benchmarks.limit import needed_flops, peak_flops, processor_name
 from scripts.benchmarks.recurrent import time_recurrent
+from scripts.benchmarks.rows import time_rows
 from scripts.benchmarks.runs import PHASES, Figures, Runner
+from scripts.benchmarks.staleness import time_staleness
 from scripts.benchmarks.works import SMOLLM, WORKS, Work
 from tests import tiny
 from tests.judges import StubJudge
@@ -25,6 +31,7 @@ COLUMNS = (*(f"{phase} s" for phase in PHASES), "actor GiB", "all GiB")
 def main() -> None:
     parser = argparse.ArgumentParser("scripts/benchmark", description=__doc__)
     names = [*WORKS, "waiting", "judge", "scaling", "driver", "recurrent"]
+    names += ["staleness", "attention", "decoding", "clip", "rows"]
     about = f"any of {', '.join(names)} (by default all), and rlvlm's KEY=VALUE overrides"
     parser.add_argument("works", nargs="*", metavar="WORK", help=about)
     parser.add_argument("--steps", type=int, default=3, help="timed, after one to warm up")
@@ -43,15 +50,21 @@ def main() -> None:
     runner = Runner(given.steps, str(dtype).removeprefix("torch."), overrides, given.trl)
     peak = peak_flops(dtype)
     print(
-        f"{hardware.device}, {torch.get_num_threads()} threads, {runner.dtype}: "
+        f"{processor_name()}, {torch.get_num_threads()} threads, {runner.dtype}: "
         f"matrix products reach {peak / 1e9:.0f} GFLOP/s"
     )
+    apart: dict[str, Callable[[], None]] = {
+        "driver": lambda: time_driver(given.steps),
+        "recurrent": lambda: time_recurrent(given.steps, dtype),
+        "staleness": lambda: time_staleness(dtype),
+        "attention": lambda: time_attention(dtype, peak),
+        "decoding": time_decoding,
+        "clip": measure_clip,
+        "rows": time_rows,
+    }
     for name in chosen:
-        if name == "driver":
-            time_driver(given.steps)
-            continue
-        if name == "recurrent":
-            time_recurrent(given.steps, dtype)
+        if name in apart:
+            apart[name]()
             continue
         print(f"\n{name:<22}{''.join(f'{column:>13}' for column in COLUMNS)}", flush=True)
         if name == "scaling":
@@ -87,14 +100,16 @@ def compare(
         slack = 1 if work.environment else 0
         if math.dist(rival.tokens, ours.tokens) > slack:
             raise SystemExit(f"{name} had {rival.tokens} tokens, and rlvlm {ours.tokens}.")
-        print(f"{rival.seconds['step'] / ours.seconds['step']:.2f} times as fast as {name}")
+        speed, memory = rival.seconds["step"] / ours.seconds["step"], ours.all_gib / rival.all_gib
+        print(f"{speed:.2f} times as fast as {name}, with {memory:.2f} times its memory")
     if work.environment:
         print(f"{ours.tokens[0]:g} + {ours.tokens[1]:g} tokens, in {work.turns} turns")
         return
     flops = needed_flops(work)
+    shares = (f"{phase} {own / ours.seconds[phase] / peak:.0%}" for phase, own in flops.items())
     print(
-        f"{ours.tokens[0]:g} + {ours.tokens[1]:g} tokens need {flops / 1e12:.2f} TFLOP a step: "
-        f"{flops / ours.seconds['step'] / peak:.0%} of the peak"
+        f"{ours.tokens[0]:g} + {ours.tokens[1]:g} tokens need {flops['step'] / 1e12:.2f} TFLOP a "
+        f"step, or {flops['step'] / peak:.1f} s. Shares of that limit: {', '.join(shares)}"
     )
 
 
@@ -117,7 +132,7 @@ def wait_for_a_judge(runner: Runner) -> None:
 
     with TemporaryDirectory() as scratch, StubJudge(answer) as stub:
         work = Work(str(tiny.build("qwen3_vl", scratch)), "image", 4, prompts=32)
-        both = f"reward.functions=[{works.__file__}:checksum,judge]"
+        both = f"reward.functions=[{rewards.__file__}:checksum,judge]"
         judge = f"reward.kwargs.judge={{url:{stub.url},model:stub}}"
         without, judged = (
             show("no judge", runner.rlvlm(work)),

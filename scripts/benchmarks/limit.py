@@ -16,15 +16,15 @@ from rlvlm.settings import ModelSettings
 from rlvlm.workers.runtime.hardware import local_device
 from scripts.benchmarks.works import Work
 
-# Rollout, reference and actor go forward, and the backward pass counts as two.
-PASSES = 5
+# The backward pass counts as two.
+PASSES = {"rollout": 1, "reference": 1, "update": 3}
 # The first few products can run at half speed, which would double the share of the peak.
 PEAK_S = 10
 
 
 @torch.no_grad()
-def needed_flops(work: Work) -> float:
-    """With each prompt computed once in each pass. A token costs what the first one does."""
+def needed_flops(work: Work) -> dict[str, float]:
+    """By phase, with a prompt computed once in each pass. A token costs what the first does."""
     spec = ModelSpec(ModelSettings(work.model, processor=work.processor))
     data = DataSettings(video=VideoSettings(min_frames=2, max_frames=2))
     with tempfile.TemporaryDirectory() as scratch:
@@ -37,8 +37,21 @@ def needed_flops(work: Work) -> float:
         cache = model(ids, **encoded.media, logits_to_keep=1).past_key_values
     with FlopCounterMode(display=False) as token:
         model(ids[:, -1:], past_key_values=cache)
+    with FlopCounterMode(display=False) as text:
+        model(ids, logits_to_keep=1)
     completions = work.n * work.completion_tokens * token.get_total_flops()
-    return PASSES * work.prompts * (prompt.get_total_flops() + completions)
+    found = {}
+    for phase, passes in PASSES.items():
+        own = text if work.frozen and phase != "rollout" else prompt
+        found[phase] = passes * work.prompts * (own.get_total_flops() + completions)
+    return found | {"step": sum(found.values())}
+
+
+def processor_name() -> str:
+    if torch.cuda.is_available():
+        return torch.cuda.get_device_name()
+    name = torch.cpu.get_capabilities()["cpu_name"]
+    return f"{name} with {torch.backends.cpu.get_cpu_capability()}"
 
 
 def peak_flops(dtype: torch.dtype) -> float:

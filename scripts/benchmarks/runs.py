@@ -16,7 +16,7 @@ import psutil
 import torch
 
 from rlvlm.trainer.run.folder import read_lines
-from scripts.benchmarks import environments, works
+from scripts.benchmarks import environments, rewards
 from scripts.benchmarks.works import Work
 
 PHASES = ("rollout", "reference", "update", "sync", "step")
@@ -49,12 +49,13 @@ class Runner:
                 "model.path": work.model,
                 "model.dtype": self.dtype,
                 "model.processor": json.dumps(work.processor).replace('"', ""),
+                "model.freeze_vision": work.frozen,
                 "data.train": rows,
                 "data.shuffle": False,
                 "data.max_prompt_tokens": 1024,
                 "data.video": "{min_frames: 2, max_frames: 2}",
                 "check.scan_s": 0,
-                "reward.functions": f"[{works.__file__}:checksum]",
+                "reward.functions": f"[{rewards.__file__}:checksum]",
                 "rollout": "transformers" if work.kind == "video" else "auto",
                 "rollout.n": work.n,
                 "rollout.max_tokens": work.completion_tokens,

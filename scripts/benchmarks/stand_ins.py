@@ -51,7 +51,7 @@ class StandIn:
         return np.zeros(sum(len(row["completion_ids"]) for row in rows), np.float32)
 
     def update(self, worker: int, rows: Any, rates: Any, turns: Any) -> dict[str, float]:
-        totals = dict.fromkeys((*SUMS, "grad_norm", "skipped", "memory"), 0.0)
+        totals = dict.fromkeys((*SUMS, "fed", "replayed", "grad_norm", "skipped", "memory"), 0.0)
         return totals | {"tokens": 1.0}
 
     def unchanging(self, worker: int) -> frozenset[str]:

@@ -15,8 +15,10 @@ from transformers import AutoProcessor, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from rlvlm.models.spec import ModelSpec
+from rlvlm.models.structure import vision_parameters
 from rlvlm.settings import ModelSettings
-from scripts.benchmarks.works import Work, checksum
+from scripts.benchmarks.rewards import checksum
+from scripts.benchmarks.works import Work
 
 
 class Recorder(TrainerCallback):
@@ -111,6 +113,8 @@ def train(
         ),
         callbacks=[recorder],
     )
+    for parameter in vision_parameters(trainer.model) if work.frozen else ():
+        parameter.requires_grad_(False)
     trainer._generate = recorder.timed("rollout", trainer._generate)
     scoring = trainer._generate_and_score_completions
     trainer._generate_and_score_completions = recorder.timed("scoring", scoring)

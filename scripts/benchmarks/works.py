@@ -29,6 +29,8 @@ class Work:
     #: Each has `completion_tokens`. Between two comes what this class of `environments` gives.
     turns: int = 1
     environment: str = ""
+    #: Whether the tower and its projector are left untrained.
+    frozen: bool = False
 
     def write_rows(self, folder: Path) -> Path:
         rows = self._text_rows() if self.kind == "text" else self._drawn_rows(folder)
@@ -56,15 +58,9 @@ class Work:
 
 WORKS = {
     "image": Work(SMOLVLM, "image", 32, processor=ONE_TILE),
+    "frozen": Work(SMOLVLM, "image", 32, processor=ONE_TILE, frozen=True),
     "long": Work(SMOLVLM, "image", 256, processor=ONE_TILE),
     "turns": Work(SMOLVLM, "image", 12, processor=ONE_TILE, turns=3, environment="Hints"),
     "text": Work(SMOLLM, "text", 64, prompt_tokens=512),
     "video": Work("HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "video", 32, processor=ONE_TILE),
 }
-
-
-def checksum(
-    completions: list[Any], completion_ids: list[list[int]], **columns: Any
-) -> list[float]:
-    """A reward that costs nothing, and differs within every group."""
-    return [sum(ids) % 7 / 7 for ids in completion_ids]
