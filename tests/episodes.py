@@ -103,24 +103,22 @@ class EpisodeOracle(Oracle):
 
 def follow(patch, script):
     """Makes the transformers engine write `script(row, sample, turn)`, with its own log-probs."""
-    decode, draw, forced = TransformersEngine._decode, TransformersEngine._draw, {}
+    sample, draw, forced = TransformersEngine._sample, TransformersEngine._draw, {}
 
-    def scripted(engine, request):
-        turn = sum(segment.sampled for segment in request.earlier)
-        text = script(request.row, request.lineage[2], turn)
-        ids = iter(engine.spec.tokenizer.encode(f"{text}<|im_end|>", add_special_tokens=False))
-        steps = decode(engine, request)
-        while True:
-            forced["ids"] = ids
-            yield next(steps)
+    def scripted(engine, work):
+        turn = sum(segment.sampled for segment in work.request.earlier)
+        text = script(work.request.row, work.request.lineage[2], turn)
+        ids = engine.spec.tokenizer.encode(f"{text}<|im_end|>", add_special_tokens=False)
+        forced["token"] = ids[len(work.live[0].ids)]
+        return sample(engine, work)
 
     def drawn(engine, logits, sampling, generator):
-        token = next(forced["ids"])
+        token = forced["token"]
         with patch.context() as inner:
             inner.setattr(torch, "multinomial", lambda *args, **named: torch.tensor([[token]]))
             return draw(engine, logits, type(sampling)(temperature=1.0), generator)
 
-    patch.setattr(TransformersEngine, "_decode", scripted)
+    patch.setattr(TransformersEngine, "_sample", scripted)
     patch.setattr(TransformersEngine, "_draw", drawn)
 
 

@@ -18,6 +18,8 @@ class Computed:
     cache: Any
     #: (sequences, tokens, MoE layers, k), of the pass's own tokens, if the engine keeps routes.
     experts: Tensor | None
+    #: Of the weights under which the cache was begun.
+    version: int
 
     @property
     def nbytes(self) -> int:

@@ -1,7 +1,8 @@
 """Samples with transformers, for machines and models that vLLM doesn't serve."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from copy import deepcopy
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from rlvlm.models.policy import with_pixel_dtype
 from rlvlm.models.routing import find_routers, recording
 from rlvlm.models.support import lowest_kept
 from rlvlm.settings import UNCUT, Sampling
+from rlvlm.workers.rollout.batched_cache import attending_by_request, batched, fork, unfork
 from rlvlm.workers.rollout.engine import Finished, Request, RolloutEngine, RolloutSetup
 from rlvlm.workers.rollout.prefixes import Computed, Prefixes
 from rlvlm.workers.runtime.hardware import local_device
@@ -30,20 +32,57 @@ from rlvlm.workers.runtime.offload import Offload
 from rlvlm.workers.runtime.rendezvous import Member
 from rlvlm.workers.sync.buckets import Bucket, Receiver
 
+#: The most sequences in a batch, unless one request has more.
+BATCH_SEQUENCES = 64
+#: No request joins once the batch's caches, with room for their longest completions, take this.
+BATCH_BYTES = 2**31
+
+
+@dataclass
+class Completion:
+    #: (tokens, MoE layers, k) from each forward pass, if the engine keeps routes.
+    experts: list[torch.Tensor]
+    ids: list[int] = field(default_factory=list)
+    log_probs: list[float] = field(default_factory=list)
+
+
+@dataclass
+class Decoding:
+    """A request that has been prefilled."""
+
+    request: Request
+    generator: torch.Generator
+    #: (tokens, axes), of a completion's tokens.
+    positions: torch.Tensor
+    #: Its logits and its cache have a row for each of `live`.
+    computed: Computed
+    completions: list[Completion]
+    live: list[Completion]
+
 
 class TransformersEngine(RolloutEngine):
+    """Requests wait in `running` until there is room for them in the batch."""
+
     def __init__(self, setup: RolloutSetup) -> None:
         super().__init__(setup)
         self.device, self.dtype = local_device(), setup.dtype
         files = WeightFiles(self.spec, merged_in=None)  # The first sync replaces these weights.
-        self.model = files.load_model(setup.dtype, **setup.rollout.engine_kwargs)
+        options = dict(setup.rollout.engine_kwargs)
+        # The bounds have vLLM's names.
+        self._max_sequences = options.pop("max_num_seqs", BATCH_SEQUENCES)
+        self._max_bytes = options.pop("kv_cache_memory_bytes", BATCH_BYTES)
+        self.model = files.load_model(setup.dtype, **options)
         self.model.to(self.device)
         self.state = self.model.state_dict()
         self.banned = torch.tensor(self.spec.banned_ids, dtype=torch.long)
         self._receiver = Receiver(self.device)
         self._offload = Offload(self.device, {"weights": self.model.parameters})
-        # Only a tested family is known to go on exactly from a cache, with new media.
-        self._resumes = self.spec.adapter.tested
+        # Only a tested family is known to go on exactly from a cache, with new media, and to
+        # decode exactly in a batch of several requests.
+        self._resumes = self._batches = self.spec.adapter.tested
+        self._batch: dict[int, Decoding] = {}
+        #: The caches of the batch as one, until a sequence joins or leaves.
+        self._cache: Any = None
         self._prefixes = Prefixes()
         self._routers = list(find_routers(self.model).values()) if setup.keeps_routes else []
 
@@ -65,59 +104,103 @@ class TransformersEngine(RolloutEngine):
                 self.state[name].copy_(weight.tensor)
 
     def submit(self, request: Request) -> None:
-        self.running[request.id] = request.lineage or (), self._decode(request)
-
-    def step(self) -> Finished:
-        """Requests run one after another. The oldest group is first, while its caches are kept."""
-        oldest = min(self.running, key=lambda key: self.running[key][0])
-        if episodes := next(self.running[oldest][1]):
-            del self.running[oldest]
-        return {oldest: episodes} if episodes else {}
-
-    def abort(self, ids: Collection[int]) -> None:
-        self.running = {key: work for key, work in self.running.items() if key not in ids}
+        self.running[request.id] = request
 
     @torch.no_grad()
-    def _decode(self, request: Request) -> Iterator[list[Episode]]:
-        """Prefills once, then decodes the group together. Yields [] until it has the episodes."""
+    def step(self) -> Finished:
+        """Each request of the batch gets a token. One that joins gets its first, by its prefill."""
+        if self._batch:
+            self._decode([*self._batch.values()])
+        waiting = [request for key, request in self.running.items() if key not in self._batch]
+        # The oldest group is first, while its caches are kept, and no request overtakes another.
+        for request in sorted(waiting, key=lambda request: request.lineage or ()):
+            if self._batch and not self._has_room(request):
+                break
+            self._batch[request.id], self._cache = self._start(request), None
+        ended = [key for key, work in self._batch.items() if not self._sample(work)]
+        finished = {key: self._finish(self._batch[key]) for key in ended}
+        self.abort(finished)
+        return finished
+
+    def abort(self, ids: Collection[int]) -> None:
+        for key in ids:
+            self.running.pop(key, None)
+            if self._batch.pop(key, None):
+                self._cache = None
+
+    def _has_room(self, request: Request) -> bool:
+        batch = self._batch.values()
+        return (
+            self._batches
+            and sum(len(work.live) for work in batch) + request.sampling.n <= self._max_sequences
+            and sum(work.computed.nbytes for work in batch) < self._max_bytes
+        )
+
+    def _start(self, request: Request) -> Decoding:
+        """Prefills once for all of the request's samples."""
         sampling, positions = request.sampling, torch.tensor(request.prompt.positions)
         assert sampling.max_tokens
         length, shown = sum(len(s.ids) for s in request.earlier), shown_in(request.earlier)
         positions = torch.cat([positions, episode_positions(positions, length, shown, self.spec)])
-        output, prefilled = self._prefill(request, positions)
+        computed, experts = self._prefill(request, positions)
+        if self._batches:
+            fork(computed.cache, sampling.max_tokens - 1)
+        computed.logits = computed.logits.repeat(sampling.n, 1)
+        if sampling.n > 1:
+            computed.cache.reorder_cache(torch.tensor([0] * sampling.n, device=self.device))
         generator = torch.Generator(self.device).manual_seed(request.seed)
+        positions = self.spec.adapter.completion_positions(positions, sampling.max_tokens)
+        completions = [Completion([*experts]) for _ in range(sampling.n)]
+        return Decoding(request, generator, positions, computed, completions, completions)
 
-        # Each completion's ids, log-probs, and experts (tokens, MoE layers, k) from each pass.
-        group: list[tuple[list[int], list[float], list[torch.Tensor]]]
-        group = [([], [], [*prefilled]) for _ in range(sampling.n)]
-        live, cache_rows = group, [0] * sampling.n
-        for position in self.spec.adapter.completion_positions(positions, sampling.max_tokens):
-            tokens, values = self._draw(output.logits[cache_rows], sampling, generator)
-            for (ids, log_probs, _), token, value in zip(live, tokens, values, strict=True):
-                ids.append(token)
-                log_probs.append(value)
-            going = [i for i, (own, *_) in enumerate(live) if not self._has_ended(own, sampling)]
-            if not going or len(ids) == sampling.max_tokens:
-                break
-            yield []
-            cache, kept = output.cache, [cache_rows[index] for index in going]
-            if kept != list(range(len(output.logits))):
-                cache.reorder_cache(torch.tensor(kept, device=self.device))
-            live, cache_rows = [live[index] for index in going], list(range(len(going)))
-            inputs = {"input_ids": torch.tensor([ids[-1:] for ids, *_ in live])}
-            output = self._forward(inputs, position.expand(len(live), 1, -1), cache)
-            if output.experts is not None:
-                for (*_, fed), experts in zip(live, output.experts, strict=True):
-                    fed.append(experts)
+    def _decode(self, batch: list[Decoding]) -> None:
+        """Feeds each live sequence its last token, in one forward pass."""
+        rows = [(work, own) for work in batch for own in work.live]
+        inputs = {"input_ids": torch.tensor([own.ids[-1:] for _, own in rows])}
+        positions = torch.stack([work.positions[len(own.ids) - 1] for work, own in rows])[:, None]
+        if self._batches:
+            self._cache = self._cache or batched([work.computed.cache for work in batch])
+            with attending_by_request(self.model):
+                output = self._forward(inputs, positions, self._cache)
+        else:
+            output = self._forward(inputs, positions, batch[0].computed.cache)
+            batch[0].computed.cache = output.cache
+        sizes = [len(work.live) for work in batch]
+        for work, logits in zip(batch, output.logits.split(sizes), strict=True):
+            work.computed.logits = logits
+        if output.experts is not None:
+            for (_, own), experts in zip(rows, output.experts, strict=True):
+                own.experts.append(experts)
+
+    def _sample(self, work: Decoding) -> bool:
+        """Gives each live sequence a token, drops those that end, and says whether any go on."""
+        sampling, live = work.request.sampling, work.live
+        tokens, log_probs = self._draw(work.computed.logits, sampling, work.generator)
+        for own, token, log_prob in zip(live, tokens, log_probs, strict=True):
+            own.ids.append(token)
+            own.log_probs.append(log_prob)
+        going = [row for row, own in enumerate(live) if not self._has_ended(own.ids, sampling)]
+        if not going or len(live[0].ids) == sampling.max_tokens:
+            return False
+        if len(going) < len(live):
+            work.computed.cache.reorder_cache(torch.tensor(going, device=self.device))
+            work.live, self._cache = [live[row] for row in going], None
+        return True
+
+    def _finish(self, work: Decoding) -> list[Episode]:
+        request, computed, episodes = work.request, work.computed, []
         if request.lineage and self._resumes:
-            self._prefixes.keep(request.lineage, output)
-        episodes = [
-            self._episode(ids, not self._has_ended(ids, sampling), rollout_log_probs=log_probs)
-            for ids, log_probs, _ in group
-        ]
+            unfork(computed.cache)
+            computed.logits = computed.logits.clone()  # A view would keep the whole batch's.
+            self._prefixes.keep(request.lineage, computed)
+        for own in work.completions:
+            truncated = not self._has_ended(own.ids, request.sampling)
+            episodes.append(self._episode(own.ids, truncated, rollout_log_probs=own.log_probs))
+            episodes[-1].segments[0].version = computed.version
         if self._wants_routes(request):
-            self._add_routes(request, episodes, (torch.cat(fed).numpy() for *_, fed in group))
-        yield episodes
+            fed = (torch.cat(own.experts).numpy() for own in work.completions)
+            self._add_routes(request, episodes, fed)
+        return episodes
 
     def _has_ended(self, ids: list[int], sampling: Sampling) -> bool:
         if not sampling.ignore_eos and ids[-1] in self.spec.end_ids:
@@ -152,7 +235,9 @@ class TransformersEngine(RolloutEngine):
                 name: pad(own, (start, 0)) for name, own in inputs.items() if per_token(name)
             }
             inputs = with_pixel_dtype(inputs, self.dtype)
-            return self._forward(inputs, positions[None, start:end], cache)
+            computed = self._forward(inputs, positions[None, start:end], cache)
+            computed.version = (output or computed).version
+            return computed
 
         if not (request.lineage and self._resumes):
             passes = [extended(None, len(ids))]
@@ -172,7 +257,7 @@ class TransformersEngine(RolloutEngine):
         experts = None
         if chosen:
             experts = torch.stack(chosen, 1).short().unflatten(0, positions.shape[:2]).cpu()
-        return Computed(output.logits[:, -1], output.past_key_values, experts)
+        return Computed(output.logits[:, -1], output.past_key_values, experts, self.version)
 
     def _draw(
         self, logits: torch.Tensor, sampling: Sampling, generator: torch.Generator
