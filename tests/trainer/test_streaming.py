@@ -21,7 +21,8 @@ pytestmark = pytest.mark.usefixtures("local")
 
 @pytest.fixture
 def run(tiny, tmp_path):
-    return [*text_run(tiny, tmp_path), "data.shuffle=false"]
+    """One request at a time, so that groups end apart, in the order of `engine.running`."""
+    return [*text_run(tiny, tmp_path), "data.shuffle=false", "rollout.engine_kwargs.max_num_seqs=1"]
 
 
 def test_a_group_is_scored_while_another_is_still_being_sampled(run, tmp_path, monkeypatch):

@@ -22,6 +22,7 @@ from tests.runs import before_call, command, text_run
 
 pytestmark = pytest.mark.usefixtures("local")
 ROWS, WINDOW, BATCH = 72, 16, 4
+ONE_AT_A_TIME = "rollout.engine_kwargs.max_num_seqs=1"
 
 
 @pytest.fixture
@@ -71,7 +72,7 @@ def test_engines_stay_full_past_a_slow_row_and_hold_few_media(evaluate, monkeypa
         return groups
 
     monkeypatch.setattr(PromptStream, "take", watched)
-    _, engines = evaluate(f"rollout.workers={replicas}")
+    _, engines = evaluate(f"rollout.workers={replicas}", ONE_AT_A_TIME)
     assert len(engines) == replicas and WINDOW * replicas <= max(held) < WINDOW * replicas + BATCH
     for steps in engines:
         # From the end of the first tick until the last rows join.
@@ -142,7 +143,8 @@ def test_a_stop_aborts_the_stream_so_that_the_actor_can_have_the_gpu(run, tmp_pa
     )
     stop = lambda: os.kill(os.getpid(), signal.SIGTERM)  # noqa: E731
     before_call(monkeypatch, TransformersEngine, "advance_by", ROWS + 20, stop)
-    assert command("train", *run, "trainer.val_every=1", "trainer.save_every=0") == 143
+    run = [*run, ONE_AT_A_TIME, "trainer.val_every=1", "trainer.save_every=0"]
+    assert command("train", *run) == 143
     assert (tmp_path / "run/checkpoints/step_000001").exists() and left and not any(left)
 
 
