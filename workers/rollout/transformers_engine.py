@@ -1,6 +1,7 @@
 """Samples with transformers, for machines and models that vLLM doesn't serve."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +12,7 @@ from torch.nn.functional import pad
 
 from rlvlm.batch import shown_in
 from rlvlm.episode import Episode
+from rlvlm.models.features import as_array, catching
 from rlvlm.models.files import WeightFiles
 from rlvlm.models.head import Distribution
 from rlvlm.models.layouts import (
@@ -25,7 +27,7 @@ from rlvlm.models.routing import find_routers, recording
 from rlvlm.models.support import lowest_kept
 from rlvlm.settings import UNCUT, Sampling
 from rlvlm.workers.rollout.batched_cache import attending_by_request, batched, fork, unfork
-from rlvlm.workers.rollout.engine import Finished, Request, RolloutEngine, RolloutSetup
+from rlvlm.workers.rollout.engine import FeatureKey, Finished, Request, RolloutEngine, RolloutSetup
 from rlvlm.workers.rollout.prefixes import Computed, Prefixes
 from rlvlm.workers.runtime.hardware import local_device
 from rlvlm.workers.runtime.offload import Offload
@@ -84,6 +86,8 @@ class TransformersEngine(RolloutEngine):
         #: The caches of the batch as one, until a sequence joins or leaves.
         self._cache: Any = None
         self._prefixes = Prefixes()
+        #: The features of each running request that wants some.
+        self._caught: dict[int, dict[FeatureKey, np.ndarray]] = {}
         self._routers = list(find_routers(self.model).values()) if setup.keeps_routes else []
 
     def hold(self, parts: Collection[str]) -> None:
@@ -125,6 +129,7 @@ class TransformersEngine(RolloutEngine):
     def abort(self, ids: Collection[int]) -> None:
         for key in ids:
             self.running.pop(key, None)
+            self._caught.pop(key, None)
             if self._batch.pop(key, None):
                 self._cache = None
 
@@ -197,6 +202,7 @@ class TransformersEngine(RolloutEngine):
             truncated = not self._has_ended(own.ids, request.sampling)
             episodes.append(self._episode(own.ids, truncated, rollout_log_probs=own.log_probs))
             episodes[-1].segments[0].version = computed.version
+        self._features |= self._caught.get(request.id, {})
         if self._wants_routes(request):
             fed = (torch.cat(own.experts).numpy() for own in work.completions)
             self._add_routes(request, episodes, fed)
@@ -235,7 +241,8 @@ class TransformersEngine(RolloutEngine):
                 name: pad(own, (start, 0)) for name, own in inputs.items() if per_token(name)
             }
             inputs = with_pixel_dtype(inputs, self.dtype)
-            computed = self._forward(inputs, positions[None, start:end], cache)
+            with self._keeping_features(request, start, ids[start:end]):
+                computed = self._forward(inputs, positions[None, start:end], cache)
             computed.version = (output or computed).version
             return computed
 
@@ -248,6 +255,23 @@ class TransformersEngine(RolloutEngine):
             self._prefixes.keep(request.lineage[:2], deepcopy(passes[0]))
             passes += [extended(passes[0], len(ids))] if request.earlier else []
         return passes[-1], [own.experts[0] for own in passes if own.experts is not None]
+
+    @contextmanager
+    def _keeping_features(self, request: Request, start: int, ids: torch.Tensor) -> Iterator[None]:
+        """Around a pass over `ids`, which stand at `start` in the request's context."""
+        placeholders = torch.isin(ids, torch.tensor(self.spec.media_ids))
+        if not (request.features_of and placeholders.any()):
+            yield
+            return
+        with catching(self.model.get_decoder(), placeholders[None]) as caught:
+            yield
+        ends = torch.tensor([len(segment.ids) for segment in request.context]).cumsum(0)
+        owners = torch.bucketize(placeholders.nonzero()[:, 0] + start, ends, right=True)
+        for place in request.features_of:
+            if (own := owners == place).any():
+                self._caught.setdefault(request.id, {})[request.id, place] = as_array(
+                    caught[0][own]
+                )
 
     def _forward(self, inputs: dict[str, Any], positions: torch.Tensor, cache: Any) -> Computed:
         inputs = inputs | {"position_ids": model_positions(positions)}
