@@ -16,6 +16,8 @@ from rlvlm.settings import Settings
 
 #: A result, and then its media: the processor's, the raw form, and the teacher's processor's.
 RESULTS = 4
+#: A result's `raw_media` until `attach_media`, where vLLM takes the tensors. They are stored once.
+SAME_AS_MEDIA = "media"
 
 
 class DataEngine:
@@ -46,14 +48,17 @@ class DataEngine:
 
     def _taken(self, segment: Segment) -> tuple[Any, Any, Any]:
         twin = segment.twin or segment
-        taken = segment.media, segment.raw_media if self.keep_raw else None
+        media, raw = segment.media, segment.raw_media if self.keep_raw else None
         teachers = twin.media if segment.twin else None
         segment.media = segment.raw_media = twin.media = twin.raw_media = None
-        return *taken, teachers
+        if raw and raw is media:
+            segment.raw_media, raw = SAME_AS_MEDIA, None
+        return media, raw, teachers
 
 
 def attach_media(segment: Segment, references: Sequence[Any]) -> None:
     """Gives a result's segment the references to what was taken from it."""
-    segment.media, segment.raw_media, teachers = references
+    segment.media, raw, teachers = references
+    segment.raw_media = segment.media if segment.raw_media == SAME_AS_MEDIA else raw
     if segment.twin:
         segment.twin.media = teachers

@@ -121,5 +121,7 @@ class ObservationEncoder:
 def _from(segment: Segment, start: int) -> Segment:
     """Without its first ids, which are text."""
     media = {n: value[:, start:] if per_token(n) else value for n, value in segment.media.items()}
-    raw = segment.raw_media and segment.raw_media | {"ids": segment.raw_media["ids"][start:]}
+    raw = media if segment.raw_media is segment.media else segment.raw_media
+    if raw and "ids" in raw:
+        raw = raw | {"ids": raw["ids"][start:]}
     return replace(segment, ids=segment.ids[start:], media=media, raw_media=raw)

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlvlm.data.media.loading import Media, load_media
-from rlvlm.data.rows import Row
+from rlvlm.data.media.loading import Media, fitted_media
+from rlvlm.data.rows import Options, Row
 from rlvlm.data.settings import DataSettings
 from rlvlm.env.catalogue import Catalogue
 from rlvlm.episode import Group, Segment
@@ -15,7 +15,7 @@ from rlvlm.errors import BadRow
 from rlvlm.models.chat import ChatTemplate
 from rlvlm.models.escaping import SEAM, Escaper
 from rlvlm.models.layouts import per_token
-from rlvlm.models.resizing import resized_image, resized_video
+from rlvlm.models.resizing import resized_frame, resized_image
 from rlvlm.models.spec import ModelSpec, named_as
 
 
@@ -39,11 +39,16 @@ class PromptEncoder:
     def encode(self, row: Row) -> Group:
         """The row's group, with no episodes yet."""
         self.check(row)
-        group = self._group(row, media := load_media(row, self.settings))
+        fits = [self.fitted]
         if self.teacher:
             with named_as("teacher"):
                 self.teacher.check(row)
-                twin = self.teacher._group(row, media)
+            fits.append(named_as("teacher")(self.teacher.fitted))
+        media = fitted_media(row, self.settings, fits)
+        group = self._group(row, media[0])
+        if self.teacher:
+            with named_as("teacher"):
+                twin = self.teacher._group(row, media[1])
                 if twin.columns.get("completion_prefix") != group.columns.get("completion_prefix"):
                     raise BadRow("its template starts the reply otherwise. Set model.chat_template")
             group.prompt.twin = twin.prompt
@@ -74,7 +79,7 @@ class PromptEncoder:
         )
 
     def segment(self, text: str, media: Media, add_start: bool = False) -> Segment:
-        """Without its positions. `text` has a placeholder for each image and video."""
+        """Without its positions. `text` has a placeholder for each image and `fitted` video."""
         processor = self.escaper.processor if SEAM in text else self.spec.processor
         tokenizer = getattr(processor, "tokenizer", processor)
         seam = tokenizer.convert_tokens_to_ids(SEAM) if SEAM in text else -1
@@ -88,6 +93,7 @@ class PromptEncoder:
         }
         videos = [(video.frames, video.metadata()) for video in media.videos]
         raw = {"ids": plain, "image": media.images, "video": videos}
+        raw = inputs if self.spec.adapter.feeds_vllm_tensors else raw
         return Segment(ids[ids != seam].numpy(), shown, media=inputs, raw_media=raw)
 
     def place(self, segment: Segment) -> None:
@@ -129,16 +135,25 @@ class PromptEncoder:
             )
 
     def resized(self, media: Media, row: Row) -> Media:
-        if not (media.images or media.videos):
+        """With the images at the size that the row asks for."""
+        if not media.images:
             return media
         bounds = self.spec.adapter.token_side, self.settings.limits
-        usual = self.spec.adapter.frame_options
         images = zip(media.images, row.image_options, strict=True)
-        videos = zip(media.videos, row.videos, strict=True)
-        return Media(
-            [resized_image(image, options, *bounds) for image, options in images],
-            [resized_video(video, usual | own.options, *bounds) for video, own in videos],
-        )
+        return replace(media, images=[resized_image(*own, *bounds) for own in images])
+
+    def fitted(self, frame: np.ndarray, count: int, options: Options) -> np.ndarray:
+        """A frame at the size that the row asks for, and then at a tested processor's."""
+        adapter = self.spec.adapter
+        bounds = adapter.token_side, self.settings.limits
+        frame = resized_frame(frame, count, adapter.frame_options | options, *bounds)
+        if not (adapter.tested and adapter.video_options["do_resize"]):
+            return frame
+        channels_first = torch.from_numpy(frame.transpose(2, 0, 1).copy())
+        try:
+            return adapter.resize_frame(channels_first, count).permute(1, 2, 0).numpy()
+        except Exception as error:
+            raise BadRow(f"is refused by the model's processor: {error}") from error
 
     def _process(
         self, processor: Any, text: str, media: Media, add_start: bool
@@ -148,6 +163,8 @@ class PromptEncoder:
             given["videos"] = [[video.frames for video in media.videos]]
             given["video_metadata"] = [[video.metadata() for video in media.videos]]
             given["do_sample_frames"] = False
+            if self.spec.adapter.tested:  # Its frames are fitted, and might change if fitted again.
+                given["videos_kwargs"] = {"do_resize": False}
         try:
             output = processor(
                 text=[text], add_special_tokens=add_start, return_tensors="pt", **given

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 import torch
 
-from rlvlm.data.media.loading import load_media
+from rlvlm.data.media.loading import fitted_media
 from rlvlm.data.rows import Row
 from rlvlm.env.catalogue import Catalogue
 from rlvlm.episode import Episode, Group, Segment
@@ -69,7 +69,7 @@ class TraceEncoder(PromptEncoder):
         for index, turn in enumerate(turn for turn in turns if turn["role"] == "tool"):
             in_order = names[index] if index < len(names) else "tool"
             turn.setdefault("name", by_id.get(turn.get("tool_call_id"), in_order))
-        media = self.resized(load_media(row, self.settings), row)
+        media = self.resized(fitted_media(row, self.settings, [self.fitted])[0], row)
         segment, _ = ObservationEncoder(self).between(row, turns, media, int(reply.ids[-1]))
         return replace(segment, raw_media=None)
 

@@ -7,10 +7,16 @@ import pytest
 import ray
 import torch
 
-from rlvlm.batch import by_episode, column, set_tokens
+from rlvlm.batch import by_episode, collate, column, set_tokens
+from rlvlm.data.settings import DataSettings
+from rlvlm.data.sources import open_rows
+from rlvlm.env.conversation import Said
+from rlvlm.models.observations import ObservationEncoder
+from rlvlm.models.prompts import PromptEncoder
 from rlvlm.models.spec import ModelSpec
 from rlvlm.settings import Sampling
 from rlvlm.workers.rollout import group as rollout_group
+from rlvlm.workers.rollout.engine import Request
 from rlvlm.workers.runtime.hardware import Hardware
 from tests.engines import (
     RecordingFsdp,
@@ -98,6 +104,10 @@ def test_log_probs_match_the_actor_before_and_after_an_update(tiny, workers, fam
         cut = {"video": [picture(n, (96, 64)) for n in range(16)], "sample_fps": 1, "video_end": 4}
         rows.append(video_row() | {"videos": [cut]})
         rows.append(video_row(frames=5) | {"images": [picture(3)], "prompt": "<video>, <image>?"})
+        clip = video_row()["videos"][0]  # With another last frame, the ids are the same.
+        rows.append(video_row() | {"videos": [[*clip[:3], picture(4, (32, 32))]]})
+        if family != "glm4v":
+            rows.append(video_row() | {"videos": [clip[::-1], clip]})
     # On a CPU, vLLM has Qwen3.5's recurrent layers only in bf16, whose rounding is far coarser.
     dtype, noise = (torch.bfloat16, 0.05) if "qwen3_5" in family else (torch.float32, 1e-4)
     setup = rollout_setup(tiny(family), *overrides, media=media, dtype=dtype)
@@ -128,6 +138,10 @@ def test_log_probs_match_the_actor_before_and_after_an_update(tiny, workers, fam
     if family == "qwen3_vl":
         in_the_worker(lambda engine: assert_streams(engine, prompts))
 
+    if "video" in media:
+        turns = with_a_second_turn(rollout, spec, rows[3])
+        assert gaps(turns).max() < noise, gaps(turns)
+
     set_tokens(before, "advantages", before["sampled"].values())
     actor.update(before, lr=1e-2)
     assert gaps(before).min() > 0.1
@@ -145,6 +159,21 @@ def test_log_probs_match_the_actor_before_and_after_an_update(tiny, workers, fam
         check_stops(rollout, prompts, spec)
         check_a_prompt_that_is_cut_between_steps(rollout, spec)
         check_cuts(rollout, prompts, actor)
+
+
+def with_a_second_turn(rollout, spec, row):
+    """A batch of one episode, which is shown two images after its first turn."""
+    (group,), one = prompt_groups(spec, [row]), replace(SAMPLING, n=1)
+    sampled_by(rollout, [group], one)
+    segments = group.episodes[0].segments
+    encoder = ObservationEncoder(PromptEncoder(spec, DataSettings()))
+    said = [Said([picture(5), "and", picture(6, (32, 64))])]
+    opened = open_rows([row], DataSettings(), "data.train")[0]
+    segments.append(encoder.following(opened, said, int(segments[0].ids[-1]), 999).segment)
+    rollout.submit(requests := [Request(group.prompt, one, 0, 0, [*segments])])
+    ((_, (turn,)),) = rollout.as_finished(requests)
+    segments += turn.segments
+    return collate([group])
 
 
 def check_ends_and_bans(rollout, prompts, spec):

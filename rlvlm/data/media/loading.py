@@ -1,14 +1,15 @@
 """Decodes, or cheaply checks, all the images and video of a row."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from PIL import Image
 
 from rlvlm.data.media.images import load_image, probe_image
 from rlvlm.data.media.references import T, named
-from rlvlm.data.media.video import Video, load_video, probe_video
+from rlvlm.data.media.video import Fit, Video, fitted_videos, probe_video, unchanged
 from rlvlm.data.rows import Row
 from rlvlm.data.settings import DataSettings
 
@@ -22,8 +23,14 @@ class Media:
 
 def load_media(row: Row, settings: DataSettings) -> Media:
     """Raises BadRow, naming the file and the cause."""
+    return fitted_media(row, settings, [unchanged])[0]
+
+
+def fitted_media(row: Row, settings: DataSettings, fits: Sequence[Fit]) -> list[Media]:
+    """One for each way to fit a video's frames. They share the images, at their own size."""
     images = _each("image", row.images, load_image, settings)
-    return Media(images, _each("video", row.videos, load_video, settings))
+    videos = _each("video", row.videos, partial(fitted_videos, fits=fits), settings)
+    return [Media(images, [own[index] for own in videos]) for index in range(len(fits))]
 
 
 def probe_media(row: Row, settings: DataSettings) -> None:

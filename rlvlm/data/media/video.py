@@ -1,6 +1,6 @@
 """Samples a video, from a file or a list of frames, with the time of each frame."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +11,12 @@ from rlvlm.data.media.frames import check_volume, frame_count, sample, span
 from rlvlm.data.media.images import load_image, probe_image
 from rlvlm.data.media.references import named
 from rlvlm.data.media.video_files import open_video
-from rlvlm.data.rows import VideoReference
+from rlvlm.data.rows import Options, VideoReference
 from rlvlm.data.settings import DataSettings
 from rlvlm.errors import BadRow
+
+#: Gives a frame (H, W, 3) the size that a model takes, from the count of frames and the options.
+Fit = Callable[[np.ndarray, int, Options], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -34,23 +37,43 @@ class Video:
         return {name: value for name, value in vars(self).items() if name != "frames"}
 
 
+def unchanged(frame: np.ndarray, count: int, options: Options) -> np.ndarray:
+    return frame
+
+
 def load_video(video: VideoReference, settings: DataSettings) -> Video:
+    return fitted_videos(video, settings, [unchanged])[0]
+
+
+def fitted_videos(
+    video: VideoReference, settings: DataSettings, fits: Sequence[Fit]
+) -> list[Video]:
+    """One for each fit. A frame is decoded once, and dropped as soon as it has been fitted."""
+
+    def stacked(decoded: Iterable[tuple[int, Any]], numbers: list[int]) -> list[np.ndarray]:
+        fitted = {
+            number: [fit(np.asarray(frame), len(numbers), video.options) for fit in fits]
+            for number, frame in decoded
+        }
+        return [np.stack(own) for own in zip(*(fitted[n] for n in numbers), strict=True)]
+
     if isinstance(video.source, list | Image.Image):
         rate, duration, moments, images = _read_list(video, load_image, settings)
-        frames = np.stack([np.asarray(images[number]) for number in moments])
+        clips = stacked(images, moments)
     else:
         with open_video(video.source, settings) as file:
             ticks, rate, duration = file.timeline()
             moments, numbers = sample(ticks, rate, duration, video.options, settings)
             check_volume(len(numbers), file.width, file.height, settings)
-            frames = file.frames(numbers)
+            clips = stacked(file.frames(sorted(set(numbers))), numbers)
     start, end = span(duration, video.options)
-    return Video(frames, rate, duration, max(1, round((end - start) * rate)), moments)
+    total = max(1, round((end - start) * rate))
+    return [Video(frames, rate, duration, total, moments) for frames in clips]
 
 
 def probe_video(video: VideoReference, settings: DataSettings) -> None:
     if isinstance(video.source, list | Image.Image):
-        _read_list(video, probe_image, settings)
+        list(_read_list(video, probe_image, settings)[-1])
         return
     with open_video(video.source, settings) as file:
         start, end = span(file.duration or file.timeline()[2], video.options)
@@ -59,18 +82,25 @@ def probe_video(video: VideoReference, settings: DataSettings) -> None:
 
 
 def _read_list(video: VideoReference, read: Callable, settings: DataSettings) -> tuple:
-    """The rate, the duration, the chosen frames' numbers, and by number, each image or its size."""
+    """The rate, the duration, the chosen frames' numbers, and an iterator that reads those."""
     if not isinstance(frames := video.source, list):
         raise BadRow("is one picture. Give a file, or a list of frames")
     rate = video.options.get("sample_fps", video.options.get("fps", settings.video.fps))
     duration, options = len(frames) / rate, {"fps": rate} | video.options
     _, numbers = sample(np.arange(len(frames)), rate, duration, options, settings)
-    found, sizes = {}, dict[tuple[int, int], str]()
+    return rate, duration, numbers, _read_each(frames, numbers, read, settings)
+
+
+def _read_each(
+    frames: list[Any], numbers: list[int], read: Callable, settings: DataSettings
+) -> Iterator[tuple[int, Any]]:
+    """Each number once, with its image or its size."""
+    sizes: dict[tuple[int, int], str] = {}
     for n in dict.fromkeys(numbers):
-        found[n] = named(f"frame {n + 1}", read, frames[n], settings)
-        width, height = found[n].size if isinstance(found[n], Image.Image) else found[n]
+        found = named(f"frame {n + 1}", read, frames[n], settings)
+        width, height = found.size if isinstance(found, Image.Image) else found
         check_volume(len(numbers), width, height, settings)
         sizes.setdefault((width, height), f"frame {n + 1} is {width}x{height}")
         if len(sizes) > 1:
             raise BadRow(f"has frames of different sizes: {', and '.join(sizes.values())}")
-    return rate, duration, numbers, found
+        yield n, found

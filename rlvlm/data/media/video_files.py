@@ -35,6 +35,7 @@ class VideoFile:
         self._seekable = self._container.format.name.startswith(_SEEKABLE)
         self._stamps: list[int] = []  # Every frame's timestamp, filled in by `timeline`.
         self._keys: list[int] = []  # The keyframes' timestamps.
+        self._sought = 0  # The timestamp of the next frame that is wanted.
         self.height: int = self._stream.cctx.height
         self.width = round(self._stream.cctx.width * (self._stream.sample_aspect_ratio or 1))
         self.rate = float(self._stream.average_rate or self._stream.guessed_rate or 25)
@@ -106,20 +107,19 @@ class VideoFile:
         ticks = np.rint(times * _VARIABLE_RATE).astype(int)
         return ticks, _VARIABLE_RATE, max(duration, (int(ticks[-1]) + 1) / _VARIABLE_RATE)
 
-    def frames(self, numbers: list[int]) -> np.ndarray:
-        """The frames with these ascending numbers, as uint8 (T, H, W, 3). Needs `timeline`."""
-        wanted = sorted(set(numbers))
+    def frames(self, wanted: list[int]) -> Iterator[tuple[int, np.ndarray]]:
+        """Each of these ascending numbers, and its frame as uint8 (H, W, 3). Needs `timeline`."""
         decoded = self._by_seeking(wanted) if self._seekable else self._in_order(wanted)
-        pixels = {number: self._shown(frame) for number, frame in decoded}
-        if missing := [number for number in wanted if number not in pixels]:
-            raise BadRow(f"is truncated or damaged: frame {missing[0]} can't be decoded")
-        return np.stack([pixels[number] for number in numbers])
+        for number in wanted:
+            if (frame := next(decoded, None)) is None:
+                raise BadRow(f"is truncated or damaged: frame {number} can't be decoded")
+            yield number, self._shown(frame)
 
-    def _by_seeking(self, wanted: list[int]) -> Iterator[tuple[int, Any]]:
+    def _by_seeking(self, wanted: list[int]) -> Iterator[Any]:
         frames: Iterator[Any] = iter(())
         reached = None
         for number in wanted:
-            stamp = self._stamps[number]
+            stamp = self._sought = self._stamps[number]
             key = bisect_right(self._keys, stamp) - 1
             # Seek only if a keyframe lies before the next frame; otherwise decoding on is cheaper.
             if reached is None or (key >= 0 and self._keys[key] > reached):
@@ -131,16 +131,22 @@ class VideoFile:
             if frame is None:
                 return
             reached = stamp
-            yield number, frame
+            yield frame
 
-    def _in_order(self, wanted: list[int]) -> Iterator[tuple[int, Any]]:
+    def _in_order(self, wanted: list[int]) -> Iterator[Any]:
         self._rewind()
         frames = islice(self._container.decode(self._stream), wanted[-1] + 1)
-        return ((number, frame) for number, frame in enumerate(frames) if number in wanted)
+        return (frame for number, frame in enumerate(frames) if number in wanted)
 
     def _decode_from(self, stamp: int) -> Iterator[Any]:
         self._container.seek(stamp, stream=self._stream)
-        return self._container.decode(self._stream)
+        codec = self._stream.cctx
+        for packet in self._container.demux(self._stream):
+            # No other frame needs a non-reference frame of H.264. In HEVC, a higher layer's may.
+            if codec.name == "h264":
+                unwanted = packet.pts is not None and packet.pts < self._sought
+                codec.skip_frame = "NONREF" if unwanted else "DEFAULT"
+            yield from packet.decode()
 
     def _shown(self, frame: Any) -> np.ndarray:
         """The frame as a player shows it: with square pixels, upright, and on white."""

@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ Size = tuple[int, int]
 Counts = Mapping[str, int]
 #: Each image's count of placeholders, and the model's inputs for all of them.
 Images = tuple[list[int], dict[str, torch.Tensor]]
+#: Tensors under the names of vLLM's model, and for each kind, each item's places among the ids.
+VllmMedia = tuple[dict[str, torch.Tensor], dict[str, tuple[torch.Tensor, ...]]]
 USUAL_IMAGE_TOKENS = 1024  # About a megapixel.
 #: A processor's tokens for media are the attributes of these names with `_token` after them.
 MARKS = ("image", "video", "audio", "boi", "eoi", "fake_image", "vision_start", "vision_end")
@@ -23,6 +26,10 @@ class Adapter:
     fused_experts = False
     #: False if its language layers break the compiler's graph, which a checkpoint can't hold.
     compiles_whole = True
+    #: Whether it implements `vllm_media`.
+    has_vllm_media = False
+    #: How many ids before its first placeholder vLLM's model expects a video to start.
+    vllm_video_lead = 0
 
     def __init__(self, config: Any, processor: Any, tested: bool = False) -> None:
         self.config = config
@@ -60,6 +67,18 @@ class Adapter:
         """The windows (None for full) of the layers in which an image's tokens see each other."""
         return set()
 
+    @cached_property
+    def video_options(self) -> dict[str, Any]:
+        """What the video processor gets in a call. The tokenizer's options come before its own."""
+        video, given = self.processor.video_processor, self.processor.tokenizer.init_kwargs
+        own = {name: getattr(video, name, None) for name in video.valid_kwargs.__annotations__}
+        return video._standardize_kwargs(**own | {n: given[n] for n in own.keys() & given.keys()})
+
+    def resize_frame(self, frame: torch.Tensor, count: int) -> torch.Tensor:
+        """One of a video's `count` frames (3, H, W), exactly as the processor resizes them all."""
+        options = {name: self.video_options[name] for name in ("size", "resample")}
+        return self.processor.video_processor.resize(frame[None], **options)[0]
+
     def reserved_tokens(self) -> set[str]:
         """What a row's text must not contain, since the processor or the model acts on it."""
         return {str(getattr(self.processor, f"{name}_token", None) or "") for name in MARKS} - {""}
@@ -72,6 +91,15 @@ class Adapter:
     def needs_older_runner(self) -> bool:
         """Whether vLLM 0.32's newer runner would compute something else than the actor."""
         return False
+
+    @property
+    def feeds_vllm_tensors(self) -> bool:
+        """Whether vLLM gets the actor's tensors. Otherwise it processes the decoded media again."""
+        return self.tested and self.has_vllm_media
+
+    def vllm_media(self, ids: torch.Tensor, inputs: Mapping[str, torch.Tensor]) -> VllmMedia:
+        """A segment's media, from the actor's inputs."""
+        raise NotImplementedError
 
     def same_prompt(self, from_vllm: list[int], ours: list[int]) -> bool:
         """Whether vLLM has expanded a prompt's media as the processor did."""
@@ -93,6 +121,10 @@ class Adapter:
         ends = [getattr(self.config, own, getattr(self.config, both, None)) for own, both in names]
         marks = ["" if end is None else self.processor.tokenizer.decode([end]) for end in ends]
         return str(getattr(self.processor, f"{kind}_token", f"<{kind}>")).join(marks)
+
+    def places(self, ids: torch.Tensor, kind: str) -> torch.Tensor:
+        """Where the placeholders of all the images, or of all the videos, are."""
+        return (ids == getattr(self.config, f"{kind}_token_id")).nonzero()[:, 0]
 
     def check_media(self, images: int, videos: int) -> None:
         """Raises BadRow for a mix of images and videos that the processor would get wrong."""

@@ -7,11 +7,16 @@ import torch
 from torch.nn.functional import pad
 
 from rlvlm.compat.transformers import pass_frame_counts
-from rlvlm.models.adapters.base import Adapter, Counts, Images, Size, even_grids
+from rlvlm.models.adapters.base import Adapter, Counts, Images, Size, VllmMedia, even_grids
 
 BOTH_WAYS = "on a CPU it doesn't let this model's image tokens attend in both directions"
 #: Gemma 4's usual budgets of tokens.
 IMAGE_TOKENS, FRAME_TOKENS = 280, 70
+VLLM_NAMES = {
+    "image_position_ids": "pixel_position_ids",
+    "video_position_ids": "pixel_position_ids_videos",
+    "num_frames_per_video": "video_frame_counts",
+}
 
 
 class Gemma2(Adapter):
@@ -39,6 +44,7 @@ class Gemma4(Adapter):
     """Each image is scaled to fill a budget of tokens, and its patches are padded up to that."""
 
     compiles_whole = False  # Its layers leave their keys in a dict.
+    has_vllm_media = True
 
     @property
     def two_way_windows(self) -> set[int | None]:
@@ -66,6 +72,23 @@ class Gemma4(Adapter):
     def needs_older_runner(self) -> bool:
         """In the newer, an image that is longer than the window attends only one way."""
         return any(self.budget > window for window in self.two_way_windows if window)
+
+    def resize_frame(self, frame: torch.Tensor, count: int) -> torch.Tensor:
+        options = self.video_options
+        pooled = options["pooling_kernel_size"]
+        patches = options["max_soft_tokens"] * pooled**2
+        resize = self.processor.video_processor.aspect_ratio_preserving_resize
+        return resize(frame, options["patch_size"], patches, pooled, options["resample"])
+
+    def vllm_media(self, ids: torch.Tensor, inputs: Mapping[str, torch.Tensor]) -> VllmMedia:
+        places = {}
+        for kind in ("image", "video"):
+            if (positions := inputs.get(f"{kind}_position_ids")) is not None:
+                tokens = (positions >= 0).all(-1).sum(-1) // self.patches_per_token
+                frames = inputs["num_frames_per_video"].tolist() if kind == "video" else 1
+                counts = [int(own.sum()) for own in tokens.split(frames)]
+                places[kind] = self.places(ids, kind).split(counts)
+        return {VLLM_NAMES.get(name, name): value for name, value in inputs.items()}, places
 
     def suppressed_ids(self, generation_config: Any) -> list[int]:
         return generation_config.suppress_tokens or []

@@ -4,11 +4,15 @@ from collections.abc import Mapping
 from itertools import zip_longest
 from typing import Any
 
-from rlvlm.models.adapters.base import Adapter, Size
+import torch
+
+from rlvlm.models.adapters.base import Adapter, Size, VllmMedia
 
 
 class InternVL(Adapter):
     """An image is a grid of tiles and a thumbnail. A frame is one tile, with the image's token."""
+
+    has_vllm_media = True
 
     def settle_processor(self) -> None:
         # As in vLLM. A frame of the video processor's default size would not fit its tokens.
@@ -18,8 +22,20 @@ class InternVL(Adapter):
     def patches_per_token(self) -> int:
         return round(self.config.downsample_ratio**-2)
 
+    def vllm_media(self, ids: torch.Tensor, inputs: Mapping[str, torch.Tensor]) -> VllmMedia:
+        """Each frame goes as an image of one tile, which is how the model encodes it."""
+        token = self.config.image_token_id
+        runs, lengths = ids.unique_consecutive(return_counts=True)
+        counts = lengths[runs == token]
+        tensors = {
+            "pixel_values": inputs["pixel_values"],
+            "image_num_patches": counts // self.processor.image_seq_length,
+            "image_token_id": torch.tensor(token),
+        }
+        return tensors, {"image": self.places(ids, "image").split(counts.tolist())}
+
     def same_prompt(self, from_vllm: list[int], ours: list[int]) -> bool:
-        """vLLM fills a frame with the video's token, which the policy may also have sampled."""
+        """vLLM's processor fills a frame with the video's token, which the policy may sample."""
         video = self.processor.tokenizer.convert_tokens_to_ids(self.processor.video_token)
         frame = video, self.config.image_token_id
         return all(pair[0] == pair[1] or pair == frame for pair in zip_longest(from_vllm, ours))

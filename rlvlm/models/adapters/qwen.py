@@ -4,21 +4,47 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from transformers.image_utils import SizeDict
 
 from rlvlm.compat.transformers import (
     embed_patches_linearly,
     resume_after_videos,
     settle_pixel_limits,
 )
-from rlvlm.models.adapters.base import Adapter, Counts, Images, even_grids
+from rlvlm.models.adapters.base import Adapter, Counts, Images, VllmMedia, even_grids
 from rlvlm.models.sharing.varlen import WINDOWS
 
 
 class QwenVL(Adapter):
+    has_vllm_media = True
+
     def correct(self, model: Any) -> None:
         tower = model.base_model.visual
         tower.config._attn_implementation = WINDOWS  # Otherwise each window is a call of its own.
         embed_patches_linearly(tower.patch_embed.proj)
+
+    def resize_frame(self, frame: torch.Tensor, count: int) -> torch.Tensor:
+        # Here, since it needs torchvision, and the training engines run without that.
+        from transformers.image_processing_backends import TorchvisionBackend
+
+        video, options = self.processor.video_processor, self.video_options
+        # The size depends on the count of frames. An empty batch of videos gives it for free.
+        height, width = video.resize(
+            frame.new_empty(0, count, *frame.shape),
+            factor=options["patch_size"] * options["merge_size"],
+            temporal_factor=options["temporal_patch_size"],
+            **options,
+        ).shape[-2:]
+        size = SizeDict(height=height, width=width)
+        return TorchvisionBackend.resize(video, frame, size, options["resample"])
+
+    def vllm_media(self, ids: torch.Tensor, inputs: Mapping[str, torch.Tensor]) -> VllmMedia:
+        places = {}
+        for kind in ("image", "video"):
+            if (grids := inputs.get(f"{kind}_grid_thw")) is not None:
+                counts = grids.prod(1) // self.patches_per_token
+                places[kind] = self.places(ids, kind).split(counts.tolist())
+        return dict(inputs), places
 
     def random_images(self, tokens: int) -> Images:
         vision, (count, rows, columns) = self.config.vision_config, even_grids(tokens)
@@ -42,6 +68,8 @@ class Qwen2VL(QwenVL):
 
 class Qwen3VL(QwenVL):
     """Its video processor bounds a whole video's pixels, and ignores the limits for a frame."""
+
+    vllm_video_lead = 1  # It finds each frame by the mark that opens it.
 
     def settle_processor(self) -> None:
         limits, video = settle_pixel_limits(self.processor, "image"), self.processor.video_processor

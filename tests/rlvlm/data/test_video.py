@@ -10,6 +10,7 @@ from rlvlm.data.media.loading import load_media, probe_media
 from rlvlm.data.settings import DataSettings, LimitSettings, VideoSettings
 from rlvlm.data.sources import open_rows
 from rlvlm.errors import BadRow
+from tests.rows import picture
 
 CODECS = {".webm": "libvpx-vp9", ".avi": "mpeg4"}
 
@@ -125,6 +126,30 @@ def test_distant_frames_are_reached_by_seeking(tmp_path, monkeypatch):
         249,
     ]
     assert len(decoded) == len(set(decoded)) <= 40
+
+
+@pytest.mark.parametrize("suffix", [".mp4", ".mkv"])
+def test_frames_that_no_other_needs_are_skipped_and_no_pixel_changes(tmp_path, monkeypatch, suffix):
+    scene = np.asarray(picture(0, (256, 32)))
+    with av.open(path := tmp_path / f"a{suffix}", "w") as container:
+        stream = container.add_stream("libx264", 25, {"x264-params": "bframes=3:b-adapt=0"})
+        stream.cctx.width, stream.cctx.height = 64, 32
+        for left in range(100):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(scene[:, left : left + 64])))
+        container.mux(stream.encode())
+    with av.open(path) as container:
+        every = np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode()])
+    decoded, advance = [], video_files._advance
+
+    def counting(frames, stamp):
+        return advance((decoded.append(frame.pts) or frame for frame in frames), stamp)
+
+    monkeypatch.setattr(video_files, "_advance", counting)
+    for count in (100, 60, 34, 8):
+        decoded.clear()
+        video = sampled(path, nframes=count)
+        assert np.array_equal(video.frames, every[video.frames_indices])
+    assert len(decoded) <= 60
 
 
 def test_a_list_of_frames_is_thinned_only_by_the_limits():

@@ -254,7 +254,7 @@ def test_a_cut_video_has_the_rate_of_the_cut(encode):
 def test_sample_fps_is_the_rate_of_a_list_of_frames(encode):
     assert time_positions(encode(video(8, sample_fps=0.5), "qwen2_5_vl")) == [0, 4, 8, 12]
     group = encode(video(8, sample_fps=8), "qwen3_vl")
-    assert group.prompt.raw_media["video"][0][1]["frames_indices"] == list(range(8))
+    assert group.prompt.media["video_grid_thw"][0, 0] == 4  # All eight frames, in pairs.
     assert time_positions(encode(video(16, sample_fps=4, fps=2), "qwen2_5_vl")) == [0, 1, 2, 3]
 
 

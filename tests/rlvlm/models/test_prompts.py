@@ -23,7 +23,8 @@ def encode(path, row, max_tokens=0, processor=None, dtype=torch.float32, templat
 def test_the_limit_is_measured_after_expansion_and_nothing_is_cut(tiny):
     encoded = encode(tiny("qwen3_vl"), image_row())
     tokens = len(encoded.prompt.ids)
-    assert tokens == len(encoded.prompt.raw_media["ids"]) + 5
+    tokenizer = ModelSpec(ModelSettings(tiny("qwen3_vl"))).tokenizer
+    assert tokens == len(tokenizer(encoded.prompt.text, add_special_tokens=False).input_ids) + 5
     assert len(encode(tiny("qwen3_vl"), image_row(), max_prompt_tokens=tokens).prompt.ids) == tokens
     with pytest.raises(BadRow, match=f"{tokens} tokens, over data.max_prompt_tokens={tokens - 1}"):
         encode(tiny("qwen3_vl"), image_row(), max_prompt_tokens=tokens - 1)
@@ -114,7 +115,7 @@ def test_a_video_keeps_its_timestamps(tiny):
     encoded = encode(tiny("qwen3_vl"), video_row())
     text = ModelSpec(ModelSettings(tiny("qwen3_vl"))).tokenizer.decode(encoded.prompt.ids.tolist())
     assert "<0.2 seconds>" in text and "<1.2 seconds>" in text
-    assert encoded.prompt.raw_media["video"][0][1]["frames_indices"] == [0, 1, 2, 3]
+    assert text.count(" seconds>") == 2
 
 
 def test_text_after_a_long_video_starts_past_its_last_time_step(tiny):
