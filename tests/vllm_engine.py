@@ -1,9 +1,12 @@
 """Lets one process run one vLLM engine after another."""
 
+from copy import deepcopy
+
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.model_executor.models import registry
 
 from rlvlm.workers.rollout.vllm_engine import VllmEngine
+from rlvlm.workers.rollout.vllm_inputs import engine_input
 
 _running = []
 # vLLM would import itself in a new process for each family, to keep CUDA out of this one.
@@ -14,6 +17,11 @@ class Engine(VllmEngine):
     def spoil_scratch_buffers(self):
         """As a sleep does on a GPU."""
         self.llm.apply_model(lambda model: [b.fill_(9) for b in model.deepstack_input_embeds])
+
+    def holds_one_copy_of(self, prompt):
+        """Of a video that two open requests each brought along."""
+        first, second = (engine_input(self.llm, self.spec, [deepcopy(prompt)]) for _ in range(2))
+        return first["mm_kwargs"]["video"][0] is second["mm_kwargs"]["video"][0]
 
 
 def in_turn(setup):

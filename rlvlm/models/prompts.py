@@ -91,9 +91,10 @@ class PromptEncoder:
         inputs = {
             n: value[:, ids != seam] if per_token(n) else value for n, value in inputs.items()
         }
-        videos = [(video.frames, video.metadata()) for video in media.videos]
-        raw = {"ids": plain, "image": media.images, "video": videos}
-        raw = inputs if self.spec.adapter.feeds_vllm_tensors else raw
+        raw: dict[str, Any] = inputs
+        if not self.spec.adapter.feeds_vllm_tensors:
+            videos = [(video.frames, video.metadata()) for video in media.videos]
+            raw = {"ids": plain, "image": media.images, "video": videos}
         return Segment(ids[ids != seam].numpy(), shown, media=inputs, raw_media=raw)
 
     def place(self, segment: Segment) -> None:

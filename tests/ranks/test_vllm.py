@@ -137,6 +137,7 @@ def test_log_probs_match_the_actor_before_and_after_an_update(tiny, workers, fam
     assert len({tuple(ids.tolist()) for ids in by_episode(before)[0]}) == SAMPLING.n
     if family == "qwen3_vl":
         in_the_worker(lambda engine: assert_streams(engine, prompts))
+        assert in_the_worker(lambda engine: engine.holds_one_copy_of(prompts[3].prompt))
 
     if "video" in media:
         turns = with_a_second_turn(rollout, spec, rows[3])

@@ -60,7 +60,7 @@ def assert_as_if_processed_whole(segment, spec, row):
         ("glm4v", {"size": {"shortest_edge": 256, "longest_edge": 30_000}}),
         ("internvl", {}),
         ("gemma4", {"max_soft_tokens": 140}),
-        ("smolvlm", {}),
+        ("smolvlm", {"size": {"longest_edge": 48}, "max_image_size": {"longest_edge": 32}}),
     ],
 )
 def test_the_tensors_are_exactly_the_processors(tiny, family, options):
