@@ -35,7 +35,7 @@ class Segment:
     positions: np.ndarray | None = None
     #: The processor's tensors. The driver holds only a Ray reference to them.
     media: Any = None
-    #: Unexpanded ids and decoded media, for vLLM's own processor. Also a Ray reference.
+    #: What vLLM takes: `media` itself, or unexpanded ids and decoded media for its own processor.
     raw_media: Any = None
     #: The same prompt or observation, from the teacher's own processor.
     twin: "Segment | None" = None

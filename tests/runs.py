@@ -73,6 +73,9 @@ def placement_on(workers):
         def intact(self):
             return True
 
+        def other_nodes(self, groups):
+            return {}
+
         def start(self, *groups):
             return {group: workers(group, len(self.plan[group])) for group in groups}
 

@@ -121,6 +121,6 @@ def test_the_install_step_works_from_what_the_dockerfile_copies(tmp_path):
     for name in (
         "configs/recipe/quickstart.yaml",
         "trainer/logs/report/page.js",
-        "workers/data.py",
+        "workers/data/engine.py",
     ):
         assert (packages / "rlvlm" / name).is_file()

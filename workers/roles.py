@@ -17,7 +17,8 @@ from rlvlm.errors import UserError
 from rlvlm.models.spec import ModelSpec
 from rlvlm.rewards.extras import Server
 from rlvlm.settings import Settings, TeacherSettings
-from rlvlm.workers.data import DataEngine
+from rlvlm.workers.data.group import ENGINE as DATA_ENGINE
+from rlvlm.workers.data.group import DataGroup, data_workers
 from rlvlm.workers.env.player import Player
 from rlvlm.workers.env.pool import Environments
 from rlvlm.workers.judge.group import JudgeGroup
@@ -66,14 +67,21 @@ class Roles(Supervisor):
         if folder and saves:
             require_shared(folder, self.actor, settings.cluster.start_timeout_s)
         say("Loading the model. A Hub model is downloaded the first time, which can take minutes.")
-        count = settings.data.workers or min(8, max(1, usable_cores() // 4))
-        local = start_local_workers(count, cleanup)
-        self.data = WorkerGroup[DataEngine]("data", local, settings.cluster.timeout_s)
+        others = placement.other_nodes([role.name for role in table if not role.demand.apart])
+        near, *far = data_workers([usable_cores(), *others.values()], settings.data.workers)
+        spread = [
+            worker
+            for node, count in zip(others, far, strict=True)
+            for worker in start_local_workers(count, cleanup, node)
+        ]
+        self.data = DataGroup(
+            start_local_workers(near, cleanup), spread, settings.cluster.timeout_s
+        )
         if "teacher" not in self.groups:  # Then the data workers make no twins.
             settings = replace(settings, teacher=TeacherSettings())
         keeps_raw = self.samples and self.rollout.role.engine == "vllm"
         given = settings, self.actor.setup.dtype, keeps_raw, env.catalogue if env else None
-        starting = self.data.each(lambda w: w.start.remote("rlvlm.workers.data:DataEngine", *given))
+        starting = self.data.each(lambda w: w.start.remote(DATA_ENGINE, *given))
         self.load(*self.groups, beside=starting)
         #: By role, for the frozen models that are idle while the rollout samples.
         self.streams = {

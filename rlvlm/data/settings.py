@@ -83,7 +83,8 @@ class DataSettings:
     on_bad_row: Annotated[str, one_of("error", "skip")] = "error"
     #: Whether each epoch takes the rows in a new order.
     shuffle: bool = True
-    #: Processes that decode and tokenise rows. Null is one for every four cores, 1 to 8.
+    #: Processes that decode and tokenise rows. Null is one for every four cores, 1 to 8, on
+    #: each of the run's nodes.
     workers: OptionalCount = None
     #: Passed to the chat template, such as `{enable_thinking: false}`.
     template_kwargs: dict[str, Any] = field(default_factory=dict)

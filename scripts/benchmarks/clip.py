@@ -12,7 +12,7 @@ import torch
 from ray.experimental import get_local_object_locations
 
 from rlvlm.data.sources import open_rows
-from rlvlm.workers.data import RESULTS, DataEngine, attach_media
+from rlvlm.workers.data.engine import RESULTS, DataEngine, attach_media
 from rlvlm.workers.runtime.cluster import connected
 from rlvlm.workers.runtime.group import WorkerGroup
 from rlvlm.workers.runtime.placement import start_local_workers
@@ -30,7 +30,7 @@ def measure_clip() -> None:
         data = WorkerGroup[DataEngine]("data", start_local_workers(1, cleanup), 600)
         model = tiny.build("qwen3_vl", Path(scratch, "model"))
         settings = settings_for(model, f"model.processor={PROCESSOR}")
-        given = "rlvlm.workers.data:DataEngine", settings, torch.bfloat16, True
+        given = "rlvlm.workers.data.engine:DataEngine", settings, torch.bfloat16, True
         (starting,) = data.each(lambda worker: worker.start.remote(*given))
         record = {"prompt": "What happens?", "videos": [_write_clip(Path(scratch, "clip.mp4"))]}
         row = open_rows([record], settings.data, "data.train")[0]

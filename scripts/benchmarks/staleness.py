@@ -47,9 +47,7 @@ def time_staleness(dtype: torch.dtype) -> None:
         patch.setitem(training_group.ENGINES, "fsdp", f"{sleepers.__name__}:Training")
         rates = {ahead: _tokens_per_s(ahead) for ahead in (0, 1, 2)}
     for ahead, rate in rates.items():
-        print(
-            f"max_staleness={ahead}: {rate:.1f} trained tokens a second, {rate / rates[0]:.2f} times"
-        )
+        print(f"max_staleness={ahead}: {rate:.1f} tokens a second, {rate / rates[0]:.2f} times")
 
 
 def _tokens_per_s(ahead: int) -> float:

@@ -140,6 +140,7 @@ def test_the_reference_has_done_its_part_when_sampling_ends(
     run += ["algorithm.kl_coef=0.1", "trainer.epochs=null", "trainer.steps=2"]
     run += ["trainer.prompts_per_step=4", f"actor.share_prefix={share}"]
     run += [f"teacher.path={tiny('qwen3')}", "actor.micro_batch_tokens=90"]
+    run += ["rollout.engine_kwargs.max_num_seqs=3"]
     together = rlvlm.train(
         [*run, "cluster.placement=colocated", f"trainer.output_dir={tmp_path}/c"]
     )

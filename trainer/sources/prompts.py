@@ -4,16 +4,13 @@ import itertools
 import random
 from collections import deque
 from collections.abc import Iterable
-from typing import Any
 
-from rlvlm.data.rows import Row
 from rlvlm.episode import Group
 from rlvlm.errors import BadRow, UserError
 from rlvlm.seeds import derive_seed
 from rlvlm.trainer.inputs.datasets import Dataset
-from rlvlm.workers.data import RESULTS, DataEngine, attach_media
+from rlvlm.workers.data.group import Preparing
 from rlvlm.workers.roles import Roles
-from rlvlm.workers.runtime.group import Call
 
 #: (epoch, row) pairs.
 Order = Iterable[tuple[int, int]]
@@ -41,8 +38,7 @@ class PromptStream:
         self.order = itertools.islice(enumerate(order, 1), position, None)
         #: How far into `order` the groups taken have come, skipped rows included.
         self.position = position
-        self._turns = itertools.cycle(range(len(roles.data.workers)))
-        self._ahead: deque[tuple[int, int, Row, list[Call[Any]]]] = deque()
+        self._ahead: deque[tuple[int, int, Preparing]] = deque()
         self._fill()
 
     def take(self, *occasion: int | str) -> list[Group]:
@@ -51,8 +47,7 @@ class PromptStream:
 
     def next(self, *occasion: int | str) -> Group | None:
         if group := self._peek():
-            self.position, epoch, row, (_, *media) = self._ahead.popleft()
-            attach_media(group.prompt, [call.ref for call in media])
+            self.position, epoch, (row, _) = self._ahead.popleft()
             group.seed, group.source = derive_seed(self.seed, *occasion, epoch, row.index), row
             self._fill()
         return group
@@ -63,9 +58,9 @@ class PromptStream:
     def _peek(self) -> Group | None:
         """Passes over bad rows until it finds a good one."""
         while self._fill():
-            _, _, row, (prepared, *_) = self._ahead[0]
+            row, _ = preparing = self._ahead[0][2]
             if row.index not in self.dropped:
-                if not isinstance(result := prepared.result(), BadRow):
+                if not isinstance(result := self.workers.result(preparing), BadRow):
                     return result
                 self.data.reject(row.index, result)
             self._ahead.popleft()
@@ -81,7 +76,5 @@ class PromptStream:
                     raise UserError(f"{self.data.key}: no usable row is left in {where}.")
             else:
                 passed = 0
-                worker, row = next(self._turns), self.data.rows[index]
-                calls = self.workers.send_split(worker, RESULTS, DataEngine.prepare, row)
-                self._ahead.append((position, epoch, row, calls))
+                self._ahead.append((position, epoch, self.workers.prepare(self.data.rows[index])))
         return bool(self._ahead)

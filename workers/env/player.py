@@ -7,14 +7,15 @@ from concurrent.futures import Future
 from typing import Any
 
 from rlvlm.episode import Episode
-from rlvlm.models.observations import Encoded
+from rlvlm.models.observations import Encoded, ObservationEncoder
 from rlvlm.settings import Settings
-from rlvlm.workers.data import RESULTS, DataEngine, attach_media
+from rlvlm.workers.data.engine import attach_media
+from rlvlm.workers.data.group import DataGroup
 from rlvlm.workers.env.pool import Environments
 from rlvlm.workers.env.tasks import Slots, Tasks, until
 from rlvlm.workers.rollout.engine import Request
 from rlvlm.workers.rollout.group import RolloutGroup
-from rlvlm.workers.runtime.group import Call, WorkerGroup, answered, give_up
+from rlvlm.workers.runtime.group import Call, answered, give_up
 
 #: How long one kind of news may go unnoticed while the driver waits for another.
 POLL_S = 0.01
@@ -25,14 +26,14 @@ class Player:
         self,
         env: Environments,
         rollout: RolloutGroup,
-        data: WorkerGroup[DataEngine],
+        data: DataGroup,
         settings: Settings,
     ) -> None:
         self.env, self.rollout, self.settings = env, rollout, settings
         self.supervisor = rollout.supervisor
         self.tasks, self.slots = Tasks(), Slots(settings.env.concurrency)
         self.numbers = itertools.count()
-        self._data, self._data_turns = data, itertools.cycle(range(len(data.workers)))
+        self._data = data
         self._new: list[Request] = []
         self._turns: dict[int, Future[Episode]] = {}
         self._encodings: dict[Call[Any], Future[Any]] = {}
@@ -51,8 +52,8 @@ class Player:
 
     async def encode(self, method: Callable[..., Any], *args: Any) -> Any:
         """A method of `ObservationEncoder`, in a data worker. The media stays in Ray's store."""
-        worker = next(self._data_turns)
-        made, *media = self._data.send_split(worker, RESULTS, DataEngine.observe, method, *args)
+        reads_files = method is not ObservationEncoder.following
+        made, *media = self._data.observe(reads_files, method, *args)
         self._encodings[made] = future = Future[Any]()
         if isinstance(result := await until(future), Encoded) and (
             result.segment.positions is not None

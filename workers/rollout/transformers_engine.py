@@ -260,18 +260,21 @@ class TransformersEngine(RolloutEngine):
     def _keeping_features(self, request: Request, start: int, ids: torch.Tensor) -> Iterator[None]:
         """Around a pass over `ids`, which stand at `start` in the request's context."""
         placeholders = torch.isin(ids, torch.tensor(self.spec.media_ids))
-        if not (request.features_of and placeholders.any()):
+        wanted = [(request.id, place) for place in request.features_of]
+        for other in self.running.values() if request.lineage and not start else ():
+            # Any episode of a group may be the one that runs its prompt.
+            if 0 in other.features_of and (other.lineage or ())[:2] == (request.lineage or ())[:2]:
+                wanted.append((other.id, 0))
+        if not (wanted and placeholders.any()):
             yield
             return
         with catching(self.model.get_decoder(), placeholders[None]) as caught:
             yield
         ends = torch.tensor([len(segment.ids) for segment in request.context]).cumsum(0)
         owners = torch.bucketize(placeholders.nonzero()[:, 0] + start, ends, right=True)
-        for place in request.features_of:
+        for key, place in wanted:
             if (own := owners == place).any():
-                self._caught.setdefault(request.id, {})[request.id, place] = as_array(
-                    caught[0][own]
-                )
+                self._caught.setdefault(key, {})[key, place] = as_array(caught[0][own])
 
     def _forward(self, inputs: dict[str, Any], positions: torch.Tensor, cache: Any) -> Computed:
         inputs = inputs | {"position_ids": model_positions(positions)}

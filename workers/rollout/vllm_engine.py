@@ -24,7 +24,7 @@ from rlvlm.workers.rollout.engine import (
     RolloutEngine,
     RolloutSetup,
 )
-from rlvlm.workers.rollout.vllm_inputs import engine_input
+from rlvlm.workers.rollout.vllm_inputs import engine_input, input_arguments
 from rlvlm.workers.runtime.hardware import local_device
 from rlvlm.workers.runtime.rendezvous import Member
 from rlvlm.workers.sync.buckets import Bucket
@@ -105,13 +105,16 @@ class VllmEngine(RolloutEngine):
 
             self._routed_layers = list(find_routers(self.spec.skeleton))
             fixed |= vllm_routes.engine_arguments()
-        if taken := sorted(setup.rollout.engine_kwargs.keys() & {*fixed, "mm_processor_kwargs"}):
+        given = setup.rollout.engine_kwargs
+        inputs = input_arguments(self.spec)
+        taken = sorted(given.keys() & {*fixed, "mm_processor_kwargs"})
+        if taken := taken + [key for key in inputs if given.get(key, inputs[key]) != inputs[key]]:
             raise UserError(
                 f"rollout.engine_kwargs.{taken[0]} can't be set: vLLM must agree with the actor, "
                 "so it follows the model and rollout settings."
             )
         try:
-            self.llm = LLM(**chosen | fixed)
+            self.llm = LLM(**chosen | fixed | inputs)
         except (TypeError, ValueError) as error:
             replay = " unset actor.replay_routing," * setup.keeps_routes
             raise UserError(
@@ -128,6 +131,7 @@ class VllmEngine(RolloutEngine):
         if self.spec.adapter.modalities():
             # Only an episode's turns bring an image again. Otherwise this cache would just grow.
             cache_gb = PROCESSED_GB if setup.multi_turn else 0
+            cache_gb *= not self.spec.adapter.feeds_vllm_tensors
             defaults |= {"limit_mm_per_prompt": setup.media_limits}
             defaults |= {"mm_processor_cache_gb": cache_gb}
         if not on_cpu:

@@ -84,6 +84,12 @@ class Placement:
     def intact(self) -> bool:
         return {node for node, _ in self.slots} <= {n["NodeID"] for n in ray.nodes() if n["Alive"]}
 
+    def other_nodes(self, groups: Iterable[str]) -> dict[str, int]:
+        """The cores of each node that those groups use, except the driver's."""
+        used = {node for group in groups for worker in self.plan[group] for node, _ in worker}
+        cores, here = nodes_with("CPU"), ray.get_runtime_context().get_node_id()
+        return {node: cores.get(node, 1) for node in sorted(used - {here})}
+
     def neighbours(self, group: str, other: str) -> list[list[int]] | None:
         """For each GPU of each of `group`'s workers, `other`'s rank on it. None if one has none."""
         ranks = {slots[0]: rank for rank, slots in enumerate(self.plan[other])}
@@ -168,9 +174,10 @@ class Placement:
         return {"scheduling_strategy": place, "num_gpus": share, "num_cpus": 0}
 
 
-def start_local_workers(count: int, cleanup: ExitStack) -> list[Any]:
-    """Processes beside the driver, which see the same files."""
-    here = strategies.NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), False)
+def start_local_workers(count: int, cleanup: ExitStack, node: str | None = None) -> list[Any]:
+    """Processes with no GPU, on that node or else beside the driver."""
+    node = node or ray.get_runtime_context().get_node_id()
+    here = strategies.NodeAffinitySchedulingStrategy(node, False)
     options = {"scheduling_strategy": here, "num_cpus": 0}
     return [_start(cleanup, options) for _ in range(count)]
 

@@ -15,7 +15,7 @@ from rlvlm.errors import BadRow
 from rlvlm.models.prompts import PromptEncoder
 from rlvlm.models.spec import ModelSpec
 from rlvlm.settings import ModelSettings
-from rlvlm.workers.data import DataEngine, attach_media
+from rlvlm.workers.data.engine import DataEngine, attach_media
 from tests.engines import settings_for
 from tests.rlvlm.data.test_video import clip
 from tests.rows import image_row, picture, video_row

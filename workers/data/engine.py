@@ -1,6 +1,7 @@
-"""Data workers, which decode and tokenise rows and observations on the driver's node."""
+"""Decodes and tokenises rows and observations."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,6 +21,22 @@ RESULTS = 4
 SAME_AS_MEDIA = "media"
 
 
+Stamps = list[tuple[int, int] | None]
+
+
+def file_stamps(row: Row) -> Stamps:
+    """The size and the time of each file that the row names, or None if there is no such file."""
+    sources = [video.source for video in row.videos]
+    frames = [frame for own in sources for frame in (own if isinstance(own, list) else [own])]
+    stamps: Stamps = []
+    for path in (item for item in (*row.images, *frames) if isinstance(item, str)):
+        try:
+            stamps.append(((found := Path(path).stat()).st_size, found.st_mtime_ns))
+        except (OSError, ValueError):
+            stamps.append(None)
+    return stamps
+
+
 class DataEngine:
     """Each result comes apart from its media, so that the driver fetches only the result."""
 
@@ -29,8 +46,13 @@ class DataEngine:
         self.encoder = row_encoder(settings, ModelSpec(settings.model), tools, dtype)
         self.observations, self.keep_raw = ObservationEncoder(self.encoder), keep_raw
 
-    def prepare(self, row: Row) -> tuple[Group | BadRow, Any, Any, Any]:
+    def prepare(
+        self, row: Row, stamps: Stamps | None = None
+    ) -> tuple[Group | BadRow, Any, Any, Any]:
+        """`stamps` are those on the driver's node, if this is another."""
         try:
+            if stamps is not None and stamps != file_stamps(row):
+                raise BadRow("this node has other files under its names")
             group = self.encoder.encode(row)
         except BadRow as error:
             return error, None, None, None

@@ -1,0 +1,1 @@
+"""The workers that decode and tokenise rows and observations."""
