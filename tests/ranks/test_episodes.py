@@ -97,9 +97,12 @@ def test_vllm_agrees_with_the_actor_over_all_turns(
         assert sum(ray.get(seen)[0]) == sum(width * height // 64 for width, height in sizes)
 
 
-def test_a_killed_run_resumes_as_the_unbroken_one(tiny, pool, pooled, tmp_path):
+@pytest.mark.parametrize("batched", [False, extra(True)])
+def test_a_killed_run_resumes_as_the_unbroken_one(tiny, pool, pooled, tmp_path, batched):
+    """Timing decides which turns share a batch, and a product's rounding depends on its rows."""
     run = [*small_run(tiny("qwen3_vl"), tmp_path), *wandering(tmp_path), "algorithm.kl_coef=0"]
     run += ["trainer.steps=4", "trainer.save_every=2", "trainer.prompts_per_step=2"]
+    run += [] if batched else ["rollout.engine_kwargs.max_num_seqs=1"]
     unbroken = rlvlm.train([*run, f"trainer.output_dir={tmp_path}/unbroken"])
 
     borrowed = {role: pool(role, 1) for role in ("rollout", "actor", "data")}
@@ -109,7 +112,9 @@ def test_a_killed_run_resumes_as_the_unbroken_one(tiny, pool, pooled, tmp_path):
     assert "Ended: -9 step_000002" in shell(*driver, *run, env=settings, cwd=ROOT).stdout
     folder = rlvlm.train(run)
 
-    assert comparable(metrics(folder)) == comparable(metrics(unbroken))
+    for ours, theirs in zip(*(comparable(metrics(f)) for f in (folder, unbroken)), strict=True):
+        assert ours == (pytest.approx(theirs, rel=1e-4, abs=1e-6) if batched else theirs)
     assert all(rollouts(folder, step) == rollouts(unbroken, step) for step in range(1, 5))
     models = (load_file(path / "model/model.safetensors") for path in (folder, unbroken))
-    torch.testing.assert_close(*models, rtol=0, atol=0)
+    # A tenth of one step: Adam magnifies the rounding of a gradient that is nearly 0.
+    torch.testing.assert_close(*models, rtol=0, atol=1e-4 if batched else 0)
