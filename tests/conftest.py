@@ -1,5 +1,6 @@
 import multiprocessing
 import os
+import uuid
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import cache
@@ -28,6 +29,20 @@ def cases(values, *usual):
     """All of the values, of which only the `usual` ones run without `--all`."""
     assert set(usual) <= set(values)
     return [value if value in usual else extra(value) for value in values]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def caches(tmp_path_factory):
+    """Not by XDG_CACHE_HOME, which would also hide what uv, vLLM and the Hub have kept."""
+    os.environ["RLVLM_CACHE_DIR"] = str(folder := tmp_path_factory.mktemp("caches"))
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def own_cache(caches, monkeypatch):
+    """No test finds another's scan."""
+    monkeypatch.setenv("RLVLM_CACHE_DIR", str(folder := caches / uuid.uuid4().hex))
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -34,7 +34,9 @@ class RowBuilder:
         self, entry: Entry, settings: DataSettings, may_be_blank: bool, supervised: bool
     ) -> None:
         """A prompt `may_be_blank` if an environment's `reset` can supply it."""
-        self.entry, self.settings = entry, entry.settings(settings)
+        # Without the sources, which may be the rows themselves: a builder goes to other processes.
+        self.entry = replace(entry, path=None)
+        self.settings = replace(entry.settings(settings), train=None, val=None)
         self.may_be_blank, self.supervised = may_be_blank, supervised
         self.template, self.image_path = self.settings.templates()
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rlvlm.data import drawn
+from rlvlm.data.chunks import Chunk, chunks_of
 from rlvlm.data.entries import entries_of, is_named, labels_of
 from rlvlm.data.readers.arrow_files import read_dataset, read_hub, read_parquet, read_saved
 from rlvlm.data.readers.csv_files import read_csv
@@ -28,8 +29,10 @@ _HUB_ID = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(?::(?P<config>[\w.-]+))?@(?
 class Rows:
     """Gives rows by position, as they were when their files were opened."""
 
-    def __init__(self, tables: list[list[Table]], builders: list[RowBuilder], schema: str) -> None:
-        """`tables` and `builders` have an item for each entry of the source."""
+    def __init__(
+        self, tables: list[list[Table]], builders: list[RowBuilder], labels: list[str], schema: str
+    ) -> None:
+        """`tables`, `builders` and `labels` have an item for each entry of the source."""
         #: Which columns were recognised, for the user to confirm.
         self.schema = schema
         self._tables, self._builders = [table for own in tables for table in own], builders
@@ -37,7 +40,7 @@ class Rows:
         #: Each entry's rows, and its name in the metrics.
         ends = accumulate((sum(map(len, own)) for own in tables), initial=0)
         self.spans = [range(*pair) for pair in pairwise(ends)]
-        self.labels = labels_of([builder.entry for builder in builders])
+        self.labels = labels
         media_dir = builders[0].settings.media_dir
         self._media_dir = Path(media_dir).expanduser().absolute() if media_dir else None
 
@@ -49,6 +52,12 @@ class Rows:
         table, position = self._locate(i)
         builder = self._builders[self.entry_of(i)]
         return builder.build(int(i), table.record(position), self._media_dir or table.folder)
+
+    def chunks(self) -> Iterator[Chunk]:
+        for table, start in zip(self._tables, self._starts, strict=False):
+            if len(table):
+                builder = self._builders[self.entry_of(start)]
+                yield from chunks_of(table, start, builder, self._media_dir or table.folder)
 
     def entry_of(self, i: int) -> int:
         return bisect_right(self.spans, i, key=lambda span: span.start) - 1
@@ -92,7 +101,7 @@ def open_rows(
         names = ", ".join(table.name for table in tables[:3])
         raise UserError(f"{key} has no rows" + (f": {names} is empty." if tables else "."))
     builders = [RowBuilder(entry, settings, may_be_blank, supervised) for entry in entries]
-    return Rows(by_entry, builders, "; ".join(dict.fromkeys(schemas)))
+    return Rows(by_entry, builders, labels_of(entries), "; ".join(dict.fromkeys(schemas)))
 
 
 def _tables(source: Any, spool: Spool, settings: DataSettings, key: str) -> list[Table]:

@@ -12,15 +12,15 @@ from typing import Any
 from rlvlm.console import say, warn
 from rlvlm.env.loading import FromPython
 from rlvlm.episode import Group
-from rlvlm.errors import UserError
+from rlvlm.errors import UserError, naming
 from rlvlm.rewards.conventions import RewardRequest
 from rlvlm.rewards.loading import Functions
 from rlvlm.settings import Settings
 from rlvlm.trainer.commands.check_engines import check_engines
 from rlvlm.trainer.commands.check_episode import play_one, show_episode
-from rlvlm.trainer.inputs.datasets import Dataset, modality
+from rlvlm.trainer.inputs.datasets import Dataset
 from rlvlm.trainer.inputs.preflight import Inputs, open_inputs
-from rlvlm.trainer.run.folder import claimed_folder, write_lines
+from rlvlm.trainer.run.folder import claimed_folder
 from rlvlm.trainer.sources.scoring import with_extras
 from rlvlm.workers.rewards.scorer import Scores
 from rlvlm.workers.roles import start_roles
@@ -59,7 +59,8 @@ def run(
         for dataset, name in zip(inputs.data.values(), ("rows", "rows_val"), strict=False):
             path = folder / f"{name}.jsonl"
             _refuse_foreign_file(path)
-            write_lines(path, _measure(dataset, inputs, groups, results["data"]))
+            with naming(path), path.open("wb") as file:
+                file.writelines(_measure(dataset, inputs, groups, results["data"]))
             say(f"  Each row, as the model sees it, is in {path}")
         inputs.settle_bad_rows()
         inputs.require_answers(settings.algorithm.uses_rewards)
@@ -98,20 +99,15 @@ def _refuse_foreign_file(path: Path) -> None:
 
 def _measure(
     dataset: Dataset, inputs: Inputs, groups: list[Group], facts: dict[str, Any]
-) -> Iterator[dict[str, Any]]:
+) -> Iterator[bytes]:
     """Yields each good row's line. Adds the first few to `groups`, and a summary to `facts`."""
     lengths: Counter[int] = Counter()
-    for row, group in dataset.scan(inputs.encoder, math.inf):
-        lengths[len(group.prompt.ids)] += 1
+    for index, found in dataset.scan(inputs.scanner, math.inf, measure=True):
+        lengths[found.tokens] += 1
         if lengths.total() <= REWARDED_ROWS:
-            groups.append(replace(group, source=row))
-        yield {
-            "row": row.index,
-            "prompt": group.prompt.text,
-            "prompt_tokens": len(group.prompt.ids),
-            "answer": row.answer,
-            "modality": modality(row),
-        } | ({"completion": group.episodes[0].text} if group.episodes else {})
+            row = dataset.rows[index]
+            groups.append(replace(inputs.encoder.encode(row), source=row))
+        yield f'{{"row": {index}, {found.line[1:]}'.encode()
     facts[dataset.key] = {"rows": len(dataset.rows), "modalities": dict(dataset.modalities)}
     facts[dataset.key] |= {
         "bad_rows": dict(dataset.bad),

@@ -1,10 +1,8 @@
 """A training or validation set, with what is known about its rows."""
 
-import os
-import time
-import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +11,12 @@ import numpy as np
 from rlvlm.console import progress, say, warn
 from rlvlm.data import drawn
 from rlvlm.data.entries import entries_of
-from rlvlm.data.media.loading import probe_media
-from rlvlm.data.rows import Row
 from rlvlm.data.settings import DataSettings
 from rlvlm.data.sources import open_rows
-from rlvlm.episode import Group
 from rlvlm.errors import BadRow, UserError
 from rlvlm.models.prompts import PromptEncoder
+from rlvlm.trainer.inputs.findings import Finding, modality
+from rlvlm.trainer.inputs.scanner import Scanner
 from rlvlm.trainer.run.folder import write_lines
 
 SHOWN_BAD_ROWS = 20
@@ -52,26 +49,26 @@ class Dataset:
         self.digests = np.zeros((len(self.rows), 2), np.uint32)
         self._listing = folder / f"bad_rows_{key.removeprefix('data.')}.jsonl"
 
-    def scan(self, encoder: PromptEncoder, seconds: float) -> Iterator[tuple[Row, Group]]:
-        """Looks over every row. Decodes and tokenises them too, and yields them, for `seconds`."""
+    def scan(
+        self, scanner: Scanner, seconds: float, measure: bool = False
+    ) -> Iterator[tuple[int, Finding]]:
+        """Looks over every row, and tokenises for `seconds`. Yields the good tokenised rows."""
         self._listing.unlink(missing_ok=True)
-        deadline, tokenised = time.monotonic() + seconds, 0
-        with progress(f"Checking {self.key}", len(self.rows)) as advance:
-            for index in range(len(self.rows)):
-                in_full = time.monotonic() < deadline
-                tokenised += in_full
-                try:
-                    row = self.rows[index]
-                    self.digests[index] = _digests(row)  # Whether or not it turns out bad.
-                    encoder.check(row)
-                    if in_full:
-                        yield row, encoder.encode(row)
-                    else:
-                        probe_media(row, self.settings)
-                    self._count(row)
-                except BadRow as error:
-                    self._record(index, error)
-                advance()
+        tokenised = 0
+        with (
+            progress(f"Checking {self.key}", len(self.rows)) as advance,
+            closing(scanner.scan(self.rows, seconds, measure, advance)) as chunks,
+        ):
+            for start, findings in chunks:
+                self.digests[start : start + len(findings)] = [found.digests for found in findings]
+                self._record({i: f.cause for i, f in enumerate(findings, start) if f.cause})
+                label = self.rows.source_of(start, {})
+                for index, found in enumerate(findings, start):
+                    tokenised += found.tokenised and tokenised == index
+                    if not found.cause:
+                        self._count(index, found, label)
+                        if found.tokenised:
+                            yield index, found
         mix = ", ".join(f"{count} {name}" for name, count in sorted(self.modalities.items()))
         say(f"{self.key}: {len(self.rows)} rows ({mix or 'none usable'}); {self.rows.schema}")
         if tokenised < len(self.rows):
@@ -95,47 +92,31 @@ class Dataset:
     def reject(self, index: int, error: BadRow) -> None:
         """For a row found bad during the run."""
         if index not in self.bad:
-            self._record(index, error)
+            self._record({index: str(error)})
             if self.settings.on_bad_row == "error" or len(self.bad) == len(self.rows):
                 self.settle_bad_rows()
             warn(f"Skipping {self.rows.where(index)} of {self.key}: {error}")
 
     def recheck(self, encoder: PromptEncoder, indices: Iterable[int]) -> None:
         """For rows that were bad before a resume, and may have been mended."""
-        for index in indices:
+        for index in (index for index in indices if index not in self.bad):
             try:
                 encoder.encode(self.rows[index])
             except BadRow as error:
                 self.reject(index, error)
 
-    def _record(self, index: int, error: BadRow) -> None:
-        self.bad[index] = str(error)
-        line = {"row": index, "where": self.rows.where(index), "cause": str(error)}
-        write_lines(self._listing, [line], "a")
+    def _record(self, causes: dict[int, str]) -> None:
+        if causes:
+            self.bad |= causes
+            lines = ({"row": i, "where": self.rows.where(i), "cause": causes[i]} for i in causes)
+            write_lines(self._listing, lines, "a")
 
-    def _count(self, row: Row) -> None:
-        name = modality(row)
+    def _count(self, index: int, found: Finding, label: str) -> None:
+        name = modality(found.images, found.videos)
         self.modalities[name] += 1
-        self.answered += row.answer is not None
-        self.sources.add(self.rows.source_of(row.index, row.columns))
+        self.answered += found.answered
+        self.sources.add(found.source or label)
         if self.modalities[name] <= 2:
-            self.examples.setdefault(name, []).append(row.index)
-        for kind, items in (("image", row.images), ("video", row.videos)):
-            self.most_media[kind] = max(self.most_media[kind], len(items))
-
-
-def _digests(row: Row) -> tuple[int, int]:
-    sources = [video.source for video in row.videos]
-    frames = [frame for s in sources for frame in (s if isinstance(s, list) else [s])]
-    problem = zlib.crc32(ascii(row.prompt).encode())
-    for item in (*row.images, *frames):
-        if isinstance(item, str):  # By name and size, since its folder may have moved.
-            size = os.path.isfile(item) and os.path.getsize(item)  # noqa: PTH113, PTH202 (or a URL)
-            item = ascii((Path(item).name, size)).encode()
-        problem = zlib.crc32(item if isinstance(item, bytes) else item.tobytes(), problem)
-    return problem, zlib.crc32(ascii((row.messages, row.columns)).encode(), problem)
-
-
-def modality(row: Row) -> str:
-    images = ["image" if len(row.images) == 1 else "multi-image"] if row.images else []
-    return "+".join(images + ["video"] * bool(row.videos)) or "text"
+            self.examples.setdefault(name, []).append(index)
+        for kind, count in (("image", found.images), ("video", found.videos)):
+            self.most_media[kind] = max(self.most_media[kind], count)

@@ -19,6 +19,7 @@ from rlvlm.models.traces import row_encoder
 from rlvlm.rewards.loading import Functions
 from rlvlm.settings import ModelSettings, Settings, TeacherSettings
 from rlvlm.trainer.inputs.datasets import Dataset
+from rlvlm.trainer.inputs.scanner import Scanner
 from rlvlm.workers.env.pool import Environments
 from rlvlm.workers.rewards.scorer import Scorer
 from rlvlm.workers.table import check_actor
@@ -32,6 +33,7 @@ class Inputs:
     encoder: PromptEncoder
     scorer: Scorer
     data: dict[str, Dataset]
+    scanner: Scanner
     env: Environments | None = None
 
     @property
@@ -45,10 +47,11 @@ class Inputs:
 
     def scan(self, seconds: float) -> None:
         for dataset in self.data.values():
-            scanned = dataset.scan(self.encoder, seconds / len(self.data))
-            for number, (row, group) in enumerate(scanned):
-                if group.episodes and not number:  # A row may have several columns that could be.
-                    say(f"Row {row.index} teaches {group.episodes[0].text!r:.200}")
+            scanned = dataset.scan(self.scanner, seconds / len(self.data))
+            for number, (index, _) in enumerate(scanned):
+                if dataset.supervised and not number:  # Several columns could be what it teaches.
+                    for episode in self.encoder.encode(dataset.rows[index]).episodes:
+                        say(f"Row {index} teaches {episode.text!r:.200}")
         self.settle_bad_rows()
 
     def most_media(self) -> dict[str, int]:
@@ -138,7 +141,7 @@ def open_inputs(
     for line in scorer.describe() if [*data] != [taught] else ():
         say(f"Reward {line}")
     encoder = row_encoder(settings, spec, env.catalogue if env else None)
-    return Inputs(spec, encoder, scorer, data, env)
+    return Inputs(spec, encoder, scorer, data, Scanner(settings, encoder, folder), env)
 
 
 def _blank_rows(settings: Settings) -> list[dict[str, str]]:

@@ -19,6 +19,7 @@ FILE = "inputs.npz"
 def record_inputs(folder: Path, inputs: Inputs) -> None:
     digests = {key: dataset.digests for key, dataset in inputs.data.items()}
     np.savez(folder / FILE, allow_pickle=False, rewards=json.dumps(inputs.code), **digests)
+    inputs.scanner.memory.write(folder)
 
 
 def drift(folder: Path, state: State, inputs: Inputs) -> Iterator[str]:

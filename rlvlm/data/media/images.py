@@ -30,10 +30,9 @@ def load_image(source: Reference, settings: DataSettings) -> Image.Image:
 
 
 def probe_image(source: Reference, settings: DataSettings) -> tuple[int, int]:
-    """The size after EXIF rotation. Only a PNG or JPEG with its end marker avoids a decode."""
+    """The size after EXIF rotation. Only a PNG, JPEG or WebP that looks whole avoids a decode."""
     with _opened(source, settings) as (image, content):
-        ending = _ENDINGS.get(image.format or "")
-        if ending is None or not content.endswith(ending):
+        if not _looks_whole(image.format or "", content):
             image.load()
         # The base class's getexif is called, since PNG's decodes the pixels to find trailing EXIF.
         turned = Image.Image.getexif(image).get(_ORIENTATION) in (5, 6, 7, 8)
@@ -72,6 +71,12 @@ def thumbnail(image: Image.Image, side: int = 384) -> str:
     image.thumbnail((side, side))
     image.save(file := io.BytesIO(), "JPEG", quality=70)
     return base64.b64encode(file.getvalue()).decode()
+
+
+def _looks_whole(kind: str, content: bytes) -> bool:
+    if kind == "WEBP":  # Its first 8 bytes end in the length of the rest.
+        return len(content) >= 8 + int.from_bytes(content[4:8], "little")
+    return kind in _ENDINGS and content.endswith(_ENDINGS[kind])
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:

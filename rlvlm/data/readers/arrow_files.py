@@ -1,13 +1,14 @@
 """Reads Parquet, saved datasets and the Hub as Arrow, which leaves their media undecoded."""
 
-from collections.abc import Iterable
+import pickle
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from rlvlm.compat.datasets import quiet_datasets, with_json
-from rlvlm.data.readers.tables import Spool, Table, about
+from rlvlm.data.readers.tables import Entries, Spool, Table, about
 from rlvlm.data.settings import DataSettings
 from rlvlm.errors import UserError
 
@@ -17,7 +18,8 @@ _BATCH = 64  # Rows that are in memory at once.
 def read_dataset(dataset: Any) -> Table:
     if dataset.format["type"] == "custom":  # The Arrow format would skip a user's `set_transform`.
         return Table(dataset)
-    return Table(dataset.with_format("arrow"), _only_row)
+    arrow = dataset.with_format("arrow")
+    return Table(_InArrow(arrow), partial(with_json, kind=arrow[:0].schema))
 
 
 def read_parquet(path: Path, spool: Spool, settings: DataSettings) -> Table:
@@ -59,5 +61,16 @@ def _copy(batches: Iterable[Any], schema: Any, spool: Spool) -> Table:
     return spool.copy(records, partial(with_json, kind=schema))
 
 
-def _only_row(table: Any) -> Any:
-    return with_json(table.to_pylist()[0], table.schema)
+class _InArrow(Entries):
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, i: int) -> Any:
+        return self._dataset[i].to_pylist()[0]
+
+    def pickles(self) -> Iterator[bytes]:
+        for start in range(0, len(self), _BATCH):
+            yield from map(pickle.dumps, self._dataset[start : start + _BATCH].to_pylist())

@@ -2,11 +2,12 @@
 
 import pickle
 import tempfile
+from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import partial
+from itertools import pairwise, starmap
 from pathlib import Path
 from typing import Any
 
@@ -28,10 +29,34 @@ class Table:
         return len(self.entries)
 
     def record(self, i: int) -> dict[str, Any]:
-        value = self.parse(self.entries[i]) if self.parse else self.entries[i]
-        if not isinstance(value, dict):
-            raise BadRow(f"it is {value!r:.60}, not an object with named columns")
-        return value
+        return as_record(self.entries[i], self.parse)
+
+    def pickles(self) -> Iterator[bytes]:
+        """Each entry, pickled. One that can't be is empty."""
+        if isinstance(self.entries, Entries):
+            return self.entries.pickles()
+        return (_pickled(self.entries[i]) for i in range(len(self)))
+
+
+def as_record(entry: Any, parse: Callable[[Any], Any] | None) -> dict[str, Any]:
+    value = parse(entry) if parse else entry
+    if not isinstance(value, dict):
+        raise BadRow(f"it is {value!r:.60}, not an object with named columns")
+    return value
+
+
+def _pickled(entry: Any) -> bytes:
+    try:
+        return pickle.dumps(entry)
+    except Exception:  # An object from Python may raise anything.
+        return b""
+
+
+class Entries(ABC):
+    """Those that are quicker to go through in order than one by one."""
+
+    @abstractmethod
+    def pickles(self) -> Iterator[bytes]: ...
 
 
 class Spool:
@@ -46,19 +71,31 @@ class Spool:
 
     def copy(self, entries: Iterable[tuple[int, Any]], parse: Callable[[Any], Any]) -> Table:
         """Takes each entry with its line."""
-        starts, lines = array("q"), array("q")
         with naming(f"{tempfile.gettempdir()} (TMPDIR)"):
-            self._file.seek(0, 2)
+            bounds, lines = array("q", [self._file.seek(0, 2)]), array("q")
             for line, entry in entries:
-                starts.append(self._file.tell())
+                bounds.append(bounds[-1] + self._file.write(pickle.dumps(entry)))
                 lines.append(line)
-                pickle.dump(entry, self._file)
             self._file.flush()
-        return Table(starts, partial(self._load, parse), lines)
+        return Table(_Spooled(self, bounds), parse, lines)
 
-    def _load(self, parse: Callable[[Any], Any], start: int) -> Any:
+    def read(self, start: int, end: int) -> bytes:
         self._file.seek(start)
-        return parse(pickle.load(self._file))
+        return self._file.read(end - start)
+
+
+class _Spooled(Entries):
+    def __init__(self, spool: Spool, bounds: Sequence[int]) -> None:
+        self._spool, self._bounds = spool, bounds
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def __getitem__(self, i: int) -> Any:
+        return pickle.loads(self._spool.read(self._bounds[i], self._bounds[i + 1]))
+
+    def pickles(self) -> Iterator[bytes]:
+        return starmap(self._spool.read, pairwise(self._bounds))
 
 
 @contextmanager

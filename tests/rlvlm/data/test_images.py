@@ -111,3 +111,12 @@ def test_loading_an_image_does_not_bring_back_a_warning_that_was_shown():
             shown(encoded(NOISE))
             warnings.warn("This is said once.", FutureWarning, stacklevel=1)
     assert len(caught) == 1
+
+
+def test_a_whole_webp_is_probed_without_a_decode(monkeypatch):
+    whole = encoded(NOISE, "WEBP")
+    refused(whole[:-20], "truncated or damaged")
+    decoded = []
+    monkeypatch.setattr("PIL.WebPImagePlugin.WebPImageFile.load", lambda _: decoded.append(1))
+    probe_media(row_of(whole), DataSettings())
+    assert decoded == []
