@@ -25,24 +25,25 @@ from rlvlm.trainer.run.drift import drift, record_inputs
 from tests import tiny
 from tests.rows import picture
 
-ROWS = 200_000
+ROWS, SCAN_S = 200_000, 5
 PARTS = ("open", "scan", "drift")
 
 
 def time_rows() -> None:
-    print(f"\nrows: {ROWS:,}, each with its own WebP file, on {cpu_count()} cores")
+    print(
+        f"\nrows: {ROWS:,}, each with its own WebP file; check.scan_s={SCAN_S}; {cpu_count()} cores"
+    )
     print(f"{'':<44}{''.join(f'{part:>8} s' for part in (*PARTS, 'all'))}", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         with contextlib.redirect_stderr(io.StringIO()):
             tiny.build("qwen3_vl", folder / "model")
         _write_rows(folder)
-        # The first two tokenise nothing, so that they do the same work.
-        _start("JSONL, first scan, one process", folder, "jsonl", 0, processes=0)
-        _start("JSONL, first scan, in parallel", folder, "jsonl", 0)
-        _start("JSONL, resume", folder, "jsonl", 0, resumes=True)
-        _start("Parquet, first scan, check.scan_s=20", folder, "parquet", 20)
-        _start("Parquet, resume", folder, "parquet", 20, resumes=True)
+        # Each format gets one first scan, to keep this short.
+        _start("JSONL, first scan, one process", folder, "jsonl", processes=0)
+        _start("JSONL, resume", folder, "jsonl", resumes=True)
+        _start("Parquet, first scan, in parallel", folder, "parquet")
+        _start("Parquet, resume", folder, "parquet", resumes=True)
 
 
 def _write_rows(folder: Path) -> None:
@@ -59,9 +60,7 @@ def _write_rows(folder: Path) -> None:
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), folder / "rows.parquet")
 
 
-def _start(
-    name: str, folder: Path, kind: str, scan_s: float, processes: int = -1, resumes: bool = False
-) -> None:
+def _start(name: str, folder: Path, kind: str, processes: int = -1, resumes: bool = False) -> None:
     """As `train` does. The user's cache is always empty, as in a fresh container."""
     overrides = [f"model.path={folder}/model", f"data.train={folder}/rows.{kind}"]
     settings, seconds = compose(overrides), Counter[str]()
@@ -90,7 +89,7 @@ def _start(
         patch.setattr(Dataset, "__init__", timed("open", Dataset.__init__))
         patch.setattr(Scanner, "__init__", timed("scan", Scanner.__init__))
         inputs = open_inputs(settings, {"data.train": settings.data.train}, run, cleanup)
-        timed("scan", Inputs.scan)(inputs, scan_s)
+        timed("scan", Inputs.scan)(inputs, SCAN_S)
         if resumes:
             state = State(1, 0, rows=ROWS, bad_rows=[], model="", dtype="", settings={}, files={})
             assert not timed("drift", list)(drift(checkpoint, state, inputs))

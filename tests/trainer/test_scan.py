@@ -209,7 +209,7 @@ def test_the_cache_forgets_what_was_used_longest_ago(scan, examined, own_cache, 
 
 
 def test_a_resume_needs_no_cache(local, tiny, tmp_path, examined, own_cache):
-    stop_before(2, run := text_run(tiny, tmp_path))
+    stop_before(2, run := [*text_run(tiny, tmp_path), "trainer.save_every=1"])
     assert examined == [0, 1, 2]
     shutil.rmtree(own_cache)
     rlvlm.train(run)
