@@ -61,7 +61,7 @@ class Examiners:
         self.processes = 0
         self._rows, self._advance, self._stated = rows, advance, settings.data.workers
         self._given = settings, encoder.catalogue, options
-        self._examine = partial(examine, encoder=encoder, **options)
+        self._examine: Callable[..., Finding] = partial(examine, encoder=encoder, **options)
         self._pool: ProcessPool | None = None
         self._loaded: Future = Future()
         self._open: list[Future] = []
