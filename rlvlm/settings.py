@@ -121,9 +121,11 @@ class RolloutSettings(Sampling):
     tensor_parallel: Count = 1
     #: vLLM's share of each GPU's memory. Null is 0.7 when colocated, and 0.9 when split.
     gpu_memory_share: Annotated[float | None, limits.SHARE] = None
-    #: Passed to vLLM's `LLM`, or to transformers' `from_pretrained`.
+    #: Passed to vLLM's `LLM`, or to transformers' `from_pretrained`. Both engines take
+    #: `max_num_seqs` and `kv_cache_memory_bytes`, which bound their batches.
     engine_kwargs: dict[str, Any] = field(default_factory=dict)
-    #: The size of the pieces in which new weights arrive, in MiB. A larger tensor travels alone.
+    #: The size of the pieces in which new weights arrive, in MiB, and at most 32 on a CPU.
+    #: A larger tensor travels alone.
     bucket_mb: Count = 256
     val: Sampling = field(default_factory=Sampling)
 

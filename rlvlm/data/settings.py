@@ -84,7 +84,7 @@ class DataSettings:
     #: Whether each epoch takes the rows in a new order.
     shuffle: bool = True
     #: Processes that decode and tokenise rows. Null is one for every four cores, 1 to 8, on
-    #: each of the run's nodes.
+    #: each of the run's nodes. A number also limits the processes of the scan.
     workers: OptionalCount = None
     #: Passed to the chat template, such as `{enable_thinking: false}`.
     template_kwargs: dict[str, Any] = field(default_factory=dict)

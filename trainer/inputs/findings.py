@@ -14,7 +14,7 @@ from rlvlm.data.media.loading import probe_media
 from rlvlm.data.rows import Reference, Row
 from rlvlm.errors import BadRow
 from rlvlm.models.prompts import PromptEncoder
-from rlvlm.trainer.run.folder import _encoded
+from rlvlm.trainer.run.folder import encoded
 
 
 class Finding(NamedTuple):
@@ -68,7 +68,7 @@ def examine(
         "answer": row.answer,
         "modality": modality(images, videos),
     } | ({"completion": group.episodes[0].text} if group.episodes else {})
-    found = found._replace(tokens=len(group.prompt.ids), line=_encoded(line).decode())
+    found = found._replace(tokens=len(group.prompt.ids), line=encoded(line).decode())
     return found._replace(stamp=None) if _has_url(found) else found
 
 

@@ -73,11 +73,11 @@ def step_file(folder: Path, kind: str, step: int) -> Path:
 def write_lines(path: Path, lines: Iterable[Mapping[str, Any]], mode: str = "w") -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with naming(path), path.open(f"{mode}b", 2**20) as file:
-        file.writelines(map(_encoded, lines))
+        file.writelines(map(encoded, lines))
 
 
 def replace_lines(path: Path, lines: Iterable[Mapping[str, Any]]) -> None:
-    replace_text(path, (_encoded(line).decode() for line in lines))
+    replace_text(path, (encoded(line).decode() for line in lines))
 
 
 def replace_text(path: Path, pieces: Iterable[str]) -> None:
@@ -158,7 +158,7 @@ def _make_folder(setting: str | None, command: str) -> Path:
     return folder
 
 
-def _encoded(line: Mapping[str, Any]) -> bytes:
+def encoded(line: Mapping[str, Any]) -> bytes:
     return b"{%b}\n" % b", ".join([_json(key) + b": " + _json(item) for key, item in line.items()])
 
 

@@ -13,6 +13,9 @@ from rlvlm.workers.runtime.starting import gather_starting
 from rlvlm.workers.runtime.supervisor import RoleGroup
 from rlvlm.workers.training.engine import TrainingEngine
 
+#: On a CPU larger buckets are no faster, and Ray's store keeps the memory that they took.
+CPU_BUCKET_MB = 32
+
 
 def choose_route(placement: Placement, receiver: str, sender: str) -> str:
     cluster, side_by_side = placement.settings, placement.neighbours(receiver, sender)
@@ -34,7 +37,8 @@ class WeightSync:
         settings, placement = setup.rollout, rollout.supervisor.placement
         self.actor, self.rollout, self.gpus_each = actor, rollout, settings.tensor_parallel
         self.route = choose_route(placement, rollout.name, actor.name)
-        self.bucket_bytes = settings.bucket_mb * 2**20
+        megabytes = min(settings.bucket_mb, CPU_BUCKET_MB if placement.device == "cpu" else 2**31)
+        self.bucket_bytes = megabytes * 2**20
         neighbours = self.route == "ipc" and placement.neighbours(rollout.name, actor.name)
         #: For each rollout worker, the actor ranks whose buckets it gets.
         self.sources = neighbours or [[0]] * len(rollout.workers)
