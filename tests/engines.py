@@ -101,9 +101,16 @@ def take(batch, indices):
     return from_rows([rows[index] for index in indices])
 
 
+def to_the_end(engine, requests):
+    finished = engine.advance(requests)
+    while engine.running:
+        finished |= engine.advance()
+    return finished
+
+
 def generate(engine, groups, sampling):
     requests = [Request(group.prompt, sampling, group.seed, group.row) for group in groups]
-    finished = engine.advance(requests, to_the_end=True)
+    finished = to_the_end(engine, requests)
     return collate(
         [replace(g, episodes=finished[r.id]) for g, r in zip(groups, requests, strict=True)]
     )
@@ -129,14 +136,14 @@ def assert_streams(engine, groups):
         return Request(group.prompt, Sampling(2, 1.0, max_tokens=tokens, ignore_eos=True), 7, 0)
 
     short, long, doomed, late = map(request, groups[:2] * 2, (2, 40, 40, 3))
-    alone = engine.advance([request(groups[1], 3)], to_the_end=True)
+    alone = to_the_end(engine, [request(groups[1], 3)])
     for first in (short, long, doomed):
         engine.submit(first)
     while not (finished := engine.step()):
         pass
     assert list(finished) == [short.id] and engine.running.keys() == {long.id, doomed.id}
     engine.abort({doomed.id, short.id})
-    finished = engine.advance([late], to_the_end=True)
+    finished = to_the_end(engine, [late])
     assert finished.keys() == {long.id, late.id} and not engine.running
     assert [len(episode.ids) for episode in finished[long.id]] == [40, 40]
     assert [e.text for e in finished[late.id]] == [e.text for e in alone.popitem()[1]]

@@ -2,6 +2,7 @@
 
 from copy import deepcopy
 
+from torch.nn.functional import linear
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.model_executor.models import registry
 
@@ -17,6 +18,17 @@ class Engine(VllmEngine):
     def spoil_scratch_buffers(self):
         """As a sleep does on a GPU."""
         self.llm.apply_model(lambda model: [b.fill_(9) for b in model.deepstack_input_embeds])
+
+    def packed_layers(self):
+        """Those whose weights a CPU has copied for its kernels."""
+        (found,) = self.llm.apply_model(
+            lambda model: [
+                name
+                for name, layer in model.named_modules()
+                if getattr(layer, "cpu_linear", linear) is not linear
+            ]
+        )
+        return found
 
     def holds_one_copy_of(self, prompt):
         """Of a video that two open requests each brought along."""

@@ -13,7 +13,7 @@ from rlvlm.rewards.judge_settings import JudgeSettings
 from rlvlm.settings import ActorSettings, Settings
 from rlvlm.workers.judge.engine import JudgeSetup
 from rlvlm.workers.judge.group import JudgeGroup
-from rlvlm.workers.rollout.engine import RolloutSetup
+from rlvlm.workers.rollout.engine import CPU_BLOCK, RolloutSetup
 from rlvlm.workers.rollout.group import RolloutGroup
 from rlvlm.workers.runtime.slots import Demand
 from rlvlm.workers.runtime.supervisor import Role
@@ -79,6 +79,8 @@ def _rollout_role(
     setup = replace(setup, multi_turn=s.env.is_used, keeps_routes=s.actor.replay_routing)
     frozen = s.model.freeze_vision and spec.adapter.tested and bool(spec.adapter.modalities())
     setup = replace(setup, runs_ahead=s.trainer.max_staleness > 0, keeps_features=frozen)
+    group = s.data.max_prompt_tokens + s.rollout.n * (s.longest_trained + CPU_BLOCK)
+    setup.open_tokens = (1 + s.trainer.max_staleness) * s.trainer.prompts_per_step * group
     _check_rollout(engine, setup, spec, cluster.hardware.device)
     replicas = Demand(s.rollout.workers, s.rollout.tensor_parallel, key="rollout.tensor_parallel")
     role = Role("rollout", RolloutGroup, engine, setup, replicas, weights_from="actor")

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from vllm.compilation.backends import CompilerManager
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 from vllm.model_executor.model_loader.reload import layerwise
+from vllm.model_executor.models.interfaces import supports_multimodal
 from vllm.platforms import current_platform
 
 LOAD_FORMAT = "rlvlm_empty"
@@ -25,6 +27,23 @@ class EmptyLoader(DummyModelLoader):
         for name, buffer in model.named_buffers():
             if name in kept:
                 buffer.copy_(kept[name])
+        if current_platform.is_cpu():
+            _pack_only_for_decoding(model, model_config)
+
+
+def _pack_only_for_decoding(model: Any, config: Any) -> None:
+    """On a CPU, each sync repacks every matrix for products of a few rows.
+
+    A tower's products have thousands, and an embedding that is not the head has none.
+    """
+    language = model.get_language_model() if supports_multimodal(model) else model
+    for module in set(model.modules()) - set(language.modules()):
+        module._cpu_skip_gemm_dispatch = True
+    parts = config.hf_config, config.hf_text_config
+    if not any(getattr(part, "tie_word_embeddings", False) for part in parts):
+        for module in model.modules():
+            if type(module) is VocabParallelEmbedding:
+                module.quant_method.process_weights_after_loading = lambda layer: None
 
 
 class Reload:

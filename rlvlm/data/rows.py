@@ -38,3 +38,9 @@ class Row:
     columns: dict[str, Any]
     #: In supervised training, `messages` goes on past the prompt, and these of them are learnt.
     taught: tuple[int, ...] = ()
+
+    @property
+    def media(self) -> list[Reference]:
+        """Its images, and then each video's file or frames."""
+        sources = (video.source for video in self.videos)
+        return [*self.images, *(f for s in sources for f in (s if isinstance(s, list) else [s]))]

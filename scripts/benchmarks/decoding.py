@@ -9,6 +9,7 @@ from rlvlm.settings import ModelSettings, RolloutSettings, Sampling
 from rlvlm.workers.rollout.engine import Request, RolloutSetup
 from rlvlm.workers.rollout.transformers_engine import TransformersEngine
 from scripts.benchmarks.works import SMOLLM
+from tests.engines import to_the_end
 
 PROMPT_TOKENS, N, COMPLETION_TOKENS = (16, 24, 32, 48, 64, 96, 128, 256), 4, 32
 
@@ -23,12 +24,12 @@ def time_decoding() -> None:
         f"\ndecoding: {len(requests)} × {N} completions of {COMPLETION_TOKENS} tokens, "
         f"after prompts of {min(PROMPT_TOKENS)} to {max(PROMPT_TOKENS)}"
     )
-    engine.advance(requests[:1], to_the_end=True)  # To warm up.
+    to_the_end(engine, requests[:1])  # To warm up.
     taken = []
     for name, calls in (("together", [requests]), ("one by one", [[own] for own in requests])):
         start = time.perf_counter()
         for call in calls:
-            engine.advance(call, to_the_end=True)
+            to_the_end(engine, call)
         taken.append(time.perf_counter() - start)
         print(f"{name:<12}{taken[-1]:8.2f} s", flush=True)
     print(f"{taken[1] / taken[0]:.2f} times as fast as one group at a time")

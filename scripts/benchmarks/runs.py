@@ -28,7 +28,7 @@ CPU_BUDGET = 2304
 
 @dataclass
 class Figures:
-    #: By phase: the median over the steps after the first, which warms up.
+    #: By phase: the median over the steps after the warm-up.
     seconds: dict[str, float]
     actor_gib: float
     all_gib: float
@@ -65,7 +65,7 @@ class Runner:
                 "actor.gradient_checkpointing": False,
                 "actor.micro_batch_tokens": 8192 if torch.cuda.is_available() else CPU_BUDGET,
                 "trainer.prompts_per_step": work.prompts,
-                "trainer.steps": self.steps + 1,
+                "trainer.steps": self.steps + (2 if work.frozen else 1),  # Those run every tower.
                 "trainer.save_every": 0,
                 "trainer.output_dir": folder,
             }
@@ -76,22 +76,26 @@ class Runner:
             return ["-m", "rlvlm", "train", *given, *self.overrides, *overrides]
 
         if commit is None:
-            return _measure(work, command)
+            return _measure(work, self.steps, command)
         with tempfile.TemporaryDirectory() as source:
             archive = subprocess.run(["git", "archive", commit], stdout=subprocess.PIPE, check=True)
             subprocess.run(["tar", "-x", "-C", source], input=archive.stdout, check=True)
             # Both come before the installed checkout, in the driver and in its workers.
-            return _measure(work, command, cwd=source, env=os.environ | {"PYTHONPATH": source})
+            return _measure(
+                work, self.steps, command, cwd=source, env=os.environ | {"PYTHONPATH": source}
+            )
 
     def trl(self, work: Work) -> Figures:
         def command(rows: Path, folder: Path) -> list[str]:
             given = [asdict(work), rows, folder, self.steps + 1, self.dtype, self.trl_options]
             return ["-m", "scripts.benchmarks.with_trl", json.dumps(given, default=str)]
 
-        return _measure(work, command)
+        return _measure(work, self.steps, command)
 
 
-def _measure(work: Work, command: Callable[[Path, Path], list[str]], **options: Any) -> Figures:
+def _measure(
+    work: Work, steps: int, command: Callable[[Path, Path], list[str]], **options: Any
+) -> Figures:
     with tempfile.TemporaryDirectory() as scratch:
         folder, log, peak = Path(scratch, "run"), Path(scratch, "log"), 0
         arguments = [sys.executable, *command(work.write_rows(Path(scratch)), folder)]
@@ -105,7 +109,7 @@ def _measure(work: Work, command: Callable[[Path, Path], list[str]], **options: 
                     process.wait(PSS_EVERY_S)
         if process.returncode:
             sys.exit(f"A run failed:\n{log.read_text()[-4000:]}")
-        lines = list(read_lines(folder / "metrics.jsonl"))[1:]
+        lines = list(read_lines(folder / "metrics.jsonl"))[-steps:]
 
     def middle(name: str) -> float:
         return median(line.get(name, 0) for line in lines)

@@ -62,6 +62,7 @@ def test_frozen_weights_stay_and_the_actor_trains_on_vllms_features(start, famil
     rows += rows[1:2]  # The same image twice.
     move(actor, first := sampled_by(rollout, prompt_groups(spec, rows), SAMPLING))
     assert gaps(actor, first).mean() > 1e-3
+    actor.version += 1  # Features are passed on from the second update.
     rollout.load_weights()
     assert rollout.sync._unchanging
     batch = sampled_by(rollout, groups := prompt_groups(spec, rows), SAMPLING)
@@ -96,4 +97,6 @@ def test_a_request_goes_on_with_new_weights_and_a_later_one_shares_nothing_old(s
     )
     torch.testing.assert_close(after[:, :3], before[:, :3], rtol=0, atol=1e-5)
     assert (after[:, 3] - before[:, 3]).abs().min() > 1e-3
-    assert not ray.get(rollout.workers[0].__ray_call__.remote(lambda w: w.engine.running))
+    if engine == "vllm":
+        packed = ray.get(rollout.workers[0].__ray_call__.remote(lambda w: w.engine.packed_layers()))
+        assert packed and all(name.startswith("language_model") for name in packed)

@@ -384,3 +384,14 @@ print(gc.isenabled(), gc.get_freeze_count() > 0, alive())
 def test_only_a_commands_imports_are_kept_from_the_garbage_collector(tmp_path):
     done = shell(sys.executable, "-c", COLLECTED, "report", tmp_path / "missing")
     assert done.stdout.split() == ["True", "True", "None"]
+
+
+@pytest.mark.parametrize("recipe", ["geometry3k_qwen3_vl_30b", "geometry3k_qwen3_vl_30b_megatron"])
+def test_the_split_recipes_run_ahead_unless_an_override_rules_that_out(recipe):
+    overrides = [
+        "trainer.seed=1",
+        "cluster.placement=colocated",
+        "algorithm.rollout_correction=none",
+    ]
+    found = [compose([f"recipe={recipe}", own]).trainer.max_staleness for own in overrides]
+    assert found == [2, 0, 0]

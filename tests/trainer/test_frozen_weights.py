@@ -22,7 +22,7 @@ DEALT = "env.factory=tests.tools:Dealer"
 def test_a_frozen_tower_runs_only_in_the_rollout(tiny, tmp_path, monkeypatch, kind):
     run = [*small_run(tiny("qwen3_vl"), tmp_path, "image video"), "model.freeze_vision=true"]
     run += {"one turn": [], "turns": wandering(tmp_path), "own prompts": [DEALT]}[kind]
-    run += ["trainer.prompts_per_step=4", "actor.lr=1e-4", "rollout.n=2"]
+    run += ["trainer.prompts_per_step=4", "actor.lr=1e-4", "rollout.n=2", "trainer.steps=3"]
     gradients, patches, forward = recorded_gradients(monkeypatch), Counter(), Tower.forward
 
     def counted(tower, pixels, *args, **named):
@@ -31,7 +31,7 @@ def test_a_frozen_tower_runs_only_in_the_rollout(tiny, tmp_path, monkeypatch, ki
 
     def train(name):
         with monkeypatch.context() as patch:
-            before_step(patch, 2, lambda: towers.append(len(patches)) or patches.clear())
+            before_step(patch, 3, lambda: towers.append(len(patches)) or patches.clear())
             lines = metrics(rlvlm.train([*run, f"trainer.output_dir={tmp_path}/{name}"]))
         towers.append(len(patches))
         counts = [*patches.values()]
@@ -44,7 +44,7 @@ def test_a_frozen_tower_runs_only_in_the_rollout(tiny, tmp_path, monkeypatch, ki
     monkeypatch.setattr(RolloutGroup, "_passes_features", lambda _: False)
     thrice, own = train("thrice")
     assert towers == [3, 1, 3, 3] and passed == own[:1]
-    assert relative_error(gradients[1], gradients[3]) < 1e-4
+    assert relative_error(gradients[2], gradients[5]) < 1e-4
     assert once["mismatch/mean_abs"] < 1e-5 and once["kl"] == pytest.approx(thrice["kl"], rel=1e-2)
 
 

@@ -81,6 +81,16 @@ def test_replayed_routes_take_host_memory(plan, tmp_path):
     assert added == pytest.approx(tokens * 2 * 8 * 2 / 2**30, abs=0.11) and added > 3
 
 
+@pytest.mark.extra
+def test_a_frozen_towers_features_take_host_memory(plan, tiny):
+    sizes = "data.max_prompt_tokens=1000", "trainer.prompts_per_step=16384", "rollout.max_tokens=8"
+    config = json.loads(Path(folder := tiny("qwen3_vl"), "config.json").read_text())
+    without, found = (plan(folder, *sizes, f"model.freeze_vision={on}") for on in (False, True))
+    layers = 1 + len(config["vision_config"]["deepstack_visual_indexes"])
+    added = 2 * 16384 * 1000 * layers * config["text_config"]["hidden_size"] * 2 / 2**30
+    assert found["host_gib"] - without["host_gib"] == pytest.approx(added, abs=0.2) and added > 1
+
+
 @pytest.mark.parametrize("family", cases(["llama", "gemma2", "gemma4", "qwen3_5"], "gemma4"))
 def test_layers_that_would_break_the_graph_are_left_uncompiled(apart, tiny, family):
     compiled, notes = apart(dry_runs.compiled_layers, tiny(family))

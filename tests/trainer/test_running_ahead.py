@@ -9,6 +9,7 @@ from rlvlm.errors import UserError
 from rlvlm.trainer.sources.pipeline import Pipeline
 from rlvlm.workers.roles import Roles
 from rlvlm.workers.rollout import engine as rollout_engine
+from rlvlm.workers.rollout.group import RolloutGroup
 from rlvlm.workers.rollout.transformers_engine import TransformersEngine
 from rlvlm.workers.runtime import side_work
 from rlvlm.workers.training.fsdp import FsdpEngine
@@ -131,6 +132,24 @@ def test_a_later_steps_error_waits_for_this_step_to_be_saved(
     with pytest.raises(UserError, match="from the side"):
         rlvlm.train([*run, "trainer.max_staleness=2", "trainer.save_every=0"])
     assert [path.name for path in tmp_path.glob("run/checkpoints/*")] == ["step_000002"]
+
+
+def test_so_does_one_that_an_engine_meets_by_itself(run, tmp_path, monkeypatch):
+    def fail():
+        raise UserError("from the engine")
+
+    def meet_it(group, load=RolloutGroup.load_weights):
+        engine = group.workers[0].inner.engine
+        group.workers[0].where.remote().settle()  # The calls that wait in line come first.
+        assert engine.can_carry_on
+        before_call(monkeypatch, TransformersEngine, "step", 1, fail)
+        engine.carry_on()
+        load(group)
+
+    monkeypatch.setattr(RolloutGroup, "load_weights", meet_it)
+    with pytest.raises(UserError, match="from the engine"):
+        rlvlm.train([*run, "trainer.max_staleness=3", "trainer.save_every=0"])
+    assert [path.name for path in tmp_path.glob("run/checkpoints/*")] == ["step_000001"]
 
 
 @pytest.mark.parametrize("share", [True, extra(False)])

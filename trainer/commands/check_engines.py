@@ -59,6 +59,7 @@ def _compare_engines(settings: Settings, examples: Examples, roles: Roles) -> di
     sampling = replace(settings.rollout.train_sampling, n=2, max_tokens=limit)
     guards = Guards(settings.trainer, roles.actor)
     worst = dict.fromkeys(examples, 0.0)
+    roles.rollout.passes_features = False  # So that the two towers are compared as well.
 
     def gap(batch: TensorDict) -> float:
         gaps = roles.actor.log_probs(batch) - batch["rollout_log_probs"].values()

@@ -46,7 +46,7 @@ def examine(
     found = Finding([0, 0], [], stamp([], home), in_full)
     try:
         row = read()
-        media = _media(row)
+        media = row.media
         files = [item for item in media if isinstance(item, str)]
         stamped = stamp(files, home)
         found = Finding(_digests(row, media), files, stamped, in_full)  # Even if it turns out bad.
@@ -88,11 +88,6 @@ def stamp(files: list[str], home: str) -> int:
 def modality(images: int, videos: int) -> str:
     kinds = ["image" if images == 1 else "multi-image"] if images else []
     return "+".join(kinds + ["video"] * bool(videos)) or "text"
-
-
-def _media(row: Row) -> list[Reference]:
-    sources = [video.source for video in row.videos]
-    return [*row.images, *(frame for s in sources for frame in (s if isinstance(s, list) else [s]))]
 
 
 def _digests(row: Row, media: list[Reference]) -> list[int]:

@@ -26,10 +26,8 @@ Stamps = list[tuple[int, int] | None]
 
 def file_stamps(row: Row) -> Stamps:
     """The size and the time of each file that the row names, or None if there is no such file."""
-    sources = [video.source for video in row.videos]
-    frames = [frame for own in sources for frame in (own if isinstance(own, list) else [own])]
     stamps: Stamps = []
-    for path in (item for item in (*row.images, *frames) if isinstance(item, str)):
+    for path in (item for item in row.media if isinstance(item, str)):
         try:
             stamps.append(((found := Path(path).stat()).st_size, found.st_mtime_ns))
         except (OSError, ValueError):

@@ -80,7 +80,8 @@ class Player:
     def _collect(self) -> None:
         sampling = len(self._turns) > len(self._new)
         for call in answered([*self._encodings], 0 if sampling else POLL_S):
-            self._encodings.pop(call).set_result(call.result())
+            result = call.result()  # If it fails as side work, it must be there to fail again.
+            self._encodings.pop(call).set_result(result)
         self.tasks.run(0 if sampling or self._encodings else POLL_S)
         for call in self._encodings:  # Only the oldest.
             self._waited_s = (self._waited_s + POLL_S) * (call is self._oldest)

@@ -91,7 +91,7 @@ class Estimator:
         if rollout:
             longest = min(s.longest_sequence, self.spec.context_length)
             _add_rollout(found, rollout.setup, rollout.engine == "vllm", longest)
-        _add_host(found, s, together)
+        _add_host(found, s, self.spec, together)
         if s.actor.replay_routing:
             found.host += route_bytes(self.spec.skeleton) * _routed_tokens(found, s)
         return found
@@ -186,7 +186,7 @@ def _step_flop(stages: list[Usage], s: Settings) -> dict[str, float]:
     }
 
 
-def _add_host(found: Estimate, s: Settings, together: bool) -> None:
+def _add_host(found: Estimate, s: Settings, spec: ModelSpec, together: bool) -> None:
     """A checkpoint passes through the host, and a node may hold the pixels of all open steps."""
     actor = found.usage["actor"]
     each = dict.fromkeys(found.workers, float(PROCESS_HOST))
@@ -194,8 +194,12 @@ def _add_host(found: Estimate, s: Settings, together: bool) -> None:
     for name, usage in found.usage.items() if together else ():
         each[name] += usage.offloaded
     per_gpu = sum(each.values()) if together else max(each.values())
+    features = 0
+    if s.model.freeze_vision and actor.pixels and not s.algorithm.supervised:
+        layers = 1 + len(getattr(spec.config.vision_config, "deepstack_visual_indexes", ()))
+        features = 2 * layers * spec.config.get_text_config().hidden_size * s.data.max_prompt_tokens
     prompts = (2 + s.trainer.max_staleness) * s.trainer.prompts_per_step
-    found.host = s.plan.gpus * per_gpu + PROCESS_HOST + prompts * actor.pixels
+    found.host = s.plan.gpus * per_gpu + PROCESS_HOST + prompts * (actor.pixels + features)
 
 
 def _routed_tokens(found: Estimate, s: Settings) -> float:

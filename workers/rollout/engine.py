@@ -24,6 +24,8 @@ SLICE_S = 0.5
 AHEAD_SLICE_S, TURN_SLICE_S = 0.1, 0.05
 #: The most that vLLM runs at once on a GPU. In a recurrent model, each needs a block of the cache.
 MAX_SEQUENCES = 256
+#: The tokens in a block of vLLM's cache on a CPU. Samples share their prompt in whole blocks.
+CPU_BLOCK = 32
 
 
 @dataclass
@@ -45,6 +47,8 @@ class RolloutSetup:
     runs_ahead: bool = False
     #: Whether its tower is frozen, so that training can use the features that it made.
     keeps_features: bool = False
+    #: The most tokens that training's requests hold at once.
+    open_tokens: int = 2**31
 
     @property
     def gpu_memory_share(self) -> float:
@@ -97,6 +101,8 @@ class RolloutEngine(ABC):
         #: The requests that go on by themselves, and those of them that have ended meanwhile.
         self._unattended: set[int] = set()
         self._ended: Finished = {}
+        #: An error that nobody has been told of, since it came while the engine went on by itself.
+        self._failure: Exception | None = None
         self._keeps_routes = setup.keeps_routes
         #: For requests that have ended. An engine may leave any out: the actor has a tower too.
         self._features: dict[FeatureKey, np.ndarray] = {}
@@ -112,16 +118,18 @@ class RolloutEngine(ABC):
     def abort(self, ids: Collection[int]) -> None:
         """Ids that are not running are ignored."""
 
-    def advance(self, new: Sequence[Request] = (), to_the_end: bool = False) -> Finished:
+    def advance(self, new: Sequence[Request] = ()) -> Finished:
         """Takes the new requests, and steps until one ends or it is time to look for more."""
+        if self._failure:
+            raise self._failure
         for request in new:
             self.submit(request)
         self._unattended |= {request.id for request in new if self._runs_ahead}
         finished, self._ended = self._ended, {}
         deadline = time.monotonic() + self._slice_s
-        while self.running and (to_the_end or not finished):
+        while self.running and not finished:
             finished |= self.step()
-            if not to_the_end and time.monotonic() >= deadline:
+            if time.monotonic() >= deadline:
                 break
         self._unattended &= self.running.keys()
         return finished
@@ -136,13 +144,16 @@ class RolloutEngine(ABC):
 
     @property
     def can_carry_on(self) -> bool:
-        return self._awaited is None and not self._unattended.isdisjoint(self.running)
+        is_held_up = self._awaited is not None or self._failure is not None
+        return not (is_held_up or self._unattended.isdisjoint(self.running))
 
     def carry_on(self) -> None:
         """Its worker calls this while no other call waits, so that a busy driver stops nothing."""
-        if self.can_carry_on:
-            ended, self._ended = self._ended, {}
+        ended, self._ended = self._ended, {}
+        try:
             self._ended = ended | self.advance()
+        except Exception as error:  # It is kept from a sync, which would spoil the step's save.
+            self._failure = error
 
     def advance_by(self, new: Sequence[Request], steps: int) -> Finished:
         """Takes the new requests, and steps so many times, so that no clock shapes the batches."""

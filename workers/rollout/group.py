@@ -27,6 +27,7 @@ class RolloutGroup(RoleGroup[RolloutEngine]):
         self._open: dict[int, Request] = {}
         self._finished: Finished = {}
         self._quiet_s = 0.0
+        self.passes_features: bool = self.role.setup.keeps_features
         #: The `id` of each segment whose features an open request will bring.
         self._wanted: set[int] = set()
 
@@ -123,11 +124,11 @@ class RolloutGroup(RoleGroup[RolloutEngine]):
                 self._wanted |= {id(request.context[place]) for place in request.features_of}
 
     def _passes_features(self) -> bool:
-        """Not before the first update, so that the first mismatch compares the two towers too."""
+        """Not at first, so that the mismatch compares the towers, before a sync and after one."""
         setup, groups = self.role.setup, self.supervisor.groups.values()
         readers = (group for group in groups if isinstance(group, TrainingGroup))
         can_take = all(group.takes_features_of(setup.model) for group in readers)
-        return setup.keeps_features and self._source.version > 0 and can_take
+        return self.passes_features and self._source.version > 1 and can_take
 
     def _close(self, key: int) -> bool:
         if request := self._open.pop(key, None):

@@ -17,6 +17,7 @@ from rlvlm.models.routing import find_routers
 from rlvlm.models.spec import ModelSpec
 from rlvlm.settings import Sampling
 from rlvlm.workers.rollout.engine import (
+    CPU_BLOCK,
     MAX_SEQUENCES,
     FeatureKey,
     Finished,
@@ -141,8 +142,12 @@ class VllmEngine(RolloutEngine):
             }
         text = self.spec.config.get_text_config()
         per_token = 2 * text.num_hidden_layers * text.hidden_size * setup.dtype.itemsize
-        # Samples share their prompt in whole blocks, and the CPU default of 128 is long.
-        cache = {"kv_cache_memory_bytes": max(2**29, 2 * longest * per_token), "block_size": 32}
+        grouped = 1.0
+        if self.spec.adapter.tested:
+            grouped = text.num_key_value_heads / text.num_attention_heads
+        usable = min(max(int(setup.open_tokens * per_token * grouped), 2**27), 2**29)
+        size = max(usable, 2 * longest * per_token)
+        cache = {"kv_cache_memory_bytes": size, "block_size": CPU_BLOCK}
         return defaults | cache | {"enforce_eager": True}
 
     def hold(self, parts: Collection[str]) -> None:

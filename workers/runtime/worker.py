@@ -43,9 +43,8 @@ def _logging_errors() -> Iterator[None]:
 
 
 class Worker:
-    #: Whether a call of `carry_on` waits in line, and the error of an earlier one.
+    #: Whether a call of `carry_on` waits in line.
     _is_queued = False
-    _failure: Exception | None = None
 
     def __init__(
         self, threads: int, folder: Path, gpus: str | None = None, log: WorkerLog | None = None
@@ -109,24 +108,18 @@ class Worker:
             gc.freeze()
             gc.enable()
         with _logging_errors():
-            self.engine, self._failure = engine_class(*args), None
+            self.engine = engine_class(*args)
 
     def call(self, method: str, *args: Any, **named: Any) -> Any:
-        if self._failure:
-            raise self._failure
         with _logging_errors():
             result = getattr(self.engine, method)(*map(_received, args), **named)
         self._queue_more()
         return result.numpy() if hasattr(result, "numpy") else result  # Ray is slow with tensors.
 
     def carry_on(self) -> None:
-        """Nobody waits for this call, so its error is kept for the next."""
         self._is_queued = False
-        try:
-            if getattr(self.engine, "can_carry_on", False):
-                self.call("carry_on")
-        except Exception as error:
-            self._failure = error
+        if getattr(self.engine, "can_carry_on", False):
+            self.call("carry_on")
 
     def _queue_more(self) -> None:
         """An engine that has work left gets another call from its own worker, behind the others."""

@@ -11,7 +11,7 @@ from rlvlm.settings import Sampling
 from rlvlm.workers.rollout.engine import Request
 from rlvlm.workers.rollout.transformers_engine import TransformersEngine
 from tests.conftest import extra
-from tests.engines import prompt_groups, rollout_setup
+from tests.engines import prompt_groups, rollout_setup, to_the_end
 from tests.families import FAMILIES
 from tests.rows import mixed_rows, text_row
 
@@ -70,8 +70,8 @@ def test_requests_that_join_and_leave_at_any_step_sample_as_they_do_alone(tiny, 
     for request in requests:
         found |= engine.advance_by([request], 2)
     engine.abort({doomed.id})
-    found |= engine.advance(to_the_end=True)
-    expected = plain.advance(requests, to_the_end=True)
+    found |= to_the_end(engine, [])
+    expected = to_the_end(plain, requests)
     assert found.keys() == expected.keys()
     assert len({len(own.ids) for own in found[requests[0].id]}) > 1
     for key in expected:
@@ -90,7 +90,7 @@ def test_requests_that_join_and_leave_at_any_step_sample_as_they_do_alone(tiny, 
 def test_requests_join_in_order_within_the_bounds(tiny, bound, sizes):
     engine = TransformersEngine(rollout_setup(tiny("llama"), f"rollout.engine_kwargs.{bound}"))
     requests, fed = [text_request(engine, n, 2) for n in (2, 2, 2, 6, 1)], rows_fed(engine)
-    assert list(engine.advance(requests, to_the_end=True)) == [own.id for own in requests]
+    assert list(to_the_end(engine, requests)) == [own.id for own in requests]
     assert fed == sizes
 
 
@@ -109,9 +109,9 @@ def test_turns_in_a_batch_go_on_from_their_caches(tiny, family):
     turns = [replace(turn, seed=seed) for seed, turn in enumerate(turns)]
     seen = Segment(np.arange(30, 34))
     for _ in range(3):
-        found = engine.advance(turns, to_the_end=True)
+        found = to_the_end(engine, turns)
         for turn in turns:
-            alone = engine.advance([replace(turn, lineage=None)], to_the_end=True)
+            alone = to_the_end(engine, [replace(turn, lineage=None)])
             assert_same(found[turn.id], alone[turn.id])
             turn.earlier = [*turn.earlier, *found[turn.id][0].segments, seen]
 
@@ -124,9 +124,9 @@ def test_a_turn_has_the_version_under_which_its_cache_was_begun(tiny):
     engine.begin_sync(1)
     engine.hold({"weights", "cache"})
     for new in ([late], [early, late]):
-        found = engine.advance(new, to_the_end=True)
+        found = to_the_end(engine, new)
         assert [found[own.id][0].segments[0].version for own in (early, late)] == [0, 1]
         for own in (early, late):
             own.earlier = found[own.id][0].segments
     engine.begin_sync(2)  # It drops what is kept, so the next turn is computed afresh.
-    assert engine.advance([early], to_the_end=True)[early.id][0].segments[0].version == 2
+    assert to_the_end(engine, [early])[early.id][0].segments[0].version == 2

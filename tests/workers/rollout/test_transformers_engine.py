@@ -11,7 +11,7 @@ from rlvlm.workers.rollout.engine import Request
 from rlvlm.workers.rollout.transformers_engine import TransformersEngine
 from rlvlm.workers.sync.buckets import Sender
 from tests.conftest import extra
-from tests.engines import assert_streams, generate, prompt_groups, rollout_setup
+from tests.engines import assert_streams, generate, prompt_groups, rollout_setup, to_the_end
 from tests.oracle import Oracle
 from tests.routes import share_unlike_transformers
 from tests.rows import image_row, text_row
@@ -102,7 +102,7 @@ def test_it_reports_the_experts_that_plain_transformers_uses(tiny, family):
     assert "routes" not in generate(engine, groups, sampling)  # As in validation.
     for group in groups:
         request = Request(group.prompt, sampling, group.seed, group.row, routes_from=0)
-        group.episodes = engine.advance([request], to_the_end=True)[request.id]
+        group.episodes = to_the_end(engine, [request])[request.id]
     batch = collate(groups)
     assert len(batch["completion_lengths"].unique()) > 2
     assert share_unlike_transformers(tiny(family), ROWS, batch) == 0

@@ -15,7 +15,7 @@ from rlvlm.workers.rollout import prefixes
 from rlvlm.workers.rollout.engine import Request
 from rlvlm.workers.rollout.transformers_engine import TransformersEngine
 from tests.conftest import extra
-from tests.engines import rollout_setup
+from tests.engines import rollout_setup, to_the_end
 from tests.rows import image_row, picture, text_row
 from tests.tiny import BUILDERS
 
@@ -37,7 +37,7 @@ def play(engine, lineages):
             for seed, (lineage, segments) in enumerate(zip(lineages, episodes, strict=True)):
                 start = routes[seed][-1].end if routes[seed] else 0
                 request = Request(prompt, sampling, seed, 0, [*segments], lineage, start)
-                (turn,) = engine.advance([request], to_the_end=True)[request.id]
+                (turn,) = to_the_end(engine, [request])[request.id]
                 segments += turn.segments
                 routes[seed] += turn.routes
                 if seen:

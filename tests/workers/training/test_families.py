@@ -17,6 +17,7 @@ from tests.engines import (
     ready_to_update,
     rollout_setup,
     sync,
+    to_the_end,
     training_setup,
 )
 from tests.families import FAMILIES
@@ -69,7 +70,7 @@ def test_the_rollouts_features_train_as_the_pixels_do(tiny, one_rank, family):
     groups = prompt_groups(actor.spec, [*mixed_rows(FAMILIES[family]), image_row(5)])
     sampling = Sampling(2, 1.0, max_tokens=4)
     requests = [Request(g.prompt, sampling, g.seed, g.row, features_of=(0,)) for g in groups]
-    finished = rollout.advance(requests, to_the_end=True)
+    finished = to_the_end(rollout, requests)
     _, features = rollout.advance_with_features()
     assert len(features) == len(groups) - 1  # The first is text.
 
