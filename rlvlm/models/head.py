@@ -13,6 +13,7 @@ from rlvlm.models.support import floors
 from rlvlm.settings import UNCUT, Cut
 
 CHUNK_LOGITS = 2**26  # A chunk of this many logits takes 256 MiB in fp32.
+CPU_CHUNK_LOGITS = 2**24  # A CPU is no faster with more.
 TILE = 128  # A GPU multiplies fastest when sizes are multiples of this.
 BANNED_LOGIT = -1e9  # Not -inf, with which a banned token would add NaN to the entropy.
 
@@ -67,7 +68,8 @@ class _Score(torch.autograd.Function):
         found = features.new_empty(4, len(features), dtype=torch.float32)
         width = features.shape[1] if weight is None else len(weight)
         columns, own = own_columns(targets, width, distribution.group)
-        chunks = [(rows, slice(0, width)) for rows in _slices(len(features), width)]
+        by_rows = _slices(len(features), width, features.is_cpu)
+        chunks = [(rows, slice(0, width)) for rows in by_rows]
         floor = None if distribution.cut == UNCUT else found.new_empty(len(features), 1)
         for rows, _, logits in _logits(features, weight, bias, distribution, chunks):
             if floor is not None:
@@ -110,7 +112,8 @@ class _Score(torch.autograd.Function):
         by_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         by_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         # By words, not by tokens: a weight's gradient is then one product, which sums in fp32.
-        chunks = [(slice(0, len(features)), words) for words in _slices(width, len(features))]
+        by_words = _slices(width, len(features), features.is_cpu)
+        chunks = [(slice(0, len(features)), words) for words in by_words]
         for _, words, logits in _logits(features, weight, bias, distribution, chunks):
             slope = None
             if distribution.cap and weight is not None:
@@ -138,9 +141,9 @@ class _Score(torch.autograd.Function):
         return by_features.to(features.dtype), by_weight, by_bias, None, None
 
 
-def _slices(length: int, across: int) -> list[slice]:
+def _slices(length: int, across: int, on_cpu: bool) -> list[slice]:
     """Cuts one axis of the logits into chunks. The other axis is `across` long."""
-    size = max(1, CHUNK_LOGITS // across)
+    size = max(1, min(CHUNK_LOGITS, CPU_CHUNK_LOGITS if on_cpu else CHUNK_LOGITS) // across)
     size = size // TILE * TILE or size
     return [slice(start, min(start + size, length)) for start in range(0, length, size)]
 

@@ -1,5 +1,8 @@
 """`rlvlm plan`, and the CUDA branches of the engines, on the fake GPU."""
 
+import json
+from pathlib import Path
+
 import pytest
 import torch
 

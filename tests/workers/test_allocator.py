@@ -8,7 +8,7 @@ import pytest
 # In a process of its own, since the setting can't be undone.
 PAGES_FAULTED_AGAIN = """
 import resource
-from rlvlm.workers.training.allocator import keep_freed_memory
+from rlvlm.workers.runtime.allocator import keep_freed_memory
 
 keep_freed_memory()
 for _ in range(2):

@@ -15,6 +15,8 @@ from rlvlm.episode import Episode, Routes, Segment
 from rlvlm.errors import TrainingError
 from rlvlm.models.spec import ModelSpec
 from rlvlm.settings import ModelSettings, RolloutSettings, Sampling
+from rlvlm.workers.runtime.allocator import keep_freed_memory
+from rlvlm.workers.runtime.hardware import local_device
 from rlvlm.workers.runtime.rendezvous import Member
 from rlvlm.workers.sync.buckets import Bucket
 
@@ -91,6 +93,8 @@ class RolloutEngine(ABC):
 
     def __init__(self, setup: RolloutSetup) -> None:
         self.spec = ModelSpec(setup.model)
+        if local_device().type == "cpu":
+            keep_freed_memory()
         self.version, self._runs_ahead = 0, setup.runs_ahead
         self._slice_s = AHEAD_SLICE_S if setup.runs_ahead else SLICE_S
         self._slice_s = TURN_SLICE_S if setup.multi_turn else self._slice_s

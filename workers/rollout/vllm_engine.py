@@ -41,6 +41,19 @@ def needs_older_runner(spec: ModelSpec) -> bool:
     return len(spec.banned_ids) > 1024 or spec.adapter.needs_older_runner
 
 
+def _cpu_cache_bytes(spec: ModelSpec, setup: RolloutSetup, longest: int) -> int:
+    """Up to 512 MiB, but room for two of the longest sequences. vLLM fills it all with zeros."""
+    text, wanted = spec.config.get_text_config(), 2**29
+    layers = 2 * text.num_hidden_layers * setup.dtype.itemsize
+    per_token = layers * text.hidden_size
+    kinds = set(getattr(text, "layer_types", None) or ())
+    if spec.adapter.tested and kinds <= {"full_attention"}:  # Then a token's size is plain to see.
+        head = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+        per_token = layers * text.num_key_value_heads * head
+        wanted = min(max(setup.open_tokens * per_token, 2**27), wanted)
+    return max(wanted, 2 * longest * per_token)
+
+
 class _Running(NamedTuple):
     request: Request
     #: Of the weights when it came. None of its tokens is older.
@@ -140,13 +153,7 @@ class VllmEngine(RolloutEngine):
                 "gpu_memory_utilization": setup.gpu_memory_share,
                 "max_num_seqs": MAX_SEQUENCES,
             }
-        text = self.spec.config.get_text_config()
-        per_token = 2 * text.num_hidden_layers * text.hidden_size * setup.dtype.itemsize
-        grouped = 1.0
-        if self.spec.adapter.tested:
-            grouped = text.num_key_value_heads / text.num_attention_heads
-        usable = min(max(int(setup.open_tokens * per_token * grouped), 2**27), 2**29)
-        size = max(usable, 2 * longest * per_token)
+        size = _cpu_cache_bytes(self.spec, setup, longest)
         cache = {"kv_cache_memory_bytes": size, "block_size": CPU_BLOCK}
         return defaults | cache | {"enforce_eager": True}
 

@@ -103,12 +103,15 @@ class Worker:
 
     def start(self, engine: str, *args: Any) -> None:
         """`engine` is `module:Class`, so that only this process imports it."""
+        from rlvlm.workers.runtime.allocator import return_freed_memory
+
         engine_class = pkgutil.resolve_name(engine)
         if not gc.isenabled():
             gc.freeze()
             gc.enable()
         with _logging_errors():
             self.engine = engine_class(*args)
+        return_freed_memory()
 
     def call(self, method: str, *args: Any, **named: Any) -> Any:
         with _logging_errors():

@@ -32,11 +32,11 @@ from rlvlm.packing import Packing, schedule, tokens_fed
 from rlvlm.seeds import derive_seed
 from rlvlm.settings import UNCUT, ActorSettings, Cut, ModelSettings
 from rlvlm.weights import Weight, in_buckets
+from rlvlm.workers.runtime.allocator import tune_allocator
 from rlvlm.workers.runtime.hardware import local_device
 from rlvlm.workers.runtime.offload import Offload, local
 from rlvlm.workers.runtime.rendezvous import Member
 from rlvlm.workers.sync.buckets import Bucket, Sender
-from rlvlm.workers.training.allocator import tune_allocator
 
 if TYPE_CHECKING:
     from rlvlm.models.lora import Lora

@@ -1,4 +1,4 @@
-"""Lets a training worker reuse its freed memory, though every micro-batch has another size."""
+"""Lets a worker reuse its freed memory, though every micro-batch has another size."""
 
 import ctypes
 import os
@@ -16,6 +16,12 @@ def tune_allocator(device: torch.device) -> None:
         keep_freed_memory()
     else:
         use_expandable_segments()
+
+
+def return_freed_memory() -> None:
+    """For what loading a model has left behind, which nothing would use again."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def keep_freed_memory() -> None:
