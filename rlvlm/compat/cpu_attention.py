@@ -21,7 +21,7 @@ def speed_up_tower_attention() -> None:
     if torch.cuda.is_available() or torch.cpu._is_amx_tile_supported():
         return
     if torch.cpu._is_avx512_bf16_supported():
-        functional.scaled_dot_product_attention = _chosen  # type: ignore[assignment]
+        functional.scaled_dot_product_attention = _chosen
 
 
 def attend_by_products(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:

@@ -11,6 +11,7 @@ import torch
 from ray._private import internal_api
 
 import rlvlm
+from rlvlm.models import head
 from rlvlm.workers.training.fsdp import FsdpEngine
 from tests import tiny as tiny_models
 from tests.engines import made_up_rollout, ready_to_update, training_setup
@@ -55,6 +56,7 @@ def test_a_long_group_holds_neither_all_its_logits_nor_an_attention_matrix(
 ):
     monkeypatch.setitem(tiny_models.TEXT, "vocab_size", 150_000)
     monkeypatch.setitem(tiny_models.TEXT, "hidden_size", 8)
+    monkeypatch.setattr(head, "CPU_CHUNK_LOGITS", head.CHUNK_LOGITS)  # As on a GPU.
     engine = FsdpEngine(training_setup(tiny_models.build("llama", tmp_path)))
     distribution = engine.policy.distribution
     distribution.banned = distribution.banned[:300]  # As in real models. Banning all is slow.

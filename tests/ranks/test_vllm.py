@@ -172,7 +172,8 @@ def with_a_second_turn(rollout, spec, row):
     opened = open_rows([row], DataSettings(), "data.train")[0]
     segments.append(encoder.following(opened, said, int(segments[0].ids[-1]), 999).segment)
     rollout.submit(requests := [Request(group.prompt, one, 0, 0, [*segments])])
-    ((_, (turn,)),) = rollout.as_finished(requests)
+    rollout.drain()
+    ((turn,),) = rollout.take({requests[0].id}).values()
     segments += turn.segments
     return collate([group])
 

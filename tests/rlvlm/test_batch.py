@@ -190,7 +190,8 @@ def test_ranks_seldom_wait_for_each_other_within_a_micro_batch():
     prompts = rng.integers(300, 1200, 128)
     lengths = rng.lognormal(rng.normal(7, 0.5, (128, 1)), 0.5, (128, 8)).clip(8, 4096).astype(int)
     rows = zip(prompts, lengths, strict=True)
-    batch = from_rows([{"prompt_ids": np.full(p, 7), "completion_lengths": n} for p, n in rows])
+    rows = [{"prompt_ids": np.full(p, 7), "completion_lengths": n} for p, n in rows]
+    batch = from_rows([row | {"multi_modal_inputs": {}} for row in rows])
 
     def cost(mask):
         own, prompt = lengths * mask, prompts * mask.any(1)

@@ -57,7 +57,7 @@ def test_epochs_resume_in_the_same_order_past_a_late_bad_row(run, tmp_path, stop
         (Roles, "with_log_probs", 3, 2),
         (TrainingGroup, "update", 3, 3),
         (RolloutGroup, "load_weights", 3, 3),
-        (RolloutGroup, "drain", 4, 2),
+        (RolloutGroup, "drain", 2, 2),
     ],
     ids=["before the update", "in it", "after it", "in validation"],
 )

@@ -43,6 +43,14 @@ class Pipeline:
 
     def take(self) -> list[Group]:
         """Waits for the oldest round, and gives its groups with their rewards."""
+        try:
+            return self._take()
+        except BaseException:  # The run will save, for which the actor may need the same GPUs.
+            for entry in self._entries:
+                entry.round.abandon()
+            raise
+
+    def _take(self) -> list[Group]:
         error = self.supervisor.side_work.take_error()
         if error and not self.supervisor.can_replace(error):  # Else it is met again, and mended.
             raise error

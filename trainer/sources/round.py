@@ -39,11 +39,18 @@ class Round:
 
     def sampled(self) -> Iterator[int]:
         """Each group's index, as soon as it has its episodes."""
-        while self.left:
-            if not (ended := self.ended()):
-                self.advance(wait=True)
-            yield from ended
+        try:
+            while self.left:
+                if not (ended := self.ended()):
+                    self.advance(wait=True)
+                yield from ended
+        finally:
+            self.abandon()
         self.check()
+
+    def abandon(self) -> None:
+        """Aborts what is left."""
+        self.rollout.abort(set(self.left))
 
     def check(self) -> None:
         """For a round that has ended."""
@@ -70,6 +77,10 @@ class PlayedRound(Round):
 
     def ended(self) -> list[int]:
         return [self.left.pop(play) for play in [*self.left] if play.done]
+
+    def abandon(self) -> None:
+        for play in self.left:
+            play.abandon()
 
     def check(self) -> None:
         require_an_episode(self.groups)

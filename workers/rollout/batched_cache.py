@@ -110,7 +110,7 @@ def _batched_states(layers: Sequence[Any]) -> Any:
     whole = copy(layers[0])
     for name in STATES:
         parts = [getattr(layer, name)[0] for layer in layers]
-        setattr(whole, name, {0: (states := torch.cat(parts))})
+        vars(whole)[name] = {0: (states := torch.cat(parts))}
         for layer, rows in zip(layers, states.split([*map(len, parts)]), strict=True):
             getattr(layer, name)[0] = rows
     return whole
