@@ -13,7 +13,7 @@ from rlvlm.models.support import floors
 from rlvlm.settings import UNCUT, Cut
 
 CHUNK_LOGITS = 2**26  # A chunk of this many logits takes 256 MiB in fp32.
-CPU_CHUNK_LOGITS = 2**24  # A CPU is no faster with more.
+CPU_CHUNK_LOGITS = 2**24  # A CPU gives up a few percent of speed for the memory.
 TILE = 128  # A GPU multiplies fastest when sizes are multiples of this.
 BANNED_LOGIT = -1e9  # Not -inf, with which a banned token would add NaN to the entropy.
 
