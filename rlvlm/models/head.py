@@ -13,7 +13,7 @@ from rlvlm.models.support import floors
 from rlvlm.settings import UNCUT, Cut
 
 CHUNK_LOGITS = 2**26  # A chunk of this many logits takes 256 MiB in fp32.
-CPU_CHUNK_LOGITS = 2**24  # A CPU gives up a few percent of speed for the memory.
+CPU_CHUNK_LOGITS = 2**22  # These stay in a CPU's cache.
 TILE = 128  # A GPU multiplies fastest when sizes are multiples of this.
 BANNED_LOGIT = -1e9  # Not -inf, with which a banned token would add NaN to the entropy.
 
@@ -65,37 +65,36 @@ class _Score(torch.autograd.Function):
         targets: Tensor,
         distribution: Distribution,
     ) -> tuple[Tensor, Tensor]:
-        found = features.new_empty(4, len(features), dtype=torch.float32)
+        sums = features.new_zeros(4, len(features), dtype=torch.float32)
+        sums[0] = BANNED_LOGIT
         width = features.shape[1] if weight is None else len(weight)
         columns, own = own_columns(targets, width, distribution.group)
-        by_rows = _slices(len(features), width, features.is_cpu)
-        chunks = [(rows, slice(0, width)) for rows in by_rows]
-        floor = None if distribution.cut == UNCUT else found.new_empty(len(features), 1)
-        for rows, _, logits in _logits(features, weight, bias, distribution, chunks):
+        floor = None if distribution.cut == UNCUT else sums.new_empty(len(features), 1)
+        # A cut needs whole rows. Without one, a CPU is faster reading each weight only once.
+        chunks = _chunks(features, width, by_words=features.is_cpu and floor is None)
+        for rows, words, logits in _logits(features, weight, bias, distribution, chunks):
             if floor is not None:
                 floor[rows] = floors(logits, targets[rows], distribution.cut, distribution.group)
                 logits.masked_fill_(logits < floor[rows], BANNED_LOGIT)
-            highest = logits.amax(-1)
+            highest, chosen, total, weighted = sums[:, rows]
+            places, inside = own_columns(columns[rows, 0] - words.start, logits.shape[1], None)
+            chosen += (logits.gather(-1, places) * (own[rows] & inside))[:, 0]
+            _shift_(sums[:, rows], highest.maximum(logits.amax(-1)))
             logits -= highest[:, None]
-            chosen = (logits.gather(-1, columns[rows]) * own[rows])[:, 0]
             shares = logits.exp()
-            total = shares.sum(-1)
-            found[:, rows] = torch.stack([highest, chosen, total, shares.mul_(logits).sum(-1)])
+            total += shares.sum(-1)
+            weighted += shares.mul_(logits).sum(-1)
             del shares
-        highest, chosen, total, weighted = found
+        highest, chosen, total, weighted = sums
         if distribution.group is not None:  # The ranks exchange only four numbers a token.
-            shift = highest.clone()
-            dist.all_reduce(highest, dist.ReduceOp.MAX, distribution.group)
-            shift -= highest
-            chosen += shift * own[:, 0]
-            weighted.addcmul_(shift, total).mul_(shift.exp())
-            total *= shift.exp()
-            dist.all_reduce(found[1:], group=distribution.group)
+            dist.all_reduce(of_all := highest.clone(), dist.ReduceOp.MAX, distribution.group)
+            _shift_(sums, of_all)
+            dist.all_reduce(sums[1:], group=distribution.group)
         entropy = total.log() - weighted / total
         ctx.save_for_backward(features, weight, bias, targets, highest, total, weighted / total)
         ctx.distribution, ctx.floor = distribution, floor
         ctx.set_materialize_grads(False)
-        return chosen - total.log(), entropy
+        return chosen - highest - total.log(), entropy
 
     @staticmethod
     @once_differentiable
@@ -112,8 +111,7 @@ class _Score(torch.autograd.Function):
         by_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         by_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         # By words, not by tokens: a weight's gradient is then one product, which sums in fp32.
-        by_words = _slices(width, len(features), features.is_cpu)
-        chunks = [(slice(0, len(features)), words) for words in by_words]
+        chunks = _chunks(features, width, by_words=True)
         for _, words, logits in _logits(features, weight, bias, distribution, chunks):
             slope = None
             if distribution.cap and weight is not None:
@@ -141,11 +139,24 @@ class _Score(torch.autograd.Function):
         return by_features.to(features.dtype), by_weight, by_bias, None, None
 
 
-def _slices(length: int, across: int, on_cpu: bool) -> list[slice]:
-    """Cuts one axis of the logits into chunks. The other axis is `across` long."""
-    size = max(1, min(CHUNK_LOGITS, CPU_CHUNK_LOGITS if on_cpu else CHUNK_LOGITS) // across)
+def _shift_(sums: Tensor, higher: Tensor) -> None:
+    """With z = logit - highest, `total` sums exp(z) and `weighted` sums z exp(z)."""
+    highest, _, total, weighted = sums
+    shift = highest - higher
+    weighted.addcmul_(shift, total).mul_(shift.exp())
+    total *= shift.exp()
+    highest.copy_(higher)
+
+
+def _chunks(features: Tensor, width: int, by_words: bool) -> list[tuple[slice, slice]]:
+    """Each chunk's tokens and words. Only one of the two axes is cut."""
+    length, across = (width, len(features)) if by_words else (len(features), width)
+    # A few whole rows at a time would leave a CPU waiting for the weights.
+    most = min(CHUNK_LOGITS, CPU_CHUNK_LOGITS) if features.is_cpu and by_words else CHUNK_LOGITS
+    size = max(1, most // across)
     size = size // TILE * TILE or size
-    return [slice(start, min(start + size, length)) for start in range(0, length, size)]
+    parts = (slice(start, min(start + size, length)) for start in range(0, length, size))
+    return [(slice(0, across), part) if by_words else (part, slice(0, across)) for part in parts]
 
 
 def _logits(

@@ -66,6 +66,15 @@ def test_a_near_certain_token_keeps_its_precision_among_large_logits():
     assert float(entropy) == pytest.approx(4.99e-4, rel=0.01)
 
 
+@pytest.mark.parametrize("words", [1, 2, 5])
+def test_chunks_of_words_may_be_all_banned_or_far_below_the_others(words, monkeypatch):
+    monkeypatch.setattr(head, "CHUNK_LOGITS", 2 * words)
+    logits, targets = torch.linspace(-300, 300, WORDS), torch.tensor([1, 10])
+    logits = torch.stack([logits, logits.flip(0)])
+    found = Distribution(BANNED, 1.0).score(logits, targets, None)
+    torch.testing.assert_close(found, by_autograd(logits, targets, None, None, 1.0))
+
+
 def test_bf16_gradients_are_as_exact_in_many_chunks_as_in_one(monkeypatch):
     torch.manual_seed(0)
     features, weight = (torch.randn(size, 8).bfloat16().requires_grad_() for size in (1024, 256))
