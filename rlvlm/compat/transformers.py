@@ -60,6 +60,15 @@ def _as_linear(convolution: Any, patches: torch.Tensor) -> torch.Tensor:
     return torch.nn.functional.linear(patches.flatten(1), weight, bias)[..., None, None, None]
 
 
+def store_patches_by_token(model: Any) -> None:
+    """SigLIP's tokens are a transposed view of this output, which every layer would copy twice."""
+    for name, layer in model.named_modules():
+        if name.endswith(".patch_embedding") and isinstance(layer, torch.nn.Conv2d):
+            layer.register_forward_hook(
+                lambda _, args, patches: patches.contiguous(memory_format=torch.channels_last)
+            )
+
+
 def keep_patch_coordinates_exact(embeddings: Any) -> None:
     """Keeps SmolVLM's coordinates in fp32: in bf16, a patch may get its neighbour's position."""
     embeddings.register_forward_pre_hook(

@@ -8,11 +8,14 @@ import torch
 from hydra.core.global_hydra import GlobalHydra
 
 from rlvlm.models.export import exported_weights
+from rlvlm.models.files import WeightFiles
 from rlvlm.models.spec import ModelSpec
 from rlvlm.settings import ModelSettings
 from rlvlm.trainer.commands import train
 from rlvlm.trainer.composition import compose
+from tests.engines import prompt_groups
 from tests.processes import shell
+from tests.rows import image_row
 from tests.runs import command
 
 
@@ -37,6 +40,18 @@ def test_a_clip_tower_is_exported_under_the_hubs_names(tiny):
     name = "model.vision_tower.embeddings.class_embedding"
     exported = exported_weights(spec, name, torch.zeros(spec.skeleton.get_parameter(name).shape))
     assert list(exported) == ["vision_tower.vision_model.embeddings.class_embedding"]
+
+
+@pytest.mark.parametrize("family", ["smolvlm", "gemma3"])
+def test_a_siglip_towers_layers_get_tokens_that_need_no_copy(tiny, family):
+    model = WeightFiles(spec := ModelSpec(ModelSettings(tiny(family))), None).load_model(
+        torch.float
+    )
+    (embeddings,) = (own for own in model.modules() if hasattr(own, "patch_embedding"))
+    found, media = [], prompt_groups(spec, [image_row()])[0].prompt.media
+    embeddings.register_forward_hook(lambda _, args, tokens: found.append(tokens.is_contiguous()))
+    model.get_image_features(media["pixel_values"])
+    assert found == [True]
 
 
 @pytest.mark.slow

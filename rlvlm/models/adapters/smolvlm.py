@@ -36,6 +36,7 @@ class SmolVLM(Adapter):
         return None
 
     def correct(self, model: Any) -> None:
+        super().correct(model)
         keep_patch_coordinates_exact(model.base_model.vision_model.embeddings)
 
     def check_media(self, images: int, videos: int) -> None:
