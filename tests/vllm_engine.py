@@ -1,11 +1,15 @@
 """Lets one process run one vLLM engine after another."""
 
 from copy import deepcopy
+from unittest import mock
 
+import torch
 from torch.nn.functional import linear
+from vllm import SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.model_executor.models import registry
 
+from rlvlm.models.adapters.base import Adapter
 from rlvlm.workers.rollout.vllm_engine import VllmEngine
 from rlvlm.workers.rollout.vllm_inputs import engine_input
 
@@ -30,6 +34,13 @@ class Engine(VllmEngine):
         )
         return found
 
+    def fused_norms(self):
+        """How often a short prompt reaches the kernel."""
+        kernel = torch.ops._C.fused_add_rms_norm
+        with mock.patch.object(torch.ops._C, "fused_add_rms_norm", side_effect=kernel) as spy:
+            self.llm.generate("Hello", SamplingParams(max_tokens=1), use_tqdm=False)
+        return spy.call_count
+
     def holds_one_copy_of(self, prompt):
         """Of a video that two open requests each brought along."""
         first, second = (engine_input(self.llm, self.spec, [deepcopy(prompt)]) for _ in range(2))
@@ -42,3 +53,11 @@ def in_turn(setup):
         cleanup_dist_env_and_memory()
     _running.append(Engine(setup))
     return _running[0]
+
+
+def with_raw_media(setup):
+    """As for a family that has no adapter."""
+    with mock.patch.object(Adapter, "feeds_vllm_tensors", False):
+        engine = in_turn(setup)
+    engine.spec.adapter.has_vllm_media = False
+    return engine

@@ -160,6 +160,21 @@ def test_log_probs_match_the_actor_before_and_after_an_update(tiny, workers, fam
         check_stops(rollout, prompts, spec)
         check_a_prompt_that_is_cut_between_steps(rollout, spec)
         check_cuts(rollout, prompts, actor)
+        assert torch.cuda.is_available() or in_the_worker(lambda engine: engine.fused_norms())
+
+
+@pytest.mark.extra
+def test_vllms_own_processor_gives_a_video_the_same_log_probs(tiny, workers, monkeypatch):
+    monkeypatch.setitem(rollout_group.ENGINES, "vllm", "tests.vllm_engine:with_raw_media")
+    model, warm = tiny("qwen3_vl"), "rollout.temperature=0.6"
+    setup = rollout_setup(model, warm, media={"image": 2, "video": 2})
+    table = rollout_role(setup, "vllm"), actor_role(training_setup(model, warm))
+    (rollout, actor), spec = start_groups(workers, *table), ModelSpec(setup.model)
+    spec.adapter.has_vllm_media = False
+    prompts = prompt_groups(spec, [video_row(), video_row(frames=12)])
+    assert all(group.prompt.raw_media["video"] for group in prompts)
+    batch = sampled_by(rollout, prompts, SAMPLING)
+    assert (actor.log_probs(batch) - batch["rollout_log_probs"].values()).abs().max() < 1e-3
 
 
 def with_a_second_turn(rollout, spec, row):
