@@ -30,6 +30,20 @@ def loss(log_probs, old, advantages, mask):
             time.sleep(0.1)
     return -advantages * (log_probs - old).exp()
 """
+# The driver notes the host that gave it each row.
+ROWS = """
+import ray
+from rlvlm.workers.data.group import DataGroup
+
+def noting(group, preparing, result=DataGroup.result):
+    found = result(group, preparing)
+    worker = group.workers[preparing.calls[0].worker]
+    host = ray.get(worker.__ray_call__.remote(lambda _: socket.gethostname()))
+    pathlib.Path(os.environ["NOTES"], f"{host}.rows").touch()
+    return found
+
+DataGroup.result = noting
+"""
 
 
 @pytest.fixture(scope="module")
@@ -46,10 +60,10 @@ def network(tmp_path_factory):
 
 
 class Job:
-    def __init__(self, network, model, folder, *overrides):
+    def __init__(self, network, model, folder, *overrides, more=""):
         self.folder, self.log, project = folder, folder / "job.log", folder / "project"
         run = [text.replace(f"{project}/", "") for text in small_run(model, project)]
-        (project / "loss.py").write_text(LOSS)
+        (project / "loss.py").write_text(LOSS + more)
         run += ["algorithm.loss=loss.py:loss", "algorithm.kl_coef=0", "rollout.workers=1"]
         run += [f"trainer.output_dir={folder}/run", *overrides]
         own = {"NOTES": str(folder), "OMP_NUM_THREADS": "2", "TOKENIZERS_PARALLELISM": "true"}
@@ -95,8 +109,9 @@ def test_a_colocated_job_outlives_a_host_and_goes_on_with_its_replacement(networ
 @pytest.mark.parametrize("engine", ["transformers", "vllm"])
 def test_a_split_job_broadcasts_its_weights_to_the_other_host(network, tiny, tmp_path, engine):
     split = ["cluster.placement=split", "cluster.sync=nccl", f"rollout={engine}"]
-    said = Job(network, tiny("qwen3_vl"), tmp_path, *split).finish(steps=2)
+    said = Job(network, tiny("qwen3_vl"), tmp_path, *split, more=ROWS).finish(steps=2)
     assert "Nodes: 2, split; weight sync: nccl" in said and f"rollout: 1 × {engine}" in said
+    assert len(list(tmp_path.glob("*.rows"))) == 2
 
 
 @pytest.mark.extra

@@ -28,9 +28,10 @@ def prepared(tiny, tmp_path, monkeypatch):
     rows = open_rows(str(path), settings.data, "data.train")
 
     def prepare(index):
-        preparing = group.prepare(rows[index])
-        return group.result(preparing), preparing.calls[0].worker
+        first = (preparing := group.prepare(rows[index])).calls[0].worker
+        return group.result(preparing), first
 
+    prepare.group, prepare.rows = group, rows
     return prepare
 
 
@@ -47,3 +48,11 @@ def test_a_node_with_other_files_is_not_believed_nor_asked_again(prepared, monke
     results, workers = zip(*(prepared(0) for _ in range(4)), strict=True)
     assert workers == (1, 0, 0, 0) and get(results[0].prompt.media)["pixel_values"].equal(expected)
     assert results[0].prompt.media.owner is results[1].prompt.media.owner
+
+
+def test_a_row_that_was_handed_back_is_not_prepared_again_at_each_look(prepared, monkeypatch):
+    monkeypatch.setattr(engine, "file_stamps", lambda row: [(1, 0)])
+    group = prepared.group
+    _, far = (group.prepare(prepared.rows[0]) for _ in range(2))
+    first, second = (group.result(far).prompt.media for _ in range(2))
+    assert first is second

@@ -43,7 +43,9 @@ class DataGroup(WorkerGroup[DataEngine]):
         if not isinstance(result := made.result(), BadRow):
             attach_media(result.prompt, [call.ref for call in media])
         elif made.worker not in self._near:
-            result = self.result(self._send(preparing.row, self._next(self._near)))
+            # In place, since a row's result may be asked for again.
+            preparing.calls[:] = self._send(preparing.row, self._next(self._near)).calls
+            result = self.result(preparing)
             if not isinstance(result, BadRow) and made.worker in self._readers:
                 self._readers.remove(made.worker)
         return result
