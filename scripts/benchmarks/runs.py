@@ -6,22 +6,19 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-import psutil
 import torch
 
 from rlvlm.trainer.run.folder import read_lines
 from scripts.benchmarks import environments, rewards
+from scripts.benchmarks.memory import peak_pss
 from scripts.benchmarks.works import Work
 
 PHASES = ("rollout", "reference", "update", "sync", "step")
-# Reading PSS walks every page, so it takes time from the run.
-PSS_EVERY_S = 5
 # As many tokens as four of the `text` work's sequences, which TRL takes at a time.
 CPU_BUDGET = 2304
 
@@ -97,16 +94,13 @@ def _measure(
     work: Work, steps: int, command: Callable[[Path, Path], list[str]], **options: Any
 ) -> Figures:
     with tempfile.TemporaryDirectory() as scratch:
-        folder, log, peak = Path(scratch, "run"), Path(scratch, "log"), 0
+        folder, log = Path(scratch, "run"), Path(scratch, "log")
         arguments = [sys.executable, *command(work.write_rows(Path(scratch)), folder)]
         with (
             log.open("w") as out,
-            psutil.Popen(arguments, stdout=out, stderr=out, **options) as process,
+            subprocess.Popen(arguments, stdout=out, stderr=out, **options) as process,
         ):
-            while process.poll() is None:
-                peak = max(peak, _pss(process))
-                with suppress(psutil.TimeoutExpired, subprocess.TimeoutExpired):
-                    process.wait(PSS_EVERY_S)
+            peak = peak_pss(process)
         if process.returncode:
             sys.exit(f"A run failed:\n{log.read_text()[-4000:]}")
         lines = list(read_lines(folder / "metrics.jsonl"))[-steps:]
@@ -120,12 +114,3 @@ def _measure(
         peak / 2**30,
         (middle("length/prompt_mean"), middle("length/mean")),
     )
-
-
-def _pss(root: psutil.Process) -> int:
-    total = 0
-    with suppress(psutil.Error):
-        for process in (root, *root.children(recursive=True)):
-            with suppress(psutil.Error):
-                total += process.memory_full_info().pss
-    return total
