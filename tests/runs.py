@@ -14,6 +14,7 @@ from rlvlm.trainer.cli import main
 from rlvlm.trainer.commands import train
 from rlvlm.trainer.composition import compose
 from rlvlm.trainer.run.run import Run
+from rlvlm.trainer.sources.pipeline import Pipeline
 from rlvlm.trainer.sources.round import Round
 from rlvlm.workers import roles
 from rlvlm.workers.rollout.group import RolloutGroup
@@ -226,3 +227,11 @@ def stop_before(step, overrides):
     with pytest.MonkeyPatch.context() as patch:
         before_step(patch, step, interrupt)
         assert command("train", *overrides) == 130
+
+
+def batch_by_batch(batches, sampling, rollout, scorer):
+    """Stands in for validation's stream."""
+    pipeline = Pipeline(sampling, rollout, scorer)
+    for groups in batches:
+        pipeline.add(groups, 0)
+        yield pipeline.take()

@@ -1,5 +1,6 @@
 """Finds the parts of a transformers model, and prepares them for training."""
 
+import math
 from collections.abc import Collection
 from functools import partial
 from typing import Any
@@ -59,6 +60,13 @@ def unchanging_names(
         for parameter in layer.parameters()
     }
     return frozenset(name for name, parameter in named.items() if parameter not in changing)
+
+
+def key_width(layer: Any, split: int = 1) -> int:
+    """A token's keys on one of `split` ranks, from a layer's config. Gemma 4's layers differ."""
+    heads = getattr(layer, "num_key_value_heads", None) or layer.num_attention_heads
+    width = getattr(layer, "head_dim", None) or layer.hidden_size // layer.num_attention_heads
+    return math.ceil(heads / split) * width
 
 
 def checkpoint_blocks(layers: list[nn.Module], **options: Any) -> None:

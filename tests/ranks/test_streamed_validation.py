@@ -3,18 +3,14 @@
 import pytest
 
 from rlvlm.trainer.run import validation
-from rlvlm.trainer.sources.round import Round
 from rlvlm.workers.rollout import group, stream
 from tests.rows import mixed_rows, read_jsonl, write_jsonl
-from tests.runs import command, small_run
+from tests.runs import batch_by_batch, command, small_run
 
 pytestmark = [pytest.mark.slow, pytest.mark.extra, pytest.mark.usefixtures("pooled")]
 
 
 def test_vllm_gives_the_completions_of_one_batch_at_a_time(tiny, tmp_path, monkeypatch):
-    def batch_by_batch(batches, sampling, rollout, scorer):
-        return (Round(groups, sampling, rollout).scored(scorer) for groups in batches)
-
     monkeypatch.setitem(group.ENGINES, "vllm", "tests.vllm_engine:in_turn")
     monkeypatch.setattr(stream, "STEPS", 4)
     run = [*small_run(tiny("qwen3_vl"), tmp_path), "rollout=vllm", "rollout.val.n=2"]

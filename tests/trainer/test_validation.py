@@ -10,7 +10,6 @@ import pytest
 import rlvlm
 from rlvlm.trainer.run import validation
 from rlvlm.trainer.sources.prompts import PromptStream
-from rlvlm.trainer.sources.round import Round
 from rlvlm.workers.rollout import engine, stream
 from rlvlm.workers.rollout.group import RolloutGroup
 from rlvlm.workers.rollout.transformers_engine import TransformersEngine
@@ -18,7 +17,7 @@ from rlvlm.workers.runtime import group
 from rlvlm.workers.runtime.placement import Cluster
 from tests.conftest import extra
 from tests.rows import text_row, write_jsonl
-from tests.runs import before_call, command, text_run
+from tests.runs import batch_by_batch, before_call, command, text_run
 
 pytestmark = pytest.mark.usefixtures("local")
 ROWS, WINDOW, BATCH = 72, 16, 4
@@ -94,9 +93,6 @@ def test_long_prompts_leave_room_for_fewer(evaluate, monkeypatch):
 def test_the_results_are_those_of_one_batch_at_a_time_even_if_a_worker_is_lost(
     evaluate, monkeypatch
 ):
-    def batch_by_batch(batches, sampling, rollout, scorer):
-        return (Round(groups, sampling, rollout).scored(scorer) for groups in batches)
-
     with monkeypatch.context() as patch:
         patch.setattr(validation, "scored_in_order", batch_by_batch)
         expected, _ = evaluate()

@@ -7,8 +7,8 @@ from rlvlm.episode import Group
 from rlvlm.errors import UserError
 from rlvlm.settings import Settings
 from rlvlm.trainer.inputs.preflight import Inputs
+from rlvlm.trainer.sources.pipeline import Pipeline
 from rlvlm.trainer.sources.prompts import PromptStream, row_order
-from rlvlm.trainer.sources.round import PlayedRound
 from rlvlm.workers.roles import Roles
 
 
@@ -18,8 +18,9 @@ def play_one(settings: Settings, inputs: Inputs, roles: Roles) -> None:
     groups = PromptStream(
         data, row_order(len(data.rows), 1, None), roles, 1, settings.trainer.seed
     ).take()
-    sampling = replace(settings.rollout.train_sampling, n=1)
-    (group,) = PlayedRound(groups, sampling, roles.player).scored(inputs.scorer)
+    pipeline = Pipeline(replace(settings.rollout.train_sampling, n=1), roles.player, inputs.scorer)
+    pipeline.add(groups, 0)
+    (group,) = pipeline.take()
     (episode,) = group.episodes
     show_episode(group, inputs)
     assert episode.record

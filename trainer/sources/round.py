@@ -1,4 +1,4 @@
-"""One set of prompts, from their requests to their rewards."""
+"""One set of prompts, from their requests to their episodes."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,10 +6,9 @@ from typing import Any
 from rlvlm.console import warn
 from rlvlm.episode import Group
 from rlvlm.settings import Sampling
-from rlvlm.trainer.sources.scoring import Scoring, require_an_episode
+from rlvlm.trainer.sources.scoring import require_an_episode
 from rlvlm.workers.env.groups import GroupPlay
 from rlvlm.workers.env.player import Player
-from rlvlm.workers.rewards.scorer import Scorer
 from rlvlm.workers.rollout.engine import Request
 from rlvlm.workers.rollout.group import RolloutGroup
 
@@ -54,14 +53,6 @@ class Round:
 
     def check(self) -> None:
         """For a round that has ended."""
-
-    def scored(self, scorer: Scorer) -> list[Group]:
-        """Scores each group while the others are still being sampled."""
-        scoring = Scoring(self.groups, scorer)
-        for index in self.sampled():
-            scoring.submit(index)
-        with self.rollout.supervisor.timer.phase("reward"):
-            return scoring.collect()
 
 
 class PlayedRound(Round):

@@ -2,10 +2,9 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 from rlvlm.models.spec import ModelSpec
-from rlvlm.models.structure import vision_parameters
+from rlvlm.models.structure import key_width, vision_parameters
 from rlvlm.workers.rollout.engine import MAX_SEQUENCES, RolloutSetup
 
 
@@ -30,17 +29,10 @@ class RolloutSizes:
         kinds = getattr(text, "layer_types", None) or [""] * text.num_hidden_layers
         attending = [i for i, kind in enumerate(kinds) if kind != "linear_attention"] or [0]
         cached = 1 if "fp8" in options.get("kv_cache_dtype", "") else size
-        token = 2 * cached * sum(_key_width(text.per_layer_config[i], split) for i in attending)
+        token = 2 * cached * sum(key_width(text.per_layer_config[i], split) for i in attending)
         # vLLM wants a block for each sequence. It spans as many layers as cache tokens, and in
         # each it has room for a recurrent layer's state in fp32, and a little for its convolution.
         names = ("num_value_heads", "key_head_dim", "value_head_dim")
         state = 4.2 * math.prod(getattr(text, f"linear_{name}", 0) for name in names) / split
         sequences = options.get("max_num_seqs", MAX_SEQUENCES)
         return cls(weights * size, token, sequences, sequences * len(attending) * state)
-
-
-def _key_width(layer: Any, split: int) -> int:
-    """Gemma 4's layers differ in this."""
-    heads = getattr(layer, "num_key_value_heads", None) or layer.num_attention_heads
-    width = getattr(layer, "head_dim", None) or layer.hidden_size // layer.num_attention_heads
-    return math.ceil(heads / split) * width

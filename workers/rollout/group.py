@@ -127,8 +127,8 @@ class RolloutGroup(RoleGroup[RolloutEngine]):
         """Not at first, so that the mismatch compares the towers, before a sync and after one."""
         setup, groups = self.role.setup, self.supervisor.groups.values()
         readers = (group for group in groups if isinstance(group, TrainingGroup))
-        can_take = all(group.takes_features_of(setup.model) for group in readers)
-        return self.passes_features and self._source.version > 1 and can_take
+        can_take = (group.takes_features_of(setup.model) for group in readers)
+        return self.passes_features and self._source.version > 1 and all(can_take)
 
     def _close(self, key: int) -> bool:
         if request := self._open.pop(key, None):

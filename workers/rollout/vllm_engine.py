@@ -15,6 +15,7 @@ from rlvlm.errors import TrainingError, UserError
 from rlvlm.models.head import BANNED_LOGIT
 from rlvlm.models.routing import find_routers
 from rlvlm.models.spec import ModelSpec
+from rlvlm.models.structure import key_width
 from rlvlm.settings import Sampling
 from rlvlm.workers.rollout.engine import (
     CPU_BLOCK,
@@ -48,8 +49,7 @@ def _cpu_cache_bytes(spec: ModelSpec, setup: RolloutSetup, longest: int) -> int:
     per_token = layers * text.hidden_size
     kinds = set(getattr(text, "layer_types", None) or ())
     if spec.adapter.tested and kinds <= {"full_attention"}:  # Then a token's size is plain to see.
-        head = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-        per_token = layers * text.num_key_value_heads * head
+        per_token = layers * key_width(text)
         wanted = min(max(setup.open_tokens * per_token, 2**27), wanted)
     return max(wanted, 2 * longest * per_token)
 
