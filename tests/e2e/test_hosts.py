@@ -109,6 +109,7 @@ def test_a_colocated_job_outlives_a_host_and_goes_on_with_its_replacement(networ
 @pytest.mark.parametrize("engine", ["transformers", "vllm"])
 def test_a_split_job_broadcasts_its_weights_to_the_other_host(network, tiny, tmp_path, engine):
     split = ["cluster.placement=split", "cluster.sync=nccl", f"rollout={engine}"]
+    split += [f"data.train={tmp_path}/project/rows.jsonl"]  # Shared, unlike each host's upload.
     said = Job(network, tiny("qwen3_vl"), tmp_path, *split, more=ROWS).finish(steps=2)
     assert "Nodes: 2, split; weight sync: nccl" in said and f"rollout: 1 × {engine}" in said
     assert len(list(tmp_path.glob("*.rows"))) == 2
