@@ -166,7 +166,7 @@ def scale(runner: Runner) -> None:
 
 def mean(first: Figures, second: Figures) -> Figures:
     seconds = {phase: (first.seconds[phase] + second.seconds[phase]) / 2 for phase in PHASES}
-    return replace(first, seconds=seconds)
+    return replace(first, seconds=seconds, all_gib=(first.all_gib + second.all_gib) / 2)
 
 
 def show(name: str, figures: Figures) -> Figures:
