@@ -1,5 +1,6 @@
 """The FSDP engine on one rank, in this process."""
 
+import math
 import shutil
 
 import pytest
@@ -17,6 +18,7 @@ from rlvlm.models import head, policy
 from rlvlm.models.adapters import ADAPTERS
 from rlvlm.models.sharing import comparison
 from rlvlm.models.structure import vision_parameters
+from rlvlm.settings import UNCUT, Cut
 from rlvlm.workers.rollout.transformers_engine import TransformersEngine
 from tests.conftest import extra
 from tests.engines import (
@@ -73,8 +75,10 @@ def test_the_tower_and_the_prompt_run_once_per_group(tiny, share, copies):
     assert tokens == [prompt + 4 + 0 + 8 if share else 3 * (prompt + 8)]
 
 
-def test_logits_exist_only_a_chunk_at_a_time(tiny, monkeypatch):
+@pytest.mark.parametrize(("cut", "whole_rows"), [(UNCUT, 0), (Cut(top_k=300), 4)])
+def test_logits_exist_only_a_chunk_at_a_time(tiny, monkeypatch, cut, whole_rows):
     engine, batch = engine_and_batch(tiny("llama"), "algorithm.entropy_coef=0.1", rows=[text_row()])
+    engine.policy.distribution.cut = cut
     engine.update(batch, lr=0.0)
     whole = engine.gradients()
     monkeypatch.setattr(head, "CHUNK_LOGITS", 4 * 320)
@@ -82,7 +86,10 @@ def test_logits_exist_only_a_chunk_at_a_time(tiny, monkeypatch):
         engine.update(batch, lr=0.0)
     shapes = [shape for event in profile.events() for shape in event.input_shapes]
     hidden = engine.spec.config.hidden_size  # The head's own weight is not logits.
-    assert max(s[-2] for s in shapes if len(s) > 1 and s[-1] == 320 and s[-2] != hidden) == 4
+    rows = [s[-2] for s in shapes if len(s) > 1 and s[-1] == 320 and s[-2] != hidden]
+    assert max(rows) == whole_rows
+    raised = (e.input_shapes[0] for e in profile.events() if e.name in ("aten::exp", "aten::exp_"))
+    assert 3 * 320 < max(map(math.prod, raised)) <= 4 * 320
     assert relative_error(engine.gradients(), whole) < 1e-6
 
 
