@@ -295,6 +295,8 @@ class TrainerSettings:
     max_mismatch: Any = "auto"
     #: Stop after this many updates in a row with a non-finite loss or gradient.
     max_skipped_updates: Count = 3
+    #: Save and stop when more than this share of three steps' completions is unscored.
+    max_unscored: Annotated[float, limits.FRACTION] = 0.25
 
     def validate(self) -> None:
         if self.steps and self.epochs:

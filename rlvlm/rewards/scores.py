@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from rlvlm.errors import UserError
 from rlvlm.rewards.conventions import RewardRequest
@@ -20,6 +21,11 @@ class Failure:
     may_be_form: bool = False
     #: Whether it is only a judge's reply with no score.
     answered: bool = False
+    #: A judge's failures leave a completion unscored, unless this says that the completion was
+    #: the cause. Every other function's failures count against the completion.
+    blames_completion: bool = False
+    #: What the function had logged for the completion's line, such as a judge's reply.
+    extra: dict[str, Any] = field(default_factory=dict)
 
     @property
     def place(self) -> str:
@@ -83,6 +89,8 @@ def combine(
                     failures[reward.name, outcome.place].append((groups[g].row, outcome.cause))
                     if reward.weight:
                         unknown.add((g, c))
+                    if outcome.extra:
+                        logged[g, c].append(Result(None, extra=outcome.extra))
                     continue
                 parts[reward.name][g][c] = score = outcome.score
                 if outcome.metrics or outcome.extra:
