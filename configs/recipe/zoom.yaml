@@ -4,6 +4,8 @@ defaults:
   - cpu
   - _self_
 
+model:
+  freeze_vision: true  # It is faster, and drawn pictures need no more.
 data:
   train: drawn:labels@train
   val: drawn:labels@val
@@ -20,6 +22,8 @@ algorithm:
   kl_coef: 0
 rollout:
   max_tokens: 4
+actor:
+  lr: 1e-5
 trainer:
   steps: 20
   prompts_per_step: 4

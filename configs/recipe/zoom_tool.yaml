@@ -5,6 +5,8 @@ defaults:
   - cpu
   - _self_
 
+model:
+  freeze_vision: true  # It is faster, and drawn pictures need no more.
 data:
   train: drawn:digits@train
   val: drawn:digits@val

@@ -5,6 +5,8 @@ defaults:
   - _self_
   - override /algorithm: sft
 
+model:
+  freeze_vision: true  # It is faster, and drawn pictures need no more.
 data:
   train: drawn:digits@traces
   max_prompt_tokens: 512
