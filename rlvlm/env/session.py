@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, cached_property, partial, update_wrapper
 from typing import Any
 
@@ -15,7 +16,7 @@ from rlvlm.data.settings import DataSettings
 from rlvlm.env.catalogue import ONLY, Catalogue, Kind
 from rlvlm.env.generators import Generators
 from rlvlm.env.loading import ZOOM, Code
-from rlvlm.env.observations import Observation, as_observation
+from rlvlm.env.observations import Observation, as_observation, without_info
 from rlvlm.env.snapshots import snapshot
 from rlvlm.env.zoom import zoom_on
 from rlvlm.errors import UserError
@@ -38,25 +39,34 @@ class Session:
         self._factories = {name: factory.load() for name, factory in code.factories.items()}
         self._settings, self._tools = settings, dict[str, Callable[..., Any]]()
         self._instance: Any = None
+        #: Kept, so that no `__del__` runs on them.
+        self._blanks: list[Any] = []
         self._generators = Generators()
         self._images: Callable[[], list[Image.Image]] = list
 
     def describe(self) -> Catalogue:
-        """Makes an instance of each environment, since a factory may be any callable."""
+        """A class is only looked at, since no instance may be closed without a `reset`, or be
+        left open. Any other factory has to be called, to see what it gives."""
         catalogue = {}
         for name in self._factories or [ONLY]:
-            self._make(name)
+            blank = _blank_instance(self._factories.get(name))
+            self._use(self._make(name) if blank is None else blank)
             tools = [_schema(*pair) for pair in self._tools.items()]
             steps, rewards = (bool(self._method(own)) for own in ("step", "get_reward"))
             catalogue[name] = Kind(tools, bool(self._factories), steps, steps or rewards)
-            self.close()
+            if blank is None:
+                with suppress(Exception):  # It may count on what `reset` opens.
+                    self.close()
+            else:
+                self._blanks.append(blank)
+                self._instance = None
         return catalogue
 
     def begin(self, name: str, row: Row, seed: int) -> Observation:
         """Gives what `reset` adds to the prompt."""
         self._generators.seed(seed)
         self._images = cache(lambda: [load_image(own, self._settings) for own in row.images])
-        self._make(name)
+        self._use(self._make(name))
         if not (reset := self._method("reset")):
             return []
         parameters = parameters_of(reset)
@@ -66,21 +76,25 @@ class Session:
             given.pop("environment", None)
         if row.images and (wanted("images") or wanted("image")):
             given |= {"images": self._images(), "image": self._images()[0]}
-        return self._seen(self._run(reset, **{k: v for k, v in given.items() if wanted(k)}))
+        result = self._run(reset, **{key: value for key, value in given.items() if wanted(key)})
+        return self._seen(without_info(result))
 
     def call(self, name: str, arguments: dict[str, Any]) -> tuple[Observation, bool]:
         """A tool's result, and whether that is an error for the model to read."""
         try:
             result = self._run(self._tools[name], **arguments)
-            return as_observation(result, self._settings.limits), False
+            return as_observation(result, self._settings), False
         except Stop:
             raise
         except BaseException as error:  # Such as a sys.exit() in code that the tool ran.
             text = f"Error: {type(error).__name__}: {str(error):.{_ERROR_CHARACTERS}}"
-            return as_observation(text, self._settings.limits), True
+            return as_observation(text, self._settings), True
 
     def step(self, text: str) -> tuple[Observation, float | None, bool]:
         result = self._run(self._instance.step, text)
+        if isinstance(result, tuple) and len(result) == 5:  # Gymnasium's, which ends in `info`.
+            observation, reward, terminated, truncated, _ = result
+            result = observation, reward, terminated or truncated
         if not isinstance(result, tuple | list) or len(result) != 3:
             raise TypeError(f"step gave {result!r:.60}, not (observation, reward, done)")
         return self._seen(result[0]), _reward(result[1]), bool(result[2])
@@ -96,8 +110,11 @@ class Session:
         if method:
             self._run(method)
 
-    def _make(self, name: str) -> None:
-        self._instance = self._run(self._factories[name]) if self._factories else None
+    def _make(self, name: str) -> Any:
+        return self._run(self._factories[name]) if self._factories else None
+
+    def _use(self, instance: Any) -> None:
+        self._instance = instance
         tools = [(name_of(function), function) for function in self._functions]
         if self._factories and not self._method("step"):
             for own, _ in inspect.getmembers(type(self._instance), inspect.isfunction):
@@ -118,7 +135,7 @@ class Session:
 
     def _seen(self, value: Any) -> Observation:
         nothing = value is None or (isinstance(value, str | list | tuple) and not value)
-        return [] if nothing else as_observation(value, self._settings.limits)
+        return [] if nothing else as_observation(value, self._settings)
 
     def _run(self, function: Callable[..., Any], /, *args: Any, **named: Any) -> Any:
         """The loop runs only for async functions, so a plain one is free to start its own."""
@@ -129,6 +146,23 @@ class Session:
     def _loop(self) -> asyncio.AbstractEventLoop:
         """Reused, since an async client binds to its first loop."""
         return asyncio.new_event_loop()
+
+
+def _blank_instance(factory: Any) -> Any:
+    """An instance whose `__init__` has not run, or None if the class alone doesn't say enough."""
+    kind = factory.func if isinstance(factory, partial) else factory
+    if not isinstance(kind, type) or kind.__new__ is not object.__new__:
+        return None
+    if hasattr(kind, "__getattr__"):  # A wrapper, whose methods are another object's.
+        return None
+    constructors = (getattr(base, "__init__", None) for base in kind.__mro__)
+    named = {
+        name for own in constructors if inspect.isfunction(own) for name in own.__code__.co_names
+    }
+    if any(name in named and not hasattr(kind, name) for name in _NOT_TOOLS):
+        return None  # `__init__` may assign the method.
+    inspect.signature(factory).bind()  # Raises if the class needs arguments.
+    return object.__new__(kind)
 
 
 def _schema(name: str, function: Callable[..., Any]) -> dict[str, Any]:
