@@ -78,12 +78,16 @@ class Record:
     #: Calls that failed, and calls that ran out of time.
     errors: int = 0
     timeouts: int = 0
-    #: Why the environment couldn't finish the episode, which is then left unscored.
+    #: Why the environment or a tool's process couldn't finish the episode.
     failure: str | None = None
     #: The same for `close`, after which it keeps its score.
     close_failure: str | None = None
     #: The environment as it ended, pickled, if a reward function asks for it.
     environment: bytes | None = None
+    #: What built-in rewards grade: the policy's last turn without its calls, and the start that
+    #: the chat template gave that turn.
+    last_turn: str = ""
+    last_turn_prefix: str = ""
 
 
 @dataclass
@@ -96,6 +100,9 @@ class Episode:
     #: None until it is scored, and if no function gave it a score.
     reward: float | None = None
     reward_parts: dict[str, float | None] = field(default_factory=dict)
+    #: The cause, if something failed that the policy may have brought about. The reward then
+    #: follows `reward.on_failure`.
+    failed: str | None = None
     #: What reward functions gave to TRL's `log_metric` for its group, if it is that group's first
     #: with a score, and to `log_extra` for itself.
     metrics: dict[str, list[float]] = field(default_factory=dict)
@@ -122,6 +129,7 @@ class Episode:
 
     @property
     def failure(self) -> str | None:
+        """Why it was not played to its end, whoever was to blame."""
         return self.record.failure if self.record else None
 
     @property

@@ -419,8 +419,6 @@ class Settings:
                 f"token or sequence, since trainer.max_staleness={ahead} trains on older samples"
             )
             require("algorithm.rollout_correction", "none", corrected, stale)
-        named = self.data.columns.prompt != "" or bool(self.env.factory)
-        require("data.columns.prompt", "''", named, "a column's name or null, without env.factory")
         if algorithm.mask_truncated:
             nothing = "false, or algorithm.mask_truncated=true would leave nothing to train on"
             require("rollout.ignore_eos", "true", not rollout.ignore_eos, nothing)

@@ -9,7 +9,7 @@ from typing import Any
 
 from rlvlm.rewards import peers
 from rlvlm.rewards.extras import LISTS, OBJECTS, Clock, Log, Pictures, Server, extras_for, wanted_by
-from rlvlm.rewards.results import Result, one_per_completion, read_result
+from rlvlm.rewards.results import Failure, Result, one_per_completion, read_result
 
 CONVENTIONS = (
     *("native", "trl", "trl_chat", "verl", "verl_batch"),
@@ -42,6 +42,9 @@ class RewardRequest:
     environments: Sequence[bytes | None] = ()
     #: The text that `reset` added to each one's prompt.
     openings: Sequence[str] = ()
+    #: Each one's last turn without its calls, and the start that the template gave that turn.
+    last_turns: Sequence[str] = ()
+    last_turn_prefixes: Sequence[str] = ()
     #: Only if a function asks for them: the prompt's turns as the model got them, and its media.
     turns: Sequence[dict] = ()
     pictures: Pictures | None = None
@@ -60,7 +63,7 @@ class RewardRequest:
 
     def select(self, indices: list[int]) -> "RewardRequest":
         names: tuple[str, ...] = ("completions", "completion_ids", "messages")
-        names += ("env_rewards", "environments", "openings")
+        names += ("env_rewards", "environments", "openings", "last_turns", "last_turn_prefixes")
         own = {name: values for name in names if (values := getattr(self, name))}
         chosen: dict[str, Any] = {name: [own[name][i] for i in indices] for name in own}
         return replace(self, **chosen)
@@ -109,14 +112,14 @@ class Caller:
         group: RewardRequest,
         loop: asyncio.AbstractEventLoop,
         message: Callable[..., dict] = dict,
-    ) -> list[Result]:
+    ) -> list[Result | Failure]:
         """`loop` runs only for async functions, so a plain one is free to start its own."""
         outputs = self._outputs(convention, group, message, log := Log(len(group.completions)))
         if any(inspect.isawaitable(output) for output in outputs):
             outputs = loop.run_until_complete(_awaited(outputs))
         return _results(outputs, convention, log)
 
-    async def call_async(self, convention: str, group: RewardRequest) -> list[Result]:
+    async def call_async(self, convention: str, group: RewardRequest) -> list[Result | Failure]:
         outputs = self._outputs(convention, group, dict, log := Log(len(group.completions)))
         return _results(await _awaited(outputs), convention, log)
 
@@ -187,6 +190,12 @@ class Caller:
         if convention == "trl_chat":
             columns = peers.vlm_r1_columns(self.function, group) | columns
         named: dict[str, Any] = {key: [value] * count for key, value in columns.items()}
+        last = {"last_turn": group.last_turns, "last_turn_prefix": group.last_turn_prefixes}
+        for name, values in last.items():
+            if is_builtin(self.function):  # It must not grade a column that has this name.
+                named.pop(name, None)
+            if values:
+                named.setdefault(name, list(values))
         named["completions"] = list(group.completions)
         named["completion_ids"] = [list(ids) for ids in group.completion_ids]
         prompts = [_opened(prompt, text) for text in group.openings] or [prompt] * count
@@ -221,15 +230,19 @@ async def _awaited(outputs: list[Any]) -> list[Any]:
     return results
 
 
-def _results(outputs: list[Any], convention: str, log: Log) -> list[Result]:
+def _results(outputs: list[Any], convention: str, log: Log) -> list[Result | Failure]:
     if convention not in ONE_AT_A_TIME:
         outputs = one_per_completion(outputs[0], log.count)
-    return [
-        read_result(output, convention)._replace(
-            metrics={} if index else dict(log.metrics), extra=log.extra(index)
-        )
-        for index, output in enumerate(outputs)
-    ]
+    results: list[Result | Failure] = []
+    metrics = dict(log.metrics)
+    for index, output in enumerate(outputs):
+        result = read_result(output, convention)
+        if isinstance(result, Failure):
+            results.append(replace(result, extra=log.extra(index)))
+        else:
+            results.append(result._replace(metrics=metrics, extra=log.extra(index)))
+            metrics = {}  # They are the call's, and go with its first score.
+    return results
 
 
 def _opened(prompt: str | list[dict], text: str) -> str | list[dict]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 
@@ -14,6 +15,25 @@ class Result(NamedTuple):
     #: What TRL's `log_metric` got, if this is the first completion of its call, and `log_extra`.
     metrics: dict[str, list[float]] = {}
     extra: dict[str, Any] = {}
+
+
+@dataclass(frozen=True)
+class Failure:
+    cause: str
+    timed_out: bool = False
+    #: Whether completions in the wrong form could have caused it.
+    may_be_form: bool = False
+    #: Whether it is only a judge's reply with no score.
+    answered: bool = False
+    #: A judge's failures leave a completion unscored, unless this says that the completion was
+    #: the cause. Every other function's failures count against the completion.
+    blames_completion: bool = False
+    #: What the function had logged for the completion's line, such as a judge's reply.
+    extra: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def place(self) -> str:
+        return self.cause.partition(": ")[0]
 
 
 class NoScore(Exception):
@@ -29,7 +49,7 @@ def one_per_completion(output: Any, count: int) -> list[Any]:
     return list(output)
 
 
-def read_result(output: Any, convention: str) -> Result:
+def read_result(output: Any, convention: str) -> Result | Failure:
     extras = {}
     if convention.startswith("verl") and isinstance(output, tuple | list) and output:
         output = output[0]  # The rest explains the score.
@@ -42,7 +62,9 @@ def read_result(output: Any, convention: str) -> Result:
         output = output[main]
     if output is not None and not _is_number(output):
         raise TypeError(f"it returned {output!r:.60} as a score, not a number or None")
-    return Result(None if output is None else _finite(output), extras)
+    if output is not None and not math.isfinite(output):
+        return Failure(f"its score is {float(output)}: give None where it doesn't apply")
+    return Result(None if output is None else float(output), extras)
 
 
 def _is_number(value: Any) -> bool:

@@ -3,34 +3,13 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from rlvlm.errors import UserError
 from rlvlm.rewards.conventions import RewardRequest
-from rlvlm.rewards.loading import ENV_PART, Reward
-from rlvlm.rewards.results import Result
+from rlvlm.rewards.loading import ENV_PART, JUDGE, Reward
+from rlvlm.rewards.results import Failure, Result
 
 _MAX_PROBLEMS = 10
-
-
-@dataclass(frozen=True)
-class Failure:
-    cause: str
-    timed_out: bool = False
-    #: Whether completions in the wrong form could have caused it.
-    may_be_form: bool = False
-    #: Whether it is only a judge's reply with no score.
-    answered: bool = False
-    #: A judge's failures leave a completion unscored, unless this says that the completion was
-    #: the cause. Every other function's failures count against the completion.
-    blames_completion: bool = False
-    #: What the function had logged for the completion's line, such as a judge's reply.
-    extra: dict[str, Any] = field(default_factory=dict)
-
-    @property
-    def place(self) -> str:
-        return self.cause.partition(": ")[0]
-
 
 #: What one function made of each completion of one group.
 Outcomes = Sequence[Result | Failure]
@@ -46,6 +25,16 @@ def failure_of(reply: Reply) -> Failure | None:
 
 
 @dataclass
+class Blame:
+    """The failures of reward functions that count against one completion."""
+
+    #: Each function's cause, by its name.
+    causes: dict[str, str] = field(default_factory=dict)
+    #: The weighted sum of the parts that it did get.
+    earned: float = 0.0
+
+
+@dataclass
 class Scores:
     #: Per group and completion, the weighted sum. A function that gives None is left out of it.
     #: It is None if all do, or if one fails: a partial sum would rank the completion wrongly.
@@ -55,6 +44,8 @@ class Scores:
     problems: list[str]
     #: By group and completion, the results of the functions that logged something.
     logged: dict[tuple[int, int], list[Result]] = field(default_factory=dict)
+    #: By group and completion. A judge's outage is not among them, since no completion causes it.
+    blamed: dict[tuple[int, int], Blame] = field(default_factory=dict)
 
 
 def require_a_score(reward: Reward, groups: list[RewardRequest], found: list[Outcomes]) -> None:
@@ -82,6 +73,7 @@ def combine(
     # By function and place, since an exception's text often differs with each completion.
     failures: dict[tuple[str, str], list[tuple[int, str]]] = defaultdict(list)
     unknown, logged = set(), defaultdict(list)
+    blamed: dict[tuple[int, int], Blame] = {}
     for reward, per_group in zip(rewards, outcomes, strict=True):
         for g, per_completion in enumerate(per_group):
             for c, outcome in enumerate(per_completion):
@@ -89,6 +81,8 @@ def combine(
                     failures[reward.name, outcome.place].append((groups[g].row, outcome.cause))
                     if reward.weight:
                         unknown.add((g, c))
+                    if reward.weight and (reward.source != JUDGE or outcome.blames_completion):
+                        blamed.setdefault((g, c), Blame()).causes[reward.name] = outcome.cause
                     if outcome.extra:
                         logged[g, c].append(Result(None, extra=outcome.extra))
                     continue
@@ -101,10 +95,12 @@ def combine(
                     parts[part][g][c] = value
                 if score is not None and reward.weight:
                     total[g][c] = (total[g][c] or 0.0) + reward.weight * score
+    for (g, c), blame in blamed.items():
+        blame.earned = total[g][c] or 0.0
     for g, c in unknown:
         total[g][c] = None
     problems = []
     for (name, _), ((row, cause), *others) in failures.items():
         count = f" ({len(others) + 1} completions in all)" if others else ""
         problems.append(f"{name} failed on row {row}{count}: {cause}")
-    return Scores(total, parts, problems[:_MAX_PROBLEMS], logged)
+    return Scores(total, parts, problems[:_MAX_PROBLEMS], logged, blamed)

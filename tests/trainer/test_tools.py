@@ -100,8 +100,6 @@ FRAGILE = """
 import os, pathlib, subprocess, time
 
 class Fragile:
-    text = "probe"
-
     def reset(self):
         self.text = "none"
 
@@ -126,19 +124,17 @@ def fragile(tiny, folder):
     return [*text_run(tiny, folder), *own]
 
 
-def test_a_crash_or_a_hang_leaves_only_its_own_episode_unscored(
-    tiny, tmp_path, monkeypatch, capsys
-):
+def test_a_crash_or_a_hang_costs_only_its_own_episode(tiny, tmp_path, monkeypatch, capsys):
     scripts = [["hang"], ["die"], ["raise"], ["a", "b"], []]
     lines, found = played(monkeypatch, [*fragile(tiny, tmp_path), "env.concurrency=2"], scripts)
-    assert [line["reward"] for line in lines] == [None, None, None, 3, 1]
-    assert [line["advantage"] for line in lines[:3]] == [0, 0, 0]
-    assert (found["env/errors"], found["env/timeouts"], found["reward/unscored"]) == (2, 1, 3)
+    assert [line["reward"] for line in lines] == [0, 0, 0, 3, 1]
+    assert all(line["advantage"] < 0 for line in lines[:3])
+    assert (found["env/errors"], found["env/timeouts"], found["reward/failed"]) == (2, 1, 3 / 5)
     said = capsys.readouterr().out
     for cause in ("after 1 s (env.timeout_s)", "exit code 3", "the reward is 'many'"):
         assert cause in said
     closed = {path.name.split()[1] for path in tmp_path.glob("closed *")}
-    assert closed == {"probe", "hang", "raise", "Done."}
+    assert closed == {"hang", "raise", "Done."}
     for pid in map(int, (tmp_path / "pids").read_text().split()):
         assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
 

@@ -51,7 +51,9 @@ def test_no_score_leaves_a_function_out_and_a_failure_voids_the_total():
     groups = group("1", "none", "nan", "inf"), group("1", "none", "oops", "eh", row=7, task="b")
     scores = score([first, second], *groups)
     assert scores.total == [[1, None, None, None], [11, 10, None, None]]
-    [problem] = scores.problems
+    assert [*scores.blamed] == [(0, 2), (0, 3), (1, 2), (1, 3)] and scores.blamed[1, 2].earned == 10
+    nan, infinity, problem = scores.problems
+    assert "its score is nan" in nan and "its score is inf" in infinity
     assert problem.startswith("first failed on row 7 (2 completions in all): ValueError at ")
     assert f"{__file__}:{first.__code__.co_firstlineno + 1}: could not convert" in problem
 

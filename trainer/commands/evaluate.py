@@ -63,6 +63,8 @@ def run(
             say(f"{name}: {_describe(result)}")
     if unscored := results["overall"]["unscored"]:
         warn(f"{unscored} completions got no score, and count as wrong.")
+    if failed := results["overall"]["failed"]:
+        warn(f"{failed} completions made their environment or a reward fail, and count as wrong.")
     say(f"The results and every completion are in {folder}")
     return json.loads((folder / "results.json").read_bytes())
 
@@ -71,7 +73,8 @@ def summarise(lines: list[dict[str, Any]], part: str | None, threshold: float) -
     scores = [line["reward_parts"].get(part) if part else line["reward"] for line in lines]
     groups = defaultdict(list)
     for line, score in zip(lines, scores, strict=True):
-        groups[line["row"]].append(score is not None and score >= threshold)
+        reached = score is not None and score >= threshold
+        groups[line["row"]].append(reached and not line.get("failed"))
     n = len(lines) // len(groups)
 
     def estimate(k: int) -> dict[str, float]:
@@ -84,6 +87,7 @@ def summarise(lines: list[dict[str, Any]], part: str | None, threshold: float) -
         "prompts": len(groups),
         "reward": None if math.isnan(reward) else reward,
         "unscored": scores.count(None),
+        "failed": sum(line.get("failed") is not None for line in lines),
         "accuracy": estimate(1),
         "pass@k": {k: estimate(k) for k in sorted({n, *(2**i for i in range(n.bit_length()))})},
     }

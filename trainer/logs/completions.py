@@ -39,6 +39,7 @@ def completion_lines(groups: Iterable[Group], pictures: bool = False) -> Iterato
                 "truncated": episode.truncated,
                 "reward": episode.reward,
                 "reward_parts": episode.reward_parts,
+                "failed": episode.failed,
                 "turns": episode.turns,
                 "messages": _messages(group, episode),
                 "sampled": episode.sampled.astype(np.int32),
@@ -82,11 +83,12 @@ def with_logged(metrics: dict[str, float], lines: Iterable[dict[str, Any]]) -> d
 
 
 def means(lines: Iterable[dict[str, Any]]) -> dict[str, float]:
-    """Over completion records: `reward`, `reward/PART`, `length`, `truncated` and `unscored`."""
+    """Over lines: `reward`, `reward/PART`, `length`, `truncated`, `failed` and `unscored`."""
     values = defaultdict(list)
     for line in lines:
         found = {f"reward/{name}": value for name, value in line["reward_parts"].items()}
         found |= {"reward": line["reward"], "unscored": line["reward"] is None}
+        found["failed"] = line.get("failed") is not None
         found |= {"length": len(line["completion_ids"]), "truncated": line["truncated"]}
         for name, value in found.items():
             if value is not None:

@@ -28,7 +28,7 @@ REPORT_EVERY_S = 30
 STEP_FOLDERS = ("rollouts", "validation", "samples/train", "samples/validation")
 #: These have no meaning for demonstrations.
 SAMPLED = {"reward/mean", "reward/unscored", "groups/constant", "rollout/staleness"}
-SAMPLED |= {"mismatch/mean_abs", "length/truncated"}
+SAMPLED |= {"mismatch/mean_abs", "length/truncated", "reward/failed"}
 
 
 class MetricsLog(AbstractContextManager):
@@ -82,6 +82,7 @@ class MetricsLog(AbstractContextManager):
         metrics = {name: value for name, value in found.items() if name.startswith("reward/")} | {
             "reward/mean": found["reward"],
             "reward/unscored": sum(line["reward"] is None for line in lines),
+            "reward/failed": found["failed"],
             "length/mean": found["length"],
             "length/max": int(lengths.max()),
             "length/truncated": found["truncated"],
@@ -133,7 +134,8 @@ class MetricsLog(AbstractContextManager):
         if self.settings.algorithm.supervised:
             return f"loss {line['loss']:.3f}"
         taught = f"  distill/kl {line['distill/kl']:.3f}" if "distill/kl" in line else ""
-        return f"reward {line['reward/mean']:.3f}{taught}"
+        failed = f"  failed {line['reward/failed']:.0%}" if line["reward/failed"] else ""
+        return f"reward {line['reward/mean']:.3f}{failed}{taught}"
 
     def amend(self, step: int, validation: dict[str, float]) -> None:
         """Adds a validation to the last line: step 0's, or one that a stop cut short."""

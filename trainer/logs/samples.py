@@ -50,6 +50,7 @@ def _sample(group: list[Line], data: Dataset) -> Line:
         "completions": [
             {"text": _shortened(line["completion"])}
             | {name: line.get(name) for name in fields}
+            | {"failure": line.get("failed")}
             | _episode(line)
             for line in _spread(ranked, COMPLETIONS)
         ],
@@ -76,7 +77,7 @@ def _episode(line: Line) -> Line:
         shown.append({"role": turn["role"], "name": turn.get("name"), "parts": parts})
     return {
         "conversation": shown,
-        "failure": line["env"]["failure"],
+        "failure": line["env"]["failure"] or line.get("failed"),
         "trained": line.get("trained"),
     }
 

@@ -9,6 +9,9 @@ from rlvlm.env.conversation import plain
 from rlvlm.episode import Episode, Group
 from rlvlm.errors import UserError
 from rlvlm.rewards.conventions import RewardRequest
+from rlvlm.rewards.failures import Failed, settle
+from rlvlm.rewards.loading import ENV_PART
+from rlvlm.rewards.scores import Scores
 from rlvlm.workers.rewards.scorer import Job, Scorer
 
 SHOWN_FAILURES = 5
@@ -42,17 +45,57 @@ class Scoring:
         scores = self.scorer.collect([self._jobs[index] for index in order], forgiving)
         for problem in (*_failures(self.groups), *scores.problems):
             warn(problem)
-        for episode in (e for group in self.groups for e in group.episodes if e.failure):
-            episode.reward_parts = dict.fromkeys(scores.parts)
-        for g, index in enumerate(order):
-            for e, episode in enumerate(_finished(self.groups[index])):
-                episode.reward = scores.total[g][e]
-                episode.reward_parts = {name: part[g][e] for name, part in scores.parts.items()}
-                for result in scores.logged.get((g, e), ()):
-                    episode.extra |= result.extra
-                    for name, values in result.metrics.items():
-                        episode.metrics.setdefault(name, []).extend(values)
+        places = {index: place for place, index in enumerate(order)}
+        names = [*scores.parts]
+        if ENV_PART not in names and any(_env_reward(e) is not None for e in self._episodes()):
+            names.append(ENV_PART)
+        for index, group in enumerate(self.groups):
+            for episode in group.episodes:
+                episode.reward_parts = dict.fromkeys(names)
+            failures = _give_scores(group, scores, places[index]) if index in places else []
+            failures += _failed_in_play(group, names)
+            weights = {reward.name: reward.weight for reward in self.scorer.rewards}
+            settle(group.episodes, failures, self.scorer.on_failure, weights)
         return self.groups
+
+    def _episodes(self) -> list[Episode]:
+        return [episode for group in self.groups for episode in group.episodes]
+
+
+def _give_scores(group: Group, scores: Scores, place: int) -> list[Failed]:
+    """Gives the episodes for which a reward function failed."""
+    failures = []
+    for number, episode in enumerate(_finished(group)):
+        episode.reward = scores.total[place][number]
+        episode.reward_parts |= {name: part[place][number] for name, part in scores.parts.items()}
+        for result in scores.logged.get((place, number), ()):
+            episode.extra |= result.extra
+            for name, values in result.metrics.items():
+                episode.metrics.setdefault(name, []).extend(values)
+        if blame := scores.blamed.get((place, number)):
+            episode.failed = "; ".join(f"{name}: {cause}" for name, cause in blame.causes.items())
+            unknown = [name for name in scores.parts if name.partition("/")[0] in blame.causes]
+            failures.append(Failed(episode, blame.earned, dict.fromkeys(unknown, 0.0)))
+    return failures
+
+
+def _failed_in_play(group: Group, names: list[str]) -> list[Failed]:
+    """Those that failed before the first turn are left unscored: the policy had done nothing."""
+    if finished := _finished(group):  # They show which parts apply to this row.
+        names = [n for n in names if any(e.reward_parts[n] is not None for e in finished)]
+    failures = []
+    for episode in group.episodes:
+        if episode.failure and episode.turns:
+            episode.failed, earned = episode.failure, _env_reward(episode)
+            parts = dict.fromkeys(names, 0.0)
+            if earned is not None:
+                parts[ENV_PART] = earned
+            failures.append(Failed(episode, earned or 0.0, parts))
+    return failures
+
+
+def _env_reward(episode: Episode) -> float | None:
+    return episode.record.reward if episode.record else None
 
 
 def with_extras(request: RewardRequest, group: Group, scorer: Scorer) -> RewardRequest:
@@ -79,9 +122,11 @@ def _failures(groups: Iterable[Group]) -> list[str]:
     """A line for each place, since an exception's text often differs with each episode."""
     found = defaultdict(list)
     for group in groups:
-        for record in filter(None, (episode.record for episode in group.episodes)):
+        for episode in group.episodes:
+            if not (record := episode.record):
+                continue
             for cause, effect in (
-                (record.failure, "is unscored"),
+                (record.failure, "gets reward.on_failure" if episode.turns else "is unscored"),
                 (record.close_failure, "is kept"),
             ):
                 if cause:
@@ -109,4 +154,6 @@ def _for_rewards(group: Group) -> RewardRequest:
         env_rewards=[record.reward for record in records],
         environments=[record.environment for record in records],
         openings=["".join(part.get("text", "") for part in record.opening) for record in records],
+        last_turns=[record.last_turn for record in records],
+        last_turn_prefixes=[record.last_turn_prefix for record in records],
     )

@@ -27,7 +27,7 @@ Opener = Callable[[Observation], Awaitable[tuple[int, Encoded | BadRow]]]
 
 
 class _Failed(Exception):
-    """The episode can't be finished, and is left unscored."""
+    """The episode can't be finished."""
 
 
 @dataclass
@@ -64,7 +64,14 @@ class EpisodePlay:
             else:
                 await self._turns(await self._open(opener, []))
         except _Failed as failure:
-            self.record.failure, self.record.reward = str(failure), None
+            self.record.failure = str(failure)
+            self._drop_unanswered()
+
+    def _drop_unanswered(self) -> None:
+        """A failed episode is trained on too, so it must end in a turn of the policy."""
+        segments = self.episode.segments
+        if segments and not segments[-1].sampled:
+            segments.pop()
 
     async def _open(self, opener: Opener, opening: Observation) -> Segment:
         parts = (part for turn in self.row.messages for part in turn["content"])
@@ -112,13 +119,16 @@ class EpisodePlay:
     async def _act(self, turn: Episode, last: bool) -> list[Said] | None:
         """What answers the turn, or None if the episode is over."""
         calls: list[ToolCall] = []
-        if self.kind.tools and not turn.truncated:
+        self.record.last_turn, self.record.last_turn_prefix = turn.text, self._prefix
+        if self.kind.tools:
             tokenizer = self.env.spec.tokenizer
             # A turn that `rollout.stop` ended has all its tokens in its text.
             end = tokenizer.decode(
                 [i for i in turn.ids[-1:].tolist() if i in self.env.spec.end_ids]
             )
-            calls = read_calls(turn.text, self._prefix, self.kind.tools, tokenizer, end)
+            given = turn.text, self._prefix, self.kind.tools, tokenizer, end
+            if not turn.truncated:
+                calls = read_calls(*given)
         self.record.messages.append(policy_message(turn.text, calls))
         if last and not self.kind.stateful:  # Nobody would see the results.
             return None
@@ -145,7 +155,20 @@ class EpisodePlay:
         if room < 1 or not self._has_room_for([i for own in said for i in own.observation]):
             return None
         row = replace(self.row, images=[], videos=[])  # Only its template options are needed.
-        encoded = await self.player.encode(ObservationEncoder.following, row, said, last_id, room)
+
+        async def encode(results: list[Said]) -> Encoded | BadRow | None:
+            following = ObservationEncoder.following
+            return await self.player.encode(following, row, results, last_id, room)
+
+        encoded = await encode(said)
+        if isinstance(encoded, BadRow) and "image" in self.env.spec.adapter.modalities():
+            # The model chose the call, such as a crop too thin for its processor, and can mend it.
+            for result in (own for own in said if own.tool is not None):
+                if isinstance(refusal := await encode([result]), BadRow):
+                    self._images -= sum(not isinstance(item, str) for item in result.observation)
+                    result.observation = [f"Error: the result can't be shown: {refusal!s:.200}"]
+                    self.record.errors += 1
+            encoded = await encode(said)
         if isinstance(encoded, BadRow):
             raise _Failed(f"an observation can't be shown to the model: {encoded}")
         return encoded

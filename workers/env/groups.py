@@ -93,6 +93,8 @@ class GroupPlay:
                 head.segment.seen = head.segment.seen or whole.seen._replace(rows=slice(count))
                 tail.segment.seen = whole.seen._replace(rows=slice(count, None))
             for play in (play for play in self._plays if play.prompt_number == number):
+                if not play.episode.turns:
+                    continue
                 if isinstance(head, Encoded) and isinstance(tail, Encoded):
                     play.episode.segments.insert(
                         0, replace(tail.segment, text=whole.text[len(text) :], twin=whole.twin)
