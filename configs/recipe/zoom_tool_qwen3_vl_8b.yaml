@@ -12,6 +12,9 @@ data:
   prompt_template: >-
     {{ content }} Zoom in on anything that is too small to read, then put the final answer in
     \boxed{}.
+reward:
+  kwargs:
+    accuracy: {tolerance: 0.05}  # ChartQA's relaxed accuracy
 env:
   tools: [zoom]
   max_turns: 4

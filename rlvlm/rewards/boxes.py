@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from rlvlm.rewards.extraction import marked
-from rlvlm.rewards.turns import reply, turns
+from rlvlm.rewards.turns import graded_turns, reply
 
 Box = tuple[float, ...]
 Size = tuple[float, float]
@@ -13,6 +13,11 @@ Size = tuple[float, float]
 _NUMBER = r"-?\d++(?:\.\d++)?"
 # Matches [x1, y1, x2, y2], and Qwen2-VL's (x1,y1),(x2,y2).
 _COORDINATES = re.compile(rf"{_NUMBER}(?:[\s)\]]*+,[\s(\[]*+{_NUMBER})*")
+# Only words right beside a box deny it, since a name may hold others: "the man not in a hat".
+_DENIED = re.compile(
+    r"(?i)(?:not|n't)(?: (?:be|located|found|find|see|it|anything|at|in|inside|within))*[ (\[]*$"
+)
+_ASKED = re.compile(r"[)\]]*\?")
 _GRIDS = {"unit": 1.0, "thousand": 1000.0}
 
 
@@ -22,6 +27,8 @@ def iou(
     image_sizes: list[list[Size] | None] | None = None,
     model_image_sizes: list[list[Size] | None] | None = None,
     completion_prefix: list[str | None] | None = None,
+    last_turn: list[str] | None = None,
+    last_turn_prefix: list[str | None] | None = None,
     *,
     answer_space: str = "image",
     completion_space: str = "image",
@@ -37,7 +44,7 @@ def iou(
         if space not in ("image", "model", *_GRIDS):
             raise ValueError(f"'{space}' should be image, model, unit or thousand")
     scores: list[float | None] = []
-    whole = turns(completions, completion_prefix)
+    whole = graded_turns(completions, completion_prefix, last_turn, last_turn_prefix)
     for i, (turn, label) in enumerate(zip(whole, answer, strict=True)):
         if label is None:
             scores.append(None)
@@ -61,9 +68,14 @@ def iou(
 def _boxes(text: str) -> list[Box]:
     """The distinct boxes in the final answer."""
     text = reply(text)
+    text = "; ".join(marked(text) or [text])
     boxes = set()
-    for run in _COORDINATES.findall("; ".join(marked(text) or [text])):
-        numbers = tuple(map(float, re.findall(_NUMBER, run)))
+    for run in _COORDINATES.finditer(text):
+        if _DENIED.search(text, max(0, run.start() - 60), run.start()):
+            continue
+        if _ASKED.match(text, run.end()):
+            continue
+        numbers = tuple(map(float, re.findall(_NUMBER, run[0])))
         if len(numbers) % 4 == 0 and all(map(math.isfinite, numbers)):
             boxes |= {numbers[i : i + 4] for i in range(0, len(numbers), 4)}
     return list(boxes)

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from rlvlm.rewards.extraction import boxed
-from rlvlm.rewards.turns import SPECIAL_TOKEN, turns, without_special_tokens
+from rlvlm.rewards.turns import SPECIAL_TOKEN, graded_turns, turns, without_special_tokens
 
 _PART = r"((?:(?!</?(?:think|answer)>).)*)"
 _LAYOUT = re.compile(rf"<think>{_PART}</think>(?:\s*<answer>{_PART}</answer>|{_PART})", re.DOTALL)
@@ -13,6 +13,8 @@ _LAYOUT = re.compile(rf"<think>{_PART}</think>(?:\s*<answer>{_PART}</answer>|{_P
 def format(
     completions: list[str],
     completion_prefix: list[str | None] | None = None,
+    last_turn: list[str] | None = None,
+    last_turn_prefix: list[str | None] | None = None,
     *,
     pattern: str | None = None,
     **columns: Any,
@@ -20,11 +22,14 @@ def format(
     r"""1 for `<think>...</think>` and then one `<answer>...</answer>` or one `\boxed{...}`.
 
     `pattern` replaces that with a regular expression for the whole, stripped completion, which
-    may match with or without the completion's prefix.
+    may match with or without the completion's prefix. Of an episode, only the last turn counts.
     """
-    whole = turns(completions, completion_prefix)
     if pattern is None:
+        whole = graded_turns(completions, completion_prefix, last_turn, last_turn_prefix)
         return [float(_well_formed(without_special_tokens(turn).strip())) for turn in whole]
+    if last_turn is not None:
+        completions, completion_prefix = last_turn, last_turn_prefix
+    whole = turns(completions, completion_prefix)
     return [
         float(_matches(pattern, completion) or _matches(pattern, turn))
         for completion, turn in zip(completions, whole, strict=True)

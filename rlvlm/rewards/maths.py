@@ -26,10 +26,14 @@ _LETTER = rf"(?:[a-zA-Z]|\\(?:infty|lambda|(?i:(?:var)?(?:{_GREEK}))))(?:_\{{\w+
 _TOKEN = re.compile(
     rf"\\(?:log_|(?:(?:{FUNCTIONS})h?|sec|csc|frac|binom|times|div|[lgn]e"
     r"|[lr](?:floor|ceil))(?![a-z]))"
-    rf"|({_NUMBER}(?! ?[\d.]|[eE][-+]?\d)|{_LETTER}(?! ?\d))|[-+*/^!|:=<>(){{}}\[\] ]"
+    rf"|({_NUMBER}(?! ?[\d.]|[eE][-+]?\d)|{_LETTER}(?! ?\d))|[-+*/^!|=<>(){{}}\[\] ]"
 )
-# The parser misreads 5!!, 2^3^2, 1:2:3 and f(x), and 3:30, 3-4 and 1/5/24 are not arithmetic.
-_ONLY_TEXT = r"!!|\^\{[^{}]*\}\^|:.*:|(?<![a-z])[fgh]\(|^\d+(?::\d\d|(?: ?- ?\d+)+|/\d+/\d+)$"
+_MISPARSED = r"!!|\^\{[^{}]*\}\^|(?<![a-z])[fgh]\("  # The parser misreads 5!!, 2^3^2 and f(x).
+# Ranges and scores (1.5-2.5, 1k-2k), dates (1/5/24, 01/02, 2019/20) and sizes (3 x 4).
+_NOT_ARITHMETIC = re.compile(
+    r"[(\[]?-?[\d./]+([a-zA-Z]*)(?:--?[\d./]+\1)+[)\]]?|\d+/\d+/\d+|0\d/\d+|\d+/0\d"
+    r"|(?:19|20)\d\d/\d\d|[\d.]+(?:\\times[\d.]+)+"
+)
 _MPMATH_NAMES = {"Add": "fsum", "Mul": "fprod", "Pow": "power", "Abs": "fabs", "ceiling": "ceil"}
 _LOCK = threading.Lock()  # The parser's tables and mpmath's precision are shared.
 
@@ -63,7 +67,7 @@ def meaning(formula: str) -> Hashable:
         return meaning(members[1])
     if re.fullmatch(r"[(\[].*,.*[)\]]", formula) and len(items := _items(formula[1:-1])) > 1:
         return formula[0] + formula[-1] if len(items) == 2 else "()", *map(meaning, items)
-    if re.search(_ONLY_TEXT, formula) or _TOKEN.sub("", formula):
+    if _NOT_ARITHMETIC.fullmatch(text) or re.search(_MISPARSED, formula) or _TOKEN.sub("", formula):
         return text
     try:
         return _expression(re.sub(r"(?<![\d.])(\d+) ?(\\frac\{\d+\}\{\d+\})", r"(\1+\2)", formula))

@@ -7,6 +7,13 @@ SPECIAL_TOKEN = re.compile(r"<[|｜][^<>]+[|｜]>|</?(?:[a-z]+_\w+|s|bos|eos|pad
 OPENING = r"<\|channel\|>analysis<\|message\|>|<\|channel>thought|\[THINK]|◁think▷|<seed:think>"
 _CLOSING = r"(?:<\|end\|><\|start\|>assistant)?<\|channel\|>final<\|message\|>"
 _CLOSING += r"|<channel\|>|\[/THINK]|◁/think▷|</seed:think>"
+# How Qwen and GLM, Gemma 4, Seed and Mistral open a tool call, and how the first three close it.
+_CALL = r"<\|?(?:seed:)?tool_call>|\[TOOL_CALLS]"
+_CALL_END = r"</(?:seed:)?tool_call>|<tool_call\|>"
+# Reasoning is matched first, since it makes no calls. An argument may hold the closing tag.
+_REASONING_OR_CALL = re.compile(
+    rf"(<think>.*?(?:</think>|\Z))|(?:{_CALL})(?:(?:(?!{_CALL}).)*(?:{_CALL_END})|.*)", re.DOTALL
+)
 
 
 def turns(completions: list[str], prefixes: list[str | None] | None) -> list[str]:
@@ -14,6 +21,19 @@ def turns(completions: list[str], prefixes: list[str | None] | None) -> list[str
     pairs = zip(prefixes or [None] * len(completions), completions, strict=True)
     whole = ((prefix or "") + completion for prefix, completion in pairs)
     return [re.sub(_CLOSING, "</think>", re.sub(OPENING, "<think>", turn)) for turn in whole]
+
+
+def graded_turns(
+    completions: list[str],
+    completion_prefix: list[str | None] | None,
+    last_turn: list[str] | None,
+    last_turn_prefix: list[str | None] | None,
+) -> list[str]:
+    """What the built-in rewards grade: each completion's last turn, without its tool calls."""
+    if last_turn is not None:
+        completions, completion_prefix = last_turn, last_turn_prefix
+    whole = turns(completions, completion_prefix)
+    return [_REASONING_OR_CALL.sub(lambda match: match[1] or "\n", turn) for turn in whole]
 
 
 def without_special_tokens(text: str) -> str:

@@ -69,15 +69,18 @@ def read(match: re.Match) -> Value | None:
     return Value(text, name, formula, (match[2] or "").strip())
 
 
-def same_value(given: Value, expected: Value) -> bool:
+def same_value(given: Value, expected: Value, tolerance: float = 0) -> bool:
     if given.unit and expected.unit and given.unit != expected.unit:
         return False
     if given.name != expected.name and "=" in given.text and "=" in expected.text:
         # An equation may be rearranged, but "2x = 6" has not solved for the x in "x = 3".
         return plain(expected.formula) is None and _equal(given.text, expected.text)
-    return _equal(given.formula, expected.formula) or any(
-        (a.unit == "%" and not b.unit and _equal(f"({a.formula})/100", b.formula))
-        or ("," in a.formula and _equal(f"({a.formula})", b.formula))  # A tuple without brackets.
+    # Against a bare number, "50%" is either 50 or 0.5.
+    scale = {("%", ""): "/100", ("", "%"): "*100"}.get((given.unit, expected.unit))
+    if scale and _equal(f"({given.formula}){scale}", expected.formula, tolerance):
+        return True
+    return _equal(given.formula, expected.formula, tolerance) or any(
+        ("," in a.text and (_equal(f"({a.formula})", b.formula) or _equal(f"[{a.text}]", b.text)))
         or (a.unit in ("am", "pm") and b.formula == a.formula + a.unit.upper())  # "5 pm" is "5PM".
         or _rounds(a.formula, b.formula)
         or _solves(a.formula, b.formula)
@@ -103,8 +106,13 @@ def _has_variables(formula: str) -> bool:
     return bool(re.search("[a-zA-Z]", rest))
 
 
-def _equal(a: str, b: str) -> bool:
-    return unspaced(a) == unspaced(b) or meaning(a) == meaning(b)
+def _equal(given: str, expected: str, tolerance: float = 0) -> bool:
+    if unspaced(given) == unspaced(expected):
+        return True
+    value, target = meaning(given), meaning(expected)
+    if isinstance(value, Fraction) and isinstance(target, Fraction):
+        return abs(value - target) <= abs(target) * Fraction(str(tolerance))
+    return value == target
 
 
 def _solves(interval: str, inequality: str) -> bool:
