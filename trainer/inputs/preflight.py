@@ -9,7 +9,7 @@ from rlvlm.algorithm.parts import try_parts
 from rlvlm.console import say, warn
 from rlvlm.data.entries import require_a_weight_each
 from rlvlm.env.loading import FromPython
-from rlvlm.errors import UserError
+from rlvlm.errors import UserError, require
 from rlvlm.models.files import WeightFiles
 from rlvlm.models.lora import lora_config
 from rlvlm.models.prompts import PromptEncoder
@@ -74,7 +74,7 @@ class Inputs:
 
     def require_answers(self, uses_rewards: bool) -> None:
         """Without answers, these built-in rewards score nothing, and a run would learn nothing."""
-        needy = [r.name for r in self.scorer.rewards if r.source in ("accuracy", "iou")]
+        needy = [r.name for r in self.scorer.rewards if r.source in ("accuracy", "iou", "anls")]
         for dataset in self.data.values():
             if needy and not dataset.answered and (uses_rewards or dataset.key == "data.val"):
                 raise UserError(
@@ -97,6 +97,9 @@ def open_inputs(
     try_parts(settings.algorithm)
     if (resets := bool(settings.env.factory)) and sources.get("data.train", "") is None:
         sources = sources | {"data.train": _blank_rows(settings)}
+    # Here, since a factory that comes from Python is not among the overrides.
+    named = settings.data.columns.prompt != "" or resets
+    require("data.columns.prompt", "''", named, "a column's name or null, without env.factory")
     taught = "data.train" if settings.algorithm.supervised else None
     data = {
         key: Dataset(key, own, settings.data, folder, resets and key != taught, key == taught)

@@ -45,6 +45,7 @@ class Scorer(AbstractContextManager):
         judges = judges_among(rewards, settings.kwargs)
         #: The judges that the run must serve itself.
         self.served = {name: judge for name, judge in judges.items() if judge.path}
+        self.on_failure: str | float = settings.on_failure
         self.clock, self._data = Clock(), data or DataSettings()
         self._finders: Mapping[str, Callable[[], Server]] = {}
         self._servers: dict[str, Server] = {}
