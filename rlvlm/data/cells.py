@@ -7,6 +7,15 @@ from typing import Any
 
 from PIL import Image
 
+#: Python's parser takes about a kilobyte for each item, so a longer list stays text.
+_MOST_LITERAL_ITEMS = 100_000
+#: The keys under which a stored tool call has its arguments.
+ARGUMENT_NAMES = ("arguments", "parameters", "input")
+
+
+class Struct(dict):
+    """A call's arguments from Arrow, which gives null for each key that only other calls have."""
+
 
 def is_empty(value: Any) -> bool:
     """Tables spell a missing value as null, '', an empty list or, from pandas, NaN."""
@@ -20,7 +29,8 @@ def is_empty(value: Any) -> bool:
 def unpacked(value: Any) -> Any:
     """Parses text that holds a list or dict, as JSON or pandas' repr. Other values pass as is."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        for parse in (json.loads, ast.literal_eval):
+        is_long = value.count(",") > _MOST_LITERAL_ITEMS
+        for parse in (json.loads,) if is_long else (json.loads, ast.literal_eval):
             try:
                 parsed = parse(value.strip())
             except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):

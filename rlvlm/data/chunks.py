@@ -43,7 +43,8 @@ def chunks_of(table: Table, start: int, builder: RowBuilder, folder: Path) -> It
     """A row's own hash ends a chunk, so adding or removing a row leaves later chunks alone."""
     reader = RowReader(table.parse, builder, folder)
     template = builder.template and builder.template.text  # The setting may only name its file.
-    reading = ascii((builder.entry, template, builder.may_be_blank, builder.supervised, folder))
+    modes = builder.may_be_blank, builder.supervised, builder.has_classes
+    reading = ascii((builder.entry, template, modes, folder))
     shared = xxh3_128_digest(reading.encode() + pickle.dumps(table.parse))
     pickles, hashes, size, end = [], [shared], 0, start + len(table)
     for following, pickled in enumerate(table.pickles(), start + 1):

@@ -13,6 +13,8 @@ _NAMES: dict[str, list[tuple[str, ...]]] = {
     "videos": [("videos", "video"), ("video_path", "video_paths"), ("video_url", "video_urls")],
     "answer": [("reward_model.ground_truth",), ("answer", "ground_truth"), ("solution",)],
 }
+#: Alpaca's and Dolly's. They count only in a row that has an instruction and none of the above.
+INSTRUCTION, INPUTS, OUTPUTS = "instruction", ("input", "context"), ("output", "response")
 ABSENT = object()
 
 
@@ -24,7 +26,8 @@ def folded(name: object) -> str:
 def names_for(role: str, settings: ColumnSettings) -> list[str]:
     if (stated := getattr(settings, role)) is not None:
         return [stated] if stated else []
-    return [name for group in _NAMES[role] for name in group]
+    names = [name for group in _NAMES[role] for name in group]
+    return [*names, INSTRUCTION] if role == "prompt" else names
 
 
 def headings(settings: ColumnSettings, *roles: str) -> set[str]:
@@ -48,9 +51,32 @@ def lookup(record: Any, name: str | None) -> Any:
     return lookup(unpacked(lookup(record, outer)), inner) if dot else ABSENT
 
 
-def find_columns(record: dict[str, Any], settings: ColumnSettings) -> dict[str, str | None]:
-    """Each role's column or None, per record, since a JSON file's lines may have different keys."""
-    return {role: _find(record, role, getattr(settings, role)) for role in _NAMES}
+def find_columns(
+    record: dict[str, Any], settings: ColumnSettings, may_be_blank: bool = False
+) -> dict[str, str | None]:
+    """Each role's column or None, per record, since a JSON file's lines may have different keys.
+
+    `output` is the answer that goes with an instruction, though the row may have another to grade.
+    """
+    names = {role: _find(record, role, getattr(settings, role)) for role in _NAMES}
+    names["output"] = None
+    has_other_prompt = names["prompt"] and folded(names["prompt"]) not in (INSTRUCTION, *INPUTS)
+    if has_other_prompt or lookup(record, INSTRUCTION) is ABSENT:
+        return names
+    output = _first_filled(record, OUTPUTS)
+    # Where an environment makes the prompt, an instruction alone is for its `reset` to read.
+    may_be_prompt = settings.prompt is None or folded(settings.prompt) == INSTRUCTION
+    if names["prompt"] is None and may_be_prompt and (output or not may_be_blank):
+        names["prompt"] = _first_filled(record, (INSTRUCTION, *INPUTS))
+    if names["prompt"] and settings.answer is None:
+        names["output"] = output
+        names["answer"] = names["answer"] or output
+    return names
+
+
+def _first_filled(record: dict[str, Any], names: tuple[str, ...]) -> str | None:
+    cells = ((name, lookup(record, name)) for name in names)
+    return next((name for name, cell in cells if not (cell is ABSENT or is_empty(cell))), None)
 
 
 def _find(record: dict[str, Any], role: str, stated: str | None) -> str | None:

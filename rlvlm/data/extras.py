@@ -57,7 +57,7 @@ def refuse_unread(extras: dict[str, Any], turns: list[Turn], ignored: list[str])
         for key in filter(_UNREAD_KEY.fullmatch, turn.others):
             raise unread(key, f"its {turn.role} turn has {key}, which rlvlm can't put in a prompt")
     text = "".join(turn.text for turn in turns)
-    for tag in ("audio", "ref-object", *["bbox"] * ("objects" in extras)):
+    for tag in ("audio", "ref-object", "bbox") if "objects" in extras else ("audio", "ref-object"):
         is_markup = f"</{tag}>" in text or tag in ignored
         if f"<{tag}>" in text and not is_markup:
             raise unread(tag, f"it has the placeholder <{tag}>, which rlvlm can't fill")

@@ -6,6 +6,7 @@ gives the same prompt in any schema, and a template can place the media.
 
 import json
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +21,20 @@ _ALIASES = {"developer": "system", "human": "user", "gpt": "assistant"}
 _ALIASES |= dict.fromkeys(("function", "tool_response", "observation", "ipython"), "tool")
 #: What trainers call tool calls, as a key of a message or as its role.
 CALL_NAMES = ("tool_calls", "tool_call", "function_call")
+#: The keys under which a message may hold its reasoning, and the types of a part that does.
+REASONING = ("reasoning_content", "reasoning", "thinking")
+#: OpenAI's and Anthropic's names for the types of parts.
+_PART_ALIASES = {"input_text": "text", "output_text": "text", "input_image": "image"}
+_PART_ALIASES |= {"tool_use": "tool_call"}
+_SHOWN_PARTS = (
+    *KINDS,
+    "text",
+    "image_url",
+    "video_url",
+    "input_text",
+    "output_text",
+    "input_image",
+)
 
 
 @dataclass
@@ -35,10 +50,19 @@ class Turn:
     answer: Any = None
     #: The message's other keys, such as `name`, which go to the chat template as they are.
     others: dict[str, Any] = field(default_factory=dict)
+    #: Its parts as they are stored, for their marks of what to learn.
+    part_keys: list[dict[str, Any]] = field(default_factory=list)
+    #: False if such a mark leaves this turn out of the loss.
+    learnt: bool = True
 
     def add_text(self, text: str) -> None:
         self.text += text
         self.slots += [{"type": kind} for kind in _TAG.findall(text)]
+
+    def keep_tags_as_text(self, kind: str) -> None:
+        """Does nothing if the turn has a typed part of that kind."""
+        if not (isinstance(self.original, list) and {"type": kind} in self.original):
+            self.slots = [slot for slot in self.slots if slot["type"] != kind]
 
 
 def as_messages(prompt: Any) -> list[Any] | None:
@@ -60,42 +84,48 @@ def read_turn(message: Any) -> Turn:
     message = {str(key).lower(): value for key, value in without_nulls(message).items()}
     role = message.pop("role", message.pop("from", None))
     role = role.strip() if isinstance(role, str) else role
-    is_data = _is_data(message.get("value"))
+    is_data = _is_data(message.get("value"), (*_SHOWN_PARTS, *REASONING, *CALL_NAMES))
     calls = any(name in message for name in CALL_NAMES)
     content = message.pop("content", message.pop("value", "" if calls else None))
     if str(role).lower() in CALL_NAMES:
         role, content, message["tool_calls"] = "assistant", "", content
     if str(role).lower() not in (*_ROLES, *_ALIASES):
-        raise BadRow(f"a message's role is {role!r}, but must be system, user, assistant or tool")
+        raise BadRow(
+            f"a message's role is {role!r:.60}, but must be system, user, assistant or tool"
+        )
     others = {key: value for key, value in message.items() if not is_padding(value)}
     turn = Turn(_ALIASES.get(role.lower(), role.lower()), others=others)
-    if turn.role == "tool" and _is_data(content):
+    if turn.role == "tool" and _is_data(content, _SHOWN_PARTS):
         content = json.dumps(content, ensure_ascii=False, default=str)
     if isinstance(content, str | int | float) or (turn.role == "assistant" and is_data):
         turn.answer = content
         turn.original = str(content) if isinstance(content, list | dict) else content
         turn.add_text(str(content))
     elif isinstance(content, list | tuple):
-        turn.original = [_read_part(part, turn) for part in content]
+        turn.original = [shown for part in content if (shown := _read_part(part, turn))]
         turn.answer = turn.text
     else:
         raise BadRow(f"the {turn.role} turn's content is {content!r:.60}, not text or parts")
     return turn
 
 
-def _is_data(value: Any) -> bool:
+def _is_data(value: Any, kinds: tuple[str, ...]) -> bool:
     """Whether it is an answer such as VLM-R1's box, `[x1, y1, x2, y2]`, and not parts of a turn."""
-    items = value if isinstance(value, list) else [value]
-    kinds = (*KINDS, "text", "image_url", "video_url")
-    typed = (isinstance(item, dict) and item.get("type") in kinds for item in items)
+    typed = (isinstance(item, dict) and item.get("type") in kinds for item in _listed(value))
     return isinstance(value, list | dict) and not any(typed)
 
 
-def _read_part(part: Any, turn: Turn) -> dict[str, Any]:
-    """Adds a part to the turn, and returns it without its media."""
+def _read_part(part: Any, turn: Turn) -> dict[str, Any] | None:
+    """Adds a part to the turn, and returns it without its media. None for reasoning or a call."""
     part = without_nulls(part) if isinstance(part, dict) else {"type": "text", "text": part}
     kind = part.get("type") or next((key for key in (*KINDS, "text") if key in part), None)
-    kind = str(kind).removesuffix("_url")
+    kind = _PART_ALIASES.get(str(kind), str(kind)).removesuffix("_url")
+    turn.part_keys.append(part)
+    if kind in (*REASONING, *CALL_NAMES):
+        _read_aside(part, kind, turn)
+        return None
+    if "value" in part and is_empty(part.get(kind)):  # As in LLaMA-Factory.
+        part[kind] = part.pop("value")
     for key in (key for key in part if key.removesuffix("_url") in (*KINDS, "audio", "text")):
         if kind in (*KINDS, "text") and not key.startswith(kind) and not is_padding(part[key]):
             raise BadRow(f"a part of type {kind} also holds {key}. Give each a part of its own")
@@ -105,10 +135,29 @@ def _read_part(part: Any, turn: Turn) -> dict[str, Any]:
         turn.add_text(text)
         return {"type": "text", "text": text}
     if kind not in KINDS:
-        raise BadRow(f"a part's type is {kind!r}, but must be text, image or video")
+        raise BadRow(f"a part's type is {kind!r:.60}, but must be text, image or video")
     turn.text += f"<{kind}>"
     turn.slots.append(part | {"type": kind})
     return {"type": kind}
+
+
+def _read_aside(part: dict[str, Any], kind: str, turn: Turn) -> None:
+    """Chat templates take reasoning and calls as keys of the message, and not as parts."""
+    if turn.role != "assistant":
+        raise BadRow(
+            f"its {turn.role} turn has a part of type {kind}, which only an assistant's may"
+        )
+    held = next((part[key] for key in ("value", kind, "text") if part.get(key)), None)
+    if kind in CALL_NAMES:
+        turn.others["tool_calls"] = [*_listed(turn.others.get("tool_calls", [])), held or part]
+    elif not isinstance(held, str | None):
+        raise BadRow(f"a {kind} part holds {held!r:.60}, not text")
+    elif held:
+        turn.others["reasoning_content"] = turn.others.get("reasoning_content", "") + held
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def slots_of(turns: list[Turn], kind: str) -> list[dict[str, Any]]:
@@ -128,24 +177,29 @@ def to_messages(
     In a demonstration, only the first `prompt_turns` are the prompt that the template is for.
     """
     texts = [turn.text for turn in turns]
-    # A tag in a system prompt from the settings or a column places no media, and stays text.
-    first = int(turns[0].role == "system" and not turns[0].slots)
+    # Other tags stay text: those of a system prompt from the settings, or an answer about HTML.
+    placed = [{slot["type"] for slot in turn.slots} for turn in turns]
     # Media with no tag in the prompt or the template goes at the start of the first user turn.
     first_user = next(i for i, turn in enumerate(turns) if turn.role == "user")
     for kind in reversed(KINDS):
-        if not slots_of(turns, kind) and not (template and f"<{kind}>" in template.text):
+        is_tagged = slots_of(turns, kind) or (template and f"<{kind}>" in template.text)
+        if counts[kind] and not is_tagged:
             texts[first_user] = f"<{kind}>" * counts[kind] + texts[first_user]
+            placed[first_user].add(kind)
     last = max(i for i, turn in enumerate(turns[:prompt_turns]) if turn.role == "user")
     if is_empty(texts[last]) and not (template or may_be_blank):
         raise BadRow("the prompt is empty")
     if template:
+        as_text = {kind for kind in KINDS if f"<{kind}>" in texts[last]} - placed[last]
         texts[last] = template.render({**columns, "content": texts[last]})
+        placed[last] = set(KINDS) - as_text
         for kind in KINDS:
-            tags = sum(text.count(f"<{kind}>") for text in texts[first:])
+            tagged = (text for text, kinds in zip(texts, placed, strict=True) if kind in kinds)
+            tags = sum(text.count(f"<{kind}>") for text in tagged)
             if tags != counts[kind]:
                 raise BadRow(f"after {template.key}, {mismatch(kind, tags, counts[kind])}")
     return [
-        {**turn.others, "role": turn.role, "content": _parts(texts[i], tagged=i >= first)}
+        {**turn.others, "role": turn.role, "content": _parts(texts[i], placed[i])}
         for i, turn in enumerate(turns)
     ]
 
@@ -157,14 +211,15 @@ def mismatch(kind: str, tags: int, given: int) -> str:
     )
 
 
-def _parts(text: str, tagged: bool) -> list[dict[str, str]]:
+def _parts(text: str, kinds: Collection[str]) -> list[dict[str, str]]:
+    """The tags of these kinds become parts of their own."""
     try:
         text.encode()
     except UnicodeEncodeError:  # JSON allows lone surrogates, and tokenizers crash on them.
         raise BadRow("the prompt holds half of a Unicode surrogate pair") from None
     parts = [
         {"type": piece} if i % 2 else {"type": "text", "text": piece}
-        for i, piece in enumerate(_TAG.split(text) if tagged else [text])
+        for i, piece in enumerate(re.split(f"<({'|'.join(kinds)})>", text) if kinds else [text])
         if piece
     ]
     return parts or [{"type": "text", "text": ""}]

@@ -11,13 +11,15 @@ from typing import Any
 
 from rlvlm.data import drawn
 from rlvlm.data.chunks import Chunk, chunks_of
+from rlvlm.data.describing import describe, sample_of
 from rlvlm.data.entries import entries_of, is_named, labels_of
+from rlvlm.data.loss_marks import labels_are_classes
 from rlvlm.data.readers.arrow_files import read_dataset, read_hub, read_parquet, read_saved
 from rlvlm.data.readers.csv_files import read_csv
 from rlvlm.data.readers.json_files import read_json
 from rlvlm.data.readers.tables import Spool, Table, about
 from rlvlm.data.rows import Row
-from rlvlm.data.schemas import RowBuilder, describe
+from rlvlm.data.schemas import RowBuilder
 from rlvlm.data.settings import DataSettings
 from rlvlm.errors import UserError
 
@@ -94,13 +96,20 @@ def open_rows(
     entries, spool, schemas = entries_of(source, settings, key), Spool(), []
     by_entry = [_tables(entry.path, spool, settings, key) for entry in entries]
     tables = [table for own in by_entry for table in own]
-    for table in filter(len, tables):
-        with about(key if table.name == key else f"{key}: {table.name}"):
-            schemas.append(describe(table, settings, may_be_blank))
+    with_classes = [False] * len(entries)
+    for number, entry_tables in enumerate(by_entry):
+        for table in filter(len, entry_tables):
+            with about(key if table.name == key else f"{key}: {table.name}"):
+                sample = sample_of(table, settings, may_be_blank)
+                schemas.append(describe(sample, settings, may_be_blank))
+            with_classes[number] |= labels_are_classes(sample)
     if not schemas:
         names = ", ".join(table.name for table in tables[:3])
         raise UserError(f"{key} has no rows" + (f": {names} is empty." if tables else "."))
-    builders = [RowBuilder(entry, settings, may_be_blank, supervised) for entry in entries]
+    builders = [
+        RowBuilder(entry, settings, may_be_blank, supervised, has_classes)
+        for entry, has_classes in zip(entries, with_classes, strict=True)
+    ]
     return Rows(by_entry, builders, labels_of(entries), "; ".join(dict.fromkeys(schemas)))
 
 

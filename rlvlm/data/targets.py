@@ -1,36 +1,28 @@
 """Finds what a row teaches in supervised training: its assistant's turns, or its answer."""
 
 import json
-from itertools import pairwise
 from typing import Any
 
 from rlvlm.data.cells import is_empty
 from rlvlm.data.columns import ABSENT, lookup
-from rlvlm.data.extras import unread
-from rlvlm.data.messages import Turn, as_messages, read_turn
+from rlvlm.data.messages import REASONING, Turn, as_messages, read_turn
 from rlvlm.errors import BadRow
 
-#: The keys under which a message may hold its reasoning.
-REASONING = ("reasoning_content", "reasoning", "thinking")
-#: OpenAI's, ms-swift's two and Axolotl's.
-_MARKS = ("weight", "loss", "loss_scale", "train")
+
+def completion_of(record: dict[str, Any], ignored: list[str]) -> Any:
+    """TRL's column, or None."""
+    completion = ABSENT if "completion" in ignored else lookup(record, "completion")
+    return None if completion is ABSENT or is_empty(completion) else completion
 
 
 def added_turns(
-    turns: list[Turn], record: dict[str, Any], answer: Any, may_be_prefill: bool, ignored: list[str]
+    turns: list[Turn], completion: Any, answer: Any, may_be_prefill: bool
 ) -> list[Turn]:
     """Those that follow the prompt. None if it is a whole conversation, which teaches itself."""
-    completion = ABSENT if "completion" in ignored else lookup(record, "completion")  # As in TRL.
-    completed = completion is not ABSENT and not is_empty(completion)
-    for name in ("kto_tag", *["label"] * completed):
-        if name not in ignored and str(lookup(record, name)).lower() == "false":
-            raise unread(name, f"its column {name} is false, which marks an answer not to learn")
-    for before, turn in pairwise(turns):  # They would be joined into one.
-        if before.role == turn.role == "assistant" and _counts(before) != _counts(turn):
-            raise BadRow("only a part of one of its assistant turns is marked to be learnt")
-    if completed:
-        messages = as_messages(completion) or [{"role": "assistant", "content": _text(completion)}]
-        return [read_turn(message) for message in messages]
+    if completion is not None:
+        if messages := as_messages(completion):
+            return [read_turn(message) for message in messages]
+        return [Turn("assistant", _text(completion))]
     answered = turns[-1].role == "assistant" and not may_be_prefill
     if answered or is_empty(answer):
         return []
@@ -39,7 +31,10 @@ def added_turns(
 
 def taught_turns(turns: list[Turn], added: list[Turn]) -> tuple[int, ...]:
     """Where they are in `turns`. Other trainers' marks can leave one out."""
-    chosen = {id(turn) for turn in added or turns if turn.role == "assistant" and _counts(turn)}
+    replies = [turn for turn in added or turns if turn.role == "assistant"]
+    chosen = {id(turn) for turn in replies if turn.learnt}
+    if replies and not chosen:
+        raise BadRow("it has no answer to learn: each assistant turn is marked not to be learnt")
     places = tuple(index for index, turn in enumerate(turns) if id(turn) in chosen)
     if not places or (not added and turns[-1].role == "user"):
         raise BadRow("it has no answer to learn: give an answer column, or a last assistant turn")
@@ -55,11 +50,6 @@ def taught_turns(turns: list[Turn], added: list[Turn]) -> tuple[int, ...]:
             if index in places and not (turns[index].text.strip() or has_more):
                 raise BadRow("an assistant turn is empty")
     return places
-
-
-def _counts(turn: Turn) -> bool:
-    marks = (str(turn.others.get(key)).lower() for key in _MARKS)
-    return not any(mark in ("0", "0.0", "false") for mark in marks)
 
 
 def _text(answer: Any) -> str:

@@ -2,43 +2,48 @@
 
 import re
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
 from transformers.utils.chat_template_utils import _get_template_variables
 
-from rlvlm.data.cells import unpacked, unpadded, without_nulls
+from rlvlm.data.cells import unpacked, without_nulls
 from rlvlm.data.extras import find_extras, unread
 from rlvlm.data.rows import Row
 from rlvlm.data.settings import DataSettings
+from rlvlm.data.tool_calls import read_tools, without_padding
+from rlvlm.env.calls import ToolCall, read_calls
 from rlvlm.env.catalogue import Catalogue, kind_name
 from rlvlm.errors import BadRow, UserError
+from rlvlm.models.reasoning import marks_of, open_block
 from rlvlm.models.spec import ModelSpec
 from rlvlm.models.tool_turns import Messages, describing, forms_of, text_part
-from rlvlm.rewards.turns import OPENING
 
 #: How a template that expects strings prints a list of parts.
 _PRINTED_PARTS = "{'type': '"
 MARK = "RlvlmMark7f3a"
-_ASKED = {"role": "user", "content": [text_part("Go on.")]}
+_QUESTION = "Go on."
+_ASKED = {"role": "user", "content": [text_part(_QUESTION)]}
 _SWITCH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _OURS = {"messages", "add_generation_prompt", "continue_final_message", "tokenize", "chat_template"}
 
 
 class ChatTemplate:
     def __init__(
-        self, spec: ModelSpec, settings: DataSettings, catalogue: Catalogue | None = None
+        self,
+        spec: ModelSpec,
+        settings: DataSettings,
+        catalogue: Catalogue | None = None,
+        supervised: bool = False,
     ) -> None:
         self.spec, self.settings, self.catalogue = spec, settings, catalogue
         template = spec.processor.chat_template or ""
         texts = template.values() if isinstance(template, dict) else [template]
         # Many templates print any role, though the model never saw one called tool.
         self.knows_results = any(re.search(r"""["']tool["']""", text) for text in texts)
-        # A template's own form of call is taught only if `read_calls` can read it.
-        readable = getattr(spec.tokenizer, "response_template", None) or any(
-            "<tool_call>" in text and "<arg_key>" not in text for text in texts
-        )
-        self.own_calls = bool(readable) or not any(k.tools for k in (catalogue or {}).values())
+        #: What its model puts around its reasoning.
+        self.marks = marks_of("".join(texts))
         try:
             self.variables = {name for text in texts for name in _get_template_variables(text)}
         except TemplateSyntaxError as error:
@@ -50,6 +55,30 @@ class ChatTemplate:
                 f"data.template_kwargs.{unknown[0]} would do nothing: the chat template's options "
                 f"are {', '.join(sorted(known)) or 'none'}."
             )
+        #: Whether tools and calls are written the template's own way. An episode must be able to
+        #: read that form, and so must a later one if this run teaches it.
+        self.own_calls = True
+        if supervised or any(kind.tools for kind in (catalogue or {}).values()):
+            is_described = getattr(spec.tokenizer, "response_template", None)
+            has_tags = any("<tool_call>" in text for text in texts)
+            self.own_calls = bool(is_described or has_tags) and self._own_call_can_be_read()
+
+    @cached_property
+    def end_tokens(self) -> list[str]:
+        return [*filter(None, self.spec.tokenizer.convert_ids_to_tokens(self.spec.end_ids))]
+
+    def _own_call_can_be_read(self) -> bool:
+        """Has the template write a call, and reads it as an episode would."""
+        function: dict[str, Any] = {"name": "probe", "arguments": {"text": MARK}}
+        call = {"id": "0" * 9, "type": "function", "function": function}
+        turn = {"role": "assistant", "content": [text_part("")], "tool_calls": [call]}
+        try:
+            whole = self._first_fitting([_ASKED, turn], {"continue_final_message": False})
+        except BadRow:
+            return False
+        reply = whole.rpartition(_QUESTION)[2]
+        calls = read_calls(reply, "", [{"function": function}], self.spec.tokenizer)
+        return calls == [ToolCall(**function)]
 
     def options(self, row: Row) -> dict[str, Any]:
         """What the template gets beside the turns. The row's own come before the run's."""
@@ -63,12 +92,8 @@ class ChatTemplate:
             if (thinks := _SWITCH.get(str(switch).lower().removesuffix(".0"))) is None:
                 raise unread("enable_thinking", f"enable_thinking is {switch!r}, not true or false")
             options["enable_thinking"] = thinks
-        tools = unpacked(extras.get("tools", []))
-        tools = [unpacked(tool) for tool in (tools if isinstance(tools, list) else [tools])]
-        if any("{" in str(tool) for tool in tools):  # Otherwise it is only a label.
-            if not all(isinstance(tool, dict) for tool in tools):
-                raise unread("tools", "its tools aren't a list of JSON schemas")
-            options["tools"] = unpadded(tools)
+        if tools := read_tools(extras.get("tools")):
+            options["tools"] = tools
         if (
             self.catalogue
             and (kind := self.catalogue[kind_name(self.catalogue, row.columns)]).tools
@@ -79,7 +104,8 @@ class ChatTemplate:
 
     def render(self, row: Row) -> tuple[str, str]:
         """The prompt, and its end that belongs to the reply: an open `<think>`, and any prefill."""
-        turns, options, prefill = row.messages, self.options(row), self.settings.prefill or ""
+        options, prefill = self.options(row), self.settings.prefill or ""
+        turns = [without_padding(turn, options.get("tools", [])) for turn in row.messages]
         if turns[-1]["role"] == "assistant":
             prefill = turns[-1]["content"][0]["text"]
             # Templates put an empty block before a turn whose own block is still open.
@@ -90,7 +116,7 @@ class ChatTemplate:
             turns = turns[:-1]
         text = self._first_fitting(turns, options)
         if opened := open_block(text):
-            prefill = re.sub(r"^\s*<think>\s*", "", prefill)
+            prefill = re.sub(rf"^\s*(<think>|{re.escape(opened.strip())})\s*", "", prefill)
         return text + prefill, opened + prefill
 
     def continuation(self, row: Row, turns: Messages) -> str:
@@ -114,7 +140,7 @@ class ChatTemplate:
         if not results:
             return after
         # The rest of the dummy calls, which the policy wrote for itself, comes before the end.
-        ends = map(re.escape, self.spec.tokenizer.convert_ids_to_tokens(self.spec.end_ids))
+        ends = map(re.escape, self.end_tokens)
         after = after.split(MARK, len(results) - 1)[-1]
         if found := re.search("|".join([*ends, r"(?<=</tool_call>)"]), after):
             return after[found.start() :]
@@ -132,7 +158,8 @@ class ChatTemplate:
         if tools := options.get("tools"):
             without = {key: value for key, value in options.items() if key != "tools"}
             described = [(own, without) for form, _ in tries for own in describing(form, tools)]
-            tries = tries * (self.own_calls and "tools" in self.variables) + described
+            takes_tools = self.own_calls and "tools" in self.variables
+            tries = tries + described if takes_tools else described
         for attempt in tries[:-1]:
             with suppress(BadRow):
                 return self._typed_or_flat(*attempt)
@@ -211,8 +238,3 @@ class ChatTemplate:
 
     def _flat(self, turn: dict[str, Any]) -> dict[str, Any]:
         return turn | {"content": "".join(p.get("text") or self._mark(p) for p in turn["content"])}
-
-
-def open_block(text: str) -> str:
-    found = re.search(rf"(?:<think>|{OPENING})\s*\Z", text[-100:])
-    return found[0] if found else ""

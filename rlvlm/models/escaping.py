@@ -17,6 +17,8 @@ from rlvlm.models.tool_turns import joined, text_part
 
 #: Letters and digits, which a template's `tojson` leaves alone.
 SEAM = "RlvlmSeam7f3a"
+#: Ordinary text, though SmolVLM, LLaVA and InternVL use them as placeholders.
+_TAGS = ("<image>", "<video>")
 
 
 class Escaper:
@@ -27,9 +29,17 @@ class Escaper:
         return [text_part(self.text(p["text"])) if "text" in p else p for p in joined(parts)]
 
     def text(self, text: str) -> str:
-        if not (found := [re.escape(token) for token in self._tokens if token in text]):
-            return text
-        return re.sub(f"(?={'|'.join(found)})(.)", rf"\g<1>{SEAM}", text, flags=re.DOTALL)
+        return _with_seams(text, self._tokens)
+
+    def tags(self, value: Any) -> Any:
+        """For an assistant's turn, or a piece of it. Its other special tokens are its own."""
+        if isinstance(value, dict):
+            return {key: self.tags(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.tags(item) for item in value]
+        if isinstance(value, str):
+            return _with_seams(value, [tag for tag in _TAGS if tag in self._markers])
+        return value
 
     @cached_property
     def processor(self) -> Any:
@@ -42,3 +52,9 @@ class Escaper:
         """Some tokenizers add runs of spaces as tokens, and those are plain text."""
         added = {*self._spec.tokenizer.get_added_vocab(), *self._markers, SEAM}
         return {token for token in added if len(token.strip(" \t\n▁")) > 1}
+
+
+def _with_seams(text: str, tokens: Iterable[str]) -> str:
+    if not (found := [re.escape(token) for token in tokens if token in text]):
+        return text
+    return re.sub(f"(?={'|'.join(found)})(.)", rf"\g<1>{SEAM}", text, flags=re.DOTALL)

@@ -1,12 +1,14 @@
 """Turns a row into tokens and pixels, once, for every worker group."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
+from rlvlm.data.cells import stored_size
 from rlvlm.data.media.loading import Media, fitted_media
+from rlvlm.data.messages import REASONING
 from rlvlm.data.rows import Options, Row
 from rlvlm.data.settings import DataSettings
 from rlvlm.env.catalogue import Catalogue
@@ -15,6 +17,7 @@ from rlvlm.errors import BadRow
 from rlvlm.models.chat import ChatTemplate
 from rlvlm.models.escaping import SEAM, Escaper
 from rlvlm.models.layouts import per_token
+from rlvlm.models.lengths import Lengths
 from rlvlm.models.resizing import resized_frame, resized_image
 from rlvlm.models.spec import ModelSpec, named_as
 
@@ -28,12 +31,14 @@ class PromptEncoder:
     catalogue: Catalogue | None = None
     #: With one, each prompt and observation gets a `twin`.
     teacher: "PromptEncoder | None" = None
+    supervised: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         if self.teacher:
             self.teacher.dtype = self.dtype
         self.markers = sorted(self.spec.adapter.reserved_tokens())
-        self.template = ChatTemplate(self.spec, self.settings, self.catalogue)
+        self.template = ChatTemplate(self.spec, self.settings, self.catalogue, self.supervised)
+        self.lengths = Lengths(self.spec.tokenizer)
         self.escaper = Escaper(self.spec, self.markers)
 
     def encode(self, row: Row) -> Group:
@@ -56,6 +61,8 @@ class PromptEncoder:
 
     def _group(self, row: Row, media: Media) -> Group:
         spec, (text, prefix) = self.spec, self.template.render(self.escaped(row))
+        if self.lengths.is_far_over(text, self.settings.max_prompt_tokens):
+            raise self._too_long(row, len(text))
         sizes = [image.size for image in media.images]
         # The tokenizer adds a start token only where the chat template has written none.
         start = spec.tokenizer.bos_token
@@ -69,7 +76,7 @@ class PromptEncoder:
             seen = spec.adapter.image_sizes([image.size for image in media.images], prompt.media)
             columns |= {"image_sizes": sizes, "model_image_sizes": seen}
         if prefix:
-            columns["completion_prefix"] = prefix
+            columns["completion_prefix"] = prefix.replace(SEAM, "")
         self._check_length(len(prompt.ids))
         self.place(prompt)
         paths = [image for image in row.images if isinstance(image, str)]
@@ -80,13 +87,10 @@ class PromptEncoder:
 
     def segment(self, text: str, media: Media, add_start: bool = False) -> Segment:
         """Without its positions. `text` has a placeholder for each image and `fitted` video."""
-        processor = self.escaper.processor if SEAM in text else self.spec.processor
-        tokenizer = getattr(processor, "tokenizer", processor)
-        seam = tokenizer.convert_tokens_to_ids(SEAM) if SEAM in text else -1
-        plain = tokenizer(text, add_special_tokens=add_start)["input_ids"]
-        plain, shown = [token for token in plain if token != seam], text.replace(SEAM, "")
+        plain, shown = self.plain_ids(text, add_start), text.replace(SEAM, "")
         if not (media.images or media.videos):
             return Segment(np.array(plain, np.int64), shown, media={}, raw_media={})
+        processor, seam = self._processor_for(text)
         ids, inputs = self._process(processor, text, media, add_start)
         inputs = {
             n: value[:, ids != seam] if per_token(n) else value for n, value in inputs.items()
@@ -96,6 +100,20 @@ class PromptEncoder:
             videos = [(video.frames, video.metadata()) for video in media.videos]
             raw = {"ids": plain, "image": media.images, "video": videos}
         return Segment(ids[ids != seam].numpy(), shown, media=inputs, raw_media=raw)
+
+    def plain_ids(self, text: str, add_start: bool = False) -> list[int]:
+        """With one id for each placeholder, and none for the seams of escaped text."""
+        processor, seam = self._processor_for(text)
+        tokenizer = getattr(processor, "tokenizer", processor)
+        ids = tokenizer(text, add_special_tokens=add_start)["input_ids"]
+        return [token for token in ids if token != seam]
+
+    def _processor_for(self, text: str) -> tuple[Any, int]:
+        """And the id that it gives a seam."""
+        if SEAM not in text:
+            return self.spec.processor, -1
+        processor = self.escaper.processor
+        return processor, getattr(processor, "tokenizer", processor).convert_tokens_to_ids(SEAM)
 
     def place(self, segment: Segment) -> None:
         spec, ids = self.spec, torch.from_numpy(segment.ids)
@@ -107,22 +125,38 @@ class PromptEncoder:
             if items and kind not in self.spec.adapter.modalities():
                 raise BadRow(f"it has {kind} input, which model.path={self.spec.path} can't take")
         self.spec.adapter.check_media(len(row.images), len(row.videos))
-        turns = [turn for turn in row.messages if turn["role"] != "tool"]  # Those are escaped.
-        texts = ["".join(part.get("text", "") for part in turn["content"]) for turn in turns]
-        texts += [str(turn["tool_calls"]) for turn in turns if "tool_calls" in turn]
-        for text in (*texts, str(self.template.options(row)), self.settings.prefill or ""):
+        options = self.template.options(row)
+        characters = sum(map(_characters, row.messages)) + stored_size(options.get("tools", []))
+        most = self._most_tokens(row)
+        if len(row.messages) > most or self.lengths.cannot_fit(characters, most):
+            raise self._too_long(row, characters)
+        texts = [str(options), self.settings.prefill or ""]
+        for turn in self.escaped(row).messages:
+            if turn["role"] != "tool":  # All of those is escaped.
+                texts.append("".join(part.get("text", "") for part in turn["content"]))
+                texts += [str(turn[key]) for key in ("tool_calls", *REASONING) if key in turn]
+        for text in texts:
             for marker in self.markers:
                 if marker in text:
                     raise BadRow(f"its text contains {marker}, which the model reserves for media")
 
     def escaped(self, row: Row) -> Row:
-        messages = [
-            turn | {"content": self.escaper.parts(turn["content"])}
-            if turn["role"] == "tool"
-            else turn
-            for turn in row.messages
-        ]
+        """Special tokens stay text in a tool's result, and `<image>` in an assistant's turn."""
+        messages = []
+        for turn in row.messages:
+            if turn["role"] == "tool":
+                turn = turn | {"content": self.escaper.parts(turn["content"])}
+            elif turn["role"] == "assistant":
+                turn = self.escaper.tags(turn)
+            messages.append(turn)
         return replace(row, messages=messages)
+
+    def _most_tokens(self, row: Row) -> int:
+        return self.settings.max_prompt_tokens
+
+    def _too_long(self, row: Row, characters: int) -> BadRow:
+        limit = f"data.max_prompt_tokens={self.settings.max_prompt_tokens}"
+        return BadRow(f"the prompt has {characters:,} characters, far over {limit}")
 
     def _check_length(self, tokens: int) -> None:
         if not tokens:
@@ -184,3 +218,9 @@ class PromptEncoder:
         if not value.is_floating_point():
             return value
         return value.to(self.dtype) if value.ndim > 1 else value.to(self.dtype).float()
+
+
+def _characters(turn: dict[str, Any]) -> int:
+    """About how many a chat template would write of it."""
+    texts = [part.get("text", "") for part in turn["content"]]
+    return stored_size([texts, [turn[key] for key in ("tool_calls", *REASONING) if key in turn]])

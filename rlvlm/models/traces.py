@@ -3,6 +3,7 @@
 from copy import copy
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -26,6 +27,7 @@ class TraceEncoder(PromptEncoder):
 
     #: The most tokens in a prompt and all that follows it.
     longest: int = 2**31
+    supervised: ClassVar[bool] = True
 
     def encode(self, row: Row) -> Group:
         """A row that teaches gives a group of one episode."""
@@ -33,36 +35,52 @@ class TraceEncoder(PromptEncoder):
             return super().encode(row)
         self.check(row)
         first, last = row.taught[0], row.taught[-1]
+        later = (part for turn in row.messages[first : last + 1] for part in turn["content"])
+        self._refuse_a_flood(row, "".join(part.get("text", "") for part in later))
         (given := copy(self)).max_tokens = 0  # Its answer needs room, and no sampled one.
         group = PromptEncoder.encode(given, _stretch(row, 0, first))
         segments = [self._reply(row, first, group.columns.get("completion_prefix", ""))]
         replies = [i for i in range(first, last + 1) if row.messages[i]["role"] == "assistant"]
         for before, index in pairwise(replies):
             calls = row.messages[before].get("tool_calls", [])
-            segments += [self._observation(_stretch(row, before + 1, index), calls, segments[-1])]
-            segments += [self._reply(row, index)]
+            between = _stretch(row, before + 1, index)
+            observation, prefix = self._observation(between, calls, segments[-1])
+            segments += [observation, self._reply(row, index, prefix)]
         group.episodes, group.messages = [Episode(segments)], row.messages[:last]
         tokens = len(group.prompt.ids) + len(group.episodes[0].ids)
         if tokens > self.spec.context_length:
             raise BadRow(f"its {tokens} tokens exceed the model's context")
         if tokens > self.longest:
-            more = "env.max_tokens" if self.catalogue else "rollout.max_tokens"
-            raise BadRow(
-                f"with its answer it has {tokens} tokens, over the {self.longest} of "
-                f"data.max_prompt_tokens and {more} together"
-            )
+            raise BadRow(f"with its answer it has {tokens} tokens, over {self._limit()}")
         return group
 
-    def _reply(self, row: Row, index: int, prefix: str = "") -> Segment:
+    def _most_tokens(self, row: Row) -> int:
+        return self.longest if row.taught else super()._most_tokens(row)
+
+    def _too_long(self, row: Row, characters: int) -> BadRow:
+        if not row.taught:
+            return super()._too_long(row, characters)
+        return BadRow(f"it has {characters:,} characters or more, far over {self._limit()}")
+
+    def _limit(self) -> str:
+        more = "env.max_tokens" if self.catalogue else "rollout.max_tokens"
+        return f"the {self.longest} tokens of data.max_prompt_tokens and {more} together"
+
+    def _refuse_a_flood(self, row: Row, text: str) -> None:
+        if self.lengths.is_far_over(text, self.longest):
+            raise self._too_long(row, len(text))
+
+    def _reply(self, row: Row, index: int, prefix: str) -> Segment:
         start, text = reply_text(self.template, row, row.messages[index], prefix)
-        before, whole, alone = self.spec.tokenizer(
-            [start, start + text, text], add_special_tokens=False
-        )["input_ids"]
+        self._refuse_a_flood(row, text)  # Now with its reasoning and its calls.
+        text = self.escaper.tags(text)
+        before, whole, alone = (self.plain_ids(piece) for piece in (start, start + text, text))
         # Some tokenizers put a space before a text, and some merge across the join.
         ids = whole[len(before) :] if whole[: len(before)] == before else alone
         return Segment(np.array(ids, np.int32), self.spec.decode(ids), index in row.taught)
 
-    def _observation(self, row: Row, calls: list[dict], reply: Segment) -> Segment:
+    def _observation(self, row: Row, calls: list[dict], reply: Segment) -> tuple[Segment, str]:
+        """And the start of the next reply that it ends in, such as an open `<think>`."""
         turns = [dict(turn) for turn in self.escaped(row).messages]
         names = [call["function"]["name"] for call in calls]
         by_id = {call["id"]: call["function"]["name"] for call in calls if "id" in call}
@@ -70,8 +88,8 @@ class TraceEncoder(PromptEncoder):
             in_order = names[index] if index < len(names) else "tool"
             turn.setdefault("name", by_id.get(turn.get("tool_call_id"), in_order))
         media = self.resized(fitted_media(row, self.settings, [self.fitted])[0], row)
-        segment, _ = ObservationEncoder(self).between(row, turns, media, int(reply.ids[-1]))
-        return replace(segment, raw_media=None)
+        segment, prefix = ObservationEncoder(self).between(row, turns, media, int(reply.ids[-1]))
+        return replace(segment, raw_media=None), prefix
 
 
 def row_encoder(

@@ -263,7 +263,8 @@ def test_the_prompt_template_is_for_the_prompt_and_completion_can_be_ignored(lea
 def test_a_template_loses_neither_its_form_of_call_nor_a_name_nor_reasoning(learnt):
     trace = {"messages": [*chat("a"), CALLS, {"role": "tool", "content": "x"}, chat("", "7")[1]]}
     assert "<function=zoom>" in learnt(trace, "nemotron_3_nano")[0]
-    names = "{{ ' ' + m.name if m.role == 'tool' else '' }}\n{{ m.tool_calls }}"
+    names = "{{ ' ' + m.name if m.role == 'tool' else '' }}\n{% for c in m.tool_calls or [] %}"
+    names += "<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}"
     assert "^tool zoom" in learnt(trace, chat_template().replace("\n", names, 1))[1]
     thought = {"messages": [*chat("a"), chat("", "7")[1] | {"reasoning_content": "Hm."}]}
     assert "Hm." in learnt(thought, "gemma4")[0]  # Its own channel is only for a call's reasoning.

@@ -1,13 +1,14 @@
 """Reads Parquet, saved datasets and the Hub as Arrow, which leaves their media undecoded."""
 
 import pickle
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from rlvlm.compat.datasets import quiet_datasets, with_json
+from rlvlm.data.cells import ARGUMENT_NAMES, Struct
 from rlvlm.data.readers.tables import Entries, Spool, Table, about
 from rlvlm.data.settings import DataSettings
 from rlvlm.errors import UserError
@@ -19,7 +20,7 @@ def read_dataset(dataset: Any) -> Table:
     if dataset.format["type"] == "custom":  # The Arrow format would skip a user's `set_transform`.
         return Table(dataset)
     arrow = dataset.with_format("arrow")
-    return Table(_InArrow(arrow), partial(with_json, kind=arrow[:0].schema))
+    return Table(_InArrow(arrow), _parser(arrow[:0].schema))
 
 
 def read_parquet(path: Path, spool: Spool, settings: DataSettings) -> Table:
@@ -58,7 +59,27 @@ def _copy(batches: Iterable[Any], schema: Any, spool: Spool) -> Table:
     if twice := [name for name in schema.names if schema.names.count(name) > 1]:
         raise UserError(f"it has the column {twice[0]!r} twice.")
     records = ((0, record) for batch in batches for record in batch.to_pylist())
-    return spool.copy(records, partial(with_json, kind=schema))
+    return spool.copy(records, _parser(schema))
+
+
+def _parser(schema: Any) -> Callable[[Any], Any]:
+    has_arguments = any(f"{name}: struct<" in str(schema.types) for name in ARGUMENT_NAMES)
+    return partial(_with_structs if has_arguments else with_json, kind=schema)
+
+
+def _with_structs(value: Any, kind: Any) -> Any:
+    """`with_json`, and marks the arguments whose nulls may be Arrow's own."""
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_with_structs(item, kind.value_type) for item in value]
+    if not (isinstance(value, dict) and hasattr(kind, "names")):
+        return with_json(value, kind)
+    fields = {}
+    for field in kind:
+        stored = value[field.name]
+        fields[field.name] = _with_structs(stored, field.type)
+        if field.name in ARGUMENT_NAMES and isinstance(stored, dict):
+            fields[field.name] = Struct(fields[field.name])
+    return fields
 
 
 class _InArrow(Entries):

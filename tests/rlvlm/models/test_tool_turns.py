@@ -106,7 +106,7 @@ def test_no_template_loses_a_tool_a_call_or_a_result(encoder, name):
             {"from": "Observation", "value": "In trees."},
         ],
         [{"role": "tool_call", "content": json.dumps(FIND)}, FOUND | {"role": "tool_response"}],
-        [CALLED | {"tool_calls": [FIND | {"arguments": {"q": "owls", "n": None}}]}, FOUND],
+        [CALLED | {"tool_calls": [FIND | {"arguments": {"q": "owls", "box": None}}]}, FOUND],
     ],
     ids=["openai", "older openai", "sharegpt", "ms-swift", "padded by arrow"],
 )

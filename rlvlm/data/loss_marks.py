@@ -1,0 +1,92 @@
+"""Other trainers' marks of what to learn. Each is honoured, or makes its row bad."""
+
+from typing import Any
+
+from rlvlm.data.cells import is_padding, unpacked
+from rlvlm.data.columns import folded
+from rlvlm.data.extras import unread
+from rlvlm.data.messages import Turn
+from rlvlm.errors import BadRow
+
+#: These mean nothing else, so they are marks as columns too.
+_COLUMNS = ("loss_mask", "step_loss_mask", "loss_weight", "loss_scale", "sample_weight")
+#: The keys of a turn, or of one of its parts, that say whether it is learnt.
+_KEYS = (*_COLUMNS, "weight", "loss", "label", "train", "training", "trainable", "train_on_turn")
+#: torchtune's, which says the opposite.
+_MASKED = "masked"
+#: Ranges of characters, and a name whose 0 means "learn" to some trainers and "skip" to others.
+_UNREAD = ("train_detail", "training_detail", "mask")
+_ALL = {*_KEYS, *_UNREAD, _MASKED, "kto_tag", *(f"{name}s" for name in _COLUMNS)}
+_YES, _NO = ("1", "1.0", "true", "yes"), ("0", "0.0", "false", "no")
+_KTO_LABELS = ("1", "1.0", "true", "0", "0.0", "false")
+
+
+def labels_are_classes(records: list[dict[str, Any]]) -> bool:
+    """Whether a `label` column holds more than true and false, so that its 0 is only a class."""
+    labels = (cell for record in records for name, cell in _filled(record, []) if name == "label")
+    return any(_word(label) not in _KTO_LABELS for label in labels)
+
+
+def refuse_bad_example(record: dict[str, Any], answer: Any, skipped: list[str]) -> None:
+    """KTO's data marks answers to move away from. `skipped` names columns that are no marks."""
+    for name, value in _filled(record, skipped):
+        is_the_answer = name == "label" and _word(value) == _word(answer) != "false"
+        if name in ("label", "kto_tag") and _word(value) in _NO and not is_the_answer:
+            raise unread(name, f"its column {name} is false, which marks an answer not to learn")
+
+
+def mark_turns(turns: list[Turn], record: dict[str, Any], ignored: list[str]) -> None:
+    """Sets `learnt` on each of the assistant's turns."""
+    replies = [turn for turn in turns if turn.role == "assistant"]
+    for turn in replies:
+        turn.learnt = is_learnt(turn, ignored)
+    for name, value in _filled(record, ignored):
+        if name.removesuffix("s") not in _COLUMNS:
+            continue
+        values = unpacked(value)
+        if isinstance(values, list | tuple) and len(values) in (len(turns), len(replies)):
+            marked = turns if len(values) == len(turns) else replies
+            for turn, mark in zip(marked, values, strict=True):
+                if turn.role == "assistant" and not _says_yes(name, mark):
+                    turn.learnt = False
+        elif not _says_yes(name, values):
+            raise unread(name, f"its column {name} marks the whole row as not to be learnt")
+
+
+def is_learnt(turn: Turn, ignored: list[str]) -> bool:
+    parts = {_marks_say_yes(part, ignored) for part in turn.part_keys}
+    if len(parts) > 1:
+        raise BadRow("only a part of one of its assistant turns is marked to be learnt")
+    return _marks_say_yes(turn.others, ignored) and False not in parts
+
+
+def _marks_say_yes(keys: dict[str, Any], ignored: list[str]) -> bool:
+    verdicts = []
+    for name, value in _filled(keys, ignored):
+        if name in _UNREAD:
+            raise unread(name, f"its assistant turn has {name}, a mark that rlvlm doesn't read")
+        if name == _MASKED:
+            verdicts.append(not _says_yes(name, value))
+        elif name in _KEYS:
+            verdicts.append(_says_yes(name, value))
+    return all(verdicts)
+
+
+def _says_yes(name: str, mark: Any) -> bool:
+    """A list, such as one for each token, must say the same throughout."""
+    mark = unpacked(mark)
+    words = {_word(item) for item in mark} if isinstance(mark, list | tuple) else {_word(mark)}
+    if words <= set(_YES) or words <= set(_NO):
+        return words <= set(_YES)
+    raise unread(name, f"its {name} is {mark!r:.60}, but a turn is learnt whole (1) or not (0)")
+
+
+def _filled(holder: dict[str, Any], ignored: list[str]) -> list[tuple[str, Any]]:
+    """Those that could be marks, by their normalised names."""
+    known = _ALL - set(map(folded, ignored))
+    named = ((folded(name), value) for name, value in holder.items())
+    return [(name, value) for name, value in named if name in known and not is_padding(value)]
+
+
+def _word(value: Any) -> str:
+    return str(value).strip().lower()
