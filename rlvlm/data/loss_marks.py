@@ -39,7 +39,7 @@ def mark_turns(turns: list[Turn], record: dict[str, Any], ignored: list[str]) ->
     """Sets `learnt` on each of the assistant's turns."""
     replies = [turn for turn in turns if turn.role == "assistant"]
     for turn in replies:
-        turn.learnt = is_learnt(turn, ignored)
+        turn.learnt = _is_learnt(turn, ignored)
     for name, value in _filled(record, ignored):
         if name.removesuffix("s") not in _COLUMNS:
             continue
@@ -53,7 +53,17 @@ def mark_turns(turns: list[Turn], record: dict[str, Any], ignored: list[str]) ->
             raise unread(name, f"its column {name} marks the whole row as not to be learnt")
 
 
-def is_learnt(turn: Turn, ignored: list[str]) -> bool:
+def refuse_as_answer(reply: Turn, ignored: list[str]) -> None:
+    """A turn that is marked not to be learnt may be wrong, so a reward must not pay for it."""
+    try:
+        is_disowned = not _is_learnt(reply, ignored)
+    except BadRow:  # A weight such as 0.5 says nothing against the answer.
+        return
+    if is_disowned:
+        raise BadRow("its last assistant turn is marked not to be learnt, so it is no answer")
+
+
+def _is_learnt(turn: Turn, ignored: list[str]) -> bool:
     parts = {_marks_say_yes(part, ignored) for part in turn.part_keys}
     if len(parts) > 1:
         raise BadRow("only a part of one of its assistant turns is marked to be learnt")

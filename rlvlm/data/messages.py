@@ -16,6 +16,8 @@ from rlvlm.errors import BadRow
 
 KINDS = ("image", "video")
 _TAG = re.compile("<(image|video)>")
+#: Far more than a prompt can hold. A flood of them would fill memory with their parts.
+_MOST_TAGS = 100_000
 _ROLES = ("system", "user", "assistant", "tool")
 _ALIASES = {"developer": "system", "human": "user", "gpt": "assistant"}
 _ALIASES |= dict.fromkeys(("function", "tool_response", "observation", "ipython"), "tool")
@@ -56,6 +58,8 @@ class Turn:
     learnt: bool = True
 
     def add_text(self, text: str) -> None:
+        if (tags := sum(text.count(f"<{kind}>") for kind in KINDS)) > _MOST_TAGS:
+            raise BadRow(f"its {self.role} turn has {tags:,} <image> and <video> tags")
         self.text += text
         self.slots += [{"type": kind} for kind in _TAG.findall(text)]
 

@@ -76,11 +76,11 @@ class RowBuilder:
 
         if reply and answer is None and self.settings.columns.answer is None:
             answer = reply.answer
-            if not loss_marks.is_learnt(reply, ignored):
-                raise BadRow("its last assistant turn is marked not to be learnt, so is no answer")
+            loss_marks.refuse_as_answer(reply, ignored)
         else:
             reply = None
-        if not self.supervised and (reply or names["answer"] == names["output"] is not None):
+        answer_is_output = names["output"] is not None and names["answer"] == names["output"]
+        if not self.supervised and (reply or answer_is_output):
             self._refuse_bad_example(record, names, answer)
         columns = self._plain_columns(record, column, written) | {"answer": answer}
         if self.entry.name and is_empty(columns.get("data_source")):
@@ -170,7 +170,10 @@ class RowBuilder:
         if len({turn.text.strip() for turn in systems}) > 1:
             name = next(name for name in extras.SYSTEM if name in found)
             raise extras.unread(name, f"its column {name} differs from its other system prompt")
-        return systems[:1] + [read_turn(turn) for turn in extras.history(found)] + turns
+        earlier = [read_turn(turn) for turn in extras.history(found)]
+        if self.supervised:
+            loss_marks.mark_turns(earlier, {}, self.settings.ignore)
+        return systems[:1] + earlier + turns
 
 
 def _media(

@@ -31,9 +31,7 @@ class _Thought:
 def reply_text(template: ChatTemplate, row: Row, turn: Message, prefix: str) -> tuple[str, str]:
     """A dummy prompt, and the reply up to its end token. The real prompt ends in `prefix`."""
     start, options = template.finished(row, None), template.options(row)
-    turn = without_padding(turn, options.get("tools", []))
-    for token in (token for token in template.end_tokens if token in str(turn)):
-        raise BadRow(f"an assistant turn contains {token}, at which the model would stop")
+    turn = _without_end(without_padding(turn, options.get("tools", [])), template.end_tokens)
     opened = unclosed(prefix)
     marks = opened or template.marks
     thought = _thought(turn, marks, thinks=bool(opened or options.get("enable_thinking")))
@@ -53,12 +51,32 @@ def reply_text(template: ChatTemplate, row: Row, turn: Message, prefix: str) -> 
     return start, text
 
 
+def _without_end(turn: Message, end_tokens: list[str]) -> Message:
+    """Some data ends each answer in its end token, which the template writes too."""
+    text = _text(turn)
+    for token in end_tokens:
+        if text.rstrip().endswith(token):
+            turn = turn | {"content": [text_part(text.rstrip().removesuffix(token))]}
+    for token in end_tokens:
+        if token in str(turn):
+            raise BadRow(f"an assistant turn contains {token}, at which the model would stop")
+    return turn
+
+
 def _thought(turn: Message, marks: Marks, thinks: bool) -> _Thought:
-    """`<think>` in a turn's text is reasoning for a model with other marks only if it `thinks`."""
     rest = {key: value for key, value in turn.items() if key not in REASONING}
     stated = (turn[key].strip() for key in REASONING if isinstance(turn.get(key), str))
-    if reasoning := next(filter(None, stated), ""):
-        return _Thought(reasoning, marks.block(reasoning), rest, is_apart=True)
+    reasoning = next(filter(None, stated), "")
+    inline = _inline_thought(rest, marks, thinks)
+    if not reasoning:
+        return inline
+    if inline.text not in ("", reasoning):
+        raise BadRow("an assistant turn has reasoning in its text, and other reasoning beside it")
+    return _Thought(reasoning, marks.block(reasoning), inline.rest, is_apart=True)
+
+
+def _inline_thought(turn: Message, marks: Marks, thinks: bool) -> _Thought:
+    """`<think>` in a turn's text is reasoning for a model with other marks only if it `thinks`."""
     text = _text(turn)
     for written in (marks, THINK) if thinks else (marks,):
         before, closing, after = text.partition(written.closing)
@@ -69,10 +87,10 @@ def _thought(turn: Message, marks: Marks, thinks: bool) -> _Thought:
             block = text.removesuffix(after.lstrip()).lstrip()
             if written != marks or not has_opening:
                 block = marks.block(reasoning)
-            return _Thought(reasoning, block, rest | {"content": [text_part(after.lstrip())]})
+            return _Thought(reasoning, block, turn | {"content": [text_part(after.lstrip())]})
         if has_opening and thinks:
             raise BadRow(f"an assistant turn opens {written.opening} and never closes it")
-    return _Thought("", "", rest)
+    return _Thought("", "", turn)
 
 
 def _as_the_template_writes(
@@ -80,7 +98,8 @@ def _as_the_template_writes(
 ) -> str | None:
     """None if a stored turn doesn't go on from the prompt, or loses a part of itself."""
     rest, marks = thought.rest, opened or template.marks
-    forms = [rest | {"content": joined(thought.block, rest["content"])}]
+    inline = rest | {"content": joined(thought.block, rest["content"])}
+    forms = [inline]
     if thought.text or opened:
         # Templates differ in the key that they read, and some leave out a block that is empty.
         apart = rest | dict.fromkeys(REASONING, thought.text or MARK)
@@ -94,15 +113,12 @@ def _as_the_template_writes(
         written = (open_block(start) + text).replace(thought.text, "", 1)
         blocks = written.count(marks.opening) - str(rest).count(marks.opening)
         is_closed = not opened or marks.closing in text
-        if blocks <= 1 and is_closed and _reasons_first(text, thought):
+        # Beside a call, Gemma 4's template writes the text last, and Llama's has no place for it.
+        is_before_calls = form is inline and thought.block and rest.get("tool_calls")
+        keeps_calls = not is_before_calls or text.endswith(_body(template, row, rest))
+        if blocks <= 1 and is_closed and keeps_calls:
             return text
     return None
-
-
-def _reasons_first(text: str, thought: _Thought) -> bool:
-    """Gemma 4's template writes a turn's text after its calls."""
-    names = [call["function"]["name"] for call in thought.rest.get("tool_calls", [])]
-    return not names or names[-1] in text[text.find(thought.text) + len(thought.text) :]
 
 
 def _body(template: ChatTemplate, row: Row, turn: Message) -> str:

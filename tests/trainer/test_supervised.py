@@ -172,6 +172,7 @@ SKIPPED = ["*b$", BETWEEN("c"), "d$", BETWEEN("e"), "*f$"]
     ("row", "expected"),
     [
         ({"problem": "a", "answer": 7}, ["*7$"]),
+        ({"problem": "a", "answer": "b<|im_end|>"}, ["*b$"]),
         ({"problem": "a", "answer": [1, 2]}, ["*[1, 2]$"]),
         ({"problem": "a", "answer": ["cat", "cat"]}, ["*cat$"]),
         ({"messages": chat("a", "So 7."), "answer": 7}, ["*So 7.$"]),
@@ -207,6 +208,7 @@ def test_what_each_form_of_row_teaches(learnt, row, expected):
         ({"messages": chat("a", "b") + chat("", "c")[1:]}, "two assistant turns"),
         ({"messages": chat("a", "<image>"), "images": [picture(0)]}, "holds media"),
         ({"prompt": "a", "answer": "<|image_pad|>"}, "reserves for media"),
+        ({"prompt": "a", "answer": "b<|im_end|>c"}, "would stop"),
         ({"prompt": "a", "answer": "b" * 99}, "data.max_prompt_tokens and rollout.max_tokens"),
     ],
 )

@@ -205,3 +205,23 @@ def test_unclear_columns_stop_the_source(record, columns, cause):
 def test_spaces_around_a_role_do_not_matter():
     rows = open_rows([{"prompt": [{"role": " User ", "content": "Why?"}]}], DataSettings(), "data")
     assert rows[0].messages == [user([text("Why?")])]
+
+
+def test_a_result_that_is_put_in_order_takes_its_image_along():
+    calls = [{"id": name, "name": "zoom"} for name in "ab"]
+    results = [{"role": "tool", "content": f"{name}<image>", "tool_call_id": name} for name in "ba"]
+    prompt = [user("<image>?"), {"role": "assistant", "tool_calls": calls}, *results]
+    row = read({"prompt": prompt, "images": ["/0.png", "/b.png", "/a.png"]})
+    assert [turn["content"][0] for turn in row.messages[2:]] == [text("a"), text("b")]
+    assert row.images == ["/0.png", "/a.png", "/b.png"]
+
+
+def test_a_tag_that_is_ignored_stays_text_under_a_template():
+    record, options = {"prompt": "Is <video> HTML?", "image": "/a.png"}, {"ignore": ["video"]}
+    row = read(record, prompt_template="{{ content }} Say.", **options)
+    assert row.messages == [user([IMAGE, text("Is <video> HTML? Say.")])]
+
+
+def test_an_instruction_alone_is_left_to_an_environment():
+    (row,) = open_rows([{"instruction": "Click."}], DataSettings(), "data", may_be_blank=True)
+    assert (row.prompt, row.columns["instruction"]) == ("", "Click.")
