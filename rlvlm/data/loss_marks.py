@@ -17,8 +17,8 @@ _MASKED = "masked"
 #: Ranges of characters, and a name whose 0 means "learn" to some trainers and "skip" to others.
 _UNREAD = ("train_detail", "training_detail", "mask")
 _ALL = {*_KEYS, *_UNREAD, _MASKED, "kto_tag", *(f"{name}s" for name in _COLUMNS)}
-_YES, _NO = ("1", "1.0", "true", "yes"), ("0", "0.0", "false", "no")
-_KTO_LABELS = ("1", "1.0", "true", "0", "0.0", "false")
+_YES, _NO = ("1", "true", "yes"), ("0", "false", "no")
+_KTO_LABELS = ("1", "true", "0", "false")
 
 
 def labels_are_classes(records: list[dict[str, Any]]) -> bool:
@@ -99,4 +99,9 @@ def _filled(holder: dict[str, Any], ignored: list[str]) -> list[tuple[str, Any]]
 
 
 def _word(value: Any) -> str:
-    return str(value).strip().lower()
+    """In one spelling: 1.00 is "1", and FALSE is "false"."""
+    text = str(value).strip().lower()
+    try:
+        return f"{float(text):g}"
+    except ValueError:
+        return text

@@ -38,7 +38,7 @@ class RowBuilder:
     ) -> None:
         """A prompt `may_be_blank` if an environment's `reset` can supply it.
 
-        The entry `has_classes` if its `label` column is no mark of good and bad answers.
+        The entry `has_classes` if its `label` column holds more than true and false.
         """
         # Without the sources, which may be the rows themselves: a builder goes to other processes.
         self.entry = replace(entry, path=None)
@@ -135,10 +135,10 @@ class RowBuilder:
         self, record: dict[str, Any], names: dict[str, str | None], answer: Any
     ) -> None:
         skipped = [*self.settings.ignore, *filter(None, names.values())]
-        # Beside an answer column, which no KTO data has, a label of 0 is one of two classes.
+        # A label of 0 is only a class among other classes, or beside an answer, which KTO lacks.
         has_answer_column = names["answer"] not in (None, names["output"])
         is_false = str(lookup(record, "label")).strip().lower() == "false"
-        if self.has_classes or (has_answer_column and not is_false):
+        if (self.has_classes or has_answer_column) and not is_false:
             skipped.append("label")
         loss_marks.refuse_bad_example(record, answer, skipped)
 

@@ -73,7 +73,8 @@ def _take_calls(turn: Turn) -> list[Any]:
 def _call(given: Any, tools: Any) -> Call:
     call = unpacked(given)
     function = unpacked(call.get("function") or call) if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(name := function.get("name"), str):
+    name = function.get("name") if isinstance(function, dict) else None
+    if not (function and isinstance(name, str) and name.strip()):
         raise BadRow(f"the tool call {given!r:.60} has no name")
     arguments = unpacked(next(filter(None, map(function.get, ARGUMENT_NAMES)), {}))
     if not isinstance(arguments, dict):

@@ -70,7 +70,7 @@ def test_marked_turns_are_honoured_or_their_row_is_named(shown):
         return {"messages": [user("1?"), first, user("2?"), assistant("Right.")], **columns}
 
     left_out = [row({key: 0}) for key in ("step_loss_mask", "loss_mask", "loss_weight", "label")]
-    left_out += [row({"loss_mask": mark}) for mark in ("0", " False", 0.0, [0, 0])]
+    left_out += [row({"loss_mask": mark}) for mark in ("0", " False", "0.00", 0.0, [0, 0])]
     left_out += [row({"training": False}), row({"masked": True}), row({"Loss-Mask": 0})]
     left_out += [row({"content": [{"type": "text", "text": "Wrong.", "train": False}]})]
     left_out += [row(loss_mask=[0, 0, 0, 1]), row(step_loss_mask="[0, 1]")]
