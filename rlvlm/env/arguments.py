@@ -108,14 +108,14 @@ def _conformed(value: Any, schema: Schema) -> Any:
 
 
 def _with_items(value: Any, schema: Schema) -> Any:
-    if "enum" in schema and value not in schema["enum"]:
-        raise ValueError(value)
     if isinstance(value, list):
         if len(value) != len(schema.get("prefixItems", value)):
             raise ValueError(value)
         return [_conformed(item, _item_schema(schema, i)) for i, item in enumerate(value)]
     if isinstance(value, dict):
         return {key: _conformed(item, _item_schema(schema, key)) for key, item in value.items()}
+    if "enum" in schema and value not in schema["enum"]:
+        raise ValueError(value)
     return value
 
 
@@ -144,7 +144,7 @@ def _choices(schema: Schema) -> list[Schema]:
 
 def _takes_text(choices: list[Schema], text: str) -> bool:
     for choice in choices:
-        if "enum" in choice:
+        if "enum" in choice and choice.get("type") != "array":  # A docstring's choices for a list.
             fits = text in choice["enum"]
         elif choice.get("type") == "object":
             # transformers calls every class an object, such as a Path, which is given as text.

@@ -232,7 +232,8 @@ def test_a_tag_in_an_answer_is_text(shown, family):
 
 
 @pytest.mark.parametrize(
-    "template", cases(["gemma4_v10", "glm4moe", "mistral_v3", "llama3_1"], "gemma4_v10", "glm4moe")
+    "template",
+    cases(["gemma4_v10", "glm4moe", "mistral_medium_3_5", "llama3_1"], "gemma4_v10", "glm4moe"),
 )
 def test_a_tools_column_teaches_the_form_that_episodes_read(shown, template):
     (line, _) = shown([calling("find", q="owls") | {"tools": [FIND]}], template=template)

@@ -61,7 +61,7 @@ def spec_with(tiny, name, described):
 
 @pytest.mark.parametrize("described", [False, True])
 @pytest.mark.parametrize(
-    "name", cases(NAMES, "gemma4_v10", "glm4moe", "mistral_v3", "qwen3_5_think", "llama3_1")
+    "name", cases(NAMES, "gemma4_v10", "glm4moe", "mistral_medium_3_5", "qwen3_5_think", "llama3_1")
 )
 def test_a_trace_is_the_episode_that_it_shows(tiny, name, described):
     spec = spec_with(tiny, name, described)
