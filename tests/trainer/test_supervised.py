@@ -172,6 +172,7 @@ SKIPPED = ["*b$", BETWEEN("c"), "d$", BETWEEN("e"), "*f$"]
     ("row", "expected"),
     [
         ({"problem": "a", "answer": 7}, ["*7$"]),
+        ({"problem": "a", "answer": "b<|im_end|>"}, ["*b$"]),
         ({"problem": "a", "answer": [1, 2]}, ["*[1, 2]$"]),
         ({"problem": "a", "answer": ["cat", "cat"]}, ["*cat$"]),
         ({"messages": chat("a", "So 7."), "answer": 7}, ["*So 7.$"]),
@@ -207,6 +208,7 @@ def test_what_each_form_of_row_teaches(learnt, row, expected):
         ({"messages": chat("a", "b") + chat("", "c")[1:]}, "two assistant turns"),
         ({"messages": chat("a", "<image>"), "images": [picture(0)]}, "holds media"),
         ({"prompt": "a", "answer": "<|image_pad|>"}, "reserves for media"),
+        ({"prompt": "a", "answer": "b<|im_end|>c"}, "would stop"),
         ({"prompt": "a", "answer": "b" * 99}, "data.max_prompt_tokens and rollout.max_tokens"),
     ],
 )
@@ -263,7 +265,8 @@ def test_the_prompt_template_is_for_the_prompt_and_completion_can_be_ignored(lea
 def test_a_template_loses_neither_its_form_of_call_nor_a_name_nor_reasoning(learnt):
     trace = {"messages": [*chat("a"), CALLS, {"role": "tool", "content": "x"}, chat("", "7")[1]]}
     assert "<function=zoom>" in learnt(trace, "nemotron_3_nano")[0]
-    names = "{{ ' ' + m.name if m.role == 'tool' else '' }}\n{{ m.tool_calls }}"
+    names = "{{ ' ' + m.name if m.role == 'tool' else '' }}\n{% for c in m.tool_calls or [] %}"
+    names += "<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}"
     assert "^tool zoom" in learnt(trace, chat_template().replace("\n", names, 1))[1]
     thought = {"messages": [*chat("a"), chat("", "7")[1] | {"reasoning_content": "Hm."}]}
     assert "Hm." in learnt(thought, "gemma4")[0]  # Its own channel is only for a call's reasoning.
