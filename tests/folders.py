@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer, GenerationConfig
 
 from tests.oracle import Oracle
 
@@ -125,3 +126,51 @@ def adapter_with_old_names(source, root):
 
     edit_weights(folder, lambda t: {old(k): v for k, v in t.items()}, "adapter_model.safetensors")
     return folder, meant
+
+
+def read_json(path):
+    return json.loads(path.read_text())
+
+
+def with_ends(source, folder, tokenizer, generation):
+    """A copy whose files state these end tokens. With None it has no generation config."""
+    folder = copied(source, folder)
+    edit_json(folder / "tokenizer_config.json", eos_token=tokenizer)
+    (folder / "generation_config.json").unlink()
+    if generation:
+        end = AutoTokenizer.from_pretrained(source).convert_tokens_to_ids(generation)
+        GenerationConfig(eos_token_id=end).save_pretrained(folder)
+    return folder
+
+
+def in_old_layout(folder):
+    """Rewrites the folder's files as transformers 4 wrote them, with an unusual `rope_theta`."""
+    config = read_json(folder / "config.json")
+    text = config.get("text_config", config)
+    if (rope := text.get("rope_parameters", {})).get("rope_type") == "default":
+        del text["rope_parameters"], rope["rope_theta"]
+        text |= {"rope_theta": 123456.0, "rope_scaling": rope}
+    config["torch_dtype"] = config.pop("dtype")
+    (folder / "config.json").write_text(json.dumps(config))
+
+    tokenizer = read_json(folder / "tokenizer_config.json")
+    if isinstance(tokenizer.get("extra_special_tokens"), list):
+        tokenizer["additional_special_tokens"] = tokenizer.pop("extra_special_tokens")
+    tokenizer["chat_template"] = (folder / "chat_template.jinja").read_text()
+    (folder / "chat_template.jinja").unlink()
+    (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer))
+
+    if (folder / "processor_config.json").exists():
+        whole = read_json(folder / "processor_config.json")
+        images = whole.pop("image_processor")
+        if config["model_type"] in ("qwen2_vl", "qwen2_5_vl"):  # One file serves video too.
+            size = images.pop("size")
+            images |= {"min_pixels": size["shortest_edge"], "max_pixels": size["longest_edge"]}
+            del whole["video_processor"]
+        elif video := whole.pop("video_processor", None):
+            (folder / "video_preprocessor_config.json").write_text(json.dumps(video))
+        (folder / "preprocessor_config.json").write_text(json.dumps(images))
+        (folder / "processor_config.json").write_text(json.dumps(whole))
+        template = {"chat_template": tokenizer["chat_template"]}
+        (folder / "chat_template.json").write_text(json.dumps(template))
+    return folder

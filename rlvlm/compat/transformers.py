@@ -1,6 +1,7 @@
 """transformers 5.19: where its models are slow, or differ from vLLM's or from the Hub's files."""
 
 from dataclasses import replace
+from fnmatch import fnmatch
 from functools import partial
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from transformers import AttentionInterface
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, revert_weight_conversion
+from transformers.models.auto import tokenization_auto
 
 
 def under_hub_names(
@@ -24,6 +26,12 @@ def under_hub_names(
             or conversion.prefix_to_remove == "vision_model"
         ]
     return revert_weight_conversion(skeleton, {name: weight})
+
+
+def tokenizer_follows_name(config: Any) -> bool:
+    """For some Hub ids, transformers ignores the tokenizer's class. A copy has another name."""
+    names = tokenization_auto.MODEL_IDS_TO_TOKENIZERS_BACKEND
+    return any(fnmatch(config.name_or_path.lower(), pattern) for pattern in names)
 
 
 def resume_after_videos(positions: torch.Tensor, video: torch.Tensor) -> torch.Tensor:

@@ -1,18 +1,26 @@
 """Writes a model in the form that the Hub uses, which both transformers and vLLM load."""
 
-import copy
 import json
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
-from transformers.dynamic_module_utils import custom_object_save
 
-from rlvlm.compat.transformers import under_hub_names
-from rlvlm.errors import TrainingError
+from rlvlm.compat.transformers import tokenizer_follows_name, under_hub_names
+from rlvlm.errors import TrainingError, UserError
+from rlvlm.models.saving.configs import update_config, update_generation_config
+from rlvlm.models.saving.processors import (
+    state_processor_class,
+    state_tokenizer_class,
+    update_processor,
+)
+from rlvlm.models.saving.starting_files import write_files
 from rlvlm.models.spec import ModelSpec
+from rlvlm.models.stored import StoredTensors, run_time_names
 from rlvlm.weights import Weight, in_buckets
 
 SHARD_BYTES = 4 * 2**30
@@ -33,35 +41,52 @@ def save_tensors(tensors: dict[str, torch.Tensor], path: Path) -> None:
         raise TrainingError(f"{path} can't be written: {error}") from error
 
 
-def write_description(spec: ModelSpec, dtype: torch.dtype, folder: Path) -> None:
-    """Writes a model's folder except the weights. The processor is saved with the run's options."""
-    config = copy.deepcopy(spec.config)
-    spec.adapter.export_config(config)
-    for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
-        if part is not None:
-            part.dtype = dtype
-    config.save_pretrained(folder)
-    if spec.skeleton.is_remote_code():
-        custom_object_save(spec.skeleton, folder)
-    spec.generation_config.to_json_file(folder / "generation_config.json")
-    spec.processor.save_pretrained(folder)
+def write_description(
+    spec: ModelSpec, dtype: torch.dtype, folder: Path, stop: Sequence[str] = ()
+) -> None:
+    """Writes a model's folder except the weights. `stop` is `rollout.stop`."""
+    files = dict(spec.starting_files)
+    update_config(files, spec, dtype)
+    update_generation_config(files, spec, stop)
+    update_processor(files, spec)
+    if spec.source.peft or tokenizer_follows_name(spec.config):
+        state_tokenizer_class(files, spec.tokenizer)
+    write_files(files, folder)
+
+
+def write_adapter_description(spec: ModelSpec, folder: Path, stop: Sequence[str]) -> None:
+    """Without `config.json`, with which transformers would take the folder for a whole model."""
+    files = dict(spec.starting_files)
+    del files["config.json"]
+    update_generation_config(files, spec, stop)
+    update_processor(files, spec)
+    state_tokenizer_class(files, spec.tokenizer)
+    if spec.processor is not spec.tokenizer:
+        state_processor_class(files, spec.processor)
+    write_files(files, folder)
 
 
 def write_model(
-    spec: ModelSpec, weights: Iterable[Weight], dtype: torch.dtype, folder: Path
+    spec: ModelSpec,
+    weights: Iterable[Weight],
+    dtype: torch.dtype,
+    folder: Path,
+    stop: Sequence[str] = (),
 ) -> None:
     """Writes a model's whole folder, holding one shard of weights in memory at a time."""
-    write_description(spec, dtype, folder)
+    write_description(spec, dtype, folder, stop)
     files: dict[str, str] = {}
     size = 0
     on_host = (Weight(weight.names, weight.tensor.cpu()) for weight in weights)
-    for index, shard in enumerate(in_buckets(on_host, SHARD_BYTES), 1):
+    exported = (
+        Weight((name,), value.contiguous())
+        for weight in on_host
+        for name, value in exported_weights(spec, weight.names[0], weight.tensor).items()
+    )
+    every = chain(exported, _unused_weights(spec, dtype))
+    for index, shard in enumerate(in_buckets(every, SHARD_BYTES), 1):
         file = f"model-{index:05d}.safetensors"
-        tensors = {
-            name: value.contiguous()
-            for weight in shard
-            for name, value in exported_weights(spec, weight.names[0], weight.tensor).items()
-        }
+        tensors = {weight.names[0]: weight.tensor for weight in shard}
         save_tensors(tensors, folder / file)
         files |= dict.fromkeys(tensors, file)
         size += sum(tensor.nbytes for tensor in tensors.values())
@@ -70,3 +95,19 @@ def write_model(
     else:
         listing = {"metadata": {"total_size": size}, "weight_map": files}
         (folder / "model.safetensors.index.json").write_text(json.dumps(listing, indent=2))
+
+
+def _unused_weights(spec: ModelSpec, dtype: torch.dtype) -> Iterator[Weight]:
+    """The start's tensors that transformers leaves to other programs, such as a draft head."""
+    patterns = spec.skeleton._keys_to_ignore_on_load_unexpected
+    if not patterns:
+        return
+    try:
+        stored = StoredTensors(spec.source.base, spec.config, spec.quantisation)
+    except UserError:  # The start was removed during the run, whose result matters more.
+        return
+    used = spec.skeleton.state_dict()
+    for key, name in run_time_names(spec.skeleton, stored.meta).items():
+        if name not in used and any(re.search(pattern, key) for pattern in patterns):
+            tensor = stored.read(key)
+            yield Weight((key,), tensor.to(dtype) if tensor.is_floating_point() else tensor)

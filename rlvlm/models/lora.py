@@ -145,7 +145,6 @@ class Lora:
             path = str(Path(base.path).absolute()) if base.is_local else base.path
             self.config.base_model_name_or_path = path
             self.config.save_pretrained(str(folder))
-            self.spec.processor.save_pretrained(folder)
             save_tensors(weights, folder / "adapter_model.safetensors")
 
     def _whole_factors(self, name: str) -> list[torch.Tensor]:

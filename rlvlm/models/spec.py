@@ -11,9 +11,14 @@ import transformers
 
 from rlvlm.errors import BadRow, UserError
 from rlvlm.models.adapters import adapter_for
+from rlvlm.models.ends import SharedEnds, stated_ends, template_end
 from rlvlm.models.folder import ModelFolder, ModelSource
+from rlvlm.models.saving.starting_files import PROCESSOR_FILES, TOKENIZER_FILES, Files, read_files
 from rlvlm.models.stored import stores_a_head, take_quantisation
 from rlvlm.settings import ModelSettings
+
+#: The keys of `model.processor` that choose its class, and are no option of that class.
+LOADER_OPTIONS = ("use_fast", "backend")
 
 
 @contextmanager
@@ -77,10 +82,34 @@ class ModelSpec:
         return getattr(self.config.get_text_config(), "max_position_embeddings", None) or 2**31
 
     @cached_property
+    def stated_end_ids(self) -> set[int]:
+        return stated_ends(self.generation_config, self.config, self.tokenizer)
+
+    @cached_property
+    def turn_end(self) -> int | None:
+        """The token that the chat template ends an assistant's turn with, if there is one."""
+        return template_end(self.tokenizer, self.stated_end_ids)
+
+    @cached_property
     def end_ids(self) -> list[int]:
-        ids = self.generation_config.eos_token_id
-        ids = [*(ids if isinstance(ids, list) else [ids]), self.tokenizer.eos_token_id]
-        return sorted({token for token in ids if token is not None})
+        """The ids at which sampling stops."""
+        ends = {*self.stated_end_ids, self.turn_end}
+        return sorted(token for token in ends if token is not None)
+
+    @cached_property
+    def starting_files(self) -> Files:
+        """The files other than weights that the model was loaded from."""
+        base, peft = self.source.base, self.source.peft
+        files = read_files(base, ["config.json", "generation_config.json"])
+        if peft:
+            files |= read_files(peft, ["generation_config.json"])
+        words, pictures = self._processor_folders()
+        files |= read_files(words if words is pictures else base, PROCESSOR_FILES)
+        vocabularies = self.tokenizer.vocab_files_names.values()
+        files |= read_files(words, [*TOKENIZER_FILES, *vocabularies])
+        if "tokenizer.json" not in files:  # Beside that, it would win and ignore the chat template.
+            files |= read_files(words, ["tekken.json"])
+        return files
 
     @cached_property
     def media_ids(self) -> list[int]:
@@ -101,6 +130,19 @@ class ModelSpec:
         known = set(self.tokenizer.get_vocab().values()) - set(self.media_ids)
         known -= set(self.adapter.suppressed_ids(self.generation_config))
         return [token for token in range(size) if token not in known]
+
+    def ends_shared_with(self, teacher: "ModelSpec") -> SharedEnds | None:
+        """None if both models' files state the same ends, and their template's is among them."""
+        ours, theirs = (
+            (spec.stated_end_ids, spec.tokenizer.eos_token_id, spec.turn_end)
+            for spec in (self, teacher)
+        )
+        # Tuning teaches a base model the template's end, and often leaves its files as they were.
+        agree = ours == theirs and self.stated_end_ids == set(self.end_ids)
+        if agree or not teacher.end_ids:
+            return None
+        usual = teacher.end_ids[0] if teacher.turn_end is None else teacher.turn_end
+        return SharedEnds(tuple(self.end_ids), tuple(teacher.end_ids), usual)
 
     def decode(self, ids: list[int]) -> str:
         """A completion's text. It keeps special tokens such as `<think>`, which rewards read."""
@@ -135,15 +177,20 @@ class ModelSpec:
                 cause = "it comes with its own code. To run that, set model.trust_remote_code=true"
             raise folder.error(f"can't be loaded: {cause}") from error
 
+    def _processor_folders(self) -> tuple[ModelFolder, ModelFolder]:
+        """The tokenizer's and the image processor's. An adapter was trained with those it has."""
+        base, peft = self.source.base, self.source.peft
+        if not peft:
+            return base, base
+        has_images = peft.file("processor_config.json") or peft.file("preprocessor_config.json")
+        return peft if peft.file("tokenizer_config.json") else base, peft if has_images else base
+
     def _load_processor(self) -> Any:
-        """An adapter was trained with those parts of a processor that its folder has."""
         base, peft, options = self.source.base, self.source.peft, deepcopy(self.settings.processor)
-        words = peft if peft and peft.file("tokenizer_config.json") else base
+        words, pictures = self._processor_folders()
         sees = self.model_class is transformers.AutoModelForImageTextToText
         if not (sees or hasattr(self.config, "vision_config")):
             return self._load_tokenizer(words, options)
-        has_own = peft and any(peft.file(f"{n}processor_config.json") for n in ("", "pre"))
-        pictures = peft if peft and has_own else base
         if words is pictures:
             return self._load(transformers.AutoProcessor, words, **options)
         processor = self._load(transformers.AutoProcessor, base, **options)
@@ -160,7 +207,7 @@ class ModelSpec:
         return self._load(transformers.AutoTokenizer, folder, **{"mistral_format": False} | options)
 
     def _choose_chat_template(self) -> None:
-        """Puts it on the processor and the tokenizer, so that both save it."""
+        """Puts it on the processor and the tokenizer, since either may render a row."""
         base, peft = self.source.base, self.source.peft
         adapters = peft and peft.chat_template()
         if adapters and adapters == base.read_json("tokenizer_config.json").get("chat_template"):
@@ -183,7 +230,7 @@ class ModelSpec:
     def _refuse_unknown_processor_keys(self) -> None:
         """`from_pretrained` would silently ignore a misspelt key of `model.processor`."""
         parts = [getattr(self.processor, f"{kind}_processor", None) for kind in ("image", "video")]
-        known = {"use_fast", "backend"}
+        known = set(LOADER_OPTIONS)
         for part in (self.processor, self.tokenizer, *parts):
             known |= {*dir(part), *getattr(getattr(part, "valid_kwargs", 0), "__annotations__", ())}
         if unknown := sorted(self.settings.processor.keys() - known):

@@ -14,6 +14,7 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from rlvlm.models.folder import ModelFolder
 
+QUANTISATION_KEYS = ("quantization_config", "compression_config", "quantization")
 _SCALE = "_scale_inv"
 
 
@@ -50,7 +51,7 @@ def take_quantisation(folder: ModelFolder, config: Any) -> dict[str, Any]:
     """Removes it from the config, since FP8 is dequantised as it is read. Refuses other kinds."""
     found: dict[str, Any] = {}
     for part in (config, config.get_text_config()):
-        for key in ("quantization_config", "compression_config", "quantization"):
+        for key in QUANTISATION_KEYS:
             found = vars(part).pop(key, None) or found
     if found and (method := found.get("quant_method")) != "fp8":
         raise folder.error(

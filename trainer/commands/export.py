@@ -16,7 +16,7 @@ from rlvlm.console import say
 from rlvlm.errors import UserError
 from rlvlm.models.folder import ModelSource
 from rlvlm.models.spec import ModelSpec
-from rlvlm.settings import ActorSettings
+from rlvlm.settings import ActorSettings, Sampling
 from rlvlm.trainer.composition import stored_model_settings
 from rlvlm.trainer.run.checkpoint_format import State, read_state, saved, verify
 from rlvlm.trainer.run.folder import whole_or_absent
@@ -64,4 +64,5 @@ def _setup(state: State, moved_to: str | None) -> TrainingSetup:
     if actor.engine == "megatron":
         check_supported(ModelSpec(model), actor, 1)
     dtype, adapts = getattr(torch, state.dtype), model.lora.rank > 0
-    return TrainingSetup(model, actor, AlgorithmSettings(), dtype, 1.0, 1, trains=adapts)
+    stop = Sampling(stop=state.settings["rollout"].get("stop")).stop_strings
+    return TrainingSetup(model, actor, AlgorithmSettings(), dtype, 1.0, 1, trains=adapts, stop=stop)

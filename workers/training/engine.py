@@ -6,7 +6,7 @@ import resource
 import shutil
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,7 +23,8 @@ from rlvlm.algorithm.settings import AlgorithmSettings
 from rlvlm.batch import TOKEN_FIELDS, cut, from_rows, merge_tokens
 from rlvlm.checksums import checksums
 from rlvlm.errors import TrainingError
-from rlvlm.models.export import write_model
+from rlvlm.models.ends import SharedEnds
+from rlvlm.models.export import write_adapter_description, write_model
 from rlvlm.models.files import WeightFiles
 from rlvlm.models.made_up import ConfigSpec, RandomWeights
 from rlvlm.models.spec import ModelSpec
@@ -71,6 +72,10 @@ class TrainingSetup:
     #: Makes up the weights, and needs only the model's config.
     made_up: bool = False
     cut: Cut = UNCUT
+    #: The strings of `rollout.stop`, for the saved model's generation config.
+    stop: Sequence[str] = ()
+    #: For a teacher that may end a turn with another token than its student.
+    ends: SharedEnds | None = None
 
     @property
     def adapts(self) -> bool:
@@ -96,6 +101,8 @@ class TrainingEngine(ABC):
     def __init__(self, setup: TrainingSetup) -> None:
         self.setup = setup
         self.spec = (ConfigSpec if setup.made_up else ModelSpec)(setup.model)
+        if setup.trains and not setup.made_up and dist.get_rank() == 0:
+            _ = self.spec.starting_files  # Read now, since the folder may change before a save.
         self.device = local_device()
         tune_allocator(self.device)
         self.objective = Objective(setup.algorithm) if setup.trains else None
@@ -222,14 +229,18 @@ class TrainingEngine(ABC):
 
     def save_model(self, folder: Path) -> None:
         if dist.get_rank() == 0:
-            write_model(self.spec, self.weights(), self.setup.dtype, folder)
+            write_model(self.spec, self.weights(), self.setup.dtype, folder, self.setup.stop)
         else:
             for _ in self.weights():
                 pass
 
     def save_adapter(self, folder: Path) -> None:
         assert self.lora
-        self.lora.save(folder if dist.get_rank() == 0 else None)
+        if dist.get_rank() == 0:
+            self.lora.save(folder)
+            write_adapter_description(self.spec, folder, self.setup.stop)
+        else:
+            self.lora.save(None)
 
     @abstractmethod
     def weights(self, skipped: Collection[str] = ()) -> Iterator[Weight]:
