@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rlvlm.models.ends import SharedEnds
 from rlvlm.models.features import placing
 from rlvlm.models.head import Distribution
 from rlvlm.models.layouts import Layout
@@ -28,10 +29,12 @@ class Policy(nn.Module):
         banned: list[int],
         temperature: float,
         cut: Cut = UNCUT,
+        ends: SharedEnds | None = None,
     ) -> None:
         super().__init__()
         self.model = model
         self.dtype = dtype
+        self.ends = ends
         cap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
         self.distribution = Distribution(
             torch.tensor(banned, dtype=torch.long), temperature, cut=cut, cap=cap
@@ -53,6 +56,13 @@ class Policy(nn.Module):
         head = self.model.get_output_embeddings()
         layer = (None, None) if self.own_logits else (head.weight, getattr(head, "bias", None))
         log_probs, entropy = self.distribution.score(features, layout.targets, *layer)
+        if self.ends and (last := layout.targets == self.ends.usual).any():
+            ending = features[last]
+            each = [
+                self.distribution.score(ending, torch.full_like(layout.targets[last], end), *layer)
+                for end in sorted({*self.ends.student, *self.ends.teacher})
+            ]
+            log_probs[last] = torch.stack([values for values, _ in each]).logsumexp(0)
         entropy = entropy if entropy_gradient else entropy.detach()
         return layout.spread(log_probs), layout.spread(entropy)
 

@@ -1,5 +1,6 @@
 """Distillation, against a teacher and a student in plain transformers."""
 
+import math
 import shutil
 
 import pytest
@@ -9,13 +10,16 @@ from huggingface_hub import constants
 
 import rlvlm
 from rlvlm.errors import UserError
+from tests.conftest import extra
 from tests.episodes import EpisodeOracle, follow
+from tests.folders import edit_weights, with_ends
 from tests.oracle import Oracle, gradients, relative_error
 from tests.rows import image_row, mixed_rows, picture
 from tests.runs import command, metrics, recorded_gradients, rollouts, small_run, stop_before
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local")]
 ROWS = mixed_rows("image video")
+ENDS = ["<|endoftext|>", "<|im_end|>"]
 
 
 @pytest.fixture(scope="module")
@@ -119,6 +123,73 @@ def test_the_teacher_sees_each_episodes_own_prompt_and_observations(
         torch.cat([o.turn_log_probs(*case) for case in cases]) for o in (student, master)
     )
     assert relative_error(found[0], expected_from(student, ours, theirs)[0]) < 1e-4
+
+
+def ending_in(token, tiny, folder):
+    """A model that ends a turn with `token` half the time, and never with the other end."""
+    folder = with_ends(tiny("qwen3"), folder, token, token)
+    tokenizer = tf.AutoTokenizer.from_pretrained(folder)
+
+    def change(weights):
+        weights["model.embed_tokens.weight"][:, 0] = 100  # The head gets about (8, 0, 0, ...).
+        weights["model.norm.weight"][:] = 1
+        weights["lm_head.weight"][:] = 0
+        weights["lm_head.weight"][tokenizer.convert_tokens_to_ids(ENDS), 0] = -3
+        weights["lm_head.weight"][tokenizer.convert_tokens_to_ids(token), 0] = math.log(257) / 8
+        return weights
+
+    edit_weights(folder, change)
+    return folder
+
+
+@pytest.mark.parametrize("template", ["kept", extra("removed")])
+def test_a_base_student_is_not_punished_for_its_own_end_token(tiny, tmp_path, template):
+    student = ending_in(ENDS[0], tiny, tmp_path / "base")
+    if template == "removed":  # Then it doesn't stop at the teacher's end at all.
+        (student / "chat_template.jinja").unlink()
+    own = ["algorithm=distill", f"teacher.path={ending_in(ENDS[1], tiny, tmp_path / 'instruct')}"]
+    folder = rlvlm.train([*small_run(student, tmp_path, ""), *own, "trainer.steps=1"])
+    end = tf.AutoTokenizer.from_pretrained(student).eos_token_id
+    assert sum(line["completion_ids"][-1] == end for line in rollouts(folder, 1)) > 4
+    assert abs(metrics(folder)[0]["distill/kl"]) < 1e-3  # But for that token, the two are equal.
+
+
+@pytest.mark.extra
+def test_a_teacher_reads_its_own_end_after_each_turn(tiny, tmp_path, monkeypatch):
+    student = with_ends(tiny("qwen3_vl"), tmp_path / "base", ENDS[0], ENDS[0])
+    chat = student / "chat_template.jinja"
+    chat.write_text(chat.read_text().replace(ENDS[1], ENDS[0]))
+    teacher = with_ends(tiny("qwen3_vl"), tmp_path / "instruct", ENDS[1], ENDS[1])
+    ends = tf.AutoTokenizer.from_pretrained(student).convert_tokens_to_ids(ENDS)
+    follow(monkeypatch, lambda row, sample, turn: f"Look{ENDS[0]}")
+    run = small_run(student, tmp_path) + ["algorithm=distill", f"teacher.path={teacher}"]
+    run += ["trainer.steps=1", "trainer.prompts_per_step=1", "rollout.n=1", "reward.functions=[]"]
+    folder = rlvlm.train(run, train_data=[{"prompt": "Go."}], environment_factory=Answers)
+
+    def sampled_log_probs(path, end, counted):
+        oracle, total = Oracle(path), 0
+        text = f"<|im_start|>user\nGo.{end}\n<|im_start|>assistant\n"
+        for _ in range(2):
+            text += f"Look{end}"
+            ids = oracle.processor.tokenizer(text, return_tensors="pt")["input_ids"]
+            logits = oracle.model(ids).logits[0, -6:-1].detach()
+            logits[:, oracle.banned] = -torch.inf
+            log_probs = logits.log_softmax(-1)
+            total += log_probs[range(4), ids[0, -5:-1]].sum() + log_probs[4, counted].logsumexp(0)
+            text += f"\n<|im_start|>user\nMore.{end}\n<|im_start|>assistant\n"
+        return float(total)
+
+    kl = sampled_log_probs(student, ENDS[0], ends[:1]) - sampled_log_probs(teacher, ENDS[1], ends)
+    assert metrics(folder)[0]["distill/kl"] == pytest.approx(kl / 10, abs=1e-4)
+
+
+class Answers:
+    def reset(self):
+        self.turn = 0
+
+    def step(self, text):
+        self.turn += 1
+        return "More.", None, self.turn == 2
 
 
 def test_another_tokenizer_is_refused_by_name(tiny, run, capsys):

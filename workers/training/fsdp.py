@@ -53,8 +53,9 @@ class FsdpEngine(TrainingEngine):
             from rlvlm.models.lora import Lora  # Only these runs need peft.
 
             self.lora = Lora(self.model, self.spec, setup.seed)
+        banned = setup.banned_ids(self.spec)
         self.policy: Any = Policy(
-            self.model, setup.dtype, setup.banned_ids(self.spec), setup.temperature, setup.cut
+            self.model, setup.dtype, banned, setup.temperature, setup.cut, setup.ends
         )
         # A lone rank with nothing to cast would only copy its weights back and forth.
         dtypes = {parameter.dtype for parameter in self.model.parameters()}

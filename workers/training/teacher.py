@@ -4,13 +4,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDict
 
 from rlvlm.batch import by_episode, collate, set_tokens
 from rlvlm.episode import Episode, Group, Segment
+from rlvlm.models.ends import SharedEnds
 from rlvlm.settings import ModelSettings
 from rlvlm.workers.training.group import LogProbs, TrainingGroup
+
+#: The log-prob of an end of the teacher's at which the student goes on. Its probability has gone to
+#: the student's ends, and -inf would be no use as an advantage.
+UNHEEDED_END = -20.0
 
 
 class TeacherGroup(TrainingGroup):
@@ -18,7 +24,8 @@ class TeacherGroup(TrainingGroup):
         self, batch: TensorDict, groups: Sequence[Group], apart: bool = False
     ) -> LogProbs:
         """An image may take another number of tokens here, so values go back by sampled token."""
-        views = [(number, view) for number, group in enumerate(groups) for view in _views(group)]
+        ends = self.setup.ends
+        views = [(n, view) for n, group in enumerate(groups) for view in _views(group, ends)]
         seen = collate([view for _, view in views])
         pending = super().start_frozen(seen, groups, apart)
 
@@ -33,7 +40,12 @@ class TeacherGroup(TrainingGroup):
             }
             sampled = batch["sampled"].values()
             in_order = torch.cat([found[place] for place in sorted(found)])
-            return torch.zeros(len(sampled)).masked_scatter(sampled, in_order)
+            log_probs = torch.zeros(len(sampled)).masked_scatter(sampled, in_order)
+            if ends:
+                unheeded = torch.tensor(sorted({*ends.teacher} - {*ends.student}), dtype=torch.long)
+                wrong = sampled & torch.isin(batch["completion_ids"].values(), unheeded)
+                log_probs[wrong] = UNHEEDED_END
+            return log_probs
 
         return LogProbs(pending.calls, merge)
 
@@ -41,17 +53,24 @@ class TeacherGroup(TrainingGroup):
         return True  # It reads only the twins.
 
 
-def _views(group: Group) -> list[Group]:
+def _views(group: Group, ends: SharedEnds | None) -> list[Group]:
     """One for each prompt that its episodes have. In each, the other episodes are absent."""
     views: dict[int, Group] = {}
     for index, episode in enumerate(group.episodes):
         if episode.segments:
-            segments = [own if own.sampled else _twin(own) for own in episode.segments]
+            segments = [_turn(s, ends) if s.sampled else _twin(s) for s in episode.segments]
             # Where `reset` made the prompts differ, an episode's first twin is its whole prompt.
             prompt = _twin(group.prompt) if segments[0].sampled else segments.pop(0)
             blank = replace(group, prompt=prompt, episodes=[Episode([]) for _ in group.episodes])
             views.setdefault(id(prompt), blank).episodes[index] = Episode(segments)
     return list(views.values())
+
+
+def _turn(segment: Segment, ends: SharedEnds | None) -> Segment:
+    if ends is None:
+        return segment
+    ids = [ends.for_teacher(token) for token in segment.ids.tolist()]
+    return replace(segment, ids=np.array(ids, segment.ids.dtype))
 
 
 def _twin(segment: Segment) -> Segment:
