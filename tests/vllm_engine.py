@@ -41,6 +41,11 @@ class Engine(VllmEngine):
             self.llm.generate("Hello", SamplingParams(max_tokens=1), use_tqdm=False)
         return spy.call_count
 
+    def tokens_of_the_sizing_video(self):
+        """Of the made-up video that vLLM runs at its start, to find how much memory is left."""
+        made_up = self.llm.renderer.get_mm_processor().get_dummy_mm_inputs({"video": 1})
+        return made_up["mm_placeholders"]["video"][0].get_num_embeds()
+
     def holds_one_copy_of(self, prompt):
         """Of a video that two open requests each brought along."""
         first, second = (engine_input(self.llm, self.spec, [deepcopy(prompt)]) for _ in range(2))

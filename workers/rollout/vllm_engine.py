@@ -35,11 +35,24 @@ from rlvlm.workers.sync.buckets import Bucket
 TAGS = {"weights": "weights", "cache": "kv_cache"}
 #: The host memory for processed media, in a run with episodes of several turns.
 PROCESSED_GB = 4
+#: The least that vLLM 0.32 computes in one step by default.
+CPU_STEP_TOKENS, GPU_STEP_TOKENS = 4096, 8192
 
 
 def needs_older_runner(spec: ModelSpec) -> bool:
     """vLLM 0.32's newer runner can bias at most 1,024 ids."""
     return len(spec.banned_ids) > 1024 or spec.adapter.needs_older_runner
+
+
+def _outgrows_vllms_guess(spec: ModelSpec, setup: RolloutSetup) -> bool:
+    """Whether an image or a video may have more tokens than the largest that vLLM expects.
+
+    It expects a video of 14 frames for Qwen2-VL and 32 for Gemma 4, and images that were resized.
+    """
+    if setup.media_limits.get("video"):
+        return True
+    images = getattr(spec.processor, "image_processor", None)
+    return bool(setup.media_limits.get("image")) and not getattr(images, "do_resize", True)
 
 
 def _cpu_cache_bytes(spec: ModelSpec, setup: RolloutSetup, longest: int) -> int:
@@ -114,6 +127,8 @@ class VllmEngine(RolloutEngine):
             "distributed_executor_backend": "mp" if setup.rollout.tensor_parallel > 1 else "uni",
             "enable_sleep_mode": setup.shares_gpu and not on_cpu,
         }
+        if options := self.spec.adapter.vllm_processor_options():
+            fixed["mm_processor_kwargs"] = options
         if setup.keeps_routes:
             from rlvlm.workers.rollout import vllm_routes
 
@@ -148,6 +163,11 @@ class VllmEngine(RolloutEngine):
             cache_gb *= not self.spec.adapter.feeds_vllm_tensors
             defaults |= {"limit_mm_per_prompt": setup.media_limits}
             defaults |= {"mm_processor_cache_gb": cache_gb}
+            usual = CPU_STEP_TOKENS if on_cpu else GPU_STEP_TOKENS
+            if longest > usual and _outgrows_vllms_guess(self.spec, setup):
+                # vLLM also takes this as the most that its tower encodes at once, and sizes its
+                # memory on as many items as fill it. It refuses a larger item.
+                defaults["max_num_batched_tokens"] = longest
         if not on_cpu:
             return defaults | {
                 "gpu_memory_utilization": setup.gpu_memory_share,
@@ -229,7 +249,7 @@ class VllmEngine(RolloutEngine):
                 f"({len(output.prompt_token_ids)} and {len(expected)} tokens). "
                 "Use rollout=transformers for this model."
             )
-            if request.earlier:  # Gemma 3's processor rewrites some ids that a policy may sample.
+            if request.earlier:  # An observation's media, which loses only this episode.
                 return [Episode([], record=Record(failure=f"the next turn: {cause}"))]
             raise TrainingError(cause)
         episodes = []

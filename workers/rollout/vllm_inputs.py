@@ -25,7 +25,7 @@ def input_arguments(spec: ModelSpec) -> dict[str, Any]:
 def engine_input(llm: Any, spec: ModelSpec, context: Sequence[Segment]) -> dict[str, Any]:
     """For `llm_engine.add_request`. `LLM.generate` would take it wrongly, and raise no error."""
     if not (spec.adapter.feeds_vllm_tensors and any(segment.raw_media for segment in context)):
-        return llm.renderer.render_cmpl([_unexpanded(context)])[0]
+        return _processed_by_vllm(llm, spec, context)
     from vllm.inputs import mm_input
     from vllm.multimodal.hasher import MultiModalHasher
     from vllm.multimodal.inputs import MultiModalKwargsItems
@@ -66,14 +66,32 @@ def _range(places: torch.Tensor, lead: int) -> Any:
     return PlaceholderRange(start, end - start, None if mask.all() else mask)
 
 
-def _unexpanded(context: Sequence[Segment]) -> dict[str, Any]:
-    """Placeholders go unexpanded, because vLLM would expand them again."""
+def _processed_by_vllm(llm: Any, spec: ModelSpec, context: Sequence[Segment]) -> dict[str, Any]:
+    """Only segments with media go through vLLM's processor, which may rewrite any text.
+
+    Gemma 3's joins line breaks, and takes a sampled `<start_of_image>` for an image. So the other
+    segments go as equally long runs of an end token, and their own ids are put back afterwards.
+    """
+    blank = spec.end_ids[0] if spec.end_ids else spec.filler_id
     ids: list[int] = []
     media: dict[str, list[Any]] = {"image": [], "video": []}
     for segment in context:
-        raw = segment.raw_media or {"ids": segment.ids.tolist(), "image": [], "video": []}
-        ids += raw["ids"]
-        media["image"] += raw["image"]
-        media["video"] += [(clip, own | {"do_sample_frames": False}) for clip, own in raw["video"]]
+        if raw := segment.raw_media:
+            ids += raw["ids"]  # Unexpanded, because vLLM would expand the placeholders again.
+            media["image"] += raw["image"]
+            for frames, metadata in raw["video"]:
+                media["video"].append((frames, metadata | {"do_sample_frames": False}))
+        else:
+            ids += [blank] * len(segment.ids)
     present = {kind: items for kind, items in media.items() if items}
-    return {"prompt_token_ids": ids} | ({"multi_modal_data": present} if present else {})
+    given = {"prompt_token_ids": ids} | ({"multi_modal_data": present} if present else {})
+    (prompt,) = llm.renderer.render_cmpl([given])
+
+    ids, start = list(prompt["prompt_token_ids"]), 0
+    for segment in context:
+        end = start + len(segment.ids)
+        # Where the media took another length, the engine's comparison with the actor reports it.
+        if not segment.raw_media and ids[start:end] == [blank] * len(segment.ids):
+            ids[start:end] = segment.ids.tolist()
+        start = end
+    return dict(prompt, prompt_token_ids=ids)

@@ -99,6 +99,10 @@ class Adapter:
         """Whether vLLM gets the actor's tensors. Otherwise it processes the decoded media again."""
         return self.tested and self.has_vllm_media
 
+    def vllm_processor_options(self) -> dict[str, Any]:
+        """Those of the processor's options that vLLM reads only from `mm_processor_kwargs`."""
+        return {}
+
     def vllm_media(self, ids: torch.Tensor, inputs: Mapping[str, torch.Tensor]) -> VllmMedia:
         """A segment's media, from the actor's inputs."""
         raise NotImplementedError

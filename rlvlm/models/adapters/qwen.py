@@ -80,6 +80,10 @@ class Qwen3VL(QwenVL):
             # The processor never caps a frame below 1.05 times this.
             video.size.shortest_edge = min(video.size.shortest_edge, int(most / 1.05))
 
+    def vllm_processor_options(self) -> dict[str, Any]:
+        """Otherwise vLLM sizes its memory on two capped frames, not on a whole video."""
+        return {"cap_pixels_per_frame": True} if self.video_options["cap_pixels_per_frame"] else {}
+
 
 class Qwen3VLMoe(Qwen3VL):
     def export_weight(self, name: str, weight: torch.Tensor) -> torch.Tensor:
