@@ -49,6 +49,7 @@ def role_table(
     dtype, longest = cluster.hardware.compute_dtype(s.model.dtype), s.longest_sequence
     training = TrainingSetup(s.model, s.actor, s.algorithm, dtype, 1.0, longest)
     training = replace(training, max_tokens=s.longest_trained, seed=s.trainer.seed, trains=trains)
+    training = replace(training, stop=s.rollout.stop_strings)
     if not s.algorithm.supervised:  # It is trained on the distribution that was sampled.
         training = replace(training, temperature=s.rollout.temperature, cut=s.rollout.cut)
     key = "actor.shard_size" if s.actor.shard_size else "actor.tensor_parallel"
@@ -65,7 +66,7 @@ def role_table(
         size = replace(ranks, workers=s.reference.workers or s.actor.workers)
         table.append(Role("reference", TrainingGroup, s.actor.engine, frozen, size, fills=fills))
     if trains and s.teacher.path:
-        table.append(_teacher_role(s, training))
+        table.append(_teacher_role(s, spec, training))
     served = (judges or {}).items() if samples else ()
     return table + [_judge_role(name, judge, s, cluster) for name, judge in served]
 
@@ -87,12 +88,14 @@ def _rollout_role(
     return replace(role, starts_alone=True)  # vLLM sizes its cache by the free memory.
 
 
-def _teacher_role(s: Settings, student: TrainingSetup) -> Role:
+def _teacher_role(s: Settings, spec: ModelSpec, student: TrainingSetup) -> Role:
     """It runs on FSDP, which takes any family. Only its own context limits its prompts."""
     kept = ("share_prefix", "micro_batch_tokens", "context_parallel")
     sharding = ActorSettings(**{name: getattr(s.actor, name) for name in kept})
     setup = replace(student, model=s.teacher.model(s.model), actor=sharding, trains=False)
     setup = replace(setup, longest=2**31)
+    if spec.processor is not None:  # `rlvlm plan` reads only the configs.
+        setup = replace(setup, ends=spec.ends_shared_with(ModelSpec(setup.model)))
     ranks = Demand(s.teacher.workers or s.actor.workers, multiple=sharding.fewest_workers)
     return Role(
         "teacher", TeacherGroup, "fsdp", setup, ranks, fills=("teacher_log_probs", "teacher")

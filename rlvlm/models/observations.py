@@ -46,6 +46,8 @@ class ObservationEncoder:
         if teacher := self.prompts.teacher:
             with named_as("teacher"):
                 (own := ObservationEncoder(teacher))._images([*images])
+                if ends := self.spec.ends_shared_with(teacher.spec):
+                    last_id = ends.for_teacher(last_id)
                 segment.twin = own.between(row, turns, media, last_id)[0]
         return Encoded(segment, [*map(thumbnail, images)], prefix)
 
