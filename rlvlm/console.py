@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from rlvlm.redaction import redact
+
 # No markup: paths, prompts and errors are text, whatever brackets they hold.
 _console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 _bars = Progress(
@@ -25,7 +27,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 def say(text: str, style: str | None = None) -> None:
     """Neither control codes in the data nor a terminal that isn't UTF-8 can upset it."""
-    printable = _CONTROL.sub("?", text).encode(_console.encoding, "replace")
+    printable = _CONTROL.sub("?", redact(text)).encode(_console.encoding, "replace")
     _console.print(printable.decode(_console.encoding), style=style)
 
 

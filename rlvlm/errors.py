@@ -4,10 +4,19 @@ import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from rlvlm.redaction import redact
+
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-class UserError(Exception):
+class _Message(Exception):
+    """Its text may quote a setting, a row or another error, so secrets are taken out of it."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(redact(part) if isinstance(part, str) else part for part in args))
+
+
+class UserError(_Message):
     """A mistake in settings, data or rewards. The message names the key, file or row."""
 
 
@@ -15,7 +24,7 @@ class BadRow(UserError):
     """One row can't be used. The message gives the cause; the caller adds the row's number."""
 
 
-class TrainingError(Exception):
+class TrainingError(_Message):
     """The run can't go on without being wrong. The message says why, and what to try."""
 
 

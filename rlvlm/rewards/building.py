@@ -9,6 +9,7 @@ from typing import Any
 import rlvlm.rewards
 from rlvlm.errors import UserError
 from rlvlm.plugins import load_function
+from rlvlm.redaction import remember_secrets
 from rlvlm.rewards import peers
 from rlvlm.rewards.conventions import (
     Caller,
@@ -42,6 +43,7 @@ class _Found:
 
 def build(rewards: list[Reward], kwargs: Mapping[str, Any]) -> list[Caller]:
     """Also completes each of `rewards`."""
+    remember_secrets(kwargs)
     judges, callers = judges_among(rewards, kwargs), dict[str, Caller]()
     for reward in (reward for reward in rewards if reward.name in judges):
         callers[reward.name] = Judge(reward.name, judges[reward.name])

@@ -7,6 +7,7 @@ import math
 import os
 import re
 import secrets
+import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ from PIL import Image
 
 from rlvlm.console import warn
 from rlvlm.errors import UserError
+from rlvlm.redaction import redact, redact_settings
 from rlvlm.settings import Settings, flat
 
 Samples = list[dict[str, Any]]
@@ -59,14 +61,17 @@ class WeightsAndBiases:
         if not kept.exists():
             kept.parent.mkdir(exist_ok=True)
             kept.write_text(os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6))
+        # Its metadata has the command line, and so any secret that was given there.
+        has_secret = any(redact(argument) != argument for argument in sys.argv)
+        hidden: dict[str, Any] = {"x_disable_meta": True} if has_secret else {}
         self.run = wandb.init(
             project=os.environ.get("WANDB_PROJECT", "rlvlm"),
             name=os.environ.get("WANDB_NAME", folder.name),
             id=kept.read_text(),
             resume="allow",
             dir=folder,
-            config=asdict(settings),
-            settings=wandb.Settings(console="off", quiet=True, login_timeout=60),
+            config=redact_settings(asdict(settings)),
+            settings=wandb.Settings(console="off", quiet=True, login_timeout=60, **hidden),
         )
         # W&B's step counter can't go back on a resume, so curves are drawn against ours.
         self.run.define_metric("*", step_metric="step")
@@ -105,7 +110,7 @@ class MLflow:
             found, files = client.get_experiment_by_name(name), None if server else home.as_uri()
             experiment = found.experiment_id if found else client.create_experiment(name, files)
             run = client.create_run(experiment, run_name=folder.name).info.run_id
-            pairs = flat(asdict(settings))
+            pairs = flat(redact_settings(asdict(settings)))
             client.log_batch(run, params=[mlflow.entities.Param(_key(k), str(v)) for k, v in pairs])
             kept.write_text(run)
         self.run = kept.read_text()

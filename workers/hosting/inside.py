@@ -13,6 +13,7 @@ from rlvlm.compat.cloudpickle import let_pools_send_copies
 from rlvlm.compat.swift import stand_in_for_swift
 from rlvlm.plugins import files
 from rlvlm.plugins.sources import Sources, is_library
+from rlvlm.redaction import redact
 from rlvlm.rewards.scores import Failure
 from rlvlm.workers.hosting.family import start_guard
 
@@ -56,7 +57,7 @@ def explain(error: BaseException) -> Failure:
     frames = [frame for frame in frames if _OURS not in Path(frame.filename).parents]
     frames = [frame for frame in frames if not is_library(frame.filename)] or frames
     place = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
-    cause = f"{type(error).__name__}{place}: {' '.join(str(error).split()):.200}"
+    cause = f"{type(error).__name__}{place}: {' '.join(redact(str(error)).split()):.200}"
     outside = isinstance(error, OSError) or not isinstance(error, Exception)
     return Failure(cause, may_be_form=not outside)
 

@@ -11,6 +11,7 @@ from typing import Any
 from loky.backend.process import LokyProcess
 
 from rlvlm.plugins.sources import Sources
+from rlvlm.redaction import redact
 from rlvlm.workers.hosting.family import end_family
 from rlvlm.workers.hosting.inside import Surroundings
 
@@ -52,7 +53,7 @@ class Home:
             printed += f"\n[more output from {self._guest} was left out]\n".encode()
         if self._printed.tell() > _MAX_PRINTED_BYTES:  # Seldom, since it can lose a new line.
             self._printed.truncate(self._printed.seek(0))
-        return printed.decode(errors="replace")
+        return redact(printed.decode(errors="replace"))
 
     def close(self) -> None:
         self._printed.close()

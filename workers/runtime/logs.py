@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from rlvlm.redaction import RedactedStream
 from rlvlm.workers.runtime.network import set_nccl_default
 
 # The message of a C++ exception that ends the process, as NCCL's watchdog's does.
@@ -27,6 +28,7 @@ class WorkerLog:
                 stream.flush()
             for descriptor in (1, 2):
                 os.dup2(file.fileno(), descriptor)
+            sys.stdout, sys.stderr = RedactedStream(sys.stdout), RedactedStream(sys.stderr)
             # INFO says which network and transports were chosen, and nothing at each collective.
             set_nccl_default("NCCL_DEBUG", "INFO")
             set_nccl_default("NCCL_DEBUG_FILE", str(self.path.with_suffix(".nccl-%p.log")))
