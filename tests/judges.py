@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import threading
+import time
 from contextlib import AbstractContextManager
 
 from aiohttp import web
@@ -11,8 +12,10 @@ from aiohttp import web
 class StubJudge(AbstractContextManager):
     """`answer` is a coroutine function of a request's text. It gives a reply's, or a Response."""
 
-    def __init__(self, answer):
-        self.answer, self.requests, self.keys = answer, [], set()
+    def __init__(self, answer, refuse=lambda body: None):
+        """`refuse` gets the whole request first, and may give a Response instead."""
+        self.answer, self.refuse = answer, refuse
+        self.requests, self.keys, self.headers = [], set(), []
         self.loop = asyncio.new_event_loop()
         threading.Thread(target=self.loop.run_forever, daemon=True).start()
         listening = socket.create_server(("127.0.0.1", 0))
@@ -39,6 +42,9 @@ class StubJudge(AbstractContextManager):
     async def _reply(self, request):
         self.requests.append(body := await request.json())
         self.keys.add(request.headers["Authorization"])
+        self.headers.append(dict(request.headers))
+        if (refusal := self.refuse(body)) is not None:
+            return refusal
         if not isinstance(said := await self.answer(text_of(body)), str):
             return said
         reason = "length" if said.endswith("…") else "stop"
@@ -49,3 +55,32 @@ class StubJudge(AbstractContextManager):
 def text_of(body):
     content = body["messages"][0]["content"]
     return content if isinstance(content, str) else content[-1]["text"]
+
+
+def error(status, message, headers=None, **fields):
+    """In OpenAI's form."""
+    body = {"error": {"message": message, **fields}}
+    return web.json_response(body, status=status, headers=headers)
+
+
+class RateLimit:
+    """A `refuse` that lets so many requests through in each window of time."""
+
+    def __init__(self, count, window_s, says_when=True):
+        self.count, self.window_s, self.says_when = count, window_s, says_when
+        self.accepted = []
+
+    def __call__(self, body):
+        now = time.monotonic()
+        if len(self.accepted) >= self.count and now < self.accepted[-self.count] + self.window_s:
+            headers = {"Retry-After": str(self.window_s)} if self.says_when else None
+            return error(429, "Rate limit reached.", headers)
+        self.accepted.append(now)
+        return None
+
+
+def asking(stub, **options):
+    """The overrides that make the stub a run's only reward."""
+    options = {"url": stub.url, "model": "m"} | options
+    settings = (f"reward.kwargs.judge.{name}={value}" for name, value in options.items())
+    return ["reward.functions=[judge]", *settings]

@@ -1,4 +1,8 @@
-"""Notices a reward function that has stopped answering, as one does when its judge is down."""
+"""Tells a reward function that is broken from one that the policy's completions make fail.
+
+However often it fails, a function is broken only if it has never worked in this run, or if it
+now also fails on a call that worked before.
+"""
 
 import threading
 import time
@@ -7,7 +11,7 @@ from collections import deque
 from rlvlm import console
 from rlvlm.errors import UserError
 from rlvlm.rewards.conventions import RewardRequest
-from rlvlm.rewards.scores import Failure, Outcomes, Reply
+from rlvlm.rewards.scores import Failure, Outcomes, Reply, failure_of
 
 #: A function that gives no score for this long is reported.
 _QUIET_S = 30.0
@@ -15,10 +19,20 @@ _QUIET_S = 30.0
 _PATIENCE_S = 45.0
 #: After this many failures in a row, over twice the limit, a call that once worked is repeated.
 _FAILURES = 3
-#: The run stops when most completions time out in this many groups in a row.
+#: So it is when most completions time out in this many groups in a row.
 _HUNG_GROUPS = 4
+#: The same before the first step, where a greedy policy may take the same action on every row.
+_HUNG_GROUPS_BEFORE_TRAINING = 32
+#: How often the repeated call must fail. A function that has failed and recovered may fail by
+#: chance: if it does so seven times in ten, 20 in a row have a chance of 0.1%.
+_REPEATS, _REPEATS_IF_FLAKY = 3, 20
 #: For a function that takes less per call, the messages to its process are the main cost.
 _QUICK_S = 0.003
+
+
+def has_failed(outcome: object) -> bool:
+    """A judge's reply with no score still shows that the judge works."""
+    return isinstance(outcome, Failure) and not outcome.answered
 
 
 class Health:
@@ -29,12 +43,20 @@ class Health:
         self._lock = threading.Lock()
         #: The slowest call that worked, which is the likeliest to have reached a judge.
         self.proven: RewardRequest | None = None
-        self._slowest = self._last_score = self._suspected = 0.0
+        #: Whether any completion has had its final outcome from a call that worked.
+        self.has_worked = False
+        self._has_failed = self._is_flaky = False
+        self._slowest = self._last_score = 0.0
         self._recent: deque[float] = deque([0.0], maxlen=32)
         self.is_quick = False
         self._hung: dict[int, tuple[int, list[Failure], int]] = {}
         self._verdict: str | None = None
         self.reset()
+
+    @property
+    def repeats(self) -> int:
+        """How often the `proven` call must fail to show that the function is broken."""
+        return _REPEATS_IF_FLAKY if self._is_flaky else _REPEATS
 
     def reset(self) -> None:
         """Begins a new count of the time and the failures since the last score."""
@@ -67,46 +89,64 @@ class Health:
                 self.is_quick = seconds < _QUICK_S
                 if seconds >= self._slowest:
                     self.proven, self._slowest = group, seconds
+                self._is_flaky = self._has_failed
                 self.reset()
                 self._last_score = time.monotonic()
                 return False
             self._failures += 1
+            self._has_failed = True
             cause = f"Row {group.row}: {reply.cause}"
             quiet = self._warn_if_quiet(time.monotonic() - seconds, cause)
             if not self.proven or self._failures < _FAILURES or quiet < 2 * self._timeout_s:
                 return False
-            self._failures, self._suspected = 0, time.monotonic()
-            self._warn(quiet, cause)
+            self._failures = 0
             return True
 
-    def repeated(self, reply: Reply) -> None:
-        """If what once worked now fails, the completions were not to blame."""
-        if not isinstance(reply, Failure):
-            self.reset()
-        elif (
-            self._last_score < self._suspected
-        ):  # Otherwise another call has been answered meanwhile.
-            self._verdict = (
-                "has stopped answering, even for completions that it scored before. "
-                f"The last cause: {reply.cause}"
-            )
-
-    def scored(self, number: int, row: int, outcomes: Outcomes) -> None:
-        """Groups are numbered as they were submitted, since hung ones all tend to end last."""
-        late = [o for o in outcomes if isinstance(o, Failure) and o.timed_out]
-        if 2 * len(late) <= len(outcomes):
-            return
+    def repeated(self, reply: Reply, is_last: bool) -> bool:
+        """Takes what came of repeating the `proven` call, and gives whether it worked again."""
         with self._lock:
+            if not (failure := failure_of(reply)):
+                self.reset()
+                self._last_score = time.monotonic()
+                return True
+            self._slowest = 0.0  # If it fails by chance, the next call that works is a better one.
+            self._warn(time.monotonic() - self._last_score, f"The last cause: {failure.cause}")
+            if is_last:
+                self._verdict = (
+                    "has stopped answering, even for completions that it scored before. "
+                    f"The last cause: {failure.cause}"
+                )
+            return False
+
+    def scored(self, number: int, row: int, outcomes: Outcomes, before_training: bool) -> bool:
+        """Takes a group's outcomes, and gives whether it is time to repeat the `proven` call.
+
+        Groups are numbered as they were submitted, since hung ones all tend to end last.
+        """
+        late = [o for o in outcomes if isinstance(o, Failure) and o.timed_out]
+        with self._lock:
+            if not all(map(has_failed, outcomes)):
+                self.has_worked = True
+            if 2 * len(late) <= len(outcomes):
+                return False
             self._hung[number] = row, late, len(outcomes)
-            for first in range(number - _HUNG_GROUPS + 1, number + 1):
-                run = [self._hung[n] for n in range(first, first + _HUNG_GROUPS) if n in self._hung]
-                if len(run) == _HUNG_GROUPS:
-                    count, total = sum(len(g[1]) for g in run), sum(g[2] for g in run)
-                    share = f"all {total}" if count == total else f"{count} of the {total}"
-                    self._verdict = (
-                        f"timed out on {share} completions of {_HUNG_GROUPS} prompts in a row. "
-                        f"Row {run[0][0]}: {run[0][1][0].cause}"
-                    )
+            length = _HUNG_GROUPS_BEFORE_TRAINING if before_training else _HUNG_GROUPS
+            if not (numbers := self._hung_in_a_row(number, length)):
+                return False
+            hung = [self._hung.pop(n) for n in numbers]
+            if self.proven:
+                return True
+            self._verdict = (
+                f"timed out on all {sum(total for _, _, total in hung)} completions of {length} "
+                f"prompts in a row. Row {hung[0][0]}: {hung[0][1][0].cause}"
+            )
+            return False
+
+    def _hung_in_a_row(self, number: int, length: int) -> range | None:
+        for first in range(number - length + 1, number + 1):
+            if all(n in self._hung for n in range(first, first + length)):
+                return range(first, first + length)
+        return None
 
     def _warn_if_quiet(self, start: float, detail: str) -> float:
         if self._since is None:

@@ -1,21 +1,50 @@
 """The built-in reward that asks a model on an OpenAI-compatible server."""
 
+import asyncio
 import base64
 import io
-import os
+import itertools
+import random
+import time
+from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL import Image
 
+from rlvlm.redaction import redact
 from rlvlm.rewards.conventions import Caller, RewardRequest
 from rlvlm.rewards.extras import Log, Pictures, Server
+from rlvlm.rewards.judge_client import api_key, open_client
+from rlvlm.rewards.judge_errors import ServerError
+from rlvlm.rewards.judge_fields import Fields
+from rlvlm.rewards.judge_replies import read_score
 from rlvlm.rewards.judge_settings import JudgeSettings
-from rlvlm.rewards.judge_text import judge_prompt, read_score
-from rlvlm.rewards.results import NoScore
+from rlvlm.rewards.judge_text import judge_prompt
+from rlvlm.rewards.judge_throttle import Throttle
+from rlvlm.rewards.scores import Failure
 
 #: A video is shown as so many of its frames.
 FRAMES = 8
+
+# By address, since two judges on one server share its limit.
+_throttles: dict[str, Throttle] = defaultdict(Throttle)
+_numbers = itertools.count()
+
+
+class JudgeFailed(Exception):
+    """The judge gave a completion no score."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.cause)
+        self.failure = failure
+
+
+class _Reply(NamedTuple):
+    text: str
+    is_cut: bool
+    #: Whether the model or the server's filter declined to judge this text.
+    is_refusal: bool
 
 
 class Judge(Caller):
@@ -23,66 +52,120 @@ class Judge(Caller):
 
     def __init__(self, name: str, settings: JudgeSettings) -> None:
         self.name, self.settings = name, settings
-        self.template = settings.template(f"reward.kwargs.{name}")
+        self._key = f"reward.kwargs.{name}"
+        self.template = settings.template(self._key)
         self.wanted = {"messages", "images"} if settings.images else {"messages"}
+        self._fields = Fields(settings, self._key)
         self._clients: dict[Server | None, Any] = {}
-        self._encoded: tuple[Pictures | None, list[dict[str, Any]]] = None, []
+        self._encoding: tuple[Pictures, asyncio.Task[list[dict[str, Any]]]] | None = None
+
+    def throttle(self, group: RewardRequest) -> Throttle:
+        return _throttles[self._url(group)]
 
     def _outputs(
         self, convention: str, group: RewardRequest, message: Callable[..., dict], log: Log
     ) -> list[Any]:
         async def scores() -> list[float]:
-            return [await self._score(group.select([index])) for index in range(log.count)]
+            return [await self._score(group.select([index]), log) for index in range(log.count)]
 
         return [scores()]
 
-    async def _score(self, group: RewardRequest) -> float:
-        import openai  # Here, since it takes a second, and the driver builds a Judge too.
-
-        settings, server = self.settings, group.servers.get(self.name)
-        text, parts = judge_prompt(self.template, group), self._image_parts(group.pictures)
-        content = [*parts, {"type": "text", "text": text}] if parts else text
-        sampling = {"max_tokens": settings.max_tokens, "temperature": settings.temperature}
-        body = {name: value for name, value in sampling.items() if value is not None}
-        client = self._client(server)
-        try:
-            reply = await client.chat.completions.create(
-                model=server.model if server else settings.model,
-                messages=[{"role": "user", "content": content}],
-                extra_body=body | settings.extra_body,
-            )
-        except openai.APIError as error:
-            said = f"{type(error).__name__}: {error.body or error.__cause__ or error}"
-            said = said.replace(client.api_key, "(the key)")  # A refusal may repeat it.
-            raise ConnectionError(f"{client.base_url}: {said}") from None
-        choice = reply.choices[0]
-        said, is_cut = choice.message.content or "", choice.finish_reason == "length"
-        if (score := read_score(said, is_cut)) is None:
-            cut = f", cut off at reward.kwargs.{self.name}.max_tokens" * is_cut
-            raise NoScore(f"its reply has no score from 0 to 1{cut}: {said[-80:]!r}")
+    async def _score(self, group: RewardRequest, log: Log) -> float:
+        reply = await self._ask(group, self._fields.asks_for_json)
+        if reply.is_cut and not reply.text and self._fields.make_room_for_reasoning():
+            reply = await self._ask(group, self._fields.asks_for_json)
+        if reply.is_cut and reply.text.lstrip().startswith("{") and self._fields.asks_for_json:
+            # A model that is held to a schema may never close its string.
+            reply = await self._ask(group, as_json=False)
+        column, text = f"{self.name}_reply", redact(reply.text)
+        if reply.is_refusal:
+            cause = f"it refused to judge the completion: {text[-80:]!r}"
+            raise JudgeFailed(Failure(cause, blames_completion=True, extra={column: text}))
+        if (score := read_score(reply.text, reply.is_cut)) is None:
+            cut = f", cut off at {self._key}.max_tokens" if reply.is_cut else ""
+            cause = f"its reply has no score from 0 to 1{cut}: {text[-80:]!r}"
+            raise JudgeFailed(Failure(cause, answered=True, extra={column: text}))
+        log.log_extra(column, [text])
         return score
 
-    def _client(self, server: Server | None) -> Any:
+    async def _ask(self, group: RewardRequest, as_json: bool) -> _Reply:
+        """Asks again after a rate limit, a passing error, or the refusal of an optional field."""
         import openai
 
+        server, throttle, number = (
+            group.servers.get(self.name),
+            self.throttle(group),
+            next(_numbers),
+        )
         if server not in self._clients:
-            key = os.environ.get(self.settings.api_key_env) or "no-key-was-given"
-            self._clients[server] = openai.AsyncOpenAI(
-                base_url=server.url if server else self.settings.url,
-                api_key=server.key if server else key,
-                max_retries=1 if server else self.settings.max_retries,
-                http_client=openai.DefaultAioHttpClient(trust_env=not server),
-            )
-        return self._clients[server]
+            self._clients[server] = open_client(self.settings, server)
+        text, parts = judge_prompt(self.template, group, as_json), await self._image_parts(group)
+        content = [*parts, {"type": "text", "text": text}] if parts else text
+        most_retries = 1 if server else self.settings.max_retries
+        retries, refused = 0, set[str]()
+        while True:
+            async with throttle.turn(number):
+                optional, sent_at = self._fields.optional(as_json, refused), time.monotonic()
+                try:
+                    response = await self._clients[server].chat.completions.create(
+                        model=server.model if server else self.settings.model,
+                        messages=[{"role": "user", "content": content}],
+                        extra_body=optional | self.settings.extra_body,
+                    )
+                except openai.APIError as raised:
+                    error = ServerError.of(raised)
+                else:
+                    throttle.answered()
+                    self._fields.worked_without(refused)
+                    return self._reply_in(response, group)
+                if error.is_rate_limit:
+                    if throttle.refused(sent_at, error.retry_after, most_retries):
+                        continue
+                    raise self._failed(error, group)
+            if field := error.refused_field(optional, self._fields.have_worked):
+                refused.add(field)
+            elif error.may_pass and retries < most_retries:
+                backoff = min(0.5 * 2**retries, 8) * random.uniform(0.75, 1)
+                await asyncio.sleep(error.retry_after or backoff)
+                retries += 1
+            else:
+                raise self._failed(error, group)
 
-    def _image_parts(self, pictures: Pictures | None) -> list[dict[str, Any]]:
+    def _reply_in(self, response: Any, group: RewardRequest) -> _Reply:
+        if not getattr(response, "choices", None):
+            shown = response.to_dict() if hasattr(response, "to_dict") else response
+            raise self._failed(ServerError(200, f"Its response has no choices: {shown}"), group)
+        choice = response.choices[0]
+        content = getattr(choice.message, "content", None) or ""
+        if isinstance(content, list):  # Mistral's reasoning models reply in parts.
+            content = "".join(part["text"] for part in content if part.get("type") == "text")
+        refusal = getattr(choice.message, "refusal", None)
+        is_refusal = bool(refusal) or choice.finish_reason == "content_filter"
+        return _Reply(refusal or content, choice.finish_reason == "length", is_refusal)
+
+    def _failed(self, error: ServerError, group: RewardRequest) -> JudgeFailed:
+        cause = f"{self._url(group)}: {' '.join(redact(error.text).split()):.300}"
+        if error.status in (401, 403) and self.settings.url and not api_key(self.settings):
+            cause += f" (no key was sent: name its environment variable in {self._key}.api_key_env)"
+        return JudgeFailed(Failure(cause, blames_completion=error.blames_completion))
+
+    def _url(self, group: RewardRequest) -> str:
+        server = group.servers.get(self.name)
+        return server.url if server else str(self.settings.url)
+
+    async def _image_parts(self, group: RewardRequest) -> list[dict[str, Any]]:
         """The last group's are kept, since its completions come one after another."""
-        if not (pictures and self.settings.images):
+        if not ((pictures := group.pictures) and self.settings.images):
             return []
-        if self._encoded[0] is not pictures:
-            frames = [f for own in pictures.videos for f in own[:: -(-len(own) // FRAMES)]]
-            self._encoded = pictures, [_part(image) for image in (*pictures.images, *frames)]
-        return self._encoded[1]
+        if not self._encoding or self._encoding[0] is not pictures:
+            # On a thread, since decoding a video would hold up every other request.
+            self._encoding = pictures, asyncio.create_task(asyncio.to_thread(_parts, pictures))
+        return await asyncio.shield(self._encoding[1])
+
+
+def _parts(pictures: Pictures) -> list[dict[str, Any]]:
+    frames = [frame for video in pictures.videos for frame in video[:: -(-len(video) // FRAMES)]]
+    return [_part(image) for image in (*pictures.images, *frames)]
 
 
 def _part(image: Image.Image) -> dict[str, Any]:

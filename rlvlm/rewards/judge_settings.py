@@ -10,9 +10,11 @@ from urllib.parse import urlsplit
 from rlvlm.data.templates import Template, read_text
 from rlvlm.errors import UserError, require
 from rlvlm.limits import Count, Natural, OptionalCount, at_least, check_limits
+from rlvlm.redaction import redact
 from rlvlm.rewards.loading import JUDGE, Reward
 
 USUAL_KEY = "OPENAI_API_KEY"
+USUAL_MAX_TOKENS = 1024
 USUAL_PROMPT = (
     "Judge how well the response below answers the question. "
     "If a reference answer is given, take it as correct."
@@ -26,10 +28,11 @@ class JudgeSettings:
     model: str | None = None
     path: str | None = None
     prompt: str = USUAL_PROMPT
-    api_key_env: str = USUAL_KEY
+    api_key_env: str | None = None
     images: bool = True
-    max_tokens: OptionalCount = 1024
+    max_tokens: OptionalCount = USUAL_MAX_TOKENS
     temperature: Annotated[float | int | None, at_least(0)] = 0.0
+    structured: bool = True
     max_retries: Natural = 6
     extra_body: dict[str, Any] = field(default_factory=dict)
     tensor_parallel: Count = 1
@@ -53,11 +56,7 @@ def judges_among(rewards: Sequence[Reward], kwargs: Mapping[str, Any]) -> dict[s
 def _checked(given: Any, key: str) -> JudgeSettings:
     require(key, given, isinstance(given, Mapping), "a dict, such as {url: ..., model: ...}")
     kinds = get_type_hints(JudgeSettings)
-    if "api_key" in given or "@" in urlsplit(str(given.get("url"))).netloc:
-        raise UserError(
-            f"{key}.{'api_key' if 'api_key' in given else 'url'} holds a secret, and settings are "
-            f"written to the run's folder. Put it in the environment, as {USUAL_KEY}."
-        )
+    _refuse_secrets(given, key)
     for name, value in given.items():
         if name not in kinds:
             raise UserError(f"There is no setting {key}.{name}. A judge has {', '.join(kinds)}.")
@@ -75,8 +74,21 @@ def _checked(given: Any, key: str) -> JudgeSettings:
         require(f"{key}.model", "null", bool(settings.model), "the model's name on that server")
         for name in given.keys() & _SERVED_ONLY:
             raise UserError(f"{key}.{name} is for a judge that rlvlm serves, from {key}.path.")
-    if settings.api_key_env != USUAL_KEY and settings.api_key_env not in os.environ:
+    if settings.api_key_env not in (None, USUAL_KEY, *os.environ):
         # Not its value, which may be the key itself.
         raise UserError(f"{key}.api_key_env must name an environment variable that is set.")
     settings.template(key)
     return settings
+
+
+def _refuse_secrets(given: Mapping[str, Any], key: str) -> None:
+    url = str(given.get("url"))
+    try:
+        address = urlsplit(url)
+    except ValueError:
+        raise UserError(f"{key}.url must be an address such as http://host:8000/v1.") from None
+    if "api_key" in given or "@" in address.netloc or redact(url) != url:
+        raise UserError(
+            f"{key}.{'api_key' if 'api_key' in given else 'url'} holds a secret. Put the key in "
+            f"an environment variable, and give that variable's name as {key}.api_key_env."
+        )

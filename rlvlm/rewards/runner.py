@@ -1,13 +1,16 @@
 """Decides which calls of one function give a group its scores, whatever goes wrong in them."""
 
+import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from rlvlm import console
 from rlvlm.rewards.conventions import RewardRequest
-from rlvlm.rewards.health import Health
-from rlvlm.rewards.loading import Reward
+from rlvlm.rewards.extras import Clock, Server
+from rlvlm.rewards.health import Health, has_failed
+from rlvlm.rewards.loading import JUDGE, Reward
 from rlvlm.rewards.scores import Failure, Outcomes, Reply, failure_of
 from rlvlm.rewards.watching import Answer, Form, Signs, Watcher
 
@@ -28,6 +31,8 @@ class Runner:
         self._timeout_s = timeout_s
         self._watcher = Watcher(reward.declares_strings or reward.convention == "trl")
         self._independent = reward.is_independent
+        self._has_scored_several = False
+        self._confirming = threading.Lock()
 
     def run(self, ask: Ask, groups: list[RewardRequest]) -> list[Scored]:
         """Scores the first group. A quick function's calls share a message, and may reach more."""
@@ -43,6 +48,21 @@ class Runner:
                 ahead[g][tuple(part)] = call, answer
         reached = 1 + max((g for g, answered in enumerate(ahead) if answered), default=0)
         return [self._score(ask, groups[g], ahead[g]) for g in range(reached)]
+
+    def confirm(self, ask: Ask, servers: dict[str, Server], clock: Clock | None = None) -> None:
+        """Repeats a call that worked, at its own step or at `clock`. Raises if it fails now."""
+        with self._confirming:
+            if not (proven := self.health.proven):
+                return
+            call = self._usual_call(replace(proven, servers=servers, clock=clock or proven.clock))
+            count = 1 if self._independent else len(proven.completions)
+            # The built-in judge makes its own retries.
+            repeats = 1 if self.reward.source == JUDGE else self.health.repeats
+            for attempt in range(1, repeats + 1):
+                reply = self._one(ask, call, self.health.deadline(count))[0]
+                if self.health.repeated(reply, is_last=attempt == repeats):
+                    return
+        self.health.check()
 
     def _parts(self, group: RewardRequest) -> list[list[int]]:
         everyone = list(range(len(group.completions)))
@@ -66,12 +86,16 @@ class Runner:
         if len(everyone) > 1 and self._parts(group) == [everyone]:
             limit = self._timeout_s if self._independent else self.health.deadline(len(everyone))
             if not isinstance(whole := replied(everyone, limit), Failure):
+                self._has_scored_several = True
                 return whole, conventions
         outcomes = [call([i], self._timeout_s)[0] for i in everyone]
         innocent = [i for i in everyone if not isinstance(outcomes[i], Failure)]
         if len(innocent) > 1 and not self._independent:
             # Together again, because a function may compare the completions of a group.
             again = call(innocent, self._timeout_s * len(innocent))
+            if failure_of(again) and (self._has_scored_several or innocent != everyone):
+                # It fails by chance, and those that passed alone must not take the blame.
+                return outcomes, conventions
             for i, outcome in zip(innocent, again, strict=True):
                 outcomes[i] = outcome
         return outcomes, conventions
@@ -98,13 +122,13 @@ class Runner:
             if wants_messages:
                 convention = "trl_chat"
                 self._switch()
-        suspect = self.health.ended(group, failure_of(reply) or reply, seconds)
+        if self._independent and not isinstance(reply, Failure) and not failure_of(reply):
+            # Only these are worth repeating later.
+            group = group.select([i for i, outcome in enumerate(reply) if not has_failed(outcome)])
+        is_suspect = self.health.ended(group, failure_of(reply) or reply, seconds)
         # The run's own server is replaced when the scores are collected.
-        if suspect and self.reward.name not in group.servers and (proven := self.health.proven):
-            limit = self.health.deadline(len(proven.completions))
-            again = self._one(ask, self._usual_call(proven), limit)
-            self.health.repeated(failure_of(again[0]) or again[0])
-            self.health.check()
+        if is_suspect and self.reward.name not in group.servers:
+            self.confirm(ask, group.servers)
         return reply, convention
 
     def _is_watched(self, convention: str, group: RewardRequest) -> bool:

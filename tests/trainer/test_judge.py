@@ -12,8 +12,9 @@ from PIL import Image
 
 import rlvlm
 from rlvlm.rewards.extras import Server
+from rlvlm.rewards.judge_client import api_key
 from rlvlm.rewards.judge_settings import JudgeSettings
-from rlvlm.rewards.judge_text import judge_prompt, read_score
+from rlvlm.rewards.judge_text import judge_prompt
 from rlvlm.rewards.settings import RewardSettings
 from rlvlm.trainer.composition import compose
 from rlvlm.workers.judge.engine import _flags, _for_vllm
@@ -22,7 +23,7 @@ from rlvlm.workers.runtime.hardware import Hardware
 from rlvlm.workers.runtime.survey import Cluster
 from rlvlm.workers.table import _judge_role
 from tests.conftest import extra
-from tests.judges import StubJudge, text_of
+from tests.judges import StubJudge, asking, error, text_of
 from tests.runs import before_step, command, metrics, rollouts, small_run, text_run
 
 KEY = "sk-only-for-this-test"
@@ -34,37 +35,8 @@ def group(*completions, **columns):
     )
 
 
-def asking(stub, **options):
-    options = {"url": stub.url, "model": "m"} | options
-    return [
-        "reward.functions=[judge]",
-        *(f"reward.kwargs.judge.{k}={v}" for k, v in options.items()),
-    ]
-
-
 async def says_what_it_is_told(text):
     return re.search(r"<response-\w+>\n(.*)\n</response", text, re.S)[1]
-
-
-@pytest.mark.parametrize(
-    ("reply", "score"),
-    [
-        *[("0.8", 0.8), ("Score: 1.", 1), ("Of 3 steps, 2 are right: .5", 0.5), ("**0**", 0)],
-        *[("0,5", 0.5), (r"\boxed{0.25}", 0.25), ('{"score": 0.7}', 0.7), ("Score: 0/1", 0)],
-        *[("0.3 out of 1.0", 0.3), ("0.2, on a scale of 0 to 1", 0.2), ("0.4 (0-1)", 0.4)],
-        *[("<think>Maybe 1.</think>0", 0), ("<think>Maybe 1.</think>Unsure.", None), ("", None)],
-        *[("<think>Maybe 1", None), ("8/10", None), ("7", None), ("-0.5", None), ("1%", None)],
-        *[("It names H1.", None), ("A number from 0 to 1", None), ("1e-1", 0.1)],
-        *[("0 (0 = wrong, 1 = correct)", 0), ("0.2, from 0 (worst) to 1 (best)", 0.2)],
-        *[("0.3 [0,1]", 0.3), ("1. 错误。得分为0", 0), ("1. Right. _0.9_", 0.9), ("Score = 1", 1)],
-    ],
-)
-def test_the_score_is_the_replys_last_number(reply, score):
-    assert read_score(reply, is_cut=False) == score
-
-
-def test_of_a_reply_that_was_cut_off_only_a_lone_number_counts():
-    assert [read_score(text, is_cut=True) for text in (" 1", "Step 1")] == [1, None]
 
 
 @pytest.mark.parametrize(
@@ -96,25 +68,52 @@ def test_a_reply_with_no_score_is_never_a_zero_beside_other_rewards():
     assert "no score from 0 to 1" in scores.problems[0] and "judge.max_tokens" in scores.problems[1]
 
 
-def test_a_slow_judge_that_limits_its_rate_scores_everything():
-    asked, everyone = [], asyncio.Event()
+def test_only_what_the_completion_may_have_caused_is_blamed_on_it():
+    def chosen(**choice):
+        return web.json_response({"choices": [{"message": {}} | choice]})
+
+    blamed = {
+        "long": error(400, "'max_tokens' is too large: the maximum context length is 4096."),
+        "huge": error(429, "Request too large for this model on tokens per min."),
+        "filtered": error(400, "The response was filtered.", code="content_filter"),
+        "withheld": chosen(finish_reason="content_filter"),
+        "declined": chosen(message={"refusal": "I can't help with that."}),
+    }
+    spared = {
+        "down": error(500, "Internal error."),
+        "unpaid": error(400, "Your credit balance is too low."),
+        "empty": web.json_response({"error": "The provider is down."}),
+        "unsure": "No idea.",
+    }
 
     async def answer(text):
-        asked.append(text)
-        if asked.count(text) < 3:
-            return web.Response(
-                status=(429, 503)[asked.count(text) - 1], headers={"Retry-After": "0.01"}
-            )
-        if len(asked) == 3 * 64:
-            everyone.set()
-        await everyone.wait()
-        return await says_what_it_is_told(text)
+        return (blamed | spared).get(await says_what_it_is_told(text), "1")
 
-    expected = [[(8 * g + c) / 100 for c in range(8)] for g in range(8)]
     with StubJudge(answer) as stub:
-        settings = RewardSettings(processes=1, kwargs={"judge": {"url": stub.url, "model": "m"}})
-        with Scorer(settings, ["judge"]) as scorer:
-            assert scorer.score([group(*map(str, own)) for own in expected]).total == expected
+        options = {"judge": {"url": stub.url, "model": "m", "max_retries": 0}}
+        with Scorer(RewardSettings(kwargs=options), ["judge"]) as scorer:
+            assert scorer.score([group("fine")]).total == [[1]]
+            _, (future,) = scorer.submit(group(*blamed, *spared), [])
+            failures = future.result()[0]
+    assert [failure.blames_completion for failure in failures] == [True] * 5 + [False] * 4
+    assert len(stub.requests) == 10
+
+
+@pytest.mark.parametrize(
+    ("url", "is_sent"),
+    [
+        ("https://api.openai.com/v1", True),
+        ("https://eu.api.openai.com:443/v1/", True),
+        ("http://api.openai.com/v1", False),
+        ("https://api.openai.com.example/v1", False),
+        ("https://example/api.openai.com", False),
+    ],
+)
+def test_which_address_is_openais_own(monkeypatch, url, is_sent):
+    """No request is made."""
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
+    assert api_key(JudgeSettings(url=url)) == (KEY if is_sent else None)
 
 
 @pytest.mark.parametrize("images", [True, False])
@@ -131,6 +130,7 @@ def test_a_run_sends_the_rows_pictures_and_keeps_the_key_out_of_its_folder(
     own = {"prompt": "Strict.", "temperature": "null", "max_tokens": 9, "extra_body": "{seed:1}"}
     own |= {} if images else {"images": False, "api_key_env": "MY_KEY"}
     with StubJudge(answer) as stub:
+        monkeypatch.setenv("OPENAI_BASE_URL", stub.url)
         folder = rlvlm.train(
             [*run, *asking(stub, **own), "trainer.prompts_per_step=4", "trainer.steps=1"]
         )
@@ -150,12 +150,11 @@ def test_a_run_sends_the_rows_pictures_and_keeps_the_key_out_of_its_folder(
     )
 
 
-def test_a_key_in_the_address_is_refused_without_being_repeated(tiny, tmp_path, capsys):
-    own = [
-        f"reward.kwargs.judge={{url:'http://me:{KEY}@127.0.0.1',model:m}}",
-        "reward.functions=[judge]",
-    ]
-    assert command("train", *text_run(tiny, tmp_path), *own) == 2
+@pytest.mark.parametrize("url", [f"http://me:{KEY}@127.0.0.1", f"{{}}?api-key={KEY}"])
+def test_a_key_in_the_address_is_refused_without_being_repeated(tiny, tmp_path, local, capsys, url):
+    with StubJudge(says_what_it_is_told) as stub:
+        own = asking(stub, url=f"'{url.format(stub.url)}'")
+        assert command("train", *text_run(tiny, tmp_path), *own) == 2
     assert "judge.url holds a secret" in (said := capsys.readouterr().err) and KEY not in said
     assert not (tmp_path / "run").exists()
 

@@ -1,5 +1,6 @@
 """Slow functions, and judges that stop answering."""
 
+import random
 import threading
 import time
 
@@ -78,3 +79,34 @@ def test_rows_that_fail_for_long_cost_only_their_own_scores():
     with Scorer(RewardSettings(timeout_s=0.3, processes=1), [reward]) as scorer:
         scores = scorer.score([group("ok"), group(*["bad"] * 4), group("ok")])
     assert scores.total == [[1], [None] * 4, [1]]
+
+
+def test_a_function_that_fails_by_chance_costs_the_other_completions_nothing():
+    chance = random.Random(0)  # Not the generator that each call seeds, so a repeat may differ.
+
+    def game(completions: list[str]):
+        if any(text == "risky" and chance.random() < 0.7 for text in completions):
+            raise RuntimeError("lost")
+        return [1 if text == "risky" else 0.5 for text in completions]
+
+    groups = [group("safe", *["risky"] * 7, row=row) for row in range(4)]
+    with Scorer(RewardSettings(processes=1), [game]) as scorer:
+        for _ in range(20):
+            assert [scores[0] for scores in scorer.score(groups).parts["game"]] == [0.5] * 4
+
+
+def test_an_outage_is_noticed_behind_completions_that_need_no_server(tmp_path):
+    def reward(solution_str):
+        if solution_str == "malformed":
+            return 0
+        if (tmp_path / "down").exists():
+            raise ConnectionError
+        time.sleep(0.2)
+        return 1
+
+    groups = [group("a", "malformed", "b")]
+    with Scorer(RewardSettings(processes=1), [reward]) as scorer:
+        assert scorer.score(groups).total == [[1, 0, 1]]
+        (tmp_path / "down").touch()
+        with pytest.raises(UserError, match="stopped answering.*ConnectionError"):
+            scorer.score(groups)

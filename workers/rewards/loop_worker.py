@@ -10,6 +10,7 @@ from multiprocessing.connection import Connection
 
 from rlvlm.errors import UserError
 from rlvlm.rewards.conventions import Caller, RewardRequest
+from rlvlm.rewards.judge import Judge
 from rlvlm.rewards.loading import JUDGE
 from rlvlm.rewards.scores import Failure, Reply
 from rlvlm.rewards.watching import Signs
@@ -69,7 +70,8 @@ class _Loop:
                 *(self._timed(caller, convention, g, limit) for g in singles)
             )
             reply: Reply = [own if isinstance(own, Failure) else own[0] for own, _ in each]
-            seconds = max(taken for _, taken in each)
+            worked = [taken for own, taken in each if not isinstance(own, Failure)]
+            seconds = max(worked or [taken for _, taken in each])
         else:
             reply, seconds = await self._timed(caller, convention, group, limit)
         self.connection.send((number, (reply, Signs(), seconds)))
@@ -77,21 +79,30 @@ class _Loop:
     async def _timed(
         self, caller: Caller, convention: str, group: RewardRequest, limit: float
     ) -> tuple[Reply, float]:
-        """Ticks are counted, not seconds, so a call is not blamed while another blocks the loop."""
+        """Ticks are counted, not seconds, so a call is not blamed while another blocks the loop.
+
+        A judge's count starts again while its server is busy, since the call may be in a queue.
+        """
         async with self.slots:
             start, ticks = time.monotonic(), math.ceil(limit / TICK_S)
             task = self.loop.create_task(self._call(caller, convention, group))
-            for _ in range(ticks):
+            left = ticks
+            while left:
                 self._show_life()
+                tick_start = time.monotonic()
                 if (await asyncio.wait([task], timeout=limit / ticks))[0]:
                     return task.result(), time.monotonic() - start
+                left -= 1
+                if isinstance(caller, Judge) and caller.throttle(group).busy_until > tick_start:
+                    left = ticks
             task.cancel()
             advice = "reward.timeout_s; for a server that is overloaded, lower reward.concurrency"
             return Failure(f"no result after {limit:g} s ({advice})", timed_out=True), limit
 
     async def _call(self, caller: Caller, convention: str, group: RewardRequest) -> Reply:
         try:
-            worker.seed(group)
+            if not isinstance(caller, Judge):  # One of its threads may be importing numpy.
+                worker.seed(group)
             return await caller.call_async(convention, group)
         except BaseException as error:  # Also sys.exit(), which would end every other call.
             return worker.failure(error)

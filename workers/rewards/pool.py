@@ -18,7 +18,10 @@ from rlvlm.workers.rewards.process import RewardProcess
 
 
 class Pool:
-    """A plain function borrows a whole process. `async` ones share processes of their own."""
+    """A plain function borrows a whole process. `async` ones share processes of their own.
+
+    The judges have one process, so that all requests to a server learn of its rate limit.
+    """
 
     def __init__(self, settings: RewardSettings, functions: bytes, sources: Sources) -> None:
         self.size = settings.processes or max(1, min(8, (os.cpu_count() or 1) // 2))
@@ -29,6 +32,7 @@ class Pool:
         count = min(self.size, settings.concurrency)
         slots = (len(range(index, settings.concurrency, count)) for index in range(count))
         self.loops = [LoopProcess(functions, sources, own) for own in slots]
+        self.judges = LoopProcess(functions, sources, settings.concurrency)
         self._loads, self._lock = Counter[LoopProcess](), threading.Lock()
 
     @contextmanager
@@ -41,10 +45,11 @@ class Pool:
             self._idle.put(process)
 
     @contextmanager
-    def shared(self, index: int) -> Iterator[Ask]:
+    def shared(self, index: int, is_judge: bool) -> Iterator[Ask]:
         """If the loop is lost, the group goes on in a plain process, where the blame is clear."""
         with self._lock:
-            self._loads[process := min(self.loops, key=self._loads.__getitem__)] += 1
+            process = self.judges if is_judge else min(self.loops, key=self._loads.__getitem__)
+            self._loads[process] += 1
         lost = False
 
         def ask(
@@ -67,11 +72,11 @@ class Pool:
 
     def take_printed(self) -> str:
         printed = [process.take_printed() for process in self.plain]
-        return "".join(printed + [process.take_printed() for process in self.loops])
+        return "".join(printed + [process.take_printed() for process in (*self.loops, self.judges)])
 
     def close(self) -> None:
         while self.plain:
             self.plain.pop().close()
-        for process in self.loops:
+        for process in (*self.loops, self.judges):
             process.close()
         self.loops = []

@@ -17,10 +17,11 @@ from rlvlm.plugins.sources import Sources, read_sources, with_neighbours
 from rlvlm.rewards.building import build
 from rlvlm.rewards.conventions import RewardRequest
 from rlvlm.rewards.extras import PICTURES, Clock, Pictures, Server
+from rlvlm.rewards.health import has_failed
 from rlvlm.rewards.judge_settings import judges_among
-from rlvlm.rewards.loading import BUILT_IN, Functions, Reward, list_rewards
-from rlvlm.rewards.runner import Runner, Scored
-from rlvlm.rewards.scores import Failure, Scores, combine, require_a_score
+from rlvlm.rewards.loading import BUILT_IN, JUDGE, Functions, Reward, list_rewards
+from rlvlm.rewards.runner import Ask, Runner, Scored
+from rlvlm.rewards.scores import Outcomes, Scores, combine, require_a_score
 from rlvlm.rewards.settings import RewardSettings
 from rlvlm.workers.rewards.pool import Pool
 
@@ -40,12 +41,15 @@ class Scorer(AbstractContextManager):
         beside_env: bool = False,
         needed: bool = True,
         data: DataSettings | None = None,
+        trains: bool = False,
     ) -> None:
+        """`trains` says that steps will follow any validation at step 0, and be scored too."""
         rewards = list_rewards(settings, functions, beside_env, needed)
         judges = judges_among(rewards, settings.kwargs)
         #: The judges that the run must serve itself.
         self.served = {name: judge for name, judge in judges.items() if judge.path}
         self.clock, self._data = Clock(), data or DataSettings()
+        self._trains = trains
         self._finders: Mapping[str, Callable[[], Server]] = {}
         self._servers: dict[str, Server] = {}
         sources: Sources = {}
@@ -66,8 +70,10 @@ class Scorer(AbstractContextManager):
                 rewards, found = self._pool.plain[-1].start()
                 sources |= found
             # They start while the model loads. A quick function may never need more than one.
-            for process in self._pool.loops[: None if judges else any(r.is_async for r in rewards)]:
-                process.start()
+            if judges:
+                self._pool.judges.start()
+            if any(reward.is_async and reward.name not in judges for reward in rewards):
+                self._pool.loops[0].start()
         except BaseException:
             self.close()
             raise
@@ -123,7 +129,8 @@ class Scorer(AbstractContextManager):
         return group, [self._queue(index, number, group) for index in range(len(self.rewards))]
 
     def collect(self, jobs: Sequence[Job], forgiving: bool = False) -> Scores:
-        """Raises if a function fails throughout, unless `forgiving` and it has worked before."""
+        """Raises if a function is broken. `forgiving` is for a part of a validation, in which a
+        function that has worked before may well fail throughout."""
         groups, outcomes = [group for group, _ in jobs], []
         try:
             self._wait([future for _, futures in jobs for future in futures])
@@ -137,17 +144,38 @@ class Scorer(AbstractContextManager):
                         own[i] = self._queue(index, next(self._numbers), groups[i])
                 self._wait(own)
                 outcomes.append([future.result()[0] for future in own])
+                self._require_working(index, groups, outcomes[-1], forgiving)
         except KeyboardInterrupt:
             self.close()  # Otherwise Python would wait at exit for a thread whose function hangs.
             raise
         finally:
             # Through sys.stdout, which a progress bar redirects to the lines above itself.
             sys.stdout.write(self._pool.take_printed())
-        for runner, found in zip(self._runners, outcomes, strict=True):
+        for runner in self._runners:
             runner.health.reset()
-            if not (forgiving and runner.health.proven):
-                require_a_score(runner.reward, groups, found)
         return combine(self.rewards, groups, outcomes)
+
+    def _require_working(
+        self, index: int, groups: list[RewardRequest], found: list[Outcomes], forgiving: bool
+    ) -> None:
+        runner = self._runners[index]
+        failed = [has_failed(outcome) for outcomes in found for outcome in outcomes]
+        if not runner.health.has_worked:
+            if not (forgiving and self._is_before_training()):
+                require_a_score(runner.reward, groups, found)
+        elif not forgiving and 2 * sum(failed) > len(failed):
+            # When nothing works, the cause may be the step's number.
+            clock = groups[0].clock if all(failed) else None
+            with self._process_for(index) as ask:
+                runner.confirm(ask, self._servers, clock)
+
+    def _is_before_training(self) -> bool:
+        return self._trains and self.clock.step == 0
+
+    def _process_for(self, index: int) -> AbstractContextManager[Ask]:
+        if self.rewards[index].is_async:
+            return self._pool.shared(index, is_judge=self.rewards[index].source == JUDGE)
+        return self._pool.borrowed(index)
 
     def _lost_to_a_server(self, name: str, futures: list[Future[Scored]]) -> set[int]:
         if name not in self._finders:
@@ -155,7 +183,7 @@ class Scorer(AbstractContextManager):
         failed = {
             index
             for index, future in enumerate(futures)
-            if any(isinstance(own, Failure) and not own.answered for own in future.result()[0])
+            if any(map(has_failed, future.result()[0]))
         }
         if failed:
             self._servers = self._servers | {name: self._finders[name]()}
@@ -192,14 +220,16 @@ class Scorer(AbstractContextManager):
         try:
             with (
                 self._one_group[index] if server and server.is_slow else nullcontext(),
-                (self._pool.shared if is_async else self._pool.borrowed)(index) as ask,
+                self._process_for(index) as ask,
             ):
-                every = runner.run(ask, [task[1] for task in tasks])
-            for scored in every:
-                number, group, future = tasks[0]
-                runner.health.scored(number, group.row, scored[0])
-                future.set_result(scored)
-                del tasks[0]
+                for scored in runner.run(ask, [task[1] for task in tasks]):
+                    number, group, future = tasks[0]
+                    if runner.health.scored(
+                        number, group.row, scored[0], self._is_before_training()
+                    ):
+                        runner.confirm(ask, group.servers)
+                    future.set_result(scored)
+                    del tasks[0]
             for task in reversed(tasks):
                 queue.appendleft(task)
                 self._threads[is_async].submit(self._work, index)

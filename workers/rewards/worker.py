@@ -12,8 +12,8 @@ from rlvlm.plugins import files
 from rlvlm.plugins.sources import Sources, digest, read_sources
 from rlvlm.rewards.building import build
 from rlvlm.rewards.conventions import Caller, RewardRequest
+from rlvlm.rewards.judge import JudgeFailed
 from rlvlm.rewards.loading import Reward
-from rlvlm.rewards.results import NoScore
 from rlvlm.rewards.scores import Failure, Reply
 from rlvlm.rewards.watching import Answer, watched
 from rlvlm.workers.hosting.inside import Surroundings, explain, settle
@@ -78,7 +78,7 @@ def call(index: int, pickled: bytes) -> list[Answer]:
 
 
 def failure(error: BaseException) -> Failure:
-    return Failure(str(error), answered=True) if isinstance(error, NoScore) else explain(error)
+    return error.failure if isinstance(error, JudgeFailed) else explain(error)
 
 
 def seed(group: RewardRequest) -> None:
