@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 import uuid
+from http.client import HTTPConnection
 
 import psutil
 import pytest
@@ -79,6 +80,12 @@ def test_it_scores_is_replaced_and_ends_with_the_run(tiny, tmp_path, judge, engi
         servers = [p for p in servers if "-P" in p.info["cmdline"]]  # Not its guard.
         assert len(servers) == 1, log.read_text()
         assert ("--max-model-len=2048" in servers[0].info["cmdline"]) == flagged
+        port = next(flag[7:] for flag in servers[0].info["cmdline"] if flag.startswith("--port="))
+        for path in ("/health", "/docs", "/metrics", "/v1/models"):
+            connection = HTTPConnection("127.0.0.1", int(port), timeout=60)
+            connection.request("GET", path)
+            with connection.getresponse() as response:
+                assert response.status == 401, path
         if dies:
             os.kill(servers[0].pid, signal.SIGKILL)
         (tmp_path / "go").touch()

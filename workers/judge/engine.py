@@ -17,6 +17,7 @@ import torch
 
 from rlvlm.rewards.extras import Server
 from rlvlm.rewards.judge_settings import JudgeSettings
+from rlvlm.workers.judge.serve import KEY_VARIABLE
 
 
 @dataclass
@@ -43,16 +44,18 @@ class JudgeEngine:
         options |= setup.judge.engine_kwargs | {"host": host, "port": port}
         environment = {"VLLM_NO_USAGE_STATS": "1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
         environment["HF_HUB_DISABLE_UPDATE_CHECK"] = "1"  # transformers' would go online.
+        # FlashInfer compiles its sampler on first use, which needs nvcc and ninja.
+        environment["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
         if setup.on_cpu:  # Compiling needs a C++ compiler, and other roles need the cores too.
             environment |= {"TORCHDYNAMO_DISABLE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-        environment |= os.environ | {"VLLM_API_KEY": key, "PYTHONPATH": os.pathsep.join(sys.path)}
+        environment |= os.environ | {KEY_VARIABLE: key, "PYTHONPATH": os.pathsep.join(sys.path)}
         environment.pop("VLLM_ENABLE_V1_MULTIPROCESSING", None)
         command = [sys.executable, "-m", "rlvlm.workers.judge.launch", *server]
         self._process = subprocess.Popen([*command, *_flags(options)], env=environment)
         where = f"[{host}]" if ":" in host else host
         slow = setup.on_cpu or engine != "vllm"
         self._server = Server(f"http://{where}:{port}/v1", key, path, slow)
-        while self.address() and not _is_healthy(host, port):
+        while self.address() and not _is_healthy(host, port, key):
             time.sleep(0.5)
 
     def address(self) -> Server | None:
@@ -81,11 +84,11 @@ def _flags(options: dict[str, Any]) -> list[str]:
     return flags
 
 
-def _is_healthy(host: str, port: int) -> bool:
+def _is_healthy(host: str, port: int, key: str) -> bool:
     connection = HTTPConnection(host, port, timeout=5)
     try:
         with suppress(OSError, HTTPException):
-            connection.request("GET", "/health")
+            connection.request("GET", "/health", headers={"Authorization": f"Bearer {key}"})
             return connection.getresponse().status == 200
         return False
     finally:

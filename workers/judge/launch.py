@@ -1,4 +1,4 @@
-"""Runs a Python module as a process that ends, with all that it starts, when its parent does."""
+"""Runs a server's module as a process that ends, with all that it starts, when its parent does."""
 
 import os
 import sys
@@ -7,4 +7,5 @@ from rlvlm.workers.hosting.family import start_guard
 
 if __name__ == "__main__":
     start_guard(None)
-    os.execv(sys.executable, [sys.executable, "-P", "-m", *sys.argv[1:]])
+    command = [sys.executable, "-P", "-m", "rlvlm.workers.judge.serve", *sys.argv[1:]]
+    os.execv(sys.executable, command)

@@ -1,0 +1,63 @@
+"""How a served judge is started. A stand-in plays vLLM; tests/e2e has the real servers."""
+
+import sys
+from http.client import HTTPConnection
+from urllib.parse import urlsplit
+
+import psutil
+import pytest
+import torch
+
+from rlvlm.rewards.judge_settings import JudgeSettings
+from rlvlm.workers.hosting.family import end_family
+from rlvlm.workers.judge.engine import JudgeEngine, JudgeSetup
+
+#: Like vLLM on a GPU, it compiles FlashInfer's sampler unless that is switched off.
+SERVER = """
+import os, shutil, sys, uvicorn
+
+if os.environ.get("VLLM_USE_FLASHINFER_SAMPLER") != "0" and not shutil.which("nvcc"):
+    sys.exit("RuntimeError: Could not find nvcc")
+
+async def app(scope, receive, send):
+    await send({"type": "http.response.start", "status": 200})
+    await send({"type": "http.response.body"})
+
+flags = dict(flag[2:].partition("=")[::2] for flag in sys.argv[1:])
+uvicorn.run(app, host=flags["host"], port=int(flags["port"]), lifespan="off")
+"""
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    folder = tmp_path / "vllm/entrypoints/launchers/api_server"
+    folder.mkdir(parents=True)
+    (tmp_path / "vllm/__init__.py").touch()
+    (folder / "entry.py").write_text(SERVER)
+    monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("VLLM_USE_FLASHINFER_SAMPLER", raising=False)
+    setup = JudgeSetup(JudgeSettings(path=str(tmp_path)), torch.bfloat16, on_cpu=False)
+    yield lambda: JudgeEngine("vllm", setup, "127.0.0.1").address()
+    for child in psutil.Process().children():
+        if child.status() != "zombie" and f"--model={tmp_path}" in child.cmdline():
+            end_family(child.pid)
+
+
+def status(server, method, path, key=None):
+    connection = HTTPConnection(urlsplit(server.url).netloc, timeout=30)
+    connection.request(method, path, headers={"Authorization": f"Bearer {key}"} if key else {})
+    with connection.getresponse() as response:
+        return response.status
+
+
+def test_it_starts_on_a_node_without_nvcc(start):
+    assert start() is not None
+
+
+def test_no_path_is_open_without_the_key(start, monkeypatch):
+    monkeypatch.setenv("VLLM_USE_FLASHINFER_SAMPLER", "0")
+    server = start()
+    for method, path in [("GET", "/health"), ("POST", "/invocations"), ("OPTIONS", "/v1/models")]:
+        keys = (None, "another", server.key)
+        assert [status(server, method, path, key) for key in keys] == [401, 401, 200]
