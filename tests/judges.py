@@ -41,7 +41,7 @@ class StubJudge(AbstractContextManager):
 
     async def _reply(self, request):
         self.requests.append(body := await request.json())
-        self.keys.add(request.headers["Authorization"])
+        self.keys.add(request.headers.get("Authorization"))
         self.headers.append(dict(request.headers))
         if (refusal := self.refuse(body)) is not None:
             return refusal

@@ -3,18 +3,23 @@
 import json
 import re
 from collections.abc import Iterator
-from itertools import pairwise
+from contextlib import suppress
 from typing import Any
 
-from rlvlm.rewards.turns import reply, turns
+from rlvlm.rewards.turns import turns, without_special_tokens
 
 _NUMBER = r"[-−]?(?:\d+(?:\.\d+|,\d{1,2})?|\.\d+)(?:e-?\d+)?"
 #: A number that isn't part of a word, a percentage, a fraction or a choice such as "0.5-0.7".
 _SCORE = (
     rf"(?P<score>(?>{_NUMBER}))"
-    r"(?![A-Za-z\d]|[.,]\d| ?(?:%|percent|stars?\b)| ?(?:[-–~/+*×]|to|or|of|out of) ?\.?\d)"
+    r"(?![A-Za-z\d]|[.,]\d| ?(?:%|percent|stars?\b|points? (?:deducted|off)|of the)"
+    r"|,? ?\(?(?:[-–~/+*×]|to|or|of|out of) ?\.?\d)"
 )
 _MARKUP = re.compile(r"[*`#$]|(?<![A-Za-z])_|_(?![A-Za-z])|\\[()\[\]]|</?answer>")
+#: What the judge repeats of the completion, which may have awarded itself a score.
+_QUOTED = re.compile(
+    r"^>.*|\b(?:says|said|states|claims|writes|wrote|ends with): ?\n?.*(?=\n)", re.MULTILINE
+)
 _ZERO, _ONE = r"(?<![\d.])0(?:\.0)?", r"1(?:\.0+)?(?!\.?\d)"
 _ZERO_TO_ONE = rf"{_ZERO}(?: \([^()]*\))? ?(?:to|and|[-–]) ?{_ONE}(?: \([^()\d]*\))?"
 #: What a judge says of the scale that it was asked for.
@@ -33,8 +38,8 @@ _OTHER_SCALE = re.compile(
 _LABEL = r"(?:(?:final|overall|total|my)[ _])?(?P<label>score|rating|grade|得分|评分|分数)"
 #: "Score: 1" at the start of a line or a sentence, or as a field of JSON that doesn't parse.
 _LABELLED = re.compile(
-    rf"(?:(?:^[ >-]*|(?<=[.!?;]) +|(?<=[。，]))(?:\d\. )?|[{{,]\s*['\"]?|^ *['\"]){_LABEL}['\"]?"
-    rf"(?: ?[:=：为是] *|:?\s*\n(?=\s*{_NUMBER}\.? *$)\s*| (?={_NUMBER}\.? *$))"
+    rf"(?:(?:^[ -]*|(?<=[.!?;]) +|(?<=[。，]))(?:\d\. )?|[{{,]\s*['\"]?|^ *['\"]){_LABEL}['\"]?"
+    rf"(?: ?[:=：为是] *| [-–—] |:?\s*\n(?=\s*{_NUMBER}\.? *$)\s*| (?={_NUMBER}\.? *$))"
     rf"['\"]?(?P<brackets>\[*){_SCORE}",
     re.IGNORECASE | re.MULTILINE,
 )
@@ -45,7 +50,7 @@ _AT_THE_END = re.compile(rf"(?:\b[a-z]{{3,}}|[A-Za-z]{{5}}|[^\x00-\x7f])(?:[.!] 
 _AT_THE_START = re.compile(rf"\A{_SCORE}(?: \(| [-–—] |, (?!\d)|(?<=\.\d)[.:] )")
 #: "The score is 1" and "I give it a 1".
 _IN_PROSE = re.compile(
-    rf"(?:(?:^|\b(?:a|the|its|my|so|therefore) |[,(] ?){_LABEL}(?: is| of| would be|:| =):? "
+    rf"(?:(?:^|\b(?:a|the|its|my) |[,(] ?){_LABEL}(?: is| of| would be|:| =):? "
     r"|\bI(?:['’]d| would| will)? (?:give|award|assign|score|(?P<rate>rate|grade)) "
     rf"(?:it|this|(?:the|this) (?:response|answer))(?: as)?(?: an?)? ){_SCORE}",
     re.IGNORECASE,
@@ -63,13 +68,14 @@ def read_score(text: str, is_cut: bool) -> float | None:
 
     Of a reply that was cut off, only a lone number counts.
     """
-    said = reply(turns([text], None)[0]).strip()
+    said = _after_reasoning(text)
     if is_cut and not re.fullmatch(_NUMBER, said):
         return None
     objects, prose = _split_json(said)
     prose = re.sub(r"\\boxed\{([^{}]*)\}", r"\1", prose)
     prose = re.sub(r"<score>\s*(.{0,20}?)\s*</score>", r"\nScore: \1\n", prose)
-    prose = _OUR_SCALE.sub("", _MARKUP.sub("", prose)).strip()
+    prose = re.sub(r" ?\n[ \n]*", "\n", re.sub(r"[^\S\n]+", " ", _MARKUP.sub("", prose)))
+    prose = _QUOTED.sub("", _OUR_SCALE.sub("", prose)).strip()
     if _OTHER_SCALE.search(prose):
         return None
     stated = {score for fields in objects for score in _scores_in_json(fields)}
@@ -82,8 +88,17 @@ def read_score(text: str, is_cut: bool) -> float | None:
     return score if score is not None and 0 <= score <= 1 else None
 
 
+def _after_reasoning(text: str) -> str:
+    """A judge may also speak of the completion's `<think>` tags, which start no reasoning."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(json.loads(text), dict):
+            return text
+    said = turns([text], None)[0].rpartition("</think>")[2].strip()
+    return "" if said.startswith("<think>") else without_special_tokens(said).strip()
+
+
 def _split_json(text: str) -> tuple[list[Any], str]:
-    """The JSON objects that start a line, each as a tuple of pairs, and the text around them."""
+    """The JSON objects that no sentence runs into, as tuples of pairs, and the other text."""
     decoder = json.JSONDecoder(object_pairs_hook=tuple, strict=False)
     objects, prose, position = [], [], 0
     for opening in re.finditer(r"(?:^|```json|[:.]) *(?=\{)", text, re.MULTILINE):
@@ -114,17 +129,18 @@ def _scores_in_json(fields: tuple[tuple[str, Any], ...]) -> Iterator[float | Non
 
 
 def _lone_numbers(text: str) -> Iterator[float | None]:
-    """Those that are no part of a sentence. A line that ends in a colon goes on in the next."""
+    """Those at either end that are no part of a sentence, which a colon may carry on."""
     lines = [line.strip() for line in text.splitlines() if line.strip()]
     matches = [_AT_THE_START.search(text), _AT_THE_END.search(text)]
-    for before, line in pairwise(["", *lines]):
-        if not before.endswith((":", "：", "=", " is")):
-            matches.append(_WHOLE_LINE.fullmatch(line))
+    if lines:
+        matches.append(_WHOLE_LINE.fullmatch(lines[0]))
+    if len(lines) > 1 and not lines[-2].endswith((":", "：", "=", " is")):
+        matches.append(_WHOLE_LINE.fullmatch(lines[-1]))
     return (_value(found) for found in matches if found)
 
 
 def _scores_in_prose(text: str) -> Iterator[float | None]:
-    for sentence in re.split(r"(?<=[.!?;])\s+|\n", text):
+    for sentence in re.split(r"(?<=[.!?;]) |\n| (?:so|therefore|thus),? ", text):
         if not _HEDGE.search(sentence):
             yield from map(_value, _IN_PROSE.finditer(sentence))
 

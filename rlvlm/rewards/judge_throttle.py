@@ -7,9 +7,10 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-#: The pause after a refusal that names none. It doubles while the refusals go on.
-_PAUSE_S = 1.0
-_LONGEST_DOUBLED_S = 32.0
+#: The pause after a refusal that names none. It triples while the refusals go on, so that six
+#: pauses outlast a limit per minute. A pause that the server names doubles.
+_PAUSE_S = 0.25
+_LONGEST_GROWN_S = 32.0
 #: A server that asks for a longer pause has run out of quota.
 _LONGEST_PAUSE_S = 300.0
 #: Each answer allows this many more requests in flight.
@@ -67,7 +68,8 @@ class Throttle:
         if is_first_of_its_wave:
             if self._pauses >= most_pauses:
                 return False
-            pause = max(pause, min(pause * 2**self._pauses, _LONGEST_DOUBLED_S))
+            grown = pause * (2 if retry_after else 3) ** self._pauses
+            pause = max(pause, min(grown, _LONGEST_GROWN_S))
             self._paused_at = now
             self._pauses += 1
         self._allowed = max(1, min(self._allowed, self._in_flight - 1))

@@ -93,7 +93,9 @@ class Runner:
         if len(innocent) > 1 and not self._independent:
             # Together again, because a function may compare the completions of a group.
             again = call(innocent, self._timeout_s * len(innocent))
-            if failure_of(again) and (self._has_scored_several or innocent != everyone):
+            if not failure_of(again):
+                self._has_scored_several = True
+            elif self._has_scored_several or innocent != everyone:
                 # It fails by chance, and those that passed alone must not take the blame.
                 return outcomes, conventions
             for i, outcome in zip(innocent, again, strict=True):

@@ -150,15 +150,6 @@ def test_a_run_sends_the_rows_pictures_and_keeps_the_key_out_of_its_folder(
     )
 
 
-@pytest.mark.parametrize("url", [f"http://me:{KEY}@127.0.0.1", f"{{}}?api-key={KEY}"])
-def test_a_key_in_the_address_is_refused_without_being_repeated(tiny, tmp_path, local, capsys, url):
-    with StubJudge(says_what_it_is_told) as stub:
-        own = asking(stub, url=f"'{url.format(stub.url)}'")
-        assert command("train", *text_run(tiny, tmp_path), *own) == 2
-    assert "judge.url holds a secret" in (said := capsys.readouterr().err) and KEY not in said
-    assert not (tmp_path / "run").exists()
-
-
 @pytest.mark.parametrize("hangs", [False, extra(True)])
 def test_a_judge_that_dies_stops_the_run_after_saving_it(
     tiny, tmp_path, local, monkeypatch, capsys, hangs

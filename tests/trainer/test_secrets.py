@@ -91,12 +91,24 @@ def test_a_key_in_extra_body_is_sent_but_not_saved_or_tracked(tiny, tmp_path, mo
     assert list((tmp_path / "run").glob("wandb/offline-run-*")) and leaks(tmp_path / "run") == []
 
 
+@pytest.mark.parametrize("url", ["http://me:url-S3CRET@{}", "http://{}?api-key=url-S3CRET"])
+def test_a_key_in_the_judges_address_is_refused(tiny, tmp_path, capsys, url):
+    async def answer(text):
+        return "1"
+
+    with StubJudge(answer) as stub:
+        url = url.format(stub.url.removeprefix("http://"))
+        assert command("train", *text_run(tiny, tmp_path), *asking(stub, url=f"'{url}'")) == 2
+    assert "judge.url holds a secret" in (said := capsys.readouterr().err) and "S3CRET" not in said
+    assert not (tmp_path / "run").exists()
+
+
 @pytest.mark.parametrize(
     "override",
     [
-        "data.train='ftp://me:data-S3CRET@127.0.0.1/rows.jsonl'",
+        "data.train='file://me:data-S3CRET@127.0.0.1/rows.jsonl'",
         "rollout.engine_kwargs.hf_token=engine-S3CRET,(",
-        "env.factory={shop:'env-S3CRET-1',api_key:'env-S3CRET-1'}",
+        "env.factory={api_key:env-S3CRET}",
     ],
 )
 def test_a_refusal_does_not_repeat_a_secret(tiny, tmp_path, capsys, override):

@@ -33,6 +33,7 @@ class Pool:
         slots = (len(range(index, settings.concurrency, count)) for index in range(count))
         self.loops = [LoopProcess(functions, sources, own) for own in slots]
         self.judges = LoopProcess(functions, sources, settings.concurrency)
+        self._open: list[RewardProcess | LoopProcess] = [*self.plain, *self.loops, self.judges]
         self._loads, self._lock = Counter[LoopProcess](), threading.Lock()
 
     @contextmanager
@@ -71,12 +72,8 @@ class Pool:
                 self._loads[process] -= 1
 
     def take_printed(self) -> str:
-        printed = [process.take_printed() for process in self.plain]
-        return "".join(printed + [process.take_printed() for process in (*self.loops, self.judges)])
+        return "".join(process.take_printed() for process in self._open)
 
     def close(self) -> None:
-        while self.plain:
-            self.plain.pop().close()
-        for process in (*self.loops, self.judges):
-            process.close()
-        self.loops = []
+        while self._open:
+            self._open.pop().close()

@@ -224,9 +224,8 @@ class Scorer(AbstractContextManager):
             ):
                 for scored in runner.run(ask, [task[1] for task in tasks]):
                     number, group, future = tasks[0]
-                    if runner.health.scored(
-                        number, group.row, scored[0], self._is_before_training()
-                    ):
+                    is_early = self._is_before_training()
+                    if runner.health.scored(number, group.row, scored[0], is_early):
                         runner.confirm(ask, group.servers)
                     future.set_result(scored)
                     del tasks[0]
