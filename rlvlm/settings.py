@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -12,6 +12,7 @@ from rlvlm.data.settings import DataSettings
 from rlvlm.env.settings import OBSERVATION_TOKENS, EnvSettings
 from rlvlm.errors import UserError, require
 from rlvlm.limits import Count, Limit, Natural, NonNegative, OptionalCount, at_least, one_of
+from rlvlm.redaction import remember_secrets
 from rlvlm.rewards.settings import RewardSettings
 
 # vLLM would raise a smaller temperature to 0.01 by itself.
@@ -367,6 +368,7 @@ class Settings:
         return self.env.max_tokens or self.env.max_turns * (per_turn + OBSERVATION_TOKENS)
 
     def validate(self) -> None:
+        remember_secrets(asdict(self))
         limits.check_limits(self)
         groups = (self.rollout, self.algorithm, self.actor, self.trainer, self.data, self.reward)
         for group in (*groups, self.model, self.cluster, self.env, self.teacher):

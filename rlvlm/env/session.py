@@ -20,6 +20,7 @@ from rlvlm.env.snapshots import snapshot
 from rlvlm.env.zoom import zoom_on
 from rlvlm.errors import UserError
 from rlvlm.plugins.sending import name_of
+from rlvlm.redaction import redact
 from rlvlm.rewards.conventions import parameters_of, takes_any
 
 _NOT_TOOLS = ("reset", "step", "get_reward", "close")
@@ -76,7 +77,7 @@ class Session:
         except Stop:
             raise
         except BaseException as error:  # Such as a sys.exit() in code that the tool ran.
-            text = f"Error: {type(error).__name__}: {str(error):.{_ERROR_CHARACTERS}}"
+            text = f"Error: {type(error).__name__}: {redact(str(error)):.{_ERROR_CHARACTERS}}"
             return as_observation(text, self._settings.limits), True
 
     def step(self, text: str) -> tuple[Observation, float | None, bool]:

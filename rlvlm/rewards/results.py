@@ -16,10 +16,6 @@ class Result(NamedTuple):
     extra: dict[str, Any] = {}
 
 
-class NoScore(Exception):
-    """A judge answered, but with no score. Its completion is unscored, and nothing has failed."""
-
-
 def one_per_completion(output: Any, count: int) -> list[Any]:
     output = output.tolist() if hasattr(output, "tolist") else output
     if not isinstance(output, list | tuple):

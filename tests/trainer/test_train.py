@@ -150,8 +150,8 @@ def test_a_users_loss_and_advantage_train_like_the_built_in_ones(run, tmp_path):
 
 
 def test_a_reward_that_breaks_late_stops_the_run_and_saves_it(run, tmp_path):
-    def brittle(completions: list[str], answer, **columns):
-        return [1 / answer[0]] * len(completions)
+    def brittle(completions: list[str], answer, step, **columns):
+        return [1 / answer[0] / (2 - step[0])] * len(completions)
 
     rows = [text_row() | {"answer": answer} for answer in (1, 1, 1, 0, 0, 0)]
     with pytest.raises(rlvlm.UserError, match="ZeroDivisionError"):

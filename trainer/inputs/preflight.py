@@ -110,7 +110,8 @@ def open_inputs(
             "a CPU, use recipe=cpu, which has no validation set and shuffles."
         )
     needs_rewards = settings.algorithm.uses_rewards or not trains
-    scorer = Scorer(settings.reward, functions, resets, needs_rewards, settings.data)
+    scores_steps = trains and settings.algorithm.uses_rewards
+    scorer = Scorer(settings.reward, functions, resets, needs_rewards, settings.data, scores_steps)
     cleanup.enter_context(scorer)
     spec, env = ModelSpec(settings.model), None
     spec.source.pin(settings.model)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from rlvlm.console import say, warn
 from rlvlm.errors import UserError
+from rlvlm.redaction import redact_settings
 from rlvlm.settings import UNCUT, Settings
 from rlvlm.trainer.inputs.preflight import Inputs
 from rlvlm.trainer.run.checkpoint_format import (
@@ -73,7 +74,7 @@ class Checkpoints:
                 bad_rows=sorted(self.data.bad),
                 model=self.model,
                 dtype=str(actor.setup.dtype).removeprefix("torch."),
-                settings=asdict(self.settings),
+                settings=redact_settings(asdict(self.settings)),
                 files=actor.save_checkpoint(partial / "actor"),
             )
             record_inputs(partial, self.inputs)

@@ -18,6 +18,7 @@ import orjson
 import yaml
 
 from rlvlm.errors import UserError, naming
+from rlvlm.redaction import redact_settings
 from rlvlm.settings import Settings
 
 SETTINGS_HEADER = "# The resolved settings of an rlvlm run.\n"
@@ -51,7 +52,7 @@ def claimed_folder(settings: Settings, command: str) -> Iterator[Path]:
 
 
 def write_settings(settings: Settings, folder: Path) -> None:
-    text = yaml.safe_dump(asdict(settings), sort_keys=False, allow_unicode=True)
+    text = yaml.safe_dump(redact_settings(asdict(settings)), sort_keys=False, allow_unicode=True)
     replace_text(folder / "config.yaml", [SETTINGS_HEADER, text])
 
 

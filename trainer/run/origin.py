@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from rlvlm.errors import UserError
+from rlvlm.redaction import REDACTED
 from rlvlm.rewards.loading import JUDGE
+from rlvlm.settings import flat
 from rlvlm.trainer.run.best import FOLDER as BEST
 from rlvlm.trainer.run.best import read_best
 from rlvlm.trainer.run.folder import read_settings, replace_text
@@ -38,6 +40,13 @@ def settings_to_evaluate(folder: Path, overridden: set[str]) -> dict[str, Any]:
     origin = json.loads((folder / FILE).read_bytes()) if (folder / FILE).exists() else {}
     for key in sorted({*origin.get("from_python", ())} - {"data.train"} - overridden):
         raise UserError(f"run={folder} got {key} from Python, so it isn't stored. Add {key}=...")
+    for key, value in flat(values):
+        is_given = any(f"{key}.".startswith(f"{given}.") for given in overridden)
+        is_used = not key.startswith(("data.train", "algorithm.", "teacher."))
+        if REDACTED in str(value) and is_used and not is_given:
+            raise UserError(
+                f"run={folder} had a secret in {key}, which isn't stored. Add {key}=..."
+            )
     for group, _, name in (key.partition(".") for key in _PATHS):
         if (own := values.get(group)) is not None:  # A run of the first release has no `env`.
             own[name] = _anchored(own[name], origin.get("working_folder"), group)

@@ -11,6 +11,7 @@ from typing import Any
 
 from rlvlm.console import say
 from rlvlm.errors import UserError
+from rlvlm.redaction import redact_settings
 from rlvlm.settings import Settings, flat
 from rlvlm.trainer.run.checkpoint_format import saved
 from rlvlm.trainer.run.folder import read_lines, read_settings
@@ -29,8 +30,8 @@ REVISIONS = ("revision", "base_revision")
 
 def changes(earlier: Mapping[str, Any], settings: Settings) -> dict[str, str]:
     """Each change that alters the training, by key. A key that is new to rlvlm had its default."""
-    old = dict(flat(asdict(Settings()))) | dict(flat(earlier))
-    new = dict(flat(asdict(settings)))
+    old = dict(flat(asdict(Settings()))) | dict(flat(redact_settings(earlier)))
+    new = dict(flat(redact_settings(asdict(settings))))
     # A run records commits where its settings had null or a branch, so checkpoints compare those.
     recorded = [f"model.{key}" for key in REVISIONS] + ["teacher.revision"] if earlier else []
     return {
