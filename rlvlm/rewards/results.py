@@ -36,10 +36,6 @@ class Failure:
         return self.cause.partition(": ")[0]
 
 
-class NoScore(Exception):
-    """A judge answered, but with no score. Its completion is unscored, and nothing has failed."""
-
-
 def one_per_completion(output: Any, count: int) -> list[Any]:
     output = output.tolist() if hasattr(output, "tolist") else output
     if not isinstance(output, list | tuple):
