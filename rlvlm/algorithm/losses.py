@@ -63,9 +63,13 @@ def likelihood(
 
 
 def kl_estimate(estimator: str, log_probs: Tensor, ref_log_probs: Tensor) -> Tensor:
+    """Each token's estimate of KL(policy ‖ reference), as a term of the loss (Schulman 2020)."""
     difference = log_probs - ref_log_probs
     if estimator == "k1":
-        return difference
+        # The gradient of `difference` alone doesn't depend on the reference, and is 0 on average.
+        # The KL's own gradient is that times the difference, since the policy also drew the token.
+        value = difference.detach()
+        return value + value * (difference - value)
     if estimator == "k2":
         return difference.square() / 2
     difference = difference.clamp(min=-MAX_LOG_RATIO)

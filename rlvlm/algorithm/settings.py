@@ -25,7 +25,7 @@ class AlgorithmSettings:
     dual_clip: Annotated[float | None, Limit(lambda cap: cap > 1, "above 1")] = None
     #: The weight of the KL term. 0 starts no reference.
     kl_coef: NonNegative = 0.04
-    #: `k1`, `k2` or `k3` (Schulman 2020).
+    #: `k1`, `k2` or `k3` (Schulman 2020). `k1` has the gradient of `k2`.
     kl_estimator: Annotated[str, one_of("k1", "k2", "k3")] = "k3"
     #: The weight of the entropy bonus.
     entropy_coef: NonNegative = 0.0

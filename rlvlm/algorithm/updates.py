@@ -29,6 +29,8 @@ def with_advantages(batch: TensorDict, settings: AlgorithmSettings, max_tokens: 
     rewards = batch["rewards"].double().nan_to_num(0.0)
     if buffer := settings.overlong_share * max_tokens:
         excess = (lengths.double() - (max_tokens - buffer)).clamp(min=0)
+        # A failure pays its group's largest penalty, or it would beat an answer that is long.
+        excess = torch.where(batch["failed"], excess.amax(1, keepdim=True), excess)
         rewards = rewards - settings.overlong_penalty * excess / buffer
     advantages = advantage_function(settings)(rewards, known).masked_fill(~known, 0).detach()
     if not advantages.float().isfinite().all():

@@ -21,13 +21,15 @@ from rlvlm.errors import TrainingError, UserError
 from rlvlm.settings import ActorSettings
 
 
-def scored(rewards, lengths=None, **settings):
+def scored(rewards, lengths=None, failed=(), **settings):
     groups = [Group(0, Segment(np.zeros(1), positions=np.zeros((1, 1))), "", {}) for _ in rewards]
     for group, values in zip(groups, rewards, strict=True):
         for reward, length in zip(values, lengths or [2] * len(values), strict=True):
             group.episodes.append(
                 Episode([Segment(np.zeros(length), "", True)], length == 10, reward)
             )
+        for index in failed:
+            group.episodes[index].failed = "a crash"
     return with_advantages(collate(groups), AlgorithmSettings(**settings), max_tokens=10)
 
 
@@ -69,6 +71,12 @@ def test_the_penalty_grows_linearly_near_the_length_limit():
     batch = scored([[1, 1, 1, 1]], [3, 6, 8, 10], advantage="centered", overlong_share=0.4)
     advantages = batch["episode_advantages"][0]
     assert (advantages - advantages[0]).tolist() == pytest.approx([0, 0, -0.5, -1])
+
+
+def test_a_failure_does_not_escape_the_length_penalty_by_ending_early():
+    batch = scored([[0, 0, 1]], [1, 8, 10], failed=[0], advantage="centered", overlong_share=0.4)
+    failure, *answers = batch["episode_advantages"][0].tolist()
+    assert failure < min(answers)
 
 
 @pytest.mark.parametrize(
