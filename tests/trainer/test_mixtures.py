@@ -20,6 +20,10 @@ SOLVER = """
 def accuracy(completions: list[str], answer, step):
     return [1, float(answer[0] == "easy" or (answer[0] == "luck" and step[0] in (2, 3)))]
 """
+VARIES = """
+def varies(completions: list[str], answer):
+    return [0, int(answer[0])]
+"""
 
 
 def rows(name, count, **columns):
@@ -67,6 +71,35 @@ def test_weights_give_their_share_of_every_step_and_resume_exactly(run, tmp_path
     assert {count for row, count in seen.items() if row > 5} == {1}
     rewards = [line["reward"] for line in rollouts(folder, 10) if line["row"] > 5]
     assert metrics(folder)[-1]["source/many/reward"] == pytest.approx(sum(rewards) / len(rewards))
+
+
+@pytest.mark.parametrize(
+    ("size", "rounds", "ahead", "varied"),
+    [
+        pytest.param(4, 2, 0, 3, id="replaced"),
+        extra(4, 1, 0, 1000),  # The rounds run out.
+        pytest.param(2, 1, 1, 1000, id="running ahead"),
+        extra(3, 3, 2, 3),
+    ],
+)
+def test_dynamic_sampling_trains_each_entrys_share(run, tmp_path, size, rounds, ahead, varied):
+    """Of the heavier entry's rows, only one in `varied` is informative. All the other's are."""
+    hard = [{"prompt": "Go.", "answer": int(index % varied == 1)} for index in range(60)]
+    write_jsonl(tmp_path / "few.jsonl", hard)
+    write_jsonl(tmp_path / "many.jsonl", rows("many", 40, answer=1))
+    (tmp_path / "varies.py").write_text(VARIES)
+    run += [f"reward.functions=[{tmp_path}/varies.py:varies]", "data.shuffle=false"]
+    run += [f"algorithm.dynamic_sampling_rounds={rounds}", f"trainer.prompts_per_step={size}"]
+    run += ["cluster.placement=split", f"trainer.max_staleness={ahead}", "trainer.steps=8"]
+    stop_before(4, [*run, "trainer.save_every=3"])
+    lines = metrics(rlvlm.train(run))
+    heavier = [line["source/few/prompts"] for line in lines]
+    assert [line["source/many/prompts"] for line in lines] == [size - count for count in heavier]
+    assert sum(heavier) == pytest.approx(0.75 * 8 * size, abs=1 if ahead else 0)
+    if not ahead and varied == 3:
+        assert {line["groups/constant"] for line in lines} == {0}
+    elif not ahead:  # Each entry counts by its share, though only one was sampled again.
+        assert lines[-1]["sampling/reward_mean"] == 0.25 * 0.5
 
 
 def test_new_weights_apply_from_the_resume_and_none_at_all_are_refused(run, capsys):

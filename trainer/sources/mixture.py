@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from rlvlm.episode import Group
 from rlvlm.errors import UserError
 from rlvlm.seeds import derive_seed
 from rlvlm.settings import Settings
-from rlvlm.trainer.inputs.datasets import Dataset
+from rlvlm.trainer.inputs.preflight import Inputs
 from rlvlm.trainer.run.checkpoint_format import Progress, moved_position
 from rlvlm.trainer.sources.prompts import PromptStream, row_order
 from rlvlm.trainer.sources.solved import Solved
@@ -32,7 +33,8 @@ class Mark(NamedTuple):
 class Mixture:
     """With `data.weights`, each entry has a stream of its own. Otherwise they share one."""
 
-    def __init__(self, settings: Settings, data: Dataset, roles: Roles, start: Progress) -> None:
+    def __init__(self, settings: Settings, inputs: Inputs, roles: Roles, start: Progress) -> None:
+        data = inputs.data["data.train"]
         trainer, self.weights = settings.trainer, settings.data.weights
         self.size, weights = trainer.prompts_per_step, self.weights or [1]
         self.spans = data.rows.spans if self.weights else [range(len(data.rows))]
@@ -41,6 +43,9 @@ class Mixture:
         kept = json.loads(start.source_state) if has_state else {}
         #: The prompts that each entry has given, since the weights were last changed.
         self.counts = kept["counts"] if kept.get("weights") == weights else [0] * len(weights)
+        #: Those of them that were drawn only to replace others, and so take up no share.
+        self._spare = [0] * len(weights)
+        self._rows = data.rows
         places, epochs = [start.position], None if trainer.steps else trainer.epochs or 1
         self._end = math.inf
         if self.weights:  # Each entry goes round and round, until all together have done enough.
@@ -57,7 +62,9 @@ class Mixture:
             order = row_order(span, epochs, seed if settings.data.shuffle else None)
             ready = math.ceil(self.shares[entry] * self.size)
             self.streams.append(PromptStream(data, order, roles, ready, trainer.seed, place))
-        self.solved = Solved(settings, data, kept.get("solved"), self.spans, self.streams)
+        self.solved = Solved(
+            settings, data, inputs.scorer, kept.get("solved"), self.spans, self.streams
+        )
 
     @property
     def position(self) -> int:
@@ -74,15 +81,40 @@ class Mixture:
     def state_at(self, mark: Mark) -> str:
         """Empty if the mark's position says it all."""
         kept = ({"solved": self.solved.state()} if self.solved.after else {}) | mark.entries
+        if self.weights:
+            kept["counts"] = self._without_spares(mark.entries["counts"])
         return json.dumps(kept) if kept else ""
 
     def take(self, *occasion: int | str) -> list[Group]:
         """A row that is passed over is replaced from its own entry, so the shares hold."""
+        return self._draw(self.shares, self._without_spares(self.counts), occasion)
+
+    def take_from(self, wanted: Counter[int], *occasion: int | str) -> list[Group]:
+        """As many groups as `take` gives, but from these entries, in proportion to their counts."""
+        shares = [wanted[entry] / wanted.total() for entry in range(len(self.streams))]
+        return self._draw(shares, [0] * len(shares), occasion)
+
+    def count_as_spare(self, groups: list[Group]) -> None:
+        """These only replace groups of their own entries, so later draws make up for them."""
+        for group in groups:
+            self._spare[self.entry_of(group)] += 1
+
+    def entry_of(self, group: Group) -> int:
+        return self._rows.entry_of(group.row) if self.weights else 0
+
+    def _without_spares(self, counts: Sequence[int]) -> list[int]:
+        return [count - spare for count, spare in zip(counts, self._spare, strict=True)]
+
+    def _draw(
+        self, shares: Sequence[float], counts: list[int], occasion: Sequence[int | str]
+    ) -> list[Group]:
+        """`counts` are what the shares have had so far."""
         groups: list[Group] = []
         while len(groups) < self.size and self.position < self._end:
-            entry = next_entry(self.shares, self.counts)
+            entry = next_entry(shares, counts)
             if not (group := self.streams[entry].next(*occasion)):
                 break
+            counts[entry] += 1
             self.counts[entry] += 1
             groups.append(group)
         return groups

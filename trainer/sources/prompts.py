@@ -3,7 +3,7 @@
 import itertools
 import random
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from rlvlm.episode import Group
 from rlvlm.errors import BadRow, UserError
@@ -14,6 +14,8 @@ from rlvlm.workers.roles import Roles
 
 #: (epoch, row) pairs.
 Order = Iterable[tuple[int, int]]
+#: A position in an order, from 1, and the pair there.
+_Place = tuple[int, tuple[int, int]]
 
 
 def row_order(rows: int | range, epochs: int | None, seed: int | None) -> Order:
@@ -33,12 +35,14 @@ class PromptStream:
     ) -> None:
         """`size` prompts are kept ready."""
         self.data, self.workers, self.size, self.seed = data, roles.data, size, seed
-        #: Rows to pass over. It may grow at any time, and nothing leaves it.
+        #: Rows to pass over. It may grow at any time, and only `bring_back` empties it.
         self.dropped: set[int] = set()
-        self.order = itertools.islice(enumerate(order, 1), position, None)
+        self.order: Iterator[_Place] = itertools.islice(enumerate(order, 1), position, None)
         #: How far into `order` the groups taken have come, skipped rows included.
         self.position = position
         self._ahead: deque[tuple[int, int, Preparing]] = deque()
+        #: All that was read from `order` beyond `position`, with the rows that were passed over.
+        self._read: deque[_Place] = deque()
         self._fill()
 
     def take(self, *occasion: int | str) -> list[Group]:
@@ -49,11 +53,21 @@ class PromptStream:
         if group := self._peek():
             self.position, epoch, (row, _) = self._ahead.popleft()
             group.seed, group.source = derive_seed(self.seed, *occasion, epoch, row.index), row
+            while self._read and self._read[0][0] <= self.position:
+                self._read.popleft()
             self._fill()
         return group
 
     def exhausted(self) -> bool:
         return self._peek() is None
+
+    def bring_back(self) -> None:
+        """Draws the dropped rows again from `position` on, as a run that resumed here would."""
+        if self.dropped:
+            self.dropped.clear()
+            self.order = itertools.chain(self._read, self.order)
+            self._read, self._ahead = deque(), deque()
+            self._fill()
 
     def _peek(self) -> Group | None:
         """Passes over bad rows until it finds a good one."""
@@ -69,6 +83,7 @@ class PromptStream:
     def _fill(self) -> bool:
         passed = 0
         while len(self._ahead) < self.size and (following := next(self.order, None)):
+            self._read.append(following)
             position, (epoch, index) = following
             if index in self.data.bad or index in self.dropped:
                 if (passed := passed + 1) > 2 * len(self.data.rows):  # An order may never end.

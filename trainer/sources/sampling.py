@@ -1,7 +1,7 @@
 """The sources that sample from the policy."""
 
 import math
-from collections import deque
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -25,21 +25,26 @@ class OnPolicy(GroupSource):
         self._marks: deque[Mark] = deque()
 
     def take(self, step: Step) -> list[Group]:
-        return self._round(step, 0)
-
-    def _round(self, step: Step, attempt: int) -> list[Group]:
         if not self.pipeline:
-            self.begin(step.number, attempt)
+            self.begin(step.number)
+        return self._next_round()
+
+    def _next_round(self, spare: bool = False) -> list[Group]:
         groups, mark = self.pipeline.take(), self._marks.popleft()
+        if spare:
+            self.prompts.count_as_spare(groups)
         self.metrics = self.prompts.solved.note(groups)
         # A checkpoint counts no later round, so a resumed run samples those again.
         self.position, self.state = mark.position, self.prompts.state_at(mark)
         return groups
 
-    def begin(self, number: int, attempt: int = 0) -> None:
-        """Starts a round for that step."""
+    def begin(self, number: int, attempt: int = 0, wanted: Counter[int] | None = None) -> None:
+        """Starts a round for that step. `wanted` names a mixture's entries to draw it from."""
         with self.pipeline.supervisor.timer.phase("data"):
-            groups = self.prompts.take(number, attempt)
+            if wanted and self.prompts.weights:
+                groups = self.prompts.take_from(wanted, number, attempt)
+            else:
+                groups = self.prompts.take(number, attempt)
         self._marks.append(self.prompts.mark())
         self.pipeline.add(groups, number)
 
@@ -49,23 +54,52 @@ class OnPolicy(GroupSource):
 
 @dataclass
 class DynamicSampling(OnPolicy):
-    """Replaces groups whose rewards are all equal, for up to so many rounds (DAPO)."""
+    """Replaces groups whose rewards are all equal, for up to so many rounds (DAPO).
+
+    In a mixture, a group is replaced only by one of its own entry, so the weights hold.
+    """
 
     rounds: int
 
     def take(self, step: Step) -> list[Group]:
-        kept: list[Group] = []
-        rewards: list[float] = []
-        for extra in range(self.rounds + 1):
-            size, kept = len(kept), kept + self._round(step, extra)
-            rewards += [e.reward for g in kept[size:] for e in g.episodes if e.reward is not None]
-            kept = sorted(kept, key=is_informative, reverse=True)[:size] if extra else kept
-            if extra == self.rounds or all(map(is_informative, kept)) or self.exhausted():
-                break
+        kept = super().take(step)
+        places = Counter(map(self.prompts.entry_of, kept))
+        rewards: defaultdict[int, list[float]] = defaultdict(list)
+        self._note_rewards(kept, rewards)
+        extra = 0
+        while extra < self.rounds and (wanted := self._constant(kept)) and not self.exhausted():
+            extra += 1
+            if not self.pipeline:
+                self.begin(step.number, extra, wanted)
+            spares = self._next_round(spare=True)
+            self._note_rewards(spares, rewards)
+            kept = self._fill(places, kept + spares)
+            del spares  # Frees the media of those that weren't kept, before the next round.
         # The kept groups' reward stays near the middle whatever is learnt, so report all of them.
-        mean = fmean(rewards) if rewards else math.nan
+        # An entry counts by its share, not by how often it was sampled again.
+        means = [fmean(rewards[entry]) for entry in places.elements() if rewards[entry]]
+        mean = fmean(means) if means else math.nan
         self.metrics |= {"sampling/extra_rounds": extra, "sampling/reward_mean": mean}
         return kept
+
+    def _constant(self, groups: list[Group]) -> Counter[int]:
+        """How many groups of each entry need replacing."""
+        return Counter(self.prompts.entry_of(g) for g in groups if not is_informative(g))
+
+    def _fill(self, places: Counter[int], groups: list[Group]) -> list[Group]:
+        """Gives each entry's places to its informative groups first."""
+        free, kept = places.copy(), []
+        for group in sorted(groups, key=is_informative, reverse=True):
+            entry = self.prompts.entry_of(group)
+            if free[entry]:
+                free[entry] -= 1
+                kept.append(group)
+        return kept
+
+    def _note_rewards(self, groups: list[Group], by_entry: defaultdict[int, list[float]]) -> None:
+        for group in groups:
+            scored = [episode.reward for episode in group.episodes if episode.reward is not None]
+            by_entry[self.prompts.entry_of(group)] += scored
 
 
 class RunningAhead(GroupSource):

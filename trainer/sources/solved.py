@@ -6,10 +6,12 @@ from typing import Any
 
 from rlvlm.console import warn
 from rlvlm.episode import Group
-from rlvlm.settings import Settings
+from rlvlm.rewards.loading import ENV_PART
+from rlvlm.settings import EvalSettings, Settings
 from rlvlm.trainer.inputs.datasets import Dataset
-from rlvlm.trainer.logs.completions import graded_part
+from rlvlm.trainer.sources.best_scores import BestScores
 from rlvlm.trainer.sources.prompts import PromptStream
+from rlvlm.workers.rewards.scorer import Scorer
 
 
 class Solved:
@@ -17,37 +19,65 @@ class Solved:
         self,
         settings: Settings,
         data: Dataset,
+        scorer: Scorer,
         kept: dict[str, Any] | None,
         spans: Sequence[range],
         streams: Sequence[PromptStream],
     ) -> None:
         """Each stream draws from one span of rows. `kept` is an earlier `state`."""
-        self.after, self.grading, self.data = settings.data.drop_solved_after, settings.eval, data
+        self.after, self.data = settings.data.drop_solved_after, data
         self._streams, self._warned = [*zip(spans, streams, strict=True)], False
         self._digest = zlib.crc32(data.digests.tobytes())
+        weights = {reward.name: reward.weight for reward in scorer.rewards}
+        self._scores = BestScores(settings.eval, weights)
+        grading = (settings.eval, weights, scorer.digests(), settings.reward.kwargs)
+        self._grading = zlib.crc32(ascii(grading).encode())
         #: For each row that is still drawn, its solved visits in a row.
         self._streaks: dict[int, int] = {}
-        if kept and self.after and kept["rows"] != self._digest:
+        if not (kept and self.after):
+            return
+        if kept["rows"] != self._digest:
             warn("data.train has changed, so the rows that were dropped as solved come back.")
-        elif kept and self.after:
+        elif self._is_graded_alike(kept, settings):
+            self._scores.best, self._scores.lowest = kept.get("best", {}), kept.get("lowest")
             self._streaks = dict(kept["streaks"])
             for span, stream in self._streams:
                 stream.dropped.update(row for row in kept["dropped"] if row in span)
+        elif kept["dropped"]:
+            warn("What counts as solved has changed, so the rows that were dropped come back.")
+
+    def _is_graded_alike(self, kept: dict[str, Any], settings: Settings) -> bool:
+        if "grading" in kept:
+            return kept["grading"] == self._grading
+        # The checkpoint's release asked only that one part reach the threshold. That holds for a
+        # single reward from 0 to 1, and a higher score will bring the rows back.
+        rewards = set(self._scores.weights)
+        if not settings.env.factory:
+            rewards.discard(ENV_PART)
+        return len(rewards) == 1 and settings.eval == EvalSettings()
 
     def state(self) -> dict[str, Any]:
         dropped = sorted(row for _, stream in self._streams for row in stream.dropped)
-        return {"rows": self._digest, "streaks": [*self._streaks.items()], "dropped": dropped}
+        return {
+            "rows": self._digest,
+            "grading": self._grading,
+            "best": self._scores.best,
+            "lowest": self._scores.lowest,
+            "streaks": [*self._streaks.items()],
+            "dropped": dropped,
+        }
 
     def note(self, groups: list[Group]) -> dict[str, float]:
         """Takes scored groups, and gives the metrics."""
         if not self.after:
             return {}
-        parts = {name for group in groups for e in group.episodes for name in e.reward_parts}
-        part = graded_part(parts, self.grading) if parts else None
+        if self._scores.observe(groups):  # The rows that were dropped had more to learn.
+            self._streaks.clear()
+            for _, stream in self._streams:
+                stream.bring_back()
         for group in groups:
-            scores = [e.reward_parts.get(part) if part else e.reward for e in group.episodes]
             streak = self._streaks.pop(group.row, 0) + 1
-            solved = all(score is not None and score >= self.grading.threshold for score in scores)
+            solved = self._scores.is_solved(group)
             if solved and not (streak >= self.after and self._drop(group.row)):
                 self._streaks[group.row] = streak
         return {"data/dropped_rows": sum(len(stream.dropped) for _, stream in self._streams)}
