@@ -7,12 +7,19 @@ from typing import Any
 from unittest import mock
 
 import psutil
+from ray._common.utils import get_default_ray_temp_dir
 from ray._private import node, ray_constants, services, worker
 from ray._private.authentication.authentication_token_setup import AuthenticationTokenLoader
 from ray._private.state import available_resources_per_node
 from ray._private.utils import read_ray_address
 
-__all__ = ["available_resources_per_node", "private_cluster", "read_ray_address", "session_folder"]
+__all__ = [
+    "available_resources_per_node",
+    "get_default_ray_temp_dir",
+    "private_cluster",
+    "read_ray_address",
+    "session_folder",
+]
 
 AGENT_PORTS = ("--metrics-agent-port", "--metrics_export_port", "--dashboard_agent_listen_port")
 

@@ -12,8 +12,9 @@ from unittest import mock
 import psutil
 import ray
 
-from rlvlm.compat.ray import private_cluster, read_ray_address
+from rlvlm.compat.ray import get_default_ray_temp_dir, private_cluster, read_ray_address
 from rlvlm.errors import UserError
+from rlvlm.workers.runtime.sockets import LONGEST_RAY_ROOT, short_path
 
 # For the private Ray only. On a real cluster these would cut the nodes off from each other.
 LOOPBACK_ONLY = {
@@ -32,12 +33,13 @@ def connected() -> Iterator[None]:
         yield
         return
     with ExitStack() as stack:
-        address = _running_cluster()
+        address, options = _running_cluster(), {}
         if address is None:
             # A token from the environment keeps Ray from writing one into the home folder.
             defaults = LOOPBACK_ONLY | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
             stack.enter_context(mock.patch.dict(os.environ, defaults | dict(os.environ)))
             stack.enter_context(private_cluster())
+            options["_temp_dir"] = str(short_path(get_default_ray_temp_dir(), LONGEST_RAY_ROOT))
         stack.callback(ray.shutdown)
         try:
             with _deaf_to_sigterm():
@@ -48,6 +50,7 @@ def connected() -> Iterator[None]:
                     include_dashboard=None if address else False,
                     log_to_driver=False,
                     logging_level=logging.ERROR,
+                    **options,
                 )
         except (ConnectionError, ray.exceptions.AuthenticationError) as error:
             raise UserError(f"Ray can't be reached at {address or 'loopback'}: {error}") from error

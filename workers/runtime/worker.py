@@ -19,6 +19,7 @@ import ray
 from rlvlm.compat.ray import session_folder
 from rlvlm.workers.runtime.logs import WorkerLog
 from rlvlm.workers.runtime.network import resolved, use_address
+from rlvlm.workers.runtime.sockets import LONGEST_RAY_ROOT, short_path, shorten_temporary_folders
 
 
 @dataclass(frozen=True)
@@ -62,8 +63,10 @@ class Worker:
             os.environ["OMP_NUM_THREADS"] = str(min(threads, cores))
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+        shorten_temporary_folders()
         # Workers are killed rather than closed, so their scratch files go with Ray's own.
-        tempfile.tempdir = session_folder()
+        session = Path(session_folder())
+        tempfile.tempdir = str(short_path(session.parent, LONGEST_RAY_ROOT) / session.name)
         gc.disable()  # Until `start`, since collecting takes a sixth of the imports' time.
         import torch
 
