@@ -11,6 +11,9 @@ start() {
   fi
   # `ray job stop` waits this long for the checkpoint. Its own default is 3 s.
   export RAY_AUTH_MODE=token RAY_JOB_STOP_WAIT_TIME_S=${RAY_JOB_STOP_WAIT_TIME_S:-900}
+  # Ray's sockets would lie under TMPDIR, and a socket's path has at most 107 bytes.
+  local scratch=${TMPDIR:-}
+  if ((${#scratch} > 30)); then export RAY_TMPDIR=${RAY_TMPDIR:-/tmp}; fi
   exec ray start --block --disable-usage-stats "$@"
 }
 

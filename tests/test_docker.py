@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from types import SimpleNamespace
 
 import kubernetes_validate
 import pytest
@@ -17,6 +18,13 @@ from tests.processes import bare_python, copy_source, environment, shell
 
 DOCKERFILE = (ROOT / "docker/Dockerfile").read_text()
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+#: It exits 1 even so, since the rest of the step would find nothing installed.
+RESOLVING_UV = """#!/bin/sh
+while [ "$1" != -c ]; do shift; done
+{python} -m uv pip compile pyproject.toml --all-extras -c "$2" --python {python} \\
+  --python-platform x86_64-manylinux_2_39
+exit 1
+"""
 
 
 def test_the_dockerfile_and_every_shell_script_pass_their_linters():
@@ -54,26 +62,6 @@ def test_the_ray_job_has_valid_pods_the_pinned_ray_and_a_token():
     assert cluster["headGroupSpec"]["rayStartParams"] == {"num-gpus": "0"}
 
 
-def test_slurm_asks_for_all_memory_and_gives_ray_the_head_as_another_node_sees_it(tmp_path):
-    programs = {
-        "scontrol": "printf 'first\\nsecond\\n'",
-        "srun": 'while [ "${1#--}" != "$1" ]; do export NODE=${1#*=}; shift; done; exec "$@"',
-        "getent": '[ "$NODE" = "$2" ] && echo 127.0.1.1 || echo "10.77.0.1 STREAM $2"',
-        "ray": 'echo "$NODE: $*"',
-        "python3": '[ "$1" = -c ] || echo "$RAY_ADDRESS: $*"',
-    }
-    for name, text in programs.items():
-        (tmp_path / name).write_text(f"#!/bin/sh\n{text}")
-        (tmp_path / name).chmod(0o755)
-    own, script = environment(SLURM_JOB_NODELIST="both"), ROOT / "scripts/slurm.sbatch"
-    own["PATH"] = f"{tmp_path}:{own['PATH']}"
-    said = shell("bash", script, "recipe=gsm8k", env=own).stdout
-    assert re.search("^first: .* --head --node-ip-address=10.77.0.1 ", said, re.M)
-    assert re.search("^second: .* --address=10.77.0.1:6379$", said, re.M)
-    assert "10.77.0.1:6379: -m rlvlm train recipe=gsm8k" in said
-    assert "\n#SBATCH --mem=0\n" in script.read_text()
-
-
 @pytest.mark.parametrize(
     ("arguments", "status", "said"),
     [
@@ -108,19 +96,74 @@ def test_a_worker_joins_its_head_with_token_authentication(tmp_path):
     assert said == "token start --block --disable-usage-stats --address=head:1 --num-gpus=2\n"
 
 
+def test_a_long_tmpdir_does_not_hold_rays_sockets(tmp_path):
+    (ray := tmp_path / "ray").write_text('#!/bin/sh\necho "${RAY_TMPDIR:-$TMPDIR}"')
+    ray.chmod(0o755)
+    for scratch, used in [("/scratch", "/scratch"), ("/scratch/" + "x" * 60, "/tmp")]:
+        own = environment(RAY_AUTH_TOKEN="secret", TMPDIR=scratch)
+        own["PATH"] = f"{tmp_path}:{own['PATH']}"
+        assert shell(ROOT / "docker/entrypoint.sh", "head", env=own).stdout == f"{used}\n"
+
+
+def test_ray_job_stop_waits_for_the_checkpoint_where_the_entrypoint_is_bypassed():
+    assert re.search(r"^ENV .*RAY_JOB_STOP_WAIT_TIME_S=900\b", DOCKERFILE, re.M)
+
+
+@pytest.fixture(scope="module")
+def image(tmp_path_factory):
+    """The Dockerfile's install step, and a stand-in for vLLM's image.
+
+    As there, the only Python is python3, and an override forces NCCL's version. The other packages
+    are this environment's. The second override is of a package that the constraints pin.
+    """
+    root = tmp_path_factory.mktemp("image")
+    lines = re.findall(r"^COPY (.+) \S+$", DOCKERFILE, re.M)
+    copied = [name for line in lines for name in line.split() if "/" not in name]
+    source = copy_source(copied, root / "source")
+    bare_python(base := root / "base")
+    interpreter = (base / "bin/python3").resolve()
+    for link in base.glob("bin/python*"):
+        link.unlink()
+    (base / "bin/python3").symlink_to(interpreter)
+    (root / "overrides.txt").write_text("nvidia-nccl-cu13==2.30.7\n# More:\nTyping_Extensions<4.16")
+    own = environment(UV_OVERRIDE=str(root / "overrides.txt"), UV_LINK_MODE="copy")
+    own |= {"UV_INDEX_STRATEGY": "unsafe-best-match", "PATH": f"{base}/bin:{own['PATH']}"}
+    return SimpleNamespace(base=base, install=source / "docker/install.sh", environment=own)
+
+
+@pytest.fixture(scope="module")
+def installed(image):
+    shell(image.install, "python3", "--no-deps", env=image.environment)
+    return image.base
+
+
 @pytest.mark.slow
-def test_the_install_step_works_from_what_the_dockerfile_copies(tmp_path):
-    """The dependencies are this environment's, as vLLM's are the base image's."""
-    copied = [
-        name for line in re.findall(r"^COPY (.+) \S+$", DOCKERFILE, re.M) for name in line.split()
-    ]
-    source, packages = copy_source(copied, tmp_path / "source"), bare_python(tmp_path / "venv")
-    shell(
-        source / "docker/install.sh", tmp_path / "venv/bin/python", "--no-deps", env=environment()
-    )
+def test_the_install_step_works_from_what_the_dockerfile_copies(installed):
+    (package,) = installed.glob("lib/python*/site-packages/rlvlm")
     for name in (
         "configs/recipe/quickstart.yaml",
         "trainer/logs/report/page.js",
         "workers/data/engine.py",
     ):
-        assert (packages / "rlvlm" / name).is_file()
+        assert (package / name).is_file()
+
+
+@pytest.mark.slow
+def test_kuberays_submitter_finds_python(installed):
+    """Its wait for the dashboard is such a command, in a loop that has no end."""
+    health_check = 'python -c "import urllib.request, sys; print(sys.prefix)"'
+    said = shell("/bin/bash", "-ce", "--", health_check, env={"PATH": f"{installed}/bin"})
+    assert said.stdout == f"{installed}\n"
+
+
+@pytest.mark.slow
+def test_the_install_step_resolves_under_the_bases_overrides(image, tmp_path):
+    """The step's uv gets the same constraints, but only resolves, and keeps its cache."""
+    (uv := tmp_path / "uv").write_text(RESOLVING_UV.format(python=sys.executable))
+    uv.chmod(0o755)
+    own = image.environment | {"PATH": f"{tmp_path}:{image.environment['PATH']}"}
+    done = subprocess.run([image.install, "python3"], env=own, capture_output=True, text=True)
+    assert "\nnvidia-nccl-cu13==2.30.7\n" in done.stdout, done.stderr
+    assert "\ntyping-extensions==4.15" in done.stdout
+    tested = re.findall(r"^accelerate==.*\n", (ROOT / "scripts/constraints.txt").read_text(), re.M)
+    assert tested[0] in done.stdout

@@ -10,10 +10,13 @@ def setup(tmp_path):
     """Runs the script in a copy, whose Python only notes its arguments, and gives those."""
     clone = copy_source(["scripts", "pyproject.toml"], tmp_path / "clone")
     (programs := clone / ".venv/bin").mkdir(parents=True)
-    for name, text in [("python", f'echo "$*" >>{tmp_path}/asked'), ("nvidia-smi", "exit 9")]:
+    for name, text in [
+        ("python", f'echo "$* $UV_OVERRIDE" >>{tmp_path}/asked'),
+        ("nvidia-smi", "exit 9"),
+    ]:
         (programs / name).write_text(f"#!/bin/sh\n{text}")
         (programs / name).chmod(0o755)
-    own = environment()
+    own = environment(UV_OVERRIDE="/etc/uv-overrides.txt")
     own["PATH"] = f"{programs}:{own['PATH']}"
 
     def run(*options):
@@ -36,3 +39,8 @@ def test_gpu_replaces_a_cpu_build_of_vllm_and_is_remembered(setup, tmp_path):
     assert setup() == setup("--dev") == ""
     (tmp_path / "clone/pyproject.toml").write_text("changed")
     assert "--extra vllm" in (asked := setup()) and "uninstall" not in asked
+
+
+def test_the_overrides_of_vllms_image_do_not_reach_the_installer(setup):
+    asked = setup("--gpu")
+    assert "uv pip install" in asked and "uv-overrides.txt" not in asked
