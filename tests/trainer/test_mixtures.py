@@ -78,7 +78,7 @@ def test_weights_give_their_share_of_every_step_and_resume_exactly(run, tmp_path
     [
         pytest.param(4, 2, 0, 3, id="replaced"),
         extra(4, 1, 0, 1000),  # The rounds run out.
-        pytest.param(2, 1, 1, 1000, id="running ahead"),
+        pytest.param(2, 1, 1, 1000, id="running ahead", marks=pytest.mark.extra),
         extra(3, 3, 2, 3),
     ],
 )
