@@ -48,7 +48,7 @@ MEDIA_FIELDS = ("multi_modal_inputs", "observations")
 #: `completion_lengths` is dense (B, n).
 GROUP_FIELDS = (*MEDIA_FIELDS, "completion_lengths")
 #: Dense (B, n), for the driver alone. A missing reward is NaN.
-EPISODE_FIELDS = ("rewards", "truncated", "episode_advantages")
+EPISODE_FIELDS = ("rewards", "truncated", "failed", "episode_advantages")
 
 Row = dict[str, Any]
 
@@ -198,6 +198,7 @@ def _row(group: Group) -> Row:
         "multi_modal_inputs": group.prompt.seen or group.prompt.media or {},
         "completion_lengths": [sum(len(s.ids) for s in e.segments) for e in group.episodes],
         "truncated": [episode.truncated for episode in group.episodes],
+        "failed": [bool(episode.failed) for episode in group.episodes],
         "rewards": np.array([episode.reward for episode in group.episodes], dtype=float),
     }
 

@@ -96,6 +96,7 @@ class Episode:
     #: None until it is scored, and if no function gave it a score.
     reward: float | None = None
     reward_parts: dict[str, float | None] = field(default_factory=dict)
+    failed: str | None = None
     #: What reward functions gave to TRL's `log_metric` for its group, if it is that group's first
     #: with a score, and to `log_extra` for itself.
     metrics: dict[str, list[float]] = field(default_factory=dict)

@@ -94,7 +94,8 @@ class DataSettings:
     ignore: list[str] = field(default_factory=list)
     #: The share of each step that each entry of `data.train` gets. Null joins them into one set.
     weights: Annotated[list[float] | None, POSITIVE] = None
-    #: Stop drawing a row once all its completions were correct this many times in a row.
+    #: Stop drawing a row once all its completions were correct, with the best rewards that the run
+    #: has seen, this many times in a row.
     drop_solved_after: OptionalCount = None
 
     def validate(self) -> None:

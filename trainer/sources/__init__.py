@@ -12,7 +12,7 @@ from rlvlm.workers.roles import Roles
 
 
 def open_source(settings: Settings, inputs: Inputs, roles: Roles, start: Progress) -> GroupSource:
-    prompts = Mixture(settings, inputs.data["data.train"], roles, start)
+    prompts = Mixture(settings, inputs, roles, start)
     if settings.algorithm.supervised:
         return Demonstrations(prompts, roles.timer)
     sampling, sampler = settings.rollout.train_sampling, roles.player or roles.rollout

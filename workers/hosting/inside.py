@@ -15,6 +15,7 @@ from rlvlm.plugins import files
 from rlvlm.plugins.sources import Sources, is_library
 from rlvlm.rewards.scores import Failure
 from rlvlm.workers.hosting.family import start_guard
+from rlvlm.workers.runtime.sockets import shorten_temporary_folders
 
 _SOURCES = "RLVLM_REWARD_SOURCES"
 _OURS = Path(files.__file__).parents[1]
@@ -42,6 +43,7 @@ def settle(given: Surroundings, grace_s: float = 0) -> None:
     multiprocessing.set_start_method(None, force=True)
     del sys.argv[1:], os.environ["PYTHONSAFEPATH"]
     os.chdir(given.directory)
+    shorten_temporary_folders()
     sys.path[:] = given.path
     # A pool that a function spawns runs this module as its main one: see the last lines.
     sys.modules["__main__"].__spec__ = __spec__
