@@ -15,7 +15,7 @@ def train(run: Run, source: GroupSource, roles: Roles, settings: Settings) -> No
         batch = roles.with_log_probs(batch, groups)  # The reference's and the teacher's.
         rates = learning_rates(settings.actor, step.number, step.total)
         with run.atomic(step):  # Completes the step. No checkpoint holds half of it.
-            metrics = roles.actor.update(batch, **rates)  # One or more optimizer steps.
+            metrics = run.update(groups, batch, rates)  # The actor's optimizer steps.
             roles.pass_on_weights()  # To the rollout.
             run.log(groups, batch, metrics | rates)
         del groups, batch  # Frees their media before the next step's is loaded.

@@ -15,6 +15,7 @@ import pytest
 from datasets import Dataset
 
 import rlvlm
+from tests.conftest import ROOT, extra
 from tests.processes import (
     assert_only_loopback,
     bare_python,
@@ -24,7 +25,7 @@ from tests.processes import (
     traced,
 )
 from tests.rows import mixed_rows, read_jsonl
-from tests.runs import comparable, metrics, small_run
+from tests.runs import comparable, metrics, small_run, text_run
 
 pytestmark = pytest.mark.slow
 
@@ -128,12 +129,12 @@ def installs(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("install", "stop"),
-    [("wheel", signal.SIGINT), pytest.param("git", signal.SIGTERM, marks=pytest.mark.extra)],
+    [("wheel", signal.SIGINT), extra("git", signal.SIGTERM)],
 )
 def test_an_install_trains_like_the_checkout_on_loopback_and_a_signal_leaves_no_process(
     tiny, installs, local, tmp_path, install, stop
 ):
-    """It runs beside a user's own modules. Ctrl-C exits at once, and SIGTERM saves first."""
+    """It runs beside a user's own modules. Either signal saves first."""
     overrides = [*small_run(tiny("qwen3_vl"), tmp_path), "algorithm.kl_coef=0"]
     expected = metrics(rlvlm.train([*overrides, f"trainer.output_dir={tmp_path}/checkout"]))
     (tmp_path / "configs").mkdir()
@@ -160,8 +161,8 @@ def test_an_install_trains_like_the_checkout_on_loopback_and_a_signal_leaves_no_
         assert (run.returncode, errors) == (130, "rlvlm: Interrupted.\n")
     else:
         assert (run.returncode, errors) == (143, "")
-        last = read_jsonl(tmp_path / "run/metrics.jsonl")[-1]["step"]
-        assert (tmp_path / f"run/checkpoints/step_{last:06d}/state.json").exists()
+    last = read_jsonl(tmp_path / "run/metrics.jsonl")[-1]["step"]
+    assert (tmp_path / f"run/checkpoints/step_{last:06d}/state.json").exists()
 
     def survivors():
         found = psutil.process_iter(["environ", "status"])
@@ -172,3 +173,26 @@ def test_an_install_trains_like_the_checkout_on_loopback_and_a_signal_leaves_no_
     while survivors() and time.monotonic() < deadline:
         time.sleep(0.2)
     assert not survivors()
+
+
+@pytest.mark.extra
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGHUP], ids=["| tee", "a terminal"])
+def test_a_run_saves_though_the_signal_has_also_ended_its_output(tiny, tmp_path, stop):
+    reader, writer = os.pipe() if stop == signal.SIGINT else os.openpty()
+    train = [sys.executable, "-m", "rlvlm", "train", *text_run(tiny, tmp_path)]
+    train += ["trainer.steps=100000", "trainer.save_every=0"]
+    options = {"stdout": writer, "stderr": writer, "cwd": ROOT, "start_new_session": True}
+    run = subprocess.Popen(train, env=environment(), **options)
+    os.close(writer)
+    try:
+        with os.fdopen(reader, "rb") as output:
+            assert any(b"Step 2/" in line for line in output)
+            run.send_signal(signal.SIGSTOP)  # So that it prints nothing between the two events.
+        os.killpg(run.pid, stop)
+        run.send_signal(signal.SIGCONT)
+        status = run.wait(timeout=120)
+    finally:
+        run.kill()
+    last = metrics(tmp_path / "run")[-1]["step"]
+    assert (tmp_path / f"run/checkpoints/step_{last:06d}/state.json").exists()
+    assert status == 128 + stop

@@ -15,7 +15,7 @@ import ray
 import rlvlm
 from rlvlm.trainer.sources.pipeline import Pipeline
 from rlvlm.workers.roles import require_shared
-from rlvlm.workers.rollout.group import RolloutGroup
+from rlvlm.workers.rollout.group import ENGINES, RolloutGroup
 from rlvlm.workers.runtime.group import WorkerGroup
 from rlvlm.workers.training.group import TrainingGroup
 from tests.runs import (
@@ -96,6 +96,27 @@ def test_a_rollout_that_runs_ahead_works_while_the_driver_is_busy(run, pool, mon
     lines = metrics(rlvlm.train([*run, *ahead]))
     assert [line["rollout/staleness"] for line in lines] == [0, 1, 2, 2]
     assert left[0] > 0 and left[1] == 0
+
+
+@pytest.mark.extra
+@pytest.mark.parametrize("actor", ["fsdp", "megatron"])
+def test_a_probe_of_vllm_tells_old_samples_from_a_sync_that_changes_nothing(
+    tiny, tmp_path, monkeypatch, actor
+):
+    monkeypatch.setitem(ENGINES, "vllm", "tests.vllm_engine:in_turn")
+    run = [*small_run(tiny("qwen3_vl"), tmp_path), "rollout=vllm", f"actor={actor}"]
+    run += ["cluster.placement=split", "trainer.max_staleness=2", "algorithm.kl_coef=0"]
+    run += ["trainer.steps=4", "actor.lr=1e-2", "rollout.engine_kwargs.max_num_seqs=4"]
+    assert metrics(rlvlm.train(run))[-1]["mismatch/mean_abs"] > 0.01
+
+    def only_the_version(rollout):
+        count = rollout.workers[0].__ray_call__.remote
+        ray.get(count(lambda worker: setattr(worker.engine, "version", worker.engine.version + 1)))
+
+    monkeypatch.setattr(RolloutGroup, "load_weights", only_the_version)
+    with pytest.raises(rlvlm.TrainingError, match="log-probs differ"):
+        rlvlm.train([*run, f"trainer.output_dir={tmp_path}/broken"])
+    assert [path.name for path in tmp_path.glob("broken/checkpoints/*")] == ["step_000001"]
 
 
 def test_one_step_is_profiled(run):

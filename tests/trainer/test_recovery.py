@@ -56,9 +56,18 @@ def test_a_worker_that_dies_while_loading_is_not_retried(run, kill, monkeypatch,
 
 def test_a_rollout_lost_while_running_ahead_is_sampled_again_on_policy(run, kill, monkeypatch):
     before_call(monkeypatch, TrainingGroup, "update", 2, kill("rollout"))
+    run += ["trainer.max_mismatch=null"]  # Or a probe would meet the loss before the sync does.
     lines = metrics(rlvlm.train([*run, "cluster.placement=split", "trainer.max_staleness=1"]))
     assert [line["rollout/staleness"] for line in lines] == [0, 1, 0, 1, 1, 1]
     assert lines[2]["mismatch/mean_abs"] < 1e-5
+
+
+@pytest.mark.extra
+def test_a_rollout_lost_before_a_probe_is_replaced_and_probed(run, kill, monkeypatch, capsys):
+    before_call(monkeypatch, TrainingGroup, "update", 2, kill("rollout"))
+    run += ["cluster.placement=split", "trainer.max_staleness=1", "actor.lr=1e-2"]
+    assert metrics(rlvlm.train(run))[1]["mismatch/mean_abs"] > 0.01
+    assert capsys.readouterr().out.count("Replacing the rollout workers") == 1
 
 
 def test_a_fault_that_always_returns_ends_the_run_with_its_steps_saved(

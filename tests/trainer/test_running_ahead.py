@@ -111,6 +111,7 @@ def test_all_turns_are_played_during_an_update(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(side_work, "as_completed", as_completed)
     run = [*small_run(tiny("qwen3_vl"), tmp_path), *wandering(tmp_path), "reward.functions=[]"]
     run += ["algorithm.kl_coef=0", "cluster.placement=split", "trainer.max_staleness=1"]
+    run += ["trainer.max_mismatch=null"]  # So that the driver waits for the actor only in updates.
     lines = metrics(rlvlm.train([*run, "trainer.steps=3", "trainer.prompts_per_step=1"]))
     assert left[1:] == [[0], [0], []] and lines[2]["env/turns"] > 1
     assert [line["rollout/staleness"] for line in lines] == [0, 1, 1]

@@ -14,6 +14,7 @@ from rlvlm.settings import Settings
 from rlvlm.trainer.inputs.datasets import Dataset
 from rlvlm.trainer.inputs.preflight import Inputs
 from rlvlm.trainer.run.guards import Guards
+from rlvlm.trainer.run.probe import mismatch_of
 from rlvlm.trainer.sources.prompts import PromptStream
 from rlvlm.trainer.sources.round import start_round
 from rlvlm.workers.roles import Roles
@@ -61,16 +62,12 @@ def _compare_engines(settings: Settings, examples: Examples, roles: Roles) -> di
     worst = dict.fromkeys(examples, 0.0)
     roles.rollout.passes_features = False  # So that the two towers are compared as well.
 
-    def gap(batch: TensorDict) -> float:
-        gaps = roles.actor.log_probs(batch) - batch["rollout_log_probs"].values()
-        return float(gaps[batch["sampled"].values()].abs().mean())
-
     def compare(moment: str) -> list[TensorDict]:
         batches = []
         for groups in _groups(examples, roles, settings.trainer.seed):
             list(start_round(groups, sampling, roles.player or roles.rollout).sampled())
             batches.append(roles.with_log_probs(collate(groups), groups))
-        gaps = [gap(batch) for batch in batches]
+        gaps = [mismatch_of(roles.actor, batch) for batch in batches]
         shown = ", ".join(f"{kind} {gap:.1e}" for kind, gap in zip(examples, gaps, strict=True))
         worst.update(
             {kind: max(worst[kind], own) for kind, own in zip(examples, gaps, strict=True)}
@@ -86,7 +83,7 @@ def _compare_engines(settings: Settings, examples: Examples, roles: Roles) -> di
         for batch in batches:
             set_tokens(batch, "advantages", -batch["sampled"].values().float())
             roles.actor.update(batch, lr)
-        moved = max(map(gap, batches))
+        moved = max(mismatch_of(roles.actor, batch) for batch in batches)
         if moved > 2 * (guards.max_mismatch or 0):
             break
     else:

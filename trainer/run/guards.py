@@ -1,56 +1,127 @@
 """Stops a run that would otherwise go on being wrong."""
 
+from collections import deque
+from collections.abc import Iterable, Mapping
 from math import isnan
+from statistics import fmean
+from typing import Any
 
 import torch
+from tensordict import TensorDict
 
 from rlvlm.console import warn
+from rlvlm.episode import Group
 from rlvlm.errors import TrainingError, UserError
 from rlvlm.settings import TrainerSettings
+from rlvlm.trainer.run.probe import Probe
+from rlvlm.trainer.sources.tally import Tally
 from rlvlm.workers.training.group import TrainingGroup
 
 # Rounding gives about 1e-5 in fp32 and 0.03 in bf16; stale weights or caches give 0.1 and more.
 MISMATCH_LIMITS = {torch.float32: 0.01, torch.bfloat16: 0.15}
+#: `trainer.max_unscored` is a share of so many steps.
+UNSCORED_STEPS = 3
+NON_FINITE = "Lower actor.lr, try model.dtype=float32, or look at a loss or reward of your own."
 
 
 class Guards:
     def __init__(self, settings: TrainerSettings, actor: TrainingGroup) -> None:
-        self.settings, self.actor, self.unscored_steps = settings, actor, 0
+        self.settings, self.actor = settings, actor
         self.max_mismatch: float | None = settings.max_mismatch
         if settings.max_mismatch == "auto":  # A low temperature magnifies the noise in the logits.
             self.max_mismatch = MISMATCH_LIMITS[actor.setup.dtype] / min(actor.setup.temperature, 1)
+        self._tallies: deque[Tally] = deque(maxlen=UNSCORED_STEPS)
+        self._last_mismatch = 0.0
 
-    def check_update(self, metrics: dict[str, float], max_staleness: int) -> None:
-        # Stale samples may differ, and demonstrations have nothing to differ from.
-        if "mismatch/mean_abs" in metrics and not 0 < metrics["rollout/staleness"] <= max_staleness:
-            self.check_mismatch(metrics["mismatch/mean_abs"])
+    def update(
+        self, groups: list[Group], batch: TensorDict, rates: dict[str, float], probe: Probe | None
+    ) -> dict[str, float]:
+        """Updates the actor, unless the engines disagree. `check_agreement` then raises.
+
+        Stale samples come with a `probe`. Their age alone can take the mismatch over its limit, so
+        the run stops only if the engines disagree on fresh tokens too. While the mismatch is well
+        under the limit, nothing is probed.
+        """
+        limit = self.max_mismatch
+        if probe is None or limit is None:
+            return self.actor.update(batch, **rates, max_mismatch=limit)
+        # A refused update has to be computed again, so probe first if that is likely.
+        if self._last_mismatch > limit / 2 and probe.mismatch(groups) <= limit:
+            limit = None
+        metrics = self.actor.update(batch, **rates, max_mismatch=limit)
+        if self.actor.refused:
+            self.check_mismatch(probe.mismatch(groups))
+            metrics = self.actor.update(batch, **rates)
+        self._last_mismatch = metrics["mismatch/mean_abs"]
+        return metrics
+
+    def check_agreement(self, metrics: dict[str, float], max_staleness: int) -> None:
+        # Demonstrations have nothing to differ from, and `update` has probed for stale samples.
+        mismatch = metrics.get("mismatch/mean_abs", 0.0)
+        is_stale = 0 < metrics.get("rollout/staleness", 0) <= max_staleness
+        if self.actor.refused:
+            raise self._mismatch_error(mismatch)
+        if not is_stale and not isnan(mismatch):  # It may be why an update wasn't finite.
+            self.check_mismatch(mismatch)
+
+    def check_skipped(self) -> None:
         if (skipped := self.actor.most_skipped_in_a_row) >= self.settings.max_skipped_updates:
             raise TrainingError(
                 f"{skipped} updates in a row had a non-finite loss or gradient, and none of them "
-                "reached the weights. Lower actor.lr, try model.dtype=float32, or look at a loss "
-                "or reward of your own. The limit is trainer.max_skipped_updates."
-            )
-
-    def check_rewards(self, step: int, mean: float) -> None:
-        self.unscored_steps = self.unscored_steps + 1 if isnan(mean) else 0
-        if self.unscored_steps:
-            warn(f"No completion of step {step} got a reward.")
-        if self.unscored_steps >= 3:
-            raise UserError(
-                f"reward.functions gave None or NaN for every completion of {self.unscored_steps} "
-                "steps in a row, so there is nothing to learn from."
+                f"reached the weights. {NON_FINITE} The limit is trainer.max_skipped_updates."
             )
 
     def check_mismatch(self, mismatch: float) -> None:
-        if self.max_mismatch is not None and mismatch > self.max_mismatch:
-            raise TrainingError(
-                f"The rollout engine's and the actor's log-probs differ by {mismatch:.3g} on "
-                f"average, over trainer.max_mismatch ({self.max_mismatch:.3g}), though they should "
-                "hold the same weights. Likely causes:\n"
-                "  - rollout.engine_kwargs changes the model or its sampling, as quantization "
-                "does\n"
-                "  - the two engines treat this model's media or positions differently: try "
-                "rollout=transformers, then actor.share_prefix=false\n"
-                "  - a weight or a cache didn't survive the sync: `rlvlm check` tests that\n"
-                "To train regardless, raise trainer.max_mismatch or set it to null."
+        if self.max_mismatch is not None and (mismatch > self.max_mismatch or isnan(mismatch)):
+            raise self._mismatch_error(mismatch)
+
+    def check_rewards(self, step: int, tally: Tally, is_last: bool) -> None:
+        """`tally` counts all that was sampled for the step, also what was not trained on."""
+        if tally.unscored == tally.episodes:
+            warn(f"No completion of step {step} got a reward.")
+        self._tallies.append(tally)
+        steps = len(self._tallies)
+        if steps < UNSCORED_STEPS and not is_last:
+            return
+        # A run that ends before its third step counts the missing ones as scored.
+        window = UNSCORED_STEPS * fmean(counts.episodes for counts in self._tallies)
+        unscored = sum(counts.unscored for counts in self._tallies)
+        if unscored > self.settings.max_unscored * window:
+            episodes = sum(counts.episodes for counts in self._tallies)
+            when = f"{steps} steps in a row" if steps > 1 else f"step {step}"
+            raise UserError(
+                f"{unscored} of the {episodes} completions of {when} got no reward, which is over "
+                f"trainer.max_unscored={self.settings.max_unscored:g}. The rest may not be a fair "
+                "sample to learn from. Mend what the warnings above name, or the function in "
+                "reward.functions that gives None. If that is intended, raise the limit."
             )
+
+    def require_a_reward(self, lines: Iterable[Mapping[str, Any]]) -> None:
+        """`lines` are all of the run's metrics, so that starting it again can't finish it."""
+        scored = any(line.get("reward/mean") is not None for line in lines)
+        if not scored and self.settings.max_unscored < 1:
+            raise UserError(
+                "No completion of this run got a reward, so it has learnt nothing. Mend "
+                "reward.functions, and start again in another trainer.output_dir."
+            )
+
+    def _mismatch_error(self, mismatch: float) -> TrainingError:
+        return TrainingError(
+            f"The rollout engine's and the actor's log-probs differ by {mismatch:.3g} on "
+            f"average, over trainer.max_mismatch ({self.max_mismatch:.3g}), though they should "
+            "hold the same weights. Likely causes:\n"
+            "  - rollout.engine_kwargs changes the model or its sampling, as quantization "
+            "does\n"
+            "  - the two engines treat this model's media or positions differently: try "
+            "rollout=transformers, then actor.share_prefix=false\n"
+            "  - a weight or a cache didn't survive the sync: `rlvlm check` tests that\n"
+            "To train regardless, raise trainer.max_mismatch or set it to null."
+        )
+
+
+def no_update_error() -> TrainingError:
+    """For a run that ends before it could reach `trainer.max_skipped_updates`."""
+    return TrainingError(
+        "Every update of this run had a non-finite loss or gradient, and none of them reached "
+        f"the weights. {NON_FINITE}"
+    )

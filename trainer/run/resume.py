@@ -19,7 +19,7 @@ from rlvlm.trainer.run.folder import read_lines, read_settings
 OPERATIONAL = re.compile(
     r"(cluster|check|eval|plan)\.|\w+\.(workers|\w+_parallel|shard_size|bucket_mb|gpu_memory_share)$"
     r"|actor\.(micro_batch_tokens|gradient_checkpointing|share_prefix|compile)$"
-    r"|trainer\.(output_dir|save_every|keep_checkpoints|trackers|profile_step)$"
+    r"|trainer\.(output_dir|save_every|keep_checkpoints|trackers|profile_step|max_unscored)$"
     r"|(env|reward)\.concurrency$"
 )
 OUTPUTS = ("model", "adapter", "checkpoints", "rollouts", "validation", "samples", "report.html")

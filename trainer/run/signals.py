@@ -1,31 +1,42 @@
-"""Turns SIGTERM into a KeyboardInterrupt, the one error that Ray's waits pass on unchanged."""
+"""Turns the signals that ask a run to stop into KeyboardInterrupt, which Ray's waits pass on."""
 
+import os
+import select
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+
+#: A scheduler's stop, Ctrl-C, and a terminal that was closed.
+SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+STDOUT, STDERR = 1, 2
 
 
-class Sigterm:
+class StopSignals:
+    """The first signal stops the run where it can be saved. A Ctrl-C after it does not wait."""
+
     def __init__(self) -> None:
-        self.received = False
+        self.received: signal.Signals | None = None
+        #: Whether a signal has come, and the user is still willing to wait for a checkpoint.
+        self.wants_save = False
         self._holds = 0
 
     @contextmanager
     def listening(self) -> Iterator[None]:
         """Enter it after Ray is up, since `ray.init` sets a handler of its own."""
-        if threading.current_thread() is not threading.main_thread():
+        with ExitStack() as restoring:
+            if threading.current_thread() is threading.main_thread():
+                for number in SIGNALS:
+                    before = signal.getsignal(number)
+                    # `nohup` ignores SIGHUP. None is a handler that Python couldn't put back.
+                    if number == signal.SIGTERM or before not in (signal.SIG_IGN, None):
+                        signal.signal(number, self._on_signal)
+                        restoring.callback(signal.signal, number, before or signal.SIG_DFL)
             yield
-            return
-        before = signal.signal(signal.SIGTERM, self._on_signal)
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGTERM, before)
 
     @contextmanager
     def held(self, then_stop: bool = True) -> Iterator[None]:
-        """A signal that comes inside interrupts only once the section has ended."""
+        """A first signal that comes inside interrupts only once the section has ended."""
         self._holds += 1
         try:
             yield
@@ -34,7 +45,29 @@ class Sigterm:
         if then_stop and self.received and not self._holds:
             raise KeyboardInterrupt
 
-    def _on_signal(self, *_: object) -> None:
-        first, self.received = not self.received, True
-        if first and not self._holds:  # A second signal must not cut the stop's own save short.
+    def _on_signal(self, number: int, _: object) -> None:
+        mute_closed_output()
+        if self.received:
+            # Schedulers and shells repeat the other two, which must not cut the save short.
+            if number == signal.SIGINT:
+                self.wants_save = False
+                raise KeyboardInterrupt
+            return
+        self.received, self.wants_save = signal.Signals(number), True
+        if number == signal.SIGINT:
+            with suppress(OSError):  # Not by `say`, which this signal may have interrupted.
+                os.write(STDOUT, b"\nSaving first. Press Ctrl-C again to exit without saving.\n")
+        if not self._holds:
             raise KeyboardInterrupt
+
+
+def mute_closed_output() -> None:
+    """Printing fails once the terminal has closed, or once Ctrl-C has ended a `| tee` too."""
+    poll = select.poll()
+    for descriptor in (STDOUT, STDERR):
+        poll.register(descriptor, select.POLLOUT)
+    for descriptor, events in poll.poll(0):
+        if events & (select.POLLERR | select.POLLHUP):
+            null = os.open(os.devnull, os.O_WRONLY)
+            os.dup2(null, descriptor)
+            os.close(null)

@@ -75,6 +75,8 @@ class Request:
     routes_from: int | None = None
     #: The segments of the context whose features are wanted, by their places in it.
     features_of: tuple[int, ...] = ()
+    #: Whether it goes before the requests that wait for room, since the actor waits for it.
+    urgent: bool = False
     id: int = field(default_factory=itertools.count().__next__)
 
     @property
