@@ -1,9 +1,11 @@
 """Prepares a function that was given from Python for another process."""
 
+import hashlib
+import inspect
 import sys
 from collections.abc import Callable
 from functools import partial
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -32,6 +34,29 @@ def home_of(entry: Callable | str) -> str:
     if not module or not file or is_library(file) or module.__name__.startswith("rlvlm."):
         return ""
     return file if module.__name__ == "__main__" else module.__name__
+
+
+def definition_digest(entry: Callable | str) -> str:
+    """Changes when a function is defined otherwise, also in a notebook, where it has no file.
+
+    It covers the function's own code, its defaults and a partial's values, but not what it calls.
+    """
+    return hashlib.sha256(ascii(_definition(entry)).encode()).hexdigest()
+
+
+def _definition(value: Any) -> Any:
+    if isinstance(value, str | int | float | None):
+        return value
+    if isinstance(value, tuple):
+        return [_definition(item) for item in value]
+    if isinstance(value, partial):
+        return _definition((value.func, value.args, tuple(sorted(value.keywords.items()))))
+    if isinstance(value, CodeType):
+        return value.co_code, value.co_names, _definition(value.co_consts)
+    if inspect.isfunction(value) and not str(value.__module__).startswith("rlvlm."):
+        return _definition((value.__code__, value.__defaults__))
+    # The repr of anything else may hold an address, which differs in each process.
+    return name_of(value)
 
 
 def pickled(function: Callable[..., Any], key: str, name: str) -> bytes:

@@ -7,10 +7,12 @@ import shutil
 from collections import Counter
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 import rlvlm
 from rlvlm.workers.roles import Roles
 from rlvlm.workers.rollout.group import RolloutGroup
+from tests.judges import StubJudge
 from tests.rows import read_jsonl, text_row, write_jsonl
 from tests.runs import (
     REWARD,
@@ -72,6 +74,38 @@ def test_a_resume_says_which_files_changed_and_nothing_of_a_touch(run, tmp_path,
     assert "1 of them new or edited. No row will repeat or be skipped." in said
 
 
+def test_a_resume_names_an_edited_judge_prompt_teacher_advantage_and_loss(
+    run, tiny, tmp_path, capsys
+):
+    teacher = shutil.copytree(tiny("llama"), tmp_path / "teacher")
+    texts = {
+        "rubric.txt": "Is it kind?",
+        "advantage.py": "def f(rewards, mask): return rewards * 1",
+        "loss.py": "def f(log_probs, old, advantages, mask): return -advantages * log_probs * 1",
+    }
+    for name, text in texts.items():
+        (tmp_path / name).write_text(text)
+    run += [f"algorithm.{part}={tmp_path}/{part}.py:f" for part in ("advantage", "loss")]
+    run += [f"teacher.path={teacher}", "reward.functions=[judge]", "reward.kwargs.judge.model=m"]
+    run += [f"reward.kwargs.judge.prompt={tmp_path}/rubric.txt"]
+
+    async def full_marks(request):
+        return "Score: 1"
+
+    with StubJudge(full_marks) as judge:
+        run += [f"reward.kwargs.judge.url={judge.url}"]
+        stop_before(2, run)
+        for name, text in texts.items():
+            (tmp_path / name).write_text(f"{text}0")
+        weights = {k: v * 2 for k, v in load_file(teacher / "model.safetensors").items()}
+        save_file(weights, teacher / "model.safetensors", {"format": "pt"})
+        capsys.readouterr()
+        stop_before(2, run)
+    changed = [line for line in capsys.readouterr().out.splitlines() if "Changed since" in line]
+    named = [name for name in (*texts, "teacher.path") for line in changed if name in line]
+    assert named == [*texts, "teacher.path"] and len(changed) == 4
+
+
 def test_touching_the_training_file_does_not_stop_the_run(run, tmp_path, monkeypatch):
     before_step(monkeypatch, 2, lambda: os.utime(tmp_path / "rows.jsonl", (0, 0)))
     assert len(metrics(rlvlm.train([*run, "trainer.steps=3"]))) == 3
@@ -97,7 +131,7 @@ def test_a_guard_saves_the_steps_before_it_but_never_a_faulty_step_alone(
         rlvlm.train(run)
     with pytest.raises(rlvlm.TrainingError, match="log-probs differ"):
         rlvlm.train([*run, "trainer.max_mismatch=1e-30"])
-    assert [path.name for path in tmp_path.glob("run/checkpoints/*")] == ["step_000002"]
+    assert [path.name for path in tmp_path.glob("run/checkpoints/*")] == ["step_000001"]
 
 
 def test_a_full_disk_names_the_file(run, tmp_path, monkeypatch, capsys):

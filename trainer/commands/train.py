@@ -9,18 +9,29 @@ from typing import Any
 
 from rlvlm.console import duration, say, warn
 from rlvlm.env.loading import FromPython
+from rlvlm.errors import TrainingError, UserError
 from rlvlm.rewards.loading import Functions
 from rlvlm.settings import Settings
 from rlvlm.trainer import loop
 from rlvlm.trainer.inputs.preflight import open_inputs
 from rlvlm.trainer.logs.metrics import MetricsLog
 from rlvlm.trainer.logs.trackers import require_installed
-from rlvlm.trainer.run import best, resume
+from rlvlm.trainer.run import resume
+from rlvlm.trainer.run.best import Best, require_room
 from rlvlm.trainer.run.checkpoints import Checkpoints
-from rlvlm.trainer.run.folder import claimed_folder, read_lines, whole_or_absent, write_settings
+from rlvlm.trainer.run.conditions import Conditions
+from rlvlm.trainer.run.folder import (
+    BEST,
+    claimed_folder,
+    read_best,
+    read_lines,
+    whole_or_absent,
+    write_settings,
+)
 from rlvlm.trainer.run.origin import write_origin
+from rlvlm.trainer.run.paths import local_path
 from rlvlm.trainer.run.run import Run
-from rlvlm.trainer.run.signals import Sigterm
+from rlvlm.trainer.run.signals import StopSignals
 from rlvlm.trainer.sources import open_source
 from rlvlm.workers.roles import Roles
 from rlvlm.workers.runtime.cluster import connected
@@ -36,9 +47,8 @@ def sweep(jobs: Sequence[Settings]) -> None:
     for settings, folder in zip(unnamed, unnamed and resume.default_folders(unnamed), strict=True):
         settings.trainer.output_dir = str(folder)
     for settings in jobs:
-        if resume.is_finished(
-            folder := Path(str(settings.trainer.output_dir)).expanduser(), settings
-        ):
+        folder = local_path(str(settings.trainer.output_dir), "trainer.output_dir")
+        if resume.is_finished(folder, settings):
             say(f"Skipping {folder}, which has finished.")
         else:
             run(settings)
@@ -69,20 +79,23 @@ def run(
         resume.require_resumable(folder, settings)
         resume.keep_revisions(folder, settings)
         if settings.trainer.best is not None:
-            best.require_room(folder, "data.val" in sources)
+            require_room(folder, "data.val" in sources)
         inputs = open_inputs(settings, sources, folder, cleanup, rewards, env)
         inputs.scan(settings.check.scan_s)
         inputs.require_answers(settings.algorithm.uses_rewards)
         if note := settings.algorithm.idle_clip():
             say(note)
         checkpoints = Checkpoints(folder, settings, inputs)
+        best = None
+        if settings.trainer.best is not None:
+            best = Best(folder, settings, Conditions.of(settings, inputs))
         logs = cleanup.enter_context(MetricsLog(folder, settings, inputs.data))
         cleanup.enter_context(connected())
         cluster = Cluster.survey(settings.cluster.wait_s)
         samples = "data.val" in sources or not settings.algorithm.supervised
         media, judges = inputs.most_media(), inputs.scorer.served
         table = role_table(settings, inputs.spec, media, cluster, True, samples, judges)
-        restarts, sigterm = Restarts(settings.cluster.max_restarts), Sigterm()
+        restarts, signals = Restarts(settings.cluster.max_restarts), StopSignals()
 
         def attempt() -> None:
             with ExitStack() as ending, ExitStack() as workers:
@@ -94,16 +107,22 @@ def run(
                 say(f"Writing to {folder}")
                 checkpoints.restore(roles.actor)
                 source = open_source(settings, inputs, roles, checkpoints.progress)
-                run = Run(settings, inputs, roles, source, logs, checkpoints, sigterm)
+                run = Run(settings, inputs, roles, source, logs, checkpoints, best, signals)
                 with run.saving_on_stop():
                     loop.train(run, source, roles, settings)
-                ending.enter_context(sigterm.held(then_stop=False))  # The run is ending anyway.
+                ending.enter_context(signals.held(then_stop=False))  # The run is ending anyway.
                 for name in ("adapter", "model") if settings.model.lora.rank else ("model",):
                     with whole_or_absent(folder / name) as partial:
                         roles.actor.save_model(partial, adapter_only=name == "adapter")
 
-        with sigterm.listening():
-            _until_done(attempt, restarts, sigterm)
+        with signals.listening():
+            try:
+                _until_done(attempt, restarts, signals)
+            except (UserError, TrainingError, KeyboardInterrupt, SystemExit):
+                if checkpoints.last:  # Other settings, or inputs from Python, mean another folder.
+                    step = checkpoints.progress.step
+                    say(f"With trainer.output_dir={folder}, the run resumes after step {step}.")
+                raise
     _summarise(folder, time.monotonic() - start)
     return folder
 
@@ -113,23 +132,25 @@ def _summarise(folder: Path, seconds: float) -> None:
     figures = [line.get("val/reward") for line in read_lines(folder / "metrics.jsonl")]
     if len(known := [figure for figure in figures if figure is not None]) > 1:
         say(f"Validation reward went from {known[0]:.3f} to {known[-1]:.3f}.")
-    if kept := best.read_best(folder):
-        say(f"Best:   {folder / best.FOLDER} (step {kept['step']})")
+    if kept := read_best(folder):
+        say(f"Best:   {folder / BEST} (step {kept['step']})")
     say(f"Model:  {folder / 'model'}\nReport: {folder / 'report.html'}")
 
 
-def _until_done(attempt: Callable[[], None], restarts: Restarts, sigterm: Sigterm) -> None:
+def _until_done(attempt: Callable[[], None], restarts: Restarts, signals: StopSignals) -> None:
     while True:
         try:
             return attempt()
         except WorkerLost as lost:
-            if sigterm.received:
+            if signals.received:
                 warn(str(lost))
                 break
             restarts.spend(lost, "Starting all workers again, from the last checkpoint.")
         except KeyboardInterrupt:
-            if not sigterm.received:
+            if not signals.received:
                 raise
             break
-    say("Stopped by SIGTERM. The same command resumes from the last checkpoint.", "bold")
-    raise SystemExit(128 + signal.SIGTERM)
+    if signals.received == signal.SIGINT:
+        raise KeyboardInterrupt  # A notebook's cell stops, and its kernel goes on.
+    say(f"Stopped by {signals.received.name}.", "bold")
+    raise SystemExit(128 + signals.received)

@@ -1,7 +1,7 @@
 """Everything that can be checked before a worker starts."""
 
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from rlvlm.models.traces import row_encoder
 from rlvlm.rewards.loading import Functions
 from rlvlm.settings import ModelSettings, Settings, TeacherSettings
 from rlvlm.trainer.inputs.datasets import Dataset
+from rlvlm.trainer.inputs.fingerprints import grader_fingerprints, training_fingerprints
 from rlvlm.trainer.inputs.scanner import Scanner
 from rlvlm.workers.env.pool import Environments
 from rlvlm.workers.rewards.scorer import Scorer
@@ -35,6 +36,9 @@ class Inputs:
     data: dict[str, Dataset]
     scanner: Scanner
     env: Environments | None = None
+    #: Hashes of other files as the run found them, by the words that name each to the user.
+    graders: dict[str, str] = field(default_factory=dict)
+    training: dict[str, str] = field(default_factory=dict)
 
     @property
     def code(self) -> dict[str, str]:
@@ -141,7 +145,11 @@ def open_inputs(
     for line in scorer.describe() if [*data] != [taught] else ():
         say(f"Reward {line}")
     encoder = row_encoder(settings, spec, env.catalogue if env else None)
-    return Inputs(spec, encoder, scorer, data, Scanner(settings, encoder, folder), env)
+    inputs = Inputs(spec, encoder, scorer, data, Scanner(settings, encoder, folder), env)
+    if trains:
+        inputs.graders = grader_fingerprints(settings, scorer.rewards, functions)
+        inputs.training = training_fingerprints(settings, spec.source)
+    return inputs
 
 
 def _blank_rows(settings: Settings) -> list[dict[str, str]]:

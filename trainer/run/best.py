@@ -1,44 +1,65 @@
 """Keeps the model that did best in validation, in `best/`."""
 
+import itertools
 import json
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import asdict
 from pathlib import Path
 
-from rlvlm.console import say
+from rlvlm.console import say, warn
 from rlvlm.errors import UserError
-from rlvlm.trainer.run.folder import whole_or_absent
+from rlvlm.settings import Settings
+from rlvlm.trainer.run.conditions import Conditions
+from rlvlm.trainer.run.folder import (
+    BEST,
+    BEST_RECORD,
+    read_best,
+    read_lines,
+    recover,
+    replace_text,
+    whole_or_absent,
+)
 
-FOLDER, RECORD = "best", "best.json"
-
-
-def read_best(run: Path) -> dict | None:
-    """Its `step`, `metric` and `value`."""
-    record = run / FOLDER / RECORD
-    return json.loads(record.read_bytes()) if record.is_file() else None
+CONDITIONS = "conditions.json"
+#: Where a model goes whose record can't be compared with later validations.
+EARLIER = "earlier_best"
 
 
 def require_room(run: Path, validates: bool) -> None:
     if not validates:
         raise UserError("trainer.best needs data.val, since it names a validation metric.")
-    if (run / FOLDER).exists() and not read_best(run):
-        raise UserError(f"trainer.best would overwrite {run / FOLDER}. Move it away.")
+    if (run / BEST).exists() and not read_best(run):
+        raise UserError(f"trainer.best would overwrite {run / BEST}. Move it away.")
 
 
 class Best:
-    def __init__(self, run: Path, setting: str, resumed: bool) -> None:
-        self.run, self.setting = run, setting
-        self.sign = -1 if setting.startswith("-") else 1
-        self.name = f"val/{setting.removeprefix('-').removeprefix('val/')}"
-        self.metric = "-" * (self.sign < 0) + self.name
-        # With no checkpoint the run starts afresh, perhaps with other settings.
-        earlier = read_best(run) if resumed else None
-        self.record = earlier if earlier and earlier["metric"] == self.metric else None
+    """A kept model is deleted only for one that did better under the same conditions."""
+
+    def __init__(self, run: Path, settings: Settings, conditions: Conditions) -> None:
+        """Call it before the run writes to its folder, which says how the record was measured."""
+        self.run, self.folder, self.conditions = run, run / BEST, conditions
+        self.setting, self.max_unscored = str(settings.trainer.best), settings.trainer.max_unscored
+        self.sign = -1 if self.setting.startswith("-") else 1
+        self.name = f"val/{self.setting.removeprefix('-').removeprefix('val/')}"
+        self.metric = f"-{self.name}" if self.sign < 0 else self.name
+        recover(self.folder)
+        self.record = read_best(run)
+        #: What has changed since the model in `best/` was measured.
+        self._changed = self._changed_since(self.record) if self.record else []
+        if self._changed:
+            self.record = None
 
     def consider(
         self, step: int, metrics: Mapping[str, float], save: Callable[[Path], None]
     ) -> None:
         """Of equals, the first is kept."""
+        if metrics["val/unscored"] > self.max_unscored:  # The mean of the rest may be anything.
+            warn(
+                f"The validation of step {step} doesn't count for trainer.best, since "
+                f"{metrics['val/unscored']:.0%} of it is unscored, over trainer.max_unscored."
+            )
+            return
         if self.name not in metrics and not self.record:
             raise UserError(
                 f"trainer.best={self.setting} is not a validation metric. "
@@ -47,8 +68,44 @@ class Best:
         value = metrics.get(self.name, math.nan)
         if self.sign * value > (self.sign * self.record["value"] if self.record else -math.inf):
             record = {"step": step, "metric": self.metric, "value": value}
-            with whole_or_absent(self.run / FOLDER) as partial:
+            with whole_or_absent(self.folder) as partial:
                 save(partial)
-                (partial / RECORD).write_text(json.dumps(record, indent=1))
+                (partial / BEST_RECORD).write_text(json.dumps(record, indent=1))
+                self._write(self.conditions, partial)
+                if self._changed:
+                    self._set_aside()
             self.record = record
-            say(f"{self.name} is {value:.3f}, the best so far. The model is in {self.run / FOLDER}")
+            say(f"{self.name} is {value:.3f}, the best so far. The model is in {self.folder}")
+
+    def _changed_since(self, record: dict) -> list[str]:
+        earlier = self._read_conditions(record)
+        if earlier is None:
+            return ["the way that rlvlm scores it"]
+        changed = self.conditions.changed_since(earlier)
+        return changed if record["metric"] == self.metric else ["trainer.best", *changed]
+
+    def _read_conditions(self, record: dict) -> Conditions | None:
+        """None if the record can't be trusted."""
+        if (self.folder / CONDITIONS).is_file():
+            return Conditions(**json.loads((self.folder / CONDITIONS).read_bytes()))
+        # A stored run without that file left failed episodes unscored, and they now count.
+        for line in read_lines(self.run / "metrics.jsonl"):
+            all_scored = line["step"] == record["step"] and not line.get("val/unscored")
+            if all_scored and (stored := Conditions.stored_in(self.run)):
+                self._write(stored, self.folder)  # The files that tell are about to be replaced.
+                return stored
+        return None
+
+    def _write(self, conditions: Conditions, folder: Path) -> None:
+        replace_text(folder / CONDITIONS, [json.dumps(asdict(conditions), indent=1)])
+
+    def _set_aside(self) -> None:
+        places = (self.run / EARLIER / str(number) for number in itertools.count(1))
+        place = next(path for path in places if not path.exists())
+        place.parent.mkdir(exist_ok=True)
+        self.folder.rename(place)
+        warn(
+            f"The record of trainer.best starts again, since this has changed: "
+            f"{'; '.join(self._changed)}. The model that held it is kept in {place}"
+        )
+        self._changed = []

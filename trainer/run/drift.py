@@ -1,10 +1,11 @@
-"""Tells a resumed run how its data and reward files differ from those of its checkpoint."""
+"""Tells a resumed run how its rows, code and other files differ from those of its checkpoint."""
 
 import itertools
 import json
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 from zipfile import BadZipFile
 
 import numpy as np
@@ -16,26 +17,46 @@ from rlvlm.trainer.sources.prompts import row_order
 FILE = "inputs.npz"
 
 
+class StoredInputs(NamedTuple):
+    #: As in `Inputs`.
+    code: dict[str, str]
+    others: dict[str, str]
+    #: The rows' digests, for `data.train` and `data.val`.
+    rows: dict[str, np.ndarray]
+
+
 def record_inputs(folder: Path, inputs: Inputs) -> None:
     digests = {key: dataset.digests for key, dataset in inputs.data.items()}
-    np.savez(folder / FILE, allow_pickle=False, rewards=json.dumps(inputs.code), **digests)
+    code, others = json.dumps(inputs.code), json.dumps(inputs.graders | inputs.training)
+    np.savez(folder / FILE, allow_pickle=False, rewards=code, others=others, **digests)
     inputs.scanner.memory.write(folder)
 
 
-def drift(folder: Path, state: State, inputs: Inputs) -> Iterator[str]:
+def read_inputs(folder: Path) -> StoredInputs | None:
+    """A stored checkpoint may lack the file, or its `others`."""
     try:
         with np.load(folder / FILE) as file:
-            earlier = dict(file)
-    except (OSError, ValueError, EOFError, BadZipFile):  # The first release kept no such file.
+            arrays = dict(file)
+    except (OSError, ValueError, EOFError, BadZipFile):
+        return None
+    code, others = (json.loads(str(arrays.pop(name, "{}"))) for name in ("rewards", "others"))
+    return StoredInputs(code, others, arrays)
+
+
+def drift(folder: Path, state: State, inputs: Inputs) -> Iterator[str]:
+    if (earlier := read_inputs(folder)) is None:
         if state.rows != (rows := len(inputs.data["data.train"].rows)):
             sizes = f"data.train had {state.rows} rows and now has {rows}."
             yield f"{sizes} Some rows may repeat or be skipped."
         return
-    for name, digest in json.loads(str(earlier["rewards"])).items():
+    for name, digest in earlier.code.items():
         if inputs.code.get(name, digest) != digest:
             yield f"the code of {name}. The new version is used from here on."
+    for name, digest in earlier.others.items():
+        if (inputs.graders | inputs.training).get(name, digest) != digest:
+            yield f"{name}. The new version is used from here on."
     for key, dataset in inputs.data.items():
-        old, new = earlier.get(key, dataset.digests), dataset.digests
+        old, new = earlier.rows.get(key, dataset.digests), dataset.digests
         if not np.array_equal(old, new):
             fresh = (Counter(new[:, 1].tolist()) - Counter(old[:, 1].tolist())).total()
             text = (

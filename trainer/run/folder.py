@@ -19,8 +19,10 @@ import yaml
 
 from rlvlm.errors import UserError, naming
 from rlvlm.settings import Settings
+from rlvlm.trainer.run.paths import local_path
 
 SETTINGS_HEADER = "# The resolved settings of an rlvlm run.\n"
+BEST, BEST_RECORD = "best", "best.json"
 _ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
 
 
@@ -64,6 +66,12 @@ def read_settings(folder: Path) -> dict[str, Any] | None:
         return yaml.safe_load(path.read_bytes())
     except yaml.YAMLError as error:
         raise UserError(f"{path} is damaged: {error}") from error
+
+
+def read_best(run: Path) -> dict[str, Any] | None:
+    """The `step`, `metric` and `value` of the model in `best/`."""
+    record = run / BEST / BEST_RECORD
+    return json.loads(record.read_bytes()) if record.is_file() else None
 
 
 def step_file(folder: Path, kind: str, step: int) -> Path:
@@ -127,7 +135,7 @@ def whole_or_absent(folder: Path) -> Iterator[Path]:
         with naming(folder):
             yield partial
         flush(*partial.rglob("*"), partial)
-        shutil.rmtree(old := folder.with_name(f".{folder.name}.old.partial"), ignore_errors=True)
+        shutil.rmtree(old := _replaced(folder), ignore_errors=True)
         with suppress(FileNotFoundError):  # Deleting it first would leave a while with neither.
             folder.rename(old)
         partial.rename(folder)
@@ -137,14 +145,25 @@ def whole_or_absent(folder: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
+def recover(folder: Path) -> None:
+    """Puts a folder back, if its run was killed between the two renames of `whole_or_absent`."""
+    if _replaced(folder).exists() and not folder.exists():
+        _replaced(folder).rename(folder)
+
+
+def _replaced(folder: Path) -> Path:
+    return folder.with_name(f".{folder.name}.old.partial")
+
+
 def _make_folder(setting: str | None, command: str) -> Path:
-    if "working_dir_files" in Path(setting or "runs").expanduser().resolve().parts:
+    given = local_path(setting or "runs", "trainer.output_dir")
+    if "working_dir_files" in given.resolve().parts:
         raise UserError(
             "trainer.output_dir is in the job's copy of its working folder, which Ray deletes. "
             "Give an absolute path that every node shares."
         )
     if setting:
-        folder = Path(setting).expanduser().absolute()
+        folder = given.absolute()
         folder.mkdir(parents=True, exist_ok=True)
         return folder
     name = f"{command}-{time.strftime('%Y%m%d-%H%M%S')}"

@@ -8,9 +8,7 @@ from typing import Any
 
 from rlvlm.errors import UserError
 from rlvlm.rewards.loading import JUDGE
-from rlvlm.trainer.run.best import FOLDER as BEST
-from rlvlm.trainer.run.best import read_best
-from rlvlm.trainer.run.folder import read_settings, replace_text
+from rlvlm.trainer.run.folder import BEST, read_best, read_settings, replace_text
 
 FILE = "origin.json"
 _PATHS: tuple[str, ...] = ("data.val", "data.media_dir", "data.prompt_template", "reward.functions")
