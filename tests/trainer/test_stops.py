@@ -137,7 +137,7 @@ def test_a_stop_for_non_finite_updates_keeps_the_last_step_that_learnt(run, tmp_
 
 
 @pytest.mark.extra
-def test_weights_that_give_no_finite_log_probs_never_replace_a_checkpoint(run, tmp_path):
+def test_a_stop_saves_no_weights_that_have_overflowed(run, tmp_path):
     write_jsonl(tmp_path / "rows.jsonl", [text_row()] * 3)
     run += ["algorithm=sft", "trainer.save_every=2"]
     stop_before(3, run)

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Mapping
-from math import isnan
+from math import isfinite, isnan
 from statistics import fmean
 from typing import Any
 
@@ -117,6 +117,15 @@ class Guards:
             "  - a weight or a cache didn't survive the sync: `rlvlm check` tests that\n"
             "To train regardless, raise trainer.max_mismatch or set it to null."
         )
+
+
+def may_be_ruined(metrics: dict[str, float]) -> bool:
+    """Whether an update was not finite because of what an earlier one did to the weights.
+
+    Adam moves a weight by about the learning rate, so only a huge rate can make one overflow.
+    """
+    rate = max(metrics["lr"], metrics.get("vision_lr", 0))
+    return rate >= 1 or not isfinite(metrics["entropy"])
 
 
 def no_update_error() -> TrainingError:

@@ -20,7 +20,7 @@ from rlvlm.trainer.run.best import Best
 from rlvlm.trainer.run.checkpoint_format import Progress
 from rlvlm.trainer.run.checkpoints import Checkpoints
 from rlvlm.trainer.run.folder import read_lines, step_file
-from rlvlm.trainer.run.guards import Guards, no_update_error
+from rlvlm.trainer.run.guards import Guards, may_be_ruined, no_update_error
 from rlvlm.trainer.run.probe import Probe
 from rlvlm.trainer.run.signals import StopSignals, mute_closed_output
 from rlvlm.trainer.run.validation import validate
@@ -139,8 +139,8 @@ class Run:
 
     def _after_skipping(self, step: Step, reached: Progress) -> None:
         """For a step whose last update was not finite."""
-        if not math.isfinite(self._line["entropy"]):
-            self._saveable = None  # An earlier update may have ruined the weights themselves.
+        if may_be_ruined(self._line):
+            self._saveable = None
         self.guards.check_skipped()
         if self._is_last(step):
             if not self.roles.actor.applied and not self.checkpoints.last:
