@@ -88,7 +88,7 @@ class Training:
 
     def update(self, batch: TensorDict, *_: Any) -> dict[str, float]:
         time.sleep(self.times.update * tokens_fed(batch, True))
-        names = (*SUMS, "fed", "rerouted", "replayed", "grad_norm", "skipped", "memory")
+        names = (*SUMS, "fed", "rerouted", "replayed", "grad_norm", "skipped", "refused", "memory")
         return dict.fromkeys(names, 0.0) | {"tokens": 1.0}
 
     def begin_export(self, *_: Any) -> None:

@@ -52,7 +52,7 @@ class StandIn:
 
     def update(self, worker: int, rows: Any, rates: Any, turns: Any) -> dict[str, float]:
         totals = dict.fromkeys((*SUMS, "fed", "replayed", "grad_norm", "skipped", "memory"), 0.0)
-        return totals | {"tokens": 1.0}
+        return totals | {"tokens": 1.0, "refused": 0.0}
 
     def unchanging(self, worker: int) -> frozenset[str]:
         return frozenset()

@@ -20,6 +20,7 @@ from rlvlm.settings import ActorSettings
 from rlvlm.trainer.composition import stored_model_settings
 from rlvlm.trainer.run.checkpoint_format import State, read_state, saved, verify
 from rlvlm.trainer.run.folder import whole_or_absent
+from rlvlm.trainer.run.paths import local_path
 from rlvlm.workers.runtime.cluster import LOOPBACK_ONLY
 from rlvlm.workers.training.engine import TrainingSetup
 from rlvlm.workers.training.group import ENGINES
@@ -29,10 +30,11 @@ from rlvlm.workers.training.megatron.families import check_supported
 def main(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser("rlvlm export")
     parser.add_argument("checkpoint", type=Path, help="a checkpoint, or a run for its newest")
-    parser.add_argument("destination", type=Path, help="the folder to make")
+    parser.add_argument("destination", help="the folder to make")
     parser.add_argument("--model", help="the run's model.path, if that folder has moved")
     given = parser.parse_args(arguments)
-    folder, destination = [*saved(given.checkpoint), given.checkpoint][0], given.destination
+    folder = [*saved(given.checkpoint), given.checkpoint][0]
+    destination = local_path(given.destination, "DESTINATION")
     if not (folder / "actor").is_dir():
         raise UserError(f"{folder} is neither a checkpoint nor a run that has one.")
     if destination.exists() and (destination.is_file() or any(destination.iterdir())):

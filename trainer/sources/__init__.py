@@ -19,4 +19,6 @@ def open_source(settings: Settings, inputs: Inputs, roles: Roles, start: Progres
     pipeline = Pipeline(sampling, sampler, inputs.scorer, [*roles.streams.values()])
     rounds, ahead = settings.algorithm.dynamic_sampling_rounds, settings.trainer.max_staleness
     source = DynamicSampling(prompts, pipeline, rounds) if rounds else OnPolicy(prompts, pipeline)
-    return RunningAhead(source, ahead) if ahead else source
+    outermost = RunningAhead(source, ahead) if ahead else source
+    outermost.tally = pipeline.tally
+    return outermost

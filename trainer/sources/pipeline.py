@@ -9,6 +9,7 @@ from rlvlm.episode import Group
 from rlvlm.settings import Sampling
 from rlvlm.trainer.sources.round import Round, Sampler, start_round
 from rlvlm.trainer.sources.scoring import Scoring
+from rlvlm.trainer.sources.tally import Tally
 from rlvlm.workers.rewards.scorer import Scorer
 from rlvlm.workers.runtime.side_work import EVERY_S
 from rlvlm.workers.training.stream import LogProbStream
@@ -32,6 +33,7 @@ class Pipeline:
         self.sampling, self.sampler, self.scorer, self.streams = sampling, sampler, scorer, streams
         self.supervisor = sampler.supervisor
         self._entries: deque[_Entry] = deque()
+        self.tally = Tally()
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -44,11 +46,13 @@ class Pipeline:
     def take(self) -> list[Group]:
         """Waits for the oldest round, and gives its groups with their rewards."""
         try:
-            return self._take()
+            groups = self._take()
         except BaseException:  # The run will save, for which the actor may need the same GPUs.
             for entry in self._entries:
                 entry.round.abandon()
             raise
+        self.tally.add(groups)
+        return groups
 
     def _take(self) -> list[Group]:
         error = self.supervisor.side_work.take_error()

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 from rlvlm.episode import Group
+from rlvlm.trainer.sources.tally import Tally
 
 
 class Step(NamedTuple):
@@ -20,6 +21,8 @@ class GroupSource(ABC):
     max_staleness = 0
     #: The source's own metrics for the last step.
     metrics: dict[str, float] = {}
+    #: Counts all that it has scored, also groups that it didn't give. None if it gives them all.
+    tally: Tally | None = None
 
     @abstractmethod
     def take(self, step: Step) -> list[Group]:

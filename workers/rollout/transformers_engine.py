@@ -117,7 +117,7 @@ class TransformersEngine(RolloutEngine):
             self._decode([*self._batch.values()])
         waiting = [request for key, request in self.running.items() if key not in self._batch]
         # The oldest group is first, while its caches are kept, and no request overtakes another.
-        for request in sorted(waiting, key=lambda request: request.lineage or ()):
+        for request in sorted(waiting, key=lambda r: (not r.urgent, r.lineage or ())):
             if self._batch and not self._has_room(request):
                 break
             self._batch[request.id], self._cache = self._start(request), None

@@ -142,6 +142,8 @@ class VllmEngine(RolloutEngine):
     def _defaults(self, setup: RolloutSetup, on_cpu: bool) -> dict[str, Any]:
         longest = min(setup.longest, self.spec.context_length)
         defaults: dict[str, Any] = {"max_model_len": longest, "enable_prefix_caching": True}
+        if setup.runs_ahead:  # For urgent requests. The others still go in their order of arrival.
+            defaults["scheduling_policy"] = "priority"
         if self.spec.adapter.modalities():
             # Only an episode's turns bring an image again. Otherwise this cache would just grow.
             cache_gb = PROCESSED_GB if setup.multi_turn else 0
@@ -204,7 +206,8 @@ class VllmEngine(RolloutEngine):
         if names:
             self.llm.collective_rpc("want_features", args=([*chain(*names.values())],))
         salted = prompt | {"cache_salt": str(self._syncs)}
-        self.llm.llm_engine.add_request(str(request.id), salted, parameters)
+        priority = -1 if request.urgent else 0
+        self.llm.llm_engine.add_request(str(request.id), salted, parameters, priority=priority)
         first, *earlier = (Segment(segment.ids) for segment in request.context)  # Without media.
         bare = replace(request, prompt=first, earlier=earlier)
         self.running[request.id] = _Running(bare, self.version, names)

@@ -56,8 +56,8 @@ def connected() -> Iterator[None]:
 
 @contextmanager
 def _deaf_to_sigterm() -> Iterator[None]:
-    """Ray's processes inherit the blocked signal. Slurm sends it to all, and a save needs them."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    """Ray's processes inherit the mask. Slurm and a terminal signal all, and a save needs them."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGHUP])
     try:
         yield
     finally:

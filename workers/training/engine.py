@@ -48,6 +48,8 @@ Turns = list[list[int]] | None
 class Rates(NamedTuple):
     language: float
     vision: float
+    #: They are applied only if the update's mismatch is at most this.
+    max_mismatch: float | None = None
 
     def apply(self, optimizer: Any) -> None:
         for group in optimizer.param_groups:
@@ -152,8 +154,11 @@ class TrainingEngine(ABC):
         norm = self._clip_gradients()
         finite = math.isfinite(norm) and math.isfinite(totals["loss"])
         rates = lr if isinstance(lr, Rates) else Rates(lr, lr)
-        self._step(rates if finite else None)
-        self.updates += finite
+        mismatch, limit = totals["mismatch"] / max(totals["tokens"], 1), rates.max_mismatch
+        totals["refused"] = finite and limit is not None and not mismatch <= limit
+        applies = finite and not totals["refused"]
+        self._step(rates if applies else None)
+        self.updates += applies
         return totals | {"grad_norm": norm, "skipped": not finite, "memory": self._peak_memory()}
 
     def hold(self, parts: Collection[str]) -> None:

@@ -1,5 +1,6 @@
 """The ranks of a model that is trained or that gives log-probs, as the driver sees them."""
 
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from rlvlm.batch import (
     from_rows,
     merge_tokens,
     model_inputs,
+    over_tokens,
     rows_of,
     set_tokens,
 )
@@ -45,6 +47,10 @@ class TrainingGroup(RoleGroup[TrainingEngine]):
     #: The steps that have trained its weights.
     version = 0
     skipped_in_a_row = most_skipped_in_a_row = 0
+    #: The updates that have reached its weights since it started, or that may have.
+    applied = 0
+    #: Whether the last rollout was not trained on, because of its mismatch.
+    refused = False
 
     @property
     def setup(self) -> TrainingSetup:
@@ -87,12 +93,16 @@ class TrainingGroup(RoleGroup[TrainingEngine]):
         return pending.merge(self.supervisor.side_work.gather(pending.calls))
 
     def update(
-        self, batch: TensorDict, lr: float, vision_lr: float | None = None
+        self,
+        batch: TensorDict,
+        lr: float,
+        vision_lr: float | None = None,
+        max_mismatch: float | None = None,
     ) -> dict[str, float]:
-        """All the optimizer steps of one rollout, and their metrics."""
+        """All the optimizer steps of one rollout, or none if it is over `max_mismatch`."""
         if self.setup.actor.replay_routing and "routes" not in batch:
             raise TrainingError("actor.replay_routing is set, but the episodes have no routes.")
-        rates = Rates(lr, lr if vision_lr is None else vision_lr)
+        rates = Rates(lr, lr if vision_lr is None else vision_lr, max_mismatch)
         with self.supervisor.timer.phase("update"):
             return self._with({"weights", "optimizer"}, lambda: self._update(batch.copy(), rates))
 
@@ -120,15 +130,24 @@ class TrainingGroup(RoleGroup[TrainingEngine]):
         computed = groups_to_compute(batch, algorithm)
         if algorithm.mini_batches * algorithm.epochs > 1:
             set_tokens(batch, "old_log_probs", self.result(self._start(batch, False, computed)))
+            if rates.max_mismatch is not None:  # The whole rollout decides: all updates, or none.
+                is_over = _mismatch(batch, computed) > rates.max_mismatch
+                rates = rates._replace(max_mismatch=-math.inf if is_over else None)
         seed, rows = derive_seed(self.setup.seed, "mini-batches", self.version), rows_of(batch)
         for chosen in mini_batches(len(batch), algorithm, seed):
             mini = batch if len(chosen) == len(batch) else from_rows([rows[i] for i in chosen])
             mini = with_loss_weights(mini, algorithm.aggregation, self.setup.max_tokens)
             own = {index for index, row in enumerate(chosen) if row in computed}
+            self.applied += 1
             _, calls = self._spread(mini, own, TrainingEngine.update, rates)
             totals.append(self.supervisor.side_work.gather(calls)[0])
+            if totals[-1]["skipped"] or totals[-1]["refused"]:
+                self.applied -= 1
             self.skipped_in_a_row = self.skipped_in_a_row + 1 if totals[-1]["skipped"] else 0
             self.most_skipped_in_a_row = max(self.most_skipped_in_a_row, self.skipped_in_a_row)
+        self.refused = any(update["refused"] for update in totals)
+        if self.refused:
+            self.version -= 1
         metrics = summarise(totals, taught="teacher_log_probs" in batch)
         return metrics | {"groups/not_computed": 1 - len(computed) / len(batch)}
 
@@ -162,3 +181,14 @@ class TrainingGroup(RoleGroup[TrainingEngine]):
         kept = [own[own.any(1)].tolist() for own in turns]
         ranks = enumerate(self.data_ranks)
         return shares, [self.send(i, method, parts[r], argument, kept[r]) for i, r in ranks]
+
+
+def _mismatch(batch: TensorDict, rows: set[int]) -> float:
+    """Of the actor's `old_log_probs`, in those rows. Demonstrations have none."""
+    if "rollout_log_probs" not in batch:
+        return 0.0
+    chosen = torch.zeros_like(batch["completion_lengths"], dtype=torch.bool)
+    chosen[sorted(rows)] = True
+    counted = batch["sampled"].values() & torch.from_numpy(over_tokens(batch, chosen))
+    gaps = batch["old_log_probs"].values() - batch["rollout_log_probs"].values()
+    return float(gaps[counted].abs().mean())
