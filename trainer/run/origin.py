@@ -10,9 +10,7 @@ from rlvlm.errors import UserError
 from rlvlm.redaction import REDACTED
 from rlvlm.rewards.loading import JUDGE
 from rlvlm.settings import flat
-from rlvlm.trainer.run.best import FOLDER as BEST
-from rlvlm.trainer.run.best import read_best
-from rlvlm.trainer.run.folder import read_settings, replace_text
+from rlvlm.trainer.run.folder import BEST, read_best, read_settings, replace_text
 
 FILE = "origin.json"
 _PATHS: tuple[str, ...] = ("data.val", "data.media_dir", "data.prompt_template", "reward.functions")
