@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rlvlm.data.rows import Row
-from rlvlm.env.calls import ToolCall, read_calls
+from rlvlm.env.calls import ToolCall, read_calls, without_calls
 from rlvlm.env.catalogue import kind_name
 from rlvlm.env.conversation import Said, as_parts, plain, policy_message
 from rlvlm.env.observations import Observation
@@ -127,6 +127,7 @@ class EpisodePlay:
                 [i for i in turn.ids[-1:].tolist() if i in self.env.spec.end_ids]
             )
             given = turn.text, self._prefix, self.kind.tools, tokenizer, end
+            self.record.last_turn = without_calls(*given)
             if not turn.truncated:
                 calls = read_calls(*given)
         self.record.messages.append(policy_message(turn.text, calls))
