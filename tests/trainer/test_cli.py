@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from dataclasses import replace
 
 import pytest
 import yaml
@@ -180,7 +181,9 @@ def test_a_misspelt_key_suggests_the_one_that_was_meant_or_none(given, meant):
 def test_the_cpu_recipe_brings_no_data_and_the_quickstarts_is_pointed_out(run, capsys):
     own, quickstart = compose(["recipe=cpu"]), compose(["recipe=quickstart"])
     assert own.data == DataSettings() and own.trainer.steps is None
-    assert own.model == quickstart.model and own.actor == quickstart.actor
+    assert own.model == replace(quickstart.model, freeze_vision=False)
+    first = compose(["recipe=cpu_sft"])
+    assert first.algorithm.supervised and (first.model, first.data) == (own.model, own.data)
     command("check", *run, "check.engines=false", "data.val=drawn:clips@val")
     assert "use recipe=cpu" in capsys.readouterr().out
 
