@@ -41,7 +41,8 @@ class Health:
     def __init__(self, name: str, timeout_s: float) -> None:
         self._name, self._timeout_s = name, timeout_s
         self._lock = threading.Lock()
-        #: The slowest call that worked, which is the likeliest to have reached a judge.
+        #: Of the calls that worked, the slowest for each of its completions. It is the likeliest
+        #: to have reached a server, and a small call is the least likely to fail by chance.
         self.proven: RewardRequest | None = None
         #: Whether any completion has had its final outcome from a call that worked.
         self.has_worked = False
@@ -87,8 +88,8 @@ class Health:
             if not isinstance(reply, Failure):
                 self._recent.append(seconds)
                 self.is_quick = seconds < _QUICK_S
-                if seconds >= self._slowest:
-                    self.proven, self._slowest = group, seconds
+                if (each := seconds / max(len(group.completions), 1)) >= self._slowest:
+                    self.proven, self._slowest = group, each
                 self._is_flaky = self._has_failed
                 self.reset()
                 self._last_score = time.monotonic()

@@ -56,3 +56,17 @@ def test_a_function_that_now_fails_on_what_it_scored_stops_the_run(
     with pytest.raises(rlvlm.UserError, match="game has stopped answering"):
         rlvlm.train(game_run(tiny, tmp_path, hangs))
     assert (tmp_path / "run/checkpoints/step_000001").is_dir()
+
+
+def test_a_function_that_breaks_during_a_validation_is_not_the_models_fault(tiny, tmp_path):
+    def graded(completions: list[str], answer):
+        if answer[0] == "validation":
+            (tmp_path / "down").touch()
+        if (tmp_path / "down").exists():
+            raise ConnectionError
+        return [1] * len(completions)
+
+    rows = [text_row()] * 16 + [text_row() | {"answer": "validation"}] * 16
+    run = [*text_run(tiny, tmp_path), "rollout.max_tokens=1", "reward.processes=1"]
+    with pytest.raises(rlvlm.UserError, match="graded has stopped answering.*ConnectionError"):
+        rlvlm.evaluate(run, val_data=rows, rewards=[graded])

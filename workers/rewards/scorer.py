@@ -43,7 +43,7 @@ class Scorer(AbstractContextManager):
         data: DataSettings | None = None,
         trains: bool = False,
     ) -> None:
-        """`trains` says that steps will follow any validation at step 0, and be scored too."""
+        """`trains` says that steps will be scored, and not only validations."""
         rewards = list_rewards(settings, functions, beside_env, needed)
         judges = judges_among(rewards, settings.kwargs)
         #: The judges that the run must serve itself.
@@ -130,8 +130,8 @@ class Scorer(AbstractContextManager):
         return group, [self._queue(index, number, group) for index in range(len(self.rewards))]
 
     def collect(self, jobs: Sequence[Job], forgiving: bool = False) -> Scores:
-        """Raises if a function is broken. `forgiving` is for a part of a validation, in which a
-        function that has worked before may well fail throughout."""
+        """Raises if a function is broken. `forgiving` is for a part of a validation, where a
+        greedy policy may well make it fail on every row."""
         groups, outcomes = [group for group, _ in jobs], []
         try:
             self._wait([future for _, futures in jobs for future in futures])
@@ -162,11 +162,11 @@ class Scorer(AbstractContextManager):
         runner = self._runners[index]
         failed = [has_failed(outcome) for outcomes in found for outcome in outcomes]
         if not runner.health.has_worked:
-            if not (forgiving and self._is_before_training()):
+            if not (forgiving and self._trains):  # A step will show whether it is broken.
                 require_a_score(runner.reward, groups, found)
-        elif not forgiving and 2 * sum(failed) > len(failed):
-            # When nothing works, the cause may be the step's number.
-            clock = groups[0].clock if all(failed) else None
+        elif 2 * sum(failed) > len(failed):
+            # When nothing works in a step, the cause may be the step's number.
+            clock = groups[0].clock if all(failed) and not forgiving else None
             with self._process_for(index) as ask:
                 runner.confirm(ask, self._servers, clock)
 
