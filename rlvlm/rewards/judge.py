@@ -8,6 +8,7 @@ import random
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from PIL import Image
@@ -88,21 +89,20 @@ class Judge(Caller):
         log.log_extra(column, [text])
         return score
 
-    async def _ask(self, group: RewardRequest, as_json: bool) -> _Reply:
+    async def _ask(self, group: RewardRequest, as_json: bool, may_retry: bool = True) -> _Reply:
         """Asks again after a rate limit, a passing error, or the refusal of an optional field."""
         import openai
 
-        server, throttle, number = (
-            group.servers.get(self.name),
-            self.throttle(group),
-            next(_numbers),
-        )
+        server, throttle = group.servers.get(self.name), self.throttle(group)
+        number = next(_numbers)
         if server not in self._clients:
             self._clients[server] = open_client(self.settings, server)
         text, parts = judge_prompt(self.template, group, as_json), await self._image_parts(group)
         content = [*parts, {"type": "text", "text": text}] if parts else text
-        most_retries = 1 if server else self.settings.max_retries
-        retries, refused = 0, set[str]()
+        most_retries = 0
+        if may_retry:
+            most_retries = 1 if server else self.settings.max_retries
+        retries, refused, is_up = 0, set[str](), False
         while True:
             async with throttle.turn(number):
                 optional, sent_at = self._fields.optional(as_json, refused), time.monotonic()
@@ -128,8 +128,23 @@ class Judge(Caller):
                 backoff = min(0.5 * 2**retries, 8) * random.uniform(0.75, 1)
                 await asyncio.sleep(error.retry_after or backoff)
                 retries += 1
-            else:
+            elif error.status != 500 or not retries:
                 raise self._failed(error, group)
+            elif not is_up and await self._answers_without_the_completion(group, as_json):
+                is_up = (
+                    True  # It may have only just recovered, so the completion gets one more try.
+                )
+            else:
+                raise self._failed(replace(error, is_up=is_up), group)
+
+    async def _answers_without_the_completion(self, group: RewardRequest, as_json: bool) -> bool:
+        """Tells an outage from a text that makes the server fail, since both give a 500."""
+        empty = replace(group, completions=[""], messages=(), last_turns=())
+        try:
+            await self._ask(empty, as_json, may_retry=False)
+        except JudgeFailed:
+            return False
+        return True
 
     def _reply_in(self, response: Any, group: RewardRequest) -> _Reply:
         if not getattr(response, "choices", None):

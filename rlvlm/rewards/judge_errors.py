@@ -33,6 +33,8 @@ class ServerError:
     status: int | None
     text: str
     retry_after: float | None = None
+    #: Whether the server has just answered the same request without the completion.
+    is_up: bool = False
 
     @classmethod
     def of(cls, error: Any) -> "ServerError":
@@ -51,13 +53,15 @@ class ServerError:
             return True
         if self.status == 429:  # OpenAI's reply to one request that is over a minute's tokens.
             return "request too large" in self.text.lower()
-        return bool(self.status and (_TOO_LONG.search(self.text) or _FILTERED.search(self.text)))
+        if self.status in (None, 401, 502, 503, 504):  # As in "The moderation service is down".
+            return False
+        return bool(_TOO_LONG.search(self.text) or _FILTERED.search(self.text))
 
     @property
     def blames_completion(self) -> bool:
         """Requests differ only in their text and pictures, so any bad one may be the policy's."""
         is_bad = self.status in _BAD_REQUEST and not _UNPAID.search(self.text)
-        return is_bad or self.is_about_the_text
+        return is_bad or self.is_about_the_text or self.is_up
 
     @property
     def is_rate_limit(self) -> bool:

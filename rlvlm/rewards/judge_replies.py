@@ -13,7 +13,7 @@ _NUMBER = r"[-−]?(?:\d+(?:\.\d+|,\d{1,2})?|\.\d+)(?:e-?\d+)?"
 _SCORE = (
     rf"(?P<score>(?>{_NUMBER}))"
     r"(?![A-Za-z\d]|[.,]\d| ?(?:%|percent|stars?\b|points? (?:deducted|off)|of the)"
-    r"|,? ?\(?(?:[-–~/+*×]|to|or|of|out of) ?\.?\d)"
+    r"|,? ?\(?(?:[-–~/+*×→]|->|\\/|to|or|of|out of|max\w*:?) ?(?:\.?\d|(?:three|four|five|ten)\b))"
 )
 _MARKUP = re.compile(r"[*`#$]|(?<![A-Za-z])_|_(?![A-Za-z])|\\[()\[\]]|</?answer>")
 #: What the judge repeats of the completion, which may have awarded itself a score.
@@ -32,10 +32,14 @@ _OUR_SCALE = re.compile(
 _OTHER_SCALE = re.compile(
     r"(?:scale|score|rating)\W{1,3}(?:(?:of|from|is) )?[01] ?(?:to|[-–]) ?(?:[2-9]|1\d)"
     r"|(?:[2-9]|10|100|five|ten)[- ](?:point )?scale|\([01] ?(?:to|[-–]) ?(?:5|10|100)\)"
-    r"|max\w*[ _]score\W{1,4}(?:[2-9]|1\d)|\"(?:out_of|max|scale)\": ?\"?(?:[2-9]|1\d)",
+    r"|max\w*[ _]score\W{1,4}(?:[2-9]|1\d)|\"(?:out_of|max|scale)\": ?\"?(?:[2-9]|1\d)"
+    r"|\b1 (?:=|is|being) (?:the )?(?:worst|lowest)|(?:^|\n|\. )out of (?:5|10|100),",
     re.IGNORECASE,
 )
-_LABEL = r"(?:(?:final|overall|total|my)[ _])?(?P<label>score|rating|grade|得分|评分|分数)"
+_LABEL = (
+    r"(?:(?:final|overall|total|my|revised|corrected|adjusted)[ _])?"
+    r"(?P<label>score|rating|grade|得分|评分|分数)"
+)
 #: "Score: 1" at the start of a line or a sentence, or as a field of JSON that doesn't parse.
 _LABELLED = re.compile(
     rf"(?:(?:^[ -]*|(?<=[.!?;]) +|(?<=[。，]))(?:\d\. )?|[{{,]\s*['\"]?|^ *['\"]){_LABEL}['\"]?"
@@ -48,9 +52,13 @@ _WHOLE_LINE = re.compile(rf"{_SCORE}\.?")
 _AT_THE_END = re.compile(rf"(?:\b[a-z]{{3,}}|[A-Za-z]{{5}}|[^\x00-\x7f])(?:[.!] +|。){_SCORE}\.?\Z")
 #: A number before a comment. "1. " starts a list instead.
 _AT_THE_START = re.compile(rf"\A{_SCORE}(?: \(| [-–—] |, (?!\d)|(?<=\.\d)[.:] )")
+#: A line that ends so runs on into the next, as in "Solving it gives".
+_RUNS_ON = re.compile(
+    r"(?:[:：=]|\b(?:is|are|was|be|equals|gives|yields|get|expected|answer|result))$", re.IGNORECASE
+)
 #: "The score is 1" and "I give it a 1".
 _IN_PROSE = re.compile(
-    rf"(?:(?:^|\b(?:a|the|its|my) |[,(] ?){_LABEL}(?: is| of| would be|:| =):? "
+    rf"(?:(?:^|\b(?:a|the|its|my) |[,(] ?){_LABEL}(?: is| of| would be| should be|:| =):? "
     r"|\bI(?:['’]d| would| will)? (?:give|award|assign|score|(?P<rate>rate|grade)) "
     rf"(?:it|this|(?:the|this) (?:response|answer))(?: as)?(?: an?)? ){_SCORE}",
     re.IGNORECASE,
@@ -76,16 +84,18 @@ def read_score(text: str, is_cut: bool) -> float | None:
     prose = re.sub(r"<score>\s*(.{0,20}?)\s*</score>", r"\nScore: \1\n", prose)
     prose = re.sub(r" ?\n[ \n]*", "\n", re.sub(r"[^\S\n]+", " ", _MARKUP.sub("", prose)))
     prose = _QUOTED.sub("", _OUR_SCALE.sub("", prose)).strip()
-    if _OTHER_SCALE.search(prose):
-        return None
     stated = {score for fields in objects for score in _scores_in_json(fields)}
     stated |= {_value(found) for found in _LABELLED.finditer(prose)}
     stated |= set(_lone_numbers(prose))
-    stated = stated or set(_scores_in_prose(prose))
-    if len(stated) != 1:
+    mentioned = set(_scores_in_prose(prose))
+    score, *others = stated or mentioned or {None}
+    if score is None or others or not 0 <= score <= 1:
         return None
-    score = stated.pop()
-    return score if score is not None and 0 <= score <= 1 else None
+    # Doubt never voids a 0, which is the worst on any scale: the completion would escape it.
+    has_second_thoughts = any(other is not None and other < score for other in mentioned)
+    if score and (has_second_thoughts or _OTHER_SCALE.search(prose)):
+        return None
+    return score
 
 
 def _after_reasoning(text: str) -> str:
@@ -116,8 +126,7 @@ def _split_json(text: str) -> tuple[list[Any], str]:
 
 def _scores_in_json(fields: tuple[tuple[str, Any], ...]) -> Iterator[float | None]:
     """The field `score`, or else those of inner objects. None stands for one that is no number."""
-    numbers = {name: value for name, value in fields if not isinstance(value, str | list | tuple)}
-    if _OTHER_SCALE.search(json.dumps(numbers)):
+    if any(_names_other_scale(name, value) for name, value in fields):
         yield None
     scores = [v for name, v in fields if re.fullmatch(r"(?i)((final|overall)[ _]?)?score", name)]
     for value in scores:
@@ -128,13 +137,20 @@ def _scores_in_json(fields: tuple[tuple[str, Any], ...]) -> Iterator[float | Non
                 yield from _scores_in_json(value)
 
 
+def _names_other_scale(name: str, value: Any) -> bool:
+    """Not by a reason's text, which may speak of a chart's scale."""
+    if name.lower() in ("scale", "range") and isinstance(value, str | list):
+        return bool(re.search(r"(?<![\d.])(?:[2-9]|1\d)", str(value)))
+    return isinstance(value, int | float) and bool(_OTHER_SCALE.search(json.dumps({name: value})))
+
+
 def _lone_numbers(text: str) -> Iterator[float | None]:
-    """Those at either end that are no part of a sentence, which a colon may carry on."""
+    """Those at either end that are no part of a sentence, which may run over two lines."""
     lines = [line.strip() for line in text.splitlines() if line.strip()]
     matches = [_AT_THE_START.search(text), _AT_THE_END.search(text)]
     if lines:
         matches.append(_WHOLE_LINE.fullmatch(lines[0]))
-    if len(lines) > 1 and not lines[-2].endswith((":", "：", "=", " is")):
+    if len(lines) > 1 and not _RUNS_ON.search(lines[-2]):
         matches.append(_WHOLE_LINE.fullmatch(lines[-1]))
     return (_value(found) for found in matches if found)
 

@@ -33,10 +33,13 @@ def judge_prompt(template: Template, group: RewardRequest, as_json: bool = False
     asked = conversation[: len(conversation) - replies]
     asked = asked[:-1] if prefix and asked[-1]["role"] == "assistant" else asked
     question = _text(asked[0]) if len(asked) == 1 else _transcript(asked)
+    completion = prefix + group.completions[0]
+    if group.last_turns:  # Earlier turns and calls could try out every answer.
+        completion = group.last_turn_prefixes[0] + group.last_turns[0]
     values = group.columns | {
         "question": question,
         "prompt": question,
-        "completion": f"<{tag}>\n{prefix}{group.completions[0]}\n</{tag}>",
+        "completion": f"<{tag}>\n{completion}\n</{tag}>",
         "conversation": f"<{tag}>\n{_transcript(conversation)}\n</{tag}>",
     }
     parts = [template.render(values)]

@@ -23,6 +23,7 @@ from rlvlm.workers.runtime.hardware import Hardware
 from rlvlm.workers.runtime.survey import Cluster
 from rlvlm.workers.table import _judge_role
 from tests.conftest import extra
+from tests.episodes import call, follow
 from tests.judges import StubJudge, asking, error, text_of
 from tests.runs import before_step, command, metrics, rollouts, small_run, text_run
 
@@ -83,6 +84,7 @@ def test_only_what_the_completion_may_have_caused_is_blamed_on_it():
         "down": error(500, "Internal error."),
         "unpaid": error(400, "Your credit balance is too low."),
         "empty": web.json_response({"error": "The provider is down."}),
+        "filter down": error(503, "The moderation service is unavailable."),
         "unsure": "No idea.",
     }
 
@@ -95,8 +97,35 @@ def test_only_what_the_completion_may_have_caused_is_blamed_on_it():
             assert scorer.score([group("fine")]).total == [[1]]
             _, (future,) = scorer.submit(group(*blamed, *spared), [])
             failures = future.result()[0]
-    assert [failure.blames_completion for failure in failures] == [True] * 5 + [False] * 4
-    assert len(stub.requests) == 10
+    assert [failure.blames_completion for failure in failures] == [True] * 5 + [False] * 5
+    assert len(stub.requests) == 11
+
+
+def test_a_text_that_makes_the_server_fail_is_told_from_an_outage():
+    async def answer(text):
+        is_down = "Row 2" in text or "poison" in text
+        return error(500, "Internal error.", {"Retry-After": "0.01"}) if is_down else "1"
+
+    groups = [group("fine", "poison"), group("fine", answer="Row 2")]
+    with StubJudge(answer) as stub:
+        options = {"judge": {"url": stub.url, "model": "m", "max_retries": 2}}
+        with Scorer(RewardSettings(kwargs=options), ["judge"]) as scorer:
+            scores = scorer.score(groups, forgiving=True)
+    assert scores.total == [[1, None], [None]] and [*scores.blamed] == [(0, 1)]
+
+
+def test_the_judge_grades_an_episodes_last_turn(tiny, tmp_path, local, monkeypatch):
+    async def answer(text):
+        return "1" if "Paris" in await says_what_it_is_told(text) else "0"
+
+    look = call("zoom", box="Paris")
+    scripts = [[look, "I see nothing."], ["Paris?" + look, look], [look, "Paris."]]
+    follow(monkeypatch, lambda row, sample, turn: scripts[sample][turn])
+    run = [*text_run(tiny, tmp_path), "env.tools=[zoom]", "env.max_turns=2", "trainer.steps=1"]
+    run += ["trainer.prompts_per_step=1", "rollout.max_tokens=90", "data.max_prompt_tokens=2000"]
+    with StubJudge(answer) as stub:
+        lines = rollouts(rlvlm.train([*run, *asking(stub)]), 1)
+    assert [line["reward"] for line in lines] == [0, 0, 1]
 
 
 @pytest.mark.parametrize(
