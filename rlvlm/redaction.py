@@ -21,18 +21,31 @@ _SECRET_NAME = (
 #: The ends of names that mean a secret in a URL's query.
 _QUERY_NAME = r"(?:key|token|secret|auth|pwd|pass|sig|signature|appid)"
 _RANDOM = r"(?=[A-Za-z]*\d)[A-Za-z\d]{16}"
+#: Letters with digits, and so neither a word nor a number.
+_MIXED = r"(?=[\w.~+/=-]{0,200}\d)(?=[\w.~+/=-]{0,200}[A-Za-z])[\w.~+/=-]{8,}"
 #: In each, the group `secret` is what goes. Every search starts at a fixed text or a word's
 #: start, since the policy may have written megabytes of the input.
-_PATTERNS = (
-    # A URL's password, which may hold any punctuation. Digits before a slash are a port.
-    r"://[^\s/:@\[\]]{0,200}:(?!\d+[/?#,'\"])(?P<secret>[^\s'\"]{1,300})@(?=[\w\[])",
+_IN_URLS = (
+    # A URL's password, which may hold any punctuation. Digits before a slash are a port, and a
+    # quote before a comma or a bracket ends the URL.
+    r"://[^\s/:@\[\]]{0,200}:(?!\d+[/?#,'\"])"
+    r"(?P<secret>(?:[^\s'\"]|['\"](?![,:)\]}>])){1,300})@(?=[\w\[])",
+    # The same after an email address.
+    r"://[\w.+-]{1,100}@[\w.-]{1,100}:(?P<secret>[^\s/'\"]{1,300})@(?=\w)",
+    r"(?i)[?&;](?:passw(?:or)?d|pwd)=(?P<secret>[^\s'\"&;()<>\[]+)",
     r"://(?P<secret>[\w.~%+=-]{20,})@",
     rf"(?i)[?&;](?:[\w-]{{0,40}}[_-])?(?:{_SECRET_NAME}|{_QUERY_NAME})=(?P<secret>[\w.~%+/=:-]{{6,}})",
     r"[?&]code=(?P<secret>[\w.~%+/=-]{20,})",
+)
+_ELSEWHERE = (
     r"(?i)authorization['\"]?[:=,] ?b?['\"]?(?:bearer|basic|token) (?P<secret>[\w.~+/=-]{6,})",
     r"\bBearer (?P<secret>(?![A-Za-z]{1,19}\b(?![_-]))[\w.~+/=-]{8,})",
     rf"(?i){_SECRET_NAME}(?:['\"]: ?|[=:] ?)b?['\"](?!bearer |basic )(?P<secret>[^'\"\s]{{6,}})",
     rf"(?i){_SECRET_NAME}=(?P<secret>[^\s'\"&,;(){{}}\[\]<>$]{{6,}})",
+    # A command's flag, also in the list that `subprocess` quotes.
+    rf"(?i)--(?:[\w-]{{0,40}}-)?(?:{_SECRET_NAME}|token)(?:=| |', ')(?P<secret>{_MIXED})",
+    r"\bcurl\b.{0,300}?(?: |')(?:-u|--user)(?: |', ')[^\s:]{0,200}:(?P<secret>[^\s'\"]+)",
+    rf"(?i)(?:\btoken=['\"]?|['\"]token['\"]: ?['\"])(?P<secret>{_MIXED})",
     r"(?i)api[_ -]?key(?: provided)?: ?(?P<secret>(?![A-Za-z]+\b(?![_-]))[\w.~+/=-]{8,})",
     # The shapes of OpenAI's, Anthropic's, Hugging Face's, GitHub's, Google's, AWS's and Slack's
     # keys, of Telegram's bots, and of a JSON web token.
@@ -42,7 +55,12 @@ _PATTERNS = (
     r"(?:hooks\.slack\.com/services/|/bot\d+:)(?P<secret>[\w/-]{20,})",
     r"(?<![\w-])(?P<secret>eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]+)",
 )
-_COMPILED = [re.compile(pattern) for pattern in _PATTERNS]
+_URL_PATTERNS = [re.compile(pattern) for pattern in _IN_URLS]
+_PATTERNS = _URL_PATTERNS + [re.compile(pattern) for pattern in _ELSEWHERE]
+#: How a tool's result begins when the tool has caught an error itself.
+_AN_ERROR = re.compile(
+    r"(?is).{0,80}?(?:error|exception|traceback|fail|fatal|unable|(?:could|can) ?n[o']?t)"
+)
 _ENDS_IN_SECRET = re.compile(rf"(?i){_SECRET_NAME}$")
 #: These also have other meanings, as in `image_key` and `eos_token`.
 _VAGUE_NAME = re.compile(r"(?i)(?:^|(?<!answer)[_-])(?:key|token|secret|auth)$")
@@ -58,13 +76,12 @@ def redact(text: str) -> str:
     >>> redact("could not reach postgres://me:hunter2@db/shop")
     'could not reach postgres://me:[redacted-by-rlvlm]@db/shop'
     """
-    in_environment = {value for name, value in os.environ.items() if _is_secret(name, value)}
-    known = _remembered | {value for value in in_environment if _is_distinctive(value)}
-    for secret in sorted(known, key=len, reverse=True):
-        text = text.replace(secret, REDACTED)
-    for pattern in _COMPILED:
-        text = pattern.sub(_without_secret, text)
-    return text
+    return _redact(text, _PATTERNS)
+
+
+def redact_observation(text: str) -> str:
+    """Takes out less, since a page or a file that only looks secret may be the model's task."""
+    return _redact(text, _URL_PATTERNS if _AN_ERROR.match(text) else [])
 
 
 def redact_settings(value: Any, name: str = "") -> Any:
@@ -96,6 +113,16 @@ class RedactedStream:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
+
+
+def _redact(text: str, patterns: list[re.Pattern[str]]) -> str:
+    in_environment = {value for name, value in os.environ.items() if _is_secret(name, value)}
+    known = _remembered | {value for value in in_environment if _is_distinctive(value)}
+    for secret in sorted(known, key=len, reverse=True):
+        text = text.replace(secret, REDACTED)
+    for pattern in patterns:
+        text = pattern.sub(_without_secret, text)
+    return text
 
 
 def _without_secret(found: re.Match[str]) -> str:
@@ -131,5 +158,5 @@ def _secrets_in(value: Any, name: str) -> Iterator[str]:
     elif _is_secret(name, value):
         yield str(value).removeprefix("Bearer ")
     elif isinstance(value, str) and not re.search(r"\s", value):  # An address, not a prompt.
-        for pattern in _COMPILED:
+        for pattern in _PATTERNS:
             yield from (found["secret"] for found in pattern.finditer(value))

@@ -2,7 +2,8 @@
 
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping, ValuesView
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,6 +15,7 @@ from PIL import Image
 from rlvlm.data.media.references import payload, reference
 from rlvlm.data.settings import DataSettings
 from rlvlm.env.pictures import as_array, image_from, images_in
+from rlvlm.redaction import redact_observation
 
 #: Texts and RGB images, in order. No two texts are neighbours.
 Observation = list[str | Image.Image]
@@ -42,13 +44,13 @@ def as_observation(value: Any, settings: DataSettings) -> Observation:
             observation[-1] += text if isinstance(piece, _Joined) else f"\n{text}"
         else:
             observation.append(text)
-    return observation
+    return [redact_observation(item) if isinstance(item, str) else item for item in observation]
 
 
 def without_info(value: Any) -> Any:
     """The observation in what `reset` gave, which in Gymnasium is `(observation, info)`."""
     is_pair = isinstance(value, tuple) and len(value) == 2
-    if is_pair and isinstance(value[1], Mapping) and not _part_type(value[1]):
+    if is_pair and isinstance(value[1], Mapping | None) and not _part_type(value[1]):
         return value[0]
     return value
 
@@ -60,18 +62,25 @@ def _pieces(value: Any, settings: DataSettings) -> Iterator[str | Image.Image]:
         yield value
     elif isinstance(value, bytes | bytearray):
         yield value.decode(errors="replace")
-    elif isinstance(value, list | tuple) and not hasattr(value, "_fields"):
+    elif _is_sequence(value):
         yield from _from_list(value, settings)
-    elif (named := _fields_of(value)) is not None:
+    elif (named := _fields_of(value) or _attributes_around_an_image(value, settings)) is not None:
         yield from _from_fields(value, named, settings)
     else:
         yield _text(value)
 
 
-def _from_list(items: list | tuple, settings: DataSettings) -> list[str | Image.Image]:
+def _is_sequence(value: Any) -> bool:
+    """A stack of frames is often a deque, and frames of several sizes an array of objects."""
+    if isinstance(value, np.ndarray):
+        return value.dtype == object and value.ndim == 1 and value.size > 0
+    return isinstance(value, list | tuple | deque | ValuesView) and not hasattr(value, "_fields")
+
+
+def _from_list(items: Collection[Any], settings: DataSettings) -> list[str | Image.Image]:
     pieces = [piece for item in items for piece in _pieces(item, settings)]
     is_content = all(isinstance(item, str) or _part_type(_fields_of(item)) for item in items)
-    return pieces if (items and is_content) or _has_image(pieces) else [_text(items)]
+    return pieces if (len(items) and is_content) or _has_image(pieces) else [_text(items)]
 
 
 def _from_fields(
@@ -128,6 +137,14 @@ def _fields_of(value: Any) -> Mapping[Any, Any] | None:
     if isinstance(value, SimpleNamespace):
         return vars(value)
     return dict(value) if hasattr(value, "model_dump") else None
+
+
+def _attributes_around_an_image(value: Any, settings: DataSettings) -> dict[str, Any] | None:
+    """Of any other object that holds an image itself, unless it defines its own text."""
+    if type(value).__str__ is not object.__str__ or not hasattr(value, "__dict__"):
+        return None
+    public = {name: item for name, item in vars(value).items() if not name.startswith("_")}
+    return public if any(images_in(item, settings) for item in public.values()) else None
 
 
 def _has_image(pieces: list[str | Image.Image]) -> bool:

@@ -18,6 +18,11 @@ PLACES = [
     "host=db password={} dbname=shop",
     "Incorrect API key provided: {}",
     "x-api-key: {}",
+    "imaps://ann@example.org:{}@mail.example.org/inbox",
+    "Command '['psql', '--password', '{}']' returned non-zero exit status 2.",
+    "curl -s -u me:{} https://host",
+    "{{'token': '{}', 'q': 1}}",
+    "Client(token={})",
 ]
 ORDINARY = [
     "The answer key is B, and max_tokens=1024 with tokenizer=Qwen/Qwen3-8B.",
@@ -27,6 +32,8 @@ ORDINARY = [
     "hf://datasets/org/name@main abfs://container@account.example",
     "/data/sk-learn-experiments-2024/task-0123456789abcdef0123.jsonl",
     "<|reserved_special_token_0|> login(password=...) key=lambda row: row",
+    "git+ssh://git@host:org/repo@v1 ['http://host:port','me@example.org']",
+    "--password is required. Unexpected token='identifier', and eos_token=reserved_12.",
 ]
 
 
@@ -36,9 +43,13 @@ def test_a_secret_is_known_by_its_place(place):
     assert redacted == place.format(REDACTED) == redact(redacted)
 
 
-@pytest.mark.parametrize("password", ["p@ss/w0rd#1", "a:b", "12345678"])
+@pytest.mark.parametrize("password", ["p@ss/w0rd#1", "a:b", "12345678", "it's"])
 def test_a_password_may_hold_punctuation(password):
     assert redact(f"ftp://me:{password}@host/a") == f"ftp://me:{REDACTED}@host/a"
+
+
+def test_a_short_password_in_a_query_is_one_too():
+    assert redact("jdbc:mysql://db?password=a!c&b=1") == f"jdbc:mysql://db?password={REDACTED}&b=1"
 
 
 @pytest.mark.parametrize("start", ["sk-", "sk-proj-", "sk-ant-api03-", "hf_", "ghp_"])

@@ -3,6 +3,7 @@
 import base64
 import io
 import os
+from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -38,6 +39,11 @@ class Frame(NamedTuple):
     pixels: np.ndarray
 
 
+class Shot:
+    def __init__(self, data):
+        self.data, self._format = data, "png"
+
+
 FORMS = {
     "array": PIXELS,
     "floats to 1": PIXELS / 255,
@@ -59,6 +65,10 @@ FORMS = {
     "nested": {"camera": [{"rgb": PIXELS}]},
     "dataclass": Screen(PIXELS),
     "named tuple": Frame(PIXELS),
+    "object": Shot(PNG),
+    "deque": deque([PIXELS]),
+    "values": {"front": PIXELS}.values(),
+    "array of objects": np.fromiter([PIXELS], object),
 }
 
 

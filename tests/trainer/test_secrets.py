@@ -12,6 +12,8 @@ from tests.runs import command, rollouts, text_run
 pytestmark = pytest.mark.usefixtures("local")
 
 CODE = '''
+import os
+
 def lookup(who: str) -> str:
     """Finds a customer.
 
@@ -19,6 +21,16 @@ def lookup(who: str) -> str:
         who: Whom to find.
     """
     raise ConnectionError("can't reach postgres://me:tool-S3CRET@db/shop")
+
+def status(page: str) -> dict | str:
+    """Shows a page.
+
+    Args:
+        page: Its name.
+    """
+    if page == "caught":
+        return {"error": "can't reach postgres://me:caught-S3CRET@db/shop"}
+    return f"Use postgres://ann:example-1@db. This shop's is {os.environ['SHOP_API_KEY']}."
 
 class Shop:
     def get_reward(self):
@@ -46,9 +58,12 @@ def leaks(folder):
 
 def test_settings_and_errors_leave_no_secret(tiny, tmp_path, monkeypatch, capsys):
     (code := tmp_path / "shop.py").write_text(CODE)
-    follow(monkeypatch, lambda row, sample, turn: "Done." if turn else call("lookup", who="Ann"))
-    run = [*text_run(tiny, tmp_path), "trainer.steps=1", "rollout.n=2", "rollout.max_tokens=99"]
-    run += [f"env.tools=[{code}:lookup]", f"env.factory={code}:Shop", "data.max_prompt_tokens=2000"]
+    monkeypatch.setenv("SHOP_API_KEY", "variable-S3CRET")
+    calls = [call("lookup", who="Ann"), call("status", page="caught") + call("status", page="help")]
+    follow(monkeypatch, lambda row, sample, turn: "Done." if turn else calls[sample])
+    run = [*text_run(tiny, tmp_path), "trainer.steps=1", "rollout.n=2", "rollout.max_tokens=160"]
+    run += [f"env.tools=[{code}:lookup,{code}:status]", f"env.factory={code}:Shop"]
+    run += ["data.max_prompt_tokens=2000"]
     run += [f"reward.functions=[{code}:graded]", "reward.kwargs.api_key=reward-S3CRET"]
     run += ["reward.kwargs.answer_key=label_2", "reward.kwargs.db='mysql://me:setting-S3CRET@db'"]
     rows = [text_row(), text_row(), text_row() | {"answer": "fails"}]
@@ -59,9 +74,10 @@ def test_settings_and_errors_leave_no_secret(tiny, tmp_path, monkeypatch, capsys
     assert all(text in said for text in ("Using", "has expired", "shop.example/close"))
     line = next(line for line in rollouts(folder, 1) if line["row"] == 0)
     assert line["reward_parts"]["graded"] == 1 and "@db/shop" in str(line["messages"])
+    assert "postgres://ann:example-1@db" in str(rollouts(folder, 1)[1]["messages"])
     saved = yaml.safe_load((folder / "config.yaml").read_text())
     assert saved["reward"]["kwargs"]["answer_key"] == "label_2"
-    assert saved["rollout"]["max_tokens"] == 99
+    assert saved["rollout"]["max_tokens"] == 160
 
     rlvlm.train([*run, "trainer.steps=2"], train_data=rows)
     assert "reward.kwargs" not in capsys.readouterr().out  # It resumes, and nothing has changed.
