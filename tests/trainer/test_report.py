@@ -13,7 +13,7 @@ from rlvlm.models.spec import ModelSpec
 from rlvlm.trainer.run.folder import step_file, write_lines
 from tests.episodes import call, follow
 from tests.rows import image_row, mixed_rows, picture
-from tests.runs import command, metrics, rollouts, small_run
+from tests.runs import command, metrics, rollouts, small_run, text_run
 
 pytestmark = pytest.mark.slow
 HOSTILE = '</script><img src=x onerror="document.title=1"><b>bold</b> &amp; <!--'
@@ -100,6 +100,18 @@ def test_an_episode_shows_as_a_conversation(tiny, tmp_path, local, monkeypatch):
         assert page.locator("#validation .turn img").count() == 2
         assert page.locator("#validation .trained, .turn b").count() == 0
         assert page.locator('[data-metric="env/turns"]').count() and page.title() == "run · rlvlm"
+
+
+def test_failures_have_a_chart_and_a_cause_and_are_no_reward_part(tiny, tmp_path, local):
+    def fragile(completions: list[str]):
+        return [float("nan"), 1, 2]
+
+    folder = rlvlm.train([*text_run(tiny, tmp_path), "trainer.steps=1"], rewards=[fragile])
+    with opened(folder / "report.html") as page:
+        drawn = page.locator("[data-metric]").evaluate_all("all => all.map(c => c.dataset.metric)")
+        assert [name for name in drawn if "reward" in name] == ["reward/mean", "reward/failed"]
+        assert "Failed episodes" in page.inner_text('[data-metric="reward/failed"]')
+        assert page.inner_text("#groups").count("failed in fragile: its score is nan") == 3
 
 
 def test_a_thousand_steps_of_large_samples_stay_under_20_mb(tmp_path):

@@ -146,7 +146,8 @@ class MetricsLog(AbstractContextManager):
 
     def _publish(self, step: int, line: dict[str, float]) -> None:
         if "val/reward" in line:
-            say(f"Validation at step {step}: reward {line['val/reward']:.3f}", "bold")
+            failed = f"  failed {line['val/failed']:.0%}" if line.get("val/failed") else ""
+            say(f"Validation at step {step}: reward {line['val/reward']:.3f}{failed}", "bold")
             lines = read_lines(step_file(self.folder, "validation", step))
             self._keep("validation", step, validation_samples(lines, self.data["data.val"]))
         self.trackers.log("scalars", step, line)

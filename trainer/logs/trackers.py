@@ -24,7 +24,7 @@ from rlvlm.redaction import redact, redact_settings
 from rlvlm.settings import Settings, flat
 
 Samples = list[dict[str, Any]]
-COLUMNS = ["row", "prompt", "answer", "completion", "reward"]
+COLUMNS = ["row", "prompt", "answer", "completion", "reward", "failure"]
 
 
 class TensorBoard:
@@ -177,4 +177,5 @@ def _key(name: str) -> str:
 
 def _rows(sample: dict[str, Any]) -> list[list[Any]]:
     about = [sample["row"], sample["prompt"], sample["answer"]]
-    return [[*about, done["text"], done["reward"]] for done in sample["completions"]]
+    completions = sample["completions"]
+    return [[*about, done["text"], done["reward"], done["failure"]] for done in completions]

@@ -10,6 +10,9 @@ const NOT_PHASES = ["step", "tokens_per_s", "validation"];
 const TITLES = {
   "reward/mean": "Reward",
   "val/reward": "Validation",
+  "reward/failed": "Failed episodes",
+  "val/failed": "Failed in validation",
+  "reward/unscored": "Unscored episodes",
   "loss": "Loss",
   "distill/kl": "KL to the teacher",
   "kl": "KL",
@@ -24,6 +27,8 @@ const TITLES = {
   "grad_norm": "Grad norm",
   "time/step": "Step time",
 };
+// These get a chart only in a run in which they happened.
+const MISHAPS = ["reward/failed", "val/failed", "reward/unscored"];
 
 function make(tag, attributes, ...children) {
   const drawn = ["svg", "line", "polyline", "circle", "text"].includes(tag);
@@ -57,7 +62,7 @@ function heading(run, index) {
 function chart(metric, title) {
   const curves = runs.map((run) => run.curves[metric] ?? []);
   const values = curves.flat().map((point) => point[1]);
-  if (!values.length) return null;
+  if (!values.length || (MISHAPS.includes(metric) && !values.some(Boolean))) return null;
   const [left, right, top, bottom] = [48, 272, 8, 110];
   const last = Math.max(1, ...runs.map((run) => run.steps));
   let [low, high] = [Math.min(...values), Math.max(...values)];
@@ -97,7 +102,7 @@ function chart(metric, title) {
 function charts() {
   const metrics = [...new Set(runs.flatMap((run) => Object.keys(run.curves)))];
   const parts = (prefix, title) => {
-    const own = metrics.filter((m) => m.startsWith(prefix) && !["reward/mean", "reward/unscored"].includes(m));
+    const own = metrics.filter((m) => m.startsWith(prefix) && !(m in TITLES));
     // A single part would only repeat the total's chart.
     return own.length > 1 ? own.map((m) => [m, `${title}: ${m.slice(prefix.length)}`]) : [];
   };
