@@ -121,7 +121,9 @@ def test_a_run_sees_those_images_and_no_gymnasium_info(tiny, tmp_path, local, mo
             return " Look.", {"solution": "left"}
 
         def step(self, text):
-            return shown.get(text), 1.0, False, text == "Done.", {"solution": "left"}
+            if text == "dict":
+                return shown[text], 1.0, False, False, {"solution": "left"}
+            return shown.get(text), 1.0, text == "Done."
 
     follow(monkeypatch, lambda row, sample, turn: "Done." if turn else [*shown][sample])
     run = [*small_run(tiny("qwen3_vl"), tmp_path), *ONE_STEP, "rollout.n=4"]
