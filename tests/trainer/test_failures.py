@@ -158,6 +158,14 @@ def test_a_failure_improves_no_part_and_is_never_correct(tiny, tmp_path, monkeyp
     assert [line["reward_parts"]["accuracy"] for line in lines] == [1, 0]
 
 
+def test_a_short_last_step_that_fails_throughout_ends_the_run_well(tiny, tmp_path, monkeypatch):
+    follow(monkeypatch, lambda row, sample, turn: "crash" if row == 2 else "Done.")
+    run = [*text_run(tiny, tmp_path), "trainer.steps=null", "trainer.prompts_per_step=2"]
+    folder = rlvlm.train([*run, "data.shuffle=false"], environment_factory=Ledger, rewards=[])
+    assert [line["reward/failed"] for line in metrics(folder)] == [0, 1]
+    assert (folder / "model").is_dir()
+
+
 def test_a_failed_reset_is_not_the_policys_fault(tiny, tmp_path):
     class Flaky:
         def reset(self):

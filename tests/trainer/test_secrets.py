@@ -7,7 +7,7 @@ import rlvlm
 from tests.episodes import call, follow
 from tests.judges import StubJudge, asking
 from tests.rows import text_row
-from tests.runs import command, rollouts, text_run
+from tests.runs import command, rollouts, stop_before, text_run
 
 pytestmark = pytest.mark.usefixtures("local")
 
@@ -83,6 +83,14 @@ def test_settings_and_errors_leave_no_secret(tiny, tmp_path, monkeypatch, capsys
     assert "reward.kwargs" not in capsys.readouterr().out  # It resumes, and nothing has changed.
     with pytest.raises(rlvlm.UserError, match="secret in reward.kwargs.api_key"):
         rlvlm.evaluate([f"run={folder}"], val_data=rows)
+
+
+def test_a_new_key_resumes_the_run_in_its_default_folder(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run = [text for text in text_run(tiny, tmp_path) if not text.startswith("trainer.output_dir")]
+    stop_before(2, [*run, "reward.kwargs.api_key=first-S3CRET"])
+    folder = rlvlm.train([*run, "reward.kwargs.api_key=second-S3CRET"])
+    assert [path.name for path in (tmp_path / "runs").iterdir()] == [folder.name]
 
 
 @pytest.mark.extra

@@ -108,7 +108,8 @@ def keep_finished_model(folder: Path) -> None:
 
 def _default_name(settings: Settings) -> str:
     own = changes({}, settings)
-    chosen = [pair for pair in sorted(flat(asdict(settings))) if pair[0] in own]
+    # Without secrets, so that the same command with a new key finds its run.
+    chosen = [pair for pair in sorted(flat(redact_settings(asdict(settings)))) if pair[0] in own]
     digest = hashlib.sha256(repr(chosen).encode()).hexdigest()[:6]
     return f"{Path(str(settings.model.path)).name}-{digest}"
 

@@ -74,7 +74,10 @@ class PlayedRound(Round):
             play.abandon()
 
     def check(self) -> None:
-        require_an_episode(self.groups)
+        # A run's last step may have a single row, on which the policy may well always fail.
+        is_short = len(self.groups) < self.player.settings.trainer.prompts_per_step
+        if self.player.env.is_first_step or not is_short:
+            require_an_episode(self.groups)
         if self.player.env.is_first_step and len(self.groups) > 1:
             self.player.env.is_first_step = False
             self._warn_of_one_problem()
