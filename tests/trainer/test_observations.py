@@ -3,6 +3,7 @@
 import base64
 import io
 import os
+from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -38,6 +39,11 @@ class Frame(NamedTuple):
     pixels: np.ndarray
 
 
+class Shot:
+    def __init__(self, data):
+        self.data, self._format = data, "png"
+
+
 FORMS = {
     "array": PIXELS,
     "floats to 1": PIXELS / 255,
@@ -59,6 +65,10 @@ FORMS = {
     "nested": {"camera": [{"rgb": PIXELS}]},
     "dataclass": Screen(PIXELS),
     "named tuple": Frame(PIXELS),
+    "object": Shot(PNG),
+    "deque": deque([PIXELS]),
+    "values": {"front": PIXELS}.values(),
+    "array of objects": np.fromiter([PIXELS], object),
 }
 
 
@@ -111,7 +121,9 @@ def test_a_run_sees_those_images_and_no_gymnasium_info(tiny, tmp_path, local, mo
             return " Look.", {"solution": "left"}
 
         def step(self, text):
-            return shown.get(text), 1.0, False, text == "Done.", {"solution": "left"}
+            if text == "dict":
+                return shown[text], 1.0, False, False, {"solution": "left"}
+            return shown.get(text), 1.0, text == "Done."
 
     follow(monkeypatch, lambda row, sample, turn: "Done." if turn else [*shown][sample])
     run = [*small_run(tiny("qwen3_vl"), tmp_path), *ONE_STEP, "rollout.n=4"]
