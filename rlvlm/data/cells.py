@@ -10,7 +10,7 @@ from PIL import Image
 #: Python's parser takes about a kilobyte for each item, so a longer list stays text.
 _MOST_LITERAL_ITEMS = 100_000
 #: The keys under which a stored tool call has its arguments.
-ARGUMENT_NAMES = ("arguments", "parameters", "input")
+ARGUMENT_NAMES = ("arguments", "parameters", "input", "args")
 
 
 class Struct(dict):

@@ -56,8 +56,9 @@ def refuse_unread(extras: dict[str, Any], turns: list[Turn], ignored: list[str])
         turn.others = {key: value for key, value in turn.others.items() if key not in ignored}
         for key in filter(_UNREAD_KEY.fullmatch, turn.others):
             raise unread(key, f"its {turn.role} turn has {key}, which rlvlm can't put in a prompt")
-    text = "".join(turn.text for turn in turns)
     for tag in ("audio", "ref-object", "bbox") if "objects" in extras else ("audio", "ref-object"):
+        # An answer may speak of the tag. Only `objects` fill one that the assistant wrote.
+        text = "".join(t.text for t in turns if t.role != "assistant" or "objects" in extras)
         is_markup = f"</{tag}>" in text or tag in ignored
         if f"<{tag}>" in text and not is_markup:
             raise unread(tag, f"it has the placeholder <{tag}>, which rlvlm can't fill")

@@ -10,15 +10,17 @@ from rlvlm.errors import BadRow
 
 #: These mean nothing else, so they are marks as columns too.
 _COLUMNS = ("loss_mask", "step_loss_mask", "loss_weight", "loss_scale", "sample_weight")
+#: As columns these may mean something else, so a row whose value could be a "no" is only named.
+_VAGUE = ("weight", "loss", "train", "training", "trainable", "train_on_turn")
 #: The keys of a turn, or of one of its parts, that say whether it is learnt.
-_KEYS = (*_COLUMNS, "weight", "loss", "label", "train", "training", "trainable", "train_on_turn")
+_KEYS = (*_COLUMNS, *_VAGUE, "label")
 #: torchtune's, which says the opposite.
 _MASKED = "masked"
 #: Ranges of characters, and a name whose 0 means "learn" to some trainers and "skip" to others.
 _UNREAD = ("train_detail", "training_detail", "mask")
-_ALL = {*_KEYS, *_UNREAD, _MASKED, "kto_tag", *(f"{name}s" for name in _COLUMNS)}
+_ALL = {*_KEYS, *_UNREAD, _MASKED, "kto_tag", "weights", *(f"{name}s" for name in _COLUMNS)}
 _YES, _NO = ("1", "true", "yes"), ("0", "false", "no")
-_KTO_LABELS = ("1", "true", "0", "false")
+_KTO_LABELS = ("1", "true", "0", "-1", "false")
 
 
 def labels_are_classes(records: list[dict[str, Any]]) -> bool:
@@ -31,7 +33,7 @@ def refuse_bad_example(record: dict[str, Any], answer: Any, skipped: list[str]) 
     """KTO's data marks answers to move away from. `skipped` names columns that are no marks."""
     for name, value in _filled(record, skipped):
         is_the_answer = name == "label" and _word(value) == _word(answer) != "false"
-        if name in ("label", "kto_tag") and _word(value) in _NO and not is_the_answer:
+        if name in ("label", "kto_tag") and _word(value) in (*_NO, "-1") and not is_the_answer:
             raise unread(name, f"its column {name} is false, which marks an answer not to learn")
 
 
@@ -41,9 +43,11 @@ def mark_turns(turns: list[Turn], record: dict[str, Any], ignored: list[str]) ->
     for turn in replies:
         turn.learnt = _is_learnt(turn, ignored)
     for name, value in _filled(record, ignored):
+        values = unpacked(value)
+        if name in (*_VAGUE, "weights") and _could_say_no(values):
+            raise unread(name, f"its column {name} is {values!r:.60}, which may mean not to learn")
         if name.removesuffix("s") not in _COLUMNS:
             continue
-        values = unpacked(value)
         if isinstance(values, list | tuple) and len(values) in (len(turns), len(replies)):
             marked = turns if len(values) == len(turns) else replies
             for turn, mark in zip(marked, values, strict=True):
@@ -84,11 +88,15 @@ def _marks_say_yes(keys: dict[str, Any], ignored: list[str]) -> bool:
 
 def _says_yes(name: str, mark: Any) -> bool:
     """A list, such as one for each token, must say the same throughout."""
-    mark = unpacked(mark)
-    words = {_word(item) for item in mark} if isinstance(mark, list | tuple) else {_word(mark)}
+    words = _words(mark := unpacked(mark))
     if words <= set(_YES) or words <= set(_NO):
         return words <= set(_YES)
     raise unread(name, f"its {name} is {mark!r:.60}, but a turn is learnt whole (1) or not (0)")
+
+
+def _could_say_no(mark: Any) -> bool:
+    words = _words(mark)
+    return words <= {*_YES, *_NO} and not words <= set(_YES)
 
 
 def _filled(holder: dict[str, Any], ignored: list[str]) -> list[tuple[str, Any]]:
@@ -96,6 +104,10 @@ def _filled(holder: dict[str, Any], ignored: list[str]) -> list[tuple[str, Any]]
     known = _ALL - set(map(folded, ignored))
     named = ((folded(name), value) for name, value in holder.items())
     return [(name, value) for name, value in named if name in known and not is_padding(value)]
+
+
+def _words(mark: Any) -> set[str]:
+    return set(map(_word, mark)) if isinstance(mark, list | tuple) else {_word(mark)}
 
 
 def _word(value: Any) -> str:

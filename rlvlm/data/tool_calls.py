@@ -4,16 +4,18 @@ import re
 from itertools import takewhile
 from typing import Any
 
-from rlvlm.data.cells import ARGUMENT_NAMES, Struct, is_empty, unpacked, unpadded
+from rlvlm.data.cells import ARGUMENT_NAMES, Struct, is_empty, is_padding, unpacked, unpadded
 from rlvlm.data.extras import unread
 from rlvlm.data.messages import CALL_NAMES, REASONING, Turn
 from rlvlm.errors import BadRow
 
 Call = dict[str, Any]
 
-_THOUGHT = re.compile(r"\s*<think>.*?</think>\s*", re.DOTALL)
+_THOUGHT = re.compile(r"(?!\s*(?:[{\[]|<tool_call>)).*?</think>\s*", re.DOTALL)
 _TAGGED = re.compile(r"<tool_call>(.*?)</tool_call>\s*(?=<tool_call>|\Z)", re.DOTALL)
-_RESULT_IDS = ("tool_call_id", "call_id", "tool_use_id", "id")
+#: The keys that tie a result to its call. Where there are two, `id` is only the message's own.
+_IDS = ("tool_call_id", "toolCallId", "call_id", "tool_use_id", "id")
+_NOT_ARGUMENTS = {"name", "type", "index", "status", *_IDS, *ARGUMENT_NAMES}
 
 
 def read_tools(cell: Any) -> list[dict[str, Any]]:
@@ -40,6 +42,8 @@ def with_calls(turns: list[Turn], tools: Any) -> list[Turn]:
     joined: list[Turn] = []
     for turn in turns:
         calls = [_call(given, tools) for given in _take_calls(turn)]
+        if len(calls) == 1 and (ids := _ids(turn.others)):  # The call is a message of its own.
+            calls[0].setdefault("id", ids[0])
         if calls and turn.role != "assistant":
             raise BadRow(f"its {turn.role} turn has tool calls, which only an assistant's may")
         # ms-swift gives each call a message of its own, after the assistant's text.
@@ -54,7 +58,7 @@ def with_calls(turns: list[Turn], tools: Any) -> list[Turn]:
 
 
 def _take_calls(turn: Turn) -> list[Any]:
-    """Removes them from the turn. LLaMA-Factory's reasoning before a call becomes its text."""
+    """Removes them from the turn. Reasoning and words before a call become the turn's text."""
     calls: list[Any] = []
     for key in (key for key in CALL_NAMES if key in turn.others):
         stored = turn.others.pop(key)
@@ -62,8 +66,9 @@ def _take_calls(turn: Turn) -> list[Any]:
             if thought := _THOUGHT.match(stored):
                 turn.text = thought[0].lstrip() + turn.text
                 stored = stored[thought.end() :]
-            if stored.lstrip().startswith("<tool_call>"):
-                stored = _TAGGED.findall(stored) or stored
+            words, tag, rest = stored.partition("<tool_call>")
+            if isinstance(unpacked(stored), str) and (tagged := _TAGGED.findall(tag + rest)):
+                turn.text, stored = turn.text + words.strip(), tagged
         stored = unpacked(stored)
         for item in map(unpacked, stored if isinstance(stored, list) else [stored]):
             calls += item if isinstance(item, list) else [item]
@@ -76,6 +81,10 @@ def _call(given: Any, tools: Any) -> Call:
     name = function.get("name") if isinstance(function, dict) else None
     if not (function and isinstance(name, str) and name.strip()):
         raise BadRow(f"the tool call {given!r:.60} has no name")
+    if not any(function.get(key) is not None for key in ARGUMENT_NAMES):
+        for key, value in function.items():
+            if key not in _NOT_ARGUMENTS and not is_padding(value):
+                raise BadRow(f"its call of {name} has {key!r:.60}, and no `arguments` to hold it")
     arguments = unpacked(next(filter(None, map(function.get, ARGUMENT_NAMES)), {}))
     if not isinstance(arguments, dict):
         raise BadRow(f"the arguments of its call of {name} are {arguments!r:.60}, not an object")
@@ -85,7 +94,13 @@ def _call(given: Any, tools: Any) -> Call:
         kept = (key for key, value in arguments.items() if value is not None or key in required)
         arguments = {key: unpadded(arguments[key]) for key in kept}
     made = {"type": "function", "function": {"name": name, "arguments": arguments}}
-    return made if is_empty(call.get("id")) else {"id": call["id"]} | made
+    ids = _ids(call) + _ids(function)
+    return {"id": ids[0]} | made if ids else made
+
+
+def _ids(holder: dict[str, Any]) -> list[Any]:
+    by_key = {str(key).lower(): value for key, value in holder.items()}
+    return [value for key in _IDS if not is_empty(value := by_key.get(key.lower()))]
 
 
 def without_padding(message: dict[str, Any], tools: list[dict[str, Any]]) -> dict[str, Any]:
@@ -133,8 +148,8 @@ def _in_order(results: list[Turn], calls: list[Call]) -> list[Turn]:
 
 def _place(result: Turn, calls: list[Call]) -> int | None:
     """Which call it answers, by its id or else by its tool's name. None if neither tells."""
-    ids = {str(result.others[key]) for key in _RESULT_IDS if key in result.others}
+    ids = set(map(str, _ids(result.others)))
     by_id = [i for i, call in enumerate(calls) if "id" in call and str(call["id"]) in ids]
-    name = result.others.get("name")
+    name = result.others.get("name", result.others.get("tool_name"))
     by_name = [i for i, call in enumerate(calls) if call["function"]["name"] == name]
     return next((found[0] for found in (by_id, by_name) if len(found) == 1), None)

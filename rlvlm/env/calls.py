@@ -178,6 +178,9 @@ def _checked(call: Any, tools: Schemas, as_text: bool) -> ToolCall:
     if name not in functions:
         known = ", ".join(functions)
         return ToolCall(error=f"Error: there is no tool {name!a:.60}. The tools are {known}.")
+    if not call.keys() & {"arguments", "parameters"} and call.keys() - {"name", "id", "type"}:
+        # Otherwise the tool would run on its defaults, and the model would never know.
+        return ToolCall(name, error='Error: the arguments must be an object under "arguments".')
     arguments = call.get("arguments", call.get("parameters", {}))
     if isinstance(arguments, str):  # As in OpenAI's format.
         with suppress(ValueError, RecursionError):

@@ -76,6 +76,7 @@ def test_marked_turns_are_honoured_or_their_row_is_named(shown):
     left_out += [row(loss_mask=[0, 0, 0, 1]), row(step_loss_mask="[0, 1]")]
     left_out += [{"messages": row()["messages"][2:], "history": row({"weight": 0})["messages"][:2]}]
     learnt = [row({"loss_weight": 1.0}), row({"masked": False}), row(label=True, loss_mask=[1] * 9)]
+    learnt += [row(weight=72.5, weights=[0, 3], train="by rail")]
     halves = [{"type": "text", "text": "A", "weight": weight} for weight in (0, 1)]
     named = [(row(label=mark), "label is false") for mark in (False, "false", 0, "0")]
     named += [
@@ -85,6 +86,10 @@ def test_marked_turns_are_honoured_or_their_row_is_named(shown):
         (row({"train_detail": [{"begin_offset": 0, "train": False}]}), "train_detail"),
         (row({"content": halves}), "only a part"),
         (row(loss_weight=0), "whole row"),
+        (row(label=-1), "label is false"),
+        (row(weight=0), "weight is 0"),
+        (row(train=False), "train is False"),
+        (row(weights=[0, 1]), "weights is [0, 1]"),
         (row(loss_mask=[0, 1, 1]), "loss_mask is [0, 1, 1]"),
     ]
     lines = iter(shown([*left_out, *learnt, *(bad for bad, _ in named)]))
@@ -181,6 +186,27 @@ def test_results_are_shown_in_the_order_of_their_calls(shown):
     assert "call of first has no result" in alone["cause"]
 
 
+def test_a_result_finds_its_call_under_any_name_for_the_id(shown):
+    def row(turns, key):
+        results = [result("Two", **{key: "b"}), result("One", **{key: "a"})]
+        return GOOD | {"prompt": [user("?"), *turns, *results]}
+
+    def calls(key, **others):
+        return [assistant(tool_calls=[{"name": "find", key: id_, **others} for id_ in "ab"])]
+
+    rows = [row(calls(key), key) for key in ("call_id", "tool_call_id", "toolCallId")]
+    rows += [row(calls("call_id", id="fc_1"), "call_id"), row(calls("name"), "tool_name")]
+    apart = [{"role": "tool_call", "content": '{"name": "find"}', "id": id_} for id_ in "ab"]
+    for line in shown([*rows, row(apart, "tool_call_id")])[:-1]:
+        assert line["prompt"].index("One") < line["prompt"].index("Two")
+
+
+def test_a_stored_call_loses_no_argument(shown):
+    calls = [{"name": "find", "args": {"q": "a"}}, {"name": "find", "q": "a"}]
+    read, flat, _ = shown([{"messages": [user("?"), assistant(tool_calls=[c])]} for c in calls])
+    assert taught(read) == written("find", q="a") and "has 'q'" in flat["cause"]
+
+
 def calling(name, **arguments):
     call = {"function": {"name": name, "arguments": arguments}}
     return {"messages": [user("?"), assistant(tool_calls=[call])]}
@@ -211,13 +237,14 @@ def test_reasoning_before_a_stored_call_is_learnt(shown):
     bare = json.dumps({"name": "find", "arguments": {"q": "owls"}})
     turns = [{"from": "function_call", "value": thought + text} for text in (bare, call)]
     turns += [assistant(thought, tool_calls=[bare])]
+    turns += [{"from": "function_call", "value": f"{thought}Let me look.\n{call}"}]
     for line in shown([{"conversations": [user("?"), turn]} for turn in turns])[:-1]:
         assert taught(line).startswith(thought) and taught(line).endswith(call)
 
 
 @pytest.mark.parametrize("family", cases(["idefics3", "internvl", "qwen3_vl"], "idefics3"))
 def test_a_tag_in_an_answer_is_text(shown, family):
-    text, page = "Use <video>, not <image>.", "<video>Old.</video>"
+    text, page = "Use <video> or <audio>, not <image>.", "<video>Old.</video>"
     rows = [
         {"prompt": "How?", "answer": text},
         {"prompt": "How?", "completion": text, "images": [picture(0)]},
@@ -267,3 +294,17 @@ def test_a_huge_row_is_bad_and_is_never_tokenised(shown, monkeypatch, algorithm,
         rows += [{"messages": [user("?"), assistant("A", reasoning_content=long)]}]
     for line in shown(rows, "data.max_prompt_tokens=16000", algorithm=algorithm)[:-1]:
         assert "far over" in line["cause"] and "data.max_prompt_tokens" in line["cause"]
+
+
+ALL_OF_THEM = """
+def whole(completions: list[str], answer, **columns):
+    return [float(all(one in text for one in own)) for text, own in zip(completions, answer)]
+"""
+
+
+def test_check_tries_rewards_on_one_text_of_a_list_and_on_all(shown, tmp_path, capsys):
+    (tmp_path / "mine.py").write_text(ALL_OF_THEM)
+    rows = write_jsonl(tmp_path / "vqa.jsonl", [{"prompt": "Where?", "answer": ["Oslo", "Norway"]}])
+    shown(rows, f"reward.functions=[anls,accuracy,{tmp_path}/mine.py:whole]", algorithm="grpo")
+    said = capsys.readouterr().out
+    assert "own answer: 2\n" in said and "alike" not in said

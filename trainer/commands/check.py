@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from statistics import median_low
 from typing import Any
@@ -122,10 +123,10 @@ def _measure(
 
 
 def _call_rewards(inputs: Inputs, groups: list[Group]) -> dict[str, list[float | None]]:
-    def score(layout: str) -> Scores:
+    def score(layout: str, answers: list[Any], forgiving: bool = True) -> Scores:
         requests = []
-        for group in groups:
-            texts = [layout.format(text) for text in (group.columns["answer"], NONSENSE)]
+        for group, answer in zip(groups, answers, strict=True):
+            texts = [layout.format(text) for text in (answer, NONSENSE)]
             ids = inputs.spec.tokenizer(texts, add_special_tokens=False)["input_ids"]
             # These texts are whole replies, so nothing comes before them.
             columns = group.columns | dict.fromkeys(
@@ -135,18 +136,22 @@ def _call_rewards(inputs: Inputs, groups: list[Group]) -> dict[str, list[float |
                 group.row, group.data_prompt, texts, ids, columns, group.image_paths
             )
             requests.append(with_extras(request, group, inputs.scorer))
-        return inputs.scorer.score(requests, forgiving=layout != LAYOUTS[0])
+        return inputs.scorer.score(requests, forgiving=forgiving)
 
-    scores = score(LAYOUTS[0])
+    whole = [group.columns["answer"] for group in groups]
+    firsts = [*map(_first_accepted, whole)]
+    scores = score(LAYOUTS[0], firsts, forgiving=False)
     for index, completion in enumerate(("each row's own answer", f'"{NONSENSE}"')):
         shown = ["none" if row[index] is None else f"{row[index]:g}" for row in scores.total]
         say(f"Rewards for {completion}: {', '.join(shown)}")
     if scores.problems:
         raise UserError("\n".join(scores.problems))
     blind = [reward.name for reward in inputs.scorer.rewards if reward.source != "format"]
-    for layout in LAYOUTS:
+    # A user's reward may want all of a list.
+    forms = [firsts] if firsts == whole else [firsts, whole]
+    for number, (answers, layout) in enumerate(product(forms, LAYOUTS)):
         if blind:
-            parts = (scores if layout == LAYOUTS[0] else score(layout)).parts
+            parts = (score(layout, answers) if number else scores).parts
             blind = [name for name in blind if all(own == other for own, other in parts[name])]
     for name in blind:
         warn(
@@ -154,3 +159,9 @@ def _call_rewards(inputs: Inputs, groups: list[Group]) -> dict[str, list[float |
             "or tagged. If it should judge the answer, look at its convention and its columns."
         )
     return {name: [row[i] for row in scores.total] for i, name in enumerate(("answer", "nonsense"))}
+
+
+def _first_accepted(answer: Any) -> Any:
+    """The built-in rewards accept any text of a list."""
+    is_list = isinstance(answer, list | tuple) and all(isinstance(one, str) for one in answer)
+    return next((one for one in answer if one.strip()), answer) if is_list else answer

@@ -126,6 +126,12 @@ def test_no_argument_is_silently_lost(body):
     assert "malformed" in str(read_calls(text, "", tool_taking(int), None)[0].error)
 
 
+@pytest.mark.parametrize("given", ['"args": {"x": 1}', '"x": 1'])
+def test_arguments_under_another_key_are_an_error_and_no_call_without_them(given):
+    text = f'<tool_call>{{"name": "find", {given}}}</tool_call>'
+    assert '"arguments"' in str(read_calls(text, "", tool_taking(int), None)[0].error)
+
+
 def test_reasoning_after_a_call_makes_no_calls():
     text = call("find", x=1) + "<think>" + call("find", x=2) + "</think>"
     assert read_calls(text, "", tool_taking(int), None) == [ToolCall("find", {"x": 1})]
