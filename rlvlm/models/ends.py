@@ -19,7 +19,7 @@ class SharedEnds:
     ending at all. Otherwise it would teach the student never to stop.
     """
 
-    #: The ids at which each model stops.
+    #: The ids at which each model stops, but for those that only end a tool call.
     student: tuple[int, ...]
     teacher: tuple[int, ...]
     #: The one that the teacher reads.

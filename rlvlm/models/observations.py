@@ -1,7 +1,6 @@
 """Turns what tools and environments give into ids and pixels, to append to an episode."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -37,7 +36,7 @@ class ObservationEncoder:
         """What comes after a turn that ended in `last_id`. None if it has over `room` ids."""
         items = [item for own in said for item in own.observation]
         images = self._images(items)
-        if sum(len(item) for item in items if isinstance(item, str)) > room * self._longest_token:
+        if self._is_far_over(items, room):
             return None
         turns = [own.message(self._escaped(own.observation)) for own in said]
         segment, prefix = self.between(row, turns, media := Media(images, []), last_id)
@@ -69,9 +68,7 @@ class ObservationEncoder:
     def opened(self, row: Row, opening: Observation) -> Encoded:
         """The whole prompt, with what `reset` gave."""
         images = self._images(opening)
-        if sum(len(item) for item in opening if isinstance(item, str)) > (
-            (limit := self.prompts.settings.max_prompt_tokens) * self._longest_token
-        ):
+        if self._is_far_over(opening, limit := self.prompts.settings.max_prompt_tokens):
             raise BadRow(f"the prompt is far over data.max_prompt_tokens={limit}")
         row = replace(
             row,
@@ -114,10 +111,9 @@ class ObservationEncoder:
             raise BadRow(f"it has an image, which model.path={self.spec.path} can't take")
         return images
 
-    @cached_property
-    def _longest_token(self) -> int:
-        """In characters, to refuse a flood of text without tokenising it."""
-        return max(map(len, self.spec.tokenizer.get_vocab()))
+    def _is_far_over(self, items: Observation, tokens: int) -> bool:
+        text = "".join(item for item in items if isinstance(item, str))
+        return self.prompts.lengths.is_far_over(text, tokens)
 
 
 def _from(segment: Segment, start: int) -> Segment:

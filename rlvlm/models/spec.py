@@ -11,7 +11,7 @@ import transformers
 
 from rlvlm.errors import BadRow, UserError
 from rlvlm.models.adapters import adapter_for
-from rlvlm.models.ends import SharedEnds, stated_ends, template_end
+from rlvlm.models.ends import SharedEnds, as_ids, stated_ends, template_end
 from rlvlm.models.folder import ModelFolder, ModelSource
 from rlvlm.models.saving.starting_files import PROCESSOR_FILES, TOKENIZER_FILES, Files, read_files
 from rlvlm.models.stored import stores_a_head, take_quantisation
@@ -132,17 +132,24 @@ class ModelSpec:
         return [token for token in range(size) if token not in known]
 
     def ends_shared_with(self, teacher: "ModelSpec") -> SharedEnds | None:
-        """None if both models' files state the same ends, and their template's is among them."""
+        """None if the files leave no doubt that both models end a turn with the same token."""
         ours, theirs = (
-            (spec.stated_end_ids, spec.tokenizer.eos_token_id, spec.turn_end)
-            for spec in (self, teacher)
+            (spec.end_ids, spec.tokenizer.eos_token_id, spec.turn_end) for spec in (self, teacher)
         )
-        # Tuning teaches a base model the template's end, and often leaves its files as they were.
-        agree = ours == theirs and self.stated_end_ids == set(self.end_ids)
-        if agree or not teacher.end_ids:
+        # A base model's files list its own end first, and still do once it has learnt another.
+        firsts = [as_ids(spec.generation_config.eos_token_id)[:1] for spec in (self, teacher)]
+        if ours == theirs and (len(self.end_ids) == 1 or firsts == [[self.turn_end]] * 2):
             return None
-        usual = teacher.end_ids[0] if teacher.turn_end is None else teacher.turn_end
-        return SharedEnds(tuple(self.end_ids), tuple(teacher.end_ids), usual)
+        # An end such as GLM's `<|observation|>` says that a result follows, and stays as it is.
+        of_calls = {
+            token
+            for token in {*self.end_ids} & {*teacher.end_ids} - {self.turn_end, teacher.turn_end}
+            if teacher.tokenizer.decode([token]) in str(teacher.tokenizer.chat_template)
+        }
+        own, other = (tuple(sorted({*spec.end_ids} - of_calls)) for spec in (self, teacher))
+        if not other:
+            return None
+        return SharedEnds(own, other, other[0] if teacher.turn_end is None else teacher.turn_end)
 
     def decode(self, ids: list[int]) -> str:
         """A completion's text. It keeps special tokens such as `<think>`, which rewards read."""

@@ -12,7 +12,7 @@ import rlvlm
 from rlvlm.errors import UserError
 from tests.conftest import extra
 from tests.episodes import EpisodeOracle, follow
-from tests.folders import edit_weights, with_ends
+from tests.folders import edit_json, edit_weights, with_ends
 from tests.oracle import Oracle, gradients, relative_error
 from tests.rows import image_row, mixed_rows, picture
 from tests.runs import command, metrics, recorded_gradients, rollouts, small_run, stop_before
@@ -142,16 +142,39 @@ def ending_in(token, tiny, folder):
     return folder
 
 
-@pytest.mark.parametrize("template", ["kept", extra("removed")])
-def test_a_base_student_is_not_punished_for_its_own_end_token(tiny, tmp_path, template):
+@pytest.mark.parametrize("files", ["their own", "equal", extra("no template")])
+def test_a_base_student_is_not_punished_for_its_own_end_token(tiny, tmp_path, files):
     student = ending_in(ENDS[0], tiny, tmp_path / "base")
-    if template == "removed":  # Then it doesn't stop at the teacher's end at all.
+    tuned = ending_in(ENDS[1], tiny, tmp_path / "instruct")
+    if files == "no template":  # Then it doesn't stop at the teacher's end at all.
         (student / "chat_template.jinja").unlink()
-    own = ["algorithm=distill", f"teacher.path={ending_in(ENDS[1], tiny, tmp_path / 'instruct')}"]
+    if files == "equal":  # As two runs from one base model leave them, of which one was supervised.
+        ends = tf.AutoTokenizer.from_pretrained(student).convert_tokens_to_ids(ENDS)
+        for model in (student, tuned):
+            edit_json(model / "generation_config.json", eos_token_id=ends)
+            edit_json(model / "tokenizer_config.json", eos_token=ENDS[0])
+    own = ["algorithm=distill", f"teacher.path={tuned}"]
     folder = rlvlm.train([*small_run(student, tmp_path, ""), *own, "trainer.steps=1"])
     end = tf.AutoTokenizer.from_pretrained(student).eos_token_id
     assert sum(line["completion_ids"][-1] == end for line in rollouts(folder, 1)) > 4
     assert abs(metrics(folder)[0]["distill/kl"]) < 1e-3  # But for that token, the two are equal.
+
+
+@pytest.mark.extra
+def test_the_end_of_a_call_is_scored_as_itself(tiny, tmp_path):
+    """As in GLM, whose template ends a call with a token of its own."""
+    student = with_ends(tiny("qwen3"), tmp_path / "glm", ENDS[1], ENDS[1])
+    chat = student / "chat_template.jinja"
+    chat.write_text(f"{chat.read_text()}{{% if tools %}}{ENDS[0]}{{% endif %}}")
+    caller = ending_in(ENDS[0], tiny, tmp_path / "caller")
+    teacher = shutil.copytree(student, tmp_path / "teacher")
+    shutil.copy(caller / "model.safetensors", student)
+    shutil.copy(ending_in(ENDS[1], tiny, tmp_path / "answerer") / "model.safetensors", teacher)
+    ends = tf.AutoTokenizer.from_pretrained(student).convert_tokens_to_ids(ENDS)
+    for model in (student, teacher):
+        edit_json(model / "generation_config.json", eos_token_id=ends)
+    own = ["algorithm=distill", f"teacher.path={teacher}", "trainer.steps=1"]
+    assert metrics(rlvlm.train([*small_run(student, tmp_path, ""), *own]))[0]["distill/kl"] > 1
 
 
 @pytest.mark.extra
