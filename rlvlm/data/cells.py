@@ -3,12 +3,14 @@
 import ast
 import json
 import math
+import re
 from typing import Any
 
 from PIL import Image
 
-#: Python's parser takes about a kilobyte for each item, so a longer list stays text.
-_MOST_LITERAL_ITEMS = 100_000
+#: Python's parser takes up to a kilobyte for each character outside quotes. More stays text.
+_MOST_UNQUOTED = 300_000
+_QUOTED = re.compile(r"""'(?:[^'\\]++|\\.)*+'?|"(?:[^"\\]++|\\.)*+"?""")
 #: The keys under which a stored tool call has its arguments.
 ARGUMENT_NAMES = ("arguments", "parameters", "input", "args")
 
@@ -29,7 +31,7 @@ def is_empty(value: Any) -> bool:
 def unpacked(value: Any) -> Any:
     """Parses text that holds a list or dict, as JSON or pandas' repr. Other values pass as is."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        is_long = value.count(",") > _MOST_LITERAL_ITEMS
+        is_long = len(value) > _MOST_UNQUOTED and len(_QUOTED.sub("_", value)) > _MOST_UNQUOTED
         for parse in (json.loads,) if is_long else (json.loads, ast.literal_eval):
             try:
                 parsed = parse(value.strip())

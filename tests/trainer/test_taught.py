@@ -288,6 +288,7 @@ def test_a_huge_row_is_bad_and_is_never_tokenised(shown, monkeypatch, algorithm,
     monkeypatch.setattr(transformers.TokenizersBackend, "_encode_plus", short_only)
     huge, long = "word " * 200_000, "word " * 30_000  # The second could fit, in longer tokens.
     rows = [GOOD | {"prompt": text} for text in (huge * megabytes, long)]
+    rows += [GOOD | {"prompt": f"[{'1+' * 500_000 * megabytes}1]"}]  # Nor parsed as Python.
     rows += [GOOD | {"system": huge}, GOOD | {"tools": [FIND | {"description": huge}]}]
     if algorithm == "sft":
         rows += [GOOD | {"answer": huge}, GOOD | {"completion": long}, calling("find", q=huge)]
