@@ -1,9 +1,12 @@
 """Prepares a function that was given from Python for another process."""
 
+import dis
 import hashlib
 import inspect
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from types import CodeType, ModuleType
 from typing import Any
@@ -13,6 +16,8 @@ import cloudpickle
 from rlvlm.compat.cloudpickle import dumps
 from rlvlm.errors import UserError
 from rlvlm.plugins.sources import is_library
+
+_PLAIN = str | bytes | int | float | None
 
 
 def name_of(entry: Callable | str) -> str:
@@ -36,27 +41,74 @@ def home_of(entry: Callable | str) -> str:
     return file if module.__name__ == "__main__" else module.__name__
 
 
-def definition_digest(entry: Callable | str) -> str:
-    """Changes when a function is defined otherwise, also in a notebook, where it has no file.
+def definition_digest(entry: Any) -> str:
+    """Changes when a function, class or object is defined otherwise, also where it has no file.
 
-    It covers the function's own code, its defaults and a partial's values, but not what it calls.
+    It covers the user's code and plain values that `entry` uses. Of anything else it has only the
+    name, since a repr may hold an address, which differs in each process.
     """
-    return hashlib.sha256(ascii(_definition(entry)).encode()).hexdigest()
+    return hashlib.sha256(ascii(_definition(entry, {})).encode()).hexdigest()
 
 
-def _definition(value: Any) -> Any:
-    if isinstance(value, str | int | float | None):
+def _definition(value: Any, seen: dict[int, Any]) -> Any:
+    if isinstance(value, _PLAIN):
         return value
     if isinstance(value, tuple):
-        return [_definition(item) for item in value]
+        return [_definition(item, seen) for item in value]
+    if id(value) in seen:
+        return None
+    seen[id(value)] = value
+    return _definition(_parts(value), seen)
+
+
+def _parts(value: Any) -> tuple:
+    if isinstance(value, list):
+        return tuple(value)
+    if isinstance(value, dict):
+        return tuple(value.items())
+    if isinstance(value, set | frozenset):
+        return tuple(sorted(ascii(item) for item in value if isinstance(item, _PLAIN)))
+    if isinstance(value, re.Pattern):
+        return value.pattern, value.flags
     if isinstance(value, partial):
-        return _definition((value.func, value.args, tuple(sorted(value.keywords.items()))))
+        return value.func, value.args, value.keywords
+    if inspect.ismethod(value):
+        return value.__func__, value.__self__
+    if isinstance(value, staticmethod | classmethod):
+        return (value.__func__,)
     if isinstance(value, CodeType):
-        return value.co_code, value.co_names, _definition(value.co_consts)
-    if inspect.isfunction(value) and not str(value.__module__).startswith("rlvlm."):
-        return _definition((value.__code__, value.__defaults__))
-    # The repr of anything else may hold an address, which differs in each process.
-    return name_of(value)
+        return value.co_code, value.co_names, value.co_consts
+    if inspect.isfunction(value) and _is_users(value):
+        return value.__code__, value.__defaults__, value.__kwdefaults__, *_used_by(value)
+    if inspect.isclass(value) and _is_users(value):
+        # Python keeps its own data under such names, and adds to it as the class is used.
+        own = (item for name, item in vars(value).items() if callable(item) or name[:2] != "__")
+        return value.__bases__, *own
+    if _is_users(type(value)):
+        return type(value), getattr(value, "__dict__", None)
+    name = name_of(value) if callable(value) else type(value).__name__
+    return name, inspect.getattr_static(value, "__wrapped__", None)
+
+
+def _used_by(function: Callable[..., Any]) -> Iterator[Any]:
+    """A file's globals are left out, since its source is compared and they may hold the time."""
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # It is empty.
+            yield cell.cell_contents
+    if "__file__" not in function.__globals__:
+        codes = [function.__code__]
+        for code in codes:
+            codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
+            loads = (step for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
+            yield from (function.__globals__.get(load.argval) for load in loads)
+
+
+def _is_users(definition: Any) -> bool:
+    name = str(definition.__module__)
+    file = getattr(sys.modules.get(name), "__file__", None)
+    if name.partition(".")[0] in ("rlvlm", *sys.builtin_module_names):
+        return False
+    return not (file and is_library(file))
 
 
 def pickled(function: Callable[..., Any], key: str, name: str) -> bytes:
