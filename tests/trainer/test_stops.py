@@ -23,6 +23,16 @@ OVERFLOWING = """
 def loss(log_probs, old, advantages, mask):
     return -advantages * log_probs * (float("nan") if advantages.max() > 100 else 1)
 """
+ASKER = """
+import random
+
+class Asker:
+    def reset(self, **row):
+        return f"Say {random.random()}."
+
+    def step(self, text):
+        return "", len(text.encode()) % 3, True
+"""
 
 
 @pytest.fixture
@@ -91,6 +101,18 @@ def test_the_probe_works_with_images_and_an_environment(tiny, tmp_path, monkeypa
     break_syncs(monkeypatch, 0)
     with pytest.raises(rlvlm.TrainingError, match="log-probs differ"):
         rlvlm.train([*run, f"trainer.output_dir={tmp_path}/broken"])
+
+
+@pytest.mark.extra
+def test_the_probe_works_where_reset_makes_the_prompts(run, tmp_path, monkeypatch):
+    (tmp_path / "asker.py").write_text(ASKER)
+    run += ["data.train=null", f"env.factory={tmp_path}/asker.py:Asker", "reward.functions=[]"]
+    run += [*AHEAD, "trainer.steps=3", "actor.lr=1e-2"]
+    assert metrics(rlvlm.train(run))[-1]["mismatch/mean_abs"] > 0.01
+    break_syncs(monkeypatch, 0)
+    with pytest.raises(rlvlm.TrainingError, match="log-probs differ"):
+        rlvlm.train([*run, f"trainer.output_dir={tmp_path}/broken"])
+    assert checkpoints(tmp_path / "broken") == [1]
 
 
 def test_a_stop_for_mismatch_saves_every_good_step_and_not_the_faulty_one(
@@ -196,6 +218,14 @@ def test_a_signal_saves_the_run(run, tmp_path, monkeypatch, number, owner, metho
     finally:
         signal.signal(signal.SIGHUP, usual)
     assert checkpoints(tmp_path / "run") == [saved]
+
+
+def test_a_stop_waits_for_the_best_model_to_be_written(run, tmp_path, monkeypatch):
+    """Otherwise rank 0 would lose its folder, and leave the others in the middle of a gather."""
+    before_call(monkeypatch, TrainingGroup, "save_model", 1, lambda: send(signal.SIGINT))
+    run += [f"data.val={tmp_path}/rows.jsonl", "trainer.best=val/reward"]
+    assert command("train", *run) == 130
+    assert (tmp_path / "run/best/model.safetensors").is_file()
 
 
 def test_a_second_ctrl_c_waits_for_no_save_and_python_gets_its_handler_back(

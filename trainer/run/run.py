@@ -172,7 +172,8 @@ class Run:
             path = step_file(self.logs.folder, "validation", self.done)
             metrics = validate(self.settings, self.inputs, self.roles, path)
             if self.best and self._saveable and self._saveable.step == self.done:
-                self.best.consider(self.done, metrics, self.roles.actor.save_model)
+                with self.signals.held():  # The ranks must finish this save before a stop's.
+                    self.best.consider(self.done, metrics, self.roles.actor.save_model)
         return metrics | self.roles.timer.take()
 
     def _due(self, every: int) -> bool:
