@@ -107,6 +107,18 @@ def test_a_reward_that_a_notebook_redefines_resets_the_record(run, tmp_path):
 
 
 @pytest.mark.extra
+def test_a_new_password_resets_no_record_and_a_stored_one_is_asked_for(run, tmp_path, capsys):
+    (tmp_path / "steps.py").write_text(BY_STEP.replace("step):", "step, password):"))
+    run += ["trainer.best=val/reward", "trainer.save_every=1"]
+    stop_before(4, [*run, "reward.kwargs.password=hunter-2"])
+    stored = ["--config-dir", tmp_path / "run", "--config-name", "config"]
+    assert command("train", *stored) == 2
+    assert "Add reward.kwargs.password=" in capsys.readouterr().err
+    assert command("train", *stored, "reward.kwargs.password=hunter-3") == 0
+    assert record(tmp_path / "run/best")["step"] == 2
+
+
+@pytest.mark.extra
 def test_a_validation_that_is_mostly_unscored_sets_no_record(run):
     def outage(completions: list[str], step, answer):
         if step[0] == 1 and len(completions) == 1:

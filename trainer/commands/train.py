@@ -74,6 +74,7 @@ def run(
     if val_data is not None and settings.trainer.val_every:
         sources["data.val"] = val_data
     require_installed(settings.trainer.trackers)
+    resume.require_secrets(settings)
     with ExitStack() as cleanup:
         folder = cleanup.enter_context(claimed_folder(settings, "train"))
         resume.require_resumable(folder, settings)

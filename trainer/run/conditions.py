@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from rlvlm.redaction import redact_settings
 from rlvlm.settings import Settings, flat
 from rlvlm.trainer.inputs.preflight import Inputs
 from rlvlm.trainer.run.checkpoint_format import saved
@@ -64,9 +65,10 @@ class Conditions:
 
 
 def _measuring(settings: Mapping[str, Any]) -> dict[str, str]:
+    """Secrets are left out: a new key changes no score, and a password's hash can be guessed."""
     return {
         key: sha256(ascii(value).encode()).hexdigest()
-        for key, value in flat(settings)
+        for key, value in flat(redact_settings(settings))
         if _MEASURING.match(key) and not OPERATIONAL.match(key)
     }
 

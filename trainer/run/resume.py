@@ -11,7 +11,7 @@ from typing import Any
 
 from rlvlm.console import say
 from rlvlm.errors import UserError
-from rlvlm.redaction import redact_settings
+from rlvlm.redaction import REDACTED, redact_settings
 from rlvlm.settings import Settings, flat
 from rlvlm.trainer.run.checkpoint_format import saved
 from rlvlm.trainer.run.folder import read_lines, read_settings
@@ -67,6 +67,13 @@ def keep_revisions(folder: Path, settings: Settings) -> None:
     if (earlier := stored.get("model", {})).get("path") == model.path:
         model.revision = model.revision or earlier.get("revision")
         model.base_revision = model.base_revision or earlier.get("base_revision")
+
+
+def require_secrets(settings: Settings) -> None:
+    """Settings that were taken from a run's `config.yaml` have a mark in place of each secret."""
+    for key, value in flat(asdict(settings)):
+        if REDACTED in str(value):
+            raise UserError(f"{key} had a secret, which a run doesn't store. Add {key}=...")
 
 
 def require_resumable(folder: Path, settings: Settings) -> None:
