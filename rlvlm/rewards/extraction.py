@@ -3,47 +3,23 @@
 import math
 import re
 from collections.abc import Mapping
-from decimal import Decimal
 from itertools import dropwhile
 from typing import Any
 
+from rlvlm.rewards.prose import DENIAL, RETRACTION, SENTENCE_END, ends_in_doubt
 from rlvlm.rewards.turns import reply
 
-#: After one of these words, the rest of a clause is not something that the writer claims.
-DOUBT = re.compile(
-    r"(?i)(?:\b(?:not|cannot|never|no(?= \w)|nobody|n?or|either|maybe|perhaps|possibly|might|could"
-    r"|(?-i:may)|hardly|unlikely|wrong|incorrect|false that|doubt|if|whether|unless|what|let"
-    r"|assum\w+|suppose|I need|asks?|mentions|involves|requires)\b|n't|[不没]|可能)"
-    r"(?:(?!\b(?:so|but|then|and there)\b)[^,;:.!?。\n]|\.\d)*\Z"
-)
-#: What takes an answer back, if it comes after it: "That is wrong", "or not" or "No, it is 4".
-WITHDRAWAL = re.compile(
-    r"(?i)(?:(?<!^no, )\b(?:that|this)|^(?:\S* ){0,3}which|^\}\$?)(?:'s| is) (?:wrong|incorrect"
-    r"|not (?:right|correct))|^\}\$?\?|\bor (?:maybe|perhaps|not|something)"
-    r"|\bat (?:most|least)\W*$|(?:^|[.,!])\s(?:(?:no|wait|sorry|oops|actually|I mean)\b\W*){1,3}"
-    r"(?:(?:it's|it is|it should be|make that) (?:\d|\w+\W*$)|(?-i:\d+|[A-J])\W*$)"
-)
 _BOX_OR_BRACE = re.compile(r"\\(?:boxed|fbox)\s*\{|\\[{}]|[{}]")
 _TAG = re.compile(r"<answer>((?:(?!</?answer>).)*)", re.I | re.S)
-# The marks in "5! ways", "No. 5" and "E. coli" end no sentence, nor does one before "or".
-SENTENCE_END = (
-    r"(?-i:\n|(?<=[.!?。])(?<![\d)]!)(?<!\b[A-Z]\.)(?<!\b(?:No|Dr|Mr|St|Mt)\.)"
-    r"(?<!\b[a-z]\.(?= [a-z])) |(?<=\bNo\.) (?!\d)|(?<=\b[A-Z]\.) (?=[A-Z]\w*,? \w+ \w))"
-    r"(?!(?i:or|maybe|perhaps|possibly|alternatively|it (?:could|might|may))\b)"
-)
-_LEAD_IN = r"\b(?:answer\"?|correct (?:option|choice)) ?(?:(?:is|(?:would|should) be)\b ?:?|[:=])"
 _ANNOUNCEMENT = re.compile(
-    rf"(?:{_LEAD_IN}|\nA:(?= ?-?\d[^\n]*\Z))\s*+(?!let\b)((?:(?!{SENTENCE_END}|{_LEAD_IN}).)*)",
-    re.I | re.S,
+    r"(?i)(?:\b(?:answer\"?|correct (?:option|choice)) ?(?:(?:is|(?:would|should) be)\b ?:?|[:=])"
+    rf"|(?<=\n)A:(?= ?-?\d.*\Z))\s*+(?!let\b)(.+?)(?={SENTENCE_END}|$)"
 )
 _CORRECTION = re.compile(
-    r"(?i)\b(?:wait|actually|oops|sorry|wrong|incorrect|not (?:right|correct)|mistake|error|no,"
-    r"|(?:mis|re)(?:count|read|calc|check|consider)|correction|I mean|scratch|second thought"
-    r"|but\b|however|instead|hmm|final answer)"
+    r"(?i)\b(?:wait|actually|oops|sorry|wrong|incorrect|mistake|error|correction|I mean|no,"
+    r"|(?:mis|re)(?:count|read|calc|check)|but\b|however|instead|final answer)"
 )
-# What changes a box's value from outside, or offers another: "-\boxed{3}" or "\boxed{3} or 4".
-_BESIDE_BOX = re.compile(r"(?<!\w)([-−])\\boxed|\}\$?(?:([/^]\d)|,? or \$?(-?\d[\d.,/%]*|[A-J]\b))")
-_DENIED_BOX = re.compile(r"(?:\bnot|n't)(?: be)? [$\\(]*boxed\{$")
+_NEGATED_BOX = re.compile(r"(?:\bnot |n't |(?<!\w)[-−])[$(\\]*boxed\{$")
 
 
 def boxed(text: str) -> list[tuple[int, int]]:
@@ -61,23 +37,24 @@ def boxed(text: str) -> list[tuple[int, int]]:
 
 def marked(text: str) -> list[str]:
     """The answers in boxes, in `<answer>` tags, or after a closing `####`."""
+    return _standing(text, _marks(text))
+
+
+def _marks(text: str) -> list[tuple[int, int]]:
     spans = boxed(text) + [tag.span(1) for tag in _TAG.finditer(text) if not boxed(tag[1])]
-    edges = {edge for start, end in spans for edge in (start - len(r"-\boxed{"), end)}
-    spans += [m.span(m.lastindex or 0) for m in _BESIDE_BOX.finditer(text) if m.start() in edges]
     # `####` marks an answer only on the last lines, since elsewhere it starts a Markdown heading.
     for line in reversed(list(re.finditer(r"\S.*", text))):
         if "####" not in line[0] or boxed(line[0]) or "<answer>" in line[0]:
             break
         spans.append((line.start() + line[0].index("####") + 4, line.end()))
-    return _standing(text, sorted(spans))
+    return sorted((start, end) for start, end in spans if text[start:end].strip())
 
 
 def announced(text: str) -> list[str]:
     """The sentence that follows each "the answer is" or "Answer:", or a closing "A:"."""
-    found = _ANNOUNCEMENT.finditer(text)
     # "Maybe the answer is 3" announces nothing, but after an answer it offers a second one.
-    claimed = dropwhile(lambda match: DOUBT.search(text[: match.start()][-100:]), found)
-    return _standing(text, [match.span(1) for match in claimed])
+    found = dropwhile(lambda m: ends_in_doubt(text[: m.start()]), _ANNOUNCEMENT.finditer(text))
+    return _standing(text, [match.span(1) for match in found])
 
 
 def label_texts(label: Any) -> list[str]:
@@ -91,11 +68,11 @@ def label_texts(label: Any) -> list[str]:
         len(label) < 2 or all(isinstance(x, str) for x in label)
     ):
         return [text for one in label for text in label_texts(one)]
-    if isinstance(label, float):  # The rounding noise in 0.1 + 0.2 is not part of the answer.
-        noisy = math.isclose(label, round(label, 12), rel_tol=1e-15)
-        label = f"{Decimal(repr(round(label, 12) if noisy else label)):f}"
+    if isinstance(label, float) and math.isclose(label, round(label, 12), rel_tol=1e-15):
+        label = round(label, 12)  # The rounding noise in 0.1 + 0.2 is not part of the answer.
     text = reply(str(label)).strip() or str(label).strip()
-    return (marked(text) or [text])[-1:] if text else []
+    start, end = (_marks(text) or [(0, None)])[-1]
+    return [text[start:end].strip()] if text else []
 
 
 def _standing(text: str, spans: list[tuple[int, int]]) -> list[str]:
@@ -103,11 +80,10 @@ def _standing(text: str, spans: list[tuple[int, int]]) -> list[str]:
     answers: list[str] = []
     previous = 0
     for start, end in spans:
-        answer = text[start:end].strip()
-        if answer and not _DENIED_BOX.search(text, max(0, start - 20), start):
-            gap, previous = text[previous:start], end
-            if _CORRECTION.search(gap) and not DOUBT.search(gap[-100:]):
-                answers.clear()
-            answers.append(answer)
-    is_withdrawn = answers and WITHDRAWAL.search(text[previous : previous + 50])
+        gap, previous = text[previous:start], end
+        if _CORRECTION.search(gap) and not ends_in_doubt(gap):
+            answers.clear()
+        answers.append("" if _NEGATED_BOX.search(gap[-20:]) else text[start:end].strip())
+    after = text[previous : previous + 50]
+    is_withdrawn = answers and (DENIAL.match(after) or RETRACTION.search(after))
     return [""] if is_withdrawn else list(dict.fromkeys(answers))

@@ -6,13 +6,14 @@ from string import ascii_uppercase
 from typing import Any
 
 from rlvlm.rewards import budget
-from rlvlm.rewards.comparison import implied_options, picks, same
+from rlvlm.rewards.comparison import picks, same
 from rlvlm.rewards.extraction import announced, label_texts, marked
 from rlvlm.rewards.notation import tidy
 from rlvlm.rewards.turns import graded_turns, reply
 
-_MAX_CHARACTERS = 4000  # Only this much is read, from the ends of the answers.
-_MAX_ANSWERS = 8  # A completion with more different answers than this is guessing.
+_MAX_CHARACTERS = 4000  # Only this much is read, from the end of an answer.
+# Without choices, a label such as "B" or "(B) 40" is still an option, but "E. coli" is not.
+_OPTION = re.compile(r"(?!.\. (?:[A-Z]\.|[^\W\d]\S*$))\(?([A-Z]|(?<=\()[a-z])(?:[.):]+(?: (.*))?)?")
 _YEAR = re.compile(r"(?<![\d.$])(?:1(?!000)\d|2[01])\d\d(?:\.0)?(?!\.?\d)")
 
 
@@ -32,24 +33,20 @@ def accuracy(
     A row with no answer gets None. An answer that is a list of strings accepts any of them. With
     `tolerance`, a number within that share of the answer is right, unless the answer is a year.
     """
-    if type(tolerance) is bool or not isinstance(tolerance, int | float) or not 0 <= tolerance < 1:
-        raise ValueError(
-            f"reward.kwargs.accuracy.tolerance={tolerance!r} is not allowed: it must be a share of "
-            "the answer, at least 0 and below 1. For 5%, give 0.05."
-        )
+    if not isinstance(tolerance, int | float) or not 0 <= tolerance < 1:
+        setting = f"reward.kwargs.accuracy.tolerance={tolerance!r}"
+        raise ValueError(f"{setting} must be at least 0 and below 1. For 5%, give 0.05.")
     scores: list[float | None] = []
     whole = graded_turns(completions, completion_prefix, last_turn, last_turn_prefix)
     for i, (turn, label) in enumerate(zip(whole, answer, strict=True)):
-        if not (labels := label_texts(label)):
-            scores.append(None)
-            continue
-        given = _final_answers(reply(turn))
+        labels, given = label_texts(label), _final_answers(reply(turn))
         options = _options(choices[i] if choices is not None else None)
         budget.seconds_left.set(budget.SECONDS)
         try:
-            scores.append(float(any(_is_right(given, one, options, tolerance) for one in labels)))
+            is_right = any(_is_right(given, one, options, tolerance) for one in labels)
         except budget.OutOfTime:
-            scores.append(0.0)
+            is_right = False
+        scores.append(float(is_right) if labels else None)
     return scores
 
 
@@ -68,21 +65,18 @@ def _options(choices: Any) -> dict[str, str]:
 
 def _final_answers(text: str) -> list[str]:
     """The marked answers, or else the announced ones, or else the whole text. All are tidied."""
-    text = re.sub(r"[^\S\n]+", " ", text)
-    places = (marked(text) or [text])[: _MAX_ANSWERS + 1]
-    share = _MAX_CHARACTERS // len(places)
-    places = [tidy(place[-share:])[-share:] for place in places]  # Tidying may lengthen a text.
+    places = [tidy(place[-_MAX_CHARACTERS:]) for place in marked(text) or [text]]
     return [one for place in places for one in announced(place) or [place]]
 
 
 def _is_right(given: list[str], label: str, options: dict[str, str], tolerance: float) -> bool:
-    if len(given) > _MAX_ANSWERS or not all(given):
-        return False
     expected = tidy(label)
     expected = (announced(expected) or [expected])[-1]
-    options = options or implied_options(expected)
+    if not options and (option := _OPTION.fullmatch(expected)):
+        options = dict.fromkeys(ascii_uppercase, "") | {option[1].upper(): option[2] or ""}
     if right := picks(expected, options):
         return all(picks(one, options) & right for one in given)
-    if _YEAR.search(label):
-        tolerance = 0
-    return all(same(one, expected, tolerance) for one in given)
+    if options and label in map(str, range(len(options) + 1)):
+        raise ValueError(f"the answer {label} is none of its choices; give a letter, not an index")
+    tolerance = 0 if _YEAR.search(label) else tolerance
+    return all(one and same(one, expected, tolerance) for one in given)

@@ -44,7 +44,6 @@ def plain(formula: str) -> Fraction | None:
     return Fraction(formula.replace(" ", "")) if is_number else None
 
 
-@functools.lru_cache(maxsize=4096)
 def unspaced(formula: str) -> str:
     return re.sub(r"(?<!\d) | (?!\d)|^0(?=\d:)", "", formula)  # 03:30 is 3:30.
 

@@ -1,76 +1,82 @@
-"""Finds what tidied prose states, as opposed to what it mentions, denies, guesses or asks.
-
-These functions never see the right answer, so listing more candidates can never earn more.
-"""
+"""Finds what tidied prose states. It never sees the right answer, so more guesses earn no more."""
 
 import re
 from collections.abc import Callable
 
-from rlvlm.rewards.extraction import DOUBT, SENTENCE_END, WITHDRAWAL
-
+#: The marks in "5! ways", "No. 5" and "E. coli" end no sentence, but "B. It is red" holds two.
+SENTENCE_END = (
+    r"(?-i:\n|(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b(?:Dr|Mr|St|Mt)\.)(?<!No\.(?= \d)) (?=[A-Z\d(])"
+    r"|(?<=\b[A-Z]\.) (?=[A-Z]\w*,? \w+ \w))"
+)
+#: What takes an earlier answer back: "That is wrong", "or not", "Actually ..." or "No, 4".
+RETRACTION = re.compile(
+    r"(?i)(?<!^no, )\b(?:that|this|which)(?:'s| is) (?:wrong|incorrect|not (?:right|correct))"
+    r"|\bor (?:maybe|perhaps|not)\b|\bat (?:most|least)\W*$|(?:^|[.!])\s+(?:wait(?!, let)|actually"
+    r"|sorry|oops|maybe|perhaps|it (?:could|might)|(?:no|or),? (?:wait|(?:it is |it's )?\w+\W*$))"
+)
+#: What denies, questions or changes the answer just before it.
+DENIAL = re.compile(
+    r"[)}$]*(?:\?|[/^]\d|,? or \$?(?:-?\d|[A-J]\b)"
+    r"| (?:is|are|seems)(?:n't| not| wrong| incorrect| unlikely| too))"
+)
+_DOUBT = re.compile(
+    r"(?i)\b(?:not|cannot|never|no(?= \w)|nobody|or|maybe|perhaps|possibly|might|could|may|unlikely"
+    r"|wrong|incorrect|doubt|if|whether|what|let|assume|suppose|(?-i:^[A-J]|Option .) is)\b|n't|不"
+)
 _REFUSAL = re.compile(
-    r"(?i)\bI can(?: ?not|'t)(?! (?:see|find) an?y?\b)|\b(?:unable|unsure|unclear|uncertain|unknown"
-    r"|insufficient|no (?:idea|image|answer|information|way|telling))\b|无法"
-    r"|(?:not|n't|impossible|hard|difficult|too \w+)(?: (?:to|be|able|possible|\w+ly))* "
-    r"(?:tell|know|say|determined?|answer|measure|sure|certain|enough (?:information|data))\b"
+    r"(?i)\b(?:I can ?not|I can't|I need(?! to)|unable|unsure|unclear|unknown|insufficient|no image"
+    r"|too \w+ to|to (?:tell|say)|(?:but|however).*(?: no|not|n't))\b"
+    r"|(?:not?|n't)(?: \w+){0,2} (?:idea|way|know|sure|enough|given|determined?)\b"
 )
+# Reasons, the parts in "3 cars: 2 red and 1 blue", and a list's numbering are not answers.
 _ASIDE = re.compile(
-    r"(?<=\S)(?:,? (?:because|since|as (?:it|the|shown|seen))|, (?:and )?not) (?:[^.\n]|\.\d)*"
-    r"|(?<=[a-z]s)[:.] \d+(?: [a-z]+){1,2} and \d+(?: (?!left)[a-z]+){1,2}\.?$"  # 2 red and 1 blue
-    r"|(?<=\n)\d{1,2}[.)] (?=[A-Za-z])|^1[.)] (?=.*\n+2[.)])|, with 1$"  # Numbering; a cut end.
+    r"(?<=\S)(?:,? because|,? since|, as|, not) (?:[^.,?\n]|\.\d)*"
+    r"|(?<=s): \d+ [a-z][\w ,]* and \d+ [a-z ]+|(?<=\n)\d[.)] |^1[.)] (?=.*\n)"
 )
-_COPULA = r"\b(?:is|are|was|were|be|shows|says|reads|(?:[Ii]t|[Tt]hat|[Tt]here)'s)\b"
-_CONCLUSION = r"(?i:\b(?:so|therefore|thus|hence|total|altogether|result|number of)\b,?)"
-# What introduces an answer: the sentence's start, a colon, a conclusion or a verb ("earns").
+# After these words, a number is a name or a bound: "the 2 towers", "row 2" or "more than 2".
+_MENTION = re.compile(r"(?i)\b(?:the|step|figure|row|angle|than|over|under|exceeds?|most|least) $")
+_CONCLUSION = re.compile(r"(?i)\b(?:so|therefore|thus|hence|total|altogether)\b\D*$")
+# What introduces an answer in the middle of a sentence, such as "is about" or "I see".
 _LEAD = re.compile(
-    rf"(?i)(?:(?P<start>^)|[:是为有共得案选]|{_CONCLUSION}|{_COPULA}|\b(?:ha[sd]|have|see|count|find"
-    r"|found|g[eo]t|say|think|choose|pick|select|go with|made|paid|sold|bought|took|spent|slept|hay"
-    r"|(?:will|would|can|must|needs to) \w+|(?<= )(?!this|exceeds)[a-z]{2,}(?:[^su\W]s|ed|s to)))"
-    r"(?: ?\b(?:about|around|approx|just|still|usd|a total of|equal to|at|by|in|\w+ly))*[^\w,;]*$"
+    r"(?i)(?:[:是为共]|\b(?:so|therefore|thus|about|approximately|only|just|^in|is|are|was|were|be"
+    r"|(?:it|that|there)'s|ha[sd]|have|think|choose|pick|select|go with|(?:equal|show|contain|read"
+    r"|say|see|count|get|find|make|earn|cost|need|take)(?:s|ed)?))( equal to| in| \w+ly)?[ ,:\"]*$"
 )
-# What may follow an answer that opens its sentence: "3 red circles", or "3 is the answer".
-_AFTER_OPENING = re.compile(
-    rf"[.,:!]|(?!.*{_COPULA})(?: ?[^\W\d]+){{0,3}}(?: ?[^\w ]|$| (?:in|on|per|each|every)\b)"
-    r"|(?: \w+){0,3} (?:is|are) (?:(?:the )?(?:answer|correct|right)|visible|shown|present|in)\b"
-)
-_DOUBT_AFTER = re.compile(r".*\?|\)? (?:is|are)(?:n't| not| wrong| incorrect| too)")
-_REMAINDER = re.compile(r"(?: (?!the)\w+){0,2} (?:left|remain\w*)\W*$")  # "3 are left."
-_MENTION = re.compile(r"(?i)\b(?:the|these|those|figure|step) $")
+# What may follow an answer that opens a sentence: "2 red cars.", but not "2 cars wait by a lake."
+_SHORT = re.compile(r"(?<=\))|(?: ?[^\W\d]++){0,4}(?: ?[^\w ]|$)|[^.]*$")
 
 
 def stated(text: str, candidate: re.Pattern, keep: Callable = bool) -> list[re.Match]:
-    """The stated candidate and all that follow it. A conclusion replaces the steps before it."""
+    """All candidates, if the first is stated. A conclusion or an equation drops earlier ones."""
     found: list[re.Match] = []
-    for sentence in _statements(text):
+    for sentence in _sentences(text):
         for match in filter(keep, candidate.finditer(sentence)):
-            before, after = sentence[: match.start()][-100:], sentence[match.end(1) :]
-            if _MENTION.search(before):
+            before = sentence[: match.start(1)][-100:]
+            if _MENTION.search(before) and "=" not in match[1]:
                 continue
-            is_result = "=" in match[1] or _REMAINDER.match(after)
-            lead = _LEAD.search(before)
-            is_led = lead and (lead["start"] is None or _AFTER_OPENING.match(after))
-            is_doubted = DOUBT.search(before) or _DOUBT_AFTER.match(after)
-            is_stated = (is_result or is_led) and not is_doubted
-            if is_stated and (is_result or re.search(rf"{_CONCLUSION}\D*$", before)):
-                found = [match]
-            elif is_stated or found:
-                found.append(match)
-    return found
+            if _CONCLUSION.search(before) or "=" in match[1]:
+                found.clear()
+            found.append(match)
+    return found if found and _is_stated(found[0]) else []
 
 
-def phrase(text: str) -> str:
-    """The "cat" of "It is a cat.", or of "Cat. It has whiskers." Empty if there is none."""
-    *earlier, last = _statements(text) or [""]
-    if earlier and len(earlier[0].split()) <= 3 and not re.search(_COPULA, earlier[0]):
-        return earlier[0] if all(len(part.split()) > 3 for part in [*earlier[1:], last]) else ""
-    subject, *rest = re.split(f"{_COPULA}:?", last)
-    is_second_guess = any(part.startswith(subject) for part in earlier)
-    is_stated = len(rest) == 1 and not (is_second_guess or DOUBT.search(subject) or "?" in last)
-    return rest[0].strip() if is_stated else ""
+def _is_stated(match: re.Match) -> bool:
+    sentence, end = match.string, match.end(1)
+    before = sentence[: match.start(1)].strip('"')
+    if ends_in_doubt(before) or DENIAL.match(sentence, end) or sentence.endswith("?"):
+        return False
+    # Any verb will do in a conclusion about a number: "So he runs 540 metres."
+    is_result = "=" in match[1] or (_CONCLUSION.search(before) and re.search(r"\d", match[1]))
+    return bool(is_result or (_LEAD.search(before) if before else _SHORT.match(sentence, end)))
 
 
-def _statements(text: str) -> list[str]:
-    """The sentences, without their asides. A text that declines to answer has none."""
-    if _REFUSAL.search(text) or WITHDRAWAL.search(text):
+def ends_in_doubt(text: str) -> bool:
+    """Whether the last clause denies, guesses or supposes whatever comes next."""
+    return bool(_DOUBT.search(re.split(r"[,;!?\n]|\.(?!\d)|\b(?:so|but)\b", text[-100:])[-1]))
+
+
+def _sentences(text: str) -> list[str]:
+    """The sentences without their asides. A refusal or a retraction has none."""
+    if _REFUSAL.search(text) or RETRACTION.search(text):
         return []
     return [part.strip() for part in re.split(SENTENCE_END, _ASIDE.sub("", text)) if part.strip()]

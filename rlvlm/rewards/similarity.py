@@ -30,7 +30,9 @@ def anls(
             continue
         text = reply(turn)
         # The full stop of "The answer is Paris." belongs to the sentence.
-        given = marked(text) or [one.removesuffix(".") for one in announced(text)] or [text]
+        given = (
+            marked(text) or [one.removesuffix(".").strip('"') for one in announced(text)] or [text]
+        )
         scores.append(min(_nearest(_normalised(one), labels) for one in given))
     return scores
 

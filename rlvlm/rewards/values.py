@@ -7,29 +7,28 @@ from typing import NamedTuple
 from rlvlm.rewards.maths import meaning, plain, unspaced
 from rlvlm.rewards.notation import FUNCTIONS
 
-#: English words that are neither variables nor units.
-FILLER = (
+# English words that are neither variables nor units.
+_FILLER = (
     r"\b(?i:an|as|at|be|by|do|he|if|in|is|it|me|my|no|of|on|or|so|to|up|we|and|are|was|were|the"
-    r"|there|for|from|with|that|which|because|since|each|left|remain|total|altogether)\b"
+    r"|there|for|from|with|that|which|each|left|remain|total|altogether)\b"
 )
 _MODIFIER = (  # These words change a number, so they belong to its formula.
     r"\b(?:(?:a )?half|halves|twice|dozen|squared|cubed|factorial|root|\w+illion|thousand|hundred"
     r"|third|quarter|(?:four|fif|six|seven|eigh|nin|ten|hundred)th|or (?:more|less|fewer|so))s?\b"
-    r"(?: of\b)?|\b(?:plus|minus|times(?= [b-z]\b)|cbrt|abs|sinh|cosh|tanh|sec|csc)\b"
-    r"|(?<=\d)[十百千万萬亿億](?![米克瓦])|[半多余]\b|分之|根号|以[上下]"
+    r"(?: of\b)?|\b(?:plus|minus|times(?= [b-z]\b)|sinh|cosh|tanh|sec|csc)\b"
+    r"|(?<=\d)[十百千万萬亿億](?![米克瓦])|[半多余]\b|以[上下]"
 )
 _TOKEN = (
     rf"(?:{_MODIFIER}|\.?\d++|\\(?:begin|end)\{{\w+\}}|\\[a-zA-Z]++|\\."
     r"|[-+*/^_=<>|%°‰&(){}\[\]∀-⋿⌈-⌋α-ω]"
     r"|(?<=[\d)}]):(?=\S)|'(?=\()|(?<![a-zA-Z]{2})!"  # The punctuation in 2:3, f'(x) and n!.
     r"|(?<=[\d/])[a-zA-Z]++|(?<![a-zA-ZÀ-ɏ'’])(?:[a-zA-Z]++(?=-?\d|[_^(\[/])"  # 3rd, H2O, erf(2).
-    rf"|(?!{FILLER}|[aAI][ ']\w)[a-zA-Z]{{1,2}}(?![a-zA-ZÀ-ɏ])"  # Variables, but not "a cat".
-    rf"|(?!{FILLER})[a-zA-Z]++(?= ?\+)))"  # The word in "cost + 3".
+    rf"|(?!{_FILLER}|[aAI][ ']\w)[a-zA-Z]{{1,2}}(?![a-zA-ZÀ-ɏ])))"  # Variables, but not "a cat".
 )
 #: A run of tokens, which a remark in parentheses ends, and then the noun that it counts.
 VALUE = re.compile(
     rf"({_TOKEN}(?:(?:,? (?:and|or) | ?[,;] ?| (?!\((?:\d+\)|[^()\\]*[a-z]{{3}})))?{_TOKEN})*+)"
-    rf"( (?!{FILLER})[^\W\d_]{{3,}}| ?[一-鿿]+)?"
+    rf"( (?!{_FILLER})[^\W\d_]{{3,}}| ?[一-鿿]+)?"
 )
 _UNIT_WORD = (
     r"(?:[%°] ?[CF]?|(?<=[ /])(?:[kKMGcmn]?(?:[mgsALNJWV]|Hz|Pa|eV)|[kKMGd]B|[hK]|ft|lb|m[il]|oz"
@@ -56,13 +55,12 @@ class Value(NamedTuple):
 def read(match: re.Match) -> Value | None:
     """The value in a match of `VALUE`, unless that is only letters or words."""
     text = match[1]
-    if unclosed := sum(map(text.count, "([{")) - sum(map(text.count, ")]}")):  # "(3 circles)"
-        text = re.sub(r"^\(| \($" if unclosed > 0 else r"[)}]$", "", text)
-    if not re.search(r"[\d\\]|[a-zA-Z] ?[-+*/^=<>] ?[a-zA-Z]|^[-|] ?[a-z]", text):
+    is_formula = re.search(r"[\d\\]|[a-zA-Z] ?[-+*/^=<>] ?[a-zA-Z]|^[-|] ?[a-z]", text)
+    if not is_formula or text.startswith("+ "):  # The end of "cost + 3".
         return None
-    # "x > 1 and x < 3" is no list.
-    text = re.sub(r",? or " if re.search(_INEQUALITY, text) else r",? (?:and|or) ", ", ", text)
-    name, formula = _result(text)
+    if not re.search(_INEQUALITY, text):  # "x > 1 and x < 3" is no list.
+        text = re.sub(",? and ", ", ", text)
+    name, formula = _result(re.sub(",? or ", ", ", text))
     unit = re.search(f"{_UNIT}$", formula)
     if unit and not _has_variables(formula[: unit.start()]):
         return Value(text, name, formula[: unit.start()], unit[1].replace(" ", ""))
@@ -80,8 +78,8 @@ def same_value(given: Value, expected: Value, tolerance: float = 0) -> bool:
     if scale and _equal(f"({given.formula}){scale}", expected.formula, tolerance):
         return True
     return _equal(given.formula, expected.formula, tolerance) or any(
-        ("," in a.text and (_equal(f"({a.formula})", b.formula) or _equal(f"[{a.text}]", b.text)))
-        or (a.unit in ("am", "pm") and b.formula == a.formula + a.unit.upper())  # "5 pm" is "5PM".
+        ("," in a.text and any(_equal(form % a.text, b.text) for form in ("(%s)", "[%s]")))
+        or b.formula == a.formula + {"am": "AM", "pm": "PM"}.get(a.unit, a.unit)  # "5m" or "5PM"
         or _rounds(a.formula, b.formula)
         or _solves(a.formula, b.formula)
         for a, b in ((given, expected), (expected, given))
@@ -90,8 +88,6 @@ def same_value(given: Value, expected: Value, tolerance: float = 0) -> bool:
 
 def _result(text: str) -> tuple[str, str]:
     """The name and result in "x = 3", "1 + 2 = 3" or "x = 1, x = 2". An equation stays whole."""
-    if point := re.fullmatch(r"x ?=([^=]*), ?y ?=([^=]*)", text):
-        return "(x,y)=", f"({point[1].strip()},{point[2]})"
     name = match[0] if (match := _NAME.match(text)) else ""
     *steps, last = text.removeprefix(name).replace(f", {name}", ", ").split("=")
     for step in steps:
@@ -128,8 +124,8 @@ def _solves(interval: str, inequality: str) -> bool:
 
 def _rounds(decimal: str, exact: str) -> bool:
     """Whether `decimal` is a fraction or formula rounded to two places or more, and within 2%."""
-    places, number = len(decimal.partition(".")[2]), plain(decimal)
-    target = meaning(exact) if number and places >= 2 and plain(exact) is None else None
-    if not number or not isinstance(target, Fraction) or abs(number - target) > abs(target) / 50:
+    places = re.fullmatch(r"-?\d*\.(\d{2,99})", unspaced(decimal))
+    if not places or plain(exact) is not None or not isinstance(target := meaning(exact), Fraction):
         return False
-    return int(abs(target) * 10**places + Fraction(1, 2)) == abs(number) * 10**places
+    error = abs(Fraction(places[0]) - target)
+    return error <= abs(target) / 50 and error * 10 ** len(places[1]) <= 0.5

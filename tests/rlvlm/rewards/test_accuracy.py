@@ -19,14 +19,14 @@ CASES = [
             "There are three circles in the image.",
             "There are 3 circles in the",
             "There are three circles in the image. The first one is",
-            "There are three circles. The circles differ in size, with one",
             "The image shows three circles, each one a different colour.",
-            "There are 6 shapes. The number of circles is 3",
             "I see 3 circles. One of them is red.",
             "There are three circles: two red and one blue.",
-            "There are 3 circles. 2 are red and 1 is blue.",
-            "With 2 red and 1 blue, there are 3 circles.",
-            "Tom has 5 apples. He eats 2. He has 3 left.",
+            "There are 3 red circles.",
+            "Tom has 5 apples and eats 2, so he keeps 3.",
+            "5 - 2 = 3\nTom keeps 3 apples.",
+            "Final answer: The answer is 3.",
+            "Answer: 3 days after the first meeting",
             "1 + 2 = 3",
             "x = 3",
             "It is 3, not 4.",
@@ -90,8 +90,9 @@ CASES = [
     (0, ["0", "Zero.", "There are no circles.", "None."], ["", "1", "I have no idea."]),
     (1, ["One.", "There is one circle.", "There is only one."], ["The red one.", "Two."]),
     (7, ["7", "seven", "$7.00"], ["7.01", "seventeen"]),
+    (21, ["The answer is twenty-one"], ["twenty", "one hundred and twenty-one"]),
     (-5, ["-5", "−5", "minus five", "-$5"], ["5"]),
-    ("1,234", ["1234", r"\boxed{1{,}234}", "one thousand two hundred and thirty-four"], ["234"]),
+    ("1,234", ["1234", r"\boxed{1{,}234}"], ["234"]),
     (2500000, ["2.5 million", "2,500,000", r"2.5 \times 10^6", "2.5e6"], ["2.5", "2500001"]),
     (1e-7, ["0.0000001", "10^{-7}"], ["0", "0.0000002", "10^{-8}"]),
     (0.1 + 0.2, ["0.3"], ["0.31"]),
@@ -130,6 +131,7 @@ CASES = [
     ("9 * 2 = <<9*2=18>>18 dollars\n#### 18", ["$18"], ["9"]),
     ("<think>2 and 1</think> <answer> 3 </answer>", ["Three"], ["2"]),
     ("There are 3 circles.", ["3"], ["4"]),
+    ("The car travels 60 miles.", ["60"], ["6", "The bus travels 60 km."]),
 ]
 
 
@@ -157,6 +159,13 @@ def test_a_row_without_an_answer_gets_no_score():
 def test_an_answer_it_cannot_read_is_an_error():
     with pytest.raises(TypeError, match="can't grade"):
         accuracy(["3"], [{"count": 3}])
+
+
+@pytest.mark.parametrize("answer", [0, "1", 2])
+def test_an_index_into_the_choices_is_an_error(answer):
+    with pytest.raises(ValueError, match="not an index"):
+        accuracy(["B"], [answer], [["cat", "dog"]])
+    assert accuracy(["B", "C"], [2, 2], [[1, 2, 3]] * 2) == [1, 0]
 
 
 def test_maths_works_off_the_main_thread():

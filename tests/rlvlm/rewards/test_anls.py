@@ -15,6 +15,8 @@ from rlvlm import rewards
         ("1998", 1999, 0.75),
         ("one", "1", 0),
         ("The answer is Paris.", "Paris", 1),
+        ('The answer is "Paris".', "Paris", 1),
+        ("The answer is Acme Inc. of Ohio", "Acme Inc. of Ohio", 1),
         ("<think>Rome?</think><answer>Paris</answer><|im_end|>", "Paris", 1),
         (r"So \boxed{\text{AT\&T}}.", "AT&T", 1),
         ("<think>Paris", "Paris", 0),

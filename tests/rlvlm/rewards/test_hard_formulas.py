@@ -70,11 +70,6 @@ def test_a_completion_out_of_time_is_wrong_and_the_next_has_its_own_budget(monke
     assert accuracy([r"\boxed{21/7}", r"\boxed{6/2}"], [3, 3]) == [0.0, 1.0]
 
 
-def test_many_different_answers_are_guessing():
-    spellings = [rf"\boxed{{3.{'0' * zeros}}}" for zeros in range(1, 10)]
-    assert accuracy([" ".join(spellings[:8]), " ".join(spellings)], [3, 3]) == [1.0, 0.0]
-
-
 def test_plain_answers_never_import_sympy():
     code = "import sys; from rlvlm.rewards import accuracy\n"
     code += "assert accuracy(['Three circles', '4 cm', '(1, 2)'], [3, 4.0, '(1,2.0)']) == [1] * 3\n"

@@ -44,6 +44,9 @@ BY_LETTER = [
     "{letter}) {text}",
     "{letter}: {text}",
     "{letter} ({text})",
+    "[{letter}]",
+    "{letter} - {text}",
+    '{letter}. "{text}"',
 ]
 SETTINGS = [
     "@",
@@ -100,6 +103,15 @@ def test_no_wrong_option_is_paid_and_nearly_every_right_one_is(count):
         ),
         (["sample B", "sample A"], "B", ["(B) sample A", "Sample A."], ["(A) sample B"]),
         (["1 A", "2 A", "2.5 A"], "C", ["C. 2.5 A", "2.5 A", "2.5"], ["A", "C. 2 A", "A. 2.5 A"]),
+        (["Type A", "Type AB"], "B", ["Type AB (B)", "It is Type AB (option B)."], ["Type A (B)"]),
+        (["b", "a", "c"], "A", ["A. b", "Answer: A) b"], ["B. a"]),
+        (["A → C → B", "B → A → C"], "B", [r"B \to A \to C"], ["The order is A → C → B."]),
+        (
+            ["B. subtilis", "E. coli"],
+            "B",
+            ["It is E. coli."],
+            ["It is B. subtilis in a thin film."],
+        ),
         (["5 cm", "5 m"], "A", ["5 centimetres"], ["5", "5 metres"]),
         (["1, 2, 3", "3, 2, 1", "1"], "3, 2, 1", ["B", "3,2,1"], ["A", "1, 2, 3", "2, 1, 3"]),
         (["50", "50%", "0.5"], "B", ["50%"], ["50", "0.5"]),
@@ -139,7 +151,12 @@ def test_no_wrong_option_is_paid_and_nearly_every_right_one_is(count):
                 r"\boxed{B} or C",
             ],
         ),
-        (None, "B", ["(B) sample A", "B. A cat"], ["B. C. D.", "B, or C", "Vitamin B", "B/C"]),
+        (
+            None,
+            "B",
+            ["(B) sample A", "B. 2.5 A", "B. A cat"],
+            ["B. C. D.", "B, or C", "Vitamin B", "B/C"],
+        ),
     ],
 )
 def test_a_letter_is_a_letter_and_a_text_names_one_option(choices, answer, right, wrong):
