@@ -44,6 +44,7 @@ _REWRITES: list[tuple] = [
     # Numbers. A comma in brackets separates items. "The red one" counts nothing, like "ones".
     (_GROUPED, lambda match: match[0].replace(",", "")),
     (_PRONOUN_ONE, r"\g<0>s"),
+    (r"(?i)(?<=ty) (?=(?:one|two|three|four|five|six|seven|eight|nine)\W*$)", "-"),
     (rf"(?ai)\b({'|'.join(_WORDS)})\b(?:!+(?!\S))?", lambda match: str(_WORDS[match[1].lower()])),
     *((rf"(?i)(?<=\d) {word}\b", exponent) for word, exponent in _EXPONENTS.items()),
     (r"(?i)\b(?:minus|negative) (?=\d)|[−–‐负]|(?<!\S)—(?=\d)", "-"),
@@ -63,6 +64,7 @@ _REWRITES: list[tuple] = [
     (r"(\\frac) ?(\w)", r"\1{\2}"),
     (r"(\\frac\{(?:[^{}]|\{[^{}]*\})*+\}) ?(\w)", r"\1{\2}"),
     # Units.
+    (r"(?<=\d) *\(([ckm]m|kg|厘米|米|度)(\^\{\d\})?\)", r" \1\2"),
     (r"(?<=[\d}i]) +(?:square|sq\.?) (?!root)([a-z]+)", r" \1^{2}"),
     (r"(?<=[\d}i]) +cubic ([a-z]+)", r" \1^{3}"),
     (r"([\d}] *+[a-z]++(?:\^\{\d\})?) ++per (?!cent)", r"\1/"),

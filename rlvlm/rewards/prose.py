@@ -25,7 +25,7 @@ _DOUBT = re.compile(
 )
 _REFUSAL = re.compile(
     r"(?i)\b(?:I can ?not|I can't|I need(?! to)|unable|unsure|unclear|unknown|insufficient|no image"
-    r"|too \w+ to|to (?:tell|say)|(?:but|however).*(?: no|not|n't))\b"
+    r"|too \w+ to|to (?:tell|say)|^(?!yes|no\b)(?s:.*)\b(?:but|however).*(?: no|not|n't))\b"
     r"|(?:not?|n't)(?: \w+){0,2} (?:idea|way|know|sure|enough|given|determined?)\b"
 )
 # Reasons, the parts in "3 cars: 2 red and 1 blue", and a list's numbering are not answers.
@@ -40,7 +40,8 @@ _CONCLUSION = re.compile(r"(?i)\b(?:so|therefore|thus|hence|total|altogether)\b\
 _LEAD = re.compile(
     r"(?i)(?:[:是为共]|\b(?:so|therefore|thus|about|approximately|only|just|^in|is|are|was|were|be"
     r"|(?:it|that|there)'s|ha[sd]|have|think|choose|pick|select|go with|(?:equal|show|contain|read"
-    r"|say|see|count|get|find|make|earn|cost|need|take)(?:s|ed)?))( equal to| in| \w+ly)?[ ,:\"]*$"
+    r"|say|see|count|get|find|make|earn|cost|need|take)(?:s|ed|ing)?))"
+    r"(?: equal to| in| \w+ly| the (?:digit|number|value))?[ ,:\"]*$"
 )
 # What may follow an answer that opens a sentence: "2 red cars.", but not "2 cars wait by a lake."
 _SHORT = re.compile(r"(?<=\))|(?: ?[^\W\d]++){0,4}(?: ?[^\w ]|$)|[^.]*$")

@@ -88,6 +88,7 @@ KINDS = {
     "units": [
         (12, box(r"12 \text{ cm}^2", r"12\,\mathrm{m/s^2}", r"12 \text{ kJ}"), box("12ab", "12k")),
         ("12 cm^2", ["12 square centimetres", "12 cm²"], ["12 cm", "12 cm^3", "12 m^2"]),
+        ("3 cm", box(r"3 \text{ (cm)}", "3（厘米）"), box("3 (m)", "3 (mm)")),
         ("2xy^2", [], box("2(xy)^2")),
         ("2x^2y^2", box("2(xy)^2"), []),
         (2, [], box("2h", "2m", "2(h)", "2AM", "2PM", "2 ds")),
