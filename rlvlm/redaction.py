@@ -25,7 +25,7 @@ _RANDOM = r"(?=[A-Za-z]*\d)[A-Za-z\d]{16}"
 _MIXED = r"(?=[\w.~+/=-]{0,200}\d)(?=[\w.~+/=-]{0,200}[A-Za-z])[\w.~+/=-]{8,}"
 #: In each, the group `secret` is what goes. Every search starts at a fixed text or a word's
 #: start, since the policy may have written megabytes of the input.
-_IN_URLS = (
+_URL_PASSWORDS = (
     # A URL's password, which may hold any punctuation. Digits before a slash are a port, and a
     # quote before a comma or a bracket ends the URL.
     r"://[^\s/:@\[\]]{0,200}:(?!\d+[/?#,'\"])"
@@ -33,11 +33,11 @@ _IN_URLS = (
     # The same after an email address.
     r"://[\w.+-]{1,100}@[\w.-]{1,100}:(?P<secret>[^\s/'\"]{1,300})@(?=\w)",
     r"(?i)[?&;](?:passw(?:or)?d|pwd)=(?P<secret>[^\s'\"&;()<>\[]+)",
+)
+_OTHERS = (
     r"://(?P<secret>[\w.~%+=-]{20,})@",
     rf"(?i)[?&;](?:[\w-]{{0,40}}[_-])?(?:{_SECRET_NAME}|{_QUERY_NAME})=(?P<secret>[\w.~%+/=:-]{{6,}})",
     r"[?&]code=(?P<secret>[\w.~%+/=-]{20,})",
-)
-_ELSEWHERE = (
     r"(?i)authorization['\"]?[:=,] ?b?['\"]?(?:bearer|basic|token) (?P<secret>[\w.~+/=-]{6,})",
     r"\bBearer (?P<secret>(?![A-Za-z]{1,19}\b(?![_-]))[\w.~+/=-]{8,})",
     rf"(?i){_SECRET_NAME}(?:['\"]: ?|[=:] ?)b?['\"](?!bearer |basic )(?P<secret>[^'\"\s]{{6,}})",
@@ -55,11 +55,12 @@ _ELSEWHERE = (
     r"(?:hooks\.slack\.com/services/|/bot\d+:)(?P<secret>[\w/-]{20,})",
     r"(?<![\w-])(?P<secret>eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]+)",
 )
-_URL_PATTERNS = [re.compile(pattern) for pattern in _IN_URLS]
-_PATTERNS = _URL_PATTERNS + [re.compile(pattern) for pattern in _ELSEWHERE]
+_PASSWORD_PATTERNS = [re.compile(pattern) for pattern in _URL_PASSWORDS]
+_PATTERNS = _PASSWORD_PATTERNS + [re.compile(pattern) for pattern in _OTHERS]
 #: How a tool's result begins when the tool has caught an error itself.
 _AN_ERROR = re.compile(
-    r"(?is).{0,80}?(?:error|exception|traceback|fail|fatal|unable|(?:could|can) ?n[o']?t)"
+    r"(?is)\W*(?:HTTP )?[45]\d\d\b|.{0,300}?(?:error|exception|traceback|fail|fatal|unable|refused"
+    r"|denied|invalid|unauthori|forbidden|not found|timed? ?out|exceeded|(?:could|can) ?n[o']?t)"
 )
 _ENDS_IN_SECRET = re.compile(rf"(?i){_SECRET_NAME}$")
 #: These also have other meanings, as in `image_key` and `eos_token`.
@@ -80,8 +81,8 @@ def redact(text: str) -> str:
 
 
 def redact_observation(text: str) -> str:
-    """Takes out less, since a page or a file that only looks secret may be the model's task."""
-    return _redact(text, _URL_PATTERNS if _AN_ERROR.match(text) else [])
+    """Unless it reads as an error, it loses less: a page or a signed link may be the task."""
+    return _redact(text, _PATTERNS if _AN_ERROR.match(text) else _PASSWORD_PATTERNS)
 
 
 def redact_settings(value: Any, name: str = "") -> Any:

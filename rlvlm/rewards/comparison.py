@@ -12,8 +12,15 @@ _NAME_OR_CODE = re.compile(r"00\d*|0\d{3,}|[A-Z][a-zA-Z]*-?\d\w*|\d+(?:[DKG]|st|
 _VERDICT = re.compile(
     r"(?i)\b((yes|no|(?:not )?true|false)(?: it\b.*)?)(?!\. ?\d)(?=$| ?[^\w '-]| (?:-|or |and ))"
 )
-# The "a cat" in "It is a cat.", or a sentence of one word.
-_PHRASE = re.compile(r"(?:^(?=\w+\.?$)|\b(?:is|are|was|were|shows|says|reads|[Ii]t's):? )(.+)")
+# The "a cat" in "It is a cat.", or a sentence of a word or two.
+_PHRASE = re.compile(
+    r"(?:\b(?:is|are|was|were|shows|says|reads|[Ii]t's):? |^(?=\w+(?: \w+)?\.?$))(.+)"
+)
+# "There are no cats" counts them, but "There is no data" refuses.
+_ZERO = re.compile(
+    r"(?i)^none\W*$|\b(?:is|are|see)(?= no \D*$)(?! no (?:\w+ )?(?:image|picture|photo|chart|figure"
+    r"|diagram|video|question|answer|detail|data|information|context|indication|mention|problem))"
+)
 # "B", "(b)" or "Option B.", but not the A in "A cat".
 _LETTER = re.compile(
     r"(?a)((?i:option |choice )?[(\[]?\b([A-Z]|(?<=\()[a-z](?=\))|^[a-z](?=[.)]|$))[)\]]?)"
@@ -59,12 +66,13 @@ def same(given: str, expected: str, tolerance: float = 0) -> bool:
         return True
     # A label such as "No, there are 3." is a conclusion, which must state a bare answer.
     is_sentence = len(expected.split()) > 2 and expected.endswith(".")
-    if is_sentence and " " not in given and (_VERDICT.match(given) or _value(given)):
+    read_bare = _VERDICT.match if _VERDICT.match(expected) else _value
+    if is_sentence and " " not in given and read_bare(given):
         given, expected, tolerance = f"So {expected}", given, 0
     if re.fullmatch(r"(?i)(?:yes|no|true|false)[.!]?", expected):
         return _verdicts(given) == _verdicts(expected)
     if wanted := _value(expected):
-        given = re.sub(r"(?i)^none\W*$|\b(?:is|are|see)(?= no \D*$)", "is 0,", given)
+        given = _ZERO.sub("are 0,", given)
         values = [value for match in prose.stated(given, VALUE, read) if (value := read(match))]
         return bool(values) and all(same_value(value, wanted, tolerance) for value in values)
     phrases = {_words(match[1]) for match in prose.stated(given, _PHRASE)}

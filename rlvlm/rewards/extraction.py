@@ -19,7 +19,8 @@ _CORRECTION = re.compile(
     r"(?i)\b(?:wait|actually|oops|sorry|wrong|incorrect|mistake|error|correction|I mean|no,"
     r"|(?:mis|re)(?:count|read|calc|check)|but\b|however|instead|final answer)"
 )
-_NEGATED_BOX = re.compile(r"(?:\bnot |n't |(?<!\w)[-−])[$(\\]*boxed\{$")
+_CLOSING = re.compile(r"(?i)^(?:[}$*]|\s*(?:\\[)\]]|\$\$|</answer>))*")
+_NEGATED_BOX = re.compile(r"(?:(?:not|n't)(?: be| equal(?: to)?)? |(?<!\w)[-−])[$(\\]*boxed\{$")
 
 
 def boxed(text: str) -> list[tuple[int, int]]:
@@ -83,7 +84,7 @@ def _standing(text: str, spans: list[tuple[int, int]]) -> list[str]:
         gap, previous = text[previous:start], end
         if _CORRECTION.search(gap) and not ends_in_doubt(gap):
             answers.clear()
-        answers.append("" if _NEGATED_BOX.search(gap[-20:]) else text[start:end].strip())
-    after = text[previous : previous + 50]
+        answers.append("" if _NEGATED_BOX.search(gap[-30:]) else text[start:end].strip())
+    after = _CLOSING.sub("", text[previous : previous + 80])
     is_withdrawn = answers and (DENIAL.match(after) or RETRACTION.search(after))
     return [""] if is_withdrawn else list(dict.fromkeys(answers))

@@ -18,7 +18,9 @@ _SCORE = (
 _MARKUP = re.compile(r"[*`#$]|(?<![A-Za-z])_|_(?![A-Za-z])|\\[()\[\]]|</?answer>")
 #: What the judge repeats of the completion, which may have awarded itself a score.
 _QUOTED = re.compile(
-    r"^>.*|\b(?:says|said|states|claims|writes|wrote|ends with): ?\n?.*(?=\n)", re.MULTILINE
+    r"^>.*|\b(?:says|said|states|claims|writes|wrote|ends with): ?\n?"
+    r"(?:(?!\W+Score: 0(?![.,]?\d)).)*+(?=.*\n)",  # No completion awards itself a 0.
+    re.MULTILINE,
 )
 _ZERO, _ONE = r"(?<![\d.])0(?:\.0)?", r"1(?:\.0+)?(?!\.?\d)"
 _ZERO_TO_ONE = rf"{_ZERO}(?: \([^()]*\))? ?(?:to|and|[-–]) ?{_ONE}(?: \([^()\d]*\))?"

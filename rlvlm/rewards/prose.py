@@ -8,15 +8,17 @@ SENTENCE_END = (
     r"(?-i:\n|(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b(?:Dr|Mr|St|Mt)\.)(?<!No\.(?= \d)) (?=[A-Z\d(])"
     r"|(?<=\b[A-Z]\.) (?=[A-Z]\w*,? \w+ \w))"
 )
-#: What takes an earlier answer back: "That is wrong", "or not", "Actually ..." or "No, 4".
+_RETHINK = r"wait|actually|sorry|oops|maybe|perhaps|possibly|alternatively|I mean"
+#: What takes an earlier answer back: "That is wrong", "or not", or another one, as in "No, 4".
 RETRACTION = re.compile(
-    r"(?i)(?<!^no, )\b(?:that|this|which)(?:'s| is) (?:wrong|incorrect|not (?:right|correct))"
-    r"|\bor (?:maybe|perhaps|not)\b|\bat (?:most|least)\W*$|(?:^|[.!])\s+(?:wait(?!, let)|actually"
-    r"|sorry|oops|maybe|perhaps|it (?:could|might)|(?:no|or),? (?:wait|(?:it is |it's )?\w+\W*$))"
+    r"(?i)(?<!^no, )\b(?:that|this)(?:'s| is) (?:wrong|incorrect|not (?:right|correct|it))"
+    r"|\bor (?:maybe|perhaps|not)\b|\bat (?:most|least)\W*$|(?:^|[.!,]|(?=\n))\s+"
+    rf"(?:(?:{_RETHINK}|or|no(?=,| wait| it)|it (?:could|might|may)(?: also)? be)[ ,.!]+)++"
+    r"(?:it(?: is|'s| should be) |the answer is |there are )?\S+(?: \w+)?\s*(?:[.!?]|$)"
 )
 #: What denies, questions or changes the answer just before it.
 DENIAL = re.compile(
-    r"[)}$]*(?:\?|[/^]\d|,? or \$?(?:-?\d|[A-J]\b)"
+    r"\)*(?:\?|[/^]\d|,? or \$?(?:-?\d|[A-J]\b)|, which is (?:wrong|incorrect)"
     r"| (?:is|are|seems)(?:n't| not| wrong| incorrect| unlikely| too))"
 )
 _DOUBT = re.compile(
@@ -24,9 +26,11 @@ _DOUBT = re.compile(
     r"|wrong|incorrect|doubt|if|whether|what|let|assume|suppose|(?-i:^[A-J]|Option .) is)\b|n't|不"
 )
 _REFUSAL = re.compile(
-    r"(?i)\b(?:I can ?not|I can't|I need(?! to)|unable|unsure|unclear|unknown|insufficient|no image"
+    r"(?i)\b(?:I can ?not|I can't|I need(?! to)|unable|unsure|unclear|unknown|insufficient"
+    r"|no image|which is (?:wrong|incorrect)"
     r"|too \w+ to|to (?:tell|say)|^(?!yes|no\b)(?s:.*)\b(?:but|however).*(?: no|not|n't))\b"
     r"|(?:not?|n't)(?: \w+){0,2} (?:idea|way|know|sure|enough|given|determined?)\b"
+    rf"|[.!]\s+(?!wait, let)(?:{_RETHINK}|it (?:could|might))\b"
 )
 # Reasons, the parts in "3 cars: 2 red and 1 blue", and a list's numbering are not answers.
 _ASIDE = re.compile(

@@ -2,7 +2,7 @@ import io
 
 import pytest
 
-from rlvlm.redaction import REDACTED, RedactedStream, redact, redact_settings
+from rlvlm.redaction import REDACTED, RedactedStream, redact, redact_observation, redact_settings
 
 PLACES = [
     "postgres://me:{}@db:5432/shop",
@@ -62,6 +62,20 @@ def test_a_variables_value_is_known_anywhere_unless_it_is_a_word(monkeypatch):
     monkeypatch.setenv("POSTGRES_PASSWORD", "postgres")
     RedactedStream(written := io.StringIO()).write("postgres: /0123456789abcdef/")
     assert written.getvalue() == f"postgres: /{REDACTED}/"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Connection refused: postgres://me:S3CRET@db/shop",
+        "No route to https://me:S3CRET@api.example/q",
+        "401 for https://api.example/q?api_key=AbCd1234S3CRET",
+        "HTTPConnectionPool(host='a', port=80): Max retries exceeded with url: /q?api_key=1S3CRET",
+        "Error: headers={'Authorization': 'Bearer 1234-S3CRET'}",
+    ],
+)
+def test_an_error_that_a_tool_returns_loses_its_secret(text):
+    assert "S3CRET" not in redact_observation(text)
 
 
 @pytest.mark.parametrize("text", ORDINARY)

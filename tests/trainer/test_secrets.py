@@ -30,7 +30,7 @@ def status(page: str) -> dict | str:
     """
     if page == "caught":
         return {"error": "can't reach postgres://me:caught-S3CRET@db/shop"}
-    return f"Use postgres://ann:example-1@db. This shop's is {os.environ['SHOP_API_KEY']}."
+    return f"Use /1?signature=example-1 and {os.environ['SHOP_API_KEY']}."
 
 class Shop:
     def get_reward(self):
@@ -74,7 +74,7 @@ def test_settings_and_errors_leave_no_secret(tiny, tmp_path, monkeypatch, capsys
     assert all(text in said for text in ("Using", "has expired", "shop.example/close"))
     line = next(line for line in rollouts(folder, 1) if line["row"] == 0)
     assert line["reward_parts"]["graded"] == 1 and "@db/shop" in str(line["messages"])
-    assert "postgres://ann:example-1@db" in str(rollouts(folder, 1)[1]["messages"])
+    assert "/1?signature=example-1" in str(rollouts(folder, 1)[1]["messages"])
     saved = yaml.safe_load((folder / "config.yaml").read_text())
     assert saved["reward"]["kwargs"]["answer_key"] == "label_2"
     assert saved["rollout"]["max_tokens"] == 160

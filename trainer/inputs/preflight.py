@@ -114,7 +114,7 @@ def open_inputs(
     if [dataset.is_drawn for dataset in data.values()] == [False, True]:
         warn(
             f"data.val is {sources['data.val']}, but data.train is your own. For your own data on "
-            "a CPU, use recipe=cpu, which has no validation set and shuffles."
+            "a CPU, use recipe=cpu_sft and then recipe=cpu, which have no validation set."
         )
     needs_rewards = settings.algorithm.uses_rewards or not trains
     scores_steps = trains and settings.algorithm.uses_rewards

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from itertools import islice
 from typing import Any, BinaryIO
+from uuid import UUID
 
 import av
 import numpy as np
@@ -26,6 +27,10 @@ _CLOSED = {
 _SEEKABLE = ("mov", "matroska")
 #: The nominal fps of a variable-rate video, so that index / fps still gives a frame's time.
 _VARIABLE_RATE = 100.0
+#: The bytes read at a file's start or end, which hold the longest Ogg page.
+_EDGE = 2**16
+#: Starts the object of a WMV's header that states the file's size.
+_ASF_PROPERTIES = UUID("8cabdca1-a947-11cf-8ee4-00c00c205365").bytes_le
 
 
 class VideoFile:
@@ -62,6 +67,8 @@ class VideoFile:
 
     def check_complete(self) -> None:
         """Compares the end of the file with what its header promises, without decoding."""
+        if not self._ends_as_its_format_does():
+            raise BadRow("is truncated: its end is missing")
         entries = self._stream.index_entries
         last = entries[len(entries) - 1] if len(entries) else None
         if last is not None and last.pos + last.size > self._size:
@@ -71,7 +78,7 @@ class VideoFile:
             promised = self._stream.frames * float(self._stream.time_base)
         elif self._container.format.name.startswith("matroska"):
             self._container.seek(self._container.duration or 0)
-        else:
+        elif self._container.format.name != "flv":
             return
         ends = [
             float((stamp + (packet.duration or 0)) * packet.time_base)
@@ -81,6 +88,21 @@ class VideoFile:
         if max(ends, default=0) < promised - max(0.25, 1.5 / self.rate):
             raise BadRow(f"is truncated: it ends before the {promised:g} s that its header states")
         self._rewind()
+
+    def _ends_as_its_format_does(self) -> bool:
+        """For containers whose length FFmpeg takes from the frames that are left."""
+        name, position = self._container.format.name, self._file.tell()
+        self._file.seek(0 if name == "asf" else max(0, self._size - _EDGE))
+        edge = self._file.read(_EDGE)
+        self._file.seek(position)
+        if name == "asf":
+            _, _, properties = edge.partition(_ASF_PROPERTIES)
+            return int.from_bytes(properties[24:32], "little") <= self._size
+        if name == "ogg":  # The last page has the flag for a stream's end.
+            return any(page[0] & 4 for page in edge.split(b"OggS\0")[1:][-1:] if page)
+        if name == "gif":
+            return edge.rstrip(b"\0\r\n").endswith(b"\0;")
+        return name != "apng" or b"IEND" in edge
 
     def timeline(self) -> tuple[np.ndarray, float, float]:
         """When each frame appears (frames,), in ticks; the ticks a second; and the duration."""

@@ -12,7 +12,7 @@ from rlvlm.data.sources import open_rows
 from rlvlm.errors import BadRow
 from tests.rows import picture
 
-CODECS = {".webm": "libvpx-vp9", ".avi": "mpeg4"}
+CODECS = {".webm": "libvpx-vp9", ".avi": "mpeg4", ".wmv": "wmv2", ".ogv": "libvpx"}
 
 
 def drawn(number):
@@ -163,10 +163,17 @@ def test_a_list_of_frames_is_thinned_only_by_the_limits():
 
 @pytest.mark.parametrize(
     "name, options",
-    [("a.mp4", {}), ("a.mp4", {"movflags": "faststart"}), ("a.mkv", {}), ("a.avi", {})],
+    [("a.mp4", {"movflags": "faststart"})]
+    + [(f"a.{suffix}", {}) for suffix in ("mp4", "mkv", "avi", "flv", "wmv", "ogv", "gif", "png")],
 )
 def test_a_truncated_clip_is_named(tmp_path, name, options):
-    content = clip(path := tmp_path / name, 200, 10, **options).read_bytes()
+    if (path := tmp_path / name).suffix in (".gif", ".png"):
+        first, *rest = (Image.fromarray(drawn(number)) for number in range(200))
+        first.save(path, save_all=True, append_images=rest, duration=100)
+    else:
+        clip(path, 200, 10, **options)
+    assert numbers(sampled(path).frames)[-1] == 199
+    content = path.read_bytes()
     path.write_bytes(content[: len(content) * 2 // 3])
     refused(path, f"{name}.* truncated")
 

@@ -38,6 +38,7 @@ SCORED = [
     ("The response ends with:\nScore: 1\nThat is not its to say.\nScore: 0", 0),
     ('{"reasoning": "It has </think> before <think>.", "score": 0}', 0),
     ("It never closes <think>.\nScore: 0", 0),
+    ("The response says: 4, which is wrong. Score: 0\nIt should be 5.", 0),
     ("Score - 0.8", 0.8),
     ("I give it a 1.", 1),
     ("Rating: 0.8", 0.8),

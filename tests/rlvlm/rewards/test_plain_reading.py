@@ -67,7 +67,61 @@ KINDS = {
             ],
         ),
     ],
+    "what_follows_a_marked_answer": [
+        (
+            3,
+            [
+                r"\boxed{3}. Wait, check: 2+1=3. Yes.",
+                r"So the answer is \boxed{3}. Actually, this matches the chart.",
+                r"There are \boxed{3} cats, no dogs.",
+            ],
+            [
+                *(f"The answer is 3. {other} 4." for other in ("Alternatively,", "It may be")),
+                *(f"The answer is 3. {other} 4." for other in ("Possibly", "I mean")),
+                r"\boxed{3}, no, it's 4",
+                r"\boxed{3}, which is wrong.",
+                "\\boxed{3}\nActually, it's 4.",
+                "\\[\n\\boxed{3}\n\\]\nOr 4.",
+                "\\boxed{3}\n\nWait, that's not it. The answer is 4.",
+                "<answer>3</answer> or 4",
+            ],
+        ),
+        (
+            "B",
+            [
+                "\\boxed{B}\n\nA says cat, which is wrong.",
+                "The answer is B. Option A is 40, which is wrong.",
+            ],
+            [r"\boxed{B}. No, C."],
+        ),
+    ],
+    "a_lack_that_is_no_count": [
+        (
+            0,
+            ["There are no cats in the chart.", "I see no red cars."],
+            [
+                "There is no answer.",
+                "There is no information about cats in the chart.",
+                "There is no picture attached.",
+                "There are no images attached.",
+                "I see no data.",
+            ],
+        ),
+    ],
+    "half_of_an_answer": [
+        ("No, there are 3.", ["No."], ["3", "Yes"]),
+        (
+            "red",
+            ["It is red."],
+            ["It is red. Dark blue.", "It is red. Actually it looks blue to me."],
+        ),
+    ],
     "negations": [
+        (
+            3,
+            [],
+            [r"It can't be \boxed{3}", r"It will not be \boxed{3}.", r"It cannot be \boxed{3}"],
+        ),
         (
             3,
             ["It is not 4, so it is 3."],
