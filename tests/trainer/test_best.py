@@ -131,6 +131,18 @@ def test_a_validation_that_is_mostly_unscored_sets_no_record(run):
     assert metrics(folder)[1]["val/reward"] == 1 and record(folder / "best")["step"] == 0
 
 
+@pytest.mark.parametrize("failing", [(0,), (0, 1, 2)])
+def test_failures_that_beat_negative_rewards_set_no_record(run, failing):
+    def cost(completions: list[str], step, answer):
+        fails = step[0] == 1 and len(completions) == 1 and answer[0] in failing
+        return [float("nan") if fails else -3.0] * len(completions)
+
+    rows = [text_row() | {"answer": index} for index in range(3)]
+    run += ["trainer.best=val/reward", "trainer.steps=1"]
+    folder = rlvlm.train(run, val_data=rows, rewards=[cost])
+    assert metrics(folder)[1]["val/reward"] > -3 and record(folder / "best")["step"] == 0
+
+
 def test_an_unknown_metric_or_a_folder_in_the_way_is_refused(run, tmp_path, capsys):
     assert command("train", *run, "trainer.best=val/accuracy") == 2
     assert "trainer.best=val/accuracy is not" in (said := capsys.readouterr().err)

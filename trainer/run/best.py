@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from pathlib import Path
+from statistics import fmean
 
 from rlvlm.console import say, warn
 from rlvlm.errors import UserError
@@ -18,6 +19,7 @@ from rlvlm.trainer.run.folder import (
     read_lines,
     recover,
     replace_text,
+    step_file,
     whole_or_absent,
 )
 
@@ -40,6 +42,7 @@ class Best:
         """Call it before the run writes to its folder, which says how the record was measured."""
         self.run, self.folder, self.conditions = run, run / BEST, conditions
         self.setting, self.max_unscored = str(settings.trainer.best), settings.trainer.max_unscored
+        self.on_failure = settings.reward.on_failure
         self.sign = -1 if self.setting.startswith("-") else 1
         self.name = f"val/{self.setting.removeprefix('-').removeprefix('val/')}"
         self.metric = f"-{self.name}" if self.sign < 0 else self.name
@@ -60,6 +63,12 @@ class Best:
                 f"{metrics['val/unscored']:.0%} of it is unscored, over trainer.max_unscored."
             )
             return
+        if metrics.get("val/failed") and self._gains_by_failing(step):
+            warn(
+                f"The validation of step {step} doesn't count for trainer.best, since its failures "
+                "raise its mean. Set reward.on_failure to a number below all your rewards."
+            )
+            return
         if self.name not in metrics and not self.record:
             raise UserError(
                 f"trainer.best={self.setting} is not a validation metric. "
@@ -76,6 +85,16 @@ class Best:
                     self._set_aside()
             self.record = record
             say(f"{self.name} is {value:.3f}, the best so far. The model is in {self.folder}")
+
+    def _gains_by_failing(self, step: int) -> bool:
+        """A failure that is alone in its group may get 0, which beats a negative reward."""
+        if self.on_failure != "lowest":
+            return False
+        lines = read_lines(step_file(self.run, "validation", step))
+        scored = [(line["failed"], line["reward"]) for line in lines if line["reward"] is not None]
+        failed = [reward for cause, reward in scored if cause]
+        others = [reward for cause, reward in scored if not cause]
+        return bool(failed) and (not others or fmean(failed) > fmean(others))
 
     def _changed_since(self, record: dict) -> list[str]:
         earlier = self._read_conditions(record)
