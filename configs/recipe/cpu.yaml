@@ -11,7 +11,7 @@ model:
 rollout:
   max_tokens: 32
 actor:
-  lr: 4e-6
+  lr: 2e-6
   lr_schedule: linear
   gradient_checkpointing: false
 trainer:
