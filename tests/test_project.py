@@ -67,6 +67,11 @@ def test_each_command_in_the_manual_composes(words, tmp_path, monkeypatch, capsy
         assert status == 0, said
 
 
+def anchors(path):
+    headings = re.findall(r"^#+ (.+)", path.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
 def test_each_setting_and_link_in_the_manual_exists():
     groups = "|".join(vars(Settings()))
     for path in PAGES:
@@ -78,8 +83,10 @@ def test_each_setting_and_link_in_the_manual_exists():
                     for k in KEYS
                 )
                 assert any(known), (path.name, key)
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
-            assert (path.parent / target).exists(), (path.name, target)
+        for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+            linked = path.parent / target if target else path
+            assert linked.exists(), (path.name, target)
+            assert not anchor or anchor in anchors(linked), (path.name, target, anchor)
 
 
 def test_the_settings_page_is_current():

@@ -160,7 +160,7 @@ def test_a_reward_that_breaks_late_stops_the_run_and_saves_it(run, tmp_path):
             overrides, train_data=rows, val_data=rows[:1] * 16 + rows[-1:], rewards=[brittle]
         )
     lines = metrics(tmp_path / "run")
-    assert [line["val/unscored"] for line in lines] == pytest.approx([1 / 17] * 2)
+    assert [line["val/failed"] for line in lines] == pytest.approx([1 / 17] * 2)
     assert (tmp_path / "run/checkpoints/step_000001/state.json").exists()
 
 
