@@ -72,7 +72,7 @@ def label_texts(label: Any) -> list[str]:
     if isinstance(label, float) and math.isclose(label, round(label, 12), rel_tol=1e-15):
         label = round(label, 12)  # The rounding noise in 0.1 + 0.2 is not part of the answer.
     text = reply(str(label)).strip() or str(label).strip()
-    start, end = (_marks(text) or [(0, None)])[-1]
+    start, end = (_marks(text) or [(0, len(text))])[-1]
     return [text[start:end].strip()] if text else []
 
 

@@ -2,12 +2,8 @@
 
 import pytest
 
-from rlvlm.rewards import accuracy, iou
-
-
-def box(*answers):
-    return [rf"\boxed{{{answer}}}" for answer in answers]
-
+from rlvlm.rewards import iou
+from tests.rlvlm.rewards.tables import box, misgraded
 
 # For each kind of fault, rows of the answer, right completions and wrong ones.
 KINDS = {
@@ -223,13 +219,7 @@ KINDS = {
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_plain_reading_decides(kind):
-    misgraded = [
-        (answer, completion)
-        for answer, right, wrong in KINDS[kind]
-        for completion in right + wrong
-        if accuracy([completion], [answer]) != [completion in right]
-    ]
-    assert misgraded == []
+    assert misgraded(KINDS[kind]) == []
 
 
 def test_a_box_that_is_denied_or_asked_about_is_not_paid():

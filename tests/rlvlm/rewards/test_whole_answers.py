@@ -3,11 +3,7 @@
 import pytest
 
 from rlvlm.rewards import accuracy
-
-
-def box(*answers):
-    return [rf"\boxed{{{answer}}}" for answer in answers]
-
+from tests.rlvlm.rewards.tables import box, misgraded
 
 # For each kind of fault, rows of the answer, right completions and wrong ones.
 KINDS = {
@@ -180,13 +176,7 @@ KINDS = {
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_whole_answers_are_compared(kind):
-    misgraded = [
-        (answer, completion)
-        for answer, right, wrong in KINDS[kind]
-        for completion in right + wrong
-        if accuracy([completion], [answer]) != [completion in right]
-    ]
-    assert misgraded == []
+    assert misgraded(KINDS[kind]) == []
 
 
 @pytest.mark.parametrize("answer", ["C", "C. elegans"])
