@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import os
 import uuid
@@ -104,6 +105,11 @@ def local(one_rank, monkeypatch):
     install(monkeypatch)
     use_workers(local_workers, monkeypatch)
     return local_workers
+
+
+def pytest_collection_finish():
+    """The imports live for good, and each full collection would spend seconds on them."""
+    gc.freeze()
 
 
 def pytest_xdist_make_scheduler(config, log):
