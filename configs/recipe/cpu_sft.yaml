@@ -6,5 +6,12 @@ defaults:
   - _self_
   - override /algorithm: sft
 
+# It is the tower that has to change. A quick language model, or a start at the full rate,
+# keeps the loss at chance for much of so short a run.
 actor:
-  lr: 3e-5
+  lr: 1e-5
+  vision_lr: 3e-5
+  warmup_steps: 10
+  betas: [0.9, 0.95]
+trainer:
+  val_every: 100
