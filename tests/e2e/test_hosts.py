@@ -88,6 +88,7 @@ class Job:
         return {path.stem: json.loads(path.read_text()) for path in self.folder.glob("*.note")}
 
 
+@pytest.mark.extra
 def test_a_colocated_job_outlives_a_host_and_goes_on_with_its_replacement(network, tiny, tmp_path):
     (tmp_path / "hold").touch()
     overrides = ["actor.workers=2", "trainer.steps=4", "trainer.save_every=2"]

@@ -271,7 +271,12 @@ def test_what_vllm_cannot_take_is_said_at_the_start(tiny, tmp_path, capsys, fami
     assert "Use rollout=transformers" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("recipe", [name for name in RECIPES if "megatron" not in name])
+FSDP_RECIPES = [name for name in RECIPES if "megatron" not in name]
+#: Episodes are slow to start, so `zoom_tool` stands for its relatives.
+USUAL_RECIPES = [name for name in FSDP_RECIPES if name == "zoom_tool" or "zoom" not in name]
+
+
+@pytest.mark.parametrize("recipe", cases(FSDP_RECIPES, *USUAL_RECIPES))
 def test_each_recipe_runs_on_a_tiny_model(tiny, tmp_path, recipe):
     assert_recipe_runs(tiny, tmp_path, recipe)
 
