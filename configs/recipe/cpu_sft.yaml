@@ -6,8 +6,8 @@ defaults:
   - _self_
   - override /algorithm: sft
 
-# It is the tower that has to change. A quick language model, or a start at the full rate,
-# keeps the loss at chance for much of so short a run.
+# Most of the learning is the tower's. With a high lr for the language model, or no warm-up,
+# the loss stays at chance for much of a short run.
 actor:
   lr: 1e-5
   vision_lr: 3e-5
