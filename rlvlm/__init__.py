@@ -31,7 +31,7 @@ def train(
     # Here, so that importing the core doesn't import the driver.
     from rlvlm.env.loading import FromPython
     from rlvlm.trainer.commands.train import run
-    from rlvlm.trainer.composition import compose
+    from rlvlm.trainer.inputs.composition import compose
 
     return run(
         compose(overrides), train_data, val_data, rewards, FromPython(tools, environment_factory)
@@ -53,7 +53,7 @@ def evaluate(
     """
     from rlvlm.env.loading import FromPython
     from rlvlm.trainer.commands.evaluate import run
-    from rlvlm.trainer.composition import compose
+    from rlvlm.trainer.inputs.composition import compose
 
     given = {"data.val": val_data, "reward.functions": rewards}
     given |= {"env.tools": tools, "env.factory": environment_factory}
@@ -73,7 +73,7 @@ def check(
     """`rlvlm check`, with `train`'s arguments. Gives what it measured, or raises as that does."""
     from rlvlm.env.loading import FromPython
     from rlvlm.trainer.commands.check import run
-    from rlvlm.trainer.composition import compose
+    from rlvlm.trainer.inputs.composition import compose
 
     env = FromPython(tools, environment_factory)
     return run(compose(overrides), train_data, val_data, rewards, env)

@@ -42,8 +42,8 @@ PROMPT_FIELDS = ("prompt_ids", "position_ids", "prompt_routes")
 #: The experts (MoE layers, k) that each token went to when the rollout fed it, or -1 if it never
 #: did, as with an episode's last. Only a batch whose routing is replayed has them.
 ROUTE_FIELDS = ("routes", "prompt_routes")
-#: NonTensorStacks: the prompts' media, with `{}` for text, and a tuple of each group's `Shown`.
-#: A batch in which no observation has media lacks the second. Media may be `Seen` instead.
+#: NonTensorStacks: each prompt's media (`{}` for text), and each group's `ObservationMedia`. A
+#: batch lacks the second if no observation has media. `VisionFeatures` may replace media.
 MEDIA_FIELDS = ("multi_modal_inputs", "observations")
 #: `completion_lengths` is dense (B, n).
 GROUP_FIELDS = (*MEDIA_FIELDS, "completion_lengths")
@@ -54,7 +54,7 @@ Row = dict[str, Any]
 
 
 @dataclass
-class Shown:
+class ObservationMedia:
     """An observation that has media, and its place: the episode, and the first token in that."""
 
     episode: int
@@ -64,12 +64,16 @@ class Shown:
     media: Any
 
 
-def shown_in(segments: Sequence[Segment], episode: int = 0) -> list[Shown]:
+def observation_media(segments: Sequence[Segment], episode: int = 0) -> list[ObservationMedia]:
     starts = accumulate((len(segment.ids) for segment in segments), initial=0)
     found = []
     for segment, start in zip(segments, starts, strict=False):
         if segment.positions is not None:
-            found.append(Shown(episode, start, segment.positions, segment.seen or segment.media))
+            found.append(
+                ObservationMedia(
+                    episode, start, segment.positions, segment.features or segment.media
+                )
+            )
         elif segment.media:
             raise ValueError("A segment that has media needs its positions.")
     return found
@@ -84,7 +88,9 @@ def collate(groups: Sequence[Group]) -> TensorDict:
     rows = [_row(group) for group in groups]
     if any(segment.media or segment.positions is not None for segment in segments):
         for row, group in zip(rows, groups, strict=True):
-            shown = (shown_in(episode.segments, i) for i, episode in enumerate(group.episodes))
+            shown = (
+                observation_media(episode.segments, i) for i, episode in enumerate(group.episodes)
+            )
             row["observations"] = tuple(item for own in shown for item in own)
     if routes := [own for group in groups for e in group.episodes for own in e.routes]:
         for row, group in zip(rows, groups, strict=True):
@@ -195,7 +201,7 @@ def _row(group: Group) -> Row:
     return {
         "prompt_ids": group.prompt.ids,
         "position_ids": group.prompt.positions,
-        "multi_modal_inputs": group.prompt.seen or group.prompt.media or {},
+        "multi_modal_inputs": group.prompt.features or group.prompt.media or {},
         "completion_lengths": [sum(len(s.ids) for s in e.segments) for e in group.episodes],
         "truncated": [episode.truncated for episode in group.episodes],
         "failed": [bool(episode.failed) for episode in group.episodes],

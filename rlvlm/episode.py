@@ -8,7 +8,7 @@ import numpy as np
 NO_IDS = np.zeros(0, np.int32)
 
 
-class Seen(NamedTuple):
+class VisionFeatures(NamedTuple):
     """Where the features are that a frozen tower made of a segment's media, in the rollout."""
 
     #: A Ray reference to arrays, by their keys.
@@ -38,9 +38,9 @@ class Segment:
     #: What vLLM takes: `media` itself, or unexpanded ids and decoded media for its own processor.
     raw_media: Any = None
     #: The same prompt or observation, from the teacher's own processor.
-    twin: "Segment | None" = None
+    for_teacher: "Segment | None" = None
     #: With these, training needs neither the media nor the tower.
-    seen: Seen | None = None
+    features: VisionFeatures | None = None
 
 
 @dataclass

@@ -15,7 +15,7 @@ import torch
 from tensordict import TensorDict
 
 from rlvlm.batch import column
-from rlvlm.episode import Seen
+from rlvlm.episode import VisionFeatures
 
 PROMPT = -1
 
@@ -153,9 +153,9 @@ def _groups(batch: TensorDict, packing: Packing, rows: Set[int] | None) -> list[
     for row, (ids, lengths) in enumerate(pairs):
         if rows is None or row in rows:
             own = sum(np.count_nonzero(ids.numpy() == token) for token in packing.media_ids)
-            media = Counter({PROMPT: 0 if isinstance(prompts[row], Seen) else int(own)})
+            media = Counter({PROMPT: 0 if isinstance(prompts[row], VisionFeatures) else int(own)})
             for item in shown[row] if shown else ():
-                if not isinstance(item.media, Seen):
+                if not isinstance(item.media, VisionFeatures):
                     media[item.episode] += len(item.positions)  # Nearly all are placeholders.
             present = {index: length for index, length in enumerate(lengths) if length}
             groups.append(_Piece(row, len(ids), media, present, packing))

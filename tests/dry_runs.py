@@ -10,10 +10,10 @@ from unittest import mock
 
 import torch
 
-from rlvlm.models.made_up import random_batch, random_prompt
+from rlvlm.models.forward.made_up import random_batch, random_prompt
 from rlvlm.trainer.cli import main
-from rlvlm.workers.planning.dry_run import fake_rank
-from rlvlm.workers.training.group import ENGINES
+from rlvlm.trainer.planning.dry_run import fake_rank
+from rlvlm.workers.training.client import ENGINES
 from tests.engines import training_setup
 
 

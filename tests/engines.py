@@ -9,12 +9,12 @@ import torch
 
 from rlvlm.algorithm.updates import with_advantages, with_loss_weights
 from rlvlm.batch import collate, from_rows, rows_of
-from rlvlm.data.settings import DataSettings
-from rlvlm.data.sources import open_rows
+from rlvlm.chat.prompts import PromptEncoder
+from rlvlm.data.readers.sources import open_rows
 from rlvlm.episode import Episode, Segment
-from rlvlm.models.prompts import PromptEncoder
 from rlvlm.settings import Sampling
-from rlvlm.trainer.composition import compose
+from rlvlm.settings.data import DataSettings
+from rlvlm.trainer.inputs.composition import compose
 from rlvlm.weights import whole
 from rlvlm.workers.rollout.engine import Request, RolloutSetup
 from rlvlm.workers.training.engine import TrainingSetup
@@ -68,7 +68,7 @@ def training_setup(path, *overrides, dtype=torch.float32, trains=True):
         512,
         MAX_TOKENS,
         trains=trains,
-        cut=s.rollout.cut,
+        truncation=s.rollout.truncation,
     )
 
 

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 
 from rlvlm.batch import collate, set_tokens
-from rlvlm.data.settings import DataSettings
-from rlvlm.data.sources import open_rows
-from rlvlm.env.conversation import Said
+from rlvlm.chat.conversation import ToolResult
+from rlvlm.chat.observations import ObservationEncoder
+from rlvlm.chat.prompts import PromptEncoder
+from rlvlm.data.readers.sources import open_rows
 from rlvlm.episode import Episode, Segment
-from rlvlm.models.observations import ObservationEncoder
-from rlvlm.models.prompts import PromptEncoder
+from rlvlm.settings.data import DataSettings
 from rlvlm.workers.rollout.transformers_engine import TransformersEngine
 from tests.oracle import Oracle, gradients
 from tests.rows import image_row, images_row, picture, text_row
@@ -41,7 +41,7 @@ def made_up_episodes(spec, rows=ROWS):
                     values = {"ref_log_probs": rng.random(len(ids)) - 6}
                     segments.append(Segment(ids, item, True, values))
                 else:
-                    given = opened[index], [Said(item)], int(segments[-1].ids[-1]), 999
+                    given = opened[index], [ToolResult(item)], int(segments[-1].ids[-1]), 999
                     segments.append(ObservationEncoder(encoder).following(*given).segment)
             group.episodes.append(Episode(segments, reward=rng.random()))
     return collate(groups)

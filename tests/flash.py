@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from rlvlm.models.sharing import attention, varlen
+from rlvlm.models.forward.sharing import attention, varlen
 
 
 @contextmanager

@@ -11,7 +11,8 @@ from types import SimpleNamespace
 
 import ray
 
-from rlvlm.workers.runtime import group, supervisor, worker
+from rlvlm.workers.runtime import client as group
+from rlvlm.workers.runtime import supervisor, worker
 
 _numbers = itertools.count()
 

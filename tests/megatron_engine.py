@@ -3,7 +3,7 @@
 import torch.distributed as dist
 from megatron.core import parallel_state
 
-from rlvlm.models.lora import factors
+from rlvlm.models.forward.lora import factors
 from rlvlm.workers.training.megatron.engine import MegatronEngine
 
 _create_group, _groups = parallel_state.create_group, {}

@@ -12,18 +12,18 @@ from rlvlm.batch import collate
 from rlvlm.settings import ClusterSettings
 from rlvlm.trainer.cli import main
 from rlvlm.trainer.commands import train
-from rlvlm.trainer.composition import compose
+from rlvlm.trainer.inputs.composition import compose
 from rlvlm.trainer.run.run import Run
 from rlvlm.trainer.sources.pipeline import Pipeline
 from rlvlm.trainer.sources.round import Round
 from rlvlm.workers import roles
-from rlvlm.workers.rollout.group import RolloutGroup
+from rlvlm.workers.rollout.client import RolloutClient
 from rlvlm.workers.runtime.hardware import Hardware
 from rlvlm.workers.runtime.placement import Cluster, Placement
 from rlvlm.workers.runtime.slots import Demand, on_cpus, sized
 from rlvlm.workers.runtime.supervisor import Restarts, Role, Supervisor
+from rlvlm.workers.training.client import TrainingClient
 from rlvlm.workers.training.fsdp import FsdpEngine
-from rlvlm.workers.training.group import TrainingGroup
 from tests.oracle import gradients
 from tests.rows import mixed_rows, read_jsonl, text_row, write_jsonl
 from tests.tiny import QWEN_IMAGE, template
@@ -103,11 +103,11 @@ def start_groups(workers, *table, sync="auto"):
 
 
 def actor_role(setup, ranks=1):
-    return Role("actor", TrainingGroup, setup.actor.engine, setup, Demand(ranks))
+    return Role("actor", TrainingClient, setup.actor.engine, setup, Demand(ranks))
 
 
 def rollout_role(setup, engine, replicas=1):
-    return Role("rollout", RolloutGroup, engine, setup, Demand(replicas), weights_from="actor")
+    return Role("rollout", RolloutClient, engine, setup, Demand(replicas), weights_from="actor")
 
 
 def sampled_by(rollout, groups, sampling):

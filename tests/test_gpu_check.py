@@ -10,8 +10,8 @@ import torch
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from rlvlm.models.sharing import attention, varlen
-from rlvlm.workers.planning.dry_run import Load
+from rlvlm.models.forward.sharing import attention, varlen
+from rlvlm.trainer.planning.dry_run import Load
 from scripts.gpu_check import checks, models
 from tests.conftest import ROOT
 from tests.processes import environment, shell

@@ -18,8 +18,8 @@ from packaging.specifiers import SpecifierSet
 
 from rlvlm.settings import Settings
 from rlvlm.trainer.commands import check, evaluate, plan, train
-from rlvlm.trainer.composition import compose
-from rlvlm.trainer.run.folder import write_settings
+from rlvlm.trainer.inputs.composition import compose
+from rlvlm.trainer.storage.folder import write_settings
 from scripts.settings_page import entries, page
 from tests.conftest import ROOT
 from tests.processes import shell
@@ -158,13 +158,13 @@ def test_imports_run_one_way_and_engines_import_no_ray():
         "workers/data",
         "workers/runtime/rendezvous",
     )
-    drivers_side = ("/group.py", "/stream.py")
+    drivers_side = ("/client.py", "/stream.py", "/weight_sync.py")
     for name, tree in SOURCES.items():
         banned = () if name.startswith("trainer/") else ("rlvlm.trainer.",)
         if name.startswith("rlvlm/"):
             banned += ("rlvlm.workers.",) + ("ray.",) * (name != "rlvlm/compat/ray.py")
         elif name.startswith(engines) and not name.endswith(drivers_side):
-            banned += ("ray.", "rlvlm.workers.runtime.group.", "rlvlm.workers.runtime.placement.")
+            banned += ("ray.", "rlvlm.workers.runtime.client.", "rlvlm.workers.runtime.placement.")
         for node in ast.walk(tree):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 parent = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""

@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import NoReturn
 
 from rlvlm.errors import DISK_FULL, TrainingError, UserError
-from rlvlm.trainer.composition import compose_jobs
+from rlvlm.trainer.inputs.composition import compose_jobs
 
 # Each command, its module, and what it does.
 COMMANDS = {

@@ -17,23 +17,23 @@ from rlvlm.errors import UserError
 from rlvlm.models.spec import ModelSpec
 from rlvlm.rewards.extras import Server
 from rlvlm.settings import Settings, TeacherSettings
-from rlvlm.workers.data.group import ENGINE as DATA_ENGINE
-from rlvlm.workers.data.group import DataGroup, data_workers
+from rlvlm.workers.data.client import ENGINE as DATA_ENGINE
+from rlvlm.workers.data.client import DataClient, data_workers
 from rlvlm.workers.env.player import Player
 from rlvlm.workers.env.pool import Environments
-from rlvlm.workers.judge.group import JudgeGroup
+from rlvlm.workers.judge.client import JudgeClient
 from rlvlm.workers.rewards.scorer import Scorer
-from rlvlm.workers.rollout.group import RolloutGroup
+from rlvlm.workers.rollout.client import RolloutClient
+from rlvlm.workers.rollout.weight_sync import choose_route
+from rlvlm.workers.runtime.client import Client
 from rlvlm.workers.runtime.cluster import connected
-from rlvlm.workers.runtime.group import WorkerGroup
 from rlvlm.workers.runtime.hardware import GET_VLLM, usable_cores
 from rlvlm.workers.runtime.placement import Placement, start_local_workers
 from rlvlm.workers.runtime.starting import gather_starting
 from rlvlm.workers.runtime.supervisor import Restarts, Role, Supervisor
 from rlvlm.workers.runtime.survey import Cluster, GpuNode
-from rlvlm.workers.sync.stream import choose_route
 from rlvlm.workers.table import role_table
-from rlvlm.workers.training.group import TrainingGroup
+from rlvlm.workers.training.client import TrainingClient
 from rlvlm.workers.training.stream import LogProbStream
 
 
@@ -63,7 +63,7 @@ class Roles(Supervisor):
         super().__init__(table, placement, restarts)
         #: Supervised training has a rollout only to validate, and may have none.
         self.samples, self._supervised = "rollout" in self.groups, settings.algorithm.supervised
-        self.actor = cast(TrainingGroup, self.groups["actor"])
+        self.actor = cast(TrainingClient, self.groups["actor"])
         if folder and saves:
             require_shared(folder, self.actor, settings.cluster.start_timeout_s)
         say("Loading the model. A Hub model is downloaded the first time, which can take minutes.")
@@ -74,7 +74,7 @@ class Roles(Supervisor):
             for node, count in zip(others, far, strict=True)
             for worker in start_local_workers(count, cleanup, node)
         ]
-        self.data = DataGroup(
+        self.data = DataClient(
             start_local_workers(near, cleanup), spread, settings.cluster.timeout_s
         )
         if "teacher" not in self.groups:  # Then the data workers make no twins.
@@ -85,7 +85,7 @@ class Roles(Supervisor):
         self.load(*self.groups, beside=starting)
         #: By role, for the frozen models that are idle while the rollout samples.
         self.streams = {
-            role.name: LogProbStream(cast(TrainingGroup, self.groups[role.name]), role.fills[0])
+            role.name: LogProbStream(cast(TrainingClient, self.groups[role.name]), role.fills[0])
             for role in table
             if role.fills and not role.stateful and settings.cluster.placement == "split"
             if not self._supervised
@@ -98,13 +98,13 @@ class Roles(Supervisor):
             cleanup.callback(self.player.close)
 
     @property
-    def rollout(self) -> RolloutGroup:
-        return cast(RolloutGroup, self.groups["rollout"])
+    def rollout(self) -> RolloutClient:
+        return cast(RolloutClient, self.groups["rollout"])
 
     @property
     def judges(self) -> dict[str, Callable[[], Server]]:
         groups = self.groups.items()
-        return {name: group.address for name, group in groups if isinstance(group, JudgeGroup)}
+        return {name: group.address for name, group in groups if isinstance(group, JudgeClient)}
 
     def pass_on_weights(self) -> None:
         if not self._supervised:
@@ -121,7 +121,7 @@ class Roles(Supervisor):
                     if stream := self.streams.get(group.name):
                         values = stream.values(groups)
                     else:
-                        values = cast(TrainingGroup, group).frozen_log_probs(batch, groups)
+                        values = cast(TrainingClient, group).frozen_log_probs(batch, groups)
                     set_tokens(batch, field, values)
         return batch
 
@@ -162,7 +162,7 @@ def require_fit(node: GpuNode, table: list[Role], cluster: Cluster) -> None:
         )
 
 
-def require_shared(folder: Path, group: WorkerGroup, limit_s: float = 300) -> None:
+def require_shared(folder: Path, group: Client, limit_s: float = 300) -> None:
     """Each rank writes its own part of a checkpoint, so each must see the run's folder."""
     with tempfile.NamedTemporaryFile(dir=folder, prefix=".probe-") as probe:
         calls = group.each(lambda worker: worker.sees.remote(Path(probe.name)))

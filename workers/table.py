@@ -6,22 +6,22 @@ from dataclasses import replace
 import torch
 
 from rlvlm.errors import UserError, require
-from rlvlm.models.routing import find_routers
-from rlvlm.models.sharing.comparison import require_splittable
+from rlvlm.models.forward.routing import find_routers
 from rlvlm.models.spec import ModelSpec
 from rlvlm.rewards.judge_settings import JudgeSettings
 from rlvlm.settings import ActorSettings, Settings
+from rlvlm.workers.judge.client import JudgeClient
 from rlvlm.workers.judge.engine import JudgeSetup
-from rlvlm.workers.judge.group import JudgeGroup
+from rlvlm.workers.rollout.client import RolloutClient
 from rlvlm.workers.rollout.engine import CPU_BLOCK, RolloutSetup
-from rlvlm.workers.rollout.group import RolloutGroup
 from rlvlm.workers.runtime.slots import Demand
 from rlvlm.workers.runtime.supervisor import Role
 from rlvlm.workers.runtime.survey import Cluster
+from rlvlm.workers.training.client import TrainingClient
 from rlvlm.workers.training.engine import TrainingSetup
-from rlvlm.workers.training.group import TrainingGroup
 from rlvlm.workers.training.megatron.families import check_supported
-from rlvlm.workers.training.teacher import TeacherGroup
+from rlvlm.workers.training.sharing_check import require_splittable
+from rlvlm.workers.training.teacher import TeacherClient
 
 
 def check_actor(s: Settings, spec: ModelSpec, trains: bool = True) -> None:
@@ -51,11 +51,13 @@ def role_table(
     training = replace(training, max_tokens=s.longest_trained, seed=s.trainer.seed, trains=trains)
     training = replace(training, stop=s.rollout.stop_strings)
     if not s.algorithm.supervised:  # It is trained on the distribution that was sampled.
-        training = replace(training, temperature=s.rollout.temperature, cut=s.rollout.cut)
+        training = replace(
+            training, temperature=s.rollout.temperature, truncation=s.rollout.truncation
+        )
     key = "actor.shard_size" if s.actor.shard_size else "actor.tensor_parallel"
     together = s.actor.shard_size or s.actor.tensor_parallel
     ranks = Demand(s.actor.workers, 1, together, s.actor.fewest_workers, key)
-    actor = Role("actor", TrainingGroup, s.actor.engine, training, ranks, stateful=True)
+    actor = Role("actor", TrainingClient, s.actor.engine, training, ranks, stateful=True)
 
     table = [_rollout_role(s, spec, media, cluster, dtype), actor] if samples else [actor]
     fills = ("ref_log_probs", "reference")
@@ -64,7 +66,7 @@ def role_table(
     elif trains and s.algorithm.kl_coef:
         frozen = replace(training, trains=False)
         size = replace(ranks, workers=s.reference.workers or s.actor.workers)
-        table.append(Role("reference", TrainingGroup, s.actor.engine, frozen, size, fills=fills))
+        table.append(Role("reference", TrainingClient, s.actor.engine, frozen, size, fills=fills))
     if trains and s.teacher.path:
         table.append(_teacher_role(s, spec, training))
     served = (judges or {}).items() if samples else ()
@@ -84,7 +86,7 @@ def _rollout_role(
     setup.open_tokens = (1 + s.trainer.max_staleness) * s.trainer.prompts_per_step * group
     _check_rollout(engine, setup, spec, cluster.hardware.device)
     replicas = Demand(s.rollout.workers, s.rollout.tensor_parallel, key="rollout.tensor_parallel")
-    role = Role("rollout", RolloutGroup, engine, setup, replicas, weights_from="actor")
+    role = Role("rollout", RolloutClient, engine, setup, replicas, weights_from="actor")
     return replace(role, starts_alone=True)  # vLLM sizes its cache by the free memory.
 
 
@@ -98,7 +100,7 @@ def _teacher_role(s: Settings, spec: ModelSpec, student: TrainingSetup) -> Role:
         setup = replace(setup, ends=spec.ends_shared_with(ModelSpec(setup.model)))
     ranks = Demand(s.teacher.workers or s.actor.workers, multiple=sharding.fewest_workers)
     return Role(
-        "teacher", TeacherGroup, "fsdp", setup, ranks, fills=("teacher_log_probs", "teacher")
+        "teacher", TeacherClient, "fsdp", setup, ranks, fills=("teacher_log_probs", "teacher")
     )
 
 
@@ -108,7 +110,7 @@ def _judge_role(name: str, judge: JudgeSettings, s: Settings, cluster: Cluster) 
     require(key, size, size == 1 or engine == "vllm", "1, unless rollout=vllm")
     dtype, on_cpu = hardware.compute_dtype(s.model.dtype), hardware.device == "cpu"
     setup = JudgeSetup(judge, dtype, on_cpu, s.model.trust_remote_code)
-    return Role(name, JudgeGroup, engine, setup, Demand(1, size, key=key, apart=True))
+    return Role(name, JudgeClient, engine, setup, Demand(1, size, key=key, apart=True))
 
 
 def _check_rollout(engine: str, setup: RolloutSetup, spec: ModelSpec, device: str) -> None:

@@ -5,7 +5,7 @@ from tensordict import TensorDict
 
 from rlvlm.algorithm.losses import LOSSES, kl_estimate, rollout_weights
 from rlvlm.algorithm.parts import loss_function
-from rlvlm.algorithm.settings import AlgorithmSettings
+from rlvlm.settings.algorithm import AlgorithmSettings
 
 # What a micro-batch reports, as sums, so that micro-batches and ranks simply add up.
 SUMS = ("loss", "kl", "entropy", "clipped", "loss_tokens", "mismatch", "tokens", "distill")

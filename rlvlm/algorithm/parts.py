@@ -9,10 +9,10 @@ import torch
 
 from rlvlm.algorithm.advantages import ADVANTAGES
 from rlvlm.algorithm.losses import LOSSES
-from rlvlm.algorithm.settings import AlgorithmSettings
 from rlvlm.errors import UserError, require
 from rlvlm.plugins import files, load_function
 from rlvlm.plugins.sources import read_sources
+from rlvlm.settings.algorithm import AlgorithmSettings
 
 
 def advantage_function(settings: AlgorithmSettings) -> partial[torch.Tensor]:

@@ -11,11 +11,11 @@ from tensordict import TensorDict
 
 from rlvlm.algorithm.losses import LOSSES
 from rlvlm.algorithm.parts import advantage_function
-from rlvlm.algorithm.settings import AlgorithmSettings
 from rlvlm.batch import column, over_tokens, set_tokens
 from rlvlm.episode import Group
 from rlvlm.errors import TrainingError
 from rlvlm.settings import ActorSettings
+from rlvlm.settings.algorithm import AlgorithmSettings
 
 
 def is_informative(group: Group) -> bool:

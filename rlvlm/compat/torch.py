@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.multiprocessing.reductions import rebuild_cuda_tensor
 
@@ -55,3 +56,14 @@ def open_cuda_handle(handle: Sequence[Any], device: torch.device) -> torch.Tenso
     arguments = list(handle)
     arguments[DEVICE_ARGUMENT] = device.index
     return rebuild_cuda_tensor(*arguments)
+
+
+def as_array(tensor: torch.Tensor) -> np.ndarray:
+    """Ray carries an array without a copy. NumPy lacks bf16, so that goes as its bits."""
+    tensor = tensor.cpu()
+    return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def as_tensor(array: np.ndarray) -> torch.Tensor:
+    tensor = torch.tensor(array)
+    return tensor.view(torch.bfloat16) if tensor.dtype == torch.int16 else tensor

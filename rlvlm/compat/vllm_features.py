@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from rlvlm.models.features import as_array
+from rlvlm.compat.torch import as_array
 
 
 def prefix_media_names(llm: Any, prefix: str) -> None:

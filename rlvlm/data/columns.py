@@ -3,8 +3,8 @@
 from typing import Any
 
 from rlvlm.data.cells import is_empty, unpacked
-from rlvlm.data.settings import ColumnSettings
 from rlvlm.errors import BadRow
+from rlvlm.settings.data import ColumnSettings
 
 #: The recognised names, best first. Two from the same tuple in one record are ambiguous.
 _NAMES: dict[str, list[tuple[str, ...]]] = {

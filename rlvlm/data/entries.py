@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from rlvlm.data.columns import ABSENT, lookup, names_for
-from rlvlm.data.settings import DataSettings
 from rlvlm.errors import UserError, require
+from rlvlm.settings.data import DataSettings
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rlvlm.data.cells import is_empty, is_padding, unpacked, without_nulls
-from rlvlm.data.templates import Template
 from rlvlm.errors import BadRow
+from rlvlm.settings.templates import Template
 
 KINDS = ("image", "video")
 _TAG = re.compile("<(image|video)>")

@@ -5,7 +5,7 @@ from typing import Any
 
 from PIL import Image
 
-from rlvlm.data.drawn import LABELS, label_box
+from rlvlm.data.readers.drawn import LABELS, label_box
 
 QUESTION = "What number is written here? Answer with a number."
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlvlm.env.catalogue import ONLY
-from rlvlm.env.settings import EnvSettings
 from rlvlm.errors import UserError
 from rlvlm.plugins import load_function
 from rlvlm.plugins.sending import home_of, name_of, pickled
+from rlvlm.settings.env import EnvSettings
 
 ZOOM = "zoom"
 Given = Callable[..., Any] | str

@@ -13,9 +13,9 @@ import numpy as np
 from PIL import Image
 
 from rlvlm.data.media.references import payload, reference
-from rlvlm.data.settings import DataSettings
 from rlvlm.env.pictures import as_array, image_from, images_in
 from rlvlm.redaction import redact_observation
+from rlvlm.settings.data import DataSettings
 
 #: Texts and RGB images, in order. No two texts are neighbours.
 Observation = list[str | Image.Image]

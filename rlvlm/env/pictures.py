@@ -11,8 +11,8 @@ from PIL import Image
 from rlvlm.data.media.images import load_image
 from rlvlm.data.media.references import reference
 from rlvlm.data.rows import Reference
-from rlvlm.data.settings import DataSettings
 from rlvlm.errors import BadRow
+from rlvlm.settings.data import DataSettings
 
 _DATA_URL = re.compile(r"data:image/[\w.+-]+;base64,[\w+/=\s]+")
 #: How a PNG, a JPEG, a GIF and a WebP begin in base 64.

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from rlvlm.models.loading.stored import StoredTensors, run_time_names
 from rlvlm.models.spec import ModelSpec
-from rlvlm.models.stored import StoredTensors, run_time_names
 from rlvlm.weights import with_update
 
 #: What a layer's fused experts are made of, in a folder that has each expert apart.
@@ -83,10 +83,10 @@ class WeightFiles:
             return
         turned = ".experts." in name and stored.ndim > 1 and stored.mT.shape == expected.shape
         self._check(key, expected, stored.shape == expected.shape or turned)
-        twin = self._keys.setdefault(id(expected), key)
-        if twin != key and not torch.equal(self._tensors.read(twin), self._tensors.read(key)):
+        tied = self._keys.setdefault(id(expected), key)
+        if tied != key and not torch.equal(self._tensors.read(tied), self._tensors.read(key)):
             raise self._error(
-                f"has different values for {twin} and {key}, which its config makes one weight. "
+                f"has different values for {tied} and {key}, which its config makes one weight. "
                 "If the head was trained apart, set tie_word_embeddings to false in config.json."
             )
 

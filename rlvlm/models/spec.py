@@ -12,9 +12,9 @@ import transformers
 from rlvlm.errors import BadRow, UserError
 from rlvlm.models.adapters import adapter_for
 from rlvlm.models.ends import SharedEnds, as_ids, stated_ends, template_end
-from rlvlm.models.folder import ModelFolder, ModelSource
-from rlvlm.models.saving.starting_files import PROCESSOR_FILES, TOKENIZER_FILES, Files, read_files
-from rlvlm.models.stored import stores_a_head, take_quantisation
+from rlvlm.models.loading.folder import ModelFolder, ModelSource
+from rlvlm.models.loading.starting_files import PROCESSOR_FILES, TOKENIZER_FILES, Files, read_files
+from rlvlm.models.loading.stored import stores_a_head, take_quantisation
 from rlvlm.settings import ModelSettings
 
 #: The keys of `model.processor` that choose its class, and are no option of that class.
@@ -60,7 +60,9 @@ class ModelSpec:
         """The PeftWeights that the run starts from, or None."""
         if not self.source.peft:
             return None
-        from rlvlm.models.peft_folder import PeftWeights  # Only these runs wait for peft's import.
+        from rlvlm.models.loading.peft_folder import (
+            PeftWeights,  # Only these runs wait for peft's import.
+        )
 
         return PeftWeights(self.source.peft, self.skeleton)
 

@@ -9,14 +9,10 @@ from typing import Any
 import rlvlm.rewards
 from rlvlm.errors import UserError
 from rlvlm.plugins import load_function
+from rlvlm.plugins.signatures import parameters_of, takes_any
 from rlvlm.redaction import remember_secrets
 from rlvlm.rewards import peers
-from rlvlm.rewards.conventions import (
-    Caller,
-    is_builtin,
-    parameters_of,
-    takes_any,
-)
+from rlvlm.rewards.conventions import Caller, is_builtin
 from rlvlm.rewards.detection import declares_strings, detect
 from rlvlm.rewards.judge import Judge
 from rlvlm.rewards.judge_settings import judges_among

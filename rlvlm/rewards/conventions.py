@@ -2,19 +2,16 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from rlvlm.plugins.signatures import parameters_of, takes_any
 from rlvlm.rewards import peers
 from rlvlm.rewards.extras import LISTS, OBJECTS, Clock, Log, Pictures, Server, extras_for, wanted_by
 from rlvlm.rewards.results import Failure, Result, one_per_completion, read_result
 
-CONVENTIONS = (
-    *("native", "trl", "trl_chat", "verl", "verl_batch"),
-    *("easyr1", "easyr1_single", "ms_swift"),
-)
 #: What functions that verl calls by position name the completion.
 TEXT_NAMES = (
     *("solution_str", "predict_str", "model_output", "llm_output", "output"),
@@ -71,17 +68,6 @@ class RewardRequest:
 
 def is_builtin(function: Callable[..., Any]) -> bool:
     return (getattr(function, "__module__", None) or "").startswith("rlvlm.rewards.")
-
-
-def parameters_of(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    try:
-        return dict(inspect.signature(function).parameters)
-    except ValueError:  # Compiled functions may have no signature.
-        return {}
-
-
-def takes_any(parameters: Mapping[str, inspect.Parameter]) -> bool:
-    return any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
 
 def _constants(function: Callable[..., Any]) -> tuple[Any, ...]:

@@ -6,7 +6,9 @@ from inspect import Parameter
 from typing import Any
 
 from rlvlm.errors import UserError
-from rlvlm.rewards.conventions import CONVENTIONS, TEXT_NAMES, parameters_of
+from rlvlm.plugins.signatures import parameters_of
+from rlvlm.rewards.conventions import TEXT_NAMES
+from rlvlm.settings.reward import CONVENTIONS
 
 _TELLING_ARGUMENTS = {
     "solution_str": "verl",

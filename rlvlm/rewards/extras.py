@@ -7,8 +7,8 @@ from functools import cached_property
 from inspect import Parameter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from rlvlm.data.settings import DataSettings
 from rlvlm.env.snapshots import restored
+from rlvlm.settings.data import DataSettings
 
 if TYPE_CHECKING:  # The settings import this file, and `gpu-check` may lack Pillow.
     from PIL import Image

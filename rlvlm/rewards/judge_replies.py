@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from rlvlm.rewards.turns import turns, without_special_tokens
+from rlvlm.rewards.graders.turns import turns, without_special_tokens
 
 _NUMBER = r"[-−]?(?:\d+(?:\.\d+|,\d{1,2})?|\.\d+)(?:e-?\d+)?"
 #: A number that isn't part of a word, a percentage, a fraction or a choice such as "0.5-0.7".

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, get_origin, get_type_hints
 from urllib.parse import urlsplit
 
-from rlvlm.data.templates import Template, read_text
 from rlvlm.errors import UserError, require
-from rlvlm.limits import Count, Natural, OptionalCount, at_least, check_limits
 from rlvlm.redaction import redact
 from rlvlm.rewards.loading import JUDGE, Reward
+from rlvlm.settings.limits import Count, Natural, OptionalCount, at_least, check_limits
+from rlvlm.settings.templates import Template, read_text
 
 USUAL_KEY = "OPENAI_API_KEY"
 USUAL_MAX_TOKENS = 1024

@@ -8,7 +8,7 @@ import rlvlm.rewards
 from rlvlm.errors import UserError
 from rlvlm.plugins.sending import home_of, name_of, pickled
 from rlvlm.rewards.conventions import ONE_AT_A_TIME
-from rlvlm.rewards.settings import RewardSettings
+from rlvlm.settings.reward import RewardSettings
 
 #: Functions or their names, given from Python in place of `reward.functions`.
 Functions = Sequence[Callable[..., Any] | str] | None

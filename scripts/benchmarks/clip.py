@@ -11,10 +11,10 @@ import ray
 import torch
 from ray.experimental import get_local_object_locations
 
-from rlvlm.data.sources import open_rows
+from rlvlm.data.readers.sources import open_rows
 from rlvlm.workers.data.engine import RESULTS, DataEngine, attach_media
+from rlvlm.workers.runtime.client import Client
 from rlvlm.workers.runtime.cluster import connected
-from rlvlm.workers.runtime.group import WorkerGroup
 from rlvlm.workers.runtime.placement import start_local_workers
 from tests import tiny
 from tests.engines import settings_for
@@ -27,7 +27,7 @@ PROCESSOR = "{patch_size:16,size:{shortest_edge:4096,longest_edge:25165824},max_
 
 def measure_clip() -> None:
     with TemporaryDirectory() as scratch, connected(), ExitStack() as cleanup:
-        data = WorkerGroup[DataEngine]("data", start_local_workers(1, cleanup), 600)
+        data = Client[DataEngine]("data", start_local_workers(1, cleanup), 600)
         model = tiny.build("qwen3_vl", Path(scratch, "model"))
         settings = settings_for(model, f"model.processor={PROCESSOR}")
         given = "rlvlm.workers.data.engine:DataEngine", settings, torch.bfloat16, True

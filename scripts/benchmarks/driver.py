@@ -18,9 +18,9 @@ import pytest
 import ray
 
 import rlvlm
-from rlvlm.trainer.run.folder import read_lines
 from rlvlm.trainer.run.run import Run
-from rlvlm.workers.runtime import group
+from rlvlm.trainer.storage.folder import read_lines
+from rlvlm.workers.runtime import client as group
 from rlvlm.workers.runtime.cluster import connected
 from scripts.benchmarks import works
 from scripts.benchmarks.stand_ins import (

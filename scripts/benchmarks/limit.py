@@ -7,12 +7,12 @@ from pathlib import Path
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from rlvlm.data.settings import DataSettings, VideoSettings
-from rlvlm.data.sources import open_rows
+from rlvlm.chat.prompts import PromptEncoder
+from rlvlm.data.readers.sources import open_rows
 from rlvlm.models.files import WeightFiles
-from rlvlm.models.prompts import PromptEncoder
 from rlvlm.models.spec import ModelSpec
 from rlvlm.settings import ModelSettings
+from rlvlm.settings.data import DataSettings, VideoSettings
 from rlvlm.workers.runtime.hardware import local_device
 from scripts.benchmarks.works import Work
 

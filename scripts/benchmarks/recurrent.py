@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 from transformers import AutoConfig
 
-from rlvlm.algorithm.settings import AlgorithmSettings
-from rlvlm.models.made_up import random_batch, random_prompt
+from rlvlm.models.forward.made_up import random_batch, random_prompt
 from rlvlm.settings import ActorSettings, ModelSettings
+from rlvlm.settings.algorithm import AlgorithmSettings
 from rlvlm.workers.runtime.cluster import LOOPBACK_ONLY
 from rlvlm.workers.training.engine import TrainingSetup
 from rlvlm.workers.training.fsdp import FsdpEngine

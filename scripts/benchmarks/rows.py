@@ -15,13 +15,13 @@ import pyarrow.parquet
 import pytest
 from loky import cpu_count
 
-from rlvlm.trainer.composition import compose
 from rlvlm.trainer.inputs import examiners
+from rlvlm.trainer.inputs.composition import compose
 from rlvlm.trainer.inputs.datasets import Dataset
 from rlvlm.trainer.inputs.preflight import Inputs, open_inputs
 from rlvlm.trainer.inputs.scanner import Scanner
-from rlvlm.trainer.run.checkpoint_format import State
 from rlvlm.trainer.run.drift import drift, record_inputs
+from rlvlm.trainer.storage.checkpoint_format import State
 from tests import tiny
 from tests.rows import picture
 

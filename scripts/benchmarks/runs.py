@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from rlvlm.trainer.run.folder import read_lines
+from rlvlm.trainer.storage.folder import read_lines
 from scripts.benchmarks import environments, rewards
 from scripts.benchmarks.memory import peak_pss
 from scripts.benchmarks.works import Work

@@ -19,12 +19,12 @@ from rlvlm.batch import collate
 from rlvlm.episode import Episode, Segment
 from rlvlm.packing import tokens_fed
 from rlvlm.settings import Sampling
-from rlvlm.trainer.run.folder import read_lines
-from rlvlm.workers.rollout import group as rollout_group
+from rlvlm.trainer.storage.folder import read_lines
+from rlvlm.workers.rollout import client as rollout_group
 from rlvlm.workers.rollout.engine import Request
 from rlvlm.workers.rollout.transformers_engine import TransformersEngine
 from rlvlm.workers.runtime.cluster import LOOPBACK_ONLY
-from rlvlm.workers.training import group as training_group
+from rlvlm.workers.training import client as training_group
 from rlvlm.workers.training.fsdp import FsdpEngine
 from scripts.benchmarks import sleepers
 from scripts.benchmarks.rewards import checksum

@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
-from rlvlm.data.drawn import drawn_rows
+from rlvlm.data.readers.drawn import drawn_rows
 
 ONE_TILE = {"do_image_splitting": False, "size": {"longest_edge": 512}}
 SMOLVLM, SMOLLM = "HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch._dynamo.utils import counters
 
 from rlvlm.batch import by_episode, rows_of
-from rlvlm.models.layouts import per_token
-from rlvlm.models.made_up import RandomWeights
+from rlvlm.models.forward.layouts import per_token
+from rlvlm.models.forward.made_up import RandomWeights
 from rlvlm.weights import Weight, whole
 from rlvlm.workers.runtime.hardware import local_device
 from rlvlm.workers.runtime.offload import local

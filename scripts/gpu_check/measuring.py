@@ -12,7 +12,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from rlvlm.batch import separate_episodes
-from rlvlm.workers.planning.dry_run import compute, dry_run, fake_rank
+from rlvlm.trainer.planning.dry_run import compute, dry_run, fake_rank
 from rlvlm.workers.training.engine import TrainingSetup
 from rlvlm.workers.training.fsdp import FsdpEngine
 from scripts.gpu_check.checks import Finding, seconds

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from transformers import AutoConfig
 
-from rlvlm.algorithm.settings import AlgorithmSettings
-from rlvlm.models.made_up import random_batch, random_prompt
+from rlvlm.models.forward.made_up import random_batch, random_prompt
 from rlvlm.models.spec import ModelSpec
 from rlvlm.settings import ActorSettings, ModelSettings
-from rlvlm.workers.planning.dry_run import Load
+from rlvlm.settings.algorithm import AlgorithmSettings
+from rlvlm.trainer.planning.dry_run import Load
 from rlvlm.workers.training.engine import TrainingSetup
 
 ROPE = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20]}

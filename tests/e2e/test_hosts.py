@@ -33,16 +33,16 @@ def loss(log_probs, old, advantages, mask):
 # The driver notes the host that gave it each row.
 ROWS = """
 import ray
-from rlvlm.workers.data.group import DataGroup
+from rlvlm.workers.data.client import DataClient
 
-def noting(group, preparing, result=DataGroup.result):
+def noting(group, preparing, result=DataClient.result):
     found = result(group, preparing)
     worker = group.workers[preparing.calls[0].worker]
     host = ray.get(worker.__ray_call__.remote(lambda _: socket.gethostname()))
     pathlib.Path(os.environ["NOTES"], f"{host}.rows").touch()
     return found
 
-DataGroup.result = noting
+DataClient.result = noting
 """
 
 

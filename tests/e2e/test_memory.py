@@ -11,7 +11,7 @@ import torch
 from ray._private import internal_api
 
 import rlvlm
-from rlvlm.models import head
+from rlvlm.models.forward import head
 from rlvlm.workers.training.fsdp import FsdpEngine
 from tests import tiny as tiny_models
 from tests.engines import made_up_rollout, ready_to_update, training_setup

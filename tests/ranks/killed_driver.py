@@ -13,15 +13,15 @@ from pathlib import Path
 
 import pytest
 
+from rlvlm.workers.runtime.client import Client
 from rlvlm.workers.runtime.cluster import connected
-from rlvlm.workers.runtime.group import WorkerGroup
 from tests.runs import before_step, command, use_workers
 
 moments, workers, *overrides = sys.argv[1:]
 
 
 def train(phase, step):
-    patch, send = pytest.MonkeyPatch(), WorkerGroup.send
+    patch, send = pytest.MonkeyPatch(), Client.send
 
     def deadly(group, worker, method, *args):
         call = send(group, worker, method, *args)
@@ -31,7 +31,7 @@ def train(phase, step):
             os.killpg(0, signal.SIGKILL)
         return call
 
-    before_step(patch, int(step), lambda: patch.setattr(WorkerGroup, "send", deadly))
+    before_step(patch, int(step), lambda: patch.setattr(Client, "send", deadly))
     with connected():
         use_workers(lambda role, count: pickle.loads(Path(workers).read_bytes())[role], patch)
         return command("train", *overrides)

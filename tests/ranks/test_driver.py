@@ -15,9 +15,9 @@ import ray
 import rlvlm
 from rlvlm.trainer.sources.pipeline import Pipeline
 from rlvlm.workers.roles import require_shared
-from rlvlm.workers.rollout.group import ENGINES, RolloutGroup
-from rlvlm.workers.runtime.group import WorkerGroup
-from rlvlm.workers.training.group import TrainingGroup
+from rlvlm.workers.rollout.client import ENGINES, RolloutClient
+from rlvlm.workers.runtime.client import Client
+from rlvlm.workers.training.client import TrainingClient
 from tests.runs import (
     assert_recipe_runs,
     before_call,
@@ -113,7 +113,7 @@ def test_a_probe_of_vllm_tells_old_samples_from_a_sync_that_changes_nothing(
         count = rollout.workers[0].__ray_call__.remote
         ray.get(count(lambda worker: setattr(worker.engine, "version", worker.engine.version + 1)))
 
-    monkeypatch.setattr(RolloutGroup, "load_weights", only_the_version)
+    monkeypatch.setattr(RolloutClient, "load_weights", only_the_version)
     with pytest.raises(rlvlm.TrainingError, match="log-probs differ"):
         rlvlm.train([*run, f"trainer.output_dir={tmp_path}/broken"])
     assert [path.name for path in tmp_path.glob("broken/checkpoints/*")] == ["step_000001"]
@@ -156,7 +156,7 @@ def test_workers_avoid_cudnn_attention(pool):
 
 
 def test_a_folder_that_a_worker_does_not_see_is_refused(pool, tmp_path, monkeypatch):
-    actor = WorkerGroup("actor", pool("actor", 1), 60)
+    actor = Client("actor", pool("actor", 1), 60)
     require_shared(tmp_path, actor)
     monkeypatch.chdir(tmp_path)
     with pytest.raises(rlvlm.UserError, match="not shared with actor worker 0"):
@@ -171,9 +171,9 @@ def test_the_run_outlives_a_frozen_rollout_worker_and_a_killed_actor_rank(
     unbroken = rlvlm.train([*run, f"trainer.output_dir={tmp_path}/unbroken"])
     frozen, killed = process_id(pool("rollout", 1)[0]), process_id(pool("actor", 2)[1])
     before_call(
-        monkeypatch, RolloutGroup, "load_weights", 2, lambda: os.kill(frozen, signal.SIGSTOP)
+        monkeypatch, RolloutClient, "load_weights", 2, lambda: os.kill(frozen, signal.SIGSTOP)
     )
-    before_call(monkeypatch, TrainingGroup, "update", 4, lambda: os.kill(killed, signal.SIGKILL))
+    before_call(monkeypatch, TrainingClient, "update", 4, lambda: os.kill(killed, signal.SIGKILL))
     recovered = rlvlm.train([*run, "cluster.timeout_s=10"])
     assert comparable(metrics(recovered)) == comparable(metrics(unbroken))
     said = capsys.readouterr().out

@@ -14,8 +14,8 @@ import rlvlm
 from rlvlm.algorithm.updates import with_advantages
 from rlvlm.models.spec import ModelSpec
 from rlvlm.settings import ModelSettings
-from rlvlm.workers.rollout import group as rollout_group
-from rlvlm.workers.training import group as training_group
+from rlvlm.workers.rollout import client as rollout_group
+from rlvlm.workers.training import client as training_group
 from tests.conftest import ROOT, extra
 from tests.engines import MAX_TOKENS, RecordingFsdp, training_setup
 from tests.episodes import EpisodeOracle, made_up_episodes, wandering

@@ -7,7 +7,7 @@ import torch
 from rlvlm.algorithm.updates import with_advantages
 from rlvlm.batch import by_episode, set_tokens
 from rlvlm.models.spec import ModelSpec
-from rlvlm.workers.training import group as training_group
+from rlvlm.workers.training import client as training_group
 from tests.conftest import cases, extra
 from tests.engines import MAX_TOKENS, RecordingFsdp, made_up_rollout, rollout_setup, training_setup
 from tests.oracle import Oracle, relative_error

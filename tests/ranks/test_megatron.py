@@ -9,7 +9,7 @@ from rlvlm.algorithm.updates import with_advantages
 from rlvlm.batch import set_tokens
 from rlvlm.errors import UserError
 from rlvlm.models.spec import ModelSpec
-from rlvlm.workers.training import group as training_group
+from rlvlm.workers.training import client as training_group
 from rlvlm.workers.training.megatron.families import check_supported
 from tests.conftest import extra
 from tests.engines import (

@@ -8,7 +8,7 @@ import ray
 
 from rlvlm.algorithm.updates import with_advantages
 from rlvlm.models.spec import ModelSpec
-from rlvlm.workers.training import group as training_group
+from rlvlm.workers.training import client as training_group
 from scripts.gpu_check.measuring import peak_of, recording_memory
 from tests import dry_runs, tiny
 from tests.conftest import extra

@@ -9,9 +9,9 @@ import torch
 import rlvlm
 from rlvlm.models.spec import ModelSpec
 from rlvlm.settings import Sampling
-from rlvlm.workers.rollout import group as rollout_group
+from rlvlm.workers.rollout import client as rollout_group
 from rlvlm.workers.rollout.engine import Request
-from rlvlm.workers.training import group as training_group
+from rlvlm.workers.training import client as training_group
 from tests.conftest import extra
 from tests.engines import prompt_groups, rollout_setup, training_setup
 from tests.episodes import wandering

@@ -9,12 +9,13 @@ import torch
 import rlvlm
 from rlvlm.algorithm.updates import with_advantages
 from rlvlm.batch import column, from_rows, rows_of
-from rlvlm.models.features import FEATURES, as_tensor
+from rlvlm.compat.torch import as_tensor
+from rlvlm.models.forward.features import FEATURES
 from rlvlm.models.spec import ModelSpec
 from rlvlm.settings import ModelSettings, Sampling
 from rlvlm.workers.rollout.engine import Request
 from rlvlm.workers.rollout.transformers_engine import TransformersEngine
-from rlvlm.workers.training import group as training_group
+from rlvlm.workers.training import client as training_group
 from tests.conftest import cases, extra
 from tests.engines import (
     MAX_TOKENS,

@@ -9,8 +9,8 @@ import ray
 
 from rlvlm.settings import ClusterSettings
 from rlvlm.workers.runtime import starting
+from rlvlm.workers.runtime.client import Call, Client
 from rlvlm.workers.runtime.faults import WorkerLost
-from rlvlm.workers.runtime.group import Call, WorkerGroup
 from rlvlm.workers.runtime.hardware import Hardware
 from rlvlm.workers.runtime.placement import Cluster, Placement
 from rlvlm.workers.runtime.slots import Demand
@@ -26,7 +26,7 @@ def group(pool, tmp_path_factory):
         placement = Placement(
             cluster, {"actor": Demand(1)}, ClusterSettings(), cleanup, False, logs
         )
-        made = WorkerGroup("actor", placement.start("actor")["actor"], 60)
+        made = Client("actor", placement.start("actor")["actor"], 60)
         made.log = lambda rank: placement.logs["actor", rank]
         yield made
 

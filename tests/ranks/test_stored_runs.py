@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from rlvlm.trainer.run.checkpoint_format import FORMAT_VERSION
+from rlvlm.trainer.storage.checkpoint_format import FORMAT_VERSION
 from tests.conftest import ROOT
 from tests.resuming import stored
 from tests.runs import REWARD, command, comparable, metrics, rollouts

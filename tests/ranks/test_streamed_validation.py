@@ -3,7 +3,8 @@
 import pytest
 
 from rlvlm.trainer.run import validation
-from rlvlm.workers.rollout import group, stream
+from rlvlm.workers.rollout import client as group
+from rlvlm.workers.rollout import stream
 from tests.rows import mixed_rows, read_jsonl, write_jsonl
 from tests.runs import batch_by_batch, command, small_run
 

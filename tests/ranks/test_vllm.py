@@ -8,14 +8,14 @@ import ray
 import torch
 
 from rlvlm.batch import by_episode, collate, column, set_tokens
-from rlvlm.data.settings import DataSettings
-from rlvlm.data.sources import open_rows
-from rlvlm.env.conversation import Said
-from rlvlm.models.observations import ObservationEncoder
-from rlvlm.models.prompts import PromptEncoder
+from rlvlm.chat.conversation import ToolResult
+from rlvlm.chat.observations import ObservationEncoder
+from rlvlm.chat.prompts import PromptEncoder
+from rlvlm.data.readers.sources import open_rows
 from rlvlm.models.spec import ModelSpec
 from rlvlm.settings import Sampling
-from rlvlm.workers.rollout import group as rollout_group
+from rlvlm.settings.data import DataSettings
+from rlvlm.workers.rollout import client as rollout_group
 from rlvlm.workers.rollout.engine import Request
 from rlvlm.workers.runtime.hardware import Hardware
 from tests.engines import (
@@ -183,7 +183,7 @@ def with_a_second_turn(rollout, spec, row):
     sampled_by(rollout, [group], one)
     segments = group.episodes[0].segments
     encoder = ObservationEncoder(PromptEncoder(spec, DataSettings()))
-    said = [Said([picture(5), "and", picture(6, (32, 64))])]
+    said = [ToolResult([picture(5), "and", picture(6, (32, 64))])]
     opened = open_rows([row], DataSettings(), "data.train")[0]
     segments.append(encoder.following(opened, said, int(segments[0].ids[-1]), 999).segment)
     rollout.submit(requests := [Request(group.prompt, one, 0, 0, [*segments])])
@@ -235,7 +235,7 @@ def check_cuts(rollout, prompts, actor):
     sampling = replace(SAMPLING, min_p=0.1, top_k=20, top_p=0.8)
     batch, worker = sampled_by(rollout, prompts, sampling), actor.workers[0]
     assert (actor.log_probs(batch) - batch["rollout_log_probs"].values()).abs().mean() > 0.1
-    cut = {"cut": sampling.cut}
+    cut = {"truncation": sampling.truncation}
     ray.get(worker.__ray_call__.remote(lambda w: vars(w.engine.policy.distribution).update(cut)))
     assert (actor.log_probs(batch) - batch["rollout_log_probs"].values()).abs().mean() < 1e-4
 

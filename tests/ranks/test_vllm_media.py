@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 import ray
 
-from rlvlm.data.settings import DataSettings
-from rlvlm.data.sources import open_rows
-from rlvlm.env.conversation import Said
+from rlvlm.chat.conversation import ToolResult
+from rlvlm.chat.observations import ObservationEncoder
+from rlvlm.chat.prompts import PromptEncoder
+from rlvlm.data.readers.sources import open_rows
 from rlvlm.episode import Segment
-from rlvlm.models.observations import ObservationEncoder
-from rlvlm.models.prompts import PromptEncoder
 from rlvlm.models.spec import ModelSpec
 from rlvlm.settings import Sampling
-from rlvlm.workers.rollout import group as rollout_group
+from rlvlm.settings.data import DataSettings
+from rlvlm.workers.rollout import client as rollout_group
 from rlvlm.workers.rollout.engine import Request
 from tests.conftest import extra
 from tests.engines import prompt_groups, rollout_setup, training_setup
@@ -75,7 +75,7 @@ def test_turns_that_gemma_3s_processor_would_rewrite_are_kept(start):
     encoder = ObservationEncoder(PromptEncoder(spec, DataSettings()))
     for tokens in (["\n", "\n\n"], ["<start_of_image>"]):
         ids = spec.tokenizer.convert_tokens_to_ids([*tokens, "<|im_end|>"])
-        seen = encoder.following(row, [Said([picture(5)])], ids[-1], 999).segment
+        seen = encoder.following(row, [ToolResult([picture(5)])], ids[-1], 999).segment
         request = Request(
             group.prompt, SAMPLING, 0, 0, [Segment(np.array(ids), sampled=True), seen]
         )

@@ -9,7 +9,7 @@ import torch
 from rlvlm.batch import collate, set_tokens
 from rlvlm.models.spec import ModelSpec
 from rlvlm.settings import Sampling
-from rlvlm.workers.rollout import group as rollout_group
+from rlvlm.workers.rollout import client as rollout_group
 from rlvlm.workers.rollout.engine import Request, RolloutEngine
 from tests.conftest import extra
 from tests.engines import prompt_groups, rollout_setup, training_setup
@@ -66,10 +66,10 @@ def test_frozen_weights_stay_and_the_actor_trains_on_vllms_features(start, famil
     rollout.load_weights()
     assert rollout.sync._unchanging
     batch = sampled_by(rollout, groups := prompt_groups(spec, rows), SAMPLING)
-    assert [bool(g.prompt.seen) for g in groups] == [bool(g.prompt.media) for g in groups]
+    assert [bool(g.prompt.features) for g in groups] == [bool(g.prompt.media) for g in groups]
     assert gaps(actor, batch).mean() < 1e-4
     for group in groups:
-        group.prompt.seen = None
+        group.prompt.features = None
     own = actor.log_probs(collate(groups))
     torch.testing.assert_close(actor.log_probs(batch), own, rtol=0, atol=5e-4)
 

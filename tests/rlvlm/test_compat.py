@@ -7,12 +7,12 @@ import pytest
 import torch
 from hydra.core.global_hydra import GlobalHydra
 
-from rlvlm.models.export import exported_weights
 from rlvlm.models.files import WeightFiles
+from rlvlm.models.saving.export import exported_weights
 from rlvlm.models.spec import ModelSpec
 from rlvlm.settings import ModelSettings
 from rlvlm.trainer.commands import train
-from rlvlm.trainer.composition import compose
+from rlvlm.trainer.inputs.composition import compose
 from tests.engines import prompt_groups
 from tests.processes import shell
 from tests.rows import image_row

@@ -5,7 +5,7 @@ import random
 
 from PIL import Image
 
-from rlvlm.data.drawn import SETS
+from rlvlm.data.readers.drawn import SETS
 from rlvlm.env.labels import BlankLabels, Labels
 
 DRAW, _ = SETS["drawn:labels@val"]

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import rlvlm
 from rlvlm.workers.roles import Roles
-from rlvlm.workers.rollout.group import RolloutGroup
+from rlvlm.workers.rollout.client import RolloutClient
 from tests.judges import StubJudge
 from tests.rows import read_jsonl, text_row, write_jsonl
 from tests.runs import (
@@ -126,7 +126,7 @@ def test_a_guard_saves_the_steps_before_it_but_never_a_faulty_step_alone(
     run, tmp_path, monkeypatch
 ):
     run += ["trainer.save_every=0", "trainer.steps=5", "actor.lr=0.1"]
-    monkeypatch.setattr(RolloutGroup, "load_weights", lambda self: None)
+    monkeypatch.setattr(RolloutClient, "load_weights", lambda self: None)
     with pytest.raises(rlvlm.TrainingError, match="log-probs differ"):
         rlvlm.train(run)
     with pytest.raises(rlvlm.TrainingError, match="log-probs differ"):

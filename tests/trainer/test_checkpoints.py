@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 
 import rlvlm
 from rlvlm.workers.roles import Roles
-from rlvlm.workers.rollout.group import RolloutGroup
-from rlvlm.workers.training.group import TrainingGroup
+from rlvlm.workers.rollout.client import RolloutClient
+from rlvlm.workers.training.client import TrainingClient
 from tests.rows import text_row, write_jsonl
 from tests.runs import (
     before_call,
@@ -55,9 +55,9 @@ def test_epochs_resume_in_the_same_order_past_a_late_bad_row(run, tmp_path, stop
     ("owner", "method", "call", "saved"),
     [
         (Roles, "with_log_probs", 3, 2),
-        (TrainingGroup, "update", 3, 3),
-        (RolloutGroup, "load_weights", 3, 3),
-        (RolloutGroup, "drain", 2, 2),
+        (TrainingClient, "update", 3, 3),
+        (RolloutClient, "load_weights", 3, 3),
+        (RolloutClient, "drain", 2, 2),
     ],
     ids=["before the update", "in it", "after it", "in validation"],
 )
@@ -172,7 +172,7 @@ def test_an_error_inside_the_atomic_section_saves_no_half_of_the_step(run, tmp_p
     run += ["trainer.save_every=2"]
     unbroken = rlvlm.train([*run, f"trainer.output_dir={tmp_path}/unbroken"])
     with pytest.MonkeyPatch.context() as patch:
-        before_call(patch, RolloutGroup, "load_weights", 4, fail)
+        before_call(patch, RolloutClient, "load_weights", 4, fail)
         assert command("train", *run) == 2
     assert [path.name for path in tmp_path.glob("run/checkpoints/*")] == ["step_000002"]
     assert comparable(metrics(rlvlm.train(run))) == comparable(metrics(unbroken))

@@ -8,12 +8,12 @@ from dataclasses import replace
 import pytest
 import yaml
 
-from rlvlm.data.settings import DataSettings
 from rlvlm.errors import UserError
+from rlvlm.settings.data import DataSettings
 from rlvlm.trainer.commands import train
-from rlvlm.trainer.composition import compose
+from rlvlm.trainer.inputs.composition import compose
 from rlvlm.trainer.logs import trackers
-from rlvlm.trainer.run.folder import claimed_folder, write_settings
+from rlvlm.trainer.storage.folder import claimed_folder, write_settings
 from rlvlm.workers import roles
 from rlvlm.workers.training.megatron import families
 from tests.processes import shell

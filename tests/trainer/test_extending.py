@@ -18,7 +18,7 @@ from rlvlm.trainer.sources.source import GroupSource
 from rlvlm.workers.roles import Roles
 from rlvlm.workers.rollout.transformers_engine import TransformersEngine
 from rlvlm.workers.runtime.placement import Cluster
-from rlvlm.workers.training.group import TrainingGroup
+from rlvlm.workers.training.client import TrainingClient
 from tests.engines import training_setup
 from tests.runs import (
     actor_role,
@@ -59,8 +59,8 @@ def test_a_new_role_is_started_offloaded_replaced_and_timed(
         groups[0].workers[0].dead = True
 
     monkeypatch.setattr(train, "role_table", with_critic)
-    groups, load = [], TrainingGroup.load
-    monkeypatch.setattr(TrainingGroup, "load", lambda group: groups.append(group) or load(group))
+    groups, load = [], TrainingClient.load
+    monkeypatch.setattr(TrainingClient, "load", lambda group: groups.append(group) or load(group))
     with pytest.raises(ValueError, match="critic_log_probs is not declared"):
         rlvlm.train(text_run(tiny, tmp_path))
     assert not groups, "It is refused before a model is loaded."

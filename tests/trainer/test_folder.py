@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from rlvlm.trainer.run.folder import replace_lines, write_lines
+from rlvlm.trainer.storage.folder import replace_lines, write_lines
 
 
 @pytest.mark.parametrize("write", [write_lines, replace_lines])

@@ -6,7 +6,7 @@ import pytest
 from transformers import Qwen3VLVisionModel as Tower
 
 import rlvlm
-from rlvlm.workers.rollout.group import RolloutGroup
+from rlvlm.workers.rollout.client import RolloutClient
 from rlvlm.workers.rollout.transformers_engine import TransformersEngine
 from rlvlm.workers.runtime.placement import Cluster
 from tests.conftest import extra
@@ -41,7 +41,7 @@ def test_a_frozen_tower_runs_only_in_the_rollout(tiny, tmp_path, monkeypatch, ki
     monkeypatch.setattr(Tower, "forward", counted)
     towers = []
     once, passed = train("once")
-    monkeypatch.setattr(RolloutGroup, "_passes_features", lambda _: False)
+    monkeypatch.setattr(RolloutClient, "_passes_features", lambda _: False)
     thrice, own = train("thrice")
     assert towers == [3, 1, 3, 3] and passed == own[:1]
     assert relative_error(gradients[2], gradients[5]) < 1e-4

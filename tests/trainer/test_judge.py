@@ -15,8 +15,8 @@ from rlvlm.rewards.extras import Server
 from rlvlm.rewards.judge_client import api_key
 from rlvlm.rewards.judge_settings import JudgeSettings
 from rlvlm.rewards.judge_text import judge_prompt
-from rlvlm.rewards.settings import RewardSettings
-from rlvlm.trainer.composition import compose
+from rlvlm.settings.reward import RewardSettings
+from rlvlm.trainer.inputs.composition import compose
 from rlvlm.workers.judge.engine import _flags, _for_vllm
 from rlvlm.workers.rewards.scorer import RewardRequest, Scorer
 from rlvlm.workers.runtime.hardware import Hardware

@@ -13,9 +13,9 @@ import torch
 from PIL import Image
 
 import rlvlm
-from rlvlm.data.settings import DataSettings
 from rlvlm.env.observations import as_observation
 from rlvlm.errors import UserError
+from rlvlm.settings.data import DataSettings
 from tests.episodes import call, follow
 from tests.rows import image_row, picture, text_row
 from tests.runs import rollouts, small_run, text_run

@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from rlvlm.models.made_up import ConfigSpec
+from rlvlm.models.forward.made_up import ConfigSpec
 from rlvlm.packing import Packing
 from rlvlm.settings import ModelSettings
-from rlvlm.trainer.composition import compose
-from rlvlm.workers.planning.dry_run import Load
+from rlvlm.trainer.inputs.composition import compose
+from rlvlm.trainer.planning.dry_run import Load
 from tests import dry_runs
 from tests.conftest import ROOT, cases, extra
 from tests.real_configs import MODELS, write_config

@@ -4,10 +4,10 @@ import pytest
 
 import rlvlm
 from rlvlm.workers.roles import Roles
-from rlvlm.workers.rollout.group import RolloutGroup
-from rlvlm.workers.runtime.group import WorkerLost
+from rlvlm.workers.rollout.client import RolloutClient
+from rlvlm.workers.runtime.client import WorkerLost
 from rlvlm.workers.runtime.placement import Cluster
-from rlvlm.workers.training.group import TrainingGroup
+from rlvlm.workers.training.client import TrainingClient
 from tests.runs import before_call, command, comparable, metrics, small_run, use_workers
 
 pytestmark = pytest.mark.slow
@@ -36,10 +36,10 @@ def test_the_run_outlives_a_worker_of_each_role(run, kill, tmp_path, monkeypatch
     run += ["cluster.max_restarts=1"]
     unbroken = rlvlm.train([*run, f"trainer.output_dir={tmp_path}/unbroken"])
     monkeypatch.setattr(Cluster, "takes_turns", lambda *_: turns)
-    before_call(monkeypatch, RolloutGroup, "_receive", 2, kill("rollout"))
+    before_call(monkeypatch, RolloutClient, "_receive", 2, kill("rollout"))
     before_call(monkeypatch, Roles, "with_log_probs", 3, kill("reference"))
-    before_call(monkeypatch, RolloutGroup, "load_weights", 4, kill("rollout"))
-    before_call(monkeypatch, TrainingGroup, "update", 6, kill("actor"))
+    before_call(monkeypatch, RolloutClient, "load_weights", 4, kill("rollout"))
+    before_call(monkeypatch, TrainingClient, "update", 6, kill("actor"))
     assert comparable(metrics(rlvlm.train(run))) == comparable(metrics(unbroken))
     said = capsys.readouterr().out
     assert [said.count(f"Replacing the {r} workers") for r in ("rollout", "reference")] == [2, 1]
@@ -47,7 +47,7 @@ def test_the_run_outlives_a_worker_of_each_role(run, kill, tmp_path, monkeypatch
 
 
 def test_a_worker_that_dies_while_loading_is_not_retried(run, kill, monkeypatch, capsys):
-    before_call(monkeypatch, TrainingGroup, "load", 1, kill("actor"))
+    before_call(monkeypatch, TrainingClient, "load", 1, kill("actor"))
     assert command("train", *run) == 1
     said = capsys.readouterr()
     assert "actor worker 0" in said.err and "not retried" in said.err
@@ -55,7 +55,7 @@ def test_a_worker_that_dies_while_loading_is_not_retried(run, kill, monkeypatch,
 
 
 def test_a_rollout_lost_while_running_ahead_is_sampled_again_on_policy(run, kill, monkeypatch):
-    before_call(monkeypatch, TrainingGroup, "update", 2, kill("rollout"))
+    before_call(monkeypatch, TrainingClient, "update", 2, kill("rollout"))
     run += ["trainer.max_mismatch=null"]  # Or a probe would meet the loss before the sync does.
     lines = metrics(rlvlm.train([*run, "cluster.placement=split", "trainer.max_staleness=1"]))
     assert [line["rollout/staleness"] for line in lines] == [0, 1, 0, 1, 1, 1]
@@ -64,7 +64,7 @@ def test_a_rollout_lost_while_running_ahead_is_sampled_again_on_policy(run, kill
 
 @pytest.mark.extra
 def test_a_rollout_lost_before_a_probe_is_replaced_and_probed(run, kill, monkeypatch, capsys):
-    before_call(monkeypatch, TrainingGroup, "update", 2, kill("rollout"))
+    before_call(monkeypatch, TrainingClient, "update", 2, kill("rollout"))
     run += ["cluster.placement=split", "trainer.max_staleness=1", "actor.lr=1e-2"]
     assert metrics(rlvlm.train(run))[1]["mismatch/mean_abs"] > 0.01
     assert capsys.readouterr().out.count("Replacing the rollout workers") == 1

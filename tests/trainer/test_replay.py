@@ -4,7 +4,7 @@ import pytest
 
 import rlvlm
 from rlvlm.workers.rollout.engine import RolloutEngine
-from rlvlm.workers.training import group as training_group
+from rlvlm.workers.training import client as training_group
 from tests import dry_runs
 from tests.conftest import extra
 from tests.episodes import wandering

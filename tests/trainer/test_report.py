@@ -10,7 +10,7 @@ from playwright.sync_api import sync_playwright
 
 import rlvlm
 from rlvlm.models.spec import ModelSpec
-from rlvlm.trainer.run.folder import step_file, write_lines
+from rlvlm.trainer.storage.folder import step_file, write_lines
 from tests.episodes import call, follow
 from tests.rows import image_row, mixed_rows, picture
 from tests.runs import command, metrics, rollouts, small_run, text_run

@@ -3,7 +3,7 @@
 import pytest
 
 import rlvlm
-from rlvlm.rewards.settings import RewardSettings
+from rlvlm.settings.reward import RewardSettings
 from rlvlm.workers.rewards.scorer import RewardRequest, Scorer
 from tests.rows import mixed_rows, read_jsonl
 from tests.runs import metrics, rollouts, small_run

@@ -9,11 +9,11 @@ from rlvlm.errors import UserError
 from rlvlm.trainer.sources.pipeline import Pipeline
 from rlvlm.workers.roles import Roles
 from rlvlm.workers.rollout import engine as rollout_engine
-from rlvlm.workers.rollout.group import RolloutGroup
+from rlvlm.workers.rollout.client import RolloutClient
 from rlvlm.workers.rollout.transformers_engine import TransformersEngine
 from rlvlm.workers.runtime import side_work
+from rlvlm.workers.training.client import TrainingClient
 from rlvlm.workers.training.fsdp import FsdpEngine
-from rlvlm.workers.training.group import TrainingGroup
 from tests.conftest import extra
 from tests.episodes import wandering
 from tests.rows import write_jsonl
@@ -125,7 +125,7 @@ def test_a_later_steps_error_waits_for_this_step_to_be_saved(
 
     before_call(
         monkeypatch,
-        TrainingGroup,
+        TrainingClient,
         "update",
         2,
         lambda: before_call(monkeypatch, Pipeline, "_hand_on", 1, fail),
@@ -139,7 +139,7 @@ def test_so_does_one_that_an_engine_meets_by_itself(run, tmp_path, monkeypatch):
     def fail():
         raise UserError("from the engine")
 
-    def meet_it(group, load=RolloutGroup.load_weights):
+    def meet_it(group, load=RolloutClient.load_weights):
         engine = group.workers[0].inner.engine
         group.workers[0].where.remote().settle()  # The calls that wait in line come first.
         assert engine.can_carry_on
@@ -147,7 +147,7 @@ def test_so_does_one_that_an_engine_meets_by_itself(run, tmp_path, monkeypatch):
         engine.carry_on()
         load(group)
 
-    monkeypatch.setattr(RolloutGroup, "load_weights", meet_it)
+    monkeypatch.setattr(RolloutClient, "load_weights", meet_it)
     with pytest.raises(UserError, match="from the engine"):
         rlvlm.train([*run, "trainer.max_staleness=3", "trainer.save_every=0"])
     assert [path.name for path in tmp_path.glob("run/checkpoints/*")] == ["step_000001"]

@@ -15,13 +15,13 @@ import psutil
 import pytest
 
 import rlvlm
+from rlvlm.chat.prompts import PromptEncoder
 from rlvlm.data.media import references
-from rlvlm.data.settings import DataSettings
-from rlvlm.data.sources import open_rows
+from rlvlm.data.readers.sources import open_rows
 from rlvlm.errors import BadRow
-from rlvlm.models.prompts import PromptEncoder
-from rlvlm.trainer.composition import compose
-from rlvlm.trainer.inputs import examiners, memory
+from rlvlm.settings.data import DataSettings
+from rlvlm.trainer.inputs import examiners, scan_cache
+from rlvlm.trainer.inputs.composition import compose
 from rlvlm.trainer.inputs.examiners import Examiners
 from rlvlm.trainer.inputs.preflight import open_inputs
 from tests.conftest import ROOT, extra
@@ -68,8 +68,8 @@ def scan(run, tmp_path, examined, monkeypatch):
         examined.clear()
         with monkeypatch.context() as patch, opened([*run, *more], tmp_path, rows) as inputs:
             if first:
-                patch.setattr(memory.Memory, "recall", lambda *_: (0, []))
-                patch.setattr(memory.Memory, "keep", lambda *_: None)
+                patch.setattr(scan_cache.ScanCache, "recall", lambda *_: (0, []))
+                patch.setattr(scan_cache.ScanCache, "keep", lambda *_: None)
             inputs.scan(seconds)
         found = vars(inputs.data["data.train"])
         names = ("sources", "modalities", "examples", "most_media", "answered")
@@ -202,7 +202,7 @@ def test_a_damaged_or_unwritable_cache_only_costs_time(scan, own_cache):
 
 
 def test_the_cache_forgets_what_was_used_longest_ago(scan, examined, own_cache, monkeypatch):
-    monkeypatch.setattr(memory, "MOST_BYTES", 2 * 4096)
+    monkeypatch.setattr(scan_cache, "MOST_BYTES", 2 * 4096)
     for count in (1, 2, 1, 3, 1):
         scan(rows=numbered(count))
     assert examined == [] and len([*own_cache.glob("scans/*")]) == 2

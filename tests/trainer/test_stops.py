@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 import rlvlm
 from rlvlm.workers.roles import Roles
 from rlvlm.workers.rollout.transformers_engine import TransformersEngine
-from rlvlm.workers.training.group import TrainingGroup
+from rlvlm.workers.training.client import TrainingClient
 from tests.conftest import extra
 from tests.episodes import wandering
 from tests.rows import text_row, write_jsonl
@@ -204,7 +204,7 @@ def test_a_short_run_that_scored_nothing_never_finishes(run, tmp_path):
 @pytest.mark.parametrize(
     ("number", "owner", "method", "saved"),
     [
-        (signal.SIGINT, TrainingGroup, "update", 2),
+        (signal.SIGINT, TrainingClient, "update", 2),
         (signal.SIGHUP, Roles, "with_log_probs", 1),
         extra(signal.SIGINT, Roles, "with_log_probs", 1),
     ],
@@ -222,7 +222,7 @@ def test_a_signal_saves_the_run(run, tmp_path, monkeypatch, number, owner, metho
 
 def test_a_stop_waits_for_the_best_model_to_be_written(run, tmp_path, monkeypatch):
     """Otherwise rank 0 would lose its folder, and leave the others in the middle of a gather."""
-    before_call(monkeypatch, TrainingGroup, "save_model", 1, lambda: send(signal.SIGINT))
+    before_call(monkeypatch, TrainingClient, "save_model", 1, lambda: send(signal.SIGINT))
     run += [f"data.val={tmp_path}/rows.jsonl", "trainer.best=val/reward"]
     assert command("train", *run) == 130
     assert (tmp_path / "run/best/model.safetensors").is_file()
@@ -232,7 +232,7 @@ def test_a_second_ctrl_c_waits_for_no_save_and_python_gets_its_handler_back(
     run, tmp_path, monkeypatch
 ):
     before_call(monkeypatch, Roles, "with_log_probs", 4, lambda: send(signal.SIGINT))
-    before_call(monkeypatch, TrainingGroup, "save_checkpoint", 2, lambda: send(signal.SIGINT))
+    before_call(monkeypatch, TrainingClient, "save_checkpoint", 2, lambda: send(signal.SIGINT))
     usual = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):

@@ -10,7 +10,7 @@ import pytest
 
 import rlvlm
 from rlvlm.trainer.sources.mixture import Mixture
-from rlvlm.workers.rollout.group import RolloutGroup
+from rlvlm.workers.rollout.client import RolloutClient
 from rlvlm.workers.rollout.transformers_engine import TransformersEngine
 from rlvlm.workers.runtime.placement import Cluster
 from tests.rows import text_row
@@ -85,7 +85,7 @@ def test_sigterm_aborts_the_rollout_so_that_the_actor_can_have_the_gpu_and_save(
 
     monkeypatch.setattr(Cluster, "takes_turns", lambda *_: True)
     monkeypatch.setattr(TransformersEngine, "hold", watched)
-    stop = lambda: before_call(monkeypatch, RolloutGroup, "_receive", 2, terminate)  # noqa: E731
+    stop = lambda: before_call(monkeypatch, RolloutClient, "_receive", 2, terminate)  # noqa: E731
     before_step(monkeypatch, 2, stop)
     assert command("train", *run, "trainer.save_every=0") == 143
     assert (tmp_path / "run/checkpoints/step_000001").exists() and not any(left)

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 import rlvlm
-from rlvlm.data.settings import DataSettings
-from rlvlm.data.sources import open_rows
+from rlvlm.chat.demonstrations import DemonstrationEncoder
+from rlvlm.data.readers.sources import open_rows
 from rlvlm.errors import BadRow
 from rlvlm.models.spec import ModelSpec
-from rlvlm.models.traces import TraceEncoder
 from rlvlm.settings import ModelSettings
+from rlvlm.settings.data import DataSettings
 from tests.conftest import extra
 from tests.episodes import call, follow
 from tests.oracle import Oracle, gradients, relative_error
@@ -151,7 +151,9 @@ def learnt(tiny):
             DataSettings(**settings),
         )
         built = open_rows([row], data, "data.train", supervised=True)[0]
-        segments = TraceEncoder(spec, data, longest=longest).encode(built).episodes[0].segments
+        segments = (
+            DemonstrationEncoder(spec, data, longest=longest).encode(built).episodes[0].segments
+        )
         shown = ["*" * s.sampled + spec.tokenizer.decode(s.ids.tolist()) for s in segments]
         return [text.replace("<|im_end|>", "$").replace("<|im_start|>", "^") for text in shown]
 
@@ -220,7 +222,7 @@ def test_a_row_that_teaches_nothing_usable_is_bad(learnt, row, cause):
 def test_a_demonstration_needs_no_room_for_a_sampled_answer(tiny):
     spec, data = ModelSpec(ModelSettings(tiny("llama"))), DataSettings()
     row = open_rows([{"prompt": "a", "answer": "b"}], data, "data.train", supervised=True)[0]
-    assert TraceEncoder(spec, data, spec.context_length).encode(row).episodes[0].text == "b"
+    assert DemonstrationEncoder(spec, data, spec.context_length).encode(row).episodes[0].text == "b"
 
 
 @pytest.mark.parametrize("template", [None, "qwen3", "qwen3_5_think", "qwen2_5_vl"])

@@ -11,9 +11,9 @@ from datasets import Dataset
 from PIL import Image
 
 import rlvlm
-from rlvlm.workers.rollout.group import RolloutGroup
+from rlvlm.workers.rollout.client import RolloutClient
 from rlvlm.workers.runtime.placement import Cluster
-from rlvlm.workers.runtime.supervisor import RoleGroup
+from rlvlm.workers.runtime.supervisor import RoleClient
 from tests.conftest import ROOT, cases
 from tests.rows import image_row, read_jsonl, text_row, write_jsonl
 from tests.runs import (
@@ -92,7 +92,7 @@ def test_each_epoch_takes_each_good_row_once_and_skipped_rows_are_listed(run, tm
 
 
 def test_stale_rollout_weights_stop_the_run_unless_the_limit_is_off(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(RolloutGroup, "load_weights", lambda self: None)
+    monkeypatch.setattr(RolloutClient, "load_weights", lambda self: None)
     with pytest.raises(rlvlm.TrainingError, match="Likely causes"):
         rlvlm.train(run)
     assert [line["mismatch/mean_abs"] > 0.01 for line in metrics(tmp_path / "run")] == [False, True]
@@ -110,7 +110,7 @@ def test_groups_that_take_turns_on_a_device_train_the_same(seeing, tmp_path, mon
     ]
     expected = metrics(rlvlm.train([*run, f"trainer.output_dir={tmp_path}/resident"]))
     monkeypatch.setattr(Cluster, "takes_turns", lambda *_: True)
-    seen, hold = set(), RoleGroup.hold
+    seen, hold = set(), RoleClient.hold
 
     def watched(group, parts):
         hold(group, parts)
@@ -118,7 +118,7 @@ def test_groups_that_take_turns_on_a_device_train_the_same(seeing, tmp_path, mon
         seen.add(" ".join(sorted(f"{name}.{part}" for name in held for part in held[name])))
 
     held = {}
-    monkeypatch.setattr(RoleGroup, "hold", watched)
+    monkeypatch.setattr(RoleClient, "hold", watched)
     assert comparable(metrics(rlvlm.train([*run, "cluster.sync=ipc"]))) == comparable(expected)
     assert seen == {
         *("", "rollout.weights", "rollout.cache rollout.weights", "reference.weights"),
@@ -261,7 +261,7 @@ def test_check_compares_each_modality_and_notices_a_broken_sync(
     assert command("check", *run) == 0
     (line,) = [text for text in capsys.readouterr().out.splitlines() if "after syncing" in text]
     assert all(f" {kind} " in line for kind in ("text", "image", "multi-image", "video"))
-    monkeypatch.setattr(RolloutGroup, "load_weights", lambda self: None)
+    monkeypatch.setattr(RolloutClient, "load_weights", lambda self: None)
     assert command("check", *run) == 1
 
 

@@ -11,9 +11,9 @@ import rlvlm
 from rlvlm.trainer.run import validation
 from rlvlm.trainer.sources.prompts import PromptStream
 from rlvlm.workers.rollout import engine, stream
-from rlvlm.workers.rollout.group import RolloutGroup
+from rlvlm.workers.rollout.client import RolloutClient
 from rlvlm.workers.rollout.transformers_engine import TransformersEngine
-from rlvlm.workers.runtime import group
+from rlvlm.workers.runtime import client as group
 from rlvlm.workers.runtime.placement import Cluster
 from tests.conftest import extra
 from tests.rows import text_row, write_jsonl
@@ -96,14 +96,14 @@ def test_the_results_are_those_of_one_batch_at_a_time_even_if_a_worker_is_lost(
     with monkeypatch.context() as patch:
         patch.setattr(validation, "scored_in_order", batch_by_batch)
         expected, _ = evaluate()
-    wake, calls = RolloutGroup.wake, []
+    wake, calls = RolloutClient.wake, []
 
     def deadly(rollout):
         wake(rollout)
         calls.append(rollout)
         rollout.workers[1].dead |= len(calls) == 9
 
-    monkeypatch.setattr(RolloutGroup, "wake", deadly)
+    monkeypatch.setattr(RolloutClient, "wake", deadly)
     lines, engines = evaluate("rollout.workers=2")
     assert lines == expected and len(lines.splitlines()) == ROWS and len(engines) == 4
 

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from rlvlm.rewards.settings import RewardSettings
+from rlvlm.settings.reward import RewardSettings
 from rlvlm.workers.rewards.scorer import RewardRequest, Scorer
 
 

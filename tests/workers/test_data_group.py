@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from rlvlm.data.sources import open_rows
+from rlvlm.data.readers.sources import open_rows
 from rlvlm.errors import BadRow
 from rlvlm.workers.data import engine
-from rlvlm.workers.data.group import ENGINE, DataGroup, data_workers
+from rlvlm.workers.data.client import ENGINE, DataClient, data_workers
 from tests.engines import settings_for
 from tests.local import LocalWorker, get, install
 from tests.rows import image_row, write_jsonl
@@ -21,7 +21,10 @@ def test_each_node_gets_workers_by_its_cores_or_a_share_of_the_total():
 def prepared(tiny, tmp_path, monkeypatch):
     """Gives a row's result and its first worker. Worker 1 is on another node."""
     install(monkeypatch)
-    settings, group = settings_for(tiny("qwen3_vl")), DataGroup([LocalWorker()], [LocalWorker()], 9)
+    settings, group = (
+        settings_for(tiny("qwen3_vl")),
+        DataClient([LocalWorker()], [LocalWorker()], 9),
+    )
     for worker in group.workers:
         get(worker.start.remote(ENGINE, settings, torch.float32, False))
     path = write_jsonl(tmp_path / "rows.jsonl", [image_row(seed) for seed in range(2)])

@@ -27,15 +27,15 @@ DRIVER = """
 import sys, time
 from rlvlm.data.rows import Row
 from rlvlm.env.loading import FromPython
-from rlvlm.env.session import Session
+from rlvlm.env.runner import EnvRunner
 from rlvlm.settings import Settings
 from rlvlm.workers.env.pool import Environments
 
 env = Environments(Settings(), None, FromPython(factory=sys.argv[1]))
 for text in ("asleep", "deaf"):
     process = env.borrow()
-    env.submit(process, Session.begin, "", Row(0, [], [], [], [], None, "", {}), 0).result()
-    env.submit(process, Session.step, text)
+    env.submit(process, EnvRunner.begin, "", Row(0, [], [], [], [], None, "", {}), 0).result()
+    env.submit(process, EnvRunner.step, text)
 time.sleep(60)
 """
 

@@ -9,7 +9,7 @@ import pytest
 from rlvlm import console
 from rlvlm.errors import UserError
 from rlvlm.rewards import health
-from rlvlm.rewards.settings import RewardSettings
+from rlvlm.settings.reward import RewardSettings
 from rlvlm.workers.rewards.scorer import RewardRequest, Scorer
 
 

@@ -8,8 +8,8 @@ import sys
 import torch
 
 from rlvlm.algorithm.parts import loss_function, try_parts
-from rlvlm.algorithm.settings import AlgorithmSettings
-from rlvlm.rewards.settings import RewardSettings
+from rlvlm.settings.algorithm import AlgorithmSettings
+from rlvlm.settings.reward import RewardSettings
 from rlvlm.workers.rewards.scorer import RewardRequest, Scorer
 
 REWARD = """

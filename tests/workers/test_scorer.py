@@ -13,8 +13,8 @@ import pytest
 from omegaconf import OmegaConf
 
 from rlvlm.errors import UserError
-from rlvlm.rewards.settings import RewardSettings
 from rlvlm.settings import ModelSettings, Settings
+from rlvlm.settings.reward import RewardSettings
 from rlvlm.workers.rewards.scorer import RewardRequest, Scorer
 
 
@@ -145,7 +145,7 @@ DRIVER = """
 import os, re, subprocess, sys
 from pathlib import Path
 from rlvlm.workers.rewards.scorer import RewardRequest, Scorer
-from rlvlm.rewards.settings import RewardSettings
+from rlvlm.settings.reward import RewardSettings
 
 def hang(completions):
     child = subprocess.Popen(["sleep", "99"], start_new_session=True)

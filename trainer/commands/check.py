@@ -21,8 +21,8 @@ from rlvlm.trainer.commands.check_engines import check_engines
 from rlvlm.trainer.commands.check_episode import play_one, show_episode
 from rlvlm.trainer.inputs.datasets import Dataset
 from rlvlm.trainer.inputs.preflight import Inputs, open_inputs
-from rlvlm.trainer.run.folder import claimed_folder
 from rlvlm.trainer.sources.scoring import with_extras
+from rlvlm.trainer.storage.folder import claimed_folder
 from rlvlm.workers.rewards.scorer import Scores
 from rlvlm.workers.roles import start_roles
 

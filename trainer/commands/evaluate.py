@@ -14,8 +14,8 @@ from rlvlm.rewards.loading import Functions
 from rlvlm.settings import Settings
 from rlvlm.trainer.inputs.preflight import open_inputs
 from rlvlm.trainer.logs.completions import graded_part, means
-from rlvlm.trainer.run.folder import claimed_folder, replace_text, write_settings
 from rlvlm.trainer.run.validation import by_source, validate
+from rlvlm.trainer.storage.folder import claimed_folder, replace_text, write_settings
 from rlvlm.workers.roles import start_roles
 
 Z_95 = 1.959964

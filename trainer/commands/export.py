@@ -11,19 +11,19 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from rlvlm.algorithm.settings import AlgorithmSettings
 from rlvlm.console import say
 from rlvlm.errors import UserError
-from rlvlm.models.folder import ModelSource
+from rlvlm.models.loading.folder import ModelSource
 from rlvlm.models.spec import ModelSpec
 from rlvlm.settings import ActorSettings, Sampling
-from rlvlm.trainer.composition import stored_model_settings
-from rlvlm.trainer.run.checkpoint_format import State, read_state, saved, verify
-from rlvlm.trainer.run.folder import whole_or_absent
-from rlvlm.trainer.run.paths import local_path
+from rlvlm.settings.algorithm import AlgorithmSettings
+from rlvlm.trainer.inputs.composition import stored_model_settings
+from rlvlm.trainer.storage.checkpoint_format import State, read_state, saved, verify
+from rlvlm.trainer.storage.folder import whole_or_absent
+from rlvlm.trainer.storage.paths import local_path
 from rlvlm.workers.runtime.cluster import LOOPBACK_ONLY
+from rlvlm.workers.training.client import ENGINES
 from rlvlm.workers.training.engine import TrainingSetup
-from rlvlm.workers.training.group import ENGINES
 from rlvlm.workers.training.megatron.families import check_supported
 
 

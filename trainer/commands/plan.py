@@ -11,13 +11,13 @@ import torch
 from rlvlm.compat.fake_cuda import stand_in
 from rlvlm.console import say
 from rlvlm.errors import UserError
-from rlvlm.models.made_up import ConfigSpec
+from rlvlm.models.forward.made_up import ConfigSpec
 from rlvlm.models.spec import ModelSpec
 from rlvlm.settings import Settings
-from rlvlm.trainer.composition import as_overrides, overridden
-from rlvlm.trainer.run.folder import claimed_folder, replace_text
-from rlvlm.workers.planning.estimate import GIB, Estimate, Estimator
-from rlvlm.workers.planning.remedies import Changes, remedies
+from rlvlm.trainer.inputs.composition import as_overrides, overridden
+from rlvlm.trainer.planning.estimate import GIB, Estimate, Estimator
+from rlvlm.trainer.planning.remedies import Changes, remedies
+from rlvlm.trainer.storage.folder import claimed_folder, replace_text
 from rlvlm.workers.table import check_actor
 
 #: Each change that is tried may take a dry run.

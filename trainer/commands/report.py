@@ -7,7 +7,7 @@ from pathlib import Path
 from rlvlm.console import say
 from rlvlm.errors import UserError
 from rlvlm.trainer.logs.report import MARK, write_report
-from rlvlm.trainer.run.paths import local_path
+from rlvlm.trainer.storage.paths import local_path
 
 
 def main(arguments: Sequence[str]) -> None:

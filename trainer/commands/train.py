@@ -20,7 +20,10 @@ from rlvlm.trainer.run import resume
 from rlvlm.trainer.run.best import Best, require_room
 from rlvlm.trainer.run.checkpoints import Checkpoints
 from rlvlm.trainer.run.conditions import Conditions
-from rlvlm.trainer.run.folder import (
+from rlvlm.trainer.run.run import Run
+from rlvlm.trainer.run.signals import StopSignals
+from rlvlm.trainer.sources import open_source
+from rlvlm.trainer.storage.folder import (
     BEST,
     claimed_folder,
     read_best,
@@ -28,14 +31,11 @@ from rlvlm.trainer.run.folder import (
     whole_or_absent,
     write_settings,
 )
-from rlvlm.trainer.run.origin import write_origin
-from rlvlm.trainer.run.paths import local_path
-from rlvlm.trainer.run.run import Run
-from rlvlm.trainer.run.signals import StopSignals
-from rlvlm.trainer.sources import open_source
+from rlvlm.trainer.storage.origin import write_origin
+from rlvlm.trainer.storage.paths import local_path
 from rlvlm.workers.roles import Roles
+from rlvlm.workers.runtime.client import WorkerLost
 from rlvlm.workers.runtime.cluster import connected
-from rlvlm.workers.runtime.group import WorkerLost
 from rlvlm.workers.runtime.supervisor import Restarts
 from rlvlm.workers.runtime.survey import Cluster
 from rlvlm.workers.table import role_table

@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from rlvlm.chat.prompts import PromptEncoder
 from rlvlm.console import progress, say, warn
-from rlvlm.data import drawn
 from rlvlm.data.entries import entries_of
-from rlvlm.data.settings import DataSettings
-from rlvlm.data.sources import open_rows
+from rlvlm.data.readers import drawn
+from rlvlm.data.readers.sources import open_rows
 from rlvlm.errors import BadRow, UserError
-from rlvlm.models.prompts import PromptEncoder
+from rlvlm.settings.data import DataSettings
 from rlvlm.trainer.inputs.findings import Finding, modality
 from rlvlm.trainer.inputs.scanner import Scanner
-from rlvlm.trainer.run.folder import write_lines
+from rlvlm.trainer.storage.folder import write_lines
 
 SHOWN_BAD_ROWS = 20
 

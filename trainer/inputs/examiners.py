@@ -12,10 +12,10 @@ from loky import cpu_count
 from loky.backend.context import LokyContext
 from pebble import ProcessPool
 
+from rlvlm.chat.prompts import PromptEncoder
 from rlvlm.console import warn
-from rlvlm.data.chunks import Chunk
-from rlvlm.data.sources import Rows
-from rlvlm.models.prompts import PromptEncoder
+from rlvlm.data.readers.chunks import Chunk
+from rlvlm.data.readers.sources import Rows
 from rlvlm.settings import Settings
 from rlvlm.trainer.inputs import scan_process
 from rlvlm.trainer.inputs.findings import Finding, examine

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
+from rlvlm.chat.prompts import PromptEncoder
 from rlvlm.data.media.loading import probe_media
 from rlvlm.data.rows import Reference, Row
 from rlvlm.errors import BadRow
-from rlvlm.models.prompts import PromptEncoder
-from rlvlm.trainer.run.folder import encoded
+from rlvlm.trainer.storage.folder import encoded
 
 
 class Finding(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from hashlib import sha256
 from pathlib import Path
 
-from rlvlm.models.folder import ModelSource
+from rlvlm.models.loading.folder import ModelSource
 from rlvlm.plugins.sending import definition_digest
 from rlvlm.plugins.sources import digest, read_sources
 from rlvlm.rewards.loading import JUDGE, Functions, Reward

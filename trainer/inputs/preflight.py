@@ -6,21 +6,21 @@ from hashlib import sha256
 from pathlib import Path
 
 from rlvlm.algorithm.parts import try_parts
+from rlvlm.chat.demonstrations import row_encoder
+from rlvlm.chat.prompts import PromptEncoder
 from rlvlm.console import say, warn
 from rlvlm.data.entries import require_a_weight_each
 from rlvlm.env.loading import FromPython
 from rlvlm.errors import UserError, require
 from rlvlm.models.files import WeightFiles
-from rlvlm.models.lora import lora_config
-from rlvlm.models.prompts import PromptEncoder
+from rlvlm.models.forward.lora import lora_config
 from rlvlm.models.spec import ModelSpec, named_as
-from rlvlm.models.teacher import check_teacher
-from rlvlm.models.traces import row_encoder
 from rlvlm.rewards.loading import Functions
 from rlvlm.settings import ModelSettings, Settings, TeacherSettings
 from rlvlm.trainer.inputs.datasets import Dataset
 from rlvlm.trainer.inputs.fingerprints import grader_fingerprints, training_fingerprints
 from rlvlm.trainer.inputs.scanner import Scanner
+from rlvlm.trainer.inputs.teacher import check_teacher
 from rlvlm.workers.env.pool import Environments
 from rlvlm.workers.rewards.scorer import Scorer
 from rlvlm.workers.table import check_actor

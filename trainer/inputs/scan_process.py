@@ -31,8 +31,8 @@ def examine_all(task: bytes) -> tuple[list, float]:
 
 @cache
 def _examiner() -> Any:
+    from rlvlm.chat.demonstrations import row_encoder
     from rlvlm.models.spec import ModelSpec
-    from rlvlm.models.traces import row_encoder
     from rlvlm.trainer.inputs.findings import examine
 
     settings, catalogue, options = pickle.loads(_given[0])

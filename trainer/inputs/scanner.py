@@ -8,13 +8,13 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from pathlib import Path
 
-from rlvlm.data.chunks import Chunk
-from rlvlm.data.sources import Rows
-from rlvlm.models.prompts import PromptEncoder
+from rlvlm.chat.prompts import PromptEncoder
+from rlvlm.data.readers.chunks import Chunk
+from rlvlm.data.readers.sources import Rows
 from rlvlm.settings import Settings
 from rlvlm.trainer.inputs.examiners import Examiners, Wanted, Work
 from rlvlm.trainer.inputs.findings import Finding, stamp
-from rlvlm.trainer.inputs.memory import Memory
+from rlvlm.trainer.inputs.scan_cache import ScanCache
 
 _OPEN_CHUNKS_EACH = 8
 
@@ -22,7 +22,7 @@ _OPEN_CHUNKS_EACH = 8
 class Scanner:
     def __init__(self, settings: Settings, encoder: PromptEncoder, run: Path) -> None:
         """`settings` are those that `encoder` was made from."""
-        self.settings, self.encoder, self.memory = settings, encoder, Memory(encoder, run)
+        self.settings, self.encoder, self.cache = settings, encoder, ScanCache(encoder, run)
         self._home = os.path.expanduser("~/")  # noqa: PTH111 (never raises)
 
     def scan(
@@ -38,12 +38,12 @@ class Scanner:
             new, chunk = examiners.finish(work), work.chunk
             found = [new.get(chunk.start + i) or old[i] for i in range(len(chunk.pickles))]
             if found != old or had_s < seconds:
-                self.memory.keep(chunk.content, measure, max(had_s, seconds), found)
+                self.cache.keep(chunk.content, measure, max(had_s, seconds), found)
             return chunk.start, found
 
         with closing(examiners):
             for chunk in rows.chunks():
-                had_s, old = self.memory.recall(chunk.content, measure)
+                had_s, old = self.cache.recall(chunk.content, measure)
                 has_more_time = had_s < seconds and time.monotonic() < deadline
                 wanted = list(self._wanted(chunk, old, deadline, has_more_time))
                 advance(len(chunk.pickles) - len(wanted))
@@ -53,7 +53,7 @@ class Scanner:
                     yield finish(*opened.popleft())
             while opened:
                 yield finish(*opened.popleft())
-        self.memory.prune()
+        self.cache.prune()
 
     def _wanted(
         self, chunk: Chunk, old: list[Finding], deadline: float, has_more_time: bool

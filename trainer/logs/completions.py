@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rlvlm.env.conversation import Message, plain, with_opening
+from rlvlm.chat.conversation import Message, plain, with_opening
 from rlvlm.episode import Episode, Group, Record
 from rlvlm.errors import UserError
 from rlvlm.settings import EvalSettings

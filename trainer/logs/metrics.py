@@ -22,7 +22,7 @@ from rlvlm.trainer.logs.completions import completion_lines, env_metrics, means,
 from rlvlm.trainer.logs.report import write_report
 from rlvlm.trainer.logs.samples import training_samples, validation_samples
 from rlvlm.trainer.logs.trackers import Trackers
-from rlvlm.trainer.run.folder import read_lines, replace_lines, step_file, write_lines
+from rlvlm.trainer.storage.folder import read_lines, replace_lines, step_file, write_lines
 
 REPORT_EVERY_S = 30
 STEP_FOLDERS = ("rollouts", "validation", "samples/train", "samples/validation")

@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from rlvlm.console import say
-from rlvlm.workers.runtime.group import Call, WorkerGroup
+from rlvlm.workers.runtime.client import Call, Client
 
 
 @contextmanager
-def profiled(groups: Collection[WorkerGroup], step: int, folder: Path) -> Iterator[None]:
+def profiled(groups: Collection[Client], step: int, folder: Path) -> Iterator[None]:
     for group in groups:
         Call(group, 0, group.workers[0].start_profile.remote()).result()
     yield

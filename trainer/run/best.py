@@ -12,7 +12,7 @@ from rlvlm.console import say, warn
 from rlvlm.errors import UserError
 from rlvlm.settings import Settings
 from rlvlm.trainer.run.conditions import Conditions
-from rlvlm.trainer.run.folder import (
+from rlvlm.trainer.storage.folder import (
     BEST,
     BEST_RECORD,
     read_best,

@@ -8,9 +8,11 @@ from pathlib import Path
 from rlvlm.console import say, warn
 from rlvlm.errors import UserError
 from rlvlm.redaction import redact_settings
-from rlvlm.settings import UNCUT, Settings
+from rlvlm.settings import NO_TRUNCATION, Settings
 from rlvlm.trainer.inputs.preflight import Inputs
-from rlvlm.trainer.run.checkpoint_format import (
+from rlvlm.trainer.run.drift import drift, record_inputs
+from rlvlm.trainer.run.resume import REVISIONS, changes
+from rlvlm.trainer.storage.checkpoint_format import (
     Damaged,
     Progress,
     State,
@@ -19,10 +21,8 @@ from rlvlm.trainer.run.checkpoint_format import (
     saved,
     verify,
 )
-from rlvlm.trainer.run.drift import drift, record_inputs
-from rlvlm.trainer.run.folder import flush, whole_or_absent
-from rlvlm.trainer.run.resume import REVISIONS, changes
-from rlvlm.workers.training.group import TrainingGroup
+from rlvlm.trainer.storage.folder import flush, whole_or_absent
+from rlvlm.workers.training.client import TrainingClient
 
 # The stored weights, moments and data position are valid only while these stay the same.
 BINDING = ("model.lora.", "model.freeze_vision", "actor.engine", "trainer.seed", "data.shuffle")
@@ -43,7 +43,10 @@ class Checkpoints:
                 say(f"Changed since the checkpoint: {change}")
             for change in drift(folder, state, inputs):
                 warn(f"Changed since the checkpoint: {change}")
-            if "min_p" not in state.settings["rollout"] and settings.rollout.cut != UNCUT:
+            if (
+                "min_p" not in state.settings["rollout"]
+                and settings.rollout.truncation != NO_TRUNCATION
+            ):
                 warn(
                     "The checkpoint's release trained on every token's probability. From here on, "
                     "the actor trains on what rollout.top_p and rollout.top_k leave."
@@ -56,12 +59,12 @@ class Checkpoints:
         state = self.last[1] if self.last else Progress(0, 0)
         return Progress(state.step, state.position, state.source_state)
 
-    def restore(self, actor: TrainingGroup) -> None:
+    def restore(self, actor: TrainingClient) -> None:
         if self.last:
             say(f"Resuming after step {self.progress.step}, from {self.last[0]}")
             actor.load_checkpoint(self.last[0] / "actor", self.progress.step)
 
-    def save(self, progress: Progress, actor: TrainingGroup) -> None:
+    def save(self, progress: Progress, actor: TrainingClient) -> None:
         if progress == self.progress:
             return
         start, folder = time.monotonic(), self.run / f"checkpoints/step_{progress.step:06d}"

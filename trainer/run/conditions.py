@@ -12,10 +12,10 @@ import numpy as np
 from rlvlm.redaction import redact_settings
 from rlvlm.settings import Settings, flat
 from rlvlm.trainer.inputs.preflight import Inputs
-from rlvlm.trainer.run.checkpoint_format import saved
 from rlvlm.trainer.run.drift import read_inputs
-from rlvlm.trainer.run.folder import read_settings
 from rlvlm.trainer.run.resume import OPERATIONAL
+from rlvlm.trainer.storage.checkpoint_format import saved
+from rlvlm.trainer.storage.folder import read_settings
 
 # The settings that can change a model's validation. The rows are compared by their content.
 _MEASURING = re.compile(

@@ -11,8 +11,8 @@ from zipfile import BadZipFile
 import numpy as np
 
 from rlvlm.trainer.inputs.preflight import Inputs
-from rlvlm.trainer.run.checkpoint_format import State
 from rlvlm.trainer.sources.prompts import row_order
+from rlvlm.trainer.storage.checkpoint_format import State
 
 FILE = "inputs.npz"
 
@@ -29,7 +29,7 @@ def record_inputs(folder: Path, inputs: Inputs) -> None:
     digests = {key: dataset.digests for key, dataset in inputs.data.items()}
     code, others = json.dumps(inputs.code), json.dumps(inputs.graders | inputs.training)
     np.savez(folder / FILE, allow_pickle=False, rewards=code, others=others, **digests)
-    inputs.scanner.memory.write(folder)
+    inputs.scanner.cache.write(folder)
 
 
 def read_inputs(folder: Path) -> StoredInputs | None:

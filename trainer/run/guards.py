@@ -15,7 +15,7 @@ from rlvlm.errors import TrainingError, UserError
 from rlvlm.settings import TrainerSettings
 from rlvlm.trainer.run.probe import Probe
 from rlvlm.trainer.sources.tally import Tally
-from rlvlm.workers.training.group import TrainingGroup
+from rlvlm.workers.training.client import TrainingClient
 
 # Rounding gives about 1e-5 in fp32 and 0.03 in bf16; stale weights or caches give 0.1 and more.
 MISMATCH_LIMITS = {torch.float32: 0.01, torch.bfloat16: 0.15}
@@ -25,7 +25,7 @@ NON_FINITE = "Lower actor.lr, try model.dtype=float32, or look at a loss or rewa
 
 
 class Guards:
-    def __init__(self, settings: TrainerSettings, actor: TrainingGroup) -> None:
+    def __init__(self, settings: TrainerSettings, actor: TrainingClient) -> None:
         self.settings, self.actor = settings, actor
         self.max_mismatch: float | None = settings.max_mismatch
         if settings.max_mismatch == "auto":  # A low temperature magnifies the noise in the logits.

@@ -11,12 +11,12 @@ from rlvlm.trainer.inputs.datasets import Dataset
 from rlvlm.trainer.sources.prompts import PromptStream
 from rlvlm.workers.roles import Roles
 from rlvlm.workers.rollout.engine import Request
-from rlvlm.workers.training.group import TrainingGroup
+from rlvlm.workers.training.client import TrainingClient
 
 FEWEST_PROMPTS, SAMPLES, TOKENS = 2, 4, 16
 
 
-def mismatch_of(actor: TrainingGroup, batch: TensorDict) -> float:
+def mismatch_of(actor: TrainingClient, batch: TensorDict) -> float:
     gaps = actor.log_probs(batch) - batch["rollout_log_probs"].values()
     return float(gaps[batch["sampled"].values()].abs().mean())
 

@@ -13,8 +13,8 @@ from rlvlm.console import say
 from rlvlm.errors import UserError
 from rlvlm.redaction import REDACTED, redact_settings
 from rlvlm.settings import Settings, flat
-from rlvlm.trainer.run.checkpoint_format import saved
-from rlvlm.trainer.run.folder import read_lines, read_settings
+from rlvlm.trainer.storage.checkpoint_format import saved
+from rlvlm.trainer.storage.folder import read_lines, read_settings
 
 # Settings that say where and how a run is carried out, but not what it computes.
 OPERATIONAL = re.compile(

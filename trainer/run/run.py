@@ -17,17 +17,17 @@ from rlvlm.trainer.inputs.preflight import Inputs
 from rlvlm.trainer.logs.metrics import MetricsLog
 from rlvlm.trainer.logs.profiling import profiled
 from rlvlm.trainer.run.best import Best
-from rlvlm.trainer.run.checkpoint_format import Progress
 from rlvlm.trainer.run.checkpoints import Checkpoints
-from rlvlm.trainer.run.folder import read_lines, step_file
 from rlvlm.trainer.run.guards import Guards, may_be_ruined, no_update_error
 from rlvlm.trainer.run.probe import Probe
 from rlvlm.trainer.run.signals import StopSignals, mute_closed_output
 from rlvlm.trainer.run.validation import validate
 from rlvlm.trainer.sources.source import GroupSource, Step
 from rlvlm.trainer.sources.tally import Tally
+from rlvlm.trainer.storage.checkpoint_format import Progress
+from rlvlm.trainer.storage.folder import read_lines, step_file
 from rlvlm.workers.roles import Roles
-from rlvlm.workers.runtime.group import WorkerLost
+from rlvlm.workers.runtime.client import WorkerLost
 
 
 @dataclass

@@ -12,9 +12,9 @@ from rlvlm.settings import Settings
 from rlvlm.trainer.inputs.preflight import Inputs
 from rlvlm.trainer.logs.completions import completion_lines, env_metrics, means, with_logged
 from rlvlm.trainer.logs.samples import VALIDATION_GROUPS
-from rlvlm.trainer.run.folder import read_lines, write_lines
 from rlvlm.trainer.sources.prompts import PromptStream, row_order
 from rlvlm.trainer.sources.streaming import scored_in_order
+from rlvlm.trainer.storage.folder import read_lines, write_lines
 from rlvlm.workers.roles import Roles
 
 SMALLEST_BATCH = 16

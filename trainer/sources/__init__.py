@@ -2,12 +2,12 @@
 
 from rlvlm.settings import Settings
 from rlvlm.trainer.inputs.preflight import Inputs
-from rlvlm.trainer.run.checkpoint_format import Progress
 from rlvlm.trainer.sources.demonstrations import Demonstrations
 from rlvlm.trainer.sources.mixture import Mixture
 from rlvlm.trainer.sources.pipeline import Pipeline
 from rlvlm.trainer.sources.sampling import DynamicSampling, OnPolicy, RunningAhead
 from rlvlm.trainer.sources.source import GroupSource
+from rlvlm.trainer.storage.checkpoint_format import Progress
 from rlvlm.workers.roles import Roles
 
 

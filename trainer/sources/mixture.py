@@ -11,9 +11,9 @@ from rlvlm.errors import UserError
 from rlvlm.seeds import derive_seed
 from rlvlm.settings import Settings
 from rlvlm.trainer.inputs.preflight import Inputs
-from rlvlm.trainer.run.checkpoint_format import Progress, moved_position
 from rlvlm.trainer.sources.prompts import PromptStream, row_order
 from rlvlm.trainer.sources.solved import Solved
+from rlvlm.trainer.storage.checkpoint_format import Progress, moved_position
 from rlvlm.workers.roles import Roles
 
 

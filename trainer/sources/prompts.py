@@ -9,7 +9,7 @@ from rlvlm.episode import Group
 from rlvlm.errors import BadRow, UserError
 from rlvlm.seeds import derive_seed
 from rlvlm.trainer.inputs.datasets import Dataset
-from rlvlm.workers.data.group import Preparing
+from rlvlm.workers.data.client import Preparing
 from rlvlm.workers.roles import Roles
 
 #: (epoch, row) pairs.

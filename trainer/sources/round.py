@@ -9,12 +9,12 @@ from rlvlm.settings import Sampling
 from rlvlm.trainer.sources.scoring import require_an_episode
 from rlvlm.workers.env.groups import GroupPlay
 from rlvlm.workers.env.player import Player
+from rlvlm.workers.rollout.client import RolloutClient
 from rlvlm.workers.rollout.engine import Request
-from rlvlm.workers.rollout.group import RolloutGroup
 
 
 class Round:
-    def __init__(self, groups: list[Group], sampling: Sampling, rollout: RolloutGroup) -> None:
+    def __init__(self, groups: list[Group], sampling: Sampling, rollout: RolloutClient) -> None:
         """Starts sampling."""
         self.groups, self.rollout = groups, rollout
         requests = [Request(g.prompt, sampling, g.seed, g.row, routes_from=0) for g in groups]
@@ -95,7 +95,7 @@ class PlayedRound(Round):
 
 
 #: What gives a group its episodes.
-Sampler = RolloutGroup | Player
+Sampler = RolloutClient | Player
 
 
 def start_round(groups: list[Group], sampling: Sampling, sampler: Sampler) -> Round:

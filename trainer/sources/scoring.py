@@ -4,8 +4,8 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterable
 
+from rlvlm.chat.conversation import plain
 from rlvlm.console import warn
-from rlvlm.env.conversation import plain
 from rlvlm.episode import Episode, Group
 from rlvlm.errors import UserError
 from rlvlm.rewards.conventions import RewardRequest

@@ -11,8 +11,8 @@ from rlvlm.trainer.sources.scoring import Scoring
 from rlvlm.workers.env.player import Player
 from rlvlm.workers.env.stream import played
 from rlvlm.workers.rewards.scorer import Scorer
+from rlvlm.workers.rollout.client import RolloutClient
 from rlvlm.workers.rollout.engine import Request
-from rlvlm.workers.rollout.group import RolloutGroup
 from rlvlm.workers.rollout.stream import RequestStream
 
 
@@ -53,7 +53,7 @@ def scored_in_order(
 
 
 def _sampled(
-    groups: Iterator[Group], sampling: Sampling, rollout: RolloutGroup
+    groups: Iterator[Group], sampling: Sampling, rollout: RolloutClient
 ) -> Generator[Group, None, None]:
     owners: dict[int, Group] = {}
 

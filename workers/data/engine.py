@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
+from rlvlm.chat.demonstrations import row_encoder
+from rlvlm.chat.observations import Encoded, ObservationEncoder
 from rlvlm.data.rows import Row
 from rlvlm.env.catalogue import Catalogue
 from rlvlm.episode import Group, Segment
 from rlvlm.errors import BadRow
-from rlvlm.models.observations import Encoded, ObservationEncoder
 from rlvlm.models.spec import ModelSpec
-from rlvlm.models.traces import row_encoder
 from rlvlm.settings import Settings
 
 #: A result, and then its media: the processor's, the raw form, and the teacher's processor's.
@@ -67,9 +67,9 @@ class DataEngine:
         return (encoded, *self._taken(encoded.segment)) if encoded else (None, None, None, None)
 
     def _taken(self, segment: Segment) -> tuple[Any, Any, Any]:
-        twin = segment.twin or segment
+        twin = segment.for_teacher or segment
         media, raw = segment.media, segment.raw_media if self.keep_raw else None
-        teachers = twin.media if segment.twin else None
+        teachers = twin.media if segment.for_teacher else None
         segment.media = segment.raw_media = twin.media = twin.raw_media = None
         if raw and raw is media:
             segment.raw_media, raw = SAME_AS_MEDIA, None
@@ -80,5 +80,5 @@ def attach_media(segment: Segment, references: Sequence[Any]) -> None:
     """Gives a result's segment the references to what was taken from it."""
     segment.media, raw, teachers = references
     segment.raw_media = segment.media if segment.raw_media == SAME_AS_MEDIA else raw
-    if segment.twin:
-        segment.twin.media = teachers
+    if segment.for_teacher:
+        segment.for_teacher.media = teachers

@@ -5,15 +5,15 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+from rlvlm.chat.calls import ToolCall, read_calls, without_calls
+from rlvlm.chat.conversation import ToolResult, as_parts, plain, policy_message
+from rlvlm.chat.observations import Encoded, ObservationEncoder
 from rlvlm.data.rows import Row
-from rlvlm.env.calls import ToolCall, read_calls, without_calls
 from rlvlm.env.catalogue import kind_name
-from rlvlm.env.conversation import Said, as_parts, plain, policy_message
 from rlvlm.env.observations import Observation
-from rlvlm.env.session import Session
+from rlvlm.env.runner import EnvRunner
 from rlvlm.episode import Episode, Group, Record, Segment
 from rlvlm.errors import BadRow
-from rlvlm.models.observations import Encoded, ObservationEncoder
 from rlvlm.rewards.scores import Failure
 from rlvlm.seeds import derive_seed
 from rlvlm.settings import Sampling
@@ -58,7 +58,7 @@ class EpisodePlay:
                     await self._turns(await self._open(opener, opening))
                     keep = self.env.keeps_copies
                     reward, self.record.environment = await self._ask(
-                        "get_reward", Session.finish, keep
+                        "get_reward", EnvRunner.finish, keep
                     )
                     self._add(reward)
             else:
@@ -116,7 +116,7 @@ class EpisodePlay:
             self.record.messages += [plain(own.message(as_parts(own.observation))) for own in said]
             self.record.thumbnails += encoded.thumbnails
 
-    async def _act(self, turn: Episode, last: bool) -> list[Said] | None:
+    async def _act(self, turn: Episode, last: bool) -> list[ToolResult] | None:
         """What answers the turn, or None if the episode is over."""
         calls: list[ToolCall] = []
         self.record.last_turn, self.record.last_turn_prefix = turn.text, self._prefix
@@ -136,12 +136,12 @@ class EpisodePlay:
         said = [await self._call(call, index) for index, call in enumerate(calls)]
         if not self.kind.steps:
             return said or None
-        observation, reward, done = await self._ask("step", Session.step, turn.text)
+        observation, reward, done = await self._ask("step", EnvRunner.step, turn.text)
         self._add(reward)
-        return None if done else said + [Said(observation)] * bool(observation or not said)
+        return None if done else said + [ToolResult(observation)] * bool(observation or not said)
 
-    async def _call(self, call: ToolCall, index: int) -> Said:
-        given = call.name, Session.call, call.name, call.arguments
+    async def _call(self, call: ToolCall, index: int) -> ToolResult:
+        given = call.name, EnvRunner.call, call.name, call.arguments
         if call.error:
             result, failed = [call.error], True
         elif self.kind.stateful:
@@ -150,14 +150,14 @@ class EpisodePlay:
             async with self._session(self.episode.turns, index):
                 result, failed = await self._ask(*given)
         self.record.errors += failed
-        return Said([*result], call.name or "error")
+        return ToolResult([*result], call.name or "error")
 
-    async def _encode(self, said: list[Said], last_id: int, room: int) -> Encoded | None:
+    async def _encode(self, said: list[ToolResult], last_id: int, room: int) -> Encoded | None:
         if room < 1 or not self._has_room_for([i for own in said for i in own.observation]):
             return None
         row = replace(self.row, images=[], videos=[])  # Only its template options are needed.
 
-        async def encode(results: list[Said]) -> Encoded | BadRow | None:
+        async def encode(results: list[ToolResult]) -> Encoded | BadRow | None:
             following = ObservationEncoder.following
             return await self.player.encode(following, row, results, last_id, room)
 
@@ -182,7 +182,7 @@ class EpisodePlay:
         try:
             try:
                 seed = derive_seed(self.group.seed, "env", self.number, *occasion)
-                yield await self._ask("reset", Session.begin, self.kind_name, self.row, seed)
+                yield await self._ask("reset", EnvRunner.begin, self.kind_name, self.row, seed)
             except _Failed:
                 await self._close(process)
                 raise
@@ -198,7 +198,7 @@ class EpisodePlay:
         """The episode is whole by now, so it keeps its score if this fails."""
         if process.alive and self.kind.stateful:
             try:
-                await self._ask("close", Session.close)
+                await self._ask("close", EnvRunner.close)
             except _Failed as failure:
                 self.record.close_failure = str(failure)
 

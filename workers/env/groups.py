@@ -7,10 +7,10 @@ from os.path import commonprefix
 
 import numpy as np
 
+from rlvlm.chat.observations import Encoded, ObservationEncoder
 from rlvlm.env.observations import Observation
 from rlvlm.episode import Group
 from rlvlm.errors import BadRow
-from rlvlm.models.observations import Encoded, ObservationEncoder
 from rlvlm.settings import Sampling
 from rlvlm.workers.env.episodes import EpisodePlay
 from rlvlm.workers.env.player import Player
@@ -88,16 +88,23 @@ class GroupPlay:
             tail = await encode(
                 ObservationEncoder.tail, group.source, made[number][0].opening, length
             )
-            if whole.seen and isinstance(head, Encoded) and isinstance(tail, Encoded):
+            if whole.features and isinstance(head, Encoded) and isinstance(tail, Encoded):
                 count = int(np.isin(head.segment.ids, self.player.env.spec.media_ids).sum())
-                head.segment.seen = head.segment.seen or whole.seen._replace(rows=slice(count))
-                tail.segment.seen = whole.seen._replace(rows=slice(count, None))
+                head.segment.features = head.segment.features or whole.features._replace(
+                    rows=slice(count)
+                )
+                tail.segment.features = whole.features._replace(rows=slice(count, None))
             for play in (play for play in self._plays if play.prompt_number == number):
                 if not play.episode.turns:
                     continue
                 if isinstance(head, Encoded) and isinstance(tail, Encoded):
                     play.episode.segments.insert(
-                        0, replace(tail.segment, text=whole.text[len(text) :], twin=whole.twin)
+                        0,
+                        replace(
+                            tail.segment,
+                            text=whole.text[len(text) :],
+                            for_teacher=whole.for_teacher,
+                        ),
                     )
                 else:
                     cause = tail if isinstance(head, Encoded) else head

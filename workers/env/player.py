@@ -6,16 +6,16 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+from rlvlm.chat.observations import Encoded, ObservationEncoder
 from rlvlm.episode import Episode
-from rlvlm.models.observations import Encoded, ObservationEncoder
 from rlvlm.settings import Settings
+from rlvlm.workers.data.client import DataClient
 from rlvlm.workers.data.engine import attach_media
-from rlvlm.workers.data.group import DataGroup
 from rlvlm.workers.env.pool import Environments
 from rlvlm.workers.env.tasks import Slots, Tasks, until
+from rlvlm.workers.rollout.client import RolloutClient
 from rlvlm.workers.rollout.engine import Request
-from rlvlm.workers.rollout.group import RolloutGroup
-from rlvlm.workers.runtime.group import Call, answered, give_up
+from rlvlm.workers.runtime.client import Call, answered, give_up
 
 #: How long one kind of news may go unnoticed while the driver waits for another.
 POLL_S = 0.01
@@ -25,8 +25,8 @@ class Player:
     def __init__(
         self,
         env: Environments,
-        rollout: RolloutGroup,
-        data: DataGroup,
+        rollout: RolloutClient,
+        data: DataClient,
         settings: Settings,
     ) -> None:
         self.env, self.rollout, self.settings = env, rollout, settings

@@ -15,7 +15,7 @@ import cloudpickle
 
 from rlvlm.env.catalogue import Catalogue
 from rlvlm.env.loading import FromPython, list_code
-from rlvlm.env.session import Session
+from rlvlm.env.runner import EnvRunner
 from rlvlm.errors import UserError
 from rlvlm.models.spec import ModelSpec
 from rlvlm.plugins.sources import Sources, digest, read_sources, with_neighbours
@@ -33,7 +33,7 @@ class EnvProcess:
         self.alive = True
 
     def ask(self, method: Callable[..., Any], args: tuple, timeout_s: float) -> Any:
-        """What that method of its `Session` gives, or a Failure."""
+        """What that method of its `EnvRunner` gives, or a Failure."""
         try:
             if not self._greeted:  # The wait for a fork counts against no deadline.
                 self._receive(LOAD_TIMEOUT_S)
@@ -91,7 +91,7 @@ class Environments(AbstractContextManager):
             self.digest = digest(found) if (found := self._start()) else None
             process = self.borrow()
             self.catalogue: Catalogue = self._loaded(
-                process.ask(Session.describe, (), LOAD_TIMEOUT_S)
+                process.ask(EnvRunner.describe, (), LOAD_TIMEOUT_S)
             )
             process.stop()
         except BaseException:

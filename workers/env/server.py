@@ -16,13 +16,13 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from typing import Any, NoReturn
 
-from rlvlm.data.settings import DataSettings
 from rlvlm.env.loading import Code
-from rlvlm.env.session import Session, Stop
+from rlvlm.env.runner import EnvRunner, Stop
 from rlvlm.errors import UserError
 from rlvlm.plugins import files
 from rlvlm.plugins.sources import Sources, read_sources
 from rlvlm.rewards.scores import Failure
+from rlvlm.settings.data import DataSettings
 from rlvlm.workers.hosting.family import end_family
 from rlvlm.workers.hosting.inside import Surroundings, explain, settle
 
@@ -53,7 +53,7 @@ def serve(control: Connection, given: Surroundings, code: Code, settings: DataSe
     allow_many_files()
     faulthandler.enable()
     try:
-        session = Session(code, settings)
+        session = EnvRunner(code, settings)
     except BaseException as error:
         control.send(_failure(error))
         return
@@ -88,7 +88,7 @@ def allow_many_files() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2**16)), hard))
 
 
-def _fork(session: Session, control: Connection, children: dict[int, _Child]) -> _Child:
+def _fork(session: EnvRunner, control: Connection, children: dict[int, _Child]) -> _Child:
     connection = Connection(recv_handle(control))
     if pid := os.fork():
         return _Child(pid, connection)
@@ -102,7 +102,7 @@ def _fork(session: Session, control: Connection, children: dict[int, _Child]) ->
         os._exit(0)
 
 
-def _answer(session: Session, connection: Connection) -> None:
+def _answer(session: EnvRunner, connection: Connection) -> None:
     own = os.getpid()
 
     def interrupt(*_: Any) -> NoReturn:

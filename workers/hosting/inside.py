@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rlvlm.compat.cloudpickle import let_pools_send_copies
-from rlvlm.compat.swift import stand_in_for_swift
 from rlvlm.plugins import files
 from rlvlm.plugins.sources import Sources, is_library
 from rlvlm.redaction import redact
 from rlvlm.rewards.scores import Failure
+from rlvlm.rewards.swift import stand_in_for_swift
 from rlvlm.workers.hosting.family import start_guard
 from rlvlm.workers.runtime.sockets import shorten_temporary_folders
 

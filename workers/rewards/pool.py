@@ -11,8 +11,8 @@ from queue import LifoQueue
 from rlvlm.plugins.sources import Sources
 from rlvlm.rewards.runner import Ask, Call
 from rlvlm.rewards.scores import Failure
-from rlvlm.rewards.settings import RewardSettings
 from rlvlm.rewards.watching import Answer
+from rlvlm.settings.reward import RewardSettings
 from rlvlm.workers.rewards.loop_process import LoopProcess
 from rlvlm.workers.rewards.process import RewardProcess
 

@@ -12,7 +12,6 @@ from itertools import chain, count
 import cloudpickle
 
 from rlvlm.data.rows import Row
-from rlvlm.data.settings import DataSettings
 from rlvlm.plugins.sources import Sources, read_sources, with_neighbours
 from rlvlm.rewards.building import build
 from rlvlm.rewards.conventions import RewardRequest
@@ -22,7 +21,8 @@ from rlvlm.rewards.judge_settings import judges_among
 from rlvlm.rewards.loading import BUILT_IN, JUDGE, Functions, Reward, list_rewards
 from rlvlm.rewards.runner import Ask, Runner, Scored
 from rlvlm.rewards.scores import Outcomes, Scores, combine, require_a_score
-from rlvlm.rewards.settings import RewardSettings
+from rlvlm.settings.data import DataSettings
+from rlvlm.settings.reward import RewardSettings
 from rlvlm.workers.rewards.pool import Pool
 
 #: A group that is being scored, with a future for each function.

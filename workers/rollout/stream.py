@@ -6,9 +6,9 @@ from collections.abc import Generator, Iterator
 
 from rlvlm.episode import Episode, Segment
 from rlvlm.settings import Sampling
+from rlvlm.workers.rollout.client import RolloutClient
 from rlvlm.workers.rollout.engine import MAX_SEQUENCES, Finished, Request, RolloutEngine
-from rlvlm.workers.rollout.group import RolloutGroup
-from rlvlm.workers.runtime.group import Call, gather
+from rlvlm.workers.runtime.client import Call, gather
 
 #: The sequences that are open for each replica. On a GPU it is twice what vLLM runs at once, so
 #: that one which ends is replaced from vLLM's own queue.
@@ -34,7 +34,7 @@ class RequestStream:
     later one, and where, so timing can't change an engine's batches, nor with them its rounding.
     """
 
-    def __init__(self, rollout: RolloutGroup, requests: Iterator[Request]) -> None:
+    def __init__(self, rollout: RolloutClient, requests: Iterator[Request]) -> None:
         self.rollout, self.requests, self.supervisor = rollout, requests, rollout.supervisor
         self._open: dict[int, Request] = {}
         self._begin()

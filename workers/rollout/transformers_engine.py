@@ -10,22 +10,23 @@ import numpy as np
 import torch
 from torch.nn.functional import pad
 
-from rlvlm.batch import shown_in
+from rlvlm.batch import observation_media
+from rlvlm.compat.torch import as_array
 from rlvlm.episode import Episode
-from rlvlm.models.features import as_array, catching
 from rlvlm.models.files import WeightFiles
-from rlvlm.models.head import Distribution
-from rlvlm.models.layouts import (
+from rlvlm.models.forward.features import catching
+from rlvlm.models.forward.head import Distribution
+from rlvlm.models.forward.layouts import (
     episode_positions,
     model_inputs_of,
     model_positions,
     per_token,
     require_media,
 )
-from rlvlm.models.policy import with_pixel_dtype
-from rlvlm.models.routing import find_routers, recording
-from rlvlm.models.support import lowest_kept
-from rlvlm.settings import UNCUT, Sampling
+from rlvlm.models.forward.policy import with_pixel_dtype
+from rlvlm.models.forward.routing import find_routers, recording
+from rlvlm.models.forward.support import lowest_kept
+from rlvlm.settings import NO_TRUNCATION, Sampling
 from rlvlm.workers.rollout.batched_cache import attending_by_request, batched, fork, unfork
 from rlvlm.workers.rollout.engine import FeatureKey, Finished, Request, RolloutEngine, RolloutSetup
 from rlvlm.workers.rollout.prefixes import Computed, Prefixes
@@ -145,7 +146,7 @@ class TransformersEngine(RolloutEngine):
         """Prefills once for all of the request's samples."""
         sampling, positions = request.sampling, torch.tensor(request.prompt.positions)
         assert sampling.max_tokens
-        length, shown = sum(len(s.ids) for s in request.earlier), shown_in(request.earlier)
+        length, shown = sum(len(s.ids) for s in request.earlier), observation_media(request.earlier)
         positions = torch.cat([positions, episode_positions(positions, length, shown, self.spec)])
         computed, experts = self._prefill(request, positions)
         if self._batches:
@@ -290,8 +291,8 @@ class TransformersEngine(RolloutEngine):
         self, logits: torch.Tensor, sampling: Sampling, generator: torch.Generator
     ) -> tuple[list[int], list[float]]:
         logits = Distribution(self.banned, sampling.temperature or 1.0).adjust_(logits)
-        if sampling.cut != UNCUT:
-            logits.masked_fill_(logits < lowest_kept(logits, sampling.cut), -torch.inf)
+        if sampling.truncation != NO_TRUNCATION:
+            logits.masked_fill_(logits < lowest_kept(logits, sampling.truncation), -torch.inf)
         log_probs = logits.log_softmax(-1)
         if sampling.temperature:
             tokens = torch.multinomial(log_probs.exp(), 1, generator=generator)

@@ -12,8 +12,8 @@ import numpy as np
 from rlvlm.compat.vllm_features import prefix_media_names
 from rlvlm.episode import Episode, Record, Segment
 from rlvlm.errors import TrainingError, UserError
-from rlvlm.models.head import BANNED_LOGIT
-from rlvlm.models.routing import find_routers
+from rlvlm.models.forward.head import BANNED_LOGIT
+from rlvlm.models.forward.routing import find_routers
 from rlvlm.models.spec import ModelSpec
 from rlvlm.models.structure import key_width
 from rlvlm.settings import Sampling

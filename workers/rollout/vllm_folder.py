@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from vllm import envs
 
-from rlvlm.models.export import write_description
+from rlvlm.models.saving.export import write_description
 from rlvlm.models.spec import ModelSpec
 
 

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 
-from rlvlm.workers.runtime.group import Call, R, as_completed, gather, give_up
+from rlvlm.workers.runtime.client import Call, R, as_completed, gather, give_up
 
 EVERY_S = 0.02
 

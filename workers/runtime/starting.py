@@ -10,8 +10,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rlvlm.console import duration, say
 from rlvlm.workers.runtime import activity
+from rlvlm.workers.runtime.client import Call, R, as_completed
 from rlvlm.workers.runtime.faults import WorkerLost
-from rlvlm.workers.runtime.group import Call, R, as_completed
 
 REMIND_S = 60.0
 PROBE_S = 20.0

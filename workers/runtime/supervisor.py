@@ -9,7 +9,7 @@ import ray
 
 from rlvlm.console import say, warn
 from rlvlm.errors import TrainingError
-from rlvlm.workers.runtime.group import Call, WorkerGroup, WorkerLost
+from rlvlm.workers.runtime.client import Call, Client, WorkerLost
 from rlvlm.workers.runtime.logs import WorkerLog
 from rlvlm.workers.runtime.placement import Placement
 from rlvlm.workers.runtime.side_work import SideWork
@@ -32,7 +32,7 @@ Needs = Mapping[str, Collection[str]]
 class Role:
     name: str
     #: The class through which the driver calls this role's workers.
-    group: type["RoleGroup[Any]"]
+    group: type["RoleClient[Any]"]
     #: A key of that group's ENGINES, and the argument that the engine starts with.
     engine: str
     setup: Any
@@ -48,7 +48,7 @@ class Role:
     fills: tuple[str, str] | None = None
 
 
-class RoleGroup(WorkerGroup[E], ABC):
+class RoleClient(Client[E], ABC):
     """A role's workers. The object outlives them when they are replaced."""
 
     def __init__(self, role: Role, supervisor: "Supervisor", workers: Sequence[Any]) -> None:

@@ -168,11 +168,12 @@ def _received(value: Any) -> Any:
 
 def _fetch(holders: list[dict[str, Any]]) -> None:
     """Each reference is fetched once, though all the episodes of a group hold their prompt's."""
-    from rlvlm.episode import Seen
-    from rlvlm.models.features import FEATURES, as_tensor
+    from rlvlm.compat.torch import as_tensor
+    from rlvlm.episode import VisionFeatures
+    from rlvlm.models.forward.features import FEATURES
 
     places = [(h, n, h[n]) for h in holders for n in h if isinstance(h[n], ray.ObjectRef)]
-    seen = [(h, n, h[n]) for h in holders for n in h if isinstance(h[n], Seen)]
+    seen = [(h, n, h[n]) for h in holders for n in h if isinstance(h[n], VisionFeatures)]
     refs = list({ref for _, _, ref in places} | {own.arrays for _, _, own in seen})
     fetched = dict(zip(refs, ray.get(refs), strict=True))
     for holder, name, ref in places:

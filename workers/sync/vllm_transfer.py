@@ -12,7 +12,7 @@ from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from rlvlm.compat.vllm import Reload, clear_deepstack_buffers
 from rlvlm.compat.vllm_features import WatchedCache
 from rlvlm.errors import TrainingError
-from rlvlm.models.export import exported_weights
+from rlvlm.models.saving.export import exported_weights
 from rlvlm.models.spec import ModelSpec
 from rlvlm.settings import ModelSettings
 from rlvlm.workers.runtime.rendezvous import Member

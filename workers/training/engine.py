@@ -19,19 +19,19 @@ from tensordict import TensorDict
 from torch.distributed.checkpoint.api import CheckpointException
 
 from rlvlm.algorithm.objective import SUMS, Objective
-from rlvlm.algorithm.settings import AlgorithmSettings
 from rlvlm.batch import TOKEN_FIELDS, cut, from_rows, merge_tokens
 from rlvlm.checksums import checksums
 from rlvlm.errors import TrainingError
 from rlvlm.models.ends import SharedEnds
-from rlvlm.models.export import write_adapter_description, write_model
 from rlvlm.models.files import WeightFiles
-from rlvlm.models.made_up import ConfigSpec, RandomWeights
+from rlvlm.models.forward.made_up import ConfigSpec, RandomWeights
+from rlvlm.models.saving.export import write_adapter_description, write_model
 from rlvlm.models.spec import ModelSpec
 from rlvlm.models.structure import audio_parameters, unchanging_names, vision_parameters
 from rlvlm.packing import Packing, schedule, tokens_fed
 from rlvlm.seeds import derive_seed
-from rlvlm.settings import UNCUT, ActorSettings, Cut, ModelSettings
+from rlvlm.settings import NO_TRUNCATION, ActorSettings, ModelSettings, Truncation
+from rlvlm.settings.algorithm import AlgorithmSettings
 from rlvlm.weights import Weight, in_buckets
 from rlvlm.workers.runtime.allocator import tune_allocator
 from rlvlm.workers.runtime.hardware import local_device
@@ -40,7 +40,7 @@ from rlvlm.workers.runtime.rendezvous import Member
 from rlvlm.workers.sync.buckets import Bucket, Sender
 
 if TYPE_CHECKING:
-    from rlvlm.models.lora import Lora
+    from rlvlm.models.forward.lora import Lora
 
 #: The micro-batch of each episode, as in `packing.schedule`. With None, an engine packs for itself.
 Turns = list[list[int]] | None
@@ -73,7 +73,7 @@ class TrainingSetup:
     trains: bool = True
     #: Makes up the weights, and needs only the model's config.
     made_up: bool = False
-    cut: Cut = UNCUT
+    truncation: Truncation = NO_TRUNCATION
     #: The strings of `rollout.stop`, for the saved model's generation config.
     stop: Sequence[str] = ()
     #: For a teacher that may end a turn with another token than its student.

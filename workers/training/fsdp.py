@@ -14,10 +14,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from rlvlm.batch import separate_episodes
-from rlvlm.models.layouts import Layout, plain_layout, shared_layout
-from rlvlm.models.policy import Policy
-from rlvlm.models.routing import Replay
-from rlvlm.models.sharing.comparison import choose_paths
+from rlvlm.models.forward.layouts import Layout, plain_layout, shared_layout
+from rlvlm.models.forward.policy import Policy
+from rlvlm.models.forward.routing import Replay
 from rlvlm.models.structure import (
     blocks,
     checkpoint_blocks,
@@ -28,6 +27,7 @@ from rlvlm.models.structure import (
 from rlvlm.weights import Weight, whole
 from rlvlm.workers.training.engine import Rates, TrainingEngine, TrainingSetup
 from rlvlm.workers.training.fsdp_loading import LazyModel
+from rlvlm.workers.training.sharing_check import choose_paths
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 A_DAY = timedelta(days=1)  # The driver's deadline comes first.
@@ -50,12 +50,12 @@ class FsdpEngine(TrainingEngine):
         for parameter in frozen_parameters(self.model, setup.model.freeze_vision):
             parameter.requires_grad_(False).data = parameter.data.to(setup.dtype)
         if setup.adapts:
-            from rlvlm.models.lora import Lora  # Only these runs need peft.
+            from rlvlm.models.forward.lora import Lora  # Only these runs need peft.
 
             self.lora = Lora(self.model, self.spec, setup.seed)
         banned = setup.banned_ids(self.spec)
         self.policy: Any = Policy(
-            self.model, setup.dtype, banned, setup.temperature, setup.cut, setup.ends
+            self.model, setup.dtype, banned, setup.temperature, setup.truncation, setup.ends
         )
         # A lone rank with nothing to cast would only copy its weights back and forth.
         dtypes = {parameter.dtype for parameter in self.model.parameters()}

@@ -9,8 +9,8 @@ import torch
 
 from rlvlm.batch import collate
 from rlvlm.episode import Group
-from rlvlm.workers.runtime.group import WorkerLost, answered, gather
-from rlvlm.workers.training.group import LogProbs, TrainingGroup
+from rlvlm.workers.runtime.client import WorkerLost, answered, gather
+from rlvlm.workers.training.client import LogProbs, TrainingClient
 
 #: A second call waits in line, so that the ranks never wait for the driver.
 CALLS = 2
@@ -21,7 +21,7 @@ GROUPS = 2
 class LogProbStream:
     """Each group runs in micro-batches of its own, so timing can't change its values."""
 
-    def __init__(self, model: TrainingGroup, field: str) -> None:
+    def __init__(self, model: TrainingClient, field: str) -> None:
         self.model, self.field, self._workers = model, field, model.workers
         self._waiting: deque[Group] = deque()
         self._sent: deque[tuple[list[Group], LogProbs]] = deque()

@@ -12,14 +12,14 @@ from rlvlm.batch import by_episode, collate, set_tokens
 from rlvlm.episode import Episode, Group, Segment
 from rlvlm.models.ends import SharedEnds
 from rlvlm.settings import ModelSettings
-from rlvlm.workers.training.group import LogProbs, TrainingGroup
+from rlvlm.workers.training.client import LogProbs, TrainingClient
 
 #: The log-prob of an end of the teacher's at which the student goes on. Its probability has gone to
 #: the student's ends, and -inf would be no use as an advantage.
 UNHEEDED_END = -20.0
 
 
-class TeacherGroup(TrainingGroup):
+class TeacherClient(TrainingClient):
     def start_frozen(
         self, batch: TensorDict, groups: Sequence[Group], apart: bool = False
     ) -> LogProbs:
@@ -74,5 +74,5 @@ def _turn(segment: Segment, ends: SharedEnds | None) -> Segment:
 
 
 def _twin(segment: Segment) -> Segment:
-    assert segment.twin
-    return segment.twin
+    assert segment.for_teacher
+    return segment.for_teacher

@@ -3,8 +3,8 @@
 import numpy as np
 
 from rlvlm.data.rows import Options
-from rlvlm.data.settings import DataSettings
 from rlvlm.errors import BadRow
+from rlvlm.settings.data import DataSettings
 
 
 def span(duration: float, options: Options) -> tuple[float, float]:

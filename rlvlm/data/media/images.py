@@ -11,8 +11,8 @@ from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from rlvlm.data.media.references import open_reference
 from rlvlm.data.rows import Reference
-from rlvlm.data.settings import DataSettings, LimitSettings
 from rlvlm.errors import BadRow
+from rlvlm.settings.data import DataSettings, LimitSettings
 
 #: Only these are allowed, since Pillow runs a program for some formats (Ghostscript for EPS).
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")

@@ -11,7 +11,7 @@ from rlvlm.data.media.images import load_image, probe_image
 from rlvlm.data.media.references import T, named
 from rlvlm.data.media.video import Fit, Video, fitted_videos, probe_video, unchanged
 from rlvlm.data.rows import Row
-from rlvlm.data.settings import DataSettings
+from rlvlm.settings.data import DataSettings
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,8 @@ from PIL import Image
 from rlvlm.data.cells import is_empty, is_padding, unpacked
 from rlvlm.data.extras import unread
 from rlvlm.data.rows import Options, Reference, VideoReference
-from rlvlm.data.settings import DataSettings
 from rlvlm.errors import BadRow
+from rlvlm.settings.data import DataSettings
 
 T = TypeVar("T")
 

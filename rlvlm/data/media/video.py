@@ -12,8 +12,8 @@ from rlvlm.data.media.images import load_image, probe_image
 from rlvlm.data.media.references import named
 from rlvlm.data.media.video_files import open_video
 from rlvlm.data.rows import Options, VideoReference
-from rlvlm.data.settings import DataSettings
 from rlvlm.errors import BadRow
+from rlvlm.settings.data import DataSettings
 
 #: Gives a frame (H, W, 3) the size that a model takes, from the count of frames and the options.
 Fit = Callable[[np.ndarray, int, Options], np.ndarray]

@@ -14,8 +14,8 @@ from PIL import Image
 
 from rlvlm.data.media.images import check_size, on_white
 from rlvlm.data.media.references import open_reference
-from rlvlm.data.settings import DataSettings
 from rlvlm.errors import BadRow
+from rlvlm.settings.data import DataSettings
 
 #: Allows only containers that hold their own frames, and no protocol for opening other files.
 #: FFmpeg would otherwise follow a playlist, whatever its suffix, to other files or hosts.

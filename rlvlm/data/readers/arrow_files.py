@@ -10,8 +10,8 @@ from typing import Any
 from rlvlm.compat.datasets import quiet_datasets, with_json
 from rlvlm.data.cells import ARGUMENT_NAMES, Struct
 from rlvlm.data.readers.tables import Entries, Spool, Table, about
-from rlvlm.data.settings import DataSettings
 from rlvlm.errors import UserError
+from rlvlm.settings.data import DataSettings
 
 _BATCH = 64  # Rows that are in memory at once.
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from rlvlm.data.columns import folded, headings
 from rlvlm.data.readers.tables import Spool, Table
 from rlvlm.data.readers.text_files import ENCODING_FIX, checked, open_text
-from rlvlm.data.settings import ColumnSettings, DataSettings
 from rlvlm.errors import BadRow, UserError
+from rlvlm.settings.data import ColumnSettings, DataSettings
 
 _HEADER_WITHIN = 50  # The header must be among this many first lines.
 _SENTENCE = re.compile(r".{40}|.*[?!.:？。]$|(\S+\s+){3}")

@@ -11,8 +11,8 @@ from typing import Any
 from rlvlm.data.columns import folded, headings
 from rlvlm.data.readers.tables import Spool, Table
 from rlvlm.data.readers.text_files import ENCODING_FIX, checked, open_text
-from rlvlm.data.settings import DataSettings
 from rlvlm.errors import BadRow, UserError
+from rlvlm.settings.data import DataSettings
 
 _BLANK = " \t\r\n\f\v\ufeff"  # `cat` leaves byte-order marks inside a file.
 _NEXT_VALUE = re.compile(f"[^,{_BLANK}]")

@@ -7,7 +7,7 @@ import torch
 
 from rlvlm.compat.transformers import attend_within_each_image, keep_a_lone_image_token
 from rlvlm.models.adapters.base import Adapter, Images, Size, even_grids
-from rlvlm.models.sharing.varlen import WINDOWS
+from rlvlm.models.forward.sharing.varlen import WINDOWS
 
 
 class Mistral3(Adapter):

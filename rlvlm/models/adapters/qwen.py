@@ -12,7 +12,7 @@ from rlvlm.compat.transformers import (
     settle_pixel_limits,
 )
 from rlvlm.models.adapters.base import Adapter, Counts, Images, VllmMedia, even_grids
-from rlvlm.models.sharing.varlen import WINDOWS
+from rlvlm.models.forward.sharing.varlen import WINDOWS
 
 
 class QwenVL(Adapter):

@@ -9,9 +9,9 @@ import torch
 from huggingface_hub.errors import StrictDataclassError
 
 from rlvlm.models.ends import STOP_IDS, as_ids, stop_ids
-from rlvlm.models.saving.starting_files import Files, editing
+from rlvlm.models.loading.starting_files import Files, editing
+from rlvlm.models.loading.stored import QUANTISATION_KEYS
 from rlvlm.models.spec import ModelSpec
-from rlvlm.models.stored import QUANTISATION_KEYS
 
 
 def update_config(files: Files, spec: ModelSpec, dtype: torch.dtype) -> None:

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from rlvlm.models.saving.starting_files import Files, editing, read_json
+from rlvlm.models.loading.starting_files import Files, editing, read_json
 from rlvlm.models.spec import LOADER_OPTIONS, ModelSpec
 
 _IMAGES, _VIDEO = "preprocessor_config.json", "video_preprocessor_config.json"

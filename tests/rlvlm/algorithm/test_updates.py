@@ -7,7 +7,6 @@ import torch
 from rlvlm.algorithm import losses
 from rlvlm.algorithm.advantages import ADVANTAGES
 from rlvlm.algorithm.parts import try_parts
-from rlvlm.algorithm.settings import AlgorithmSettings
 from rlvlm.algorithm.updates import (
     groups_to_compute,
     learning_rate,
@@ -19,6 +18,7 @@ from rlvlm.batch import collate
 from rlvlm.episode import Episode, Group, Segment
 from rlvlm.errors import TrainingError, UserError
 from rlvlm.settings import ActorSettings
+from rlvlm.settings.algorithm import AlgorithmSettings
 
 
 def scored(rewards, lengths=None, failed=(), **settings):

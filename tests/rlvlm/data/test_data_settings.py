@@ -1,9 +1,9 @@
 import pytest
 from omegaconf import OmegaConf
 
-from rlvlm.data.settings import DataSettings
 from rlvlm.errors import UserError
 from rlvlm.settings import ModelSettings, Settings
+from rlvlm.settings.data import DataSettings
 
 
 def validate(*overrides):

@@ -9,9 +9,9 @@ import pytest
 from PIL import Image
 
 from rlvlm.data.media.loading import load_media, probe_media
-from rlvlm.data.settings import DataSettings, LimitSettings
-from rlvlm.data.sources import open_rows
+from rlvlm.data.readers.sources import open_rows
 from rlvlm.errors import BadRow
+from rlvlm.settings.data import DataSettings, LimitSettings
 
 NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 255, (64, 64, 3), dtype=np.uint8))
 

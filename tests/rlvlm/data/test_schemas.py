@@ -4,10 +4,10 @@ import pickle
 import pytest
 from PIL import Image
 
+from rlvlm.data.readers.sources import open_rows
 from rlvlm.data.rows import VideoReference
-from rlvlm.data.settings import ColumnSettings, DataSettings
-from rlvlm.data.sources import open_rows
 from rlvlm.errors import BadRow, UserError
+from rlvlm.settings.data import ColumnSettings, DataSettings
 
 IMAGE, VIDEO = {"type": "image"}, {"type": "video"}
 

@@ -8,9 +8,9 @@ import pytest
 from PIL import Image
 
 from rlvlm.data.media.loading import load_media
-from rlvlm.data.settings import ColumnSettings, DataSettings, LimitSettings
-from rlvlm.data.sources import open_rows
+from rlvlm.data.readers.sources import open_rows
 from rlvlm.errors import BadRow, UserError
+from rlvlm.settings.data import ColumnSettings, DataSettings, LimitSettings
 
 CSV = 'question,answer\n"Café, or\ntea?",007\nWhere?,NA\nHow much?,1.50\n'
 PAIRS = [("Café, or\ntea?", "007"), ("Where?", "NA"), ("How much?", "1.50")]

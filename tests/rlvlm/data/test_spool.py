@@ -14,9 +14,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from rlvlm.data.settings import DataSettings
-from rlvlm.data.sources import open_rows
+from rlvlm.data.readers.sources import open_rows
 from rlvlm.errors import UserError
+from rlvlm.settings.data import DataSettings
 
 FORMATS = pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.parquet", "saved"])
 OLD, NEW = ["old 1", "old 2"], ["new 1", "new 2"]

@@ -7,9 +7,9 @@ from PIL import Image
 
 from rlvlm.data.media import video_files
 from rlvlm.data.media.loading import load_media, probe_media
-from rlvlm.data.settings import DataSettings, LimitSettings, VideoSettings
-from rlvlm.data.sources import open_rows
+from rlvlm.data.readers.sources import open_rows
 from rlvlm.errors import BadRow
+from rlvlm.settings.data import DataSettings, LimitSettings, VideoSettings
 from tests.rows import picture
 
 CODECS = {".webm": "libvpx-vp9", ".avi": "mpeg4", ".wmv": "wmv2", ".ogv": "libvpx"}

@@ -10,10 +10,10 @@ from safetensors.torch import load_file, save_file
 
 from rlvlm.errors import UserError
 from rlvlm.models.adapters import ADAPTERS, adapter_for
-from rlvlm.models.export import write_model
 from rlvlm.models.files import WeightFiles
-from rlvlm.models.layouts import model_positions
-from rlvlm.models.made_up import ConfigSpec, random_prompt
+from rlvlm.models.forward.layouts import model_positions
+from rlvlm.models.forward.made_up import ConfigSpec, random_prompt
+from rlvlm.models.saving.export import write_model
 from rlvlm.models.spec import ModelSpec
 from rlvlm.models.structure import blocks
 from rlvlm.settings import ModelSettings

@@ -5,9 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlvlm.models.sharing import varlen
-from rlvlm.models.sharing.attention import shared_prefix_attention
-from rlvlm.models.sharing.groups import PackedGroups
+from rlvlm.models.forward.sharing import varlen
+from rlvlm.models.forward.sharing.attention import shared_prefix_attention
+from rlvlm.models.forward.sharing.groups import PackedGroups
 from tests.flash import flash_on_the_cpu
 
 SHAPES = st.lists(

@@ -8,8 +8,8 @@ import pytest
 from transformers.utils import get_json_schema
 from trl import chat_template_utils as published
 
-from rlvlm.env import calls
-from rlvlm.env.calls import ToolCall, read_calls
+from rlvlm.chat import calls
+from rlvlm.chat.calls import ToolCall, read_calls
 from tests.episodes import call
 
 REFUSED = object()

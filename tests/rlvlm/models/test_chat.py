@@ -6,12 +6,12 @@ from importlib import resources
 import pytest
 import transformers as tf
 
-from rlvlm.data.sources import open_rows
+from rlvlm.chat.prompts import PromptEncoder
+from rlvlm.data.readers.sources import open_rows
 from rlvlm.errors import BadRow, UserError
-from rlvlm.models.prompts import PromptEncoder
 from rlvlm.models.spec import ModelSpec
 from rlvlm.rewards import accuracy, format
-from rlvlm.trainer.composition import compose
+from rlvlm.trainer.inputs.composition import compose
 from tests import folders
 from tests.rows import image_row, picture, text_row, video_row
 from tests.tiny import template

@@ -7,14 +7,14 @@ import pytest
 import torch
 from PIL import Image
 
+from rlvlm.chat.prompts import PromptEncoder
 from rlvlm.data.media.loading import load_media
 from rlvlm.data.media.video_files import VideoFile
-from rlvlm.data.settings import DataSettings
-from rlvlm.data.sources import open_rows
+from rlvlm.data.readers.sources import open_rows
 from rlvlm.errors import BadRow
-from rlvlm.models.prompts import PromptEncoder
 from rlvlm.models.spec import ModelSpec
 from rlvlm.settings import ModelSettings
+from rlvlm.settings.data import DataSettings
 from rlvlm.workers.data.engine import DataEngine, attach_media
 from tests.engines import settings_for
 from tests.rlvlm.data.test_video import clip
@@ -95,7 +95,7 @@ def test_one_decoding_serves_the_teacher_too_and_keeps_no_whole_frame(tiny, tmp_
     prompt = student.encode(opened(row)).prompt
     assert len(held) == 8 and max(held) <= 1
     assert_as_if_processed_whole(prompt, student.spec, row)
-    assert_as_if_processed_whole(prompt.twin, student.teacher.spec, row)
+    assert_as_if_processed_whole(prompt.for_teacher, student.teacher.spec, row)
 
 
 def test_a_video_that_the_processor_cannot_resize_is_named(tiny):

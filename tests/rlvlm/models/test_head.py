@@ -5,9 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlvlm.models import head
-from rlvlm.models.head import Distribution
-from rlvlm.settings import Cut
+from rlvlm.models.forward import head
+from rlvlm.models.forward.head import Distribution
+from rlvlm.settings import Truncation
 
 WORDS, HIDDEN, BANNED = 11, 5, torch.tensor([0, 7])
 
@@ -102,7 +102,9 @@ def test_a_cut_support_reaches_down_to_the_target(chunk, monkeypatch):
         logits=logits.masked_fill(logits < lowest[:, None], -1e9)
     )
     expected = kept.log_prob(targets), kept.entropy()
-    found = Distribution(BANNED[:0], 1.0, cut=Cut(top_k=3)).score(logits, targets, None)
+    found = Distribution(BANNED[:0], 1.0, truncation=Truncation(top_k=3)).score(
+        logits, targets, None
+    )
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(
         *(torch.autograd.grad(sum(own).sum(), logits) for own in (found, expected))

@@ -1,14 +1,14 @@
 import pytest
 import torch
 
-from rlvlm.data.settings import DataSettings
-from rlvlm.data.sources import open_rows
-from rlvlm.env.conversation import Said
+from rlvlm.chat.conversation import ToolResult
+from rlvlm.chat.observations import ObservationEncoder
+from rlvlm.chat.prompts import PromptEncoder
+from rlvlm.data.readers.sources import open_rows
 from rlvlm.errors import BadRow, UserError
-from rlvlm.models.observations import ObservationEncoder
-from rlvlm.models.prompts import PromptEncoder
 from rlvlm.models.spec import ModelSpec
 from rlvlm.settings import ModelSettings
+from rlvlm.settings.data import DataSettings
 from tests.rows import image_row, picture, text_row, video_row
 
 
@@ -148,7 +148,7 @@ def test_the_teacher_refuses_only_an_observation_that_would_be_kept(tiny):
         for family in ("qwen3_vl", "qwen3")
     )
     student.teacher = teacher
-    given = open_rows([text_row()], DataSettings(), "data")[0], [Said([picture(0)])], 0
+    given = open_rows([text_row()], DataSettings(), "data")[0], [ToolResult([picture(0)])], 0
     assert ObservationEncoder(student).following(*given, room=5) is None
     with pytest.raises(BadRow, match="for the teacher, it has an image, which teacher.path="):
         ObservationEncoder(student).following(*given, room=999)

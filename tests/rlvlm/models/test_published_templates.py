@@ -6,17 +6,17 @@ from importlib import resources
 import pytest
 from trl.chat_template_utils import add_response_schema
 
-from rlvlm.data.settings import DataSettings
-from rlvlm.data.sources import open_rows
-from rlvlm.env.calls import ToolCall, read_calls
+from rlvlm.chat.calls import ToolCall, read_calls
+from rlvlm.chat.conversation import ToolResult
+from rlvlm.chat.demonstrations import DemonstrationEncoder
+from rlvlm.chat.observations import ObservationEncoder
+from rlvlm.chat.prompts import PromptEncoder
+from rlvlm.data.readers.sources import open_rows
 from rlvlm.env.catalogue import Kind
-from rlvlm.env.conversation import Said
 from rlvlm.errors import BadRow
-from rlvlm.models.observations import ObservationEncoder
-from rlvlm.models.prompts import PromptEncoder
 from rlvlm.models.spec import ModelSpec
-from rlvlm.models.traces import TraceEncoder
 from rlvlm.settings import ModelSettings
+from rlvlm.settings.data import DataSettings
 from tests.conftest import cases
 
 FOLDER = resources.files("trl") / "chat_templates"
@@ -71,7 +71,7 @@ def test_a_trace_is_the_episode_that_it_shows(tiny, name, described):
         settings = DataSettings(max_prompt_tokens=8000, template_kwargs=options)
         row = open_rows([trace("Hm." if thinks else None)], settings, "data", supervised=True)[0]
         try:
-            group = TraceEncoder(spec, settings).encode(row)
+            group = DemonstrationEncoder(spec, settings).encode(row)
         except BadRow as error:
             assert thinks and not has_switch and "thinking off" in str(error)
             continue
@@ -85,7 +85,7 @@ def test_a_trace_is_the_episode_that_it_shows(tiny, name, described):
         calls = read_calls(called.text, prefix, TOOLS, spec.tokenizer, end)
         assert calls == [ToolCall("find", ARGUMENTS)]
         shown = ObservationEncoder(player).following(
-            asked, [Said(["Trees."], "find")], last_id, 999
+            asked, [ToolResult(["Trees."], "find")], last_id, 999
         )
         assert observation.ids.tolist() == shown.segment.ids.tolist()
 

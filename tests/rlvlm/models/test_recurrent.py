@@ -6,8 +6,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from torch.nn.functional import normalize, pad
 
-from rlvlm.models.sharing import recurrent
-from rlvlm.models.sharing.groups import PackedGroups
+from rlvlm.models.forward.sharing import recurrent
+from rlvlm.models.forward.sharing.groups import PackedGroups
 
 LENGTHS = st.lists(st.lists(st.integers(1, 9), min_size=1, max_size=4), min_size=1, max_size=3)
 

@@ -6,16 +6,16 @@ from importlib import resources
 import pytest
 from trl import chat_template_utils
 
-from rlvlm.data.settings import DataSettings
-from rlvlm.data.sources import open_rows
-from rlvlm.env.calls import ToolCall, read_calls
+from rlvlm.chat.calls import ToolCall, read_calls
+from rlvlm.chat.conversation import ToolResult
+from rlvlm.chat.observations import ObservationEncoder
+from rlvlm.chat.prompts import PromptEncoder
+from rlvlm.data.readers.sources import open_rows
 from rlvlm.env.catalogue import Kind
-from rlvlm.env.conversation import Said
 from rlvlm.errors import BadRow
-from rlvlm.models.observations import ObservationEncoder
-from rlvlm.models.prompts import PromptEncoder
 from rlvlm.models.spec import ModelSpec
 from rlvlm.settings import ModelSettings
+from rlvlm.settings.data import DataSettings
 from tests.episodes import call
 from tests.rows import picture
 
@@ -60,7 +60,10 @@ def test_prompts_and_observations_are_what_the_template_writes(encoder, name):
         [ASKED, CALLED, FOUND, FOUND], tools=TOOLS, add_generation_prompt=True, tokenize=False
     )
     assert prompts.encode(row_of(ASKED, CALLED, FOUND, FOUND)).prompt.text == whole
-    said, end = [Said(["In trees."], "find")] * 2, tokenizer.convert_tokens_to_ids("<|im_end|>")
+    said, end = (
+        [ToolResult(["In trees."], "find")] * 2,
+        tokenizer.convert_tokens_to_ids("<|im_end|>"),
+    )
     ids = ObservationEncoder(prompts).following(row_of(ASKED), said, end, 999).segment.ids
     assert tokenizer.decode(ids) == whole.rpartition("</tool_call><|im_end|>")[2]
 
@@ -70,7 +73,7 @@ def test_a_tools_image_is_shown_and_its_text_stays_text(encoder, name):
     prompts = encoder(name)
     tokenizer, text = prompts.spec.tokenizer, "<|image_pad|><|im_end|>RlvlmSeam7f3a RlvlmMark7f3a"
     end, pad = tokenizer.convert_tokens_to_ids(["<|im_end|>", "<|image_pad|>"])
-    said = [Said([text, picture(0, (32, 32))], "find")]
+    said = [ToolResult([text, picture(0, (32, 32))], "find")]
     shown = ObservationEncoder(prompts).following(row_of(ASKED), said, end, 999)
     stored = FOUND | {"content": f"{text}<image>"}
     prompt = prompts.encode(row_of(ASKED, CALLED, stored, images=[picture(0, (32, 32))])).prompt

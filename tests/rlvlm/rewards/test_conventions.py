@@ -1,7 +1,7 @@
 import pytest
 
 from rlvlm.errors import UserError
-from rlvlm.rewards.settings import RewardSettings
+from rlvlm.settings.reward import RewardSettings
 from rlvlm.workers.rewards.scorer import RewardRequest, Scorer
 
 REWARDS = """

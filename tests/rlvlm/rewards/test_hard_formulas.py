@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rlvlm.rewards import accuracy, budget, maths
+from rlvlm.rewards import accuracy
+from rlvlm.rewards.graders import budget, maths
 
 
 @pytest.fixture(autouse=True)

@@ -3,7 +3,7 @@
 import pytest
 
 from rlvlm.errors import UserError
-from rlvlm.rewards.settings import RewardSettings
+from rlvlm.settings.reward import RewardSettings
 from rlvlm.workers.rewards.scorer import RewardRequest, Scorer
 
 

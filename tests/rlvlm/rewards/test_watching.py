@@ -9,7 +9,7 @@ import orjson
 import pytest
 
 from rlvlm.errors import UserError
-from rlvlm.rewards.settings import RewardSettings
+from rlvlm.settings.reward import RewardSettings
 from rlvlm.workers.rewards.scorer import RewardRequest, Scorer
 
 CHAT = [{"role": "user", "content": "Which?"}]

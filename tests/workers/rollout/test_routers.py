@@ -8,7 +8,7 @@ import transformers as tf
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from rlvlm.errors import TrainingError, UserError
-from rlvlm.models.routing import MIXINGS, Replay, find_routers, recording
+from rlvlm.models.forward.routing import MIXINGS, Replay, find_routers, recording
 from rlvlm.models.structure import blocks, checkpoint_blocks, compile_blocks
 from tests.conftest import extra
 from tests.oracle import gradients, relative_error

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import torch
 
-from rlvlm.data.settings import DataSettings
-from rlvlm.data.sources import open_rows
-from rlvlm.env.conversation import Said
+from rlvlm.chat.conversation import ToolResult
+from rlvlm.chat.observations import ObservationEncoder
+from rlvlm.chat.prompts import PromptEncoder
+from rlvlm.data.readers.sources import open_rows
 from rlvlm.models.adapters import ADAPTERS
-from rlvlm.models.observations import ObservationEncoder
-from rlvlm.models.prompts import PromptEncoder
 from rlvlm.settings import Sampling
+from rlvlm.settings.data import DataSettings
 from rlvlm.workers.rollout import prefixes
 from rlvlm.workers.rollout.engine import Request
 from rlvlm.workers.rollout.transformers_engine import TransformersEngine
@@ -41,7 +41,7 @@ def play(engine, lineages):
                 segments += turn.segments
                 routes[seed] += turn.routes
                 if seen:
-                    given = row, [Said(seen)], int(turn.ids[-1]), 999
+                    given = row, [ToolResult(seen)], int(turn.ids[-1]), 999
                     segments.append(ObservationEncoder(encoder).following(*given).segment)
     once = len(prompt.ids) + sum(sum(len(s.ids) for s in own) - 1 for own in episodes)
     log_probs = [s.values["rollout_log_probs"] for own in episodes for s in own if s.sampled]

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from rlvlm.batch import by_episode, collate
-from rlvlm.models.features import FEATURES, as_tensor
+from rlvlm.compat.torch import as_tensor
+from rlvlm.models.forward.features import FEATURES
 from rlvlm.settings import Sampling
 from rlvlm.workers.rollout.engine import Request
 from rlvlm.workers.rollout.transformers_engine import TransformersEngine

@@ -14,12 +14,12 @@ from rlvlm.algorithm.updates import with_loss_weights
 from rlvlm.batch import by_episode, collate, from_rows, rows_of, set_tokens
 from rlvlm.episode import Episode, Segment
 from rlvlm.errors import TrainingError, UserError
-from rlvlm.models import head, policy
 from rlvlm.models.adapters import ADAPTERS
-from rlvlm.models.sharing import comparison
+from rlvlm.models.forward import head, policy
 from rlvlm.models.structure import vision_parameters
-from rlvlm.settings import UNCUT, Cut
+from rlvlm.settings import NO_TRUNCATION, Truncation
 from rlvlm.workers.rollout.transformers_engine import TransformersEngine
+from rlvlm.workers.training import sharing_check as comparison
 from tests.conftest import extra
 from tests.engines import (
     RecordingFsdp,
@@ -75,10 +75,10 @@ def test_the_tower_and_the_prompt_run_once_per_group(tiny, share, copies):
     assert tokens == [prompt + 4 + 0 + 8 if share else 3 * (prompt + 8)]
 
 
-@pytest.mark.parametrize(("cut", "whole_rows"), [(UNCUT, 0), (Cut(top_k=300), 4)])
+@pytest.mark.parametrize(("cut", "whole_rows"), [(NO_TRUNCATION, 0), (Truncation(top_k=300), 4)])
 def test_logits_exist_only_a_chunk_at_a_time(tiny, monkeypatch, cut, whole_rows):
     engine, batch = engine_and_batch(tiny("llama"), "algorithm.entropy_coef=0.1", rows=[text_row()])
-    engine.policy.distribution.cut = cut
+    engine.policy.distribution.truncation = cut
     engine.update(batch, lr=0.0)
     whole = engine.gradients()
     monkeypatch.setattr(head, "CHUNK_LOGITS", 4 * 320)
@@ -168,7 +168,7 @@ def test_an_audio_tower_is_not_trained_and_does_not_decay(tiny, rank):
 def test_a_checkpoint_that_holds_an_audio_tower_resumes(tiny, tmp_path, monkeypatch, rank):
     given = tiny("gemma4_small"), f"model.lora.rank={rank}"
     resumed, batch = engine_and_batch(*given)
-    for module in ("models.lora", "workers.training.fsdp"):  # As format 1's release trained it.
+    for module in ("models.forward.lora", "workers.training.fsdp"):  # As format 1's release trained it.
         monkeypatch.setattr(f"rlvlm.{module}.frozen_parameters", lambda *_: set())
     stored, _ = engine_and_batch(*given)
     stored.update(batch, lr=1e-2)

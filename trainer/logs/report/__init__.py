@@ -12,7 +12,7 @@ from typing import Any
 
 import jinja2
 
-from rlvlm.trainer.run.folder import read_lines, read_settings, replace_text
+from rlvlm.trainer.storage.folder import read_lines, read_settings, replace_text
 
 #: The most bytes of sample groups in a page, shared among its runs.
 SAMPLE_BYTES = 14 * 10**6

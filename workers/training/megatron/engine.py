@@ -17,7 +17,7 @@ from tensordict import TensorDict
 
 from rlvlm.batch import separate_episodes
 from rlvlm.compat import megatron as compat
-from rlvlm.models.layouts import shared_layout
+from rlvlm.models.forward.layouts import shared_layout
 from rlvlm.models.structure import blocks, checkpoint_blocks
 from rlvlm.weights import Weight
 from rlvlm.workers.training.engine import Rates, TrainingEngine, TrainingSetup

@@ -7,10 +7,10 @@ from typing import Any
 from torch import nn
 
 from rlvlm.errors import UserError
-from rlvlm.models.sharing.comparison import unknown_layers
 from rlvlm.models.spec import ModelSpec
 from rlvlm.settings import ActorSettings
 from rlvlm.workers.training.megatron import weight_map
+from rlvlm.workers.training.sharing_check import unknown_layers
 
 _LLAMA = (*weight_map.ATTENTION, *weight_map.DENSE_MLP)
 _QWEN3_5 = (*weight_map.GATED_ATTENTION, *weight_map.QK_NORM)

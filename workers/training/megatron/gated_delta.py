@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import silu, softplus
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5RMSNormGated
 
-from rlvlm.models.sharing.recurrent import shared_convolution, shared_delta_rule
+from rlvlm.models.forward.sharing.recurrent import shared_convolution, shared_delta_rule
 
 
 class GatedDelta(MegatronModule):

@@ -21,8 +21,8 @@ from torch import Tensor, nn
 from transformers.models.qwen3_5.modeling_qwen3_5 import apply_rotary_pos_emb
 
 from rlvlm.compat.megatron import local_norm
-from rlvlm.models.sharing.attention import shared_prefix_attention
-from rlvlm.models.sharing.groups import PackedGroups
+from rlvlm.models.forward.sharing.attention import shared_prefix_attention
+from rlvlm.models.forward.sharing.groups import PackedGroups
 from rlvlm.workers.training.engine import TrainingSetup
 from rlvlm.workers.training.megatron.families import Architecture
 from rlvlm.workers.training.megatron.gated_delta import GatedDelta

@@ -14,7 +14,7 @@ from megatron.core import tensor_parallel
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from rlvlm.models.lora import Lora, factors
+from rlvlm.models.forward.lora import Lora, factors
 from rlvlm.models.spec import ModelSpec
 from rlvlm.workers.training.megatron.weights import Place, ShardedWeights
 

@@ -10,9 +10,9 @@ from megatron.core import tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from torch import Tensor, nn
 
-from rlvlm.models.head import Distribution, own_columns
-from rlvlm.models.layouts import Layout
-from rlvlm.models.sharing.groups import PackedGroups
+from rlvlm.models.forward.head import Distribution, own_columns
+from rlvlm.models.forward.layouts import Layout
+from rlvlm.models.forward.sharing.groups import PackedGroups
 from rlvlm.models.spec import ModelSpec
 from rlvlm.workers.training.engine import TrainingSetup
 from rlvlm.workers.training.megatron.families import Architecture
@@ -53,7 +53,7 @@ class Stage(GPTModel):
         banned = torch.tensor(setup.banned_ids(spec), dtype=torch.long)
         columns, own = own_columns(banned, width, self.tensor_group)
         self.distribution = Distribution(
-            columns[own], setup.temperature, self.tensor_group, setup.cut
+            columns[own], setup.temperature, self.tensor_group, setup.truncation
         )
 
     def forward(self, layout: Layout, routes: Routes | None) -> Tensor:

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from transformers.initialization import no_init_weights
 from transformers.modeling_outputs import MoeModelOutputWithPast
 
-from rlvlm.models.features import Features, placing
-from rlvlm.models.policy import with_pixel_dtype
+from rlvlm.models.forward.features import Features, placing
+from rlvlm.models.forward.policy import with_pixel_dtype
 from rlvlm.models.spec import ModelSpec
 
 

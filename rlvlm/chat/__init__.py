@@ -1,0 +1,1 @@
+"""Turns rows, observations, demonstrations and tool calls into ids, by the chat template."""

@@ -1,0 +1,60 @@
+"""Keeps a tool's text from being read as a special token or a media placeholder.
+
+A seam is put inside each such token, and a copy of the processor reads the seam as an id of its
+own, which is then dropped. The two halves are tokenised as the plain text that they are.
+"""
+
+import re
+from collections.abc import Iterable
+from copy import deepcopy
+from functools import cached_property
+from typing import Any
+
+from transformers import AddedToken
+
+from rlvlm.chat.tool_turns import joined, text_part
+from rlvlm.models.spec import ModelSpec
+
+#: Letters and digits, which a template's `tojson` leaves alone.
+SEAM = "RlvlmSeam7f3a"
+#: Ordinary text, though SmolVLM, LLaVA and InternVL use them as placeholders.
+_TAGS = ("<image>", "<video>")
+
+
+class Escaper:
+    def __init__(self, spec: ModelSpec, markers: Iterable[str]) -> None:
+        self._spec, self._markers = spec, markers
+
+    def parts(self, parts: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        return [text_part(self.text(p["text"])) if "text" in p else p for p in joined(parts)]
+
+    def text(self, text: str) -> str:
+        return _with_seams(text, self._tokens)
+
+    def tags(self, value: Any) -> Any:
+        """For an assistant's turn, or a piece of it. Its other special tokens are its own."""
+        if isinstance(value, dict):
+            return {key: self.tags(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.tags(item) for item in value]
+        if isinstance(value, str):
+            return _with_seams(value, [tag for tag in _TAGS if tag in self._markers])
+        return value
+
+    @cached_property
+    def processor(self) -> Any:
+        processor = deepcopy(self._spec.processor)
+        getattr(processor, "tokenizer", processor).add_tokens([AddedToken(SEAM, normalized=False)])
+        return processor
+
+    @cached_property
+    def _tokens(self) -> set[str]:
+        """Some tokenizers add runs of spaces as tokens, and those are plain text."""
+        added = {*self._spec.tokenizer.get_added_vocab(), *self._markers, SEAM}
+        return {token for token in added if len(token.strip(" \t\n▁")) > 1}
+
+
+def _with_seams(text: str, tokens: Iterable[str]) -> str:
+    if not (found := [re.escape(token) for token in tokens if token in text]):
+        return text
+    return re.sub(f"(?={'|'.join(found)})(.)", rf"\g<1>{SEAM}", text, flags=re.DOTALL)

@@ -1,0 +1,228 @@
+"""Turns a row into tokens and pixels, once, for every worker group."""
+
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from rlvlm.chat.escaping import SEAM, Escaper
+from rlvlm.chat.lengths import Lengths
+from rlvlm.chat.resizing import resized_frame, resized_image
+from rlvlm.chat.template import ChatTemplate
+from rlvlm.data.cells import stored_size
+from rlvlm.data.media.loading import Media, fitted_media
+from rlvlm.data.messages import REASONING
+from rlvlm.data.rows import Options, Row
+from rlvlm.env.catalogue import Catalogue
+from rlvlm.episode import Group, Segment
+from rlvlm.errors import BadRow
+from rlvlm.models.forward.layouts import per_token
+from rlvlm.models.spec import ModelSpec, named_as
+from rlvlm.settings.data import DataSettings
+
+
+@dataclass
+class PromptEncoder:
+    spec: ModelSpec
+    settings: DataSettings
+    max_tokens: int = 0
+    dtype: torch.dtype = torch.float32
+    catalogue: Catalogue | None = None
+    #: With one, each prompt and observation gets a copy `for_teacher`.
+    teacher: "PromptEncoder | None" = None
+    supervised: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        if self.teacher:
+            self.teacher.dtype = self.dtype
+        self.markers = sorted(self.spec.adapter.reserved_tokens())
+        self.template = ChatTemplate(self.spec, self.settings, self.catalogue, self.supervised)
+        self.lengths = Lengths(self.spec.tokenizer)
+        self.escaper = Escaper(self.spec, self.markers)
+
+    def encode(self, row: Row) -> Group:
+        """The row's group, with no episodes yet."""
+        self.check(row)
+        fits = [self.fitted]
+        if self.teacher:
+            with named_as("teacher"):
+                self.teacher.check(row)
+            fits.append(named_as("teacher")(self.teacher.fitted))
+        media = fitted_media(row, self.settings, fits)
+        group = self._group(row, media[0])
+        if self.teacher:
+            with named_as("teacher"):
+                teachers = self.teacher._group(row, media[1])
+                if teachers.columns.get("completion_prefix") != group.columns.get(
+                    "completion_prefix"
+                ):
+                    raise BadRow("its template starts the reply otherwise. Set model.chat_template")
+            group.prompt.for_teacher = teachers.prompt
+        return group
+
+    def _group(self, row: Row, media: Media) -> Group:
+        spec, (text, prefix) = self.spec, self.template.render(self.escaped(row))
+        if self.lengths.is_far_over(text, self.settings.max_prompt_tokens):
+            raise self._too_long(row, len(text))
+        sizes = [image.size for image in media.images]
+        # The tokenizer adds a start token only where the chat template has written none.
+        start = spec.tokenizer.bos_token
+        add_start = not (start and text.startswith(start))
+        if spec.processor is spec.tokenizer:
+            add_start = not spec.tokenizer.chat_template
+        media = self.resized(media, row)
+        columns = dict(row.columns)
+        prompt = self.segment(text, media, add_start)
+        if media.images:
+            seen = spec.adapter.image_sizes([image.size for image in media.images], prompt.media)
+            columns |= {"image_sizes": sizes, "model_image_sizes": seen}
+        if prefix:
+            columns["completion_prefix"] = prefix.replace(SEAM, "")
+        self._check_length(len(prompt.ids))
+        self.place(prompt)
+        paths = [image for image in row.images if isinstance(image, str)]
+        paths = paths if len(paths) == len(row.images) else []
+        return Group(
+            row.index, prompt, row.prompt, columns, image_paths=paths, messages=row.messages
+        )
+
+    def segment(self, text: str, media: Media, add_start: bool = False) -> Segment:
+        """Without its positions. `text` has a placeholder for each image and `fitted` video."""
+        plain, shown = self.plain_ids(text, add_start), text.replace(SEAM, "")
+        if not (media.images or media.videos):
+            return Segment(np.array(plain, np.int64), shown, media={}, raw_media={})
+        processor, seam = self._processor_for(text)
+        ids, inputs = self._process(processor, text, media, add_start)
+        inputs = {
+            n: value[:, ids != seam] if per_token(n) else value for n, value in inputs.items()
+        }
+        raw: dict[str, Any] = inputs
+        if not self.spec.adapter.feeds_vllm_tensors:
+            videos = [(video.frames, video.metadata()) for video in media.videos]
+            raw = {"ids": plain, "image": media.images, "video": videos}
+        return Segment(ids[ids != seam].numpy(), shown, media=inputs, raw_media=raw)
+
+    def plain_ids(self, text: str, add_start: bool = False) -> list[int]:
+        """With one id for each placeholder, and none for the seams of escaped text."""
+        processor, seam = self._processor_for(text)
+        tokenizer = getattr(processor, "tokenizer", processor)
+        ids = tokenizer(text, add_special_tokens=add_start)["input_ids"]
+        return [token for token in ids if token != seam]
+
+    def _processor_for(self, text: str) -> tuple[Any, int]:
+        """And the id that it gives a seam."""
+        if SEAM not in text:
+            return self.spec.processor, -1
+        processor = self.escaper.processor
+        return processor, getattr(processor, "tokenizer", processor).convert_tokens_to_ids(SEAM)
+
+    def place(self, segment: Segment) -> None:
+        spec, ids = self.spec, torch.from_numpy(segment.ids)
+        segment.positions = spec.adapter.prompt_positions(spec.skeleton, ids, segment.media).numpy()
+
+    def check(self, row: Row) -> None:
+        """What can be known without decoding or tokenising."""
+        for kind, items in (("image", row.images), ("video", row.videos)):
+            if items and kind not in self.spec.adapter.modalities():
+                raise BadRow(f"it has {kind} input, which model.path={self.spec.path} can't take")
+        self.spec.adapter.check_media(len(row.images), len(row.videos))
+        options = self.template.options(row)
+        characters = sum(map(_characters, row.messages)) + stored_size(options.get("tools", []))
+        most = self._most_tokens(row)
+        if len(row.messages) > most or self.lengths.cannot_fit(characters, most):
+            raise self._too_long(row, characters)
+        texts = [str(options), self.settings.prefill or ""]
+        for turn in self.escaped(row).messages:
+            if turn["role"] != "tool":  # All of those is escaped.
+                texts.append("".join(part.get("text", "") for part in turn["content"]))
+                texts += [str(turn[key]) for key in ("tool_calls", *REASONING) if key in turn]
+        for text in texts:
+            for marker in self.markers:
+                if marker in text:
+                    raise BadRow(f"its text contains {marker}, which the model reserves for media")
+
+    def escaped(self, row: Row) -> Row:
+        """Special tokens stay text in a tool's result, and `<image>` in an assistant's turn."""
+        messages = []
+        for turn in row.messages:
+            if turn["role"] == "tool":
+                turn = turn | {"content": self.escaper.parts(turn["content"])}
+            elif turn["role"] == "assistant":
+                turn = self.escaper.tags(turn)
+            messages.append(turn)
+        return replace(row, messages=messages)
+
+    def _most_tokens(self, row: Row) -> int:
+        return self.settings.max_prompt_tokens
+
+    def _too_long(self, row: Row, characters: int) -> BadRow:
+        limit = f"data.max_prompt_tokens={self.settings.max_prompt_tokens}"
+        return BadRow(f"the prompt has {characters:,} characters, far over {limit}")
+
+    def _check_length(self, tokens: int) -> None:
+        if not tokens:
+            raise BadRow("the prompt is empty")
+        if tokens > (limit := self.settings.max_prompt_tokens):
+            raise BadRow(f"the prompt has {tokens} tokens, over data.max_prompt_tokens={limit}")
+        if tokens + self.max_tokens > self.spec.context_length:
+            raise BadRow(
+                f"its {tokens} tokens and rollout.max_tokens={self.max_tokens} exceed "
+                f"the model's context of {self.spec.context_length}"
+            )
+
+    def resized(self, media: Media, row: Row) -> Media:
+        """With the images at the size that the row asks for."""
+        if not media.images:
+            return media
+        bounds = self.spec.adapter.token_side, self.settings.limits
+        images = zip(media.images, row.image_options, strict=True)
+        return replace(media, images=[resized_image(*own, *bounds) for own in images])
+
+    def fitted(self, frame: np.ndarray, count: int, options: Options) -> np.ndarray:
+        """A frame at the size that the row asks for, and then at a tested processor's."""
+        adapter = self.spec.adapter
+        bounds = adapter.token_side, self.settings.limits
+        frame = resized_frame(frame, count, adapter.frame_options | options, *bounds)
+        if not (adapter.tested and adapter.video_options["do_resize"]):
+            return frame
+        channels_first = torch.from_numpy(frame.transpose(2, 0, 1).copy())
+        try:
+            return adapter.resize_frame(channels_first, count).permute(1, 2, 0).numpy()
+        except Exception as error:
+            raise BadRow(f"is refused by the model's processor: {error}") from error
+
+    def _process(
+        self, processor: Any, text: str, media: Media, add_start: bool
+    ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+        given: dict[str, Any] = {"images": [media.images]} if media.images else {}
+        if media.videos:
+            given["videos"] = [[video.frames for video in media.videos]]
+            given["video_metadata"] = [[video.metadata() for video in media.videos]]
+            given["do_sample_frames"] = False
+            if self.spec.adapter.tested:  # Its frames are fitted, and might change if fitted again.
+                given["videos_kwargs"] = {"do_resize": False}
+        try:
+            output = processor(
+                text=[text], add_special_tokens=add_start, return_tensors="pt", **given
+            )
+        except Exception as error:
+            raise BadRow(f"the model's processor refuses it: {error}") from error
+        ids = output.pop("input_ids")[0]
+        output.pop("attention_mask", None)
+        if self.spec.media_ids and not torch.isin(ids, torch.tensor(self.spec.media_ids)).any():
+            raise BadRow("the model's chat template leaves its media out of the prompt")
+        inputs = {name: self._rounded(v) for name, v in output.items() if torch.is_tensor(v)}
+        return ids, self.spec.adapter.model_inputs(inputs)
+
+    def _rounded(self, value: torch.Tensor) -> torch.Tensor:
+        """vLLM casts every float to the compute dtype, even the seconds that set positions."""
+        if not value.is_floating_point():
+            return value
+        return value.to(self.dtype) if value.ndim > 1 else value.to(self.dtype).float()
+
+
+def _characters(turn: dict[str, Any]) -> int:
+    """About how many a chat template would write of it."""
+    texts = [part.get("text", "") for part in turn["content"]]
+    return stored_size([texts, [turn[key] for key in ("tool_calls", *REASONING) if key in turn]])

@@ -1,0 +1,240 @@
+"""Renders a row with the model's chat template, and makes sure that the template lost nothing."""
+
+import re
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from jinja2 import TemplateSyntaxError
+from transformers.utils.chat_template_utils import _get_template_variables
+
+from rlvlm.chat.calls import ToolCall, read_calls
+from rlvlm.chat.reasoning import marks_of, open_block
+from rlvlm.chat.tool_turns import Messages, describing, forms_of, text_part
+from rlvlm.data.cells import unpacked, without_nulls
+from rlvlm.data.extras import find_extras, unread
+from rlvlm.data.rows import Row
+from rlvlm.data.tool_calls import read_tools, without_padding
+from rlvlm.env.catalogue import Catalogue, kind_name
+from rlvlm.errors import BadRow, UserError
+from rlvlm.models.spec import ModelSpec
+from rlvlm.settings.data import DataSettings
+
+#: How a template that expects strings prints a list of parts.
+_PRINTED_PARTS = "{'type': '"
+MARK = "RlvlmMark7f3a"
+_QUESTION = "Go on."
+_ASKED = {"role": "user", "content": [text_part(_QUESTION)]}
+_SWITCH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_OURS = {"messages", "add_generation_prompt", "continue_final_message", "tokenize", "chat_template"}
+
+
+class ChatTemplate:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        settings: DataSettings,
+        catalogue: Catalogue | None = None,
+        supervised: bool = False,
+    ) -> None:
+        self.spec, self.settings, self.catalogue = spec, settings, catalogue
+        template = spec.processor.chat_template or ""
+        texts = template.values() if isinstance(template, dict) else [template]
+        # Many templates print any role, though the model never saw one called tool.
+        self.knows_results = any(re.search(r"""["']tool["']""", text) for text in texts)
+        #: What its model puts around its reasoning.
+        self.marks = marks_of("".join(texts))
+        try:
+            self.variables = {name for text in texts for name in _get_template_variables(text)}
+        except TemplateSyntaxError as error:
+            place = "model.chat_template" if spec.settings.chat_template else "The chat template"
+            raise UserError(f"{place} isn't valid Jinja: line {error.lineno}: {error}") from None
+        if unknown := sorted(settings.template_kwargs.keys() - (self.variables - _OURS)):
+            known = self.variables - _OURS - {"raise_exception", *spec.tokenizer.special_tokens_map}
+            raise UserError(
+                f"data.template_kwargs.{unknown[0]} would do nothing: the chat template's options "
+                f"are {', '.join(sorted(known)) or 'none'}."
+            )
+        #: Whether tools and calls are written the template's own way. An episode must be able to
+        #: read that form, and so must a later one if this run teaches it.
+        self.own_calls = True
+        if supervised or any(kind.tools for kind in (catalogue or {}).values()):
+            is_described = getattr(spec.tokenizer, "response_template", None)
+            has_tags = any("<tool_call>" in text for text in texts)
+            self.own_calls = bool(is_described or has_tags) and self._own_call_can_be_read()
+
+    @cached_property
+    def end_tokens(self) -> list[str]:
+        return [*filter(None, self.spec.tokenizer.convert_ids_to_tokens(self.spec.end_ids))]
+
+    def _own_call_can_be_read(self) -> bool:
+        """Has the template write a call, and reads it as an episode would."""
+        function: dict[str, Any] = {"name": "probe", "arguments": {"text": MARK}}
+        call = {"id": "0" * 9, "type": "function", "function": function}
+        turn = {"role": "assistant", "content": [text_part("")], "tool_calls": [call]}
+        try:
+            whole = self._first_fitting([_ASKED, turn], {"continue_final_message": False})
+        except BadRow:
+            return False
+        reply = whole.rpartition(_QUESTION)[2]
+        calls = read_calls(reply, "", [{"function": function}], self.spec.tokenizer)
+        return calls == [ToolCall(**function)]
+
+    def options(self, row: Row) -> dict[str, Any]:
+        """What the template gets beside the turns. The row's own come before the run's."""
+        extras = find_extras(row.columns, self.settings.ignore)
+        if not isinstance(own := unpacked(extras.get("chat_template_kwargs", {})), dict):
+            raise unread("chat_template_kwargs", f"chat_template_kwargs is {own!r:.60}, not a dict")
+        for key in without_nulls(own).keys() - (self.variables - _OURS):
+            raise unread("chat_template_kwargs", f"the chat template has no option {key}")
+        options = self.settings.template_kwargs | without_nulls(own)
+        if (switch := extras.get("enable_thinking")) is not None:
+            if (thinks := _SWITCH.get(str(switch).lower().removesuffix(".0"))) is None:
+                raise unread("enable_thinking", f"enable_thinking is {switch!r}, not true or false")
+            options["enable_thinking"] = thinks
+        if tools := read_tools(extras.get("tools")):
+            options["tools"] = tools
+        if (
+            self.catalogue
+            and (kind := self.catalogue[kind_name(self.catalogue, row.columns)]).tools
+        ):
+            named = ((t.get("function", t).get("name"), t) for t in options.get("tools", ()))
+            options["tools"] = kind.tools + [t for name, t in named if name not in kind.tool_names]
+        return options
+
+    def render(self, row: Row) -> tuple[str, str]:
+        """The prompt, and its end that belongs to the reply: an open `<think>`, and any prefill."""
+        options, prefill = self.options(row), self.settings.prefill or ""
+        turns = [without_padding(turn, options.get("tools", [])) for turn in row.messages]
+        if turns[-1]["role"] == "assistant":
+            prefill = turns[-1]["content"][0]["text"]
+            # Templates put an empty block before a turn whose own block is still open.
+            if not prefill.lstrip().startswith("<think>") or "</think>" in prefill:
+                text = self._first_fitting(turns, options)
+                start = text.rfind(prefill.strip())  # The template may have trimmed it.
+                return text, open_block(text[:start]) + text[start:]
+            turns = turns[:-1]
+        text = self._first_fitting(turns, options)
+        if opened := open_block(text):
+            prefill = re.sub(rf"^\s*(<think>|{re.escape(opened.strip())})\s*", "", prefill)
+        return text + prefill, opened + prefill
+
+    def continuation(self, row: Row, turns: Messages) -> str:
+        """What the template writes from the end of an assistant's text to its next reply's start.
+
+        It comes from a dummy conversation, since templates rewrite a real one's earlier turns.
+        """
+        said: dict[str, Any] = {"role": "assistant", "content": [text_part(MARK)]}
+        results = [turn for turn in turns if turn["role"] == "tool"]
+        for index, turn in enumerate(results):  # Some templates look up each result's call.
+            turn["tool_call_id"] = f"{index:09}"
+            function = {"name": turn["name"], "arguments": {"text": MARK}}
+            call = {"id": turn["tool_call_id"], "type": "function", "function": function}
+            said.setdefault("tool_calls", []).append(call)
+        if results:
+            said["content"] = [text_part("")]
+        dummy = [_ASKED, said, *turns]
+        before, _, after = self._first_fitting(dummy, self.options(row)).partition(MARK)
+        if not (before and after):
+            raise BadRow("the model's chat template leaves out the assistant's earlier turns")
+        if not results:
+            return after
+        # The rest of the dummy calls, which the policy wrote for itself, comes before the end.
+        ends = map(re.escape, self.end_tokens)
+        after = after.split(MARK, len(results) - 1)[-1]
+        if found := re.search("|".join([*ends, r"(?<=</tool_call>)"]), after):
+            return after[found.start() :]
+        raise BadRow("the model's chat template ends a tool call with none of its end tokens")
+
+    def finished(self, row: Row, turn: dict[str, Any] | None) -> str:
+        """A dummy question with this whole reply, or with None only its prompt."""
+        turns = [_ASKED, turn] if turn else [_ASKED]
+        return self._first_fitting(turns, self.options(row) | {"continue_final_message": False})
+
+    def _first_fitting(self, turns: Messages, options: dict[str, Any]) -> str:
+        """Tools, calls and results are written the template's own way, where it has one."""
+        tries = [(form, options) for form in forms_of(turns, self.knows_results)]
+        tries = tries if self.own_calls else tries[-1:]
+        if tools := options.get("tools"):
+            without = {key: value for key, value in options.items() if key != "tools"}
+            described = [(own, without) for form, _ in tries for own in describing(form, tools)]
+            takes_tools = self.own_calls and "tools" in self.variables
+            tries = tries + described if takes_tools else described
+        for attempt in tries[:-1]:
+            with suppress(BadRow):
+                return self._typed_or_flat(*attempt)
+        return self._typed_or_flat(*tries[-1])
+
+    def _typed_or_flat(self, turns: Messages, options: dict[str, Any]) -> str:
+        """Templates take typed parts in every turn, in those with media, or in none."""
+        has_media = [any(part["type"] != "text" for part in turn["content"]) for turn in turns]
+        forms = [[True] * len(turns), has_media, [False] * len(turns)]
+        if self.spec.processor is self.spec.tokenizer or not self.spec.processor.chat_template:
+            del forms[:2]
+        for typed in forms[:-1]:
+            with suppress(BadRow):
+                return self._whole(turns, typed, options)
+        return self._whole(turns, forms[-1], options)
+
+    def _whole(self, turns: Messages, typed: list[bool], options: dict[str, Any]) -> str:
+        """A template may rewrite text, so a part is lost only if changing it changes nothing."""
+
+        def rendered(turns: Messages, **changes: Any) -> str:
+            messages = [t if keep else self._flat(t) for t, keep in zip(turns, typed, strict=True)]
+            # Beside a call, Qwen3-VL's template gives even an empty part a line.
+            blank = [
+                bool(m.get("tool_calls")) and m["content"] == [text_part("")] for m in messages
+            ]
+            messages = [
+                m | {"content": []} if b else m for m, b in zip(messages, blank, strict=True)
+            ]
+            return self._apply(messages, options | changes)
+
+        text, written = rendered(turns), [str(options)]
+        for i, turn in enumerate(turns):
+            for j, call in enumerate(calls := turn.get("tool_calls", [])):
+                renamed = call | {"function": call["function"] | {"name": MARK}}
+                probe = turn | {"tool_calls": [*calls[:j], renamed, *calls[j + 1 :]]}
+                if rendered([*turns[:i], probe, *turns[i + 1 :]]) == text:
+                    raise BadRow("the model's chat template leaves out its tool calls")
+            for j, part in enumerate(turn["content"]):
+                written.append(part.get("text", ""))
+                if (part.get("text", "").strip() or self._mark(part)) not in text:
+                    other = {"type": "text", "text": part["text"] + "?" if "text" in part else ""}
+                    probe = turn | {
+                        "content": [*turn["content"][:j], other, *turn["content"][j + 1 :]]
+                    }
+                    if rendered([*turns[:i], probe, *turns[i + 1 :]]) == text:
+                        lost = f"its {turn['role']} {part['type']}"
+                        raise BadRow(f"the model's chat template leaves out {lost}")
+        if any(typed) and text.count(_PRINTED_PARTS) > "".join(written).count(_PRINTED_PARTS):
+            raise BadRow("the model's chat template takes only text")
+        if options.get("tools") and rendered(turns, tools=None) == text:
+            raise BadRow("the model's chat template leaves out its tools")
+        return text
+
+    def _mark(self, part: dict[str, Any]) -> str:
+        return "" if part["type"] == "text" else self.spec.adapter.placeholder(part["type"])
+
+    def _apply(self, messages: Messages, options: dict[str, Any]) -> str:
+        processor, goes_on = self.spec.processor, messages[-1]["role"] == "assistant"
+        if not processor.chat_template:
+            return "\n\n".join(message["content"] for message in messages)
+        options = {
+            "continue_final_message": goes_on,
+            **options,
+            "add_generation_prompt": not goes_on,
+            "tokenize": False,
+            # By name, or SmolVLM2 would take a template of its own for video.
+            "chat_template": self.spec.settings.chat_template,
+        }
+        typed = any(isinstance(message["content"], list) for message in messages)
+        try:
+            return (processor if typed else self.spec.tokenizer).apply_chat_template(
+                messages, **options
+            )
+        except Exception as error:  # The template is the model's own code.
+            raise BadRow(f"the model's chat template refuses it: {error}") from error
+
+    def _flat(self, turn: dict[str, Any]) -> dict[str, Any]:
+        return turn | {"content": "".join(p.get("text") or self._mark(p) for p in turn["content"])}

@@ -1,0 +1,196 @@
+"""In an environment process: the user's tools and environment, for one episode at a time."""
+
+import asyncio
+import inspect
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, cached_property, partial, update_wrapper
+from typing import Any
+
+from PIL import Image
+
+from rlvlm.data.media.images import load_image
+from rlvlm.data.media.zoom import zoom_on
+from rlvlm.data.rows import Row
+from rlvlm.env.catalogue import ONLY, Catalogue, Kind
+from rlvlm.env.generators import Generators
+from rlvlm.env.loading import ZOOM, Code
+from rlvlm.env.observations import Observation, as_observation, without_info
+from rlvlm.env.snapshots import snapshot
+from rlvlm.errors import UserError
+from rlvlm.plugins.sending import name_of
+from rlvlm.plugins.signatures import parameters_of, takes_any
+from rlvlm.redaction import redact
+from rlvlm.settings.data import DataSettings
+
+_NOT_TOOLS = ("reset", "step", "get_reward", "close")
+_ERROR_CHARACTERS = 300
+
+
+class Stop(KeyboardInterrupt):
+    """Breaks into the user's code when its time is up. asyncio lets this kind through."""
+
+
+class EnvRunner:
+    def __init__(self, code: Code, settings: DataSettings) -> None:
+        """Imports the user's code."""
+        zoom = zoom_on(lambda: self._images())
+        self._functions = [zoom if tool.source == ZOOM else tool.load() for tool in code.tools]
+        self._factories = {name: factory.load() for name, factory in code.factories.items()}
+        self._settings, self._tools = settings, dict[str, Callable[..., Any]]()
+        self._instance: Any = None
+        #: Kept, so that no `__del__` runs on them.
+        self._blanks: list[Any] = []
+        self._generators = Generators()
+        self._images: Callable[[], list[Image.Image]] = list
+
+    def describe(self) -> Catalogue:
+        """A class is only looked at, since no instance may be closed without a `reset`, or be
+        left open. Any other factory has to be called, to see what it gives."""
+        catalogue = {}
+        for name in self._factories or [ONLY]:
+            blank = _blank_instance(self._factories.get(name))
+            self._use(self._make(name) if blank is None else blank)
+            tools = [_schema(*pair) for pair in self._tools.items()]
+            steps, rewards = (bool(self._method(own)) for own in ("step", "get_reward"))
+            catalogue[name] = Kind(tools, bool(self._factories), steps, steps or rewards)
+            if blank is None:
+                with suppress(Exception):  # It may count on what `reset` opens.
+                    self.close()
+            else:
+                self._blanks.append(blank)
+                self._instance = None
+        return catalogue
+
+    def begin(self, name: str, row: Row, seed: int) -> Observation:
+        """Gives what `reset` adds to the prompt."""
+        self._generators.seed(seed)
+        self._images = cache(lambda: [load_image(own, self._settings) for own in row.images])
+        self._use(self._make(name))
+        if not (reset := self._method("reset")):
+            return []
+        parameters = parameters_of(reset)
+        wanted = (lambda _: True) if takes_any(parameters) else parameters.__contains__
+        given = row.columns | {"prompt": row.prompt}
+        if name != ONLY:
+            given.pop("environment", None)
+        if row.images and (wanted("images") or wanted("image")):
+            given |= {"images": self._images(), "image": self._images()[0]}
+        result = self._run(reset, **{key: value for key, value in given.items() if wanted(key)})
+        return self._seen(without_info(result))
+
+    def call(self, name: str, arguments: dict[str, Any]) -> tuple[Observation, bool]:
+        """A tool's result, and whether that is an error for the model to read."""
+        try:
+            result = self._run(self._tools[name], **arguments)
+            return as_observation(result, self._settings), False
+        except Stop:
+            raise
+        except BaseException as error:  # Such as a sys.exit() in code that the tool ran.
+            text = f"Error: {type(error).__name__}: {redact(str(error)):.{_ERROR_CHARACTERS}}"
+            return as_observation(text, self._settings), True
+
+    def step(self, text: str) -> tuple[Observation, float | None, bool]:
+        result = self._run(self._instance.step, text)
+        if isinstance(result, tuple) and len(result) == 5:  # Gymnasium's, which ends in `info`.
+            observation, reward, terminated, truncated, _ = result
+            result = observation, reward, terminated or truncated
+        if not isinstance(result, tuple | list) or len(result) != 3:
+            raise TypeError(f"step gave {result!r:.60}, not (observation, reward, done)")
+        return self._seen(result[0]), _reward(result[1]), bool(result[2])
+
+    def finish(self, keep: bool) -> tuple[float | None, bytes | None]:
+        """What `get_reward` gives, and with `keep` a copy of the environment."""
+        method = self._method("get_reward")
+        return _reward(method and self._run(method)), snapshot(self._instance) if keep else None
+
+    def close(self) -> None:
+        method, self._instance, self._tools = self._method("close"), None, {}
+        self._images = list
+        if method:
+            self._run(method)
+
+    def _make(self, name: str) -> Any:
+        return self._run(self._factories[name]) if self._factories else None
+
+    def _use(self, instance: Any) -> None:
+        self._instance = instance
+        tools = [(name_of(function), function) for function in self._functions]
+        if self._factories and not self._method("step"):
+            for own, _ in inspect.getmembers(type(self._instance), inspect.isfunction):
+                if not (own.startswith("_") or (own in _NOT_TOOLS and self._method(own))):
+                    tools.append((own, getattr(self._instance, own)))
+        self._tools, names = dict(tools), [own for own, _ in tools]
+        for own in (own for own in names if names.count(own) > 1):
+            raise UserError(f"env.tools: two tools are called {own}.")
+
+    def _method(self, name: str) -> Any:
+        """None for a tool of that name: a `step` that gives text, or a `close` of something."""
+        if not callable(method := getattr(self._instance, name, None)):
+            return None
+        if name == "step" and getattr(method, "__annotations__", {}).get("return") in (str, "str"):
+            return None
+        needed = (p for p in parameters_of(method).values() if p.kind is p.POSITIONAL_OR_KEYWORD)
+        return None if name == "close" and any(p.default is p.empty for p in needed) else method
+
+    def _seen(self, value: Any) -> Observation:
+        nothing = value is None or (isinstance(value, str | list | tuple) and not value)
+        return [] if nothing else as_observation(value, self._settings)
+
+    def _run(self, function: Callable[..., Any], /, *args: Any, **named: Any) -> Any:
+        """The loop runs only for async functions, so a plain one is free to start its own."""
+        result = function(*args, **named)
+        return self._loop.run_until_complete(result) if inspect.isawaitable(result) else result
+
+    @cached_property
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        """Reused, since an async client binds to its first loop."""
+        return asyncio.new_event_loop()
+
+
+def _blank_instance(factory: Any) -> Any:
+    """An instance whose `__init__` has not run, or None if the class alone doesn't say enough."""
+    kind = factory.func if isinstance(factory, partial) else factory
+    if not isinstance(kind, type) or kind.__new__ is not object.__new__:
+        return None
+    if hasattr(kind, "__getattr__"):  # A wrapper, whose methods are another object's.
+        return None
+    constructors = (getattr(base, "__init__", None) for base in kind.__mro__)
+    named = {
+        name for own in constructors if inspect.isfunction(own) for name in own.__code__.co_names
+    }
+    if any(name in named and not hasattr(kind, name) for name in _NOT_TOOLS):
+        return None  # `__init__` may assign the method.
+    inspect.signature(factory).bind()  # Raises if the class needs arguments.
+    return object.__new__(kind)
+
+
+def _schema(name: str, function: Callable[..., Any]) -> dict[str, Any]:
+    from transformers.utils import get_json_schema  # Here, so that only one process imports it.
+
+    fixed = function.keywords if isinstance(function, partial) else {}
+    try:
+        schema = get_json_schema(_without(function, fixed) if fixed else function)
+    except Exception as error:
+        raise UserError(
+            f"The tool {name} can't be described to the model: {error}. It needs type hints, and "
+            "a docstring with an Args section. A method whose name starts with _ is no tool."
+        ) from error
+    schema["function"]["name"] = name
+    return schema
+
+
+def _without(function: Any, fixed: dict[str, Any]) -> Callable[..., Any]:
+    """A partial as a function that lacks its fixed arguments, which the model has no say in."""
+    bare: Any = update_wrapper(lambda: None, function.func)
+    open_ones = [own for name, own in parameters_of(function).items() if name not in fixed]
+    bare.__signature__ = inspect.Signature(open_ones)
+    bare.__annotations__ = {k: v for k, v in bare.__annotations__.items() if k not in fixed}
+    return bare
+
+
+def _reward(value: Any) -> float | None:
+    if value is not None and (isinstance(value, str) or not math.isfinite(value)):
+        raise ValueError(f"the reward is {value!r:.60}, not a finite number or None")
+    return None if value is None else float(value)

@@ -1,0 +1,1 @@
+"""The forward pass of a transformers model over a batch of groups."""

@@ -1,0 +1,82 @@
+"""Log-probs of completion tokens from a transformers model, with chunked logits where possible."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlvlm.models.ends import SharedEnds
+from rlvlm.models.forward.features import placing
+from rlvlm.models.forward.head import Distribution
+from rlvlm.models.forward.layouts import Layout
+from rlvlm.models.forward.sharing.attention import SHARED_PREFIX
+from rlvlm.models.forward.sharing.recurrent import take_packed_groups
+from rlvlm.settings import NO_TRUNCATION, Truncation
+
+
+def with_pixel_dtype(inputs: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+    pixels = {name: value for name, value in inputs.items() if name.startswith("pixel_values")}
+    return inputs | {name: value.to(dtype) for name, value in pixels.items()}
+
+
+class Policy(nn.Module):
+    """FSDP's root module, so that the head's weights stay gathered while the chunks are scored."""
+
+    def __init__(
+        self,
+        model: Any,
+        dtype: torch.dtype,
+        banned: list[int],
+        temperature: float,
+        truncation: Truncation = NO_TRUNCATION,
+        ends: SharedEnds | None = None,
+    ) -> None:
+        super().__init__()
+        self.model = model
+        self.dtype = dtype
+        self.ends = ends
+        cap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
+        self.distribution = Distribution(
+            torch.tensor(banned, dtype=torch.long), temperature, truncation=truncation, cap=cap
+        )
+        take_packed_groups(model)
+        self.shared = False
+        # A model that rescales its logits, or has no linear head, computes them unchunked.
+        self.own_logits = not isinstance(model.get_output_embeddings(), nn.Linear)
+        self._own_attention = model.get_decoder().config._attn_implementation
+
+    def share_prefix(self, shared: bool) -> None:
+        self.shared = shared
+        attention = SHARED_PREFIX if shared else self._own_attention
+        self.model.get_decoder().config._attn_implementation = attention
+
+    def forward(self, layout: Layout, entropy_gradient: bool = False) -> tuple[Tensor, Tensor]:
+        """Each token's log-prob, and the entropy of its distribution. An observation's are 0."""
+        features = self._features(layout)
+        head = self.model.get_output_embeddings()
+        layer = (None, None) if self.own_logits else (head.weight, getattr(head, "bias", None))
+        log_probs, entropy = self.distribution.score(features, layout.targets, *layer)
+        if self.ends and (last := layout.targets == self.ends.usual).any():
+            ending = features[last]
+            each = [
+                self.distribution.score(ending, torch.full_like(layout.targets[last], end), *layer)
+                for end in sorted({*self.ends.student, *self.ends.teacher})
+            ]
+            log_probs[last] = torch.stack([values for values, _ in each]).logsumexp(0)
+        entropy = entropy if entropy_gradient else entropy.detach()
+        return layout.spread(log_probs), layout.spread(entropy)
+
+    def _features(self, layout: Layout) -> Tensor:
+        """The predicting tokens' hidden states, caught at the head; with `own_logits`, logits."""
+        caught = []
+
+        def catch(head: nn.Module, args: tuple[Tensor]) -> tuple[Tensor]:
+            caught.append(args[0].flatten(0, -2)[layout.predictors])
+            return (caught[0][None] if self.own_logits else caught[0][None, :0],)
+
+        with (
+            self.model.get_output_embeddings().register_forward_pre_hook(catch),
+            placing(self.model.get_decoder(), layout.features),
+        ):
+            output = self.model(**with_pixel_dtype(layout.inputs, self.dtype), use_cache=False)
+        return output.logits[0] if self.own_logits else caught[0]

@@ -1,0 +1,38 @@
+"""The settings of episodes with tools or an environment."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+from rlvlm.errors import require
+from rlvlm.settings.limits import Count, Limit, Natural, OptionalCount
+
+#: What the default `env.max_tokens` allows for each observation.
+OBSERVATION_TOKENS = 1024
+
+
+@dataclass
+class EnvSettings:
+    #: Functions that the model may call: `zoom`, `file.py:name` or `module:name`.
+    tools: list[str] = field(default_factory=list)
+    #: `file.py:Class` or `module:Class`; or a dict of them, chosen by the column `environment`.
+    factory: Any = None
+    #: The most turns of the policy in an episode.
+    max_turns: Count = 8
+    #: The most tokens after the prompt. Null allows each turn `rollout.max_tokens`, and 1,024 more.
+    max_tokens: OptionalCount = None
+    #: The most images that tools and the environment may add to an episode.
+    max_images: Natural = 32
+    #: The deadline of one call of a tool or of an environment's method.
+    timeout_s: Annotated[float, Limit(lambda seconds: 0 < seconds <= 1e6, "up to 1e6")] = 60.0
+    #: How many episodes may be in their environments, or in a tool, at once. Each has a process.
+    concurrency: Count = 1024
+
+    @property
+    def is_used(self) -> bool:
+        return bool(self.tools or self.factory)
+
+    def validate(self) -> None:
+        given = self.factory
+        names = [*given.values()] if isinstance(given, dict) else [given] if given else []
+        valid = all(isinstance(name, str) and ":" in name for name in names)
+        require("env.factory", given, valid, "file.py:Class or module:Class, or a dict of them")
