@@ -2,15 +2,26 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from rlvlm.errors import TrainingError, UserError
+from rlvlm.errors import Restarted, TrainingError, UserError
 
-__all__ = ["TrainingError", "UserError", "check", "evaluate", "train"]
+if TYPE_CHECKING:
+    from rlvlm.trainer.session.session import Session
+
+__all__ = ["Restarted", "Session", "TrainingError", "UserError", "check", "evaluate", "train"]
 
 _Overrides = Sequence[str] | Mapping[str, Any]
 _Functions = Sequence[Callable[..., Any] | str] | None
 _Factory = Callable[[], Any] | Mapping[str, Callable[[], Any]] | None
+
+
+def __getattr__(name: str) -> Any:
+    if name != "Session":
+        raise AttributeError(f"module 'rlvlm' has no attribute '{name}'")
+    from rlvlm.trainer.session.session import Session  # Here, since it imports torch and Ray.
+
+    return Session
 
 
 def train(
@@ -32,10 +43,10 @@ def train(
     from rlvlm.env.loading import FromPython
     from rlvlm.trainer.commands.train import run
     from rlvlm.trainer.inputs.composition import compose
+    from rlvlm.trainer.run.run import Given
 
-    return run(
-        compose(overrides), train_data, val_data, rewards, FromPython(tools, environment_factory)
-    )
+    env = FromPython(tools, environment_factory)
+    return run(compose(overrides), Given(train_data, val_data, rewards, env))
 
 
 def evaluate(

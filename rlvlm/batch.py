@@ -13,7 +13,7 @@ import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict
 
 from rlvlm.compat.torch import jagged
-from rlvlm.episode import Group, Segment
+from rlvlm.episode import Episode, Group, Segment
 
 
 class TokenField(NamedTuple):
@@ -79,20 +79,19 @@ def observation_media(segments: Sequence[Segment], episode: int = 0) -> list[Obs
     return found
 
 
-class Part(list[Row]):
-    """Some of a batch's rows, as NumPy views. They are far cheaper to send than a TensorDict."""
-
-
 def collate(groups: Sequence[Group]) -> TensorDict:
+    """A group with fewer episodes than the others is filled up with absent ones."""
     segments = [s for group in groups for episode in group.episodes for s in episode.segments]
-    rows = [_row(group) for group in groups]
+    most = max(len(group.episodes) for group in groups)
+    rows = [_row(group, most) for group in groups]
     if any(segment.media or segment.positions is not None for segment in segments):
         for row, group in zip(rows, groups, strict=True):
-            shown = (
-                observation_media(episode.segments, i) for i, episode in enumerate(group.episodes)
+            row["observations"] = tuple(
+                media
+                for index, episode in enumerate(group.episodes)
+                for media in observation_media(episode.segments, index)
             )
-            row["observations"] = tuple(item for own in shown for item in own)
-    if routes := [own for group in groups for e in group.episodes for own in e.routes]:
+    if routes := [r for group in groups for episode in group.episodes for r in episode.routes]:
         for row, group in zip(rows, groups, strict=True):
             row |= _route_fields(group, routes[0].experts.shape[1:])
     batch = from_rows(rows)
@@ -100,10 +99,11 @@ def collate(groups: Sequence[Group]) -> TensorDict:
     sampled = np.repeat([s.sampled for s in segments], [len(s.ids) for s in segments])
     set_tokens(batch, "sampled", sampled)
     set_tokens(batch, "loss_mask", sampled)
-    for name, seen in {name: v for s in segments for name, v in s.values.items()}.items():
+    examples = {name: values for s in segments for name, values in s.values.items()}
+    for name, example in examples.items():
         if any(s.sampled and name not in s.values for s in segments):
             raise ValueError(f"Of one batch's sampled segments, only some have {name}.")
-        zeros = np.zeros_like(seen, shape=(1, *seen.shape[1:]))  # For what was not sampled.
+        zeros = np.zeros_like(example, shape=(1, *example.shape[1:]))  # For unsampled tokens.
         values = [s.values[name] if s.sampled else zeros.repeat(len(s.ids), 0) for s in segments]
         set_tokens(batch, name, np.concatenate(values))
     return batch
@@ -114,7 +114,9 @@ def set_tokens(batch: TensorDict, name: str, values: torch.Tensor | np.ndarray) 
     require_declared([name])
     lengths = batch["completion_lengths"].sum(1)
     sizes = zip(TOKEN_FIELDS[name].shape, chain(values.shape[1:], repeat(0)), strict=False)
-    if values.shape != (shape := (int(lengths.sum()), *(size or own for size, own in sizes))):
+    if values.shape != (
+        shape := (int(lengths.sum()), *(declared or given for declared, given in sizes))
+    ):
         raise ValueError(f"{name} has the shape {tuple(values.shape)}, and should have {shape}.")
     batch[name] = jagged(torch.as_tensor(values, dtype=TOKEN_FIELDS[name].dtype), lengths)
 
@@ -159,14 +161,14 @@ def from_rows(rows: Sequence[Mapping[str, Any]]) -> TensorDict:
     return TensorDict(fields, batch_size=[len(rows)])
 
 
-def cut(batch: TensorDict, masks: Sequence[torch.Tensor]) -> list[Part]:
-    """For each mask (B, n), the episodes that it marks. Groups left with none are dropped."""
+def cut(batch: TensorDict, masks: Sequence[torch.Tensor]) -> list[list[Row]]:
+    """For each mask (B, n), the episodes that it marks. They are rows of NumPy views."""
     rows = [
         {name: value.numpy() if torch.is_tensor(value) else value for name, value in row.items()}
         for row in rows_of(batch.exclude(*EPISODE_FIELDS))
     ]
     return [
-        Part(_keep(rows[index], mask[index]) for index in np.flatnonzero(mask.any(1)))
+        [_keep(rows[index], mask[index]) for index in np.flatnonzero(mask.any(1))]
         for mask in (mask.numpy() for mask in masks)
     ]
 
@@ -197,32 +199,35 @@ def require_declared(names: Iterable[str], declared: Iterable[str] = TOKEN_FIELD
         raise ValueError(f"The field {unknown[0]} is not declared. See batch.TOKEN_FIELDS.")
 
 
-def _row(group: Group) -> Row:
+def _row(group: Group, size: int) -> Row:
+    episodes = [*group.episodes, *(Episode([]) for _ in range(size - len(group.episodes)))]
     return {
         "prompt_ids": group.prompt.ids,
         "position_ids": group.prompt.positions,
         "multi_modal_inputs": group.prompt.features or group.prompt.media or {},
-        "completion_lengths": [sum(len(s.ids) for s in e.segments) for e in group.episodes],
-        "truncated": [episode.truncated for episode in group.episodes],
-        "failed": [bool(episode.failed) for episode in group.episodes],
-        "rewards": np.array([episode.reward for episode in group.episodes], dtype=float),
+        "completion_lengths": [sum(len(s.ids) for s in episode.segments) for episode in episodes],
+        "truncated": [episode.truncated for episode in episodes],
+        "failed": [bool(episode.failed) for episode in episodes],
+        "rewards": np.array([episode.reward for episode in episodes], dtype=float),
     }
 
 
 def _route_fields(group: Group, shape: tuple[int, ...]) -> Row:
     """The prompt gets those of the first episode that was sampled."""
-    prompt, own = np.full((len(group.prompt.ids), *shape), -1, np.int16), []
+    prompt, by_episodes = np.full((len(group.prompt.ids), *shape), -1, np.int16), []
     for episode in group.episodes:
-        own.append(np.full((len(episode.ids), *shape), -1, np.int16))
+        by_episodes.append(np.full((len(episode.ids), *shape), -1, np.int16))
         for routes in episode.routes:
             if routes.start == 0 and prompt[0, 0, 0] < 0:
                 prompt[:] = routes.experts[: len(prompt)]
             later = routes.since(len(prompt))
-            own[-1][later.start - len(prompt) : later.end - len(prompt)] = later.experts
+            by_episodes[-1][later.start - len(prompt) : later.end - len(prompt)] = later.experts
         sampled = np.flatnonzero(episode.sampled)  # All that precedes the last of these was fed.
-        if len(sampled) and (prompt[0, 0, 0] < 0 or (own[-1][: sampled[-1], 0, 0] < 0).any()):
+        if len(sampled) and (
+            prompt[0, 0, 0] < 0 or (by_episodes[-1][: sampled[-1], 0, 0] < 0).any()
+        ):
             raise ValueError(f"Of the tokens of row {group.row}, only some have their routes.")
-    return {"prompt_routes": prompt, "routes": np.concatenate(own)}
+    return {"prompt_routes": prompt, "routes": np.concatenate(by_episodes)}
 
 
 def _keep(row: Row, kept: np.ndarray) -> Row:

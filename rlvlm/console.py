@@ -41,7 +41,7 @@ def duration(seconds: float) -> str:
 
 
 @contextmanager
-def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
+def progress(title: str, total: int | None, done: int = 0) -> Iterator[Callable[..., None]]:
     """A bar, on a terminal. Call what it yields with the units done and a note to show."""
     task = _bars.add_task(title, total=total, completed=done)
     _bars.start()

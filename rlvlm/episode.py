@@ -111,6 +111,11 @@ class Episode:
     record: Record | None = None
     #: One for each turn, if they are replayed. A group's first also covers the prompt.
     routes: list[Routes] = field(default_factory=list)
+    #: A user's loop may set it: a number, or one for each sampled token. With None,
+    #: `algorithm.advantage` decides.
+    advantage: Any = None
+    #: What a reference or a teacher has already given each of its tokens, by the batch's field.
+    frozen_log_probs: dict[str, np.ndarray] = field(default_factory=dict)
 
     @property
     def ids(self) -> np.ndarray:
@@ -126,6 +131,11 @@ class Episode:
     @property
     def turns(self) -> int:
         return sum(segment.sampled for segment in self.segments)
+
+    @property
+    def version(self) -> int | None:
+        """Of the oldest weights that sampled any of it. None for a demonstration."""
+        return min((s.version for s in self.segments if s.version is not None), default=None)
 
     @property
     def failure(self) -> str | None:
@@ -152,7 +162,11 @@ class Group:
     image_paths: list[str] = field(default_factory=list)
     #: The prompt's turns, as the chat template got them.
     messages: list[dict[str, Any]] = field(default_factory=list)
-    #: Its `Row`, for tools, environments and rewards, until it is scored.
+    #: With `data.weights`, the number of the entry of `data.train` that its row is in.
+    entry: int = 0
+    #: What it counts under in the metrics: its row's `data_source`, or else its entry's name.
+    source_name: str = ""
+    #: The `Row` that it was made from.
     source: Any = None
-    #: Log-probs that a reference or a teacher has already given its episodes, by their field.
-    frozen: dict[str, np.ndarray] = field(default_factory=dict)
+    #: The `Sampling` that its episodes were drawn with. None for demonstrations.
+    sampling: Any = None

@@ -28,6 +28,10 @@ class TrainingError(_Message):
     """The run can't go on without being wrong. The message says why, and what to try."""
 
 
+class Restarted(TrainingError):
+    """A session lost a worker, and has gone back to its last checkpoint. It can be used again."""
+
+
 def require(key: str, value: object, holds: bool, expected: str) -> None:
     if not holds:
         raise UserError(f"{key}={value} is not allowed: it must be {expected}.")

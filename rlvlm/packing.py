@@ -45,8 +45,8 @@ class _Piece:
         self.row, self.prompt, self.media, self.packing = row, prompt, media, packing
         self.lengths, self.tokens = lengths, prompt + sum(lengths.values())
         pairs = prompt**2 / 2 + sum(n * (prompt + n / 2) for n in lengths.values())
-        seen = sum(count for own, count in media.items() if own == PROMPT or own in lengths)
-        self.cost = self.tokens + packing.pair_cost * pairs + packing.media_cost * seen
+        placeholders = sum(n for part, n in media.items() if part == PROMPT or part in lengths)
+        self.cost = self.tokens + packing.pair_cost * pairs + packing.media_cost * placeholders
 
     def cut(self, budget: int) -> list["_Piece"]:
         parts: list[dict[int, int]] = []
@@ -86,30 +86,30 @@ def schedule(
     """
     limit = packing.budget if packing.shared else 0
     pieces = [piece for group in _groups(batch, packing, rows) for piece in group.cut(limit)]
-    turns = np.zeros((ranks, *batch["completion_lengths"].shape), np.int32)
+    numbers = np.zeros((ranks, *batch["completion_lengths"].shape), np.int32)
     for rank, bins in enumerate(
         (_end_to_end if packing.shared else _padded)(pieces, ranks, packing)
     ):
-        for turn, packed in enumerate(bins, 1):
+        for number, packed in enumerate(bins, 1):
             for piece in packed:
-                turns[rank, piece.row, list(piece.lengths)] = turn
-    return list(torch.from_numpy(turns))
+                numbers[rank, piece.row, list(piece.lengths)] = number
+    return list(torch.from_numpy(numbers))
 
 
 def schedule_apart(batch: TensorDict, ranks: int, packing: Packing) -> list[torch.Tensor]:
     """The same, with micro-batches that no other group can change, nor with them the rounding."""
-    turns = np.zeros((ranks, *batch["completion_lengths"].shape), np.int32)
+    numbers = np.zeros((ranks, *batch["completion_lengths"].shape), np.int32)
     bins: Bins = []
     for group in _groups(batch, packing, None):
         if packing.shared:
             bins += [[piece] for piece in group.cut(packing.budget)]
         else:
             bins += _padded(group.cut(0), 1, packing)[0]
-    bins.sort(key=lambda own: -sum(piece.cost for piece in own))
+    bins.sort(key=lambda packed: -sum(piece.cost for piece in packed))
     for index, packed in enumerate(bins):
         for piece in packed:
-            turns[index % ranks, piece.row, list(piece.lengths)] = index // ranks + 1
-    return list(torch.from_numpy(turns))
+            numbers[index % ranks, piece.row, list(piece.lengths)] = index // ranks + 1
+    return list(torch.from_numpy(numbers))
 
 
 def tokens_fed(micro: TensorDict, shared: bool) -> int:
@@ -120,18 +120,20 @@ def tokens_fed(micro: TensorDict, shared: bool) -> int:
 
 
 def _end_to_end(pieces: list[_Piece], ranks: int, packing: Packing) -> list[Bins]:
-    """Spreads the pieces evenly over as few turns as hold them, and deals them out by cost."""
+    """Spreads the pieces evenly over as few micro-batches as hold them, by their cost."""
     while len(pieces) < ranks and (divisible := [p for p in pieces if len(p.lengths) > 1]):
         pieces.remove(largest := max(divisible, key=attrgetter("cost")))
         pieces += largest.halves()
     costs, budget = [piece.cost for piece in pieces], packing.budget
-    turns = math.ceil(sum(min(piece.tokens, budget) for piece in pieces) / budget / ranks)
+    per_rank = math.ceil(sum(min(piece.tokens, budget) for piece in pieces) / budget / ranks)
     while True:
-        bins = [[pieces[i] for i in chosen] for chosen in balance(costs, turns * ranks) if chosen]
-        if all(len(own) == 1 or sum(piece.tokens for piece in own) <= budget for own in bins):
-            bins.sort(key=lambda own: -sum(piece.cost for piece in own))
+        bins = [
+            [pieces[i] for i in chosen] for chosen in balance(costs, per_rank * ranks) if chosen
+        ]
+        if all(len(packed) == 1 or sum(p.tokens for p in packed) <= budget for packed in bins):
+            bins.sort(key=lambda packed: -sum(piece.cost for piece in packed))
             return [bins[rank::ranks] for rank in range(ranks)]
-        turns += 1 + turns // 32
+        per_rank += 1 + per_rank // 32
 
 
 def _padded(pieces: list[_Piece], ranks: int, packing: Packing) -> list[Bins]:
@@ -148,13 +150,13 @@ def _padded(pieces: list[_Piece], ranks: int, packing: Packing) -> list[Bins]:
 
 def _groups(batch: TensorDict, packing: Packing, rows: Set[int] | None) -> list[_Piece]:
     pairs = zip(column(batch, "prompt_ids"), batch["completion_lengths"].tolist(), strict=True)
-    groups, shown = [], column(batch, "observations") if "observations" in batch else None
+    groups, observations = [], column(batch, "observations") if "observations" in batch else None
     prompts = column(batch, "multi_modal_inputs")
     for row, (ids, lengths) in enumerate(pairs):
         if rows is None or row in rows:
-            own = sum(np.count_nonzero(ids.numpy() == token) for token in packing.media_ids)
-            media = Counter({PROMPT: 0 if isinstance(prompts[row], VisionFeatures) else int(own)})
-            for item in shown[row] if shown else ():
+            count = sum(np.count_nonzero(ids.numpy() == token) for token in packing.media_ids)
+            media = Counter({PROMPT: 0 if isinstance(prompts[row], VisionFeatures) else int(count)})
+            for item in observations[row] if observations else ():
                 if not isinstance(item.media, VisionFeatures):
                     media[item.episode] += len(item.positions)  # Nearly all are placeholders.
             present = {index: length for index, length in enumerate(lengths) if length}

@@ -99,12 +99,13 @@ def pooled(pool, monkeypatch):
 @pytest.fixture
 def local(one_rank, monkeypatch):
     """Runs of the real driver keep their engines in this process."""
-    from tests.local import install, local_workers
+    from tests.local import end_all, install, local_workers
     from tests.runs import use_workers
 
     install(monkeypatch)
     use_workers(local_workers, monkeypatch)
-    return local_workers
+    yield local_workers
+    end_all()
 
 
 def pytest_collection_finish():

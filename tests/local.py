@@ -1,38 +1,44 @@
 """Workers that run their real engines in this process, for tests of the driver's logic.
 
-A call runs when the driver waits for it, after that worker's earlier calls. Its arguments and
-results are copied, as Ray would copy them.
+Each has a thread, on which its calls run in order. Arguments and results are copied, as Ray would
+copy them.
 """
 
+import asyncio
 import copy
 import itertools
-from collections import deque
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import ray
 
-from rlvlm.workers.runtime import client as group
-from rlvlm.workers.runtime import supervisor, worker
+from rlvlm.workers.data import media
+from rlvlm.workers.runtime import client, supervisor, worker
+from rlvlm.workers.training.engine import TrainingEngine
 
 _numbers = itertools.count()
+#: Loading a model patches torch, and training engines share this process's world of one rank.
+_alone = threading.Lock()
+_started = []
 
 
 class Ref:
     def __init__(self, owner):
-        self.owner, self.outcome = owner, None
+        self.owner, self.outcome = owner, Future()
+        self.outcome.set_running_or_notify_cancel()
 
     def __deepcopy__(self, memo):
         return self
 
-    def settle(self):
-        while self.outcome is None:
-            self.owner.run_next()
-        return self
+    def __await__(self):
+        return copy.deepcopy((yield from asyncio.wrap_future(self.outcome).__await__()))
 
 
 class _Worker(worker.Worker):
-    def __init__(self, handle):
-        self.number, self._handle = next(_numbers), lambda: handle
+    def __init__(self):
+        self.number, self.engine = next(_numbers), None
 
     def where(self):
         return f"local {self.number}"
@@ -50,7 +56,7 @@ class Method:
 
     def remote(self, *args, **named):
         refs = [Ref(self.owner) for _ in range(self.count)]
-        self.owner.calls.append((self.name, *copy.deepcopy((args, named)), refs))
+        self.owner.thread.submit(self.owner.run, self.name, *copy.deepcopy((args, named)), refs)
         return refs if self.count > 1 else refs[0]
 
 
@@ -58,23 +64,26 @@ class LocalWorker:
     """Stands in for the Ray handle of a Worker."""
 
     def __init__(self):
-        self.inner, self.calls, self.dead = _Worker(self), deque(), False
+        self.inner, self.thread, self.dead = _Worker(), ThreadPoolExecutor(1), False
+        _started.append(self)
 
     def __getattr__(self, name):
         return Method(self, name)
 
-    def run_next(self):
-        name, args, named, refs = self.calls.popleft()
+    def run(self, name, args, named, refs):
         try:
             if self.dead:
                 raise ray.exceptions.RayActorError
             args = [get(value) if isinstance(value, Ref) else value for value in args]
-            result = getattr(self.inner, name)(*args, **named)
-            outcomes = [(value, None) for value in (result if len(refs) > 1 else [result])]
-        except Exception as error:
-            outcomes = [(None, error)] * len(refs)
-        for ref, outcome in zip(refs, outcomes, strict=True):
-            ref.outcome = outcome
+            is_alone = name == "start" or isinstance(self.inner.engine, TrainingEngine)
+            with _alone if is_alone else nullcontext():
+                result = getattr(self.inner, name)(*args, **named)
+        except BaseException as error:
+            for ref in refs:
+                ref.outcome.set_exception(error)
+        else:
+            for ref, value in zip(refs, result if len(refs) > 1 else [result], strict=True):
+                ref.outcome.set_result(value)
 
 
 def get(refs, **options):
@@ -82,14 +91,7 @@ def get(refs, **options):
         return [get(ref) for ref in refs]
     if not isinstance(refs, Ref):
         return ray.get(refs, **options)
-    value, error = refs.settle().outcome
-    if error:
-        raise error
-    return copy.deepcopy(value)
-
-
-def wait(refs, **options):
-    return ([refs[0].settle()], refs[1:]) if isinstance(refs[0], Ref) else ray.wait(refs, **options)
+    return copy.deepcopy(refs.outcome.result())
 
 
 def kill(handle):
@@ -101,9 +103,17 @@ def kill(handle):
 
 def install(patch):
     """Lets the driver call local workers as well as Ray's."""
-    either = SimpleNamespace(get=get, wait=wait, kill=kill, ObjectRef=Ref)
-    for module in (group, supervisor, worker):
+    either = SimpleNamespace(get=get, kill=kill, ObjectRef=Ref)
+    for module in (client, supervisor, media):
         patch.setattr(module, "ray", either)
+
+
+def end_all():
+    """No call of one test may run during the next."""
+    for handle in _started:
+        handle.dead = True
+    while _started:
+        _started.pop().thread.shutdown()
 
 
 def local_workers(role, count):

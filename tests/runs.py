@@ -1,5 +1,6 @@
 """Small runs of the real driver."""
 
+import inspect
 import itertools
 import sys
 from contextlib import nullcontext
@@ -11,13 +12,14 @@ import rlvlm
 from rlvlm.batch import collate
 from rlvlm.settings import ClusterSettings
 from rlvlm.trainer.cli import main
-from rlvlm.trainer.commands import train
 from rlvlm.trainer.inputs.composition import compose
-from rlvlm.trainer.run.run import Run
-from rlvlm.trainer.sources.pipeline import Pipeline
-from rlvlm.trainer.sources.round import Round
+from rlvlm.trainer.playing import starting
+from rlvlm.trainer.run import run as run_module
+from rlvlm.trainer.run.steps import Steps
 from rlvlm.workers import roles
 from rlvlm.workers.rollout.client import RolloutClient
+from rlvlm.workers.rollout.engine import Request
+from rlvlm.workers.runtime.event_loop import together, wait
 from rlvlm.workers.runtime.hardware import Hardware
 from rlvlm.workers.runtime.placement import Cluster, Placement
 from rlvlm.workers.runtime.slots import Demand, on_cpus, sized
@@ -77,8 +79,8 @@ def placement_on(workers):
         def other_nodes(self, groups):
             return {}
 
-        def start(self, *groups):
-            return {group: workers(group, len(self.plan[group])) for group in groups}
+        async def start(self, *names):
+            return {name: workers(name, len(self.plan[name])) for name in names}
 
     return Given
 
@@ -86,20 +88,37 @@ def placement_on(workers):
 def use_workers(workers, patch):
     """Makes runs take their processes from `workers(role, count)`."""
     patch.setattr(roles, "Placement", placement_on(workers))
-    patch.setattr(roles, "start_local_workers", lambda count, cleanup: workers("data", 1))
+    patch.setattr(roles, "start_local_workers", lambda count, cleanup, node: workers("data", 1))
     patch.setattr(Cluster, "survey", lambda wait_s: Cluster(False, Hardware.detect()))
-    for module in (roles, train):
+    for module in (run_module, starting):
         patch.setattr(module, "connected", nullcontext)
 
 
+class Blocking:
+    """An object of the driver's whose `async` methods are waited for."""
+
+    def __init__(self, inner):
+        vars(self)["inner"] = inner
+
+    def __getattr__(self, name):
+        value = getattr(self.inner, name)
+        if inspect.iscoroutinefunction(value):
+            return lambda *args, **named: wait(value(*args, **named))
+        return value
+
+    def __setattr__(self, name, value):
+        setattr(self.inner, name, value)
+
+
 def start_groups(workers, *table, sync="auto"):
-    """The running groups of some roles, without a run around them."""
+    """The clients of some roles, without a run around them."""
     settings = ClusterSettings(sync=sync, timeout_s=600)
     demands = {role.name: role.demand for role in table}
     placement = placement_on(workers)(Cluster(False, Hardware.detect()), demands, settings, None)
-    supervisor = Supervisor(table, placement, Restarts(0))
-    supervisor.load(*demands)
-    return list(supervisor.groups.values())
+    supervisor = Supervisor(placement, Restarts(0))
+    wait(supervisor.start(table))
+    wait(supervisor.load(*demands))
+    return [*map(Blocking, supervisor.clients.values())]
 
 
 def actor_role(setup, ranks=1):
@@ -111,7 +130,11 @@ def rollout_role(setup, engine, replicas=1):
 
 
 def sampled_by(rollout, groups, sampling):
-    list(Round(groups, sampling, rollout).sampled())
+    async def sample(group):
+        request = Request(group.prompt, sampling, group.seed, group.row, for_training=True)
+        group.episodes = await rollout.inner.sample(request)
+
+    wait(together(map(sample, groups)))
     return collate(groups)
 
 
@@ -129,15 +152,14 @@ def before_call(patch, owner, method, number, action):
 
 def before_step(patch, number, action):
     """Runs `action` once the step before is recorded and saved."""
-    steps = Run.steps
+    start = Steps._start
 
-    def watched(run):
-        for step in steps(run):
-            if step.number == number:
-                action()
-            yield step
+    def watched(steps, step):
+        if step == number:
+            action()
+        start(steps, step)
 
-    patch.setattr(Run, "steps", watched)
+    patch.setattr(Steps, "_start", watched)
 
 
 def metrics(folder):
@@ -229,9 +251,8 @@ def stop_before(step, overrides):
         assert command("train", *overrides) == 130
 
 
-def batch_by_batch(batches, sampling, rollout, scorer):
+async def batch_by_batch(player, prompts, options, on_batch):
     """Stands in for validation's stream."""
-    pipeline = Pipeline(sampling, rollout, scorer)
-    for groups in batches:
-        pipeline.add(groups, 0)
-        yield pipeline.take()
+    while drawn := await prompts.take():
+        groups = [row.seeded(player.settings.trainer.seed, "validation") for row in drawn]
+        on_batch(await player.play_batch(groups, options))

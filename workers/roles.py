@@ -1,12 +1,13 @@
 """A run's workers, started from its table of roles."""
 
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
+import numpy as np
 import torch
 from tensordict import TensorDict
 
@@ -14,31 +15,29 @@ from rlvlm.batch import require_declared, set_tokens
 from rlvlm.console import say
 from rlvlm.episode import Group
 from rlvlm.errors import UserError
-from rlvlm.models.spec import ModelSpec
-from rlvlm.rewards.extras import Server
 from rlvlm.settings import Settings, TeacherSettings
+from rlvlm.workers.data.client import DRIVERS_NODE, DataClient, data_workers
 from rlvlm.workers.data.client import ENGINE as DATA_ENGINE
-from rlvlm.workers.data.client import DataClient, data_workers
-from rlvlm.workers.env.player import Player
-from rlvlm.workers.env.pool import Environments
+from rlvlm.workers.data.engine import media_forms
 from rlvlm.workers.judge.client import JudgeClient
-from rlvlm.workers.rewards.scorer import Scorer
 from rlvlm.workers.rollout.client import RolloutClient
 from rlvlm.workers.rollout.weight_sync import choose_route
 from rlvlm.workers.runtime.client import Client
-from rlvlm.workers.runtime.cluster import connected
+from rlvlm.workers.runtime.event_loop import wait
 from rlvlm.workers.runtime.hardware import GET_VLLM, usable_cores
 from rlvlm.workers.runtime.placement import Placement, start_local_workers
 from rlvlm.workers.runtime.starting import gather_starting
 from rlvlm.workers.runtime.supervisor import Restarts, Role, Supervisor
-from rlvlm.workers.runtime.survey import Cluster, GpuNode
-from rlvlm.workers.table import role_table
+from rlvlm.workers.runtime.survey import Cluster, GpuNode, nodes_with
+from rlvlm.workers.runtime.timer import Timer
 from rlvlm.workers.training.client import TrainingClient
-from rlvlm.workers.training.stream import LogProbStream
+from rlvlm.workers.user_code.client import EnvClient
+from rlvlm.workers.user_code.environments import Environments
+from rlvlm.workers.user_code.scorer import FindServer
 
 
 class Roles(Supervisor):
-    """A table's running workers, and the data workers. `cleanup` ends them all."""
+    """A table's running workers, the data workers and the hosts of environments."""
 
     def __init__(
         self,
@@ -49,102 +48,104 @@ class Roles(Supervisor):
         restarts: Restarts | None = None,
         folder: Path | None = None,
         saves: bool = False,
-        env: Environments | None = None,
+        environments: Environments | None = None,
     ) -> None:
-        """The workers' logs go under `folder`. An actor that `saves` there must see it."""
+        """Starts them all, and `cleanup` ends them.
+
+        The workers' logs go under `folder`. An actor that `saves` there must see it.
+        """
         require_declared(role.fills[0] for role in table if role.fills)
         restarts = restarts or Restarts(settings.cluster.max_restarts)
         demands = {role.name: role.demand for role in table}
-        again, logs = restarts.total > 0, folder / "logs" if folder else None
-        placement = Placement(cluster, demands, settings.cluster, cleanup, again, logs)
-        for node in placement.gpu_nodes():
+        is_restart, logs = restarts.total > 0, folder / "logs" if folder else None
+        placement = Placement(cluster, demands, settings.cluster, cleanup, is_restart, logs)
+        for node in wait(placement.gpu_nodes()):
             require_fit(node, table, cluster)
         _announce(table, placement)
-        super().__init__(table, placement, restarts)
+        super().__init__(placement, restarts)
+        wait(self.start(table))
+        self.actor = cast(TrainingClient, self.clients["actor"])
         #: Supervised training has a rollout only to validate, and may have none.
-        self.samples, self._supervised = "rollout" in self.groups, settings.algorithm.supervised
-        self.actor = cast(TrainingClient, self.groups["actor"])
-        if folder and saves:
-            require_shared(folder, self.actor, settings.cluster.start_timeout_s)
-        say("Loading the model. A Hub model is downloaded the first time, which can take minutes.")
-        others = placement.other_nodes([role.name for role in table if not role.demand.apart])
-        near, *far = data_workers([usable_cores(), *others.values()], settings.data.workers)
-        spread = [
-            worker
-            for node, count in zip(others, far, strict=True)
-            for worker in start_local_workers(count, cleanup, node)
+        self.has_rollout = "rollout" in self.clients
+        #: The models that give frozen log-probs: the reference and the teacher.
+        self.frozen = [cast(TrainingClient, c) for c in self.clients.values() if c.role.fills]
+        #: Those of them that have GPUs of their own, and so work while the rollout samples.
+        self.frozen_apart = [
+            model
+            for model in self.frozen
+            if settings.cluster.placement == "split" and not model.role.stateful
         ]
-        self.data = DataClient(
-            start_local_workers(near, cleanup), spread, settings.cluster.timeout_s
-        )
-        if "teacher" not in self.groups:  # Then the data workers make no twins.
-            settings = replace(settings, teacher=TeacherSettings())
-        keeps_raw = self.samples and self.rollout.role.engine == "vllm"
-        given = settings, self.actor.setup.dtype, keeps_raw, env.catalogue if env else None
-        starting = self.data.each(lambda w: w.start.remote(DATA_ENGINE, *given))
-        self.load(*self.groups, beside=starting)
-        #: By role, for the frozen models that are idle while the rollout samples.
-        self.streams = {
-            role.name: LogProbStream(cast(TrainingClient, self.groups[role.name]), role.fills[0])
-            for role in table
-            if role.fills and not role.stateful and settings.cluster.placement == "split"
-            if not self._supervised
-        }
+        if folder and saves:
+            wait(require_shared(folder, self.actor, settings.cluster.start_timeout_s))
+        say("Loading the model. A Hub model is downloaded the first time, which can take minutes.")
         #: None if every episode is a single completion.
-        self.player = (
-            Player(env, self.rollout, self.data, settings) if env and self.samples else None
-        )
-        if self.player:
-            cleanup.callback(self.player.close)
+        self.env = env = EnvClient(environments) if environments and self.has_rollout else None
+        if env:
+            wait(env.start_hosts(placement, cleanup))
+            cleanup.callback(lambda: wait(env.close()))
+        if "teacher" not in self.clients:
+            settings = replace(settings, teacher=TeacherSettings())
+        forms = media_forms(settings, self.has_rollout and self.rollout.role.engine == "vllm")
+        by_node = self._start_data_workers(settings.data.workers, cleanup)
+        self.data = DataClient(by_node, forms, settings.cluster.timeout_s)
+        catalogue = environments.catalogue if environments else None
+        arguments = settings, self.actor.setup.dtype, forms, catalogue
+        starting = self.data.each(lambda worker: worker.start.remote(DATA_ENGINE, *arguments))
+        if self.has_rollout:
+            cleanup.callback(lambda: wait(self.rollout.stop()))
+        wait(self.load(*self.clients, beside=starting))
 
     @property
     def rollout(self) -> RolloutClient:
-        return cast(RolloutClient, self.groups["rollout"])
+        return cast(RolloutClient, self.clients["rollout"])
 
     @property
-    def judges(self) -> dict[str, Callable[[], Server]]:
-        groups = self.groups.items()
-        return {name: group.address for name, group in groups if isinstance(group, JudgeClient)}
+    def judges(self) -> dict[str, FindServer]:
+        clients = self.clients.items()
+        return {name: client.address for name, client in clients if isinstance(client, JudgeClient)}
 
-    def pass_on_weights(self) -> None:
-        if not self._supervised:
-            self.rollout.load_weights()
-        elif self.samples:
-            self.rollout.outdate()
+    async def pass_on_weights(self, will_sample: bool) -> None:
+        """After the actor's step. If no sampling is expected, the sync waits until it is needed."""
+        if self.has_rollout and (will_sample or self.rollout.is_sampling):
+            await self.rollout.load_weights()
+        else:
+            await self.mark_weights_outdated()
 
-    def with_log_probs(self, batch: TensorDict, groups: Sequence[Group]) -> TensorDict:
-        """Adds the frozen log-probs of each role that `fills` a field."""
-        for group in self.groups.values():
-            if group.role.fills:
-                field, phase = group.role.fills
-                with self.timer.phase(phase):
-                    if stream := self.streams.get(group.name):
-                        values = stream.values(groups)
-                    else:
-                        values = cast(TrainingClient, group).frozen_log_probs(batch, groups)
-                    set_tokens(batch, field, values)
+    async def mark_weights_outdated(self) -> None:
+        if self.has_rollout:
+            self.rollout.mark_weights_outdated()
+
+    async def with_log_probs(
+        self, batch: TensorDict, groups: Sequence[Group], timer: Timer | None = None
+    ) -> TensorDict:
+        """Adds the frozen log-probs of each role that `fills` a field. `batch` is those groups."""
+        episodes = [episode for group in groups for episode in group.episodes if episode.segments]
+        for model in self.frozen:
+            assert model.role.fills
+            field, phase = model.role.fills
+            with (timer or Timer()).phase(phase):
+                if all(field in episode.frozen_log_probs for episode in episodes):
+                    known = [episode.frozen_log_probs[field] for episode in episodes]
+                    set_tokens(batch, field, np.concatenate(known))
+                else:
+                    set_tokens(batch, field, await model.frozen_log_probs(batch, groups))
         return batch
 
-
-def start_roles(
-    settings: Settings,
-    spec: ModelSpec,
-    media: Mapping[str, int],
-    cleanup: ExitStack,
-    trains: bool,
-    env: Environments | None,
-    scorer: Scorer,
-) -> Roles:
-    """For a command that has no checkpoint to restart from."""
-    cleanup.enter_context(connected())
-    cluster = Cluster.survey(settings.cluster.wait_s)
-    samples, folder = not (trains and settings.algorithm.supervised), settings.trainer.output_dir
-    table = role_table(settings, spec, media, cluster, trains, samples, scorer.served)
-    roles = Roles(
-        table, cluster, settings, cleanup, folder=Path(folder) if folder else None, env=env
-    )
-    scorer.use_servers(roles.judges)
-    return roles
+    def _start_data_workers(self, total: int | None, cleanup: ExitStack) -> dict[str, list[Any]]:
+        """On each node that computes. A node with environments gets one for their images."""
+        roles = [name for name, client in self.clients.items() if not client.role.demand.apart]
+        cores = {DRIVERS_NODE: usable_cores()} | self.placement.other_nodes(roles)
+        env_nodes = self.env.nodes if self.env else []
+        for node in env_nodes:
+            if node not in cores:
+                cores[node] = nodes_with("CPU").get(node, 1)
+        workers = {}
+        for node, count in zip(cores, data_workers([*cores.values()], total), strict=True):
+            count = max(count, int(node in env_nodes))
+            workers[node] = start_local_workers(
+                count, cleanup, None if node == DRIVERS_NODE else node
+            )
+        return workers
 
 
 def require_fit(node: GpuNode, table: list[Role], cluster: Cluster) -> None:
@@ -162,14 +163,15 @@ def require_fit(node: GpuNode, table: list[Role], cluster: Cluster) -> None:
         )
 
 
-def require_shared(folder: Path, group: Client, limit_s: float = 300) -> None:
+async def require_shared(folder: Path, client: Client, limit_s: float = 300) -> None:
     """Each rank writes its own part of a checkpoint, so each must see the run's folder."""
     with tempfile.NamedTemporaryFile(dir=folder, prefix=".probe-") as probe:
-        calls = group.each(lambda worker: worker.sees.remote(Path(probe.name)))
-        seen = gather_starting([replace(c, purpose=f"read {folder}") for c in calls], limit_s)
+        calls = client.each(lambda worker: worker.sees.remote(Path(probe.name)))
+        calls = [replace(call, purpose=f"read {folder}") for call in calls]
+        seen = await gather_starting(calls, limit_s)
     if not all(seen):
         raise UserError(
-            f"trainer.output_dir={folder} is not shared with {group.label(seen.index(False))}. "
+            f"trainer.output_dir={folder} is not shared with {client.label(seen.index(False))}. "
             "Choose a folder that every node mounts at the same path."
         )
 

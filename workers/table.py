@@ -8,6 +8,7 @@ import torch
 from rlvlm.errors import UserError, require
 from rlvlm.models.forward.routing import find_routers
 from rlvlm.models.spec import ModelSpec
+from rlvlm.plugins.sources import Sources
 from rlvlm.rewards.judge_settings import JudgeSettings
 from rlvlm.settings import ActorSettings, Settings
 from rlvlm.workers.judge.client import JudgeClient
@@ -42,6 +43,7 @@ def role_table(
     trains: bool = True,
     samples: bool = True,
     judges: Mapping[str, JudgeSettings] | None = None,
+    loss_sources: Sources | None = None,
 ) -> list[Role]:
     """`media` has the most images and videos in one sequence."""
     if not trains:  # Then the actor only reads the weights.
@@ -49,7 +51,7 @@ def role_table(
     dtype, longest = cluster.hardware.compute_dtype(s.model.dtype), s.longest_sequence
     training = TrainingSetup(s.model, s.actor, s.algorithm, dtype, 1.0, longest)
     training = replace(training, max_tokens=s.longest_trained, seed=s.trainer.seed, trains=trains)
-    training = replace(training, stop=s.rollout.stop_strings)
+    training = replace(training, stop=s.rollout.stop_strings, sources=loss_sources or {})
     if not s.algorithm.supervised:  # It is trained on the distribution that was sampled.
         training = replace(
             training, temperature=s.rollout.temperature, truncation=s.rollout.truncation
@@ -77,8 +79,8 @@ def _rollout_role(
     s: Settings, spec: ModelSpec, media: Mapping[str, int], cluster: Cluster, dtype: torch.dtype
 ) -> Role:
     engine = cluster.hardware.rollout_engine(s.rollout.engine)
-    takes_turns = cluster.takes_turns(s.cluster)
-    setup = RolloutSetup(s.model, s.rollout, dtype, s.longest_sequence, dict(media), takes_turns)
+    shares_gpus = cluster.shares_gpus(s.cluster)
+    setup = RolloutSetup(s.model, s.rollout, dtype, s.longest_sequence, dict(media), shares_gpus)
     setup = replace(setup, multi_turn=s.env.is_used, keeps_routes=s.actor.replay_routing)
     frozen = s.model.freeze_vision and spec.adapter.tested and bool(spec.adapter.modalities())
     setup = replace(setup, runs_ahead=s.trainer.max_staleness > 0, keeps_features=frozen)

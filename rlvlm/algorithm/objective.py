@@ -1,10 +1,13 @@
 """The loss of one micro-batch. Every training engine calls this one."""
 
+import traceback
+from typing import Any
+
 import torch
 from tensordict import TensorDict
 
 from rlvlm.algorithm.losses import LOSSES, kl_estimate, rollout_weights
-from rlvlm.algorithm.parts import loss_function
+from rlvlm.algorithm.parts import Loss, loss_function
 from rlvlm.settings.algorithm import AlgorithmSettings
 
 # What a micro-batch reports, as sums, so that micro-batches and ranks simply add up.
@@ -12,9 +15,15 @@ SUMS = ("loss", "kl", "entropy", "clipped", "loss_tokens", "mismatch", "tokens",
 
 
 class Objective:
-    def __init__(self, settings: AlgorithmSettings) -> None:
-        self.settings = settings
-        self.policy_loss = loss_function(settings)
+    def __init__(self, settings: AlgorithmSettings, loss: Loss | None = None) -> None:
+        self.settings, self.loss_name = settings, loss.name if loss else settings.loss
+        self.policy_loss = loss_function(settings, loss)
+        self._error: str | None = None
+
+    def take_error(self) -> str | None:
+        """What went wrong in a user's own loss since the last time, if anything did."""
+        error, self._error = self._error, None
+        return error
 
     def __call__(
         self, batch: TensorDict, log_probs: torch.Tensor, entropy: torch.Tensor
@@ -43,14 +52,15 @@ class Objective:
         # Episodes that no rollout made, such as demonstrations, need no correction.
         rollout = per_token("rollout_log_probs") if "rollout_log_probs" in batch else old
         gap = (old - rollout).masked_fill(~sampled, 0)
-        lead = torch.zeros_like(old)  # The student's over the teacher's: the reverse KL's estimate.
+        reverse_kl = torch.zeros_like(old)  # An estimate of KL(student ‖ teacher).
         if "teacher_log_probs" in batch:
-            lead = (old - per_token("teacher_log_probs")).masked_fill(~sampled, 0)
-            advantages = advantages - settings.distill_coef * lead
-        if settings.loss not in LOSSES and (advantages == advantages[:, :1])[mask].all():
-            advantages = advantages[:, :1]  # The shape that users' own losses are promised.
+            reverse_kl = (old - per_token("teacher_log_probs")).masked_fill(~sampled, 0)
+            advantages = advantages - settings.distill_coef * reverse_kl
 
-        result = self.policy_loss(log_probs, old, advantages, mask)
+        if self.loss_name in LOSSES:
+            result = self.policy_loss(log_probs, old, advantages, mask)
+        else:
+            result = self._users_loss(log_probs, old, advantages, mask)
         losses, clipped = result if isinstance(result, tuple) else (result, torch.zeros_like(mask))
         if settings.rollout_correction != "none":
             limit = settings.rollout_correction_max
@@ -62,11 +72,37 @@ class Objective:
         loss = (losses.masked_fill(~mask, 0) * per_token("loss_weights")).sum()
 
         sums = [loss, (kl * mask).sum(), (entropy * sampled).sum(), (clipped * mask).sum()]
-        sums += [mask.sum(), gap.abs().sum(), sampled.sum(), lead.sum()]
+        sums += [mask.sum(), gap.abs().sum(), sampled.sum(), reverse_kl.sum()]
         return loss, torch.stack([value.detach().double() for value in sums])
 
+    def _users_loss(
+        self,
+        log_probs: torch.Tensor,
+        old: torch.Tensor,
+        advantages: torch.Tensor,
+        mask: torch.Tensor,
+    ) -> Any:
+        """An error waits for the end of the pass, since the other ranks wait for this one."""
+        if (advantages == advantages[:, :1])[mask].all():
+            advantages = advantages[:, :1]  # The shape that users' own losses are promised.
+        try:
+            result = self.policy_loss(log_probs, old, advantages, mask)
+            losses = result[0] if isinstance(result, tuple) else result
+            torch.broadcast_shapes(losses.shape, mask.shape)
+            if not losses.requires_grad:
+                raise ValueError("its result has no gradient, so it doesn't come from log_probs")
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            where = "" if place.filename == __file__ else f" at {place.filename}:{place.lineno}"
+            cause = f"{type(error).__name__}{where}: {error}"
+            self._error = f"The loss {self.loss_name} failed with {cause}"
+            return 0 * log_probs
+        return result
 
-def summarise(updates: list[dict[str, float]], taught: bool = False) -> dict[str, float]:
+
+def summarise(updates: list[dict[str, float]]) -> dict[str, float]:
     """One step's metrics, from what the engine reported for each of its updates."""
     total = {name: sum(update[name] for update in updates) for name in updates[0]}
     loss_tokens = max(total["loss_tokens"], 1)
@@ -76,11 +112,13 @@ def summarise(updates: list[dict[str, float]], taught: bool = False) -> dict[str
         "kl": total["kl"] / loss_tokens,
         "entropy": total["entropy"] / total["tokens"],
         "clip_fraction": total["clipped"] / loss_tokens,
-        "mismatch/mean_abs": total["mismatch"] / total["tokens"],
+        "mismatch/mean_abs": total["mismatch"] / max(total["compared"], 1),
         "updates/skipped": total["skipped"],
         "memory/actor_peak_gib": max(update["memory"] for update in updates) / 2**30,
         "actor/tokens_computed": int(total["fed"]),
     }
     if total["replayed"]:
         metrics["actor/routing_differs"] = total["rerouted"] / total["replayed"]
-    return metrics | ({"distill/kl": total["distill"] / total["tokens"]} if taught else {})
+    if total["distilled"]:
+        metrics["distill/kl"] = total["distill"] / total["distilled"]
+    return metrics | {"groups/not_computed": 1 - total["computed"] / total["groups"]}

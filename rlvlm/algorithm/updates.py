@@ -2,8 +2,9 @@
 
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,9 +12,9 @@ from tensordict import TensorDict
 
 from rlvlm.algorithm.losses import LOSSES
 from rlvlm.algorithm.parts import advantage_function
-from rlvlm.batch import column, over_tokens, set_tokens
+from rlvlm.batch import by_episode, column, over_tokens, set_tokens
 from rlvlm.episode import Group
-from rlvlm.errors import TrainingError
+from rlvlm.errors import TrainingError, UserError
 from rlvlm.settings import ActorSettings
 from rlvlm.settings.algorithm import AlgorithmSettings
 
@@ -47,6 +48,43 @@ def with_advantages(batch: TensorDict, settings: AlgorithmSettings, max_tokens: 
     return batch
 
 
+def with_given_advantages(
+    batch: TensorDict, groups: Sequence[Group], settings: AlgorithmSettings
+) -> TensorDict:
+    """Puts in each `Episode.advantage` that is set. Its episode is in the loss, scored or not."""
+    advantages, masks = by_episode(batch, "advantages"), by_episode(batch, "loss_mask")
+    for row, group in enumerate(groups):
+        for index, episode in enumerate(group.episodes):
+            if episode.advantage is None:
+                continue
+            sampled = torch.from_numpy(episode.sampled)
+            given = _given_advantage(episode.advantage, int(sampled.sum()), row, index)
+            if given.ndim:
+                advantages[row][index].zero_().masked_scatter_(sampled, given)
+            else:
+                advantages[row][index].fill_(given)
+            batch["episode_advantages"][row, index] = given.mean() if given.numel() else 0
+            if not (settings.mask_truncated and episode.truncated):
+                masks[row][index].copy_(sampled)
+    return batch
+
+
+def _given_advantage(value: Any, tokens: int, row: int, index: int) -> torch.Tensor:
+    name = f"groups[{row}].episodes[{index}].advantage"
+    try:
+        given = torch.as_tensor(value).detach().cpu().float()
+    except (TypeError, ValueError, RuntimeError):
+        raise UserError(f"{name} is {value!r:.60}, not a number or a list of numbers.") from None
+    if given.ndim and given.shape != (tokens,):
+        raise UserError(
+            f"{name} has the shape {tuple(given.shape)}. Give one number, or one for each of the "
+            f"episode's {tokens} sampled tokens."
+        )
+    if not given.isfinite().all():
+        raise UserError(f"{name} is not finite.")
+    return given
+
+
 def with_loss_weights(batch: TensorDict, aggregation: str, max_tokens: int) -> TensorDict:
     """Adds each token's weight in one update.
 
@@ -60,16 +98,17 @@ def with_loss_weights(batch: TensorDict, aggregation: str, max_tokens: int) -> T
         "token_mean": tokens.sum(),
         "sequence_mean": sequences * tokens,
         "constant": sequences * max_tokens,
+        "sum": torch.ones(()),
     }[aggregation]
     weights = ((tokens > 0) / denominator.double().clamp(min=1)).float()
     set_tokens(batch, "loss_weights", over_tokens(batch, weights))
     return batch
 
 
-def groups_to_compute(batch: TensorDict, settings: AlgorithmSettings) -> set[int]:
+def groups_to_compute(batch: TensorDict, settings: AlgorithmSettings, loss: str) -> set[int]:
     """The rows that can have a gradient. One always runs, to measure mismatch and entropy."""
     taught = "teacher_log_probs" in batch
-    if taught or settings.kl_coef or settings.entropy_coef or settings.loss not in LOSSES:
+    if taught or settings.kl_coef or settings.entropy_coef or loss not in LOSSES:
         return set(range(len(batch)))
     moving = {row for row, values in enumerate(column(batch, "advantages")) if values.any()}
     return moving or {int(batch["completion_lengths"].any(1).int().argmax())}

@@ -1,20 +1,21 @@
 """An episode as chat messages, for the chat template, the rewards and the logs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from rlvlm.chat.calls import ToolCall
 from rlvlm.chat.tool_turns import joined
-from rlvlm.env.observations import Observation
 
 Message = dict[str, Any]
 
 
 @dataclass
 class ToolResult:
-    """A tool's result, or what `step` gave."""
+    """A tool's result, or what the environment's `step` gave."""
 
-    observation: Observation
+    #: Texts and images. In the driver, each image is a `StoredImage`.
+    observation: list[Any]
     #: None for `step`'s.
     tool: str | None = None
 
@@ -23,7 +24,7 @@ class ToolResult:
         return role | {"content": parts}
 
 
-def as_parts(observation: Observation, sizes: bool = True) -> list[dict[str, Any]]:
+def as_parts(observation: Sequence[Any], sizes: bool = True) -> list[dict[str, Any]]:
     return [
         {"type": "text", "text": item}
         if isinstance(item, str)

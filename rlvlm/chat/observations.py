@@ -33,23 +33,24 @@ class ObservationEncoder:
         self.prompts, self.spec = prompts, prompts.spec
 
     def following(
-        self, row: Row, said: list[ToolResult], last_id: int, room: int
+        self, row: Row, results: list[ToolResult], last_id: int, room: int
     ) -> Encoded | None:
         """What comes after a turn that ended in `last_id`. None if it has over `room` ids."""
-        items = [item for own in said for item in own.observation]
+        items = [item for result in results for item in result.observation]
         images = self._images(items)
         if self._is_far_over(items, room):
             return None
-        turns = [own.message(self._escaped(own.observation)) for own in said]
+        turns = [result.message(self._escaped(result.observation)) for result in results]
         segment, prefix = self.between(row, turns, media := Media(images, []), last_id)
         if len(segment.ids) > room:
             return None
         if teacher := self.prompts.teacher:
             with named_as("teacher"):
-                (own := ObservationEncoder(teacher))._images([*images])
+                teachers = ObservationEncoder(teacher)
+                teachers._images([*images])
                 if ends := self.spec.ends_shared_with(teacher.spec):
                     last_id = ends.for_teacher(last_id)
-                segment.for_teacher = own.between(row, turns, media, last_id)[0]
+                segment.for_teacher = teachers.between(row, turns, media, last_id)[0]
         return Encoded(segment, [*map(thumbnail, images)], prefix)
 
     def between(

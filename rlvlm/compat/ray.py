@@ -11,11 +11,12 @@ from ray._common.utils import get_default_ray_temp_dir
 from ray._private import node, ray_constants, services, worker
 from ray._private.authentication.authentication_token_setup import AuthenticationTokenLoader
 from ray._private.state import available_resources_per_node
-from ray._private.utils import read_ray_address
+from ray._private.utils import get_num_cpus, read_ray_address
 
 __all__ = [
     "available_resources_per_node",
     "get_default_ray_temp_dir",
+    "get_num_cpus",
     "private_cluster",
     "read_ray_address",
     "session_folder",

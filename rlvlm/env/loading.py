@@ -9,6 +9,7 @@ from rlvlm.env.catalogue import ONLY
 from rlvlm.errors import UserError
 from rlvlm.plugins import load_function
 from rlvlm.plugins.sending import home_of, name_of, pickled
+from rlvlm.plugins.sources import file_path
 from rlvlm.settings.env import EnvSettings
 
 ZOOM = "zoom"
@@ -29,7 +30,9 @@ class FromPython:
                 raise UserError(f"tools is {self.tools!r:.60}, but must be a list.")
             settings.tools = [_label(tool) for tool in self.tools]
         if isinstance(self.factory, Mapping):
-            settings.factory = {str(name): _label(own) for name, own in self.factory.items()}
+            settings.factory = {
+                str(name): _label(factory) for name, factory in self.factory.items()
+            }
         elif self.factory is not None:
             settings.factory = _label(self.factory)
 
@@ -55,7 +58,12 @@ class Code:
 
     @property
     def modules(self) -> list[str]:
-        return sorted({own.module for own in (*self.tools, *self.factories.values())} - {""})
+        return sorted({plugin.module for plugin in (*self.tools, *self.factories.values())} - {""})
+
+    def with_absolute_paths(self) -> "Code":
+        """For a node that may lack the driver's working folder."""
+        factories = {name: _with_absolute_path(plugin) for name, plugin in self.factories.items()}
+        return Code([*map(_with_absolute_path, self.tools)], factories)
 
 
 def list_code(settings: EnvSettings, given: FromPython) -> Code:
@@ -65,7 +73,7 @@ def list_code(settings: EnvSettings, given: FromPython) -> Code:
             raise UserError(f"env.tools: '{tool}' should be file.py:name, module:name, or {ZOOM}.")
     factory = settings.factory if given.factory is None else given.factory
     named = factory if isinstance(factory, Mapping) else {ONLY: factory} if factory else {}
-    factories = {str(name): _plugin(own, "env.factory") for name, own in named.items()}
+    factories = {str(name): _plugin(entry, "env.factory") for name, entry in named.items()}
     return Code([_plugin(tool, "env.tools") for tool in tools], factories)
 
 
@@ -75,6 +83,12 @@ def _plugin(entry: Given, key: str) -> Plugin:
     if not callable(entry):
         raise UserError(f"{key}: {entry!r:.60} is neither a function, a class nor a name.")
     return Plugin(key, pickled(entry, key, name_of(entry)), home_of(entry))
+
+
+def _with_absolute_path(plugin: Plugin) -> Plugin:
+    if isinstance(plugin.source, bytes) or not (path := file_path(plugin.module)):
+        return plugin
+    return Plugin(plugin.key, f"{path}:{plugin.source.rpartition(':')[2]}", str(path))
 
 
 def _label(entry: Given) -> str:

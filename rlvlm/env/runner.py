@@ -1,11 +1,10 @@
 """In an environment process: the user's tools and environment, for one episode at a time."""
 
-import asyncio
 import inspect
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, cached_property, partial, update_wrapper
+from functools import cache, partial, update_wrapper
 from typing import Any
 
 from PIL import Image
@@ -19,6 +18,7 @@ from rlvlm.env.loading import ZOOM, Code
 from rlvlm.env.observations import Observation, as_observation, without_info
 from rlvlm.env.snapshots import snapshot
 from rlvlm.errors import UserError
+from rlvlm.plugins.calling import Stop, ending_forks, user_loop
 from rlvlm.plugins.sending import name_of
 from rlvlm.plugins.signatures import parameters_of, takes_any
 from rlvlm.redaction import redact
@@ -26,10 +26,6 @@ from rlvlm.settings.data import DataSettings
 
 _NOT_TOOLS = ("reset", "step", "get_reward", "close")
 _ERROR_CHARACTERS = 300
-
-
-class Stop(KeyboardInterrupt):
-    """Breaks into the user's code when its time is up. asyncio lets this kind through."""
 
 
 class EnvRunner:
@@ -140,13 +136,9 @@ class EnvRunner:
 
     def _run(self, function: Callable[..., Any], /, *args: Any, **named: Any) -> Any:
         """The loop runs only for async functions, so a plain one is free to start its own."""
-        result = function(*args, **named)
-        return self._loop.run_until_complete(result) if inspect.isawaitable(result) else result
-
-    @cached_property
-    def _loop(self) -> asyncio.AbstractEventLoop:
-        """Reused, since an async client binds to its first loop."""
-        return asyncio.new_event_loop()
+        with ending_forks():
+            result = function(*args, **named)
+            return user_loop().run_until_complete(result) if inspect.isawaitable(result) else result
 
 
 def _blank_instance(factory: Any) -> Any:

@@ -1,7 +1,8 @@
 """Imports users' files by path, from the source that the run started with.
 
 A file is a submodule of this module, and its name spells its path. Any process can therefore
-import it by name, as a pool's workers must, and relative imports reach its neighbours.
+import it by name, as a pool's workers must, and relative imports reach its neighbours. It keeps
+its real path, so its tracebacks and the data files beside it are the user's own.
 """
 
 import importlib
@@ -22,14 +23,19 @@ _kept: Sources = {}
 
 
 def keep(sources: Sources) -> None:
-    """From now on, this process imports these files from this source, whatever is on disk."""
+    """Until `forget`, this process imports these files from this source, whatever is on disk."""
     if any(_kept.get(path, content) != content for path, content in sources.items()):
-        # An earlier run in this process had another version.
-        for name, module in list(sys.modules.items()):
-            loader = getattr(getattr(module, "__spec__", None), "loader", None)
-            if isinstance(loader, _Loader):
-                del sys.modules[name]
+        _drop_modules()  # An earlier run in this process had another version.
     _kept.update(sources)
+    _install_finder()
+
+
+def forget() -> None:
+    """Leaves this process's imports as they were before the run, as in a notebook."""
+    _kept.clear()
+    _drop_modules()
+    if _FINDER in sys.meta_path:
+        sys.meta_path.remove(_FINDER)
 
 
 def as_kept(sources: Sources) -> Sources:
@@ -42,6 +48,7 @@ def exists(path: Path) -> bool:
 
 
 def import_file(path: Path) -> ModuleType:
+    _install_finder()
     # The folders go last in sys.path, so the file's neighbours import but shadow no library.
     sys.path += [str(root) for root in import_roots(path) if str(root) not in sys.path]
     module = path.parent if path.name == "__init__.py" else path.with_suffix("")
@@ -50,6 +57,17 @@ def import_file(path: Path) -> ModuleType:
     parts = [f"{folder}/" for folder in module.parts[1:-1]] + [last]
     escaped = (part.replace("%", "%25").replace(".", "%2E") for part in parts)
     return importlib.import_module(".".join([__name__, *escaped]))
+
+
+def _install_finder() -> None:
+    if _FINDER not in sys.meta_path:
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), _FINDER)
+
+
+def _drop_modules() -> None:
+    for name, module in list(sys.modules.items()):
+        if isinstance(getattr(getattr(module, "__spec__", None), "loader", None), _Loader):
+            del sys.modules[name]
 
 
 class _Loader(SourceFileLoader):
@@ -76,10 +94,12 @@ class _FolderLoader(_Loader):
 
 
 class _Finder:
-    def find_spec(self, name: str, path: Sequence[str] | None, _: Any = None) -> ModuleSpec | None:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, reloaded: ModuleType | None = None
+    ) -> ModuleSpec | None:
         if name.startswith(f"{__name__}."):
-            return _own_spec(name, path or ["/"])
-        if not _kept:
+            return _file_spec(name, path or ["/"])
+        if reloaded or not _kept:
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         spec = next(filter(None, (finder.find_spec(name, path) for finder in later)), None)
@@ -92,7 +112,7 @@ class _Finder:
         return spec
 
 
-def _own_spec(name: str, folders: Sequence[str]) -> ModuleSpec | None:
+def _file_spec(name: str, folders: Sequence[str]) -> ModuleSpec | None:
     last = unquote(name.rpartition(".")[2])
     if last.endswith("/"):
         file = Path(folders[0], last, "__init__.py")
@@ -118,4 +138,4 @@ def _spec(name: str, file: Path) -> ModuleSpec | None:
     return spec_from_file_location(name, file, loader=loader, submodule_search_locations=inside)
 
 
-sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder())
+_FINDER = _Finder()

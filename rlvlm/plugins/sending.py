@@ -7,7 +7,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -15,7 +15,7 @@ import cloudpickle
 
 from rlvlm.compat.cloudpickle import dumps
 from rlvlm.errors import UserError
-from rlvlm.plugins.sources import is_library
+from rlvlm.plugins.sources import is_library, read_sources
 
 _PLAIN = str | bytes | int | float | None
 
@@ -111,6 +111,34 @@ def _is_users(definition: Any) -> bool:
     return not (file and is_library(file))
 
 
+def pickled_by_value(function: Callable[..., Any], key: str) -> bytes:
+    """With the user's modules as they are in memory, so a worker needs none of their files."""
+    registered = cloudpickle.list_registry_pickle_by_value()
+    names = _modules_behind(home_of(function)) - registered
+    modules = [sys.modules[name] for name in names if name in sys.modules]
+    for module in modules:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        return _dumps(function, key, name_of(function))
+    finally:
+        for module in modules:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
+@cache
+def _modules_behind(home: str) -> set[str]:
+    """The names of the user's modules that this script or module imports, and its own."""
+    if not home:
+        return set()
+    files = {path for path in read_sources(home) if not is_library(path)}
+    names = {name for name, module in [*sys.modules.items()] if _file_of(module) in files}
+    return (names | {home}) - {"__main__", "__mp_main__"}
+
+
+def _file_of(module: Any) -> str | None:
+    return inspect.getattr_static(module, "__file__", None)
+
+
 def pickled(function: Callable[..., Any], key: str, name: str) -> bytes:
     module = _module(function)
     # A module that was loaded from a path can't be imported by name in another process.
@@ -118,6 +146,10 @@ def pickled(function: Callable[..., Any], key: str, name: str) -> bytes:
         package = module.__name__.partition(".")[0]
         if not any(finder.find_spec(package, None) for finder in sys.meta_path):
             cloudpickle.register_pickle_by_value(module)
+    return _dumps(function, key, name)
+
+
+def _dumps(function: Callable[..., Any], key: str, name: str) -> bytes:
     try:
         return dumps(function)
     except Exception as error:

@@ -17,6 +17,7 @@ from rlvlm.rewards.detection import declares_strings, detect
 from rlvlm.rewards.judge import Judge
 from rlvlm.rewards.judge_settings import judges_among
 from rlvlm.rewards.loading import JUDGE, Reward
+from rlvlm.rewards.trial import mentions_content
 
 
 @dataclass
@@ -56,8 +57,11 @@ def build(rewards: list[Reward], kwargs: Mapping[str, Any]) -> list[Caller]:
             reward.convention, reward.reason = "ms_swift", "it is an ORM"
         elif reward.convention == "auto":
             reward.convention, reward.reason = detect(function, reward.name)
-            reward.undecided = reward.convention in ("native", "trl") and not is_builtin(function)
             reward.declares_strings = declares_strings(function) or bool(found.owner)
+            if reward.convention in ("native", "trl") and not is_builtin(function):
+                has_content, reward.indexes_a_message = mentions_content(function)
+                # Many published functions are annotated `list[str]`, and read messages.
+                reward.undecided = has_content or not reward.declares_strings
             if reward.convention == "native" and found.owner and found.method == "__call__":
                 reward.convention, reward.reason = "ms_swift", "it is a class"
         callers[reward.name] = caller

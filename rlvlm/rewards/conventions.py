@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from rlvlm.plugins.calling import ending_forks
 from rlvlm.plugins.signatures import parameters_of, takes_any
 from rlvlm.rewards import peers
 from rlvlm.rewards.extras import LISTS, OBJECTS, Clock, Log, Pictures, Server, extras_for, wanted_by
@@ -20,6 +21,8 @@ TEXT_NAMES = (
 _ANSWER_NAMES = ("test_cases", "answer", "gt", "gold", "label", "reference", "target")
 #: These call the function once per completion, and the others once per group.
 ONE_AT_A_TIME = ("verl", "easyr1_single")
+#: Makes a message of its fields.
+MakeMessage = Callable[..., dict]
 
 
 @dataclass
@@ -97,10 +100,10 @@ class Caller:
         convention: str,
         group: RewardRequest,
         loop: asyncio.AbstractEventLoop,
-        message: Callable[..., dict] = dict,
+        make_message: MakeMessage = dict,
     ) -> list[Result | Failure]:
         """`loop` runs only for async functions, so a plain one is free to start its own."""
-        outputs = self._outputs(convention, group, message, log := Log(len(group.completions)))
+        outputs = self._outputs(convention, group, make_message, log := Log(len(group.completions)))
         if any(inspect.isawaitable(output) for output in outputs):
             outputs = loop.run_until_complete(_awaited(outputs))
         return _results(outputs, convention, log)
@@ -110,7 +113,7 @@ class Caller:
         return _results(await _awaited(outputs), convention, log)
 
     def _outputs(
-        self, convention: str, group: RewardRequest, message: Callable[..., dict], log: Log
+        self, convention: str, group: RewardRequest, make_message: MakeMessage, log: Log
     ) -> list[Any]:
         """What the function gives for the group, or for each completion."""
         wanted = self.wanted | ({*OBJECTS} if convention.startswith("trl") else set())
@@ -118,7 +121,7 @@ class Caller:
         wanted |= {"environments"} if any(group.environments) and "trl" in convention else set()
         extras = extras_for(wanted, group, log)
         if not convention.startswith(("easyr1", "verl")):
-            named = self._columns(convention, group, message)
+            named = self._columns(convention, group, make_message)
             if convention == "ms_swift" or peers.is_orm(self.function):  # It has its own form.
                 extras.pop("messages", None)
             by_name = "completions" in self._parameters or convention.startswith("trl")
@@ -142,7 +145,8 @@ class Caller:
     def _apply(self, named: dict[str, Any], *args: Any) -> Any:
         if self._accepted is not None:
             named = {key: value for key, value in named.items() if key in self._accepted}
-        return self.function(*args, **named | self.kwargs)
+        with ending_forks():
+            return self.function(*args, **named | self.kwargs)
 
     def _verl_arguments(self, convention: str, group: RewardRequest) -> list[dict[str, Any]]:
         columns, extra = group.columns, group.columns.get("extra_info") or {}
@@ -170,7 +174,7 @@ class Caller:
         return calls
 
     def _columns(
-        self, convention: str, group: RewardRequest, message: Callable[..., dict]
+        self, convention: str, group: RewardRequest, make_message: MakeMessage
     ) -> dict[str, Any]:
         columns, prompt, count = group.columns, group.prompt, len(group.completions)
         if convention == "trl_chat":
@@ -193,7 +197,7 @@ class Caller:
                 named = peers.ms_swift_gaps(named) | named
             return named
         if convention == "trl_chat":
-            named.setdefault("prompt", [prompt] * count)  # As before it was seen to read messages.
+            named.setdefault("prompt", [prompt] * count)
         # In TRL, a prompt that only `reset` supplies is a chat.
         if (
             convention == "trl_chat"
@@ -201,7 +205,9 @@ class Caller:
             or (not prompt and group.messages)
         ):
             prompts = [_trl_messages(own) for own in prompts]
-            named["completions"] = [[message(**t) for t in own] for own in group.replies()]
+            named["completions"] = [
+                [make_message(**turn) for turn in reply] for reply in group.replies()
+            ]
         return named | {"prompts": prompts}
 
 

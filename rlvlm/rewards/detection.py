@@ -23,7 +23,7 @@ def detect(function: Callable[..., Any], name: str) -> tuple[str, str]:
     """The convention, and the reason for it in words.
 
     A function that wants message lists may have the signature of one that wants strings. Then this
-    gives the convention for strings, and `watching` tells the two apart.
+    gives the convention for strings, and a `trial` tells the two apart.
     """
     parameters = parameters_of(function)
     telling = [key for key in (*_TELLING_ARGUMENTS, "completions") if key in parameters]

@@ -7,14 +7,13 @@ import itertools
 import random
 import time
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from PIL import Image
 
 from rlvlm.redaction import redact
-from rlvlm.rewards.conventions import Caller, RewardRequest
+from rlvlm.rewards.conventions import Caller, MakeMessage, RewardRequest
 from rlvlm.rewards.extras import Log, Pictures, Server
 from rlvlm.rewards.judge_client import api_key, open_client
 from rlvlm.rewards.judge_errors import ServerError
@@ -64,7 +63,7 @@ class Judge(Caller):
         return _throttles[self._url(group)]
 
     def _outputs(
-        self, convention: str, group: RewardRequest, message: Callable[..., dict], log: Log
+        self, convention: str, group: RewardRequest, make_message: MakeMessage, log: Log
     ) -> list[Any]:
         async def scores() -> list[float]:
             return [await self._score(group.select([index]), log) for index in range(log.count)]

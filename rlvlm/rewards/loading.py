@@ -31,9 +31,11 @@ class Reward:
     home: str = ""
     reason: str = "as stated"
     is_async: bool = False
-    #: Whether it may yet turn out to want message lists, and whether its signature denies that.
+    #: Whether a trial has yet to show if it wants strings or message lists.
     undecided: bool = False
+    #: Whether its signature means strings, and whether its code has the like of `c[0]["content"]`.
     declares_strings: bool = False
+    indexes_a_message: bool = False
     #: Of the source of a user's file or module, and of what that imports.
     digest: str | None = None
     #: Those of `extras` that it names.

@@ -21,8 +21,6 @@ class Result(NamedTuple):
 class Failure:
     cause: str
     timed_out: bool = False
-    #: Whether completions in the wrong form could have caused it.
-    may_be_form: bool = False
     #: Whether it is only a judge's reply with no score.
     answered: bool = False
     #: A judge's failures leave a completion unscored, unless this says that the completion was

@@ -15,12 +15,14 @@ _MAX_PROBLEMS = 10
 Outcomes = Sequence[Result | Failure]
 #: What came of one call. Completions fail one by one only where each had a call of its own.
 Reply = Outcomes | Failure
+#: A reply, and the seconds that it took.
+TimedReply = tuple[Reply, float]
 
 
 def failure_of(reply: Reply) -> Failure | None:
     """The first, if the function answered for no completion."""
     outcomes = [reply] if isinstance(reply, Failure) else reply
-    failures = [own for own in outcomes if isinstance(own, Failure) and not own.answered]
+    failures = [o for o in outcomes if isinstance(o, Failure) and not o.answered]
     return failures[0] if failures and len(failures) == len(outcomes) else None
 
 
@@ -49,7 +51,7 @@ class Scores:
 
 
 def require_a_score(reward: Reward, groups: list[RewardRequest], found: list[Outcomes]) -> None:
-    every = [(g.row, o) for g, own in zip(groups, found, strict=True) for o in own]
+    every = [(g.row, o) for g, outcomes in zip(groups, found, strict=True) for o in outcomes]
     failures = [(row, o) for row, o in every if isinstance(o, Failure) and not o.answered]
     if failures and len(failures) == len(every):
         row, failure = min(failures, key=lambda pair: pair[0])
@@ -70,15 +72,12 @@ def combine(
     total, parts = empty(), {reward.name: empty() for reward in rewards}
     if any(value is not None for group in groups for value in group.env_rewards):
         total, parts[ENV_PART] = ([[*group.env_rewards] for group in groups] for _ in range(2))
-    # By function and place, since an exception's text often differs with each completion.
-    failures: dict[tuple[str, str], list[tuple[int, str]]] = defaultdict(list)
     unknown, logged = set(), defaultdict(list)
     blamed: dict[tuple[int, int], Blame] = {}
     for reward, per_group in zip(rewards, outcomes, strict=True):
         for g, per_completion in enumerate(per_group):
             for c, outcome in enumerate(per_completion):
                 if isinstance(outcome, Failure):
-                    failures[reward.name, outcome.place].append((groups[g].row, outcome.cause))
                     if reward.weight:
                         unknown.add((g, c))
                     if reward.weight and (reward.source != JUDGE or outcome.blames_completion):
@@ -99,8 +98,21 @@ def combine(
         blame.earned = total[g][c] or 0.0
     for g, c in unknown:
         total[g][c] = None
+    return Scores(total, parts, problems_in(rewards, groups, outcomes), logged, blamed)
+
+
+def problems_in(
+    rewards: list[Reward], groups: list[RewardRequest], outcomes: list[list[Outcomes]]
+) -> list[str]:
+    """A line for each function and place, since an error's text often differs with each call."""
+    failures: dict[tuple[str, str], list[tuple[int, str]]] = defaultdict(list)
+    for reward, per_group in zip(rewards, outcomes, strict=True):
+        for group, per_completion in zip(groups, per_group, strict=True):
+            for outcome in per_completion:
+                if isinstance(outcome, Failure):
+                    failures[reward.name, outcome.place].append((group.row, outcome.cause))
     problems = []
     for (name, _), ((row, cause), *others) in failures.items():
         count = f" ({len(others) + 1} completions in all)" if others else ""
         problems.append(f"{name} failed on row {row}{count}: {cause}")
-    return Scores(total, parts, problems[:_MAX_PROBLEMS], logged, blamed)
+    return problems[:_MAX_PROBLEMS]

@@ -1,5 +1,6 @@
 """The settings of episodes with tools or an environment."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
@@ -26,6 +27,13 @@ class EnvSettings:
     timeout_s: Annotated[float, Limit(lambda seconds: 0 < seconds <= 1e6, "up to 1e6")] = 60.0
     #: How many episodes may be in their environments, or in a tool, at once. Each has a process.
     concurrency: Count = 1024
+    #: Let later episodes use an environment's process, with all that earlier ones left in it.
+    reuse_processes: bool = False
+    #: How many hosts run tools and environments, spread over the nodes. Null is one, which without
+    #: `env.resources` is on the driver's node.
+    workers: OptionalCount = None
+    #: The Ray resources that each of those hosts asks for, such as `{CPU: 8, browser: 1}`.
+    resources: dict[str, float] = field(default_factory=dict)
 
     @property
     def is_used(self) -> bool:
@@ -36,3 +44,5 @@ class EnvSettings:
         names = [*given.values()] if isinstance(given, dict) else [given] if given else []
         valid = all(isinstance(name, str) and ":" in name for name in names)
         require("env.factory", given, valid, "file.py:Class or module:Class, or a dict of them")
+        for name, amount in self.resources.items():
+            require(f"env.resources.{name}", amount, 0 < amount < math.inf, "a number above 0")

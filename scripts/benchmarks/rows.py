@@ -13,7 +13,6 @@ from typing import Any
 import pyarrow
 import pyarrow.parquet
 import pytest
-from loky import cpu_count
 
 from rlvlm.trainer.inputs import examiners
 from rlvlm.trainer.inputs.composition import compose
@@ -22,6 +21,7 @@ from rlvlm.trainer.inputs.preflight import Inputs, open_inputs
 from rlvlm.trainer.inputs.scanner import Scanner
 from rlvlm.trainer.run.drift import drift, record_inputs
 from rlvlm.trainer.storage.checkpoint_format import State
+from rlvlm.workers.runtime.hardware import usable_cores
 from tests import tiny
 from tests.rows import picture
 
@@ -31,7 +31,7 @@ PARTS = ("open", "scan", "drift")
 
 def time_rows() -> None:
     print(
-        f"\nrows: {ROWS:,}, each with its own WebP file; check.scan_s={SCAN_S}; {cpu_count()} cores"
+        f"\nrows: {ROWS:,}, each with its own WebP file; check.scan_s={SCAN_S}; {usable_cores()} cores"
     )
     print(f"{'':<44}{''.join(f'{part:>8} s' for part in (*PARTS, 'all'))}", flush=True)
     with tempfile.TemporaryDirectory() as scratch:

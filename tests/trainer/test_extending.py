@@ -65,7 +65,7 @@ def test_a_new_role_is_started_offloaded_replaced_and_timed(
         rlvlm.train(text_run(tiny, tmp_path))
     assert not groups, "It is refused before a model is loaded."
     monkeypatch.setitem(TOKEN_FIELDS, "critic_log_probs", TokenField(torch.float32))
-    monkeypatch.setattr(Cluster, "takes_turns", lambda *_: True)
+    monkeypatch.setattr(Cluster, "shares_gpus", lambda *_: True)
     before_call(monkeypatch, Roles, "with_log_probs", 2, lose_the_critic)
     assert all(line["time/critic"] > 0 for line in metrics(rlvlm.train(text_run(tiny, tmp_path))))
     assert "Replacing the critic workers" in capsys.readouterr().out
@@ -148,7 +148,7 @@ def test_a_new_field_reaches_the_loss_once_declared(tiny, tmp_path, monkeypatch,
 
 
 def test_replacing_a_role_that_is_apart_offloads_no_other(tiny, local, monkeypatch):
-    monkeypatch.setattr(Cluster, "takes_turns", lambda *_: True)
+    monkeypatch.setattr(Cluster, "shares_gpus", lambda *_: True)
     role = actor_role(training_setup(tiny("llama"), trains=False))
     apart = replace(role, name="apart", demand=replace(role.demand, apart=True))
     actor, lost = start_groups(local, role, apart)

@@ -201,7 +201,7 @@ def test_a_turn_that_the_engine_refuses_after_an_image_costs_one_episode(
     sample = Player.sample
 
     async def refusing(player, request):
-        if request.earlier and request.lineage[2] == 0:
+        if request.earlier and request.episode[2] == 0:
             return Episode([], record=Record(failure="the next turn: rewritten"))
         return await sample(player, request)
 

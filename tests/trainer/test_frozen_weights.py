@@ -63,7 +63,7 @@ def test_only_the_first_sync_brings_frozen_weights(tiny, tmp_path, monkeypatch, 
         load(engine, bucket)
 
     monkeypatch.setattr(TransformersEngine, "load_bucket", recorded)
-    monkeypatch.setattr(Cluster, "takes_turns", lambda *_: True)
+    monkeypatch.setattr(Cluster, "shares_gpus", lambda *_: True)
     run = [*small_run(tiny("qwen3_vl"), tmp_path), override, "algorithm.kl_coef=0", "actor.lr=1e-2"]
     assert metrics(rlvlm.train(run))[-1]["mismatch/mean_abs"] < 1e-5
     expected = {name for name in sent[0] if part in name or name == "lm_head.weight"}

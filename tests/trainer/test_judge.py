@@ -18,7 +18,6 @@ from rlvlm.rewards.judge_text import judge_prompt
 from rlvlm.settings.reward import RewardSettings
 from rlvlm.trainer.inputs.composition import compose
 from rlvlm.workers.judge.engine import _flags, _for_vllm
-from rlvlm.workers.rewards.scorer import RewardRequest, Scorer
 from rlvlm.workers.runtime.hardware import Hardware
 from rlvlm.workers.runtime.survey import Cluster
 from rlvlm.workers.table import _judge_role
@@ -26,6 +25,7 @@ from tests.conftest import extra
 from tests.episodes import call, follow
 from tests.judges import StubJudge, asking, error, text_of
 from tests.runs import before_step, command, metrics, rollouts, small_run, text_run
+from tests.scoring import RewardRequest, Scorer
 
 KEY = "sk-only-for-this-test"
 

@@ -35,7 +35,7 @@ def kill(local, monkeypatch):
 def test_the_run_outlives_a_worker_of_each_role(run, kill, tmp_path, monkeypatch, capsys, turns):
     run += ["cluster.max_restarts=1"]
     unbroken = rlvlm.train([*run, f"trainer.output_dir={tmp_path}/unbroken"])
-    monkeypatch.setattr(Cluster, "takes_turns", lambda *_: turns)
+    monkeypatch.setattr(Cluster, "shares_gpus", lambda *_: turns)
     before_call(monkeypatch, RolloutClient, "_receive", 2, kill("rollout"))
     before_call(monkeypatch, Roles, "with_log_probs", 3, kill("reference"))
     before_call(monkeypatch, RolloutClient, "load_weights", 4, kill("rollout"))

@@ -4,9 +4,9 @@ import pytest
 
 import rlvlm
 from rlvlm.settings.reward import RewardSettings
-from rlvlm.workers.rewards.scorer import RewardRequest, Scorer
 from tests.rows import mixed_rows, read_jsonl
 from tests.runs import metrics, rollouts, small_run
+from tests.scoring import RewardRequest, Scorer
 
 pytestmark = pytest.mark.usefixtures("local")
 

@@ -83,7 +83,7 @@ def test_sigterm_aborts_the_rollout_so_that_the_actor_can_have_the_gpu_and_save(
         left.append(len(engine.running))
         hold(engine, parts)
 
-    monkeypatch.setattr(Cluster, "takes_turns", lambda *_: True)
+    monkeypatch.setattr(Cluster, "shares_gpus", lambda *_: True)
     monkeypatch.setattr(TransformersEngine, "hold", watched)
     stop = lambda: before_call(monkeypatch, RolloutClient, "_receive", 2, terminate)  # noqa: E731
     before_step(monkeypatch, 2, stop)

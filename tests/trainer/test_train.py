@@ -109,7 +109,7 @@ def test_groups_that_take_turns_on_a_device_train_the_same(seeing, tmp_path, mon
         "trainer.save_every=1",
     ]
     expected = metrics(rlvlm.train([*run, f"trainer.output_dir={tmp_path}/resident"]))
-    monkeypatch.setattr(Cluster, "takes_turns", lambda *_: True)
+    monkeypatch.setattr(Cluster, "shares_gpus", lambda *_: True)
     seen, hold = set(), RoleClient.hold
 
     def watched(group, parts):

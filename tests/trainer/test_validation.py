@@ -133,7 +133,7 @@ def test_sampling_goes_on_while_a_batch_waits_for_its_rewards(run, tmp_path, mon
 @pytest.mark.extra
 def test_a_stop_aborts_the_stream_so_that_the_actor_can_have_the_gpu(run, tmp_path, monkeypatch):
     left, hold = [], TransformersEngine.hold
-    monkeypatch.setattr(Cluster, "takes_turns", lambda *_: True)
+    monkeypatch.setattr(Cluster, "shares_gpus", lambda *_: True)
     monkeypatch.setattr(
         TransformersEngine, "hold", lambda e, parts: (left.append(len(e.running)), hold(e, parts))
     )

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from rlvlm.settings.reward import RewardSettings
-from rlvlm.workers.rewards.scorer import RewardRequest, Scorer
+from tests.scoring import RewardRequest, Scorer
 
 
 def group(*completions, row=0):

@@ -10,7 +10,7 @@ from rlvlm import console
 from rlvlm.errors import UserError
 from rlvlm.rewards import health
 from rlvlm.settings.reward import RewardSettings
-from rlvlm.workers.rewards.scorer import RewardRequest, Scorer
+from tests.scoring import RewardRequest, Scorer
 
 
 def group(*completions, row=0):

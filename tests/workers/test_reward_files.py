@@ -10,7 +10,7 @@ import torch
 from rlvlm.algorithm.parts import loss_function, try_parts
 from rlvlm.settings.algorithm import AlgorithmSettings
 from rlvlm.settings.reward import RewardSettings
-from rlvlm.workers.rewards.scorer import RewardRequest, Scorer
+from tests.scoring import RewardRequest, Scorer
 
 REWARD = """
 import importlib, multiprocessing, os, pathlib

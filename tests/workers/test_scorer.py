@@ -15,7 +15,7 @@ from omegaconf import OmegaConf
 from rlvlm.errors import UserError
 from rlvlm.settings import ModelSettings, Settings
 from rlvlm.settings.reward import RewardSettings
-from rlvlm.workers.rewards.scorer import RewardRequest, Scorer
+from tests.scoring import RewardRequest, Scorer
 
 
 def group(*completions, row=0, **columns):
@@ -144,7 +144,7 @@ def test_scores_do_not_depend_on_the_number_of_processes():
 DRIVER = """
 import os, re, subprocess, sys
 from pathlib import Path
-from rlvlm.workers.rewards.scorer import RewardRequest, Scorer
+from tests.scoring import RewardRequest, Scorer
 from rlvlm.settings.reward import RewardSettings
 
 def hang(completions):

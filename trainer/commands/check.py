@@ -14,20 +14,19 @@ from rlvlm.console import say, warn
 from rlvlm.env.loading import FromPython
 from rlvlm.episode import Group
 from rlvlm.errors import UserError, naming
-from rlvlm.rewards.conventions import RewardRequest
 from rlvlm.rewards.loading import Functions
+from rlvlm.rewards.scores import Scores
 from rlvlm.settings import Settings
 from rlvlm.trainer.commands.check_engines import check_engines
 from rlvlm.trainer.commands.check_episode import play_one, show_episode
 from rlvlm.trainer.inputs.datasets import Dataset
+from rlvlm.trainer.inputs.made_up_completions import NONSENSE, first_accepted, made_up_request
 from rlvlm.trainer.inputs.preflight import Inputs, open_inputs
-from rlvlm.trainer.sources.scoring import with_extras
+from rlvlm.trainer.playing.starting import start_player
 from rlvlm.trainer.storage.folder import claimed_folder
-from rlvlm.workers.rewards.scorer import Scores
-from rlvlm.workers.roles import start_roles
+from rlvlm.workers.runtime.event_loop import wait
 
 REWARDED_ROWS = 8
-NONSENSE = "I don't know."
 #: The forms in which a reward may want its answer.
 LAYOUTS: tuple[str, ...] = (
     "{}",
@@ -65,6 +64,7 @@ def run(
             say(f"  Each row, as the model sees it, is in {path}")
         inputs.settle_bad_rows()
         inputs.require_answers(settings.algorithm.uses_rewards)
+        inputs.settle_rewards()
         scored = [group for group in groups if not group.episodes]
         can_score = (
             scored and inputs.scorer.rewards and not (inputs.env and inputs.env.keeps_copies)
@@ -74,15 +74,12 @@ def run(
         if settings.algorithm.supervised and groups[0].episodes:
             show_episode(groups[0], inputs)
         if settings.check.engines:
-            media = inputs.most_media()
-            roles = start_roles(
-                settings, inputs.spec, media, cleanup, True, inputs.env, inputs.scorer
-            )
-            if can_score and roles.judges:
+            player = start_player(settings, inputs, cleanup, trains=True)
+            if can_score and player.roles.judges:
                 results["rewards"] = _call_rewards(inputs, scored)
-            if roles.player:
-                play_one(settings, inputs, roles)
-            results |= check_engines(settings, inputs, roles)
+            if player.roles.env:
+                play_one(player)
+            results |= wait(check_engines(player))
         if inputs.scorer.served and not results["rewards"]:
             say("The rewards were not called, since their judge was not started.")
     say("All checks passed.", "bold")
@@ -127,19 +124,11 @@ def _call_rewards(inputs: Inputs, groups: list[Group]) -> dict[str, list[float |
         requests = []
         for group, answer in zip(groups, answers, strict=True):
             texts = [layout.format(text) for text in (answer, NONSENSE)]
-            ids = inputs.spec.tokenizer(texts, add_special_tokens=False)["input_ids"]
-            # These texts are whole replies, so nothing comes before them.
-            columns = group.columns | dict.fromkeys(
-                group.columns.keys() & {"completion_prefix"}, ""
-            )
-            request = RewardRequest(
-                group.row, group.data_prompt, texts, ids, columns, group.image_paths
-            )
-            requests.append(with_extras(request, group, inputs.scorer))
-        return inputs.scorer.score(requests, forgiving=forgiving)
+            requests.append(made_up_request(group, texts, inputs.spec.tokenizer, inputs.scorer))
+        return wait(inputs.scorer.score(requests, forgiving))
 
     whole = [group.columns["answer"] for group in groups]
-    firsts = [*map(_first_accepted, whole)]
+    firsts = [*map(first_accepted, whole)]
     scores = score(LAYOUTS[0], firsts, forgiving=False)
     for index, completion in enumerate(("each row's own answer", f'"{NONSENSE}"')):
         shown = ["none" if row[index] is None else f"{row[index]:g}" for row in scores.total]
@@ -152,16 +141,10 @@ def _call_rewards(inputs: Inputs, groups: list[Group]) -> dict[str, list[float |
     for number, (answers, layout) in enumerate(product(forms, LAYOUTS)):
         if blind:
             parts = (score(layout, answers) if number else scores).parts
-            blind = [name for name in blind if all(own == other for own, other in parts[name])]
+            blind = [name for name in blind if all(right == wrong for right, wrong in parts[name])]
     for name in blind:
         warn(
             f'The reward {name} scores each row\'s own answer and "{NONSENSE}" alike, bare, boxed '
             "or tagged. If it should judge the answer, look at its convention and its columns."
         )
     return {name: [row[i] for row in scores.total] for i, name in enumerate(("answer", "nonsense"))}
-
-
-def _first_accepted(answer: Any) -> Any:
-    """The built-in rewards accept any text of a list."""
-    is_list = isinstance(answer, list | tuple) and all(isinstance(one, str) for one in answer)
-    return next((one for one in answer if one.strip()), answer) if is_list else answer

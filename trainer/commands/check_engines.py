@@ -8,16 +8,15 @@ from tensordict import TensorDict
 
 from rlvlm.batch import collate, set_tokens
 from rlvlm.console import say, warn
-from rlvlm.episode import Group
 from rlvlm.errors import TrainingError
-from rlvlm.settings import Settings
 from rlvlm.trainer.inputs.datasets import Dataset
-from rlvlm.trainer.inputs.preflight import Inputs
+from rlvlm.trainer.playing.player import BatchOptions, Player
+from rlvlm.trainer.playing.scoring import require_an_episode
 from rlvlm.trainer.run.guards import Guards
 from rlvlm.trainer.run.probe import mismatch_of
-from rlvlm.trainer.sources.prompts import PromptStream
-from rlvlm.trainer.sources.round import start_round
+from rlvlm.trainer.sources.prompts import Drawn, PromptStream
 from rlvlm.workers.roles import Roles
+from rlvlm.workers.runtime.event_loop import together
 
 SAMPLED_TOKENS = 16
 TRIAL_RATES = (1e-5, 1e-4, 1e-3, 1e-2)
@@ -25,70 +24,74 @@ TRIAL_RATES = (1e-5, 1e-4, 1e-3, 1e-2)
 Examples = dict[str, tuple[Dataset, list[tuple[int, int]]]]
 
 
-def check_engines(settings: Settings, inputs: Inputs, roles: Roles) -> dict[str, Any]:
+async def check_engines(player: Player) -> dict[str, Any]:
     """Gives `mismatch`, or in supervised training `loss`, by modality."""
-    examples, supervised = Examples(), settings.algorithm.supervised
-    for dataset in (own for own in inputs.data.values() if own.supervised == supervised):
-        for kind, rows in dataset.examples.items():
-            examples.setdefault(kind, (dataset, [(0, row) for row in rows]))
+    examples, supervised = Examples(), player.settings.algorithm.supervised
+    for dataset in player.inputs.data.values():
+        if dataset.supervised == supervised:
+            for kind, rows in dataset.examples.items():
+                examples.setdefault(kind, (dataset, [(0, row) for row in rows]))
     if supervised:
-        return {"loss": _learn_once(settings, examples, roles)}
-    return {"mismatch": _compare_engines(settings, examples, roles)}
+        return {"loss": await _learn_once(examples, player.roles)}
+    return {"mismatch": await _compare_engines(examples, player)}
 
 
-def _groups(examples: Examples, roles: Roles, seed: int) -> list[list[Group]]:
-    streams = (
-        PromptStream(data, order, roles, len(order), seed) for data, order in examples.values()
-    )
-    return [stream.take() for stream in streams]
+async def _prompts(examples: Examples, roles: Roles) -> dict[str, list[Drawn]]:
+    return {
+        kind: await PromptStream(data, order, roles.data, len(order)).take()
+        for kind, (data, order) in examples.items()
+    }
 
 
-def _learn_once(settings: Settings, examples: Examples, roles: Roles) -> dict[str, float]:
+async def _learn_once(examples: Examples, roles: Roles) -> dict[str, float]:
     losses = {}
-    for kind, groups in zip(examples, _groups(examples, roles, settings.trainer.seed), strict=True):
+    for kind, rows in (await _prompts(examples, roles)).items():
+        groups = [row.group for row in rows]
         set_tokens(batch := collate(groups), "advantages", batch["sampled"].values().float())
-        losses[kind] = roles.actor.update(roles.with_log_probs(batch, groups), 0.0)["loss"]
+        metrics = await roles.actor.update(await roles.with_log_probs(batch, groups), 0.0)
+        losses[kind] = metrics["loss"]
         say(f"Loss on {kind} rows: {losses[kind]:.3f}")
     if not all(map(math.isfinite, losses.values())):
         raise TrainingError("The actor gave a non-finite loss. Try model.dtype=float32.")
     return losses
 
 
-def _compare_engines(settings: Settings, examples: Examples, roles: Roles) -> dict[str, float]:
+async def _compare_engines(examples: Examples, player: Player) -> dict[str, float]:
     """Compares rollout and actor, moves every weight, syncs, and compares them again."""
+    settings, roles = player.settings, player.roles
     limit = min(SAMPLED_TOKENS, settings.rollout.max_tokens)
     sampling = replace(settings.rollout.train_sampling, n=2, max_tokens=limit)
+    options = BatchOptions(sampling, for_training=True)
     guards = Guards(settings.trainer, roles.actor)
     worst = dict.fromkeys(examples, 0.0)
     roles.rollout.passes_features = False  # So that the two towers are compared as well.
 
-    def compare(moment: str) -> list[TensorDict]:
-        batches = []
-        for groups in _groups(examples, roles, settings.trainer.seed):
-            list(start_round(groups, sampling, roles.player or roles.rollout).sampled())
-            batches.append(roles.with_log_probs(collate(groups), groups))
-        gaps = [mismatch_of(roles.actor, batch) for batch in batches]
-        shown = ", ".join(f"{kind} {gap:.1e}" for kind, gap in zip(examples, gaps, strict=True))
-        worst.update(
-            {kind: max(worst[kind], own) for kind, own in zip(examples, gaps, strict=True)}
-        )
-        say(f"Mismatch {moment}: {shown}")
-        if not all(map(math.isfinite, gaps)):
+    async def compare(moment: str) -> list[TensorDict]:
+        batches, gaps = [], {}
+        for kind, rows in (await _prompts(examples, roles)).items():
+            groups = [row.seeded(settings.trainer.seed) for row in rows]
+            await together(player.sample(group, options) for group in groups)
+            require_an_episode(groups)
+            batches.append(await roles.with_log_probs(collate(groups), groups))
+            gaps[kind] = await mismatch_of(roles.actor, batches[-1])
+            worst[kind] = max(worst[kind], gaps[kind])
+        say(f"Mismatch {moment}: {', '.join(f'{kind} {gap:.1e}' for kind, gap in gaps.items())}")
+        if not all(map(math.isfinite, gaps.values())):
             raise TrainingError("An engine gave non-finite log-probs. Try model.dtype=float32.")
-        guards.check_mismatch(max(gaps))
+        guards.check_mismatch(max(gaps.values()))
         return batches
 
-    batches = compare("at the start")
+    batches = await compare("at the start")
     for lr in TRIAL_RATES:  # The rate rises until stale weights would stand out from rounding.
         for batch in batches:
             set_tokens(batch, "advantages", -batch["sampled"].values().float())
-            roles.actor.update(batch, lr)
-        moved = max(mismatch_of(roles.actor, batch) for batch in batches)
+            await roles.actor.update(batch, lr)
+        moved = max([await mismatch_of(roles.actor, batch) for batch in batches])
         if moved > 2 * (guards.max_mismatch or 0):
             break
     else:
         warn("Trial updates barely changed the model, so the sync is not proven.")
     say(f"Trial updates moved the actor's log-probs by {moved:.1e}.")
-    roles.rollout.load_weights()
-    compare("after syncing the changed weights")
+    await roles.rollout.load_weights()
+    await compare("after syncing the changed weights")
     return worst

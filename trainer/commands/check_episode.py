@@ -5,29 +5,28 @@ from dataclasses import replace
 from rlvlm.console import say
 from rlvlm.episode import Group
 from rlvlm.errors import UserError
-from rlvlm.settings import Settings
 from rlvlm.trainer.inputs.preflight import Inputs
-from rlvlm.trainer.sources.pipeline import Pipeline
+from rlvlm.trainer.playing.player import BatchOptions, Player
+from rlvlm.trainer.playing.scoring import require_an_episode
 from rlvlm.trainer.sources.prompts import PromptStream, row_order
-from rlvlm.workers.roles import Roles
+from rlvlm.workers.runtime.event_loop import wait
 
 
-def play_one(settings: Settings, inputs: Inputs, roles: Roles) -> None:
-    assert roles.player
+def play_one(player: Player) -> None:
+    settings, inputs = player.settings, player.inputs
     data = next(iter(inputs.data.values()))
-    groups = PromptStream(
-        data, row_order(len(data.rows), 1, None), roles, 1, settings.trainer.seed
-    ).take()
-    pipeline = Pipeline(replace(settings.rollout.train_sampling, n=1), roles.player, inputs.scorer)
-    pipeline.add(groups, 0)
-    (group,) = pipeline.take()
+    prompts = PromptStream(data, row_order(len(data.rows), 1, None), player.roles.data, 1)
+    groups = [drawn.seeded(settings.trainer.seed) for drawn in wait(prompts.take())]
+    options = BatchOptions(replace(settings.rollout.train_sampling, n=1))
+    (group,) = wait(player.play_batch(groups, options))
+    require_an_episode(groups)
     (episode,) = group.episodes
     show_episode(group, inputs)
     assert episode.record
     if episode.record.close_failure:
         raise UserError(f"The environment failed in {episode.record.close_failure}")
     parts = ", ".join(f"{name} {value}" for name, value in episode.reward_parts.items())
-    cut = ", cut at a token limit" * episode.truncated
+    cut = ", cut at a token limit" if episode.truncated else ""
     facts = f"turns: {episode.turns}{cut}; failed calls: {episode.record.errors}"
     say(f"--- {facts}; rewards: {parts or 'none'}", "bold")
 

@@ -10,13 +10,14 @@ from typing import Any
 from rlvlm.console import say, warn
 from rlvlm.env.loading import FromPython
 from rlvlm.errors import UserError
+from rlvlm.rewards.extras import Clock
 from rlvlm.rewards.loading import Functions
 from rlvlm.settings import Settings
 from rlvlm.trainer.inputs.preflight import open_inputs
 from rlvlm.trainer.logs.completions import graded_part, means
+from rlvlm.trainer.playing.starting import start_player
 from rlvlm.trainer.run.validation import by_source, validate
 from rlvlm.trainer.storage.folder import claimed_folder, replace_text, write_settings
-from rlvlm.workers.roles import start_roles
 
 Z_95 = 1.959964
 
@@ -37,13 +38,12 @@ def run(
         folder = next(root / name for name in names if not (root / name).exists())
         inputs = open_inputs(settings, given, folder, cleanup, rewards, env)
         inputs.scan(settings.check.scan_s)
+        inputs.settle_rewards()
         val = settings.rollout.val
         say(f"Sampling: rollout.val.n={val.n}, rollout.val.temperature={val.temperature:g}")
         # The actor only reads the weights, in any layout that transformers knows.
-        roles = start_roles(
-            settings, inputs.spec, inputs.most_media(), cleanup, False, inputs.env, inputs.scorer
-        )
-        validate(settings, inputs, roles, folder / "completions.jsonl")
+        player = start_player(settings, inputs, cleanup, trains=False)
+        validate(player, folder / "completions.jsonl", Clock())
         write_settings(settings, folder)
     sources = by_source(folder / "completions.jsonl")
     everything = [line for lines in sources.values() for line in lines]

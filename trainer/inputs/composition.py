@@ -37,7 +37,7 @@ FREE_KEYS: tuple[str, ...] = (
     "algorithm.kwargs",
     "rollout.engine_kwargs",
 )
-FREE_KEYS += ("data.template_kwargs", "env.factory", "teacher.processor")
+FREE_KEYS += ("data.template_kwargs", "env.factory", "env.resources", "teacher.processor")
 
 ConfigStore.instance().store(name="schema", node=Settings)
 

@@ -35,8 +35,8 @@ class Dataset:
         self.is_drawn = all(drawn.is_drawn(e.path) for e in entries_of(source, settings, key))
         self.key, self.settings, self.supervised = key, settings, supervised
         self.rows = open_rows(source, settings, key, may_be_blank, supervised)
-        #: What its rows count under in the metrics.
-        self.sources: set[str] = set()
+        #: What its rows count under in the metrics, and the first row of each.
+        self.sources: dict[str, int] = {}
         #: Each bad row's cause.
         self.bad: dict[int, str] = {}
         #: How many rows there are of each `modality`, and the first few of each.
@@ -115,7 +115,7 @@ class Dataset:
         name = modality(found.images, found.videos)
         self.modalities[name] += 1
         self.answered += found.answered
-        self.sources.add(found.source or label)
+        self.sources.setdefault(found.source or label, index)
         if self.modalities[name] <= 2:
             self.examples.setdefault(name, []).append(index)
         for kind, count in (("image", found.images), ("video", found.videos)):

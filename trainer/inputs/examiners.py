@@ -1,25 +1,25 @@
 """Examines rows in the driver, and in more processes once the work left is worth their start."""
 
+import asyncio
 import pickle
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from loky import cpu_count
-from loky.backend.context import LokyContext
-from pebble import ProcessPool
-
 from rlvlm.chat.prompts import PromptEncoder
+from rlvlm.compat.ray import get_num_cpus
 from rlvlm.console import warn
 from rlvlm.data.readers.chunks import Chunk
 from rlvlm.data.readers.sources import Rows
 from rlvlm.settings import Settings
-from rlvlm.trainer.inputs import scan_process
+from rlvlm.trainer.inputs import scan_calls
 from rlvlm.trainer.inputs.findings import Finding, examine
-from rlvlm.workers.hosting.outside import FreshProcess
+from rlvlm.workers.runtime.event_loop import Job, together, wait
+from rlvlm.workers.runtime.hardware import usable_cores
+from rlvlm.workers.user_code.host import Host
+from rlvlm.workers.user_code.surroundings import Surroundings
 
 MOST_PROCESSES = 16
 #: The driver works alone for this long, to see how much work is left.
@@ -32,20 +32,16 @@ _TASK_S, _TASKS_EACH = 0.2, 4
 Wanted = tuple[int, bytes, float]
 
 
-class _Context(LokyContext):
-    Process = FreshProcess
-
-
 @dataclass
 class Work:
     """On one chunk."""
 
     chunk: Chunk
     found: dict[int, Finding] = field(default_factory=dict)
-    tasks: dict[Future, list[Wanted]] = field(default_factory=dict)
+    tasks: dict[Job, list[Wanted]] = field(default_factory=dict)
 
     def is_done(self) -> bool:
-        return all(task.done() for task in self.tasks)
+        return all(task.is_done for task in self.tasks)
 
 
 class Examiners:
@@ -62,9 +58,9 @@ class Examiners:
         self._rows, self._advance, self._stated = rows, advance, settings.data.workers
         self._given = settings, encoder.catalogue, options
         self._examine: Callable[..., Finding] = partial(examine, encoder=encoder, **options)
-        self._pool: ProcessPool | None = None
-        self._loaded: Future = Future()
-        self._open: list[Future] = []
+        self._host: Host | None = None
+        self._loading: Job[None]
+        self._open: list[Job] = []
         self._first: int | None = None
         self._spent = self._slowest = 0.0
         self._row_s = _TASK_S
@@ -73,10 +69,9 @@ class Examiners:
         """The driver takes a row whenever the others are busy, or still starting."""
         work, taken = Work(chunk), 0
         while taken < len(wanted):
-            if self._pool and self._has_room():
+            if self._host and self._has_room():
                 some = wanted[taken : taken + 1 + int(_TASK_S / self._row_s)]
-                task = pickle.dumps((chunk.reader, some))
-                self._open.append(self._pool.schedule(scan_process.examine_all, [task]))
+                self._open.append(Job(self._elsewhere(self._host, chunk, some)))
                 work.tasks[self._open[-1]] = some
                 taken += len(some)
             else:
@@ -86,30 +81,38 @@ class Examiners:
 
     def finish(self, work: Work) -> dict[int, Finding]:
         for task, some in work.tasks.items():
-            if task.exception():  # Either it happens here too, or the row needs this process.
+            try:
+                found, self._row_s = task.result()
+            except Exception:  # Either it happens here too, or the row needs this process.
                 for row in some:
                     self._here(work, *row)
             else:
-                found, self._row_s = task.result()
                 work.found.update(zip((row[0] for row in some), found, strict=True))
                 self._advance(len(some))
         return work.found
 
     def close(self) -> None:
-        if pool := self._pool:
-            self._pool = None
-            pool.stop()
-            pool.join()
+        if host := self._host:
+            self._host = None
+            for job in (self._loading, *self._open):
+                job.cancel()
+            wait(host.close())
 
     def _has_room(self) -> bool:
-        if not self._loaded.done():
+        if not self._loading.is_done:
             return False
-        if error := self._loaded.exception():
+        try:
+            self._loading.result()
+        except Exception as error:
             warn(f"One process checks the rows, since no other could start: {error!r}")
             self.close()
-        self._open = [task for task in self._open if not task.done()]
-        is_up = bool(self._pool and self._pool.active)
-        return is_up and len(self._open) < _TASKS_EACH * self.processes
+            return False
+        self._open = [task for task in self._open if not task.is_done]
+        return len(self._open) < _TASKS_EACH * self.processes
+
+    async def _elsewhere(self, host: Host, chunk: Chunk, rows: list[Wanted]) -> tuple[list, float]:
+        async with self._free:
+            return await host.call(scan_calls.examine_all, (chunk.reader, rows))
 
     def _here(self, work: Work, index: int, pickled: bytes, deadline: float) -> None:
         began = time.monotonic()
@@ -134,11 +137,19 @@ class Examiners:
 
     def _most(self) -> int:
         if self._stated is None:
-            self._stated = min(cpu_count() - 1, MOST_PROCESSES)
+            quota = get_num_cpus(override_docker_cpu_warning=True)  # A container's, if it has one.
+            self._stated = min(max(min(usable_cores(), quota) - 1, 0), MOST_PROCESSES)
         return self._stated
 
     def _start(self, processes: int) -> None:
-        if processes:
-            self.processes, given = processes, [pickle.dumps(self._given)]
-            self._pool = ProcessPool(processes, 0, scan_process.start, given, _Context())
-            self._loaded = [self._pool.schedule(scan_process.load) for _ in range(processes)][0]
+        if not processes:
+            return
+        load = partial(scan_calls.load, pickle.dumps(self._given))
+        self._host = host = Host("the scan's helpers", Surroundings({}), load, processes)
+        self.processes, self._free = processes, asyncio.Semaphore(processes)
+
+        async def start_all() -> None:
+            for process in await together(host.take() for _ in range(processes)):
+                host.give_back(process)
+
+        self._loading = Job(start_all())

@@ -1,5 +1,6 @@
 """Everything that can be checked before a worker starts."""
 
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from hashlib import sha256
@@ -11,19 +12,24 @@ from rlvlm.chat.prompts import PromptEncoder
 from rlvlm.console import say, warn
 from rlvlm.data.entries import require_a_weight_each
 from rlvlm.env.loading import FromPython
+from rlvlm.episode import Group
 from rlvlm.errors import UserError, require
 from rlvlm.models.files import WeightFiles
 from rlvlm.models.forward.lora import lora_config
 from rlvlm.models.spec import ModelSpec, named_as
+from rlvlm.plugins import files
+from rlvlm.plugins.sources import Sources
 from rlvlm.rewards.loading import Functions
 from rlvlm.settings import ModelSettings, Settings, TeacherSettings
 from rlvlm.trainer.inputs.datasets import Dataset
 from rlvlm.trainer.inputs.fingerprints import grader_fingerprints, training_fingerprints
+from rlvlm.trainer.inputs.made_up_completions import trial_groups, trial_requests
 from rlvlm.trainer.inputs.scanner import Scanner
 from rlvlm.trainer.inputs.teacher import check_teacher
-from rlvlm.workers.env.pool import Environments
-from rlvlm.workers.rewards.scorer import Scorer
+from rlvlm.workers.runtime.event_loop import wait
 from rlvlm.workers.table import check_actor
+from rlvlm.workers.user_code.environments import Environments
+from rlvlm.workers.user_code.scorer import Scorer
 
 
 @dataclass
@@ -39,6 +45,14 @@ class Inputs:
     #: Hashes of other files as the run found them, by the words that name each to the user.
     graders: dict[str, str] = field(default_factory=dict)
     training: dict[str, str] = field(default_factory=dict)
+    #: The files of a user's own advantage and loss, as the run found them.
+    algorithm_sources: Sources = field(default_factory=dict)
+    _has_conventions: bool = False
+
+    @property
+    def has_rewards(self) -> bool:
+        kinds = self.env.catalogue.values() if self.env else ()
+        return bool(self.scorer.rewards) or any(kind.rewards for kind in kinds)
 
     @property
     def code(self) -> dict[str, str]:
@@ -58,10 +72,36 @@ class Inputs:
                         say(f"Row {index} teaches {episode.text!r:.200}")
         self.settle_bad_rows()
 
+    def settle_rewards(self) -> None:
+        """Decides each reward's convention on a few of the scanned rows, and says what it is."""
+        datasets = [dataset for dataset in self.data.values() if not dataset.supervised]
+        if datasets:
+            self.decide_conventions(lambda: trial_groups(datasets, self.encoder))
+
+    def decide_conventions(self, groups: Callable[[], Iterable[Group]]) -> None:
+        """It does so once. `groups` gives prompts for the trial."""
+        if self._has_conventions:
+            return
+        tokenizer, scorer = self.spec.tokenizer, self.scorer
+        unannotated = [r.name for r in scorer.rewards if r.undecided and not r.declares_strings]
+        wait(scorer.decide_conventions(lambda: trial_requests(groups(), tokenizer, scorer)))
+        self._has_conventions = True
+        for reward in scorer.rewards:
+            say(f"Reward {reward.describe()}")
+            if self.env and reward.name in unannotated and reward.convention == "native":
+                warn(
+                    f"The reward {reward.name} gets each episode as one string, since it reads no "
+                    "message. If it only counts messages, state trl_chat in reward.conventions. "
+                    "If it wants strings, annotate `completions: list[str]`."
+                )
+
     def most_media(self) -> dict[str, int]:
         """The most images and videos in one sequence, of the kinds that the model takes."""
         kinds = self.spec.adapter.modalities()
-        most = {kind: max(data.most_media[kind] for data in self.data.values()) for kind in kinds}
+        datasets = self.data.values()
+        most = {
+            kind: max((data.most_media[kind] for data in datasets), default=0) for kind in kinds
+        }
         if self.env and "image" in most:
             most["image"] += self.env.settings.max_images
         return most
@@ -81,12 +121,13 @@ class Inputs:
         needy = [r.name for r in self.scorer.rewards if r.source in ("accuracy", "iou", "anls")]
         for dataset in self.data.values():
             if needy and not dataset.answered and (uses_rewards or dataset.key == "data.val"):
-                raise UserError(
+                message = (
                     f"No row of {dataset.key} has an answer, which the reward {needy[0]} needs. "
                     "Name its column with data.columns.answer."
-                    + " If the environment alone scores, set 'reward.functions=[]'."
-                    * bool(self.env)
                 )
+                if self.env:
+                    message += " If the environment alone scores, set 'reward.functions=[]'."
+                raise UserError(message)
 
 
 def open_inputs(
@@ -96,9 +137,14 @@ def open_inputs(
     cleanup: ExitStack,
     functions: Functions = None,
     from_python: FromPython | None = None,
+    own_loop: bool = False,
 ) -> Inputs:
-    """`sources` has the rows, or their names, by key: `data.train`, `data.val` or both."""
-    try_parts(settings.algorithm)
+    """`sources` has the rows, or their names, by key: `data.train`, `data.val` or both.
+
+    A user's `own_loop` trains with or without `data.train`, and may set the rewards itself.
+    """
+    cleanup.callback(files.forget)
+    algorithm_sources = try_parts(settings.algorithm)
     if (resets := bool(settings.env.factory)) and sources.get("data.train", "") is None:
         sources = sources | {"data.train": _blank_rows(settings)}
     # Here, since a factory that comes from Python is not among the overrides.
@@ -106,17 +152,18 @@ def open_inputs(
     require("data.columns.prompt", "''", named, "a column's name or null, without env.factory")
     taught = "data.train" if settings.algorithm.supervised else None
     data = {
-        key: Dataset(key, own, settings.data, folder, resets and key != taught, key == taught)
-        for key, own in sources.items()
+        key: Dataset(key, source, settings.data, folder, resets and key != taught, key == taught)
+        for key, source in sources.items()
     }
-    if trains := "data.train" in data:
+    trains = own_loop or "data.train" in data
+    if "data.train" in data:
         require_a_weight_each(settings.data, len(data["data.train"].rows.spans))
     if [dataset.is_drawn for dataset in data.values()] == [False, True]:
         warn(
             f"data.val is {sources['data.val']}, but data.train is your own. For your own data on "
             "a CPU, use recipe=cpu_sft and then recipe=cpu, which have no validation set."
         )
-    needs_rewards = settings.algorithm.uses_rewards or not trains
+    needs_rewards = (settings.algorithm.uses_rewards or not trains) and not own_loop
     scores_steps = trains and settings.algorithm.uses_rewards
     scorer = Scorer(settings.reward, functions, resets, needs_rewards, settings.data, scores_steps)
     cleanup.enter_context(scorer)
@@ -137,19 +184,17 @@ def open_inputs(
         settings = replace(settings, teacher=TeacherSettings())
     if settings.teacher.path:
         check_teacher(settings, spec)
-        only = " Rewards are only logged: algorithm.advantage=grpo would add them."
-        say(
-            f"Teacher: {settings.teacher.path}."
-            + only * (bool(scorer.rewards) and not needs_rewards)
-        )
+        note = f"Teacher: {settings.teacher.path}."
+        if scorer.rewards and not settings.algorithm.uses_rewards:
+            note += " Rewards are only logged: algorithm.advantage=grpo would add them."
+        say(note)
     if settings.env.is_used:
-        env = cleanup.enter_context(Environments(settings, spec, from_python or FromPython()))
+        env = cleanup.enter_context(Environments(settings, from_python or FromPython()))
         env.keeps_copies = any("environments" in reward.wanted for reward in scorer.rewards)
         _describe_env(env, scorer, needs_rewards)
-    for line in scorer.describe() if [*data] != [taught] else ():
-        say(f"Reward {line}")
     encoder = row_encoder(settings, spec, env.catalogue if env else None)
     inputs = Inputs(spec, encoder, scorer, data, Scanner(settings, encoder, folder), env)
+    inputs.algorithm_sources = algorithm_sources
     if trains:
         inputs.graders = grader_fingerprints(settings, scorer.rewards, functions)
         inputs.training = training_fingerprints(settings, spec.source)
@@ -166,13 +211,6 @@ def _blank_rows(settings: Settings) -> list[dict[str, str]]:
 
 
 def _describe_env(env: Environments, scorer: Scorer, needs_rewards: bool) -> None:
-    for reward in scorer.rewards:
-        if reward.undecided and reward.convention == "native" and not reward.declares_strings:
-            warn(
-                f"The reward {reward.name} gets each episode as one string, until it is seen to "
-                "read a message. If it only counts messages, state trl_chat in reward.conventions. "
-                "If it wants strings, annotate `completions: list[str]`."
-            )
     for name, kind in env.catalogue.items():
         facts = ["it steps"] * kind.steps + ["it gives the reward part env"] * kind.rewards
         title = f"Environment {name}".strip() if kind.stateful else "Episodes"

@@ -20,7 +20,7 @@ class Advisor:
 
     def observe(self, line: Mapping[str, Any]) -> list[str]:
         """Takes each line of metrics in turn. Each warning is given once in a run."""
-        if not line["step"] or self.settings.algorithm.supervised:
+        if not line["step"] or "groups/constant" not in line:  # Demonstrations have none.
             return []
         self._first = [*self._first, line][:WINDOW]
         self._recent.append(line)

@@ -22,12 +22,14 @@ def completion_lines(groups: Iterable[Group], pictures: bool = False) -> Iterato
     for group in groups:
         for index, episode in enumerate(group.episodes):
             logged = {"metrics": episode.metrics, "extra": episode.extra}
-            own: dict[str, Any] = {name: values for name, values in logged.items() if values}
+            optional: dict[str, Any] = {name: values for name, values in logged.items() if values}
             if record := episode.record:
-                own["env"] = {
+                optional["env"] = {
                     name: getattr(record, name) for name in (*COUNTS, "failure", "opening")
                 }
-                own |= {"thumbnails": record.thumbnails} if pictures and record.thumbnails else {}
+                optional |= (
+                    {"thumbnails": record.thumbnails} if pictures and record.thumbnails else {}
+                )
             yield {
                 "row": group.row,
                 "sample": index,
@@ -43,7 +45,7 @@ def completion_lines(groups: Iterable[Group], pictures: bool = False) -> Iterato
                 "turns": episode.turns,
                 "messages": _messages(group, episode),
                 "sampled": episode.sampled.astype(np.int32),
-            } | own
+            } | optional
 
 
 def _messages(group: Group, episode: Episode) -> list[Message]:
@@ -56,7 +58,7 @@ def env_metrics(lines: Iterable[dict[str, Any]]) -> dict[str, float]:
     played = [(line["turns"], line["env"]) for line in lines if "env" in line]
     if not played:
         return {}
-    sums = {f"env/{name}": sum(own[name] for _, own in played) for name in COUNTS}
+    sums = {f"env/{name}": sum(counts[name] for _, counts in played) for name in COUNTS}
     return {"env/turns": fmean(turns for turns, _ in played)} | sums
 
 

@@ -5,9 +5,10 @@ import time
 from collections import deque
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensordict import TensorDict
 
@@ -29,6 +30,29 @@ STEP_FOLDERS = ("rollouts", "validation", "samples/train", "samples/validation")
 #: These have no meaning for demonstrations.
 SAMPLED = {"reward/mean", "reward/unscored", "groups/constant", "rollout/staleness"}
 SAMPLED |= {"mismatch/mean_abs", "length/truncated", "reward/failed"}
+
+
+class TrainedGroup(NamedTuple):
+    group: Group
+    #: For each episode: its advantage, and whether any of its tokens is in the loss.
+    advantages: list[float]
+    in_loss: list[bool]
+
+
+def trained_groups(groups: list[Group], batch: TensorDict) -> list[TrainedGroup]:
+    """`batch` is those groups, with their advantages."""
+    rows = zip(
+        groups, batch["episode_advantages"].tolist(), by_episode(batch, "loss_mask"), strict=True
+    )
+    trained = []
+    for group, advantages, masks in rows:
+        count = len(group.episodes)
+        in_loss = [bool(mask.numpy().any()) for mask in masks[:count]]
+        # A copy, since a loop may go on to change the group's list of episodes.
+        trained.append(
+            TrainedGroup(replace(group, episodes=[*group.episodes]), advantages[:count], in_loss)
+        )
+    return trained
 
 
 class MetricsLog(AbstractContextManager):
@@ -64,64 +88,72 @@ class MetricsLog(AbstractContextManager):
         return line
 
     def write_rollouts(
-        self, step: int, groups: list[Group], batch: TensorDict, others: dict[str, float]
+        self, step: int, trained: list[TrainedGroup], others: dict[str, float]
     ) -> dict[str, float]:
         """Writes the step's episodes. Gives the metrics that come from them, and the `others`."""
-        lengths, advantages = batch["completion_lengths"], batch["episode_advantages"].flatten()
-        pairs = zip(completion_lines(groups, pictures=True), advantages.tolist(), strict=True)
-        lines = [line | {"advantage": float(advantage)} for line, advantage in pairs]
-        trained = (bool(mask.any()) for own in by_episode(batch, "loss_mask") for mask in own)
-        marked = (line | {"trained": own} for line, own in zip(lines, trained, strict=True))
-        samples = training_samples(marked if "env" in lines[0] else lines, self.data["data.train"])
+        groups, data = [item.group for item in trained], self.data.get("data.train")
+        advantages = (advantage for item in trained for advantage in item.advantages)
+        pairs = zip(completion_lines(groups, pictures=True), advantages, strict=True)
+        lines: list[dict[str, Any]] = [line | {"advantage": advantage} for line, advantage in pairs]
+        in_loss = (flag for item in trained for flag in item.in_loss)
+        marked = (line | {"trained": flag} for line, flag in zip(lines, in_loss, strict=True))
+        rows = [group.source for group in groups if group.episodes]
+        samples = training_samples(marked if "env" in lines[0] else lines, rows, self.settings.data)
         for line in lines:
             line.pop("thumbnails", None)
         write_lines(step_file(self.folder, "rollouts", step), lines)
         self._keep("train", step, samples)
         found = means(lines)
-        versions = {s.version for group in groups for e in group.episodes for s in e.segments}
+        versions = {episode.version for group in groups for episode in group.episodes}
+        lengths = [len(line["completion_ids"]) for line in lines]
         metrics = {name: value for name, value in found.items() if name.startswith("reward/")} | {
             "reward/mean": found["reward"],
             "reward/unscored": sum(line["reward"] is None for line in lines),
             "reward/failed": found["failed"],
             "length/mean": found["length"],
-            "length/max": int(lengths.max()),
+            "length/max": max(lengths),
             "length/truncated": found["truncated"],
             "length/prompt_mean": fmean(len(group.prompt.ids) for group in groups),
             "groups/constant": fmean(not is_informative(group) for group in groups),
-            "tokens": int(lengths.sum()),
+            "tokens": sum(lengths),
             "rollout/staleness": max((step - 1 - v for v in versions if v is not None), default=0),
-            "data/skipped_rows": len(self.data["data.train"].bad),
+            "data/skipped_rows": len(data.bad) if data else 0,
             **env_metrics(lines),
             **self._by_source(groups),
             **others,
         }
-        if self.settings.algorithm.supervised:
+        if not any(group.sampling for group in groups):
             metrics = {name: value for name, value in metrics.items() if name not in SAMPLED}
         return with_logged(metrics, lines)
 
     def _by_source(self, groups: list[Group]) -> dict[str, float]:
-        data, metrics = self.data["data.train"], dict[str, float]()
-        by_name: dict[str, list[Group]] = {name: [] for name in sorted(data.sources)}
+        data, metrics = self.data.get("data.train"), dict[str, float]()
+        by_name: dict[str, list[Group]] = {
+            name: [] for name in sorted(data.sources if data else ())
+        }
         for group in groups:
-            by_name.setdefault(data.rows.source_of(group.row, group.columns), []).append(group)
-        for name, own in by_name.items() if len(by_name) > 1 else ():
-            metrics[f"source/{name}/prompts"] = len(own)
-            if episodes := [episode for group in own for episode in group.episodes]:
+            by_name.setdefault(group.source_name, []).append(group)
+        for name, its_groups in by_name.items() if len(by_name) > 1 else ():
+            metrics[f"source/{name}/prompts"] = len(its_groups)
+            if episodes := [episode for group in its_groups for episode in group.episodes]:
                 metrics[f"source/{name}/length"] = fmean(len(episode.ids) for episode in episodes)
             if rewards := [episode.reward for episode in episodes if episode.reward is not None]:
                 metrics[f"source/{name}/reward"] = fmean(rewards)
         return metrics
 
-    def write(self, step: int, steps: int, metrics: dict[str, float]) -> None:
+    def write(self, step: int, steps: int | None, metrics: dict[str, float]) -> None:
         line = {"step": step} | metrics
         line["time/tokens_per_s"] = line["tokens"] / line["time/step"]
         write_lines(self.metrics, [line], "a")
         self._step_times.append(line["time/step"])
-        left = (steps - step) * fmean(self._step_times)
-        facts = [f"Step {step}/{steps}", self.headline(line), f"length {line['length/mean']:.1f}"]
+        facts = [f"Step {step}", self.headline(line), f"length {line['length/mean']:.1f}"]
         if "mismatch/mean_abs" in line:
             facts.append(f"mismatch {line['mismatch/mean_abs']:.1e}")
-        say("  ".join([*facts, f"{line['time/step']:.1f} s", f"{duration(left)} left"]))
+        facts.append(f"{line['time/step']:.1f} s")
+        if steps and step <= steps:
+            facts[0] += f"/{steps}"
+            facts.append(f"{duration((steps - step) * fmean(self._step_times))} left")
+        say("  ".join(facts))
         if line["updates/skipped"]:
             warn(f"Step {step} skipped an update whose loss or gradient was not finite.")
         for advice in self.advisor.observe(line):
@@ -131,21 +163,21 @@ class MetricsLog(AbstractContextManager):
 
     def headline(self, line: dict[str, float]) -> str:
         """What the run is trying to move."""
-        if self.settings.algorithm.supervised:
+        if "reward/failed" not in line:  # It trained on demonstrations.
             return f"loss {line['loss']:.3f}"
         taught = f"  distill/kl {line['distill/kl']:.3f}" if "distill/kl" in line else ""
         failed = f"  failed {line['reward/failed']:.0%}" if line["reward/failed"] else ""
         return f"reward {line['reward/mean']:.3f}{failed}{taught}"
 
-    def amend(self, step: int, validation: dict[str, float]) -> None:
-        """Adds a validation to the last line: step 0's, or one that a stop cut short."""
-        if validation:
-            *lines, last = [*read_lines(self.metrics)] or [{"step": step}]
-            replace_lines(self.metrics, [*lines, last | validation])
-            self._publish(step, validation)
+    def amend(self, step: int, metrics: dict[str, float]) -> None:
+        """Adds to a step's line that is already written, or begins step 0's."""
+        lines = [*read_lines(self.metrics)] or [{"step": step}]
+        if new := {name: value for name, value in metrics.items() if lines[-1].get(name) != value}:
+            replace_lines(self.metrics, [*lines[:-1], lines[-1] | new])
+            self._publish(step, new)
 
     def _publish(self, step: int, line: dict[str, float]) -> None:
-        if "val/reward" in line:
+        if "time/validation" in line:
             failed = f"  failed {line['val/failed']:.0%}" if line.get("val/failed") else ""
             say(f"Validation at step {step}: reward {line['val/reward']:.3f}{failed}", "bold")
             lines = read_lines(step_file(self.folder, "validation", step))

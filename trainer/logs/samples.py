@@ -9,7 +9,9 @@ from PIL import Image
 
 from rlvlm.data.media.images import thumbnail
 from rlvlm.data.media.loading import load_media
+from rlvlm.data.rows import Row
 from rlvlm.errors import BadRow
+from rlvlm.settings.data import DataSettings
 from rlvlm.trainer.inputs.datasets import Dataset
 
 T = TypeVar("T")
@@ -22,15 +24,22 @@ VIDEOS, FRAMES, FRAME_SIDE = 2, 6, 160
 CHARACTERS = 4000
 
 
-def training_samples(lines: Iterable[Line], data: Dataset) -> list[Line]:
-    """The best, the middle and the worst group: hacks show at the top, bad rows at the bottom."""
-    ranked = sorted(_groups(lines), key=lambda group: -fmean(c["reward"] or 0 for c in group))
-    return [_sample(group, data) for group in _spread(ranked, 3)]
+def training_samples(
+    lines: Iterable[Line], rows: Sequence[Row], settings: DataSettings
+) -> list[Line]:
+    """The best, the middle and the worst group: hacks show at the top, bad rows at the bottom.
+
+    `rows` has each group's row.
+    """
+    groups = zip(_groups(lines), rows, strict=True)
+    ranked = sorted(groups, key=lambda pair: -fmean(line["reward"] or 0 for line in pair[0]))
+    return [_sample(group, _media(row, settings)) for group, row in _spread(ranked, 3)]
 
 
 def validation_samples(lines: Iterable[Line], data: Dataset) -> list[Line]:
     """The same rows each time."""
-    return [_sample(group, data) for group in itertools.islice(_groups(lines), VALIDATION_GROUPS)]
+    groups = itertools.islice(_groups(lines), VALIDATION_GROUPS)
+    return [_sample(group, _media(data.rows[group[0]["row"]], data.settings)) for group in groups]
 
 
 def _groups(lines: Iterable[Line]) -> Iterator[list[Line]]:
@@ -39,14 +48,14 @@ def _groups(lines: Iterable[Line]) -> Iterator[list[Line]]:
     return ([line for _, line in pairs] for _, pairs in grouped)
 
 
-def _sample(group: list[Line], data: Dataset) -> Line:
+def _sample(group: list[Line], media: list[list[str]]) -> Line:
     ranked = sorted(group, key=lambda line: (line["reward"] is None, -(line["reward"] or 0)))
     fields = ("reward", "reward_parts", "advantage", "truncated")
     return {
         "row": group[0]["row"],
         "prompt": _shortened(group[0]["prompt"]),
         "answer": None if group[0]["answer"] is None else _shortened(str(group[0]["answer"])),
-        "media": _media(data, group[0]["row"]),
+        "media": media,
         "completions": [
             {"text": _shortened(line["completion"])}
             | {name: line.get(name) for name in fields}
@@ -64,7 +73,8 @@ def _episode(line: Line) -> Line:
     messages, pictures = line["messages"], iter(line.get("thumbnails", [])[:EPISODE_IMAGES])
     replies = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
     first = replies[-line["turns"]] if line["turns"] else len(messages)
-    turns = [{"role": "reset", "content": line["env"]["opening"]}] * bool(line["env"]["opening"])
+    opening = line["env"]["opening"]
+    turns = [{"role": "reset", "content": opening}] if opening else []
     shown = []
     for turn in turns + messages[first:]:
         content = turn["content"]
@@ -82,10 +92,10 @@ def _episode(line: Line) -> Line:
     }
 
 
-def _media(data: Dataset, index: int) -> list[list[str]]:
+def _media(row: Row, settings: DataSettings) -> list[list[str]]:
     """For each image its one picture, and for each video some of its frames."""
     try:
-        media = load_media(data.rows[index], data.settings)
+        media = load_media(row, settings)
     except BadRow:  # The file has gone since the step read it.
         return []
     return [[thumbnail(image)] for image in media.images[:IMAGES]] + [

@@ -75,7 +75,7 @@ class Estimator:
         demands = {name: role.demand for name, role in table.items()}
         demands = sized(demands, s.cluster.placement, list(nodes.values()))
         workers = {name: own.workers or 0 for name, own in demands.items() if not own.apart}
-        rollout, together = table.pop("rollout", None), cluster.takes_turns(s.cluster)
+        rollout, together = table.pop("rollout", None), cluster.shares_gpus(s.cluster)
         sizes = RolloutSizes.of(self.spec, rollout.setup) if rollout else RolloutSizes(0, 0, 0, 0)
         found = Estimate(s.plan.gpu_gib * GIB, workers, sizes, {})
         try:

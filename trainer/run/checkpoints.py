@@ -1,9 +1,13 @@
 """Saves a run's checkpoints, prunes them, and finds the one to resume from."""
 
+import pickle
 import shutil
 import time
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
+
+import cloudpickle
 
 from rlvlm.console import say, warn
 from rlvlm.errors import UserError
@@ -13,6 +17,7 @@ from rlvlm.trainer.inputs.preflight import Inputs
 from rlvlm.trainer.run.drift import drift, record_inputs
 from rlvlm.trainer.run.resume import REVISIONS, changes
 from rlvlm.trainer.storage.checkpoint_format import (
+    LOOP_STATE,
     Damaged,
     Progress,
     State,
@@ -21,7 +26,8 @@ from rlvlm.trainer.storage.checkpoint_format import (
     saved,
     verify,
 )
-from rlvlm.trainer.storage.folder import flush, whole_or_absent
+from rlvlm.trainer.storage.folder import flush, replace_bytes, whole_or_absent
+from rlvlm.workers.runtime.event_loop import wait
 from rlvlm.workers.training.client import TrainingClient
 
 # The stored weights, moments and data position are valid only while these stay the same.
@@ -29,16 +35,21 @@ BINDING = ("model.lora.", "model.freeze_vision", "actor.engine", "trainer.seed",
 
 
 class Checkpoints:
-    def __init__(self, run: Path, settings: Settings, inputs: Inputs) -> None:
+    def __init__(
+        self, run: Path, settings: Settings, inputs: Inputs, own_loop: bool = False
+    ) -> None:
         """Raises UserError if the run's last checkpoint doesn't go with these settings."""
-        self.run, self.settings, self.data = run, settings, inputs.data["data.train"]
+        self.run, self.settings, self.own_loop = run, settings, own_loop
         self.inputs, self.model = inputs, inputs.spec.source.fingerprint()
+        self.data = inputs.data.get("data.train")
+        self.rows = rows = len(self.data.rows) if self.data else 0
         #: The last whole checkpoint.
         self.last: tuple[Path, State] | None = None
         self._find_last()
         if self.last:
-            (folder, state), rows = self.last, len(self.data.rows)
-            self.data.recheck(inputs.encoder, [row for row in state.bad_rows if row < rows])
+            folder, state = self.last
+            if self.data:
+                self.data.recheck(inputs.encoder, [row for row in state.bad_rows if row < rows])
             for change in changes(state.settings, settings).values():
                 say(f"Changed since the checkpoint: {change}")
             for change in drift(folder, state, inputs):
@@ -62,25 +73,46 @@ class Checkpoints:
     def restore(self, actor: TrainingClient) -> None:
         if self.last:
             say(f"Resuming after step {self.progress.step}, from {self.last[0]}")
-            actor.load_checkpoint(self.last[0] / "actor", self.progress.step)
+            wait(actor.load_checkpoint(self.last[0] / "actor", self.progress.step))
 
-    def save(self, progress: Progress, actor: TrainingClient) -> None:
-        if progress == self.progress:
+    def loop_state(self) -> Any:
+        """What a user's loop saved with the last checkpoint, or None."""
+        path = self.last[0] / LOOP_STATE if self.last else None
+        if not (path and path.exists()):
+            return None
+        try:
+            return pickle.loads(path.read_bytes())
+        except Exception as error:  # Unpickling may raise anything.
+            raise UserError(f"{path} can't be read: {type(error).__name__}: {error}") from error
+
+    def save(self, progress: Progress, actor: TrainingClient, loop_state: Any = None) -> None:
+        try:
+            pickled = b"" if loop_state is None else cloudpickle.dumps(loop_state)
+        except Exception as error:
+            raise UserError(
+                f"The state can't be saved, since it can't be pickled: {error}"
+            ) from error
+        if self.last and progress.step == self.progress.step:  # The weights are there already.
+            if pickled:
+                replace_bytes(self.last[0] / LOOP_STATE, [pickled])
             return
         start, folder = time.monotonic(), self.run / f"checkpoints/step_{progress.step:06d}"
-        flush(self.run / "metrics.jsonl")  # So that the metrics reach the disk first.
+        if (metrics := self.run / "metrics.jsonl").exists():
+            flush(metrics)  # So that the metrics reach the disk first.
         with whole_or_absent(folder) as partial:
             (partial / "actor").mkdir()
             state = State(
                 **asdict(progress),
-                rows=len(self.data.rows),
-                bad_rows=sorted(self.data.bad),
+                rows=self.rows,
+                bad_rows=sorted(self.data.bad) if self.data else [],
                 model=self.model,
                 dtype=str(actor.setup.dtype).removeprefix("torch."),
                 settings=redact_settings(asdict(self.settings)),
-                files=actor.save_checkpoint(partial / "actor"),
+                files=wait(actor.save_checkpoint(partial / "actor")),
             )
             record_inputs(partial, self.inputs)
+            if pickled:
+                (partial / LOOP_STATE).write_bytes(pickled)
             state.write(partial)
         self.last = folder, state
         say(f"Saved {folder} in {time.monotonic() - start:.1f} s")
@@ -118,12 +150,12 @@ class Checkpoints:
             earlier, now = state.settings["model"].get(key), getattr(self.settings.model, key)
             if earlier and now and earlier != now and state.model == self.model:
                 causes.append(f"model.{key} was {earlier} and is now {now}")
-        if state.rows != len(self.data.rows) and "data.train" in differences:  # Not just mended.
-            causes.append(f"data.train had {state.rows} rows and now has {len(self.data.rows)}")
+        if state.rows != self.rows and "data.train" in differences:  # Not just mended.
+            causes.append(f"data.train had {state.rows} rows and now has {self.rows}")
         weights = state.settings["data"].get("weights") or ()
         if len(weights) != len(self.settings.data.weights or ()):
             causes.append(differences["data.weights"])  # Each weight has a place in its rows.
-        if state.step > (self.settings.trainer.steps or state.step):
+        if state.step > (self.settings.trainer.steps or state.step) and not self.own_loop:
             causes.append(f"it is past trainer.steps={self.settings.trainer.steps}")
         if causes:
             raise UserError(

@@ -45,7 +45,8 @@ def read_inputs(folder: Path) -> StoredInputs | None:
 
 def drift(folder: Path, state: State, inputs: Inputs) -> Iterator[str]:
     if (earlier := read_inputs(folder)) is None:
-        if state.rows != (rows := len(inputs.data["data.train"].rows)):
+        data = inputs.data.get("data.train")
+        if data and state.rows != (rows := len(data.rows)):
             sizes = f"data.train had {state.rows} rows and now has {rows}."
             yield f"{sizes} Some rows may repeat or be skipped."
         return

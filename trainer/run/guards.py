@@ -1,20 +1,16 @@
 """Stops a run that would otherwise go on being wrong."""
 
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from math import isfinite, isnan
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from tensordict import TensorDict
 
 from rlvlm.console import warn
-from rlvlm.episode import Group
 from rlvlm.errors import TrainingError, UserError
 from rlvlm.settings import TrainerSettings
-from rlvlm.trainer.run.probe import Probe
-from rlvlm.trainer.sources.tally import Tally
 from rlvlm.workers.training.client import TrainingClient
 
 # Rounding gives about 1e-5 in fp32 and 0.03 in bf16; stale weights or caches give 0.1 and more.
@@ -24,6 +20,13 @@ UNSCORED_STEPS = 3
 NON_FINITE = "Lower actor.lr, try model.dtype=float32, or look at a loss or reward of your own."
 
 
+class Tally(NamedTuple):
+    """Of all that was sampled for a step, also what was not trained on."""
+
+    episodes: int
+    unscored: int
+
+
 class Guards:
     def __init__(self, settings: TrainerSettings, actor: TrainingClient) -> None:
         self.settings, self.actor = settings, actor
@@ -31,38 +34,23 @@ class Guards:
         if settings.max_mismatch == "auto":  # A low temperature magnifies the noise in the logits.
             self.max_mismatch = MISMATCH_LIMITS[actor.setup.dtype] / min(actor.setup.temperature, 1)
         self._tallies: deque[Tally] = deque(maxlen=UNSCORED_STEPS)
-        self._last_mismatch = 0.0
+        #: The mismatch that `accepts` last decided by.
+        self._deciding_mismatch = 0.0
 
-    def update(
-        self, groups: list[Group], batch: TensorDict, rates: dict[str, float], probe: Probe | None
-    ) -> dict[str, float]:
-        """Updates the actor, unless the engines disagree. `check_agreement` then raises.
+    async def accepts(self, probe: Callable[[], Awaitable[float]] | None, mismatch: float) -> bool:
+        """Whether the engines agree well enough for an update to reach the weights.
 
         Stale samples come with a `probe`. Their age alone can take the mismatch over its limit, so
-        the run stops only if the engines disagree on fresh tokens too. While the mismatch is well
-        under the limit, nothing is probed.
+        the mismatch on a few fresh tokens then decides.
         """
-        limit = self.max_mismatch
-        if probe is None or limit is None:
-            return self.actor.update(batch, **rates, max_mismatch=limit)
-        # A refused update has to be computed again, so probe first if that is likely.
-        if self._last_mismatch > limit / 2 and probe.mismatch(groups) <= limit:
-            limit = None
-        metrics = self.actor.update(batch, **rates, max_mismatch=limit)
-        if self.actor.refused:
-            self.check_mismatch(probe.mismatch(groups))
-            metrics = self.actor.update(batch, **rates)
-        self._last_mismatch = metrics["mismatch/mean_abs"]
-        return metrics
+        if probe and self._is_over(mismatch) and not isnan(mismatch):
+            mismatch = await probe()
+        self._deciding_mismatch = mismatch
+        return not self._is_over(mismatch)
 
-    def check_agreement(self, metrics: dict[str, float], max_staleness: int) -> None:
-        # Demonstrations have nothing to differ from, and `update` has probed for stale samples.
-        mismatch = metrics.get("mismatch/mean_abs", 0.0)
-        is_stale = 0 < metrics.get("rollout/staleness", 0) <= max_staleness
-        if self.actor.refused:
-            raise self._mismatch_error(mismatch)
-        if not is_stale and not isnan(mismatch):  # It may be why an update wasn't finite.
-            self.check_mismatch(mismatch)
+    def refusal(self) -> TrainingError:
+        """For an update that it did not accept."""
+        return self._mismatch_error(self._deciding_mismatch)
 
     def check_skipped(self) -> None:
         if (skipped := self.actor.most_skipped_in_a_row) >= self.settings.max_skipped_updates:
@@ -72,11 +60,10 @@ class Guards:
             )
 
     def check_mismatch(self, mismatch: float) -> None:
-        if self.max_mismatch is not None and (mismatch > self.max_mismatch or isnan(mismatch)):
+        if self._is_over(mismatch):
             raise self._mismatch_error(mismatch)
 
     def check_rewards(self, step: int, tally: Tally, is_last: bool) -> None:
-        """`tally` counts all that was sampled for the step, also what was not trained on."""
         if tally.unscored == tally.episodes:
             warn(f"No completion of step {step} got a reward.")
         self._tallies.append(tally)
@@ -104,6 +91,9 @@ class Guards:
                 "No completion of this run got a reward, so it has learnt nothing. Mend "
                 "reward.functions, and start again in another trainer.output_dir."
             )
+
+    def _is_over(self, mismatch: float) -> bool:
+        return self.max_mismatch is not None and (mismatch > self.max_mismatch or isnan(mismatch))
 
     def _mismatch_error(self, mismatch: float) -> TrainingError:
         return TrainingError(

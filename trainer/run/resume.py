@@ -1,6 +1,7 @@
 """What to do about a run that is already in the output folder."""
 
 import hashlib
+import itertools
 import re
 import shutil
 from collections import Counter
@@ -21,7 +22,7 @@ OPERATIONAL = re.compile(
     r"(cluster|check|eval|plan)\.|\w+\.(workers|\w+_parallel|shard_size|bucket_mb|gpu_memory_share)$"
     r"|actor\.(micro_batch_tokens|gradient_checkpointing|share_prefix|compile)$"
     r"|trainer\.(output_dir|save_every|keep_checkpoints|trackers|profile_step|max_unscored)$"
-    r"|(env|reward)\.concurrency$"
+    r"|(env|reward)\.concurrency$|env\.resources\."
 )
 OUTPUTS = ("model", "adapter", "checkpoints", "rollouts", "validation", "samples", "report.html")
 RECORDS = ("config.yaml", "metrics.jsonl", "warnings.jsonl", "origin.json")
@@ -41,9 +42,12 @@ def changes(earlier: Mapping[str, Any], settings: Settings) -> dict[str, str]:
     }
 
 
-def default_folders(jobs: Sequence[Settings]) -> list[Path]:
-    """The same for the same settings, so a command resumes until all its jobs have finished."""
-    names, used = [_default_name(settings) for settings in jobs], Counter[str]()
+def default_folders(jobs: Sequence[Settings], script: Path | None = None) -> list[Path]:
+    """The same for the same settings, so a command resumes until all its jobs have finished.
+
+    Each `script` with a loop of its own gets other folders.
+    """
+    names, used = [_default_name(settings, script) for settings in jobs], Counter[str]()
     while True:
         folders = []
         for name in names:
@@ -76,7 +80,7 @@ def require_secrets(settings: Settings) -> None:
             raise UserError(f"{key} had a secret, which a run doesn't store. Add {key}=...")
 
 
-def require_resumable(folder: Path, settings: Settings) -> None:
+def require_resumable(folder: Path, settings: Settings, own_loop: bool = False) -> None:
     """Refuses a folder in which this run would replace anything but its own unfinished work."""
     earlier, key = read_settings(folder), f"trainer.output_dir={folder}"
     if earlier is None:
@@ -89,7 +93,8 @@ def require_resumable(folder: Path, settings: Settings) -> None:
         return
     changed = changes(earlier, settings)
     if (folder / "model").exists():
-        if not (saved(folder) and _only_longer(earlier, settings, changed)):
+        # Only a user's own loop knows how long it is.
+        if not (saved(folder) and (own_loop or _only_longer(earlier, settings, changed))):
             raise UserError(
                 f"{key} already holds a finished run. Choose another folder"
                 + (", or change nothing but its length to go on." if saved(folder) else ".")
@@ -101,10 +106,17 @@ def require_resumable(folder: Path, settings: Settings) -> None:
         )
 
 
+def ends_at(folder: Path, step: int) -> bool:
+    """Whether the folder holds a finished run whose last step is this one."""
+    return (folder / "model").exists() and _last_step(folder) == step
+
+
 def keep_finished_model(folder: Path) -> None:
     """Before a finished run goes on. `model/` moves last, since it marks the run as finished."""
     if (folder / "model").exists():
-        kept = folder / f"finished/step_{_last_step(folder):06d}"
+        name = f"finished/step_{_last_step(folder):06d}"
+        places = (folder / (f"{name}-{n}" if n > 1 else name) for n in itertools.count(1))
+        kept = next(place for place in places if not (place / "model").exists())
         kept.mkdir(parents=True, exist_ok=True)
         shutil.copy(folder / "config.yaml", kept)
         for name in ("adapter", "model"):
@@ -113,12 +125,17 @@ def keep_finished_model(folder: Path) -> None:
         say(f"This run had finished. Its model is kept in {kept}")
 
 
-def _default_name(settings: Settings) -> str:
-    own = changes({}, settings)
+def _default_name(settings: Settings, script: Path | None) -> str:
+    changed = changes({}, settings)
     # Without secrets, so that the same command with a new key finds its run.
-    chosen = [pair for pair in sorted(flat(redact_settings(asdict(settings)))) if pair[0] in own]
-    digest = hashlib.sha256(repr(chosen).encode()).hexdigest()[:6]
-    return f"{Path(str(settings.model.path)).name}-{digest}"
+    chosen = [
+        pair for pair in sorted(flat(redact_settings(asdict(settings)))) if pair[0] in changed
+    ]
+    name = Path(str(settings.model.path)).name
+    if script:
+        name = f"{script.stem}-{name}"
+        chosen.append(("script", str(script.resolve())))
+    return f"{name}-{hashlib.sha256(repr(chosen).encode()).hexdigest()[:6]}"
 
 
 def _short(value: Any) -> str:

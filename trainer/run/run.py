@@ -1,191 +1,268 @@
-"""What surrounds the loop: the count of steps, records, validation, checkpoints and stopping."""
+"""A run from its folder's lock to its saved model. It outlives its workers, and restarts them."""
 
-import math
+import signal
+import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
-from tensordict import TensorDict
-
-from rlvlm.console import progress, warn
-from rlvlm.episode import Group
-from rlvlm.errors import require
-from rlvlm.rewards.extras import Clock, TrainerState
+from rlvlm.console import duration, say, warn
+from rlvlm.env.loading import FromPython
+from rlvlm.errors import TrainingError, UserError
+from rlvlm.rewards.loading import Functions
 from rlvlm.settings import Settings
-from rlvlm.trainer.inputs.preflight import Inputs
+from rlvlm.trainer.inputs.preflight import open_inputs
 from rlvlm.trainer.logs.metrics import MetricsLog
-from rlvlm.trainer.logs.profiling import profiled
-from rlvlm.trainer.run.best import Best
+from rlvlm.trainer.logs.trackers import require_installed
+from rlvlm.trainer.playing.player import Player
+from rlvlm.trainer.run import resume
+from rlvlm.trainer.run.best import Best, require_room
 from rlvlm.trainer.run.checkpoints import Checkpoints
-from rlvlm.trainer.run.guards import Guards, may_be_ruined, no_update_error
-from rlvlm.trainer.run.probe import Probe
-from rlvlm.trainer.run.signals import StopSignals, mute_closed_output
-from rlvlm.trainer.run.validation import validate
-from rlvlm.trainer.sources.source import GroupSource, Step
-from rlvlm.trainer.sources.tally import Tally
-from rlvlm.trainer.storage.checkpoint_format import Progress
-from rlvlm.trainer.storage.folder import read_lines, step_file
+from rlvlm.trainer.run.conditions import Conditions
+from rlvlm.trainer.run.signals import StopSignals
+from rlvlm.trainer.run.steps import Steps
+from rlvlm.trainer.sources.batches import Batches
+from rlvlm.trainer.storage.folder import (
+    BEST,
+    claimed_folder,
+    read_best,
+    read_lines,
+    whole_or_absent,
+    write_settings,
+)
+from rlvlm.trainer.storage.origin import write_origin
 from rlvlm.workers.roles import Roles
-from rlvlm.workers.runtime.client import WorkerLost
+from rlvlm.workers.runtime.cluster import connected
+from rlvlm.workers.runtime.event_loop import wait
+from rlvlm.workers.runtime.faults import WorkerLost
+from rlvlm.workers.runtime.supervisor import Restarts
+from rlvlm.workers.runtime.survey import Cluster
+from rlvlm.workers.table import role_table
+
+#: A user's loop may bring any row, so vLLM makes room for a prompt with this much media.
+SPARE_MEDIA = {"image": 8, "video": 1}
 
 
 @dataclass
+class Given:
+    """What came from Python, in place of the settings that name it."""
+
+    train_data: Any = None
+    val_data: Any = None
+    rewards: Functions = None
+    env: FromPython = field(default_factory=FromPython)
+
+    @property
+    def keys(self) -> list[str]:
+        values = {"data.train": self.train_data, "data.val": self.val_data}
+        values |= {"reward.functions": self.rewards}
+        values |= {"env.tools": self.env.tools, "env.factory": self.env.factory}
+        return [key for key, value in values.items() if value is not None]
+
+
 class Run:
-    settings: Settings
-    inputs: Inputs
-    roles: Roles
-    source: GroupSource
-    logs: MetricsLog
-    checkpoints: Checkpoints
-    best: Best | None
-    signals: StopSignals
-
-    def __post_init__(self) -> None:
-        fits = not self.source.max_staleness or self.settings.algorithm.rollout_correction != "none"
-        require("algorithm.rollout_correction", "none", fits, "token or sequence, for old samples")
-        self.guards = Guards(self.settings.trainer, self.roles.actor)
-        self._probe = Probe(self.settings, self.inputs.data["data.train"], self.roles)
-        #: The step whose weights the actor holds, or None if they must not be saved.
-        self._saveable: Progress | None = self.checkpoints.progress
-        self.done = self.checkpoints.progress.step
-        self.total = self._expected_steps()
-        #: The current step's metrics, from `log` until they are written.
-        self._line: dict[str, float] = {}
-        self._tally = Tally()
-
-    def steps(self) -> Iterator[Step]:
-        """Yields each step that is left. After each, it validates, records and saves."""
-        trainer, logs = self.settings.trainer, self.logs
-        if "val/reward" not in logs.rewind(self.done):
-            logs.amend(self.done, self._validate())
-        with progress("Training", self.total, self.done) as advance:
-            while self.done < self.total:
-                self._step = step = Step(self.done + 1, self.total)
-                self._tell_rewards(step.number)
-                trace = profiled(self.roles.groups.values(), step.number, logs.folder / "profile")
-                with trace if step.number == trainer.profile_step else nullcontext():
-                    self._started = time.perf_counter()
-                    yield step
-                self.total = self._expected_steps()
-                if self.settings.algorithm.uses_rewards:
-                    self.guards.check_rewards(step.number, self._tally, self._is_last(step))
-                self._line |= self._validate()
-                advance(note=f"({logs.headline(self._line)})", total=self.total)
-                self._record(save=self._due(trainer.save_every))
-        if self.settings.algorithm.uses_rewards:
-            self.guards.require_a_reward(read_lines(logs.metrics))
-
-    @contextmanager
-    def atomic(self, step: Step) -> Iterator[None]:
-        """A stop waits for this section. The step is done only if it ends, and the engines agree.
-
-        A step that leaves the weights as they were leaves the step before it to be saved.
-        """
-        actor = self.roles.actor
-        with self.signals.held():
-            before, applied = self._saveable, actor.applied
-            self._saveable = None
-            try:
-                yield
-                self.guards.check_agreement(self._line, self.source.max_staleness)
-            finally:
-                if actor.applied == applied:
-                    self._saveable = before
-            self.done = step.number
-            reached = Progress(self.done, self.source.position, self.source.state)
-            if actor.applied > applied:
-                self._saveable = reached
-            if actor.skipped_in_a_row:
-                self._after_skipping(step, reached)
-            self.guards.check_skipped()
-            self.roles.restarts.reached(step.number)
-
-    def update(
-        self, groups: list[Group], batch: TensorDict, rates: dict[str, float]
-    ) -> dict[str, float]:
-        """The actor's update, which reaches its weights only if the engines agree."""
-        versions = {s.version for g in groups for e in g.episodes for s in e.segments}
-        age = max((self.done - version for version in versions if version is not None), default=0)
-        is_stale = 0 < age <= self.source.max_staleness
-        return self.guards.update(groups, batch, rates, self._probe if is_stale else None)
-
-    def log(self, groups: list[Group], batch: TensorDict, metrics: dict[str, float]) -> None:
-        if self.source.tally:
-            self._tally = self.source.tally.take()
-        else:
-            self._tally = Tally()
-            self._tally.add(groups)
-        line = self.logs.write_rollouts(
-            self._step.number, groups, batch, self.source.metrics | metrics
-        )
-        line |= {"time/reference": 0.0} | self.roles.timer.take()
-        self._line = line | {"time/step": time.perf_counter() - self._started}
-
-    @contextmanager
-    def saving_on_stop(self) -> Iterator[None]:
-        """Saves the last good step, unless the stop is a second Ctrl-C or the loss of the actor."""
+    def __init__(self, settings: Settings, given: Given, own_loop: bool) -> None:
+        """Checks the inputs and starts the workers. `own_loop` is a user's, not a built-in one."""
+        self.settings, self.given, self.own_loop = settings, given, own_loop
+        self.signals, self.restarts = StopSignals(), Restarts(settings.cluster.max_restarts)
+        #: None while there are no workers.
+        self.steps: Steps | None = None
+        self._began = time.monotonic()
+        self._cleanup, self._workers = ExitStack(), ExitStack()
+        self._checkpoints: Checkpoints | None = None
+        self._has_claimed_outputs = False
         try:
-            yield
-        except BaseException as cause:
-            at_once = isinstance(cause, KeyboardInterrupt) and not self.signals.wants_save
-            gone = isinstance(cause, WorkerLost) and cause.group == self.roles.actor.name
-            mute_closed_output()
+            self._open_inputs()
+            self._connect()
             try:
-                self._record(not (at_once or gone), then_stop=False)
-            except Exception as error:  # It would hide the cause of the stop.
-                warn(f"Step {self.done} could not be saved: {error}")
+                self._start_workers()
+            except WorkerLost as lost:
+                self.restart(lost)
+        except BaseException as error:
+            self.stop(error)
             raise
 
-    def _after_skipping(self, step: Step, reached: Progress) -> None:
-        """For a step whose last update was not finite."""
-        if may_be_ruined(self._line):
-            self._saveable = None
-        self.guards.check_skipped()
-        if self._is_last(step):
-            if not self.roles.actor.applied and not self.checkpoints.last:
-                raise no_update_error()
-            self._saveable = reached  # A finished run has the checkpoint of its last step.
+    @property
+    def checkpoints(self) -> Checkpoints:
+        assert self._checkpoints
+        return self._checkpoints
 
-    def _is_last(self, step: Step) -> bool:
-        if self.settings.trainer.steps:
-            return step.number >= self.settings.trainer.steps
-        return self.source.exhausted()
+    def restart(self, lost: WorkerLost) -> None:
+        """Saves what can be saved, and starts all workers again from the last checkpoint."""
+        while True:
+            self._end_workers(lost)
+            if self.signals.received:
+                warn(str(lost))
+                raise KeyboardInterrupt
+            self.restarts.spend(lost, "Starting all workers again, from the last checkpoint.")
+            try:
+                self._start_workers()
+                return
+            except WorkerLost as lost_again:
+                lost = lost_again
 
-    def _tell_rewards(self, step: int) -> None:
-        epoch = self.source.position / len(self.inputs.data["data.train"].rows)
-        self.inputs.scorer.clock = Clock(step, TrainerState(self.done, self.total, epoch))
+    def claim_outputs(self) -> None:
+        """Before the run changes its folder. A model that it had finished with is moved aside."""
+        if not self._has_claimed_outputs:
+            resume.keep_finished_model(self.folder)
+            write_settings(self.settings, self.folder)
+            write_origin(self.folder, self.given.keys)
+            self._has_claimed_outputs = True
 
-    def _record(self, save: bool, then_stop: bool = True) -> None:
-        with self.signals.held(then_stop):
-            line, self._line = self._line, {}
-            if line:
-                self.logs.write(self._step.number, self.total, line)
-            if save and self._saveable:
-                self.checkpoints.save(self._saveable, self.roles.actor)
+    def finish(self) -> None:
+        """Saves the model, ends the workers, and says where the results are."""
+        steps = self.steps
+        assert steps
+        has_trained = self._has_claimed_outputs and steps.done > 0
+        if has_trained:
+            steps.finish()
+            if self.settings.algorithm.uses_rewards and not self.own_loop:
+                steps.guards.require_a_reward(read_lines(self.logs.metrics))
+            self.signals.defer()  # The run is ending anyway.
+            for name in ("adapter", "model") if self.settings.model.lora.rank else ("model",):
+                with whole_or_absent(self.folder / name) as partial:
+                    wait(steps.actor.save_model(partial, adapter_only=name == "adapter"))
+        self.steps = None
+        self._cleanup.close()
+        if has_trained:
+            self._summarise()
 
-    def _validate(self) -> dict[str, float]:
-        if "data.val" not in self.inputs.data or not self._due(self.settings.trainer.val_every):
-            return {}
-        self._tell_rewards(self.done)
-        with self.roles.timer.phase("validation"):
-            path = step_file(self.logs.folder, "validation", self.done)
-            metrics = validate(self.settings, self.inputs, self.roles, path)
-            if self.best and self._saveable and self._saveable.step == self.done:
-                with self.signals.held():  # The ranks must finish this save before a stop's.
-                    self.best.consider(self.done, metrics, self.roles.actor.save_model)
-        return metrics | self.roles.timer.take()
+    def stop(self, cause: BaseException) -> None:
+        """Saves the last good step, and ends everything. After SIGTERM it raises SystemExit."""
+        try:
+            self._end_workers(cause)
+            is_expected = isinstance(cause, UserError | TrainingError | KeyboardInterrupt)
+            if is_expected and self._checkpoints and self._checkpoints.last:
+                # The folder is named, since other settings or inputs from Python mean another.
+                step = self._checkpoints.progress.step
+                say(f"With trainer.output_dir={self.folder}, the run resumes after step {step}.")
+        finally:
+            self._cleanup.__exit__(type(cause), cause, cause.__traceback__)
+        received = self.signals.received
+        # Ctrl-C stays a KeyboardInterrupt, so that a notebook's cell stops and its kernel goes on.
+        if isinstance(cause, KeyboardInterrupt) and received and received != signal.SIGINT:
+            say(f"Stopped by {received.name}.", "bold")
+            raise SystemExit(128 + received) from None
 
-    def _due(self, every: int) -> bool:
-        return every > 0 and (self.done % every == 0 or self.done >= self.total)
+    def _open_inputs(self) -> None:
+        settings, given, trainer = self.settings, self.given, self.settings.trainer
+        given.env.name_in(settings.env)
+        if not trainer.output_dir:
+            trainer.output_dir = self._default_folder()
+        sources = self._data_sources()
+        require_installed(trainer.trackers)
+        resume.require_secrets(settings)
+        self.folder = folder = self._cleanup.enter_context(claimed_folder(settings, "train"))
+        resume.require_resumable(folder, settings, self.own_loop)
+        resume.keep_revisions(folder, settings)
+        if trainer.best is not None:
+            require_room(folder, "data.val" in sources)
+        self.inputs = inputs = open_inputs(
+            settings, sources, folder, self._cleanup, given.rewards, given.env, self.own_loop
+        )
+        inputs.scan(settings.check.scan_s)
+        inputs.require_answers(settings.algorithm.uses_rewards and not self.own_loop)
+        inputs.settle_rewards()
+        if (note := settings.algorithm.idle_clip()) and not self.own_loop:
+            say(note)
+        self._checkpoints = Checkpoints(folder, settings, inputs, self.own_loop)
+        self._best = None
+        if trainer.best is not None:
+            self._best = Best(folder, settings, Conditions.of(settings, inputs))
+        self.logs = self._cleanup.enter_context(MetricsLog(folder, settings, inputs.data))
 
-    def _expected_steps(self) -> int:
-        """A run of so many epochs gets shorter as rows are skipped or resampled."""
-        trainer, position = self.settings.trainer, self.source.position
-        if trainer.steps:
-            return trainer.steps
-        if self.source.exhausted():
-            return self.done
-        rows = (trainer.epochs or 1) * len(self.inputs.data["data.train"].rows)
-        steps, used = (self.done, position) if position else (1, trainer.prompts_per_step)
-        return max(math.ceil(rows * steps / used), self.done + 1)
+    def _default_folder(self) -> str | None:
+        """One that the same command finds again. None is a new one."""
+        if not self.own_loop:
+            # Settings alone can't tell whether what came from Python is that of an earlier run.
+            return None if self.given.keys else str(resume.default_folders([self.settings])[0])
+        script = getattr(sys.modules["__main__"], "__file__", None)  # A notebook has none.
+        return script and str(resume.default_folders([self.settings], Path(script))[0])
+
+    def _data_sources(self) -> dict[str, Any]:
+        data, given = self.settings.data, self.given
+        train = data.train if given.train_data is None else given.train_data
+        val = data.val if given.val_data is None else given.val_data
+        sources = {}
+        reset_makes_prompts = (
+            isinstance(self.settings.env.factory, str) and self.settings.trainer.steps
+        )
+        if train is not None or not self.own_loop or reset_makes_prompts:
+            sources["data.train"] = train
+        if val is not None and self.settings.trainer.val_every:
+            sources["data.val"] = val
+        return sources
+
+    def _connect(self) -> None:
+        settings, inputs = self.settings, self.inputs
+        self._cleanup.enter_context(connected())
+        self._cluster = Cluster.survey(settings.cluster.wait_s)
+        self._table = role_table(
+            settings,
+            inputs.spec,
+            self._media_limits(),
+            self._cluster,
+            samples="data.val" in inputs.data or not settings.algorithm.supervised,
+            judges=inputs.scorer.served,
+            loss_sources=inputs.algorithm_sources,
+        )
+        self._cleanup.enter_context(self.signals.listening())
+        self._cleanup.callback(self._workers.close)
+
+    def _media_limits(self) -> dict[str, int]:
+        """The most images and videos in one sequence."""
+        limits, hardware = self.inputs.most_media(), self._cluster.hardware
+        if not self.own_loop:
+            return limits
+        dtype = hardware.compute_dtype(self.settings.model.dtype)
+        from_env = self.settings.env.max_images if self.inputs.env else 0
+        for kind in [*limits]:
+            least = SPARE_MEDIA[kind] + (from_env if kind == "image" else 0)
+            more = limits | {kind: max(limits[kind], least)}
+            used = {name: most for name, most in more.items() if most}
+            if not self.inputs.spec.adapter.vllm_obstacle(used, hardware.device, dtype):
+                limits = more
+        return limits
+
+    def _start_workers(self) -> None:
+        settings, inputs, checkpoints = self.settings, self.inputs, self.checkpoints
+        roles = Roles(
+            self._table,
+            self._cluster,
+            settings,
+            self._workers,
+            self.restarts,
+            self.folder,
+            saves=True,
+            environments=inputs.env,
+        )
+        wait(inputs.scorer.use_servers(roles.judges))
+        # A user's loop may open a finished run only to look at it.
+        if not (self.own_loop and resume.ends_at(self.folder, checkpoints.progress.step)):
+            self.claim_outputs()
+        say(f"Writing to {self.folder}")
+        checkpoints.restore(roles.actor)
+        batches = None
+        if "data.train" in inputs.data:
+            batches = Batches(settings, inputs, roles.data, checkpoints.progress)
+        player = Player(settings, inputs, roles)
+        self.steps = Steps(player, batches, self.logs, checkpoints, self._best, self.signals)
+        self.steps.open(self._workers)
+
+    def _end_workers(self, cause: BaseException) -> None:
+        steps, self.steps = self.steps, None
+        with self._workers:
+            if steps:
+                steps.save_on_stop(cause)
+
+    def _summarise(self) -> None:
+        folder = self.folder
+        say(f"Finished in {duration(time.monotonic() - self._began)}.", "bold")
+        figures = [line.get("val/reward") for line in read_lines(folder / "metrics.jsonl")]
+        if len(known := [figure for figure in figures if figure is not None]) > 1:
+            say(f"Validation reward went from {known[0]:.3f} to {known[-1]:.3f}.")
+        if kept := read_best(folder):
+            say(f"Best:   {folder / BEST} (step {kept['step']})")
+        say(f"Model:  {folder / 'model'}\nReport: {folder / 'report.html'}")

@@ -1,4 +1,4 @@
-"""Turns the signals that ask a run to stop into KeyboardInterrupt, which Ray's waits pass on."""
+"""Turns the signals that ask a run to stop into KeyboardInterrupt."""
 
 import os
 import select
@@ -20,6 +20,7 @@ class StopSignals:
         #: Whether a signal has come, and the user is still willing to wait for a checkpoint.
         self.wants_save = False
         self._holds = 0
+        self._is_deferred = self._has_interrupted = False
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -42,7 +43,24 @@ class StopSignals:
             yield
         finally:
             self._holds -= 1
-        if then_stop and self.received and not self._holds:
+        if then_stop:
+            self._interrupt_if_due()
+
+    def defer(self) -> None:
+        """Holds a first signal until the next `check`."""
+        self._is_deferred = True
+
+    def check(self) -> None:
+        """Interrupts, if a signal has come meanwhile."""
+        if self._has_interrupted and self.received == signal.SIGINT:
+            # The caller has caught that Ctrl-C and goes on, as a user at a prompt does.
+            self.received, self.wants_save, self._has_interrupted = None, False, False
+        self._is_deferred = False
+        self._interrupt_if_due()
+
+    def _interrupt_if_due(self) -> None:
+        if self.received and not (self._holds or self._is_deferred):
+            self._has_interrupted = True
             raise KeyboardInterrupt
 
     def _on_signal(self, number: int, _: object) -> None:
@@ -57,8 +75,7 @@ class StopSignals:
         if number == signal.SIGINT:
             with suppress(OSError):  # Not by `say`, which this signal may have interrupted.
                 os.write(STDOUT, b"\nSaving first. Press Ctrl-C again to exit without saving.\n")
-        if not self._holds:
-            raise KeyboardInterrupt
+        self._interrupt_if_due()
 
 
 def mute_closed_output() -> None:

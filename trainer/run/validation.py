@@ -2,28 +2,39 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Generator
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from rlvlm.console import progress
-from rlvlm.settings import Settings
-from rlvlm.trainer.inputs.preflight import Inputs
+from rlvlm.episode import Group
+from rlvlm.rewards.extras import Clock
 from rlvlm.trainer.logs.completions import completion_lines, env_metrics, means, with_logged
 from rlvlm.trainer.logs.samples import VALIDATION_GROUPS
+from rlvlm.trainer.playing.player import BatchOptions, Player
 from rlvlm.trainer.sources.prompts import PromptStream, row_order
-from rlvlm.trainer.sources.streaming import scored_in_order
 from rlvlm.trainer.storage.folder import read_lines, write_lines
-from rlvlm.workers.roles import Roles
+from rlvlm.workers.runtime.event_loop import wait
 
 SMALLEST_BATCH = 16
 
 
-def validate(settings: Settings, inputs: Inputs, roles: Roles, path: Path) -> dict[str, float]:
+def validate(player: Player, path: Path, clock: Clock) -> dict[str, float]:
     """Writes every completion to `path`, and gives the `val/` metrics."""
-    with closing(_sample(settings, inputs, roles)) as sampled:  # A stop aborts the requests.
-        write_lines(path, sampled)
+    settings, data = player.settings, player.inputs.data["data.val"]
+    size = max(settings.trainer.prompts_per_step, SMALLEST_BATCH)
+    prompts = PromptStream(data, row_order(len(data.rows), 1, None), player.roles.data, size)
+    numbers = itertools.count()
+    write_lines(path, [])
+    with progress("Validating", len(data.rows) - len(data.bad)) as advance:
+
+        def write(groups: list[Group]) -> None:
+            lines = (
+                completion_lines([group], next(numbers) < VALIDATION_GROUPS) for group in groups
+            )
+            write_lines(path, itertools.chain.from_iterable(lines), "a")
+            advance(len(groups))
+
+        wait(player.play_stream(prompts, BatchOptions(settings.rollout.val_sampling, clock), write))
     sources = by_source(path)
     every = [line for lines in sources.values() for line in lines]
     found = with_logged(means(every) | env_metrics(every), every)
@@ -38,22 +49,3 @@ def by_source(path: Path) -> dict[str, list[dict[str, Any]]]:
     for line in read_lines(path):
         sources[str(line["data_source"] or "unnamed")].append(line)
     return dict(sorted(sources.items()))
-
-
-def _sample(
-    settings: Settings, inputs: Inputs, roles: Roles
-) -> Generator[dict[str, Any], None, None]:
-    data = inputs.data["data.val"]
-    size = max(settings.trainer.prompts_per_step, SMALLEST_BATCH)
-    order = row_order(len(data.rows), 1, None)
-    prompts = PromptStream(data, order, roles, size, settings.trainer.seed)
-    # The same seeds each time, so that figures differ only by the model.
-    batches = iter(lambda: prompts.take("validation"), [])
-    sampler = roles.player or roles.rollout
-    scored = scored_in_order(batches, settings.rollout.val_sampling, sampler, inputs.scorer)
-    numbers = itertools.count()
-    with progress("Validating", len(data.rows) - len(data.bad)) as advance, closing(scored):
-        for groups in scored:
-            for group in groups:
-                yield from completion_lines([group], next(numbers) < VALIDATION_GROUPS)
-            advance(len(groups))

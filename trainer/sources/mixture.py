@@ -11,10 +11,10 @@ from rlvlm.errors import UserError
 from rlvlm.seeds import derive_seed
 from rlvlm.settings import Settings
 from rlvlm.trainer.inputs.preflight import Inputs
-from rlvlm.trainer.sources.prompts import PromptStream, row_order
+from rlvlm.trainer.sources.prompts import Drawn, PromptStream, row_order
 from rlvlm.trainer.sources.solved import Solved
 from rlvlm.trainer.storage.checkpoint_format import Progress, moved_position
-from rlvlm.workers.roles import Roles
+from rlvlm.workers.data.client import DataClient
 
 
 def next_entry(shares: Sequence[float], counts: Sequence[int]) -> int:
@@ -33,7 +33,9 @@ class Mark(NamedTuple):
 class Mixture:
     """With `data.weights`, each entry has a stream of its own. Otherwise they share one."""
 
-    def __init__(self, settings: Settings, inputs: Inputs, roles: Roles, start: Progress) -> None:
+    def __init__(
+        self, settings: Settings, inputs: Inputs, workers: DataClient, start: Progress
+    ) -> None:
         data = inputs.data["data.train"]
         trainer, self.weights = settings.trainer, settings.data.weights
         self.size, weights = trainer.prompts_per_step, self.weights or [1]
@@ -45,7 +47,6 @@ class Mixture:
         self.counts = kept["counts"] if kept.get("weights") == weights else [0] * len(weights)
         #: Those of them that were drawn only to replace others, and so take up no share.
         self._spare = [0] * len(weights)
-        self._rows = data.rows
         places, epochs = [start.position], None if trainer.steps else trainer.epochs or 1
         self._end = math.inf
         if self.weights:  # Each entry goes round and round, until all together have done enough.
@@ -61,7 +62,7 @@ class Mixture:
             seed = derive_seed(trainer.seed, "entry", entry) if self.weights else trainer.seed
             order = row_order(span, epochs, seed if settings.data.shuffle else None)
             ready = math.ceil(self.shares[entry] * self.size)
-            self.streams.append(PromptStream(data, order, roles, ready, trainer.seed, place))
+            self.streams.append(PromptStream(data, order, workers, ready, place))
         self.solved = Solved(
             settings, data, inputs.scorer, kept.get("solved"), self.spans, self.streams
         )
@@ -74,7 +75,7 @@ class Mixture:
     def mark(self) -> Mark:
         if not self.weights:
             return Mark(self.position, {})
-        places = [(s.position, len(own)) for s, own in zip(self.streams, self.spans, strict=True)]
+        places = [(s.position, len(span)) for s, span in zip(self.streams, self.spans, strict=True)]
         kept = {"weights": self.weights, "counts": [*self.counts], "places": places}
         return Mark(self.position, kept)
 
@@ -85,39 +86,35 @@ class Mixture:
             kept["counts"] = self._without_spares(mark.entries["counts"])
         return json.dumps(kept) if kept else ""
 
-    def take(self, *occasion: int | str) -> list[Group]:
+    async def take(self) -> list[Drawn]:
         """A row that is passed over is replaced from its own entry, so the shares hold."""
-        return self._draw(self.shares, self._without_spares(self.counts), occasion)
+        return await self._draw(self.shares, self._without_spares(self.counts))
 
-    def take_from(self, wanted: Counter[int], *occasion: int | str) -> list[Group]:
-        """As many groups as `take` gives, but from these entries, in proportion to their counts."""
+    async def take_from(self, wanted: Counter[int]) -> list[Drawn]:
+        """As many rows as `take` gives, but from these entries, in proportion to their counts."""
         shares = [wanted[entry] / wanted.total() for entry in range(len(self.streams))]
-        return self._draw(shares, [0] * len(shares), occasion)
+        return await self._draw(shares, [0] * len(shares))
 
-    def count_as_spare(self, groups: list[Group]) -> None:
+    def count_as_spare(self, groups: Sequence[Group]) -> None:
         """These only replace groups of their own entries, so later draws make up for them."""
         for group in groups:
-            self._spare[self.entry_of(group)] += 1
-
-    def entry_of(self, group: Group) -> int:
-        return self._rows.entry_of(group.row) if self.weights else 0
+            self._spare[group.entry] += 1
 
     def _without_spares(self, counts: Sequence[int]) -> list[int]:
         return [count - spare for count, spare in zip(counts, self._spare, strict=True)]
 
-    def _draw(
-        self, shares: Sequence[float], counts: list[int], occasion: Sequence[int | str]
-    ) -> list[Group]:
+    async def _draw(self, shares: Sequence[float], counts: list[int]) -> list[Drawn]:
         """`counts` are what the shares have had so far."""
-        groups: list[Group] = []
-        while len(groups) < self.size and self.position < self._end:
+        rows: list[Drawn] = []
+        while len(rows) < self.size and self.position < self._end:
             entry = next_entry(shares, counts)
-            if not (group := self.streams[entry].next(*occasion)):
+            if not (drawn := await self.streams[entry].next()):
                 break
             counts[entry] += 1
             self.counts[entry] += 1
-            groups.append(group)
-        return groups
+            drawn.group.entry = entry
+            rows.append(drawn)
+        return rows
 
-    def exhausted(self) -> bool:
-        return self.position >= self._end if self.weights else self.streams[0].exhausted()
+    async def exhausted(self) -> bool:
+        return self.position >= self._end if self.weights else await self.streams[0].exhausted()

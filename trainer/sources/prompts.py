@@ -4,13 +4,14 @@ import itertools
 import random
 from collections import deque
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
 
 from rlvlm.episode import Group
 from rlvlm.errors import BadRow, UserError
 from rlvlm.seeds import derive_seed
 from rlvlm.trainer.inputs.datasets import Dataset
-from rlvlm.workers.data.client import Preparing
-from rlvlm.workers.roles import Roles
+from rlvlm.workers.data.client import DataClient, Preparing
 
 #: (epoch, row) pairs.
 Order = Iterable[tuple[int, int]]
@@ -27,14 +28,26 @@ def row_order(rows: int | range, epochs: int | None, seed: int | None) -> Order:
         yield from ((epoch, row) for row in order)
 
 
+class Drawn(NamedTuple):
+    """A row's prompt, as a group that has no episodes yet, unless the row is a demonstration."""
+
+    group: Group
+    epoch: int = 0
+
+    def seeded(self, run_seed: int, *occasion: int | str) -> Group:
+        """A group to sample, whose seed comes from the run's, the occasion and the row."""
+        seed = derive_seed(run_seed, *occasion, self.epoch, self.group.row)
+        return replace(self.group, seed=seed, episodes=[])
+
+
 class PromptStream:
-    """Gives groups with no episodes yet. A skipped row is replaced by the next."""
+    """Gives the rows of an order, prepared. A skipped row is replaced by the next."""
 
     def __init__(
-        self, data: Dataset, order: Order, roles: Roles, size: int, seed: int, position: int = 0
+        self, data: Dataset, order: Order, workers: DataClient, size: int, position: int = 0
     ) -> None:
         """`size` prompts are kept ready."""
-        self.data, self.workers, self.size, self.seed = data, roles.data, size, seed
+        self.data, self.workers, self.size = data, workers, size
         #: Rows to pass over. It may grow at any time, and only `bring_back` empties it.
         self.dropped: set[int] = set()
         self.order: Iterator[_Place] = itertools.islice(enumerate(order, 1), position, None)
@@ -45,21 +58,26 @@ class PromptStream:
         self._read: deque[_Place] = deque()
         self._fill()
 
-    def take(self, *occasion: int | str) -> list[Group]:
-        """Up to `size` groups. Each one's seed comes from the run's, `occasion` and its row."""
-        return list(itertools.islice(iter(lambda: self.next(*occasion), None), self.size))
+    async def take(self) -> list[Drawn]:
+        """Up to `size` prompts."""
+        taken: list[Drawn] = []
+        while len(taken) < self.size and (drawn := await self.next()):
+            taken.append(drawn)
+        return taken
 
-    def next(self, *occasion: int | str) -> Group | None:
-        if group := self._peek():
-            self.position, epoch, (row, _) = self._ahead.popleft()
-            group.seed, group.source = derive_seed(self.seed, *occasion, epoch, row.index), row
-            while self._read and self._read[0][0] <= self.position:
-                self._read.popleft()
-            self._fill()
-        return group
+    async def next(self) -> Drawn | None:
+        if not (group := await self._peek()):
+            return None
+        self.position, epoch, preparing = self._ahead.popleft()
+        group.source = preparing.row
+        group.source_name = self.data.rows.source_of(group.row, group.columns)
+        while self._read and self._read[0][0] <= self.position:
+            self._read.popleft()
+        self._fill()
+        return Drawn(group, epoch)
 
-    def exhausted(self) -> bool:
-        return self._peek() is None
+    async def exhausted(self) -> bool:
+        return await self._peek() is None
 
     def bring_back(self) -> None:
         """Draws the dropped rows again from `position` on, as a run that resumed here would."""
@@ -69,12 +87,12 @@ class PromptStream:
             self._read, self._ahead = deque(), deque()
             self._fill()
 
-    def _peek(self) -> Group | None:
+    async def _peek(self) -> Group | None:
         """Passes over bad rows until it finds a good one."""
         while self._fill():
             row, _ = preparing = self._ahead[0][2]
             if row.index not in self.dropped:
-                if not isinstance(result := self.workers.result(preparing), BadRow):
+                if not isinstance(result := await self.workers.prepared(preparing), BadRow):
                     return result
                 self.data.reject(row.index, result)
             self._ahead.popleft()

@@ -11,7 +11,7 @@ from rlvlm.settings import EvalSettings, Settings
 from rlvlm.trainer.inputs.datasets import Dataset
 from rlvlm.trainer.sources.best_scores import BestScores
 from rlvlm.trainer.sources.prompts import PromptStream
-from rlvlm.workers.rewards.scorer import Scorer
+from rlvlm.workers.user_code.scorer import Scorer
 
 
 class Solved:

@@ -1,4 +1,7 @@
-"""One checkpoint on disk: `actor/` holds the engine's files, and `state.json` all the rest."""
+"""One checkpoint on disk: `actor/` holds the engine's files, and `state.json` the driver's state.
+
+A user's own loop may add its state, as `loop_state.pkl`.
+"""
 
 import json
 from dataclasses import asdict, dataclass
@@ -9,6 +12,7 @@ from rlvlm.checksums import checksums
 from rlvlm.errors import UserError
 
 FORMAT_VERSION = 2
+LOOP_STATE = "loop_state.pkl"
 
 
 class Damaged(UserError):
@@ -44,6 +48,8 @@ class State(Progress):
 
 def moved_position(position: int, earlier: int, rows: int) -> int:
     """The same epoch and the same place in it, in a set of `earlier` rows that now has `rows`."""
+    if not earlier:  # A user's own loop, which had no data.train.
+        return 0
     epoch, used = divmod(position, earlier)
     return epoch * rows + min(used, rows)
 

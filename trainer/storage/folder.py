@@ -86,14 +86,18 @@ def write_lines(path: Path, lines: Iterable[Mapping[str, Any]], mode: str = "w")
 
 
 def replace_lines(path: Path, lines: Iterable[Mapping[str, Any]]) -> None:
-    replace_text(path, (encoded(line).decode() for line in lines))
+    replace_bytes(path, map(encoded, lines))
 
 
 def replace_text(path: Path, pieces: Iterable[str]) -> None:
+    replace_bytes(path, (piece.encode(errors="backslashreplace") for piece in pieces))
+
+
+def replace_bytes(path: Path, pieces: Iterable[bytes]) -> None:
     """A reader, or a run that is killed meanwhile, finds the old file or the new."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        with naming(path), partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
+        with naming(path), partial.open("wb") as file:
             file.writelines(pieces)
         flush(partial)
         partial.replace(path)

@@ -1,62 +1,90 @@
 """The data workers, as the driver sees them. Some are beside it, and some on the run's nodes."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from rlvlm.chat.observations import Encoded
 from rlvlm.data.rows import Row
-from rlvlm.episode import Group
+from rlvlm.episode import Group, Segment
 from rlvlm.errors import BadRow
-from rlvlm.workers.data.engine import RESULTS, DataEngine, attach_media, file_stamps
+from rlvlm.workers.data.engine import DataEngine, attach_media, file_stamps
 from rlvlm.workers.runtime.client import Call, Client
 
 ENGINE = "rlvlm.workers.data.engine:DataEngine"
+DRIVERS_NODE = "driver"
 
 
 def data_workers(cores: Sequence[int], total: int | None) -> list[int]:
     """How many each node gets, from its cores. The driver's is the first, and always gets one."""
     if total is None:
-        return [min(8, max(1, own // 4)) for own in cores]
+        return [min(8, max(1, count // 4)) for count in cores]
     return [len(range(node, total, len(cores))) for node in range(len(cores))]
 
 
 class Preparing(NamedTuple):
+    """A row that has been sent to a data worker."""
+
     row: Row
+    #: For its group, and then for each form of its media.
     calls: list[Call[Any]]
 
 
 class DataClient(Client[DataEngine]):
-    """Another node may lack the rows' files, so the driver's node has the last word on a row."""
+    """Media stays in Ray's object store. What the driver gets holds only references to it."""
 
-    def __init__(self, near: Sequence[Any], far: Sequence[Any], timeout_s: float) -> None:
-        super().__init__("data", [*near, *far], timeout_s)
-        self._near, self._turns = range(len(near)), itertools.count()
+    def __init__(
+        self, by_node: Mapping[str, Sequence[Any]], forms: Sequence[str], timeout_s: float
+    ) -> None:
+        """`by_node` has each node's workers, and the driver's node under DRIVERS_NODE."""
+        super().__init__("data", [w for workers in by_node.values() for w in workers], timeout_s)
+        self._forms, self._sent, numbers = forms, itertools.count(), itertools.count()
+        self._on_node = {
+            node: [next(numbers) for _ in workers] for node, workers in by_node.items()
+        }
         #: The workers that have not yet failed on a row that was good.
         self._readers = list(range(len(self.workers)))
 
     def prepare(self, row: Row) -> Preparing:
-        return self._send(row, self._next(self._readers))
+        return self._send_row(row, self._next(self._readers))
 
-    def result(self, preparing: Preparing) -> Group | BadRow:
-        """Waits for it. A group's media stays in Ray's store."""
-        made, *media = preparing.calls
-        if not isinstance(result := made.result(), BadRow):
-            attach_media(result.prompt, [call.ref for call in media])
-        elif made.worker not in self._near:
+    async def prepared(self, preparing: Preparing) -> Group | BadRow:
+        """Another node may lack the row's files, so the driver's node has the last word."""
+        call, *media = preparing.calls
+        result, near = await call.result(), self._on_node[DRIVERS_NODE]
+        if not isinstance(result, BadRow):
+            self._attach(result.prompt, media)
+        elif call.worker not in near:
             # In place, since a row's result may be asked for again.
-            preparing.calls[:] = self._send(preparing.row, self._next(self._near)).calls
-            result = self.result(preparing)
-            if not isinstance(result, BadRow) and made.worker in self._readers:
-                self._readers.remove(made.worker)
+            preparing.calls[:] = self._send_row(preparing.row, self._next(near)).calls
+            result = await self.prepared(preparing)
+            if not isinstance(result, BadRow) and call.worker in self._readers:
+                self._readers.remove(call.worker)
         return result
 
-    def observe(self, reads_files: bool, method: Callable[..., Any], *args: Any) -> list[Call[Any]]:
-        worker = self._next(self._near if reads_files else range(len(self.workers)))
-        return self.send_split(worker, RESULTS, DataEngine.observe, method, *args)
+    async def encode(
+        self, node: str | None, method: Callable[..., tuple[Any, ...]], *args: Any
+    ) -> Encoded | BadRow | None:
+        """Calls one of the engine's methods that encode a part of an episode.
+
+        `node` is the one that has the files which it reads, or None if it reads none.
+        """
+        call, *media = self.send_split(self.worker_on(node), 1 + len(self._forms), method, *args)
+        result = await call.result()
+        if isinstance(result, Encoded) and result.segment.positions is not None:
+            self._attach(result.segment, media)
+        return result
+
+    def worker_on(self, node: str | None) -> int:
+        return self._next(range(len(self.workers)) if node is None else self._on_node[node])
 
     def _next(self, workers: Sequence[int]) -> int:
-        return workers[next(self._turns) % len(workers)]
+        return workers[next(self._sent) % len(workers)]
 
-    def _send(self, row: Row, worker: int) -> Preparing:
-        stamps = () if worker in self._near else (file_stamps(row),)
-        return Preparing(row, self.send_split(worker, RESULTS, DataEngine.prepare, row, *stamps))
+    def _send_row(self, row: Row, worker: int) -> Preparing:
+        stamps = () if worker in self._on_node[DRIVERS_NODE] else (file_stamps(row),)
+        results = 1 + len(self._forms)
+        return Preparing(row, self.send_split(worker, results, DataEngine.prepare, row, *stamps))
+
+    def _attach(self, segment: Segment, calls: Sequence[Call[Any]]) -> None:
+        attach_media(segment, dict(zip(self._forms, (call.ref for call in calls), strict=True)))

@@ -1,25 +1,29 @@
 """Decodes and tokenises rows and observations."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from rlvlm.chat.conversation import ToolResult
 from rlvlm.chat.demonstrations import row_encoder
 from rlvlm.chat.observations import Encoded, ObservationEncoder
+from rlvlm.chat.prompts import PromptEncoder
 from rlvlm.data.rows import Row
 from rlvlm.env.catalogue import Catalogue
-from rlvlm.episode import Group, Segment
+from rlvlm.env.stored_images import StoredImage, StoredObservation, images_in, load
+from rlvlm.episode import Segment
 from rlvlm.errors import BadRow
 from rlvlm.models.spec import ModelSpec
 from rlvlm.settings import Settings
 
-#: A result, and then its media: the processor's, the raw form, and the teacher's processor's.
-RESULTS = 4
-#: A result's `raw_media` until `attach_media`, where vLLM takes the tensors. They are stored once.
+#: The forms of a segment's media that can come apart from it, each as a result of its own.
+MEDIA, RAW_MEDIA, TEACHERS_MEDIA = "media", "raw_media", "teacher's media"
+#: A segment's `raw_media` until `attach_media`, where vLLM takes the tensors. They are stored once.
 SAME_AS_MEDIA = "media"
-
 
 Stamps = list[tuple[int, int] | None]
 
@@ -35,50 +39,105 @@ def file_stamps(row: Row) -> Stamps:
     return stamps
 
 
+def media_forms(settings: Settings, for_vllm: bool) -> list[str]:
+    """Those that some role reads."""
+    forms = [MEDIA]
+    if for_vllm:
+        forms.append(RAW_MEDIA)
+    if settings.teacher.path:
+        forms.append(TEACHERS_MEDIA)
+    return forms
+
+
 class DataEngine:
-    """Each result comes apart from its media, so that the driver fetches only the result."""
+    """A method gives its result, and then each of `forms`. The driver fetches only the result."""
 
     def __init__(
-        self, settings: Settings, dtype: torch.dtype, keep_raw: bool, tools: Catalogue | None = None
+        self,
+        settings: Settings,
+        dtype: torch.dtype,
+        forms: Sequence[str],
+        tools: Catalogue | None = None,
     ) -> None:
+        self._settings, self._forms = settings, forms
         self.encoder = row_encoder(settings, ModelSpec(settings.model), tools, dtype)
-        self.observations, self.keep_raw = ObservationEncoder(self.encoder), keep_raw
+        self.observations = ObservationEncoder(self.encoder)
 
-    def prepare(
-        self, row: Row, stamps: Stamps | None = None
-    ) -> tuple[Group | BadRow, Any, Any, Any]:
-        """`stamps` are those on the driver's node, if this is another."""
+    def prepare(self, row: Row, stamps: Stamps | None = None) -> tuple[Any, ...]:
+        """The row's group, or BadRow. On another node, `stamps` are the driver's."""
         try:
             if stamps is not None and stamps != file_stamps(row):
                 raise BadRow("this node has other files under its names")
-            group = self.encoder.encode(row)
+            group = (self._demonstrations if row.taught else self.encoder).encode(row)
         except BadRow as error:
-            return error, None, None, None
-        return group, *self._taken(group.prompt)
+            return self._without_media(error)
+        return group, *self._detach_media(group.prompt)
 
-    def observe(
-        self, method: Callable[..., Encoded | None], *args: Any
-    ) -> tuple[Encoded | BadRow | None, Any, Any, Any]:
-        """`method` is one of `ObservationEncoder`'s."""
+    def observation(
+        self, row: Row, results: list[ToolResult], last_id: int, room: int
+    ) -> tuple[Any, ...]:
+        """What follows a turn of the policy. Once it is encoded, its images' files are deleted."""
+        loaded = [replace(result, observation=load(result.observation)) for result in results]
+        encoded = self._encode(self.observations.following, row, loaded, last_id, room)
+        if isinstance(encoded[0], Encoded):
+            self.delete([image for result in results for image in images_in(result.observation)])
+        return encoded
+
+    def refusal(self, row: Row, result: ToolResult, last_id: int, room: int) -> BadRow | None:
+        """Why the model can't be shown this one result, if it can't."""
+        loaded = replace(result, observation=load(result.observation))
+        outcome = self._encode(self.observations.following, row, [loaded], last_id, room)[0]
+        return outcome if isinstance(outcome, BadRow) else None
+
+    def opened_prompt(self, row: Row, opening: StoredObservation) -> tuple[Any, ...]:
+        return self._encode(self.observations.opened, row, load(opening))
+
+    def prompt_head(self, row: Row, length: int) -> tuple[Any, ...]:
+        return self._encode(self.observations.head, row, length)
+
+    def prompt_tail(self, row: Row, opening: StoredObservation, start: int) -> tuple[Any, ...]:
+        return self._encode(self.observations.tail, row, load(opening), start)
+
+    def delete(self, images: Sequence[StoredImage]) -> None:
+        for image in images:
+            Path(image.path).unlink(missing_ok=True)
+
+    @cached_property
+    def _demonstrations(self) -> PromptEncoder:
+        if self.encoder.supervised:
+            return self.encoder
+        supervised = replace(self._settings.algorithm, supervised=True)
+        settings, encoder = replace(self._settings, algorithm=supervised), self.encoder
+        return row_encoder(settings, encoder.spec, encoder.catalogue, encoder.dtype)
+
+    def _encode(self, method: Callable[..., Encoded | None], *args: Any) -> tuple[Any, ...]:
+        """The result is an Encoded, a BadRow, or None for one that has no room."""
         try:
-            encoded = method(self.observations, *args)
+            encoded = method(*args)
         except BadRow as error:
-            return error, None, None, None
-        return (encoded, *self._taken(encoded.segment)) if encoded else (None, None, None, None)
+            return self._without_media(error)
+        if encoded is None:
+            return self._without_media(None)
+        return encoded, *self._detach_media(encoded.segment)
 
-    def _taken(self, segment: Segment) -> tuple[Any, Any, Any]:
-        twin = segment.for_teacher or segment
-        media, raw = segment.media, segment.raw_media if self.keep_raw else None
-        teachers = twin.media if segment.for_teacher else None
-        segment.media = segment.raw_media = twin.media = twin.raw_media = None
-        if raw and raw is media:
-            segment.raw_media, raw = SAME_AS_MEDIA, None
-        return media, raw, teachers
+    def _without_media(self, result: BadRow | None) -> tuple[Any, ...]:
+        return result, *(None for _ in self._forms)
+
+    def _detach_media(self, segment: Segment) -> list[Any]:
+        media = {MEDIA: segment.media, RAW_MEDIA: segment.raw_media, TEACHERS_MEDIA: None}
+        segment.media = segment.raw_media = None
+        if teachers := segment.for_teacher:
+            media[TEACHERS_MEDIA] = teachers.media
+            teachers.media = teachers.raw_media = None
+        if RAW_MEDIA in self._forms and media[MEDIA] and media[RAW_MEDIA] is media[MEDIA]:
+            segment.raw_media, media[RAW_MEDIA] = SAME_AS_MEDIA, None
+        return [media[form] for form in self._forms]
 
 
-def attach_media(segment: Segment, references: Sequence[Any]) -> None:
-    """Gives a result's segment the references to what was taken from it."""
-    segment.media, raw, teachers = references
-    segment.raw_media = segment.media if segment.raw_media == SAME_AS_MEDIA else raw
+def attach_media(segment: Segment, references: Mapping[str, Any]) -> None:
+    """Gives a result's segment the reference to each form of its media."""
+    segment.media = references[MEDIA]
+    is_same = segment.raw_media == SAME_AS_MEDIA
+    segment.raw_media = segment.media if is_same else references.get(RAW_MEDIA)
     if segment.for_teacher:
-        segment.for_teacher.media = teachers
+        segment.for_teacher.media = references[TEACHERS_MEDIA]

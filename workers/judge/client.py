@@ -13,13 +13,13 @@ ENGINE = "rlvlm.workers.judge.engine:JudgeEngine"
 
 
 class JudgeClient(RoleClient[JudgeEngine]):
-    def load(self) -> list[Call[Any]]:
-        process = self.process(0) or self.each(lambda worker: worker.where.remote())[0].result()
+    async def load(self) -> list[Call[Any]]:
+        process = await self.each(lambda worker: worker.where.remote())[0].result()
         given = self.role.engine, self.role.setup, resolved(process.address)
         return self.each(lambda worker: worker.start.remote(ENGINE, *given))
 
-    def loaded(self) -> list[str]:
-        if not self.call(JudgeEngine.address)[0]:
+    async def loaded(self) -> list[str]:
+        if not (await self.call(JudgeEngine.address))[0]:
             key = f"reward.kwargs.{self.name}"
             raise UserError(
                 f"{key}.path={self.role.setup.judge.path} can't be served by {self.role.engine}. "
@@ -27,15 +27,15 @@ class JudgeClient(RoleClient[JudgeEngine]):
             )
         return []
 
-    def address(self) -> Server:
+    async def address(self) -> Server:
         """A server that has ended is replaced first."""
 
-        def running() -> Server:
-            if server := self.call(JudgeEngine.address)[0]:
+        async def running() -> Server:
+            if server := (await self.call(JudgeEngine.address))[0]:
                 return server
             raise WorkerLost(self.name, f"The server of {self.label(0)} ended.{self._evidence()}")
 
-        return self.supervisor.run(running)
+        return await self.run(running)
 
     def _evidence(self) -> str:
         log = self.log(0)

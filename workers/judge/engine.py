@@ -50,8 +50,14 @@ class JudgeEngine:
             environment |= {"TORCHDYNAMO_DISABLE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
         environment |= os.environ | {KEY_VARIABLE: key, "PYTHONPATH": os.pathsep.join(sys.path)}
         environment.pop("VLLM_ENABLE_V1_MULTIPROCESSING", None)
-        command = [sys.executable, "-m", "rlvlm.workers.judge.launch", *server]
-        self._process = subprocess.Popen([*command, *_flags(options)], env=environment)
+        self._lifeline, keepers_end = socket.socketpair()
+        with keepers_end:
+            launch = [sys.executable, "-m", "rlvlm.workers.judge.launch", str(keepers_end.fileno())]
+            self._process = subprocess.Popen(
+                [*launch, *server, *_flags(options)],
+                env=environment,
+                pass_fds=[keepers_end.fileno()],
+            )
         where = f"[{host}]" if ":" in host else host
         slow = setup.on_cpu or engine != "vllm"
         self._server = Server(f"http://{where}:{port}/v1", key, path, slow)

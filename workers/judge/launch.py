@@ -1,11 +1,11 @@
-"""Runs a server's module as a process that ends, with all that it starts, when its parent does."""
+"""Runs a server's module under a keeper, so that it and all that it starts end with its worker."""
 
 import os
 import sys
 
-from rlvlm.workers.hosting.family import start_guard
+from rlvlm.workers.user_code.keeper import fork_under_keeper
 
 if __name__ == "__main__":
-    start_guard(None)
-    command = [sys.executable, "-P", "-m", "rlvlm.workers.judge.serve", *sys.argv[1:]]
-    os.execv(sys.executable, command)
+    lifeline, *arguments = sys.argv[1:]
+    fork_under_keeper(int(lifeline))
+    os.execv(sys.executable, [sys.executable, "-P", "-m", "rlvlm.workers.judge.serve", *arguments])

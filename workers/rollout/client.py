@@ -1,16 +1,19 @@
-"""The rollout workers, as the driver sees them: requests go in, and episodes come out."""
+"""The rollout workers, as the driver sees them: `await sample(request)` gives its episodes."""
 
-import time
-from collections import deque
-from collections.abc import Collection, Sequence
-from dataclasses import replace
+import asyncio
+import heapq
+import itertools
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, cast
 
-from rlvlm.episode import VisionFeatures
-from rlvlm.packing import balance
-from rlvlm.workers.rollout.engine import Finished, Request, RolloutEngine
+from rlvlm.episode import Episode
+from rlvlm.workers.rollout.engine import EpisodeKey, Request, RolloutEngine
+from rlvlm.workers.rollout.replica import OpenRequest, Replica, work_of
 from rlvlm.workers.rollout.weight_sync import WeightSync
-from rlvlm.workers.runtime.client import Call, WorkerLost, answered, as_completed
+from rlvlm.workers.runtime.client import Call
+from rlvlm.workers.runtime.event_loop import cancel
+from rlvlm.workers.runtime.faults import WorkerLost
 from rlvlm.workers.runtime.supervisor import RoleClient
 from rlvlm.workers.training.client import TrainingClient
 
@@ -21,198 +24,180 @@ ENGINES = {
 
 
 class RolloutClient(RoleClient[RolloutEngine]):
+    """While any request is open, one task holds the workers' lock and keeps their engines going."""
+
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        #: The requests that have not ended, and the episodes that nobody has taken yet.
-        self._open: dict[int, Request] = {}
-        self._finished: Finished = {}
-        self._quiet_s = 0.0
+        #: Whether training may use the features that the rollout's frozen tower has made.
         self.passes_features: bool = self.role.setup.keeps_features
+        self._replicas = [Replica(self, worker) for worker in range(len(self.workers))]
+        self._open: dict[int, OpenRequest] = {}
+        self._unassigned: list[OpenRequest] = []
         #: The `id` of each segment whose features an open request will bring.
-        self._wanted: set[int] = set()
+        self._features_coming: set[int] = set()
+        self._stream_numbers = itertools.count()
+        self._has_weights = False
+        self._serving: asyncio.Task[None] | None = None
+        #: Makes that task let go of the workers: nothing is left to sample, or new weights wait.
+        self._pause = asyncio.Event()
 
-    def load(self) -> list[Call[Any]]:
-        """New workers have no weights yet, and get the open requests again."""
-        self._source = cast(TrainingClient, self.supervisor.groups[str(self.role.weights_from)])
-        self.sync = WeightSync(self._source, self)
-        self._has_weights, self._unsent, self._quiet_s = False, set(self._open), 0
-        #: For each worker, the ids of its requests, and its unanswered calls in order.
-        self._sent: list[set[int]] = [set() for _ in self.workers]
-        self._calls: list[deque[Call[Any]]] = [deque() for _ in self.workers]
-        #: For each of those calls, the reference to the features that come with its answer.
-        self._features: dict[Any, Any] = {}
+    async def load(self) -> list[Call[Any]]:
+        self._actor = cast(TrainingClient, self.supervisor.clients[str(self.role.weights_from)])
+        self.sync, self._has_weights = WeightSync(self._actor, self), False
+        for replica in self._replicas:
+            replica.restart()
         return self.each(lambda w: w.start.remote(ENGINES[self.role.engine], self.role.setup))
 
-    def submit(self, requests: Sequence[Request]) -> None:
-        self._admit(requests)
-        with self.supervisor.timer.phase(self.name):
-            self.supervisor.run(self._send)
+    @property
+    def is_sampling(self) -> bool:
+        return bool(self._open)
 
-    def wait(self) -> None:
-        """Until another request has ended."""
-        with self.supervisor.timer.phase(self.name):
-            self.supervisor.run(self._receive)
+    async def sample(self, request: Request, share: float = 0.0) -> list[Episode]:
+        """Cancelling it aborts the request. `share` is for a request of a `stream`."""
+        loop = asyncio.get_running_loop()
+        opened = self._open[request.id] = OpenRequest(request, loop.create_future(), share)
+        self._ask_for_features(request)
+        if share:
+            request.replica = next(self._stream_numbers)
+        if request.replica is not None:
+            self._replica(request.replica).add(opened)
+        else:
+            if not self._unassigned:
+                loop.call_soon(self._assign)  # By then, the rest of its batch has come too.
+            self._unassigned.append(opened)
+        if self._serving is None or self._serving.done():
+            self._serving = asyncio.create_task(self._serve())
+        try:
+            return await opened.answer
+        finally:
+            self._close(request)
 
-    def take(self, ids: Collection[int]) -> Finished:
-        """Those of `ids` that are known to have ended."""
-        return {key: self._finished.pop(key) for key in sorted(self._finished) if key in ids}
+    def end_episode(self, key: EpisodeKey) -> None:
+        """Lets its replica drop its context."""
+        self._replica(key.group).end_episode(key)
 
-    def exchange(self, new: Sequence[Request], ids: Collection[int], wait_s: float) -> Finished:
-        """Takes `new`, waits for news no longer than `wait_s`, and gives what `take` does."""
-        self._admit(new)
-        if self._open:
-            self.supervisor.run(lambda: self._glance(wait_s))
-        return self.take(ids)
+    @contextmanager
+    def stream(self) -> Iterator[None]:
+        """Inside, the caller keeps sending requests that have a `share`.
 
-    def abort(self, ids: set[int]) -> None:
-        self._finished = {key: own for key, own in self._finished.items() if key not in ids}
-        for key in ids:
-            self._close(key)
-        self._unsent -= ids
-        for worker, sent in enumerate(self._sent):
-            if own := sent & ids:
-                self.send(worker, RolloutEngine.abort, own)
-                sent -= own
+        They go round the replicas. Each runs as many as it has room for, and takes its next when
+        one ends.
+        """
+        self._stream_numbers = itertools.count()
+        for replica in self._replicas:
+            replica.expect_more(True)
+        try:
+            yield
+        finally:
+            for replica in self._replicas:
+                replica.expect_more(False)
 
-    def load_weights(self) -> None:
-        """Syncs the actor's weights. Open requests go on with them, from their next token."""
-        with self.supervisor.timer.phase("sync"):
-            self.supervisor.run(self._sync)
-
-    def outdate(self) -> None:
-        """The actor's weights have changed. They are synced when they are next needed."""
+    def mark_weights_outdated(self) -> None:
+        """The actor's weights have changed. They are synced before another token is sampled."""
         self._has_weights = False
+        self._pause.set()
 
-    def drain(self) -> None:
-        """Waits for the open requests. `take` still gives their episodes."""
-        while self._open:
-            self.wait()
+    async def load_weights(self) -> None:
+        """Syncs the actor's weights now. Open requests go on with them, from their next token."""
+        self.mark_weights_outdated()
+        await self.run(self._sync_if_outdated)
 
-    def wake(self) -> None:
-        """Makes the engines ready to sample."""
-        if not self._has_weights:
-            self._sync()
-        self.supervisor.turn({self.name: {"weights", "cache"}})
-
-    def trimmed(self, request: Request) -> Request:
-        """Without the forms of its media that this engine doesn't read."""
-        unread: dict[str, Any] = {"media": None} if self.role.engine == "vllm" else {}
-        prompt, *earlier = (
-            replace(segment, features=None, **unread) for segment in request.context
-        )
-        return replace(request, prompt=prompt, earlier=earlier)
-
-    def hung(self) -> WorkerLost:
-        late = f"{self.name} ended no request in {self.timeout_s:g} s (cluster.timeout_s)."
-        return WorkerLost(self.name, late)
-
-    def hold(self, parts: Collection[str]) -> None:
+    async def hold(self, parts: Collection[str]) -> None:
         if self.held is None or self.held - set(parts):
             self._has_weights = False
             if self.role.engine == "vllm":  # It drops its weights when any part of it sleeps.
                 self.sync.has_sent_all = False
-        super().hold(parts)
+        await super().hold(parts)
 
-    def _admit(self, requests: Sequence[Request]) -> None:
-        self._open |= {request.id: request for request in requests}
-        self._unsent |= {request.id for request in requests}
-        for request in requests if requests and self._passes_features() else ():
-            if request.routes_from is not None:  # It will be trained on.
-                request.features_of = tuple(
-                    place
-                    for place, own in enumerate(request.context)
-                    if own.positions is not None
-                    and not own.features
-                    and id(own) not in self._wanted
-                )
-                self._wanted |= {id(request.context[place]) for place in request.features_of}
+    async def stop(self) -> None:
+        """Before the workers are ended."""
+        if self._serving:
+            await cancel([self._serving])
+
+    async def _serve(self) -> None:
+        try:
+            while self._open:
+                await self.run(self._step_engines)
+        except Exception as error:
+            for opened in [*self._open.values()]:
+                if not opened.answer.done():
+                    opened.answer.set_exception(error)
+                self._close(opened.request)
+
+    async def _step_engines(self) -> None:
+        await self._sync_if_outdated()
+        await self.supervisor.make_room({self.name: {"weights", "cache"}})
+        if not (self._open and self._has_weights):
+            return
+        self._pause.clear()
+        loop, deadline = asyncio.get_running_loop(), asyncio.timeout(self.timeout_s)
+
+        def on_progress() -> None:
+            if not deadline.expired():
+                deadline.reschedule(loop.time() + self.timeout_s)
+
+        tasks: list[asyncio.Task[Any]] = [asyncio.create_task(self._pause.wait())]
+        tasks += [asyncio.create_task(replica.drive(on_progress)) for replica in self._replicas]
+        try:
+            async with deadline:
+                try:
+                    done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+                finally:
+                    await cancel(tasks)
+        except TimeoutError:
+            late = f"{self.name} ended no request in {self.timeout_s:g} s (cluster.timeout_s)."
+            raise WorkerLost(self.name, late) from None
+        for task in done:
+            task.result()  # A replica's task ends only with an error.
+
+    async def _sync_if_outdated(self) -> None:
+        if self._has_weights:
+            return
+        async with nullcontext() if self._actor.lock is self.lock else self._actor.lock:
+            await self.supervisor.make_room({self._actor.name: {"weights"}, self.name: {"weights"}})
+            await self.sync.run(self._actor.version)
+            self._has_weights = True
+
+    def _assign(self) -> None:
+        """Spreads a batch evenly. A replica gets its whole part at once, in the batch's order."""
+        batch = [opened for opened in self._unassigned if opened.request.id in self._open]
+        self._unassigned = []
+        loads = [(replica.work, replica.worker) for replica in self._replicas]
+        heapq.heapify(loads)
+        for opened in sorted(batch, key=lambda opened: -work_of(opened.request)):
+            load, worker = loads[0]
+            opened.request.replica = worker
+            heapq.heapreplace(loads, (load + work_of(opened.request), worker))
+        for opened in batch:
+            self._replica(opened.request.replica or 0).add(opened)
+
+    def _close(self, request: Request) -> None:
+        if not self._open.pop(request.id, None):
+            return
+        if request.replica is not None:
+            self._replica(request.replica).abort(request)
+        self._features_coming -= {id(request.context[place]) for place in request.features_of}
+        if not self._open:
+            self._pause.set()
+
+    def _replica(self, number: int) -> Replica:
+        return self._replicas[number % len(self._replicas)]
+
+    def _ask_for_features(self, request: Request) -> None:
+        if request.for_training and self._passes_features():
+            context = request.context
+            request.features_of = tuple(
+                place
+                for place, segment in enumerate(context)
+                if segment.positions is not None
+                and not segment.features
+                and id(segment) not in self._features_coming
+            )
+            self._features_coming |= {id(context[place]) for place in request.features_of}
 
     def _passes_features(self) -> bool:
         """Not at first, so that the mismatch compares the towers, before a sync and after one."""
-        setup, groups = self.role.setup, self.supervisor.groups.values()
-        readers = (group for group in groups if isinstance(group, TrainingClient))
-        can_take = (group.takes_features_of(setup.model) for group in readers)
-        return self.passes_features and self._source.version > 1 and all(can_take)
-
-    def _close(self, key: int) -> bool:
-        if request := self._open.pop(key, None):
-            self._wanted -= {id(request.context[place]) for place in request.features_of}
-        return request is not None
-
-    def _sync(self) -> None:
-        self.supervisor.turn({self._source.name: {"weights"}, self.name: {"weights"}})
-        self.sync.run(self._source.version)
-        self._has_weights = True
-
-    def _send(self, may_wait: bool = False) -> None:
-        """A worker gets its whole share in one call, so that timing can't change its batches.
-
-        With `may_wait`, a busy worker's share stays here to grow, not behind its other calls.
-        """
-        if not self._unsent:
-            return
-        self.wake()
-        for worker, own in enumerate(self._shares([self._open[k] for k in sorted(self._unsent)])):
-            if own and not (may_wait and len(self._calls[worker]) > 1):
-                self._advance(worker, [self.trimmed(request) for request in own])
-                self._sent[worker] |= (ids := {request.id for request in own})
-                self._unsent -= ids
-
-    def _advance(self, worker: int, new: Sequence[Request] = ()) -> None:
-        if self.role.setup.keeps_features:
-            call, features = self.send_split(worker, 2, RolloutEngine.advance_with_features, new)
-            self._features[call.ref] = features.ref
-        else:
-            call = self.send(worker, RolloutEngine.advance, new)
-        self._calls[worker].append(call)
-
-    def _shares(self, requests: list[Request]) -> list[list[Request]]:
-        count, free = len(self.workers), [request for request in requests if not request.lineage]
-        costs = [len(r.prompt.ids) + r.sampling.n * (r.sampling.max_tokens or 0) for r in free]
-        shares = [[free[index] for index in share] for share in balance(costs, count)]
-        for request in requests:
-            if request.lineage:
-                shares[request.lineage[0] % count].append(request)
-        return shares
-
-    def _glance(self, wait_s: float) -> None:
-        """Only time spent here counts towards a hang, since the driver has other work too."""
-        start = time.monotonic()
-        self._send(may_wait=True)
-        for call in answered(self._oldest_calls(), wait_s):
-            self._keep(finished := self._settle(call, call.result()))
-            self._quiet_s *= not finished
-        self._quiet_s += time.monotonic() - start
-        if self._quiet_s > self.timeout_s:
-            raise self.hung()
-
-    def _receive(self) -> None:
-        """Returns once a request has ended. An engine that answers but ends none is hung too."""
-        self._send()
-        deadline = time.monotonic() + self.timeout_s
-        while not (finished := self._poll()):
-            if time.monotonic() > deadline:
-                raise self.hung()
-        self._keep(finished)
-
-    def _keep(self, finished: Finished) -> None:
-        self._finished |= {key: finished[key] for key in finished if self._close(key)}
-
-    def _poll(self) -> Finished:
-        return self._settle(*next(as_completed(self._oldest_calls())))
-
-    def _oldest_calls(self) -> list[Call[Any]]:
-        for worker, calls in enumerate(self._calls):
-            # A second call waits in line, so that the engine never waits for the driver.
-            while self._sent[worker] and len(calls) < 2:
-                self._advance(worker)
-        return [calls[0] for calls in self._calls if calls]
-
-    def _settle(self, call: Call[Any], finished: Any) -> Finished:
-        self._calls[call.worker].popleft()
-        if arrays := self._features.pop(call.ref, None):
-            finished, keys = finished
-            for key, place in (own for own in keys if own[0] in self._open):
-                self._open[key].context[place].features = VisionFeatures(arrays, (key, place))
-        self._sent[call.worker] -= finished.keys()
-        return finished
+        if not (self.passes_features and self._actor.version > 1):
+            return False
+        readers = [c for c in self.supervisor.clients.values() if isinstance(c, TrainingClient)]
+        return all(reader.takes_features_of(self.role.setup.model) for reader in readers)

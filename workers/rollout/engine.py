@@ -1,11 +1,10 @@
 """What every rollout engine does."""
 
 import itertools
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,10 +19,10 @@ from rlvlm.workers.runtime.hardware import local_device
 from rlvlm.workers.runtime.rendezvous import Member
 from rlvlm.workers.sync.buckets import Bucket
 
-#: How long a worker samples before it takes its next call, which may bring a request or an abort.
-SLICE_S = 0.5
-#: The same, where new weights or an episode's next turn may come at any moment.
-AHEAD_SLICE_S, TURN_SLICE_S = 0.1, 0.05
+#: The most decoding steps in one call. The next call may bring a request, an abort or new weights.
+STEPS_PER_CALL = 16
+#: The same, where an episode's next turn or new weights may come at any moment.
+FEW_STEPS_PER_CALL = 4
 #: The most that vLLM runs at once on a GPU. In a recurrent model, each needs a block of the cache.
 MAX_SEQUENCES = 256
 #: The tokens in a block of vLLM's cache on a CPU. Samples share their prompt in whole blocks.
@@ -57,6 +56,14 @@ class RolloutSetup:
         return self.rollout.gpu_memory_share or (0.7 if self.shares_gpu else 0.9)
 
 
+class EpisodeKey(NamedTuple):
+    """Numbers that name an episode. Those with the same first two have the same prompt."""
+
+    group: int
+    prompt: int
+    episode: int
+
+
 @dataclass
 class Request:
     """Asks for `sampling.n` continuations of a prompt."""
@@ -68,15 +75,18 @@ class Request:
     row: int
     #: An episode's turns and observations so far, which follow the prompt.
     earlier: Sequence[Segment] = ()
-    #: For a turn of an episode, numbers that name its group, its prompt and itself. A group's
-    #: requests go to one worker, whose cache holds what they share.
-    lineage: tuple[int, int, int] | None = None
+    #: Set for a turn of an episode. An engine's cache holds what an episode's turns share.
+    episode: EpisodeKey | None = None
+    #: Whether its episodes may be trained on, so that their routes and features are wanted.
+    for_training: bool = False
     #: The first token of the context whose routes are wanted, from an engine that keeps them.
-    routes_from: int | None = None
+    routes_from: int = 0
     #: The segments of the context whose features are wanted, by their places in it.
     features_of: tuple[int, ...] = ()
     #: Whether it goes before the requests that wait for room, since the actor waits for it.
     urgent: bool = False
+    #: The replica that must run it, modulo their number. None is the one with the least work.
+    replica: int | None = None
     id: int = field(default_factory=itertools.count().__next__)
 
     @property
@@ -97,18 +107,13 @@ class RolloutEngine(ABC):
         self.spec = ModelSpec(setup.model)
         if local_device().type == "cpu":
             keep_freed_memory()
-        self.version, self._runs_ahead = 0, setup.runs_ahead
-        self._slice_s = AHEAD_SLICE_S if setup.runs_ahead else SLICE_S
-        self._slice_s = TURN_SLICE_S if setup.multi_turn else self._slice_s
+        self.version = 0
+        is_interrupted_often = setup.runs_ahead or setup.multi_turn
+        self._steps_per_call = FEW_STEPS_PER_CALL if is_interrupted_often else STEPS_PER_CALL
         #: What the engine keeps for each request that has not ended, by its id.
         self.running: dict[int, Any] = {}
         #: The weights that a sync has yet to bring. None between syncs.
         self._awaited: set[str] | None = None
-        #: The requests that go on by themselves, and those of them that have ended meanwhile.
-        self._unattended: set[int] = set()
-        self._ended: Finished = {}
-        #: An error that nobody has been told of, since it came while the engine went on by itself.
-        self._failure: Exception | None = None
         self._keeps_routes = setup.keeps_routes
         #: For requests that have ended. An engine may leave any out: the actor has a tower too.
         self._features: dict[FeatureKey, np.ndarray] = {}
@@ -125,20 +130,16 @@ class RolloutEngine(ABC):
         """Ids that are not running are ignored."""
 
     def advance(self, new: Sequence[Request] = ()) -> Finished:
-        """Takes the new requests, and steps until one ends or it is time to look for more."""
-        if self._failure:
-            raise self._failure
+        """Takes the new requests, and steps until one ends or a few steps are done.
+
+        It counts steps, not seconds, so that no clock decides which requests share a batch.
+        """
         for request in new:
             self.submit(request)
-        self._unattended |= {request.id for request in new if self._runs_ahead}
-        finished, self._ended = self._ended, {}
-        deadline = time.monotonic() + self._slice_s
-        while self.running and not finished:
-            finished |= self.step()
-            if time.monotonic() >= deadline:
-                break
-        self._unattended &= self.running.keys()
-        return finished
+        for _ in range(self._steps_per_call):
+            if self.running and (finished := self.step()):
+                return finished
+        return {}
 
     def advance_with_features(
         self, new: Sequence[Request] = ()
@@ -147,28 +148,6 @@ class RolloutEngine(ABC):
         finished = self.advance(new)
         features, self._features = self._features, {}
         return (finished, [*features]), features
-
-    @property
-    def can_carry_on(self) -> bool:
-        is_held_up = self._awaited is not None or self._failure is not None
-        return not (is_held_up or self._unattended.isdisjoint(self.running))
-
-    def carry_on(self) -> None:
-        """Its worker calls this while no other call waits, so that a busy driver stops nothing."""
-        ended, self._ended = self._ended, {}
-        try:
-            self._ended = ended | self.advance()
-        except Exception as error:  # It is kept from a sync, which would spoil the step's save.
-            self._failure = error
-
-    def advance_by(self, new: Sequence[Request], steps: int) -> Finished:
-        """Takes the new requests, and steps so many times, so that no clock shapes the batches."""
-        for request in new:
-            self.submit(request)
-        finished: Finished = {}
-        for _ in range(steps):
-            finished |= self.step() if self.running else {}
-        return finished
 
     def begin_sync(self, version: int, kept: Collection[str] = ()) -> None:
         """The weights named in `kept` stay as they are. Running requests keep their caches."""
@@ -208,7 +187,7 @@ class RolloutEngine(ABC):
         return Episode([turn], truncated)
 
     def _wants_routes(self, request: Request) -> bool:
-        return self._keeps_routes and request.routes_from is not None
+        return self._keeps_routes and request.for_training
 
     def _add_routes(
         self, request: Request, episodes: list[Episode], fed: Iterable[np.ndarray]
@@ -217,7 +196,7 @@ class RolloutEngine(ABC):
 
         They may begin before `routes_from`. Only the first sample keeps the context's.
         """
-        wanted, context = request.routes_from or 0, sum(len(s.ids) for s in request.context)
+        wanted, context = request.routes_from, sum(len(s.ids) for s in request.context)
         for episode, experts in zip(episodes, fed, strict=True):
             start = context + len(episode.ids) - 1 - len(experts)
             if not 0 <= start <= wanted:

@@ -118,7 +118,7 @@ class TransformersEngine(RolloutEngine):
             self._decode([*self._batch.values()])
         waiting = [request for key, request in self.running.items() if key not in self._batch]
         # The oldest group is first, while its caches are kept, and no request overtakes another.
-        for request in sorted(waiting, key=lambda r: (not r.urgent, r.lineage or ())):
+        for request in sorted(waiting, key=lambda r: (not r.urgent, r.episode or ())):
             if self._batch and not self._has_room(request):
                 break
             self._batch[request.id], self._cache = self._start(request), None
@@ -195,10 +195,10 @@ class TransformersEngine(RolloutEngine):
 
     def _finish(self, work: Decoding) -> list[Episode]:
         request, computed, episodes = work.request, work.computed, []
-        if request.lineage and self._resumes:
+        if request.episode and self._resumes:
             unfork(computed.cache)
             computed.logits = computed.logits.clone()  # A view would keep the whole batch's.
-            self._prefixes.keep(request.lineage, computed)
+            self._prefixes.keep(request.episode, computed)
         for own in work.completions:
             truncated = not self._has_ended(own.ids, request.sampling)
             episodes.append(self._episode(own.ids, truncated, rollout_log_probs=own.log_probs))
@@ -247,13 +247,13 @@ class TransformersEngine(RolloutEngine):
             computed.version = (output or computed).version
             return computed
 
-        if not (request.lineage and self._resumes):
+        if not (request.episode and self._resumes):
             passes = [extended(None, len(ids))]
-        elif last_turn := self._prefixes.take(request.lineage):
+        elif last_turn := self._prefixes.take(request.episode):
             passes = [extended(last_turn, len(ids))]
         else:
-            passes = [self._prefixes.take(request.lineage[:2]) or extended(None, prompt)]
-            self._prefixes.keep(request.lineage[:2], deepcopy(passes[0]))
+            passes = [self._prefixes.take(request.episode[:2]) or extended(None, prompt)]
+            self._prefixes.keep(request.episode[:2], deepcopy(passes[0]))
             passes += [extended(passes[0], len(ids))] if request.earlier else []
         return passes[-1], [own.experts[0] for own in passes if own.experts is not None]
 
@@ -262,9 +262,9 @@ class TransformersEngine(RolloutEngine):
         """Around a pass over `ids`, which stand at `start` in the request's context."""
         placeholders = torch.isin(ids, torch.tensor(self.spec.media_ids))
         wanted = [(request.id, place) for place in request.features_of]
-        for other in self.running.values() if request.lineage and not start else ():
+        for other in self.running.values() if request.episode and not start else ():
             # Any episode of a group may be the one that runs its prompt.
-            if 0 in other.features_of and (other.lineage or ())[:2] == (request.lineage or ())[:2]:
+            if 0 in other.features_of and (other.episode or ())[:2] == (request.episode or ())[:2]:
                 wanted.append((other.id, 0))
         if not (wanted and placeholders.any()):
             yield

@@ -220,8 +220,9 @@ class VllmEngine(RolloutEngine):
         prompt = engine_input(self.llm, self.spec, request.context)
         parameters = self._parameters(request.sampling, request.seed)
         if self._keeps_routes:
-            length, start = len(prompt["prompt_token_ids"]), request.routes_from
-            parameters.routed_experts_prompt_start = length if start is None else min(start, length)
+            length = len(prompt["prompt_token_ids"])
+            start = min(request.routes_from, length) if request.for_training else length
+            parameters.routed_experts_prompt_start = start
         names = _media_names(prompt, request, self._media_prefix)
         if names:
             self.llm.collective_rpc("want_features", args=([*chain(*names.values())],))

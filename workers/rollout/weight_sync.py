@@ -1,7 +1,6 @@
 """Directs a weight sync. Buckets go from worker to worker, and the driver never opens one."""
 
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 from rlvlm.errors import UserError
@@ -47,47 +46,50 @@ class WeightSync:
         self._linked = self.route != "nccl"
         #: Whether the engines hold the weights that never change, which then aren't sent again.
         self.has_sent_all = False
+        self._unchanging: frozenset[str] | None = None
 
-    def run(self, version: int) -> None:
-        kept = self._unchanging if self.has_sent_all else frozenset()
-        self.rollout.call(RolloutEngine.begin_sync, version, kept)
+    async def run(self, version: int) -> None:
+        if self.has_sent_all and self._unchanging is None:
+            self._unchanging = await self.actor.send(0, TrainingEngine.unchanging).result()
+        kept = self._unchanging if self.has_sent_all and self._unchanging else frozenset()
+        await self.rollout.call(RolloutEngine.begin_sync, version, kept)
         senders = {rank for ranks in self.sources for rank in ranks}
-        self.actor.call(TrainingEngine.begin_export, self.bucket_bytes, self.route, senders, kept)
+        await self.actor.call(
+            TrainingEngine.begin_export, self.bucket_bytes, self.route, senders, kept
+        )
         try:
             if not self._linked:
-                self._link()
-            self._stream()
+                await self._link()
+            await self._stream()
         except WorkerLost as lost:
             if self.route == "nccl":  # The actor's rank 0 may be left waiting in a broadcast.
-                lost.group = self.actor.name
+                lost.role = self.actor.name
             raise
-        self.actor.call(TrainingEngine.end_export)
-        self.rollout.call(RolloutEngine.finish_sync)
+        await self.actor.call(TrainingEngine.end_export)
+        await self.rollout.call(RolloutEngine.finish_sync)
         self.has_sent_all = True
 
-    @cached_property
-    def _unchanging(self) -> frozenset[str]:
-        return self.actor.send(0, TrainingEngine.unchanging).result()
-
-    def _link(self) -> None:
+    async def _link(self) -> None:
         """Puts the actor's rank 0 and every rollout GPU in one broadcast group."""
         actor, ranks = self.actor, 1 + len(self.rollout.workers) * self.gpus_each
-        address: Any = Call(actor, 0, actor.workers[0].listen.remote()).result()
+        address: Any = await Call(actor, 0, actor.workers[0].listen.remote()).result()
         first, *others = (Member(address, i, ranks, 2 * actor.timeout_s) for i in range(ranks))
         calls = [actor.send(0, TrainingEngine.connect, first)]
         for worker, member in enumerate(others[:: self.gpus_each]):
             calls.append(self.rollout.send(worker, RolloutEngine.connect, member))
         limit_s = actor.supervisor.placement.settings.start_timeout_s
-        gather_starting([replace(call, purpose="connect for the sync") for call in calls], limit_s)
+        await gather_starting(
+            [replace(call, purpose="connect for the sync") for call in calls], limit_s
+        )
         self._linked = True
 
-    def _stream(self) -> None:
+    async def _stream(self) -> None:
         """One bucket is gathered while the one before is loaded."""
         ranks = range(len(self.actor.workers))
         loading: list[Call[None]] = []
         while True:
             pairs = [self.actor.send_split(rank, 2, TrainingEngine.next_bucket) for rank in ranks]
-            if not gather([more for _, more in pairs] + loading)[0]:
+            if not (await gather([more for _, more in pairs] + loading))[0]:
                 return
-            shares = enumerate([pairs[rank][0].ref for rank in own] for own in self.sources)
+            shares = enumerate([pairs[rank][0].ref for rank in senders] for senders in self.sources)
             loading = [self.rollout.send(i, RolloutEngine.load_bucket, *refs) for i, refs in shares]

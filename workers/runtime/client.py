@@ -1,13 +1,14 @@
-"""A group of workers that the driver calls like one object."""
+"""The driver's side of a set of Ray workers: it sends them calls, and awaits their answers."""
 
-import time
-from collections.abc import Callable, Iterator, Sequence
+import asyncio
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import ray
 from ray import exceptions
 
+from rlvlm.workers.runtime.event_loop import cancel
 from rlvlm.workers.runtime.faults import GONE, WorkerLost, explain
 from rlvlm.workers.runtime.logs import WorkerLog
 from rlvlm.workers.runtime.worker import Process
@@ -22,20 +23,41 @@ CULPRIT_WAIT_S = 5
 
 @dataclass(frozen=True)
 class Call(Generic[R]):
-    """A call that one worker has been sent. `result` waits for it."""
+    """A call that has been sent to one worker."""
 
-    group: "Client[Any]"
+    client: "Client[Any]"
     worker: int
     ref: Any
-    #: What the worker is awaited for at the start, after "to".
+    #: While the run starts, what the user is told that it waits for the worker to do.
     purpose: str = "load"
 
-    def result(self) -> R:
-        return gather([self])[0]
+    async def result(self) -> R:
+        """Raises WorkerLost if the worker dies, or takes over `cluster.timeout_s`."""
+        deadline = asyncio.timeout(self.client.timeout_s)
+        try:
+            async with deadline:
+                return await self.result_however_late()
+        except TimeoutError:
+            if deadline.expired():
+                await give_up([self])
+            raise
+
+    async def result_however_late(self) -> R:
+        client, worker = self.client, self.worker
+        try:
+            return await self.ref
+        except (exceptions.RayTaskError, *GONE) as error:
+            fault = explain(error, client.name, client.label(worker), client.log(worker))
+            if fault is error:
+                raise
+            raise fault from (None if fault is getattr(error, "cause", None) else error)
 
 
 class Client(Generic[E]):
-    """Its workers each run an engine of type E. Calls name a method of E, so mypy checks them."""
+    """Its workers each run an engine of type E. Calls name a method of E, so mypy checks them.
+
+    A worker runs its calls one at a time, in the order in which they were sent.
+    """
 
     def __init__(self, name: str, workers: Sequence[Any], timeout_s: float) -> None:
         self.name, self.timeout_s = name, timeout_s
@@ -55,11 +77,12 @@ class Client(Generic[E]):
         refs = self.workers[worker].call.options(num_returns=count).remote(method.__name__, *args)
         return [Call(self, worker, ref) for ref in refs]
 
-    def call(
+    async def call(
         self, method: Callable[Concatenate[E, P], R], *args: P.args, **named: P.kwargs
     ) -> list[R]:
-        """Runs the method on every worker, and waits."""
-        return gather([self.send(i, method, *args, **named) for i in range(len(self.workers))])
+        """Runs the method on every worker."""
+        workers = range(len(self.workers))
+        return await gather([self.send(worker, method, *args, **named) for worker in workers])
 
     def each(self, send: Callable[[Any], Any]) -> list[Call[Any]]:
         """For the methods of `Worker` itself. `send` gets each worker's Ray handle."""
@@ -80,68 +103,51 @@ class Client(Generic[E]):
         return None
 
 
-def gather(calls: Sequence[Call[R]]) -> list[R]:
-    results = {call.ref: result for call, result in as_completed(calls)}
-    return [results[call.ref] for call in calls]
+async def give_up(late: Sequence[Call[Any]]) -> None:
+    names, client = ", ".join(call.client.label(call.worker) for call in late), late[0].client
+    message = f"{names} gave no answer in {client.timeout_s:g} s (cluster.timeout_s)."
+    raise WorkerLost(client.name, message)
 
 
-def answered(calls: Sequence[Call[R]], wait_s: float = 0) -> list[Call[R]]:
-    """Those whose `result` is ready, after waiting so long for the first."""
-    by_ref = {call.ref: call for call in calls}
-    if not by_ref or not ray.wait(list(by_ref), timeout=wait_s)[0]:
-        return []
-    return [by_ref[ref] for ref in ray.wait(list(by_ref), num_returns=len(by_ref), timeout=0)[0]]
-
-
-def give_up(late: Sequence[Call[Any]]) -> None:
-    names, group = ", ".join(call.group.label(call.worker) for call in late), late[0].group
-    message = f"{names} gave no answer in {group.timeout_s:g} s (cluster.timeout_s)."
-    raise WorkerLost(group.name, message)
-
-
-def as_completed(
+async def gather(
     calls: Sequence[Call[R]],
     timeout_s: float | None = None,
-    on_timeout: Callable[[Sequence[Call[R]]], None] = give_up,
-) -> Iterator[tuple[Call[R], R]]:
-    """Raises as soon as one call fails, since the others may be waiting for it.
+    on_timeout: Callable[[Sequence[Call[R]]], Awaitable[None]] = give_up,
+) -> list[R]:
+    """Raises as soon as one call fails, since the other workers may be waiting for that one.
 
     `on_timeout` gets the unanswered calls. If it returns, they get `timeout_s` again.
     """
-    timeout_s = timeout_s or max((call.group.timeout_s for call in calls), default=0)
-    deadline, pending = time.monotonic() + timeout_s, {call.ref: call for call in calls}
-    while pending:
-        ready, _ = ray.wait(list(pending), timeout=max(deadline - time.monotonic(), 0))
-        if not ready:
-            on_timeout(list(pending.values()))
-            deadline = time.monotonic() + timeout_s
-            continue
-        call = pending.pop(ready[0])
-        try:
-            result = _fetch(call)
-        except WorkerLost as lost:
-            if pending and isinstance(lost.__cause__, exceptions.RayTaskError):
-                _raise_for_the_dead(pending)
-            raise
-        yield call, result
-
-
-def _raise_for_the_dead(calls: dict[Any, Call[Any]]) -> None:
-    """One worker has lost a peer. Blames the worker that died, if news of one arrives."""
-    for ref in ray.wait(list(calls), num_returns=len(calls), timeout=CULPRIT_WAIT_S)[0]:
-        try:
-            _fetch(calls[ref])
-        except WorkerLost as lost:
-            if not isinstance(lost.__cause__, exceptions.RayTaskError):
-                raise
-
-
-def _fetch(call: Call[R]) -> R:
-    group, worker = call.group, call.worker
+    timeout_s = timeout_s or max((call.client.timeout_s for call in calls), default=0)
+    tasks = {asyncio.create_task(call.result_however_late()): call for call in calls}
+    pending = set(tasks)
     try:
-        return ray.get(call.ref)
-    except (exceptions.RayTaskError, *GONE) as error:
-        fault = explain(error, group.name, group.label(worker), group.log(worker))
-        if fault is error:
-            raise
-        raise fault from (None if fault is getattr(error, "cause", None) else error)
+        while pending:
+            _, pending = await asyncio.wait(
+                pending, timeout=timeout_s, return_when=asyncio.FIRST_EXCEPTION
+            )
+            if _errors(tasks):
+                raise await _root_cause(tasks, pending)
+            if pending:
+                await on_timeout([call for task, call in tasks.items() if task in pending])
+    except BaseException:
+        await cancel(tasks)
+        raise
+    return [task.result() for task in tasks]
+
+
+async def _root_cause(
+    tasks: Collection[asyncio.Task[Any]], pending: Collection[asyncio.Task[Any]]
+) -> BaseException:
+    """A worker that only lost a peer is not to blame, if news comes of the peer's own fault."""
+    if pending and all(map(_is_a_lost_peer, _errors(tasks))):
+        await asyncio.wait(pending, timeout=CULPRIT_WAIT_S)
+    return min(_errors(tasks), key=_is_a_lost_peer)
+
+
+def _errors(tasks: Collection[asyncio.Task[Any]]) -> list[BaseException]:
+    return [error for task in tasks if task.done() and (error := task.exception())]
+
+
+def _is_a_lost_peer(error: BaseException) -> bool:
+    return isinstance(error, WorkerLost) and isinstance(error.__cause__, exceptions.RayTaskError)

@@ -21,13 +21,13 @@ _NO_GPU_MEMORY = re.compile(
 class WorkerLost(TrainingError):
     """A worker died or hung. Unlike other errors, this one may not happen again."""
 
-    def __init__(self, group: str, message: str, in_setup: bool = False) -> None:
+    def __init__(self, role: str, message: str, in_setup: bool = False) -> None:
         """`in_setup` marks what a cluster that is set up wrongly would do at every try."""
         super().__init__(message)
-        self.group, self.in_setup = group, in_setup
+        self.role, self.in_setup = role, in_setup
 
 
-def explain(error: Exception, group: str, label: str, log: WorkerLog | None) -> Exception:
+def explain(error: Exception, role: str, label: str, log: WorkerLog | None) -> Exception:
     """What to raise for Ray's error. That is the error itself, if it can only be a bug."""
     if isinstance(error, exceptions.RayTaskError):
         cause, evidence = error.cause, str(error)
@@ -51,12 +51,12 @@ def explain(error: Exception, group: str, label: str, log: WorkerLog | None) -> 
             "same overrides, plus plan.nodes, plan.gpus (of each node) and plan.gpu_gib."
         )
     if cause is None:
-        return WorkerLost(group, f"{label} died: {whole}{where}", nccl)
+        return WorkerLost(role, f"{label} died: {whole}{where}", nccl)
     if isinstance(cause, UserError | TrainingError):
         return cause
     if hidden:
         return TrainingError(f"{label} can't start: {whole}{where}")
     if isinstance(cause, GONE) or _PEER_GONE.search(said.splitlines()[0]):
         what = "had an NCCL error" if nccl else "lost a peer"
-        return WorkerLost(group, f"{label} {what}: {whole}{where}", nccl)
+        return WorkerLost(role, f"{label} {what}: {whole}{where}", nccl)
     return error

@@ -1,4 +1,4 @@
-"""Moves an engine's tensors to host memory while another group has the GPU."""
+"""Moves an engine's tensors to host memory while another role has the GPU."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping

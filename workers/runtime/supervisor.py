@@ -1,7 +1,8 @@
 """Runs a table of roles, knowing none by name: starts them, shares out the GPUs, and recovers."""
 
+import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
@@ -9,13 +10,12 @@ import ray
 
 from rlvlm.console import say, warn
 from rlvlm.errors import TrainingError
-from rlvlm.workers.runtime.client import Call, Client, WorkerLost
+from rlvlm.workers.runtime.client import Call, Client
+from rlvlm.workers.runtime.faults import WorkerLost
 from rlvlm.workers.runtime.logs import WorkerLog
 from rlvlm.workers.runtime.placement import Placement
-from rlvlm.workers.runtime.side_work import SideWork
 from rlvlm.workers.runtime.slots import Demand
 from rlvlm.workers.runtime.starting import gather_starting
-from rlvlm.workers.runtime.timer import Timer
 
 
 class Offloadable(Protocol):
@@ -24,21 +24,19 @@ class Offloadable(Protocol):
 
 E = TypeVar("E", bound=Offloadable)
 T = TypeVar("T")
-#: By role, the parts of its engine that must be on the GPUs.
-Needs = Mapping[str, Collection[str]]
 
 
 @dataclass(frozen=True)
 class Role:
     name: str
     #: The class through which the driver calls this role's workers.
-    group: type["RoleClient[Any]"]
-    #: A key of that group's ENGINES, and the argument that the engine starts with.
+    client: type["RoleClient[Any]"]
+    #: A key of that client's ENGINES, and the argument that the engine starts with.
     engine: str
     setup: Any
     #: Its size, and what must share a node.
     demand: Demand
-    #: Losing one of its workers restarts the run from the actor's last checkpoint.
+    #: Losing one of its workers restarts the run from the last checkpoint.
     stateful: bool = False
     #: On shared GPUs, it starts before the other roles, and is offloaded before the next does.
     starts_alone: bool = False
@@ -46,6 +44,15 @@ class Role:
     weights_from: str | None = None
     #: The per-token field that gets its frozen log-probs, and the phase in which that is timed.
     fills: tuple[str, str] | None = None
+
+
+class WorkLock(asyncio.Lock):
+    """Held while a role's workers are at work. Roles that share GPUs share one."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        #: The roles that its next holder must first replace, if the last was cancelled meanwhile.
+        self.broken: list[str] = []
 
 
 class RoleClient(Client[E], ABC):
@@ -56,23 +63,47 @@ class RoleClient(Client[E], ABC):
         self.role, self.supervisor = role, supervisor
         #: Which parts of the engine are on the GPU, if that is known.
         self.held: frozenset[str] | None = None
+        self.lock = WorkLock()
+        if supervisor.placement.shares_gpus and not role.demand.apart:
+            self.lock = supervisor.shared_gpus
 
     @abstractmethod
-    def load(self) -> list[Call[Any]]:
-        """Starts an engine in each worker, without waiting."""
+    async def load(self) -> list[Call[Any]]:
+        """Starts an engine in each worker, and gives those calls without waiting for them."""
 
-    def loaded(self) -> list[str]:
+    async def loaded(self) -> list[str]:
         """Called once the engines are up. Gives notes for the user."""
         return []
 
-    def log(self, worker: int) -> WorkerLog | None:
-        return self.supervisor.placement.logs.get((self.name, worker))
+    async def run(self, work: Callable[[], Awaitable[T]], parts: Collection[str] = ()) -> T:
+        """Does `work` once the workers are free, with those parts of their engine on the GPUs.
 
-    def hold(self, parts: Collection[str]) -> None:
+        If a worker that keeps no state is lost, it is replaced, and `work` is done again.
+        """
+        async with self.lock:
+            broken = self.lock.broken
+            while True:
+                try:
+                    while broken:
+                        await self.supervisor.replace(broken[-1])
+                        broken.pop()
+                    if parts:
+                        await self.supervisor.make_room({self.name: parts})
+                    return await work()
+                except WorkerLost as lost:
+                    if not self.supervisor.can_replace(lost):
+                        raise
+                    self.supervisor.restarts.spend(lost, f"Replacing the {lost.role} workers.")
+                    broken[:] = [*(name for name in broken if name != lost.role), lost.role]
+
+    async def hold(self, parts: Collection[str]) -> None:
         if self.held != (wanted := frozenset(parts)):
             self.held = None
-            self.call(Offloadable.hold, wanted)
+            await self.call(Offloadable.hold, wanted)
             self.held = wanted
+
+    def log(self, worker: int) -> WorkerLog | None:
+        return self.supervisor.placement.logs.get((self.name, worker))
 
 
 @dataclass
@@ -104,66 +135,53 @@ class Restarts:
 
 
 class Supervisor:
-    def __init__(self, table: Sequence[Role], placement: Placement, restarts: Restarts) -> None:
-        """Starts the processes. `load` then starts their engines."""
-        self.placement, self.restarts, self.timer = placement, restarts, Timer()
-        self.side_work = SideWork()
-        workers = placement.start(*(role.name for role in table))
-        self.groups = {role.name: role.group(role, self, workers[role.name]) for role in table}
+    def __init__(self, placement: Placement, restarts: Restarts) -> None:
+        self.placement, self.restarts = placement, restarts
+        self.clients: dict[str, RoleClient[Any]] = {}
+        self.shared_gpus = WorkLock()
 
-    def load(self, *names: str, beside: Sequence[Call[Any]] = ()) -> None:
+    async def start(self, table: Sequence[Role]) -> None:
+        """Starts the processes. `load` then starts their engines."""
+        workers = await self.placement.start(*(role.name for role in table))
+        self.clients = {role.name: role.client(role, self, workers[role.name]) for role in table}
+
+    async def load(self, *names: str, beside: Sequence[Call[Any]] = ()) -> None:
         """Roles load side by side, after those that must start alone. `beside` is awaited too."""
-        groups, loading = [self.groups[name] for name in names], []
+        clients, loading = [self.clients[name] for name in names], []
         limit_s = self.placement.settings.start_timeout_s
-        for group in sorted(groups, key=lambda group: not group.role.starts_alone):
-            loading += group.load()
-            if group.role.starts_alone and self.placement.takes_turns:
-                gather_starting(loading, limit_s)
-                group.hold(())
-        gather_starting([*loading, *beside], limit_s)
-        for note in dict.fromkeys(note for group in groups for note in group.loaded()):
+        for client in sorted(clients, key=lambda client: not client.role.starts_alone):
+            loading += await client.load()
+            if client.role.starts_alone and self.placement.shares_gpus:
+                await gather_starting(loading, limit_s)
+                await client.hold(())
+        await gather_starting([*loading, *beside], limit_s)
+        notes = [note for client in clients for note in await client.loaded()]
+        for note in dict.fromkeys(notes):
             say(note)
         self.restarts.started = True
 
-    def turn(self, needs: Needs) -> None:
-        """On shared GPUs, offloads all else. Every role makes room before any takes it."""
-        if self.placement.takes_turns:
-            for name, group in self.groups.items():
-                group.hold(set(needs.get(name, ())) & (group.held or frozenset()))
-            for name, parts in needs.items():
-                self.groups[name].hold(parts)
+    async def make_room(self, needs: Mapping[str, Collection[str]]) -> None:
+        """On shared GPUs, leaves only these parts of each role's engine there."""
+        if not self.placement.shares_gpus:
+            return
+        for name, client in self.clients.items():  # Every role offloads before any loads.
+            if not client.role.demand.apart:
+                await client.hold(set(needs.get(name, ())) & (client.held or frozenset()))
+        for name, parts in needs.items():
+            await self.clients[name].hold(parts)
 
-    def run(self, work: Callable[[], T], needs: Needs | None = None) -> T:
-        """Does the work again if it loses a worker that keeps no state."""
-        if self.side_work.is_running:  # A new worker would get the weights of half an update.
-            return work()
-        broken: list[str] = []
-        while True:
-            try:
-                while broken:
-                    self._replace(broken[-1])
-                    broken.pop()
-                if needs is not None:
-                    self.turn(needs)
-                return work()
-            except WorkerLost as lost:
-                if not self.can_replace(lost):
-                    raise
-                self.restarts.spend(lost, f"Replacing the {lost.group} workers.")
-                broken = [*(name for name in broken if name != lost.group), lost.group]
+    def can_replace(self, lost: WorkerLost) -> bool:
+        client = self.clients.get(lost.role)
+        return bool(client and not client.role.stateful and self.placement.intact())
 
-    def can_replace(self, lost: Exception) -> bool:
-        group = self.groups.get(lost.group) if isinstance(lost, WorkerLost) else None
-        return bool(group and not group.role.stateful and self.placement.intact())
-
-    def _replace(self, name: str) -> None:
-        """Replaces the whole group, since its other workers may be stuck in the same call."""
-        group = self.groups[name]
-        for worker in group.workers:
+    async def replace(self, name: str) -> None:
+        """Replaces all of a role's workers, since the others may be stuck in the same call."""
+        client = self.clients[name]
+        for worker in client.workers:
             ray.kill(worker)
-        group.held = frozenset()
-        if not group.role.demand.apart:  # The others may be at work, and needn't make room.
-            self.turn({})
-        group.attach(self.placement.start(name)[name])
-        group.held = None
-        self.load(name)
+        client.held = frozenset()
+        if not client.role.demand.apart:  # The others may be at work, and needn't make room.
+            await self.make_room({})
+        client.attach((await self.placement.start(name))[name])
+        client.held = None
+        await self.load(name)

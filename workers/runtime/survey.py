@@ -60,7 +60,7 @@ class Cluster:
             reminder.waiting_for("a look at a free GPU")
         return cls(True, probe_result(probe).hardware)
 
-    def takes_turns(self, settings: ClusterSettings) -> bool:
+    def shares_gpus(self, settings: ClusterSettings) -> bool:
         """Whether the roles share GPUs, and so can't all stay in their memory."""
         return self.has_gpus and settings.placement == "colocated"
 

@@ -8,6 +8,7 @@ import pkgutil
 import signal
 import tempfile
 import traceback
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -43,10 +44,15 @@ def _logging_errors() -> Iterator[None]:
         raise
 
 
-class Worker:
-    #: Whether a call of `carry_on` waits in line.
-    _is_queued = False
+class Parcel(ABC):
+    """An argument that travels in a compact form. The worker unpacks it for its engine."""
 
+    @abstractmethod
+    def unpack(self, kept: dict[Any, Any]) -> Any:
+        """`kept` is the worker's own, for what later parcels leave out."""
+
+
+class Worker:
     def __init__(
         self, threads: int, folder: Path, gpus: str | None = None, log: WorkerLog | None = None
     ) -> None:
@@ -114,27 +120,14 @@ class Worker:
             gc.enable()
         with _logging_errors():
             self.engine = engine_class(*args)
+        self._kept: dict[Any, Any] = {}
         return_freed_memory()
 
     def call(self, method: str, *args: Any, **named: Any) -> Any:
         with _logging_errors():
-            result = getattr(self.engine, method)(*map(_received, args), **named)
-        self._queue_more()
+            unpacked = [arg.unpack(self._kept) if isinstance(arg, Parcel) else arg for arg in args]
+            result = getattr(self.engine, method)(*unpacked, **named)
         return result.numpy() if hasattr(result, "numpy") else result  # Ray is slow with tensors.
-
-    def carry_on(self) -> None:
-        self._is_queued = False
-        if getattr(self.engine, "can_carry_on", False):
-            self.call("carry_on")
-
-    def _queue_more(self) -> None:
-        """An engine that has work left gets another call from its own worker, behind the others."""
-        if getattr(self.engine, "can_carry_on", False) and not self._is_queued:
-            self._is_queued = True
-            self._handle().carry_on.remote()
-
-    def _handle(self) -> Any:
-        return ray.get_runtime_context().current_actor
 
     def start_profile(self) -> None:
         from torch.profiler import profile
@@ -151,32 +144,3 @@ class Worker:
         with tempfile.TemporaryDirectory() as scratch:
             profiler.export_chrome_trace(f"{scratch}/trace.json")
             return gzip.compress(Path(scratch, "trace.json").read_bytes(), 1)
-
-
-def _received(value: Any) -> Any:
-    """The driver sends rows and references to media. An engine gets a TensorDict and the media."""
-    from rlvlm.batch import Part, from_rows
-    from rlvlm.workers.rollout.engine import Request
-
-    if isinstance(value, Part):
-        _fetch([*value, *(vars(item) for row in value for item in row.get("observations", ()))])
-        return from_rows(value) if value else None
-    if isinstance(value, list) and value and isinstance(value[0], Request):
-        _fetch([vars(segment) for request in value for segment in request.context])
-    return value
-
-
-def _fetch(holders: list[dict[str, Any]]) -> None:
-    """Each reference is fetched once, though all the episodes of a group hold their prompt's."""
-    from rlvlm.compat.torch import as_tensor
-    from rlvlm.episode import VisionFeatures
-    from rlvlm.models.forward.features import FEATURES
-
-    places = [(h, n, h[n]) for h in holders for n in h if isinstance(h[n], ray.ObjectRef)]
-    seen = [(h, n, h[n]) for h in holders for n in h if isinstance(h[n], VisionFeatures)]
-    refs = list({ref for _, _, ref in places} | {own.arrays for _, _, own in seen})
-    fetched = dict(zip(refs, ray.get(refs), strict=True))
-    for holder, name, ref in places:
-        holder[name] = fetched[ref]
-    for holder, name, (ref, key, rows) in seen:
-        holder[name] = {FEATURES: as_tensor(fetched[ref][key][rows])}

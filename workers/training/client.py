@@ -1,17 +1,24 @@
 """The ranks of a model that is trained or that gives log-probs, as the driver sees them."""
 
+import asyncio
 import math
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from tensordict import TensorDict
 
 from rlvlm.algorithm.objective import summarise
+from rlvlm.algorithm.parts import Loss
 from rlvlm.algorithm.updates import groups_to_compute, mini_batches, with_loss_weights
 from rlvlm.batch import (
     ROUTE_FIELDS,
+    Row,
+    by_episode,
+    collate,
     cut,
     from_rows,
     merge_tokens,
@@ -21,42 +28,62 @@ from rlvlm.batch import (
     set_tokens,
 )
 from rlvlm.episode import Group
-from rlvlm.errors import TrainingError
+from rlvlm.errors import TrainingError, UserError
 from rlvlm.packing import schedule, schedule_apart
 from rlvlm.seeds import derive_seed
 from rlvlm.settings import ModelSettings
-from rlvlm.workers.runtime.client import Call, R
+from rlvlm.workers.data.media import fetch_media
+from rlvlm.workers.runtime.client import Call, gather
 from rlvlm.workers.runtime.supervisor import RoleClient
+from rlvlm.workers.runtime.worker import Parcel
 from rlvlm.workers.training.engine import Rates, TrainingEngine, TrainingSetup
 
 ENGINES = {
     "fsdp": "rlvlm.workers.training.fsdp:FsdpEngine",
     "megatron": "rlvlm.workers.training.megatron.engine:MegatronEngine",
 }
+#: The most groups, for each data rank, that a frozen model takes at once while others are sampled.
+GROUPS_PER_RANK = 2
+WEIGHTS, WEIGHTS_AND_OPTIMIZER = ("weights",), ("weights", "optimizer")
+
+#: Takes the mean difference between the rollout's and the actor's log-probs, and gives whether the
+#: update may reach the weights.
+AcceptsMismatch = Callable[[float], Awaitable[bool]]
 
 
-class LogProbs(NamedTuple):
-    """Those that the ranks are still computing."""
+@dataclass
+class RankRows(Parcel):
+    """One rank's part of a batch. NumPy arrays are far cheaper to send than a TensorDict."""
 
-    calls: list[Call[Any]]
-    #: From the calls' results to a value for each token.
-    merge: Callable[[list[Any]], torch.Tensor]
+    rows: list[Row]
+
+    def unpack(self, kept: dict[Any, Any]) -> TensorDict | None:
+        observations = (vars(media) for row in self.rows for media in row.get("observations", ()))
+        fetch_media([*self.rows, *observations])
+        return from_rows(self.rows) if self.rows else None
 
 
 class TrainingClient(RoleClient[TrainingEngine]):
-    #: The steps that have trained its weights.
-    version = 0
-    skipped_in_a_row = most_skipped_in_a_row = 0
-    #: The updates that have reached its weights since it started, or that may have.
-    applied = 0
-    #: Whether the last rollout was not trained on, because of its mismatch.
-    refused = False
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        #: The steps that have trained its weights.
+        self.version = 0
+        #: The optimizer steps that have reached its weights since it started, or that may have.
+        self.applied = 0
+        self.skipped_in_a_row = self.most_skipped_in_a_row = 0
+        #: Whether the last step was kept from the weights, because of its mismatch.
+        self.refused = False
+        #: The sums of `forward_backward`'s calls since the last optimizer step.
+        self._sums = defaultdict[str, float](float)
+        #: By their `id`, the groups that wait for `fill_group`.
+        self._to_fill: dict[int, Group] = {}
+        self._filling = asyncio.Lock()
 
     @property
     def setup(self) -> TrainingSetup:
         return self.role.setup
 
-    def load(self) -> list[Call[Any]]:
+    async def load(self) -> list[Call[Any]]:
         address, ranks = self.workers[0].listen.remote(), len(self.workers)
         # torch's deadline is far off, since one node may download the model while others wait.
         joining: list[Call[Any]] = [
@@ -65,122 +92,211 @@ class TrainingClient(RoleClient[TrainingEngine]):
         ]
         return joining + self.each(lambda w: w.start.remote(ENGINES[self.role.engine], self.setup))
 
-    def loaded(self) -> list[str]:
-        described = self.call(TrainingEngine.describe)
+    async def loaded(self) -> list[str]:
+        described = await self.call(TrainingEngine.describe)
         self.data_ranks = [data_rank for data_rank, _, _ in described]
         _, self.packing, notes = described[0]
         return notes
-
-    def log_probs(self, batch: TensorDict, frozen: bool = False) -> torch.Tensor:
-        """Flat, a value per token of the episodes. `frozen` gives adapters their first values."""
-        return self._with({"weights"}, lambda: self.result(self._start(batch, frozen)))
-
-    def frozen_log_probs(self, batch: TensorDict, groups: Sequence[Group]) -> torch.Tensor:
-        """What a role that `fills` a field gives. `batch` is those `groups`, collated."""
-        return self._with({"weights"}, lambda: self.result(self.start_frozen(batch, groups)))
-
-    def start_frozen(
-        self, batch: TensorDict, groups: Sequence[Group], apart: bool = False
-    ) -> LogProbs:
-        """The same, without waiting. Groups that run `apart` share no micro-batch."""
-        return self._start(batch, True, apart=apart)
 
     def takes_features_of(self, model: ModelSettings) -> bool:
         """Whether its batches may hold the features of that model's tower, in place of media."""
         return self.packing.shared and self.setup.model == model
 
-    def result(self, pending: LogProbs) -> torch.Tensor:
-        return pending.merge(self.supervisor.side_work.gather(pending.calls))
+    async def log_probs(
+        self,
+        batch: TensorDict,
+        frozen: bool = False,
+        rows: set[int] | None = None,
+        apart: bool = False,
+    ) -> torch.Tensor:
+        """Flat, a value per token of the episodes. Rows outside `rows` get zeros.
 
-    def update(
+        `frozen` gives adapters their first values. Groups that run `apart` share no micro-batch.
+        """
+        inputs = model_inputs(batch)
+        if frozen:
+            inputs = inputs.exclude(*ROUTE_FIELDS)  # A frozen model chooses its own experts.
+        masks, parts = self._split(inputs, rows, apart)
+
+        def send(worker: int, rank: int) -> Call[Any]:
+            rank_rows, rank_schedule = parts[rank]
+            return self.send(worker, TrainingEngine.log_probs, rank_rows, frozen, rank_schedule)
+
+        results = await self.run(lambda: self._on_each_rank(send), WEIGHTS)
+        by_rank = {
+            rank: torch.tensor(values)
+            for rank, values in zip(self.data_ranks, results, strict=True)
+            if values is not None
+        }
+        return merge_tokens(
+            batch, [(mask, by_rank[r]) for r, mask in enumerate(masks) if mask.any()]
+        )
+
+    async def frozen_log_probs(
+        self, batch: TensorDict, groups: Sequence[Group], apart: bool = False
+    ) -> torch.Tensor:
+        """What a role that `fills` a field gives. `batch` is those `groups`, collated."""
+        return await self.log_probs(batch, frozen=True, apart=apart)
+
+    async def fill_group(self, group: Group) -> None:
+        """Gives its episodes their frozen log-probs, along with other groups that are waiting.
+
+        Each group runs in micro-batches of its own, so timing can't change its values.
+        """
+        if not any(episode.segments for episode in group.episodes):
+            return  # They all failed before their first turn.
+        self._to_fill[id(group)] = group
+        try:
+            async with self._filling:
+                if id(group) in self._to_fill:  # Then it is the first, since locks are fair.
+                    most = GROUPS_PER_RANK * (max(self.data_ranks) + 1)
+                    await self._fill([*self._to_fill.values()][:most])
+        finally:
+            self._to_fill.pop(id(group), None)
+
+    async def forward_backward(
+        self,
+        batch: TensorDict,
+        loss: Loss | None = None,
+        aggregation: str | None = None,
+        rows: set[int] | None = None,
+    ) -> dict[str, float]:
+        """Adds the gradients of a batch that has its advantages. Gives this call's sums.
+
+        Only `rows` are computed, or else all that can have a gradient.
+        """
+        algorithm = self.setup.algorithm
+        if self.setup.actor.replay_routing and "routes" not in batch:
+            raise TrainingError("actor.replay_routing is set, but the episodes have no routes.")
+        if rows is None:
+            rows = groups_to_compute(batch, algorithm, loss.name if loss else algorithm.loss)
+        aggregation = aggregation or algorithm.aggregation
+        _, parts = self._split(
+            with_loss_weights(batch.copy(), aggregation, self.setup.max_tokens), rows
+        )
+
+        def send(worker: int, rank: int) -> Call[dict[str, float]]:
+            return self.send(worker, TrainingEngine.forward_backward, *parts[rank], loss)
+
+        try:
+            sums = (await self.run(lambda: self._on_each_rank(send), WEIGHTS_AND_OPTIMIZER))[0]
+        except UserError:  # A user's loss raised, and the ranks have dropped their gradients.
+            self._sums.clear()
+            raise
+        counts: dict[str, float] = {"groups": len(batch), "computed": len(rows)}
+        # Demonstrations have no rollout that the actor could differ from.
+        counts["compared"] = sums["tokens"] if "rollout_log_probs" in batch else 0
+        counts["distilled"] = sums["tokens"] if "teacher_log_probs" in batch else 0
+        for name, value in (sums | counts).items():
+            self._sums[name] += value
+        return sums
+
+    async def optim_step(
+        self, lr: float, vision_lr: float | None = None, accepts: AcceptsMismatch | None = None
+    ) -> dict[str, float]:
+        """Applies the gradients so far as one step, and gives its metrics."""
+        mismatch = self._sums["mismatch"] / max(self._sums["compared"], 1)
+        is_accepted = accepts is None or await accepts(mismatch)
+        sums = await self._apply(_rates(lr, vision_lr) if is_accepted else None)
+        return self._end_step([sums], is_accepted, mismatch)
+
+    async def update(
         self,
         batch: TensorDict,
         lr: float,
         vision_lr: float | None = None,
-        max_mismatch: float | None = None,
+        accepts: AcceptsMismatch | None = None,
     ) -> dict[str, float]:
-        """All the optimizer steps of one rollout, or none if it is over `max_mismatch`."""
-        if self.setup.actor.replay_routing and "routes" not in batch:
-            raise TrainingError("actor.replay_routing is set, but the episodes have no routes.")
-        rates = Rates(lr, lr if vision_lr is None else vision_lr, max_mismatch)
-        with self.supervisor.timer.phase("update"):
-            return self._with({"weights", "optimizer"}, lambda: self._update(batch.copy(), rates))
+        """One step on a batch, in `algorithm.mini_batches` × `algorithm.epochs` optimizer steps."""
+        algorithm = self.setup.algorithm
+        if algorithm.mini_batches * algorithm.epochs == 1:
+            await self.forward_backward(batch)
+            return await self.optim_step(lr, vision_lr, accepts)
+        batch, computed = batch.copy(), groups_to_compute(batch, algorithm, algorithm.loss)
+        set_tokens(batch, "old_log_probs", await self.log_probs(batch, rows=computed))
+        mismatch = _mismatch(batch, computed)  # The whole batch decides: all updates, or none.
+        is_accepted = accepts is None or await accepts(mismatch)
+        seed = derive_seed(self.setup.seed, "mini-batches", self.version + 1)
+        rows, updates = rows_of(batch), []
+        for chosen in mini_batches(len(batch), algorithm, seed):
+            mini_batch = (
+                batch if len(chosen) == len(batch) else from_rows([rows[i] for i in chosen])
+            )
+            its_computed = {index for index, row in enumerate(chosen) if row in computed}
+            await self.forward_backward(mini_batch, rows=its_computed)
+            updates.append(await self._apply(_rates(lr, vision_lr) if is_accepted else None))
+        return self._end_step(updates, is_accepted, mismatch)
 
-    def save_checkpoint(self, folder: Path) -> dict[str, int]:
+    async def discard_gradients(self) -> None:
+        await self.run(lambda: self.call(TrainingEngine.discard_gradients), WEIGHTS_AND_OPTIMIZER)
+        self._sums.clear()
+
+    async def save_checkpoint(self, folder: Path) -> dict[str, int]:
         """Gives each file's checksum."""
         save = TrainingEngine.save_checkpoint
-        shares = self._with({"weights", "optimizer"}, lambda: self.call(save, folder))
-        return {name: crc for share in shares for name, crc in share.items()}
+        by_rank = await self.run(lambda: self.call(save, folder), WEIGHTS_AND_OPTIMIZER)
+        return {name: checksum for files in by_rank for name, checksum in files.items()}
 
-    def load_checkpoint(self, folder: Path, version: int) -> None:
+    async def load_checkpoint(self, folder: Path, version: int) -> None:
         load = TrainingEngine.load_checkpoint
-        self._with({"weights", "optimizer"}, lambda: self.call(load, folder))
+        await self.run(lambda: self.call(load, folder), WEIGHTS_AND_OPTIMIZER)
         self.version = version
 
-    def save_model(self, folder: Path, adapter_only: bool = False) -> None:
+    async def save_model(self, folder: Path, adapter_only: bool = False) -> None:
         save = TrainingEngine.save_adapter if adapter_only else TrainingEngine.save_model
-        self._with({"weights"}, lambda: self.call(save, folder))
+        await self.run(lambda: self.call(save, folder), WEIGHTS)
 
-    def _with(self, parts: set[str], work: Callable[[], R]) -> R:
-        return self.supervisor.run(work, {self.name: parts})
+    async def _fill(self, groups: list[Group]) -> None:
+        assert self.role.fills
+        field, batch = self.role.fills[0], collate(groups)
+        set_tokens(batch, field, await self.frozen_log_probs(batch, groups, apart=True))
+        for group, by_episodes in zip(groups, by_episode(batch, field), strict=True):
+            for episode, values in zip(group.episodes, by_episodes, strict=False):
+                episode.frozen_log_probs[field] = values.numpy()
+            self._to_fill.pop(id(group), None)
 
-    def _update(self, batch: TensorDict, rates: Rates) -> dict[str, float]:
-        self.version += 1
-        algorithm, totals = self.setup.algorithm, []
-        computed = groups_to_compute(batch, algorithm)
-        if algorithm.mini_batches * algorithm.epochs > 1:
-            set_tokens(batch, "old_log_probs", self.result(self._start(batch, False, computed)))
-            if rates.max_mismatch is not None:  # The whole rollout decides: all updates, or none.
-                is_over = _mismatch(batch, computed) > rates.max_mismatch
-                rates = rates._replace(max_mismatch=-math.inf if is_over else None)
-        seed, rows = derive_seed(self.setup.seed, "mini-batches", self.version), rows_of(batch)
-        for chosen in mini_batches(len(batch), algorithm, seed):
-            mini = batch if len(chosen) == len(batch) else from_rows([rows[i] for i in chosen])
-            mini = with_loss_weights(mini, algorithm.aggregation, self.setup.max_tokens)
-            own = {index for index, row in enumerate(chosen) if row in computed}
-            self.applied += 1
-            _, calls = self._spread(mini, own, TrainingEngine.update, rates)
-            totals.append(self.supervisor.side_work.gather(calls)[0])
-            if totals[-1]["skipped"] or totals[-1]["refused"]:
-                self.applied -= 1
-            self.skipped_in_a_row = self.skipped_in_a_row + 1 if totals[-1]["skipped"] else 0
-            self.most_skipped_in_a_row = max(self.most_skipped_in_a_row, self.skipped_in_a_row)
-        self.refused = any(update["refused"] for update in totals)
-        if self.refused:
-            self.version -= 1
-        metrics = summarise(totals, taught="teacher_log_probs" in batch)
-        return metrics | {"groups/not_computed": 1 - len(computed) / len(batch)}
+    async def _apply(self, rates: Rates | None) -> dict[str, float]:
+        """One optimizer step, or with None only its figures. Gives all of its sums."""
+        if rates:
+            self.applied += 1  # Beforehand, since an error would leave the weights in doubt.
+        step = TrainingEngine.optim_step
+        figures = (await self.run(lambda: self.call(step, rates), WEIGHTS_AND_OPTIMIZER))[0]
+        if rates and figures["skipped"]:
+            self.applied -= 1
+        self.skipped_in_a_row = self.skipped_in_a_row + 1 if figures["skipped"] else 0
+        self.most_skipped_in_a_row = max(self.most_skipped_in_a_row, self.skipped_in_a_row)
+        sums, self._sums = self._sums, defaultdict(float)
+        return {**sums, **figures}
 
-    def _start(
-        self, batch: TensorDict, frozen: bool, rows: set[int] | None = None, apart: bool = False
-    ) -> LogProbs:
-        """Rows outside `rows` get zeros."""
-        inputs = model_inputs(batch)
-        inputs = inputs.exclude(*ROUTE_FIELDS) if frozen else inputs  # Its routers are its own.
-        shares, calls = self._spread(inputs, rows, TrainingEngine.log_probs, frozen, apart)
+    def _end_step(
+        self, updates: list[dict[str, float]], is_accepted: bool, mismatch: float
+    ) -> dict[str, float]:
+        # A mismatch of NaN comes with an update that isn't finite, which has its own rule.
+        is_not_finite = math.isnan(mismatch) and all(update["skipped"] for update in updates)
+        self.refused = not (is_accepted or is_not_finite)
+        if not self.refused:
+            self.version += 1
+        return summarise(updates)
 
-        def merge(results: list[Any]) -> torch.Tensor:
-            pairs = zip(self.data_ranks, results, strict=True)
-            found = {rank: torch.tensor(values) for rank, values in pairs if values is not None}
-            return merge_tokens(batch, [(s, found[r]) for r, s in enumerate(shares) if s.any()])
+    async def _on_each_rank(self, send: Callable[[int, int], Call[Any]]) -> list[Any]:
+        """`send` gets each worker's number and its data rank."""
+        return await gather([send(worker, rank) for worker, rank in enumerate(self.data_ranks)])
 
-        return LogProbs(calls, merge)
-
-    def _spread(
-        self,
-        batch: TensorDict,
-        rows: set[int] | None,
-        method: Callable[..., R],
-        argument: Any,
-        apart: bool = False,
-    ) -> tuple[list[torch.Tensor], list[Call[R]]]:
-        """Gives each data rank's episodes, as a mask, and each worker's call."""
+    def _split(
+        self, batch: TensorDict, rows: set[int] | None, apart: bool = False
+    ) -> tuple[list[torch.Tensor], list[tuple[Any, list[list[int]]]]]:
+        """For each data rank: the mask (B, n) of its episodes, and its rows with their schedule."""
         given = batch, max(self.data_ranks) + 1, self.packing
-        turns = schedule_apart(*given) if apart else schedule(*given, rows)
-        parts = cut(batch, shares := [own > 0 for own in turns])
-        kept = [own[own.any(1)].tolist() for own in turns]
-        ranks = enumerate(self.data_ranks)
-        return shares, [self.send(i, method, parts[r], argument, kept[r]) for i, r in ranks]
+        schedules = schedule_apart(*given) if apart else schedule(*given, rows)
+        masks = [numbers > 0 for numbers in schedules]
+        return masks, [
+            (RankRows(rank_rows), numbers[numbers.any(1)].tolist())
+            for rank_rows, numbers in zip(cut(batch, masks), schedules, strict=True)
+        ]
+
+
+def _rates(lr: float, vision_lr: float | None) -> Rates:
+    return Rates(lr, lr if vision_lr is None else vision_lr)
 
 
 def _mismatch(batch: TensorDict, rows: set[int]) -> float:

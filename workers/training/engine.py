@@ -8,7 +8,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -18,17 +18,21 @@ import torch.distributed as dist
 from tensordict import TensorDict
 from torch.distributed.checkpoint.api import CheckpointException
 
+from rlvlm import packing
 from rlvlm.algorithm.objective import SUMS, Objective
+from rlvlm.algorithm.parts import Loss
 from rlvlm.batch import TOKEN_FIELDS, cut, from_rows, merge_tokens
 from rlvlm.checksums import checksums
-from rlvlm.errors import TrainingError
+from rlvlm.errors import TrainingError, UserError
 from rlvlm.models.ends import SharedEnds
 from rlvlm.models.files import WeightFiles
 from rlvlm.models.forward.made_up import ConfigSpec, RandomWeights
 from rlvlm.models.saving.export import write_adapter_description, write_model
 from rlvlm.models.spec import ModelSpec
 from rlvlm.models.structure import audio_parameters, unchanging_names, vision_parameters
-from rlvlm.packing import Packing, schedule, tokens_fed
+from rlvlm.packing import Packing, tokens_fed
+from rlvlm.plugins import files
+from rlvlm.plugins.sources import Sources
 from rlvlm.seeds import derive_seed
 from rlvlm.settings import NO_TRUNCATION, ActorSettings, ModelSettings, Truncation
 from rlvlm.settings.algorithm import AlgorithmSettings
@@ -43,14 +47,14 @@ if TYPE_CHECKING:
     from rlvlm.models.forward.lora import Lora
 
 #: The micro-batch of each episode, as in `packing.schedule`. With None, an engine packs for itself.
-Turns = list[list[int]] | None
+Schedule = list[list[int]] | None
+#: What `forward_backward` sums over micro-batches and ranks, beside the loss's own SUMS.
+_COUNTS = ("fed", "rerouted", "replayed", "loss_errors")
 
 
 class Rates(NamedTuple):
     language: float
     vision: float
-    #: They are applied only if the update's mismatch is at most this.
-    max_mismatch: float | None = None
 
     def apply(self, optimizer: Any) -> None:
         for group in optimizer.param_groups:
@@ -78,6 +82,8 @@ class TrainingSetup:
     stop: Sequence[str] = ()
     #: For a teacher that may end a turn with another token than its student.
     ends: SharedEnds | None = None
+    #: The files of a user's own loss, as the run found them.
+    sources: Sources = field(default_factory=dict)
 
     @property
     def adapts(self) -> bool:
@@ -107,7 +113,11 @@ class TrainingEngine(ABC):
             _ = self.spec.starting_files  # Read now, since the folder may change before a save.
         self.device = local_device()
         tune_allocator(self.device)
+        if setup.sources:
+            files.keep(setup.sources)
         self.objective = Objective(setup.algorithm) if setup.trains else None
+        #: The calls of `forward_backward` since `optim_step`, and whether each loss was finite.
+        self._passes, self._is_loss_finite = 0, True
         #: The optimizer steps taken, which Adam's bias correction needs.
         self.updates = 0
         self._sender = Sender(self.device)
@@ -133,40 +143,67 @@ class TrainingEngine(ABC):
 
     @torch.no_grad()
     def log_probs(
-        self, batch: TensorDict | None, frozen: bool = False, turns: Turns = None
+        self, batch: TensorDict | None, frozen: bool = False, schedule: Schedule = None
     ) -> torch.Tensor | None:
         """Flat, a value per episode token. None on a rank with no rows, or in an early stage."""
-        masks, micros = self._cut(batch, turns)
+        masks, micros = self._micro_batches(batch, schedule)
         with self.lora.as_at_start() if frozen and self.lora else nullcontext():
             values = [value.float().cpu() for value in self._forward(micros)]
         if batch is None or not values:
             return None
         return merge_tokens(batch, list(zip(masks, values, strict=False)))
 
-    def update(
-        self, batch: TensorDict | None, lr: float | Rates, turns: Turns = None
+    def forward_backward(
+        self, batch: TensorDict | None, schedule: Schedule = None, loss: Loss | None = None
     ) -> dict[str, float]:
-        """One optimizer step. Every rank gives the same totals."""
+        """Adds the batch's gradients to those so far. Every rank gives the same totals.
+
+        `loss` replaces that of the settings. If a user's loss raises, all gradients are dropped.
+        """
         # A user's loss may draw random numbers, and a resumed run must draw the same ones.
-        torch.manual_seed(derive_seed(self.setup.seed, "update", self.updates, self.data_rank))
-        masks, micros = self._cut(batch, turns)
+        occasion = self.updates, self.data_rank, *([self._passes] if self._passes else [])
+        torch.manual_seed(derive_seed(self.setup.seed, "update", *occasion))
+        objective = self.objective if loss is None else Objective(self.setup.algorithm, loss)
+        assert objective
+        masks, micros = self._micro_batches(batch, schedule)
+        self._passes += 1
         sums = torch.zeros(len(SUMS), dtype=torch.float64, device=self.device)
-        fed = 0
-        for micro, micro_sums in zip(micros[: len(masks)], self._backward(micros), strict=False):
+        fed, sums_by_micro = 0, self._backward(micros, objective)
+        for micro, micro_sums in zip(micros[: len(masks)], sums_by_micro, strict=False):
             sums += micro_sums
             fed += tokens_fed(micro, self.shared)
-        sums = torch.cat([sums, sums.new_tensor([fed]), self._rerouted().to(sums)])
+        error = objective.take_error()
+        counts = sums.new_tensor([fed]), self._rerouted().to(sums), sums.new_tensor([bool(error)])
+        sums = torch.cat([sums, *counts])
         dist.all_reduce(sums)
-        totals = dict(zip((*SUMS, "fed", "rerouted", "replayed"), sums.tolist(), strict=True))
+        totals = dict(zip((*SUMS, *_COUNTS), sums.tolist(), strict=True))
+        if totals.pop("loss_errors"):
+            self.discard_gradients()
+            dist.all_gather_object(errors := [None] * dist.get_world_size(), error)
+            raise UserError(next(filter(None, errors)))
+        self._is_loss_finite &= math.isfinite(totals["loss"])
+        return totals
+
+    def optim_step(self, rates: Rates | None) -> dict[str, float]:
+        """Clips the gradients and applies them, unless `rates` is None or they aren't finite."""
+        self._reduce_gradients()
         norm = self._clip_gradients()
-        finite = math.isfinite(norm) and math.isfinite(totals["loss"])
-        rates = lr if isinstance(lr, Rates) else Rates(lr, lr)
-        mismatch, limit = totals["mismatch"] / max(totals["tokens"], 1), rates.max_mismatch
-        totals["refused"] = finite and limit is not None and not mismatch <= limit
-        applies = finite and not totals["refused"]
-        self._step(rates if applies else None)
-        self.updates += applies
-        return totals | {"grad_norm": norm, "skipped": not finite, "memory": self._peak_memory()}
+        is_finite = math.isfinite(norm) and self._is_loss_finite
+        if rates and is_finite:
+            self._apply_gradients(rates)
+            self.updates += 1
+        self.discard_gradients()
+        return {"grad_norm": norm, "skipped": not is_finite, "memory": self._peak_memory()}
+
+    def update(
+        self, batch: TensorDict | None, lr: float, schedule: Schedule = None
+    ) -> dict[str, float]:
+        """Both of those, for an engine that runs without a driver."""
+        return self.forward_backward(batch, schedule) | self.optim_step(Rates(lr, lr))
+
+    def discard_gradients(self) -> None:
+        self._zero_gradients()
+        self._passes, self._is_loss_finite = 0, True
 
     def hold(self, parts: Collection[str]) -> None:
         """Keeps these of `weights` and `optimizer` on the GPU, and the rest in host memory."""
@@ -257,7 +294,7 @@ class TrainingEngine(ABC):
 
     @abstractmethod
     def _optimizer_state(self) -> Iterator[torch.Tensor]:
-        """This rank's optimizer tensors, except those that share memory with `_parameters`."""
+        """This rank's optimizer tensors and unapplied gradients, but not `_parameters`."""
 
     @abstractmethod
     def _save(self, folder: Path) -> None:
@@ -271,19 +308,25 @@ class TrainingEngine(ABC):
         """Each micro-batch's log-probs, or nothing on a pipeline stage before the last."""
 
     @abstractmethod
-    def _backward(self, micros: list[TensorDict]) -> list[torch.Tensor]:
-        """Sums the gradients of all micro-batches and ranks. Gives each micro-batch's SUMS.
+    def _backward(self, micros: list[TensorDict], objective: Objective) -> list[torch.Tensor]:
+        """Adds up the gradients of all micro-batches. Gives each micro-batch's SUMS.
 
         Of ranks that share a `data_rank`, one reports them and the others give nothing.
         """
+
+    @abstractmethod
+    def _reduce_gradients(self) -> None:
+        """Sums the gradients over the ranks, unless `_backward` has."""
 
     @abstractmethod
     def _clip_gradients(self) -> float:
         """Gives the norm before clipping."""
 
     @abstractmethod
-    def _step(self, rates: Rates | None) -> None:
-        """Applies the gradients, unless `rates` is None, and clears them."""
+    def _apply_gradients(self, rates: Rates) -> None: ...
+
+    @abstractmethod
+    def _zero_gradients(self) -> None: ...
 
     def _rerouted(self) -> torch.Tensor:
         """In the last update, the replayed tokens that would have gone to other experts, and all.
@@ -296,14 +339,20 @@ class TrainingEngine(ABC):
         merged_in = None if self.setup.adapts else self.setup.dtype
         return (RandomWeights if self.setup.made_up else WeightFiles)(self.spec, merged_in)
 
-    def _cut(
-        self, batch: TensorDict | None, turns: Turns
+    def _micro_batches(
+        self, batch: TensorDict | None, schedule: Schedule
     ) -> tuple[list[torch.Tensor], list[TensorDict]]:
-        """Ranks gather weights together, so one with fewer micro-batches runs fillers."""
+        """Each micro-batch, and the mask (B, n) of its episodes.
+
+        Ranks gather weights together, so one with fewer micro-batches also runs fillers.
+        """
         masks = []
         if batch is not None:
-            own = schedule(batch, 1, self.packing)[0] if turns is None else torch.tensor(turns)
-            masks = [own == turn for turn in range(1, int(own.max()) + 1)]
+            if schedule is None:
+                numbers = packing.schedule(batch, 1, self.packing)[0]
+            else:
+                numbers = torch.tensor(schedule)
+            masks = [numbers == number for number in range(1, int(numbers.max()) + 1)]
         most = torch.tensor(len(masks), device=self.device)
         dist.all_reduce(most, dist.ReduceOp.MAX)
         micros = [from_rows(part) for part in cut(batch, masks)] if masks else []

@@ -13,6 +13,7 @@ from tensordict import TensorDict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+from rlvlm.algorithm.objective import Objective
 from rlvlm.batch import separate_episodes
 from rlvlm.models.forward.layouts import Layout, plain_layout, shared_layout
 from rlvlm.models.forward.policy import Policy
@@ -158,7 +159,8 @@ class FsdpEngine(TrainingEngine):
 
     def _optimizer_state(self) -> Iterator[torch.Tensor]:
         states = self.optimizer.state.values() if self.setup.trains else ()
-        return (state[moment] for state in states for moment in MOMENTS)
+        yield from (state[moment] for state in states for moment in MOMENTS)
+        yield from (weight.grad for weight in self._parameters() if weight.grad is not None)
 
     def _save(self, folder: Path) -> None:
         dcp.save(self._trained_state(), checkpoint_id=folder)
@@ -208,22 +210,24 @@ class FsdpEngine(TrainingEngine):
         self._reshard()
         return values
 
-    def _backward(self, micros: list[TensorDict]) -> list[torch.Tensor]:
-        assert self.objective
+    def _backward(self, micros: list[TensorDict], objective: Objective) -> list[torch.Tensor]:
         bonus = self.setup.algorithm.entropy_coef > 0
         self._make_moments()  # So that a run too large for the memory fails at its first step.
         sums = []
         self._route_counts.zero_()
         for micro in micros:
-            loss, micro_sums = self.objective(micro, *self._score(micro, bonus))
+            loss, micro_sums = objective(micro, *self._score(micro, bonus))
             (loss * dist.get_world_size()).backward()  # FSDP averages over ranks.
             sums.append(micro_sums)
             if self.replay and "prompt_routes" in micro:
                 self._route_counts += self.replay.counts()
+        return [] if self.place_in_context else sums
+
+    def _reduce_gradients(self) -> None:
+        """FSDP has reduced them in each backward pass."""
         for parameter in self.trained:
             if parameter.grad is None:  # AdamW would skip it, unlike in a sharded run.
                 parameter.grad = torch.zeros_like(parameter)
-        return [] if self.place_in_context else sums
 
     def _rerouted(self) -> torch.Tensor:
         return self._route_counts
@@ -232,8 +236,9 @@ class FsdpEngine(TrainingEngine):
         limit = self.setup.actor.max_grad_norm or float("inf")
         return float(whole(torch.nn.utils.clip_grad_norm_(self.trained, limit)))
 
-    def _step(self, rates: Rates | None) -> None:
-        if rates:
-            rates.apply(self.optimizer)
-            self.optimizer.step()
+    def _apply_gradients(self, rates: Rates) -> None:
+        rates.apply(self.optimizer)
+        self.optimizer.step()
+
+    def _zero_gradients(self) -> None:
         self.optimizer.zero_grad()

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ from rlvlm.batch import by_episode, collate, set_tokens
 from rlvlm.episode import Episode, Group, Segment
 from rlvlm.models.ends import SharedEnds
 from rlvlm.settings import ModelSettings
-from rlvlm.workers.training.client import LogProbs, TrainingClient
+from rlvlm.workers.training.client import TrainingClient
 
 #: The log-prob of an end of the teacher's at which the student goes on. Its probability has gone to
 #: the student's ends, and -inf would be no use as an advantage.
@@ -20,37 +19,33 @@ UNHEEDED_END = -20.0
 
 
 class TeacherClient(TrainingClient):
-    def start_frozen(
+    async def frozen_log_probs(
         self, batch: TensorDict, groups: Sequence[Group], apart: bool = False
-    ) -> LogProbs:
+    ) -> torch.Tensor:
         """An image may take another number of tokens here, so values go back by sampled token."""
         ends = self.setup.ends
         views = [(n, view) for n, group in enumerate(groups) for view in _views(group, ends)]
-        seen = collate([view for _, view in views])
-        pending = super().start_frozen(seen, groups, apart)
-
-        def merge(results: list[Any]) -> torch.Tensor:
-            set_tokens(seen, "teacher_log_probs", pending.merge(results))
-            pairs = zip(views, by_episode(seen, "teacher_log_probs"), strict=True)
-            found = {
-                (number, index): values[torch.from_numpy(view.episodes[index].sampled)]
-                for (number, view), own in pairs
-                for index, values in enumerate(own)
-                if len(values)
-            }
-            sampled = batch["sampled"].values()
-            in_order = torch.cat([found[place] for place in sorted(found)])
-            log_probs = torch.zeros(len(sampled)).masked_scatter(sampled, in_order)
-            if ends:
-                unheeded = torch.tensor(sorted({*ends.teacher} - {*ends.student}), dtype=torch.long)
-                wrong = sampled & torch.isin(batch["completion_ids"].values(), unheeded)
-                log_probs[wrong] = UNHEEDED_END
-            return log_probs
-
-        return LogProbs(pending.calls, merge)
+        viewed = collate([view for _, view in views])
+        set_tokens(viewed, "teacher_log_probs", await self.log_probs(viewed, True, apart=apart))
+        by_view = zip(views, by_episode(viewed, "teacher_log_probs"), strict=True)
+        by_place = {
+            (number, index): values[torch.from_numpy(view.episodes[index].sampled)]
+            for (number, view), episodes in by_view
+            for index, values in enumerate(episodes)
+            if len(values)
+        }
+        sampled = batch["sampled"].values()
+        in_order = torch.cat([by_place[place] for place in sorted(by_place)])
+        log_probs = torch.zeros(len(sampled)).masked_scatter(sampled, in_order)
+        if ends:
+            unheeded = torch.tensor(sorted({*ends.teacher} - {*ends.student}), dtype=torch.long)
+            log_probs[sampled & torch.isin(batch["completion_ids"].values(), unheeded)] = (
+                UNHEEDED_END
+            )
+        return log_probs
 
     def takes_features_of(self, model: ModelSettings) -> bool:
-        return True  # It reads only the twins.
+        return True  # It reads only each segment's `for_teacher`.
 
 
 def _views(group: Group, ends: SharedEnds | None) -> list[Group]:
@@ -58,9 +53,11 @@ def _views(group: Group, ends: SharedEnds | None) -> list[Group]:
     views: dict[int, Group] = {}
     for index, episode in enumerate(group.episodes):
         if episode.segments:
-            segments = [_turn(s, ends) if s.sampled else _twin(s) for s in episode.segments]
-            # Where `reset` made the prompts differ, an episode's first twin is its whole prompt.
-            prompt = _twin(group.prompt) if segments[0].sampled else segments.pop(0)
+            segments = [
+                _turn(s, ends) if s.sampled else _teachers_copy(s) for s in episode.segments
+            ]
+            # Where `reset` made the prompts differ, an episode's first copy is its whole prompt.
+            prompt = _teachers_copy(group.prompt) if segments[0].sampled else segments.pop(0)
             blank = replace(group, prompt=prompt, episodes=[Episode([]) for _ in group.episodes])
             views.setdefault(id(prompt), blank).episodes[index] = Episode(segments)
     return list(views.values())
@@ -73,6 +70,6 @@ def _turn(segment: Segment, ends: SharedEnds | None) -> Segment:
     return replace(segment, ids=np.array(ids, segment.ids.dtype))
 
 
-def _twin(segment: Segment) -> Segment:
+def _teachers_copy(segment: Segment) -> Segment:
     assert segment.for_teacher
     return segment.for_teacher

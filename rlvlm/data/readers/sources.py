@@ -4,6 +4,7 @@ import glob
 import re
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -54,6 +55,18 @@ class Rows:
         table, position = self._locate(i)
         builder = self._builders[self.entry_of(i)]
         return builder.build(int(i), table.record(position), self._media_dir or table.folder)
+
+    def read_as(self, i: int, supervised: bool) -> Row:
+        """The same row as a demonstration, or else as a prompt."""
+        table, position = self._locate(i)
+        builder = copy(self._builders[self.entry_of(i)])
+        builder.supervised = supervised
+        return builder.build(int(i), table.record(position), self._media_dir or table.folder)
+
+    def record(self, i: int) -> dict[str, Any]:
+        """The row as its file has it."""
+        table, position = self._locate(i)
+        return table.record(position)
 
     def chunks(self) -> Iterator[Chunk]:
         for table, start in zip(self._tables, self._starts, strict=False):

@@ -2,7 +2,7 @@ import pytest
 
 from rlvlm.errors import UserError
 from rlvlm.settings.reward import RewardSettings
-from rlvlm.workers.rewards.scorer import RewardRequest, Scorer
+from tests.scoring import RewardRequest, Scorer
 
 REWARDS = """
 import asyncio

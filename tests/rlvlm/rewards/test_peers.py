@@ -4,7 +4,7 @@ import pytest
 
 from rlvlm.errors import UserError
 from rlvlm.settings.reward import RewardSettings
-from rlvlm.workers.rewards.scorer import RewardRequest, Scorer
+from tests.scoring import RewardRequest, Scorer
 
 
 def score(folder, files, names, group, **settings):

@@ -10,7 +10,7 @@ import pytest
 
 from rlvlm.errors import UserError
 from rlvlm.settings.reward import RewardSettings
-from rlvlm.workers.rewards.scorer import RewardRequest, Scorer
+from tests.scoring import RewardRequest, Scorer
 
 CHAT = [{"role": "user", "content": "Which?"}]
 

@@ -62,7 +62,7 @@ def test_requests_that_join_and_leave_at_any_step_sample_as_they_do_alone(tiny, 
     rows = [*mixed_rows(FAMILIES[family]), text_row() | {"prompt": "Long. " * 20}]
     groups = prompt_groups(engine.spec, rows)
     requests = [
-        Request(groups[-index % len(groups)].prompt, sampling, index, 0, routes_from=0)
+        Request(groups[-index % len(groups)].prompt, sampling, index, 0, for_training=True)
         for index, sampling in enumerate([*samplings, samplings[0]], 1)
     ]
     doomed, sizes, found = text_request(engine, 2, 50), rows_fed(engine), {}
@@ -105,20 +105,20 @@ def test_the_room_for_completions_counts_towards_the_bound(tiny):
 @pytest.mark.parametrize("family", ["qwen3_5", extra("gemma3")])
 def test_turns_in_a_batch_go_on_from_their_caches(tiny, family):
     engine = TransformersEngine(rollout_setup(tiny(family)))
-    turns = [text_request(engine, 1, 3 + 8 * own, lineage=(0, 0, own)) for own in range(3)]
+    turns = [text_request(engine, 1, 3 + 8 * own, episode=(0, 0, own)) for own in range(3)]
     turns = [replace(turn, seed=seed) for seed, turn in enumerate(turns)]
     seen = Segment(np.arange(30, 34))
     for _ in range(3):
         found = to_the_end(engine, turns)
         for turn in turns:
-            alone = to_the_end(engine, [replace(turn, lineage=None)])
+            alone = to_the_end(engine, [replace(turn, episode=None)])
             assert_same(found[turn.id], alone[turn.id])
             turn.earlier = [*turn.earlier, *found[turn.id][0].segments, seen]
 
 
 def test_a_turn_has_the_version_under_which_its_cache_was_begun(tiny):
     engine = TransformersEngine(rollout_setup(tiny("llama")))
-    early, late = (text_request(engine, 1, 4, lineage=(group, 0, 0)) for group in range(2))
+    early, late = (text_request(engine, 1, 4, episode=(group, 0, 0)) for group in range(2))
     engine.advance_by([early], 2)
     engine.hold({"weights"})
     engine.begin_sync(1)

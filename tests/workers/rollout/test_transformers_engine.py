@@ -101,7 +101,7 @@ def test_it_reports_the_experts_that_plain_transformers_uses(tiny, family):
     )
     assert "routes" not in generate(engine, groups, sampling)  # As in validation.
     for group in groups:
-        request = Request(group.prompt, sampling, group.seed, group.row, routes_from=0)
+        request = Request(group.prompt, sampling, group.seed, group.row, for_training=True)
         group.episodes = to_the_end(engine, [request])[request.id]
     batch = collate(groups)
     assert len(batch["completion_lengths"].unique()) > 2

@@ -168,7 +168,10 @@ def test_an_audio_tower_is_not_trained_and_does_not_decay(tiny, rank):
 def test_a_checkpoint_that_holds_an_audio_tower_resumes(tiny, tmp_path, monkeypatch, rank):
     given = tiny("gemma4_small"), f"model.lora.rank={rank}"
     resumed, batch = engine_and_batch(*given)
-    for module in ("models.forward.lora", "workers.training.fsdp"):  # As format 1's release trained it.
+    for module in (
+        "models.forward.lora",
+        "workers.training.fsdp",
+    ):  # As format 1's release trained it.
         monkeypatch.setattr(f"rlvlm.{module}.frozen_parameters", lambda *_: set())
     stored, _ = engine_and_batch(*given)
     stored.update(batch, lr=1e-2)

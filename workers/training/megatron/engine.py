@@ -15,6 +15,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel.random import initialize_rng_tracker
 from tensordict import TensorDict
 
+from rlvlm.algorithm.objective import Objective
 from rlvlm.batch import separate_episodes
 from rlvlm.compat import megatron as compat
 from rlvlm.models.forward.layouts import shared_layout
@@ -73,7 +74,6 @@ class MegatronEngine(TrainingEngine):
             grad_reduce_in_fp32=True, use_distributed_optimizer=True
         )
         self.model = distributed.DistributedDataParallel(config, reducing, self.stage)
-        config.finalize_model_grads_func = distributed.finalize_model_grads
         settings = OptimizerConfig(
             lr=actor.lr,
             adam_beta1=actor.betas[0],
@@ -97,7 +97,7 @@ class MegatronEngine(TrainingEngine):
             yield weight
 
     def hold(self, parts: Collection[str]) -> None:
-        if self.optimizer and "optimizer" not in parts:
+        if self.optimizer and "optimizer" not in parts and not self._passes:
             self.model.offload_grad_buffers()  # They hold only zeros, so they are dropped.
         super().hold(parts)
         if self.optimizer and "optimizer" in parts:
@@ -112,6 +112,9 @@ class MegatronEngine(TrainingEngine):
                 yield from masters
             for moments in part.optimizer.state.values():
                 yield from (moments["exp_avg"], moments["exp_avg_sq"])
+        if self._passes:
+            for buffer in (*self.model.buffers, *self.model.expert_parallel_buffers):
+                yield buffer.grad_data
 
     def _save(self, folder: Path) -> None:
         checkpoint.save(self.stage, self.optimizer, folder)
@@ -122,14 +125,13 @@ class MegatronEngine(TrainingEngine):
     def _forward(self, micros: list[TensorDict]) -> list[torch.Tensor]:
         return [scores[0] for scores in self._schedule(micros, None)]
 
-    def _backward(self, micros: list[TensorDict]) -> list[torch.Tensor]:
+    def _backward(self, micros: list[TensorDict], objective: Objective) -> list[torch.Tensor]:
         checkpoint.make_moments(self.optimizer)  # So that a run too large fails at its first step.
         # Megatron averages over micro-batches and data ranks.
         scale = len(micros) * state.get_data_parallel_world_size()
 
         def loss_of(micro: TensorDict, scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-            assert self.objective
-            loss, sums = self.objective(micro, scores[0], scores[1])
+            loss, sums = objective(micro, scores[0], scores[1])
             return loss * scale, sums
 
         sums = self._schedule(micros, loss_of)
@@ -166,6 +168,10 @@ class MegatronEngine(TrainingEngine):
         dist.all_reduce(marks, dist.ReduceOp.MAX, state.get_pipeline_model_parallel_group())
         return marks.sum(1) * self.stage.pre_process
 
+    def _reduce_gradients(self) -> None:
+        """Megatron reduces in place, so it must do so only once, after the last backward pass."""
+        distributed.finalize_model_grads([self.model])
+
     def _clip_gradients(self) -> float:
         self.optimizer.prepare_grads()
         norm, limit = self.optimizer.get_grad_norm(), self.setup.actor.max_grad_norm
@@ -174,9 +180,10 @@ class MegatronEngine(TrainingEngine):
                 clip_grad_by_total_norm_fp32(parameters, limit, norm)
         return float(norm)
 
-    def _step(self, rates: Rates | None) -> None:
-        if rates:
-            rates.apply(self.optimizer)
-            self.optimizer.step_with_ready_grads()
+    def _apply_gradients(self, rates: Rates) -> None:
+        rates.apply(self.optimizer)
+        self.optimizer.step_with_ready_grads()
+
+    def _zero_gradients(self) -> None:
         self.optimizer.zero_grad()
         self.model.zero_grad_buffer()

@@ -1,0 +1,1 @@
+"""The built-in training loops. They use only the public calls of `rlvlm.Session`."""

@@ -1,0 +1,1 @@
+"""Takes a group from its prompt to its episodes and their rewards."""

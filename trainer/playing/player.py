@@ -1,0 +1,176 @@
+"""The one way from a prompt to a scored group. Every command and loop uses it."""
+
+import asyncio
+import itertools
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+from rlvlm.episode import Group
+from rlvlm.rewards.extras import Clock
+from rlvlm.settings import Sampling, Settings
+from rlvlm.trainer.inputs.preflight import Inputs
+from rlvlm.trainer.playing.episodes import EpisodePlayer
+from rlvlm.trainer.playing.openings import GroupPrompts
+from rlvlm.trainer.playing.scoring import review_batch, score_group
+from rlvlm.trainer.sources.prompts import PromptStream
+from rlvlm.workers.roles import Roles
+from rlvlm.workers.rollout.engine import Request
+from rlvlm.workers.rollout.replica import share_of_replica
+from rlvlm.workers.runtime.event_loop import cancel, together
+from rlvlm.workers.user_code.scorer import Graded
+
+#: In a validation, the prompts that are under way can fill each replica so many times.
+STREAM_DEPTH = 1.5
+
+
+@dataclass
+class BatchOptions:
+    """What the groups of one batch have in common."""
+
+    sampling: Sampling
+    #: The step that reward functions are told of.
+    clock: Clock = Clock()
+    #: Whether they may be trained on, and so need frozen log-probs, routes and features.
+    for_training: bool = False
+
+
+class Player:
+    def __init__(self, settings: Settings, inputs: Inputs, roles: Roles) -> None:
+        self.settings, self.inputs, self.roles = settings, inputs, roles
+        self._group_numbers = itertools.count()
+
+    async def play(
+        self,
+        group: Group,
+        options: BatchOptions,
+        columns: Sequence[str],
+        on_sampled: Callable[[Group], None],
+        share: float = 0.0,
+    ) -> Graded | None:
+        """Gives the group its episodes, and then their rewards and frozen log-probs at once."""
+        try:
+            await self.sample(group, options, share)
+        finally:
+            on_sampled(group)
+        scoring = score_group(group, self.inputs.scorer, columns, options.clock)
+        frozen_models = self.roles.frozen_apart if options.for_training else []
+        graded, *_ = await together(
+            [scoring, *(model.fill_group(group) for model in frozen_models)]
+        )
+        return graded
+
+    async def sample(self, group: Group, options: BatchOptions, share: float = 0.0) -> None:
+        """Gives the group its episodes. `share` is its share of a replica, if it is in a stream."""
+        group.sampling, number = options.sampling, next(self._group_numbers)
+        if self.roles.env:
+            await self._play_episodes(group, number, options)
+            return
+        request = Request(group.prompt, options.sampling, group.seed, group.row)
+        request.for_training = options.for_training
+        group.episodes = await self.roles.rollout.sample(request, share)
+
+    async def play_batch(
+        self,
+        groups: list[Group],
+        options: BatchOptions,
+        on_sampled: Callable[[Group], None] = lambda _: None,
+    ) -> list[Group]:
+        """Plays the groups side by side, so that one is scored while others are still sampled."""
+        columns = _columns_of(groups)
+        results = await together(self.play(group, options, columns, on_sampled) for group in groups)
+        await review_batch(groups, results, self.inputs.scorer, forgiving=False)
+        return groups
+
+    async def play_stream(
+        self, prompts: PromptStream, options: BatchOptions, on_batch: Callable[[list[Group]], None]
+    ) -> None:
+        """Plays more prompts than memory could hold at once. One that ends makes room for the next.
+
+        `on_batch` gets each of the stream's batches in order, scored and without its media.
+        """
+        rollout, has_gpus = self.roles.rollout, self.roles.placement.has_gpus
+        room = _Room(STREAM_DEPTH * len(rollout.workers))
+        batches: asyncio.Queue[tuple[list[Group], list[asyncio.Task]] | None] = asyncio.Queue()
+        playing: set[asyncio.Task] = set()
+
+        async def start(group: Group, columns: Sequence[str]) -> asyncio.Task:
+            share = share_of_replica(options.sampling.n, group.prompt, has_gpus)
+            await room.take(share)
+
+            def on_sampled(group: Group) -> None:
+                _drop_media(group)  # A slow group may keep many later ones waiting to be written.
+                room.give_back(share)
+
+            playing.add(
+                task := asyncio.create_task(self.play(group, options, columns, on_sampled, share))
+            )
+            return task
+
+        async def start_all() -> None:
+            # Timing decides when an episode's next turn comes, so no replica waits for those.
+            with nullcontext() if self.roles.env else rollout.stream():
+                while drawn := await prompts.take():
+                    # The same seeds each time, so that figures differ only by the model.
+                    groups = [row.seeded(self.settings.trainer.seed, "validation") for row in drawn]
+                    del drawn
+                    columns = _columns_of(groups)
+                    batches.put_nowait((groups, [await start(group, columns) for group in groups]))
+            batches.put_nowait(None)
+
+        async def finish_all() -> None:
+            while batch := await batches.get():
+                groups, tasks = batch
+                results = await together(tasks)
+                playing.difference_update(tasks)
+                # The last batch may be a single completion, whose failure shouldn't end a run.
+                await review_batch(groups, results, self.inputs.scorer, forgiving=True)
+                on_batch(groups)
+
+        try:
+            await together([start_all(), finish_all()])
+        finally:
+            await cancel(playing)
+
+    async def _play_episodes(self, group: Group, number: int, options: BatchOptions) -> None:
+        prompts = GroupPrompts(group, number, self.roles, self.inputs.spec)
+        players = [
+            EpisodePlayer(
+                self.settings, self.roles, prompts, options.sampling, options.for_training, index
+            )
+            for index in range(options.sampling.n)
+        ]
+        try:
+            group.episodes = await together(player.play() for player in players)
+            await prompts.share_their_start([player.prompt_number for player in players])
+        finally:
+            prompts.delete_images()
+        for episode in [episode for episode in group.episodes if episode.routes][1:]:
+            # The prompt's routes are needed only once.
+            episode.routes[0] = episode.routes[0].since(len(group.prompt.ids))
+
+
+class _Room:
+    """A semaphore whose holders take shares of it, for one waiter at a time."""
+
+    def __init__(self, size: float) -> None:
+        self._free, self._freed = size, asyncio.Event()
+
+    async def take(self, share: float) -> None:
+        while self._free <= 0:
+            self._freed.clear()
+            await self._freed.wait()
+        self._free -= share
+
+    def give_back(self, share: float) -> None:
+        self._free += share
+        self._freed.set()
+
+
+def _columns_of(groups: Sequence[Group]) -> list[str]:
+    return [*dict.fromkeys(name for group in groups for name in group.columns)]
+
+
+def _drop_media(group: Group) -> None:
+    for segment in (group.prompt, *(s for episode in group.episodes for s in episode.segments)):
+        segment.media = segment.raw_media = segment.for_teacher = None

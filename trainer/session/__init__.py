@@ -1,0 +1,1 @@
+"""`rlvlm.Session`: the calls from which every training loop is made."""

@@ -1,0 +1,111 @@
+"""Turns the rows that a loop gives into groups."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from rlvlm.data.readers.sources import open_rows
+from rlvlm.data.rows import Row
+from rlvlm.episode import Group
+from rlvlm.errors import BadRow, UserError
+from rlvlm.settings import Settings
+from rlvlm.trainer.sources.batches import DrawnRow
+from rlvlm.trainer.sources.prompts import Drawn
+from rlvlm.workers.roles import Roles
+from rlvlm.workers.runtime.event_loop import together
+
+
+def read_rows(
+    rows: Sequence[Any], settings: Settings, as_demonstrations: bool
+) -> list[Drawn | Row]:
+    """A row that the session has drawn is ready. A dict is read as a data file's row would be."""
+
+    def is_ready(row: Any) -> bool:
+        return isinstance(row, DrawnRow) and as_demonstrations == row.batches.data.supervised
+
+    for number, row in enumerate(rows):
+        if not isinstance(row, Mapping):
+            raise UserError(f"rows[{number}] is {row!r:.60}, not a dict.")
+    if all(map(is_ready, rows)):
+        return [row.drawn for row in rows]
+    may_be_blank = bool(settings.env.factory) and not as_demonstrations
+    records = [dict(row) for row in rows]
+    table = open_rows(records, settings.data, "rows", may_be_blank, as_demonstrations)
+    read: list[Drawn | Row] = []
+    for number, row in enumerate(rows):
+        try:
+            if is_ready(row):
+                read.append(row.drawn)
+            elif isinstance(row, DrawnRow):  # Its media's paths start from its own file.
+                read.append(row.batches.data.rows.read_as(row.drawn.group.row, as_demonstrations))
+            else:
+                read.append(table[number])
+        except BadRow as error:
+            raise UserError(f"rows[{number}]: {error}") from None
+    return read
+
+
+async def prepare_rows(rows: Sequence[Drawn | Row], roles: Roles) -> list[Drawn]:
+    async def prepare(number: int, row: Drawn | Row) -> Drawn:
+        if isinstance(row, Drawn):
+            return row
+        group = await roles.data.prepared(roles.data.prepare(row))
+        if isinstance(group, BadRow):
+            raise UserError(f"rows[{number}]: {group}")
+        group.source, group.source_name = row, str(row.columns.get("data_source") or "rows")
+        return Drawn(group)
+
+    return await together(prepare(number, row) for number, row in enumerate(rows))
+
+
+def require_room_for_media(rows: Sequence[Drawn | Row], settings: Settings, roles: Roles) -> None:
+    """vLLM is started for at most so many images and videos in a prompt."""
+    if roles.rollout.role.engine != "vllm":
+        return
+    stated = settings.rollout.engine_kwargs.get("limit_mm_per_prompt")
+    limits = stated or roles.rollout.role.setup.media_limits
+    for number, row in enumerate(rows):
+        counts = (
+            {"image": len(row.images), "video": len(row.videos)} if isinstance(row, Row) else {}
+        )
+        for kind, count in counts.items():
+            if isinstance(limits.get(kind), int) and count > limits[kind]:
+                raise UserError(
+                    f"rows[{number}] has {count} {kind}s, and vLLM was started for {limits[kind]}. "
+                    f"Set rollout.engine_kwargs.limit_mm_per_prompt.{kind}."
+                )
+
+
+def merged(groups: Sequence[Group], number: int) -> Group:
+    """Demonstrations of one prompt, as one group. `number` is their list's place in `rows`."""
+    first = groups[0]
+    for group in groups[1:]:
+        same_ids = np.array_equal(group.prompt.ids, first.prompt.ids)
+        if not (same_ids and _prompt_media(group) == _prompt_media(first)):
+            raise UserError(f"rows[{number}] is a list, and so one group, but its prompts differ.")
+    # Copies, so that a loop can set their advantages and still demonstrate the same row again.
+    episodes = [replace(episode) for group in groups for episode in group.episodes]
+    return replace(first, episodes=episodes)
+
+
+def with_prompts(groups: Sequence[Group], prompts: Sequence[Drawn]) -> list[Group]:
+    """The same episodes, after other prompts."""
+    changed = []
+    for number, (group, prompt) in enumerate(zip(groups, prompts, strict=True)):
+        if any(episode.record and episode.record.opening for episode in group.episodes):
+            raise UserError(
+                f"groups[{number}] can't be given another prompt, since its own holds what an "
+                "environment's `reset` gave."
+            )
+        episodes = [replace(e, routes=[], frozen_log_probs={}) for e in group.episodes]
+        changed.append(replace(group, prompt=prompt.group.prompt, episodes=episodes))
+    return changed
+
+
+def _prompt_media(group: Group) -> tuple[list[Any], ...]:
+    row: Row = group.source
+    parts = [part["type"] for turn in row.messages[: row.taught[0]] for part in turn["content"]]
+    images, videos = parts.count("image"), parts.count("video")
+    return row.images[:images], row.image_options[:images], row.videos[:videos]

@@ -1,0 +1,467 @@
+"""The public calls of a training loop. The built-in loops use nothing else."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import torch
+from tensordict import TensorDict
+
+from rlvlm.algorithm.updates import with_advantages, with_given_advantages
+from rlvlm.batch import by_episode, collate, set_tokens
+from rlvlm.env.loading import FromPython
+from rlvlm.episode import Group
+from rlvlm.errors import BadRow, Restarted, UserError, require
+from rlvlm.rewards.loading import Functions
+from rlvlm.settings import NO_TRUNCATION, Settings
+from rlvlm.trainer.inputs.composition import compose
+from rlvlm.trainer.playing.player import BatchOptions
+from rlvlm.trainer.run.run import Given, Run
+from rlvlm.trainer.run.steps import Steps
+from rlvlm.trainer.session import arguments
+from rlvlm.trainer.session.rows import (
+    merged,
+    prepare_rows,
+    read_rows,
+    require_room_for_media,
+    with_prompts,
+)
+from rlvlm.trainer.session.sampling import EpisodeChecks, PendingGroups
+from rlvlm.trainer.sources.batches import DrawnRow
+from rlvlm.trainer.sources.mixture import Mark
+from rlvlm.trainer.sources.prompts import Drawn
+from rlvlm.workers.runtime.event_loop import wait
+from rlvlm.workers.runtime.faults import WorkerLost
+from rlvlm.workers.training.client import TrainingClient
+
+T = TypeVar("T")
+#: Dicts, as in a data file.
+Rows = Iterable[Mapping[str, Any]]
+
+
+class Session:
+    """A run's workers and its folder, for a training loop of your own.
+
+        with rlvlm.Session(["recipe=quickstart"]) as session:
+            for rows in session.batches():
+                groups = session.sample(rows)
+                session.forward_backward(groups)
+                session.log(session.optim_step())
+
+    It takes `rlvlm.train`'s arguments, and needs no `data.train`. It resumes from its folder's
+    last checkpoint. A call with a mistake in it raises UserError, and the session can go on.
+    """
+
+    _run: Run
+    _state: Any
+    _is_closed: bool
+
+    def __init__(
+        self,
+        overrides: Sequence[str] | Mapping[str, Any] = (),
+        *,
+        train_data: Any = None,
+        val_data: Any = None,
+        rewards: Functions = None,
+        tools: Any = None,
+        environment_factory: Any = None,
+    ) -> None:
+        given = Given(train_data, val_data, rewards, FromPython(tools, environment_factory))
+        self._open(compose(overrides), given, own_loop=True)
+
+    @classmethod
+    def for_built_in_loop(cls, settings: Settings, given: Given) -> Self:
+        """It needs `data.train`, and refuses a finished run unless that is only made longer."""
+        session = cls.__new__(cls)
+        session._open(settings, given, own_loop=False)
+        return session
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: Any) -> None:
+        if error is None:
+            self.close()
+        else:
+            self._stop(error)
+
+    # The run
+
+    @property
+    def settings(self) -> Settings:
+        """All settings, to read, as in `session.settings.rollout.n`."""
+        return self._run.settings
+
+    @property
+    def folder(self) -> Path:
+        return self._run.folder
+
+    @property
+    def step(self) -> int:
+        """How many steps are done, counting those before a resume."""
+        return self._last_steps.done
+
+    @property
+    def total_steps(self) -> int | None:
+        """`trainer.steps`, or else the steps that `data.train` is expected to last for, or None."""
+        return self._last_steps.total
+
+    @property
+    def finished(self) -> bool:
+        return self.total_steps is not None and self.step >= self.total_steps
+
+    @property
+    def state(self) -> Any:
+        """What the loop last gave to `save`, also before a resume. At first it is None.
+
+        Only the loop knows when its state goes with a step. So once it has used this, checkpoints
+        are written only by `save`.
+        """
+        self._use_state()
+        return self._state
+
+    def run(self, loop: Callable[[Self], T]) -> T:
+        """Calls `loop(session)`, and again whenever a lost worker sends the session back."""
+        while True:
+            try:
+                return loop(self)
+            except Restarted:
+                continue
+
+    def log(self, metrics: Mapping[str, Any]) -> None:
+        """Adds to the last step's metrics. Then it validates and saves, if that is due."""
+        with self._guard(checks_signals=False) as steps:
+            steps.log(arguments.checked_metrics(metrics))
+
+    def save(self, state: Any = None) -> None:
+        """Writes a checkpoint of the last step. `state` is anything that can be pickled."""
+        with self._guard(checks_signals=False) as steps:
+            self._run.claim_outputs()
+            if state is not None:
+                self._use_state()  # So that no checkpoint is written without it first.
+            steps.save(self._state if state is None else state)
+            if state is not None:
+                self._state = state
+
+    def close(self) -> None:
+        """Validates, saves a checkpoint and `model/`, and ends the workers."""
+        while not self._is_closed:
+            step = self.step
+            try:
+                self._cancel_sampling(UserError("The session was closed."))
+                with self._guard():
+                    self._run.finish()
+                self._is_closed = True
+            except BaseException as error:
+                if not (isinstance(error, Restarted) and self.step == step):
+                    self._stop(error)
+                    raise
+
+    # Rows and groups
+
+    def batches(self) -> Iterator[list[DrawnRow]]:
+        """Batches of `trainer.prompts_per_step` rows of `data.train`, until it is `finished`."""
+        while not self.finished and (rows := self.draw()):
+            yield rows
+
+    def draw(self, replacing: Sequence[Group] = ()) -> list[DrawnRow]:
+        """The next of those batches. It is empty once `trainer.epochs` are used up.
+
+        With `data.weights`, rows that are `replacing` groups come from those groups' entries.
+        """
+        with self._working() as steps, steps.timer.phase("data"):
+            if steps.batches is None:
+                raise UserError("data.train is not set, so there are no rows to draw.")
+            return wait(steps.batches.draw(replacing))
+
+    def count_as_spare(self, groups: Sequence[Group]) -> None:
+        """These were sampled only to replace others, and so take up no share of `data.weights`."""
+        with self._guard() as steps:
+            if steps.batches:
+                steps.batches.mixture.count_as_spare(arguments.checked_groups(groups))
+
+    def sample(self, rows: Rows, n: int | None = None, **sampling: Any) -> list[Group]:
+        """Gives a played and scored group of `n` episodes for each row.
+
+        `sampling` may change `rollout`'s temperature, top_p, top_k, min_p, max_tokens, stop and
+        ignore_eos.
+        """
+        return self.start_sampling(rows, n, **sampling).result()
+
+    async def sample_async(self, rows: Rows, n: int | None = None, **sampling: Any) -> list[Group]:
+        return await self.start_sampling(rows, n, **sampling).result_async()
+
+    def start_sampling(
+        self, rows: Rows, n: int | None = None, *, step: int | None = None, **sampling: Any
+    ) -> PendingGroups:
+        """Like `sample`, but returns at once. The work goes on through later updates.
+
+        `step` is the one that will train on the groups, by default the next.
+        """
+        with self._working() as steps:
+            if not steps.roles.has_rollout:
+                raise UserError(
+                    "algorithm=sft starts no rollout without data.val, so it can't sample."
+                )
+            how = arguments.checked_sampling(self.settings, n, sampling)
+            rows = arguments.listed("rows", rows, "dicts")
+            read = read_rows(rows, self.settings, as_demonstrations=False)
+            require_room_for_media(read, self.settings, steps.roles)
+            self._run.inputs.decide_conventions(lambda: self._trial_groups(read))
+            step = self.step + 1 if step is None else step
+            is_trainable = arguments.is_trainable(how, steps.actor.setup)
+            options = BatchOptions(how, steps.clock(step), for_training=is_trainable)
+            occasion = step, self._batches_sampled[step]
+            self._batches_sampled[step] += 1
+            marks = [_mark_of(row, steps) for row in rows]
+
+            def on_result(groups: list[Group]) -> None:
+                self._pending.discard(pending)
+                self._episode_checks.check(groups)
+                steps.note_used(marks)
+                if is_trainable:
+                    steps.note_sampled(groups, [mark is not None for mark in marks])
+
+            pending = PendingGroups(steps, read, options, occasion, self._guard, on_result)
+            self._pending.add(pending)
+            return pending
+
+    def demonstrate(self, rows: Iterable[Mapping[str, Any] | Rows]) -> list[Group]:
+        """Gives a group for each row, whose one episode is the row's own assistant turns.
+
+        A list of rows with one prompt, in place of a row, gives one group with an episode for each.
+        """
+        with self._working() as steps, steps.timer.phase("data"):
+            self._require_demonstrations_to_fit(steps)
+            items = arguments.listed("rows", rows, "dicts")
+            lists = [
+                arguments.listed(f"rows[{number}]", item, "dicts")
+                if isinstance(item, list | tuple)
+                else [item]
+                for number, item in enumerate(items)
+            ]
+            flat = [row for its_rows in lists for row in its_rows]
+            read = read_rows(flat, self.settings, as_demonstrations=True)
+            prepared = iter(wait(prepare_rows(read, steps.roles)))
+            groups = [
+                merged([next(prepared).group for _ in its_rows], number)
+                for number, its_rows in enumerate(lists)
+            ]
+            steps.note_used(_mark_of(row, steps) for row in flat)
+            return groups
+
+    # Training
+
+    def log_probs(
+        self, groups: Sequence[Group], role: str = "actor", rows: Rows | None = None
+    ) -> list[list[torch.Tensor]]:
+        """For each group and episode, a tensor with the log-prob of each sampled token.
+
+        `role` is `actor`, `reference` or `teacher`. With `rows`, one for each group, the same
+        tokens follow those prompts instead.
+        """
+        with self._working() as steps:
+            groups, model = arguments.checked_groups(groups), self._model(steps, role)
+            if rows is not None:
+                rows = arguments.listed("rows", rows, "dicts")
+                if len(rows) != len(groups):
+                    raise UserError(f"There are {len(rows)} rows for {len(groups)} groups.")
+                read = read_rows(rows, self.settings, as_demonstrations=False)
+                groups = with_prompts(groups, wait(prepare_rows(read, steps.roles)))
+            batch = collate(groups)
+            with steps.timer.phase("log_probs"):
+                if role == "actor":
+                    values = wait(model.log_probs(batch))
+                else:
+                    values = wait(model.frozen_log_probs(batch, groups))
+            set_tokens(batch, "old_log_probs", values)
+            return [
+                [
+                    its_values[torch.from_numpy(episode.sampled)]
+                    for episode, its_values in zip(group.episodes, by_episodes, strict=False)
+                ]
+                for group, by_episodes in zip(
+                    groups, by_episode(batch, "old_log_probs"), strict=True
+                )
+            ]
+
+    def forward_backward(
+        self,
+        groups: Sequence[Group],
+        loss: str | Callable[..., Any] | None = None,
+        aggregation: str | None = None,
+    ) -> dict[str, float]:
+        """Adds the groups' gradients to those since the last step. Gives this call's `loss`.
+
+        `loss` and `aggregation` replace the settings under `algorithm`. `loss` may be a function,
+        and `aggregation` may be `sum`. A mean is over this call's groups alone.
+        """
+        with self._working() as steps:
+            is_known = aggregation is None or aggregation in arguments.AGGREGATIONS
+            require("aggregation", aggregation, is_known, ", ".join(arguments.AGGREGATIONS))
+            chosen = self._losses.checked(loss)
+            groups = arguments.checked_groups(groups)
+            batch = self._batch(
+                steps, groups, chosen.name if chosen else self.settings.algorithm.loss
+            )
+            with self._run.signals.held(), steps.timer.phase("update"):
+                try:
+                    sums = wait(steps.actor.forward_backward(batch, chosen, aggregation))
+                except UserError as error:
+                    had_gradients, steps.trained = bool(steps.trained), []
+                    if had_gradients:
+                        raise UserError(
+                            f"{error}\nThe step's earlier gradients are dropped too."
+                        ) from None
+                    raise
+                steps.note_trained(groups, batch)
+            return {"loss": sums["loss"]}
+
+    def optim_step(self, lr: float | None = None) -> dict[str, float]:
+        """Clips the gradients, steps the optimizer, and gives the step's metrics, with `grad_norm`.
+
+        Without `lr`, the rate follows `actor.lr` and its schedule.
+        """
+        with self._working() as steps:
+            if not steps.trained:
+                raise UserError("optim_step has no gradients. Call forward_backward first.")
+            rates = self._rates(steps, lr)
+            return steps.take(steps.actor.optim_step, rates)
+
+    def update(self, groups: Sequence[Group], lr: float | None = None) -> dict[str, float]:
+        """One whole step on the groups: `forward_backward` and then `optim_step`.
+
+        With `algorithm.mini_batches` or `algorithm.epochs`, the step has several of each, and the
+        loss clips against the log-probs from before the first.
+        """
+        with self._working() as steps:
+            if steps.trained:
+                raise UserError("update is a whole step, but forward_backward has left gradients.")
+            groups, rates = arguments.checked_groups(groups), self._rates(steps, lr)
+            batch = self._batch(steps, groups, self.settings.algorithm.loss)
+            steps.note_trained(groups, batch)
+            return steps.take(partial(steps.actor.update, batch), rates)
+
+    def _open(self, settings: Settings, given: Given, own_loop: bool) -> None:
+        self._is_closed = self._uses_state = False
+        self._pending: set[PendingGroups] = set()
+        self._losses = arguments.Losses(settings)
+        self._episode_checks = EpisodeChecks(settings.trainer.prompts_per_step)
+        self._run = Run(settings, given, own_loop)
+        try:
+            self._follow_the_run()
+        except BaseException as error:
+            self._stop(error)
+            raise
+
+    def _follow_the_run(self) -> None:
+        """After a start or a restart."""
+        assert self._run.steps
+        self._last_steps = self._run.steps
+        #: For each step, how many batches have been sampled for it. It goes into their seeds.
+        self._batches_sampled = Counter[int]()
+        self._state = self._run.checkpoints.loop_state()
+        if self._uses_state or self._state is not None:
+            self._use_state()
+
+    def _use_state(self) -> None:
+        self._uses_state, self._last_steps.saves_by_itself = True, False
+
+    @contextmanager
+    def _guard(self, checks_signals: bool = True) -> Iterator[Steps]:
+        """Surrounds each call. If it loses a worker that can't be replaced, the run restarts."""
+        if self._is_closed or self._run.steps is None:
+            raise UserError("The session is closed.")
+        steps = self._run.steps
+        if checks_signals:
+            self._run.signals.check()
+        try:
+            yield steps
+        except WorkerLost as lost:
+            cause = str(lost).partition("\n")[0]
+            self._cancel_sampling(
+                Restarted(f"The session went back to its last checkpoint: {cause}")
+            )
+            self._run.restart(lost)
+            self._follow_the_run()
+            raise Restarted(
+                f"{cause}\nThe session is back at step {self.step}, and can go on from there. "
+                "session.run(loop) does that by itself, and so does starting the script again."
+            ) from lost
+
+    @contextmanager
+    def _working(self) -> Iterator[Steps]:
+        """Surrounds each call that is part of a step."""
+        with self._guard() as steps:
+            steps.begin()
+            yield steps
+
+    def _stop(self, cause: BaseException) -> None:
+        if not self._is_closed:
+            self._is_closed = True
+            try:
+                # First, since the actor may need the rollout's GPUs in order to save.
+                self._cancel_sampling(UserError("The session was closed."))
+            finally:
+                self._run.stop(cause)
+
+    def _cancel_sampling(self, error: BaseException) -> None:
+        while self._pending:
+            self._pending.pop().cancel(error)
+
+    def _batch(self, steps: Steps, groups: list[Group], loss: str) -> TensorDict:
+        """The groups with their advantages, and the reference's and the teacher's log-probs."""
+        arguments.require_trainable(groups, steps.actor.setup, loss, self.step)
+        algorithm = self.settings.algorithm
+        if groups[0].sampling is None:  # A demonstration's advantage is 1.
+            algorithm = replace(algorithm, supervised=True)
+        batch = with_advantages(collate(groups), algorithm, self.settings.longest_trained)
+        batch = with_given_advantages(batch, groups, algorithm)
+        return wait(steps.roles.with_log_probs(batch, groups, steps.timer))
+
+    def _rates(self, steps: Steps, lr: float | None) -> dict[str, float]:
+        if lr is not None:
+            lr = arguments.finite_number("lr", lr)
+            require("lr", lr, lr >= 0, "0 or more")
+        rates = steps.rates(lr)
+        self._run.claim_outputs()
+        return rates
+
+    def _model(self, steps: Steps, role: str) -> TrainingClient:
+        roles = ("actor", "reference", "teacher")
+        require("role", role, role in roles, f"one of {', '.join(roles)}")
+        if role == "actor" or (role == "reference" and self.settings.model.lora.rank):
+            return steps.actor  # With LoRA, the reference is the actor as it began.
+        for model in steps.roles.frozen:
+            if model.name == role:
+                return model
+        needed = "algorithm.kl_coef above 0" if role == "reference" else "teacher.path"
+        raise UserError(f"This session has no {role}. It is started by {needed}.")
+
+    def _require_demonstrations_to_fit(self, steps: Steps) -> None:
+        actor = steps.actor.setup
+        if actor.temperature != 1 or actor.truncation != NO_TRUNCATION:
+            raise UserError(
+                "Demonstrations need the model's plain log-probs, but the actor computes with "
+                "rollout's temperature, top_p, top_k and min_p. Leave those at their defaults."
+            )
+        if self.settings.teacher.path or actor.actor.replay_routing:
+            raise UserError("Demonstrations go with neither teacher.path nor actor.replay_routing.")
+
+    def _trial_groups(self, rows: Sequence[Any]) -> Iterator[Group]:
+        """Without `data.train` or `data.val`, rewards are tried on the first rows to sample."""
+        for row in rows:
+            if isinstance(row, Drawn):
+                yield row.group
+                continue
+            with suppress(BadRow):  # Sampling it will say so.
+                yield replace(self._run.inputs.encoder.encode(row), source=row)
+
+
+def _mark_of(row: Any, steps: Steps) -> Mark | None:
+    """None unless the row was drawn from `data.train` since the last restart."""
+    return row.mark if isinstance(row, DrawnRow) and row.batches is steps.batches else None

@@ -1,0 +1,93 @@
+"""Draws batches of `data.train`, and knows how far a checkpoint may say that they have come."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from rlvlm.episode import Group
+from rlvlm.settings import Settings
+from rlvlm.trainer.inputs.preflight import Inputs
+from rlvlm.trainer.sources.mixture import Mark, Mixture
+from rlvlm.trainer.sources.prompts import Drawn
+from rlvlm.trainer.storage.checkpoint_format import Progress
+from rlvlm.workers.data.client import DataClient
+
+
+@dataclass(eq=False, repr=False)
+class DrawnRow(Mapping[str, Any]):
+    """A row of `data.train`. It reads like the dict in its file, and is already tokenised."""
+
+    drawn: Drawn
+    batches: "Batches"
+    #: How far the rows had come with its batch.
+    mark: Mark
+
+    def __getitem__(self, column: str) -> Any:
+        return self._record[column]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._record)
+
+    def __len__(self) -> int:
+        return len(self._record)
+
+    def __repr__(self) -> str:
+        return repr(self._record)
+
+    def __or__(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        return {**self, **changes}
+
+    @cached_property
+    def _record(self) -> dict[str, Any]:
+        return self.batches.data.rows.record(self.drawn.group.row)
+
+
+class Batches:
+    """A checkpoint counts the batches that are `used`, so a resumed run draws the others again."""
+
+    def __init__(
+        self, settings: Settings, inputs: Inputs, workers: DataClient, start: Progress
+    ) -> None:
+        self.trainer, self.data = settings.trainer, inputs.data["data.train"]
+        self.mixture = Mixture(settings, inputs, workers, start)
+        #: Of `data.drop_solved_after`.
+        self.metrics: dict[str, float] = {}
+        #: How far the rows had come with the last batch that was drawn, and the last that is used.
+        self._drawn = self._used = self.mixture.mark()
+
+    async def draw(self, replacing: Sequence[Group] = ()) -> list[DrawnRow]:
+        """The next rows. They run out only if `trainer.steps` is null.
+
+        In a mixture, rows that are `replacing` groups come from those groups' entries.
+        """
+        if replacing and self.mixture.weights:
+            rows = await self.mixture.take_from(Counter(group.entry for group in replacing))
+        else:
+            rows = await self.mixture.take()
+        self._drawn = self.mixture.mark()
+        return [DrawnRow(drawn, self, self._drawn) for drawn in rows]
+
+    def use(self, mark: Mark) -> None:
+        self._used = max(self._used, mark, key=lambda mark: mark.position)
+
+    def note_rewards(self, groups: list[Group]) -> None:
+        self.metrics = self.mixture.solved.note(groups)
+
+    def progress(self, step: int) -> Progress:
+        return Progress(step, self._used.position, self.mixture.state_at(self._used))
+
+    @property
+    def epochs_used(self) -> float:
+        return self._used.position / len(self.data.rows)
+
+    async def expected_steps(self, done: int) -> int:
+        """A run of so many epochs gets shorter as rows are skipped or sampled again."""
+        position = self._used.position
+        if position == self._drawn.position and await self.mixture.exhausted():
+            return done
+        rows = (self.trainer.epochs or 1) * len(self.data.rows)
+        steps, rows_used = (done, position) if position else (1, self.trainer.prompts_per_step)
+        return max(math.ceil(rows * steps / rows_used), done + 1)

@@ -1,1 +1,0 @@
-"""Plays episodes, and runs their tools and environments."""

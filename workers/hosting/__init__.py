@@ -1,1 +1,0 @@
-"""Processes that run users' code, apart from the driver."""

@@ -1,0 +1,185 @@
+"""One rollout worker, as the driver sees it: its requests, and those that wait for it."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from copy import copy
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, cast
+
+from rlvlm.episode import Episode, Segment, VisionFeatures
+from rlvlm.workers.data.media import fetch_media
+from rlvlm.workers.rollout.engine import MAX_SEQUENCES, EpisodeKey, Request, RolloutEngine
+from rlvlm.workers.runtime.client import Call
+from rlvlm.workers.runtime.supervisor import RoleClient
+from rlvlm.workers.runtime.worker import Parcel
+
+#: A second call waits in line at the worker, so that its engine never waits for the driver.
+CALLS_IN_FLIGHT = 2
+#: The sequences of a stream that a replica has at once. On a GPU it is twice what vLLM runs, so
+#: that one which ends is replaced from vLLM's own queue.
+GPU_SEQUENCES, CPU_SEQUENCES = 2 * MAX_SEQUENCES, 32
+#: The same for their prompts' tokens, which bounds the media.
+PROMPT_TOKENS = 2**17
+#: A call brings at most this share of a full replica, so it starts while the rest is prepared.
+SHARE_PER_CALL = 0.5
+
+
+def share_of_replica(samples: int, prompt: Segment, has_gpus: bool) -> float:
+    """How much of a replica one prompt of a stream takes. Any replica has room for four."""
+    sequences = GPU_SEQUENCES if has_gpus else CPU_SEQUENCES
+    return min(max(samples / sequences, len(prompt.ids) / PROMPT_TOKENS), 1 / 4)
+
+
+class OpenRequest(NamedTuple):
+    request: Request
+    answer: asyncio.Future[list[Episode]]
+    #: As in `share_of_replica`, if it is part of a stream. With 0, it never waits for room.
+    share: float
+
+
+@dataclass
+class NewRequests(Parcel):
+    """A worker keeps each episode's context, so a turn brings only the segments that are new."""
+
+    #: Each request without its context, and the segments that the worker lacks of that.
+    requests: list[tuple[dict[str, Any], list[Segment]]]
+    ended_episodes: list[EpisodeKey]
+
+    def unpack(self, kept: dict[EpisodeKey, list[Segment]]) -> list[Request]:
+        for key in self.ended_episodes:
+            kept.pop(key, None)
+        requests = []
+        for fields, context in self.requests:
+            if key := fields["episode"]:
+                context = kept[key] = kept.get(key, []) + context
+            prompt, *earlier = map(copy, context)  # What is kept holds only references to media.
+            requests.append(Request(prompt=prompt, earlier=earlier, **fields))
+        fetch_media(vars(segment) for request in requests for segment in request.context)
+        return requests
+
+
+class Replica:
+    def __init__(self, client: RoleClient[RolloutEngine], worker: int) -> None:
+        self.client, self.worker = client, worker
+        #: Whether a stream is under way, which has more requests for it.
+        self.expects_more = False
+        #: The tokens that its requests may come to.
+        self.work = 0
+        self._waiting: dict[int, OpenRequest] = {}
+        self._running: dict[int, OpenRequest] = {}
+        #: Each `advance` that has not been answered, and the reference to its features.
+        self._calls: deque[tuple[Call[Any], Any]] = deque()
+        #: How many segments of each episode's context the worker has.
+        self._segments_sent: dict[EpisodeKey, int] = {}
+        self._ended_episodes: list[EpisodeKey] = []
+        self._changed = asyncio.Event()
+
+    def add(self, opened: OpenRequest) -> None:
+        self._waiting[opened.request.id] = opened
+        self.work += work_of(opened.request)
+        self._changed.set()
+
+    def abort(self, request: Request) -> None:
+        """Does nothing for a request that has ended."""
+        if request.id in self._running:
+            self.client.send(self.worker, RolloutEngine.abort, {request.id})
+        if self._waiting.pop(request.id, None) or self._running.pop(request.id, None):
+            self.work -= work_of(request)
+
+    def end_episode(self, key: EpisodeKey) -> None:
+        if self._segments_sent.pop(key, None):
+            self._ended_episodes.append(key)
+
+    def expect_more(self, expected: bool) -> None:
+        self.expects_more = expected
+        self._changed.set()
+
+    def restart(self) -> None:
+        """For a new worker, which gets the open requests again."""
+        self._waiting, self._running = self._running | self._waiting, {}
+        self._calls.clear()
+        self._segments_sent.clear()
+
+    async def drive(self, on_progress: Callable[[], None]) -> None:
+        """Keeps the engine stepping, until it is cancelled."""
+        while True:
+            has_requests = bool(self._waiting or self._running)
+            if self._awaits_the_stream() or not (has_requests or self._calls):
+                self._changed.clear()
+                await self._changed.wait()
+            elif has_requests and len(self._calls) < CALLS_IN_FLIGHT:
+                self._send(self._admit())
+            elif await self._receive():
+                on_progress()
+
+    def _awaits_the_stream(self) -> bool:
+        """A replica that has room waits for the stream's next requests, and doesn't step without.
+
+        So a request always joins at the same step, and timing can't change an engine's batches,
+        nor with them its rounding.
+        """
+        if not self.expects_more:
+            return False
+        ready = sum(opened.share for opened in self._waiting.values())
+        return ready < self._room()
+
+    def _room(self) -> float:
+        return min(1 - sum(opened.share for opened in self._running.values()), SHARE_PER_CALL)
+
+    def _admit(self) -> list[Request]:
+        admitted, room = [], self._room() if self._waiting else 0
+        for key, opened in [*self._waiting.items()]:
+            if room > 0 or not opened.share:
+                room -= opened.share
+                self._running[key] = self._waiting.pop(key)
+                admitted.append(opened.request)
+        return admitted
+
+    def _send(self, requests: list[Request]) -> None:
+        parcel = NewRequests([*map(self._packed, requests)], self._ended_episodes)
+        self._ended_episodes = []
+        if self.client.role.setup.keeps_features:
+            method = RolloutEngine.advance_with_features
+            call, features = self.client.send_split(self.worker, 2, method, parcel)
+            self._calls.append((call, features.ref))
+        else:
+            call = self.client.send(self.worker, RolloutEngine.advance, cast(Any, parcel))
+            self._calls.append((call, None))
+
+    def _packed(self, request: Request) -> tuple[dict[str, Any], list[Segment]]:
+        context = request.context
+        if request.episode:
+            context = context[self._segments_sent.get(request.episode, 0) :]
+            self._segments_sent[request.episode] = len(request.context)
+        unread: dict[str, Any] = {"features": None, "for_teacher": None}
+        if self.client.role.engine == "vllm":
+            unread["media"] = None  # It reads `raw_media`.
+        fields = {k: value for k, value in vars(request).items() if k not in ("prompt", "earlier")}
+        return fields, [replace(segment, **unread) for segment in context]
+
+    async def _receive(self) -> bool:
+        """Takes the oldest call's answer. Gives whether it has ended a request."""
+        call, features = self._calls[0]
+        try:
+            finished = await call.result()
+        except Exception:
+            self._calls.popleft()
+            raise
+        self._calls.popleft()  # Not before, so that a wait that is cancelled loses nothing.
+        if features is not None:
+            finished, keys = finished
+            for request_id, place in keys:
+                if opened := self._running.get(request_id):
+                    segment = opened.request.context[place]
+                    segment.features = VisionFeatures(features, (request_id, place))
+        for request_id, episodes in finished.items():
+            if opened := self._running.pop(request_id, None):
+                self.work -= work_of(opened.request)
+                if not opened.answer.done():
+                    opened.answer.set_result(episodes)
+        return bool(finished)
+
+
+def work_of(request: Request) -> int:
+    return len(request.prompt.ids) + request.sampling.n * (request.sampling.max_tokens or 0)

@@ -1,0 +1,113 @@
+"""The driver's one asyncio loop, on which it does all its waiting.
+
+The loop has a thread of its own. So a notebook's loop is not in its way, signals interrupt only the
+caller's thread, and episodes go on while the caller is busy.
+"""
+
+import asyncio
+import concurrent.futures
+import os
+import threading
+from collections.abc import Awaitable, Collection, Coroutine, Iterable
+from contextlib import suppress
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+
+_loop: asyncio.AbstractEventLoop | None = None
+_lock = threading.Lock()
+
+
+class Job(Generic[T]):
+    """A coroutine that runs on the driver's loop, as another thread sees it. It starts at once."""
+
+    def __init__(self, coroutine: Coroutine[Any, Any, T]) -> None:
+        self._outcome = concurrent.futures.Future[T]()
+        self._outcome.set_running_or_notify_cancel()  # It ends only when the task has.
+        _driver_loop().call_soon_threadsafe(self._start, coroutine)
+
+    @property
+    def is_done(self) -> bool:
+        return self._outcome.done()
+
+    def result(self) -> T:
+        """Waits for it. An interrupt, such as Ctrl-C, cancels it."""
+        try:
+            return self._outcome.result()
+        finally:
+            self.cancel()
+
+    async def result_async(self) -> T:
+        """The same, for a caller that has an event loop of its own."""
+        try:
+            return await asyncio.wrap_future(self._outcome)
+        finally:
+            self.cancel()
+
+    def cancel(self) -> None:
+        """Returns once the coroutine has cleaned up."""
+        if not self._outcome.done():
+            _driver_loop().call_soon_threadsafe(self._cancel_task)
+            concurrent.futures.wait([self._outcome])
+
+    def _start(self, coroutine: Coroutine[Any, Any, T]) -> None:
+        self._task = asyncio.create_task(coroutine)
+        self._task.add_done_callback(self._finish)
+
+    def _cancel_task(self) -> None:
+        if not self._outcome.done():
+            self._task.cancel()
+
+    def _finish(self, task: asyncio.Task[T]) -> None:
+        if task.cancelled():
+            self._outcome.set_exception(concurrent.futures.CancelledError())
+        elif error := task.exception():
+            self._outcome.set_exception(error)
+        else:
+            self._outcome.set_result(task.result())
+
+
+def wait(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Runs a coroutine on the driver's loop, from any other thread."""
+    return Job(coroutine).result()
+
+
+async def together(awaitables: Iterable[Awaitable[T]]) -> list[T]:
+    """Like `asyncio.gather`, except that an error cancels the others before it is raised."""
+    tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
+    try:
+        return await asyncio.gather(*tasks)
+    except BaseException:
+        await cancel(tasks)
+        raise
+
+
+async def cancel(tasks: Collection[asyncio.Future[Any]]) -> None:
+    """Cancels the tasks, and waits until they have cleaned up. Their errors are dropped."""
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def _driver_loop() -> asyncio.AbstractEventLoop:
+    global _loop
+    with _lock:
+        if _loop is None:
+            _loop = asyncio.new_event_loop()
+            threading.Thread(target=_run, args=[_loop], name="rlvlm-loop", daemon=True).start()
+        return _loop
+
+
+def _run(loop: asyncio.AbstractEventLoop) -> None:
+    while True:
+        # asyncio stops when a task raises one of these. The task's caller still gets it.
+        with suppress(KeyboardInterrupt, SystemExit):
+            loop.run_forever()
+
+
+def _forget_after_fork() -> None:
+    global _loop, _lock
+    _loop, _lock = None, threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget_after_fork)

@@ -1,0 +1,1 @@
+"""Runs users' rewards, tools and environments in processes apart from the driver."""

@@ -1,0 +1,60 @@
+"""What the driver calls in a process that runs tools and environments."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from rlvlm.env.loading import Code
+from rlvlm.env.runner import EnvRunner
+from rlvlm.env.stored_images import store
+from rlvlm.errors import UserError
+from rlvlm.plugins import files
+from rlvlm.plugins.calling import Stop
+from rlvlm.plugins.sources import Sources, read_sources
+from rlvlm.rewards.results import Failure
+from rlvlm.settings.data import DataSettings
+from rlvlm.workers.user_code.child import before_exit
+from rlvlm.workers.user_code.surroundings import explain
+
+_runner: EnvRunner
+
+
+def load(code: Code, settings: DataSettings) -> Sources:
+    """Imports the user's code, and gives its source files."""
+    global _runner
+    try:
+        _runner = EnvRunner(code, settings)
+    except BaseException as error:
+        raise loading_error(_failure(error)) from None
+    sources: Sources = {}
+    for module in code.modules:  # Read again, because a file may have added a folder to sys.path.
+        sources |= files.as_kept(read_sources(module))
+    return sources
+
+
+def run(method: Callable[..., Any], args: tuple, image_folder: Path) -> Any:
+    """Gives the result of one of `EnvRunner`'s methods, or a Failure. Images go to files."""
+    if method in (EnvRunner.describe, EnvRunner.begin):
+        before_exit(_runner.close)
+    try:
+        result = method(_runner, *args)
+    except Stop:
+        raise
+    except BaseException as error:
+        return _failure(error)
+    if method is EnvRunner.begin:
+        return store(result, image_folder)
+    if method in (EnvRunner.call, EnvRunner.step):
+        observation, *rest = result
+        return store(observation, image_folder), *rest
+    return result
+
+
+def loading_error(failure: Failure) -> UserError:
+    names_its_setting = failure.cause.startswith(("env.", "The tool "))
+    start = "" if names_its_setting else "Loading env.tools and env.factory failed: "
+    return UserError(start + failure.cause)
+
+
+def _failure(error: BaseException) -> Failure:
+    return Failure(str(error)) if isinstance(error, UserError) else explain(error)

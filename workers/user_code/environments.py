@@ -1,0 +1,129 @@
+"""A run's tools and environments: what they offer, and the processes in which they run."""
+
+import asyncio
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from rlvlm.env.catalogue import Catalogue
+from rlvlm.env.loading import Code, FromPython, list_code
+from rlvlm.env.runner import EnvRunner
+from rlvlm.errors import UserError
+from rlvlm.plugins.sources import Sources, digest, read_sources, with_neighbours
+from rlvlm.rewards.results import Failure
+from rlvlm.settings import Settings
+from rlvlm.settings.data import DataSettings
+from rlvlm.settings.env import EnvSettings
+from rlvlm.workers.runtime.event_loop import wait
+from rlvlm.workers.user_code import env_calls
+from rlvlm.workers.user_code.host import LOAD_TIMEOUT_S, Host
+from rlvlm.workers.user_code.process import ProcessFailed, UserProcess
+from rlvlm.workers.user_code.surroundings import Surroundings
+
+#: So many processes that have run a tool stay, with whatever it has cached in them.
+IDLE_TOOL_PROCESSES = 8
+
+
+@dataclass
+class EnvSetup:
+    code: Code
+    surroundings: Surroundings
+    env: EnvSettings
+    data: DataSettings
+
+
+class EnvHost:
+    """Runs environments on the node where it is made: in the driver, or as a Ray actor.
+
+    A process is leased under a number that the caller chooses, from its first call to `release`.
+    """
+
+    def __init__(self, setup: EnvSetup) -> None:
+        self._settings = env = setup.env
+        load = partial(env_calls.load, setup.code, setup.data)
+        most_idle = env.concurrency if env.reuse_processes else IDLE_TOOL_PROCESSES
+        self.host = Host("env.tools and env.factory", setup.surroundings, load, most_idle, True)
+        self._leases: dict[int, asyncio.Task[UserProcess]] = {}
+
+    async def call(self, lease: int, method: Callable[..., Any], args: tuple) -> Any:
+        """The result of one of `EnvRunner`'s methods, or a Failure."""
+        if lease not in self._leases:
+            self._leases[lease] = asyncio.create_task(self.host.take())
+        process = await asyncio.shield(self._leases[lease])
+        if method is EnvRunner.close and not process.is_alive:
+            return None  # It was stopped, which closes its environment, or it died.
+        try:
+            arguments = method, args, self.host.folder
+            return await process.call(env_calls.run, arguments, self._settings.timeout_s)
+        except ProcessFailed as failed:
+            cause = f"{failed} (env.timeout_s)" if failed.timed_out else str(failed)
+            return Failure(cause, failed.timed_out)
+        finally:
+            sys.stdout.write(self.host.take_printed())
+
+    def release(self, lease: int, has_ended_well: bool) -> None:
+        """A process whose episode or tool call has not ended well is stopped."""
+        # What an episode changed outside its instance must not reach the next one.
+        reuse = has_ended_well and (self._settings.reuse_processes or not self._settings.factory)
+
+        def give_back(taken: asyncio.Task[UserProcess]) -> None:
+            if not taken.cancelled() and not taken.exception():
+                self.host.give_back(taken.result(), reuse)
+
+        if taking := self._leases.pop(lease, None):
+            if taking.done():
+                give_back(taking)
+            else:
+                taking.add_done_callback(give_back)
+
+    async def close(self) -> None:
+        """Returns once every environment has been closed, or killed."""
+        sys.stdout.write(await self.host.close())
+
+
+class Environments(AbstractContextManager):
+    def __init__(self, settings: Settings, given: FromPython) -> None:
+        """Loads the user's code on the driver's node, and raises UserError for a mistake in it."""
+        self.settings = settings.env
+        #: Whether a reward function reads the finished environments.
+        self.keeps_copies = False
+        code, sources = list_code(settings.env, given), Sources()
+        for module in code.modules:
+            sources |= with_neighbours(read_sources(module))
+        self.setup = EnvSetup(code, Surroundings(sources), settings.env, settings.data)
+        self.local_host = EnvHost(self.setup)
+        try:
+            self.catalogue = wait(self._describe())
+        except BaseException:
+            self.close()
+            raise
+        loaded_sources = self.local_host.host.loaded
+        sources |= loaded_sources
+        #: Of the user's source, if it is in files.
+        self.digest = digest(loaded_sources) if loaded_sources else None
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        wait(self.local_host.close())
+
+    async def _describe(self) -> Catalogue:
+        host = self.local_host.host
+        try:
+            process = await host.take()
+        except UserError as error:
+            raise UserError(f"{error}\n{host.take_printed()[-1000:]}".strip()) from None
+        try:
+            arguments = EnvRunner.describe, (), host.folder
+            result = await process.call(env_calls.run, arguments, LOAD_TIMEOUT_S)
+        except ProcessFailed as failed:
+            result = Failure(f"{failed}\n{host.take_printed()[-1000:]}".strip())
+        finally:
+            process.stop()
+        if isinstance(result, Failure):
+            raise env_calls.loading_error(result)
+        return result
