@@ -216,13 +216,15 @@ def _route_fields(group: Group, shape: tuple[int, ...]) -> Row:
     """The prompt gets those of the first episode that was sampled."""
     prompt, by_episodes = np.full((len(group.prompt.ids), *shape), -1, np.int16), []
     for episode in group.episodes:
-        by_episodes.append(np.full((len(episode.ids), *shape), -1, np.int16))
+        by_episodes.append(np.full((len(episode.id_array), *shape), -1, np.int16))
         for routes in episode.routes:
             if routes.start == 0 and prompt[0, 0, 0] < 0:
                 prompt[:] = routes.experts[: len(prompt)]
             later = routes.since(len(prompt))
             by_episodes[-1][later.start - len(prompt) : later.end - len(prompt)] = later.experts
-        sampled = np.flatnonzero(episode.sampled)  # All that precedes the last of these was fed.
+        sampled = np.flatnonzero(
+            episode.sampled_mask
+        )  # All that precedes the last of these was fed.
         if len(sampled) and (
             prompt[0, 0, 0] < 0 or (by_episodes[-1][: sampled[-1], 0, 0] < 0).any()
         ):

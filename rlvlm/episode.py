@@ -118,13 +118,21 @@ class Episode:
     frozen_log_probs: dict[str, np.ndarray] = field(default_factory=dict)
 
     @property
-    def ids(self) -> np.ndarray:
-        """Empty if its environment failed before the first turn."""
+    def ids(self) -> list[int]:
+        """Every id after the prompt. Empty if its environment failed before the first turn."""
+        return self.id_array.tolist()
+
+    @property
+    def sampled(self) -> list[bool]:
+        """For each id, whether the policy chose it."""
+        return self.sampled_mask.tolist()
+
+    @property
+    def id_array(self) -> np.ndarray:
         return np.concatenate([NO_IDS, *(segment.ids for segment in self.segments)], dtype=np.int32)
 
     @property
-    def sampled(self) -> np.ndarray:
-        """For each id, whether the policy chose it."""
+    def sampled_mask(self) -> np.ndarray:
         flags = np.array([segment.sampled for segment in self.segments], bool)
         return flags.repeat([len(segment.ids) for segment in self.segments])
 

@@ -27,12 +27,15 @@ class RecordingFsdp(FsdpEngine):
     """Keeps each update's whole gradients, as they were before clipping."""
 
     def _clip_gradients(self):
-        self._gradients = {
+        self._gradients = self.gradients_so_far()
+        return super()._clip_gradients()
+
+    def gradients_so_far(self):
+        return {
             name: whole(parameter.grad).clone()
             for name, parameter in self.model.named_parameters()
-            if parameter.requires_grad
+            if parameter.grad is not None
         }
-        return super()._clip_gradients()
 
     def gradients(self):
         return self._gradients

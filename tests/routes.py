@@ -47,30 +47,31 @@ class Disturbed(RecordingFsdp):
     In fp32, the same actor left to itself chooses as the rollout did, and so is the oracle.
     """
 
-    def update(self, batch, lr, turns=None):
+    def forward_backward(self, batch, schedule=None, loss=None):
         routers = {
             name: module
             for name, module in self.model.named_modules()
             if name.endswith((".gate", ".router"))
         }
 
-        def run(batch, lr, rolled):
+        def run(batch, rolled):
+            self.discard_gradients()
             with experts_used(self.model) as used, ExitStack() as hooks:
                 for router in routers.values() if rolled else ():
                     note = router.register_forward_pre_hook
                     hooks.enter_context(note(lambda _, args: args[0].roll(1, -1)))
-                totals = RecordingFsdp.update(self, batch, lr, turns)
-            return totals, torch.cat(used), self.gradients()
+                totals = RecordingFsdp.forward_backward(self, batch, schedule, loss)
+            return totals, torch.cat(used), self.gradients_so_far()
 
-        _, expected, free = run(batch.exclude(*ROUTE_FIELDS), 0.0, False)
-        assert not torch.equal(run(batch.exclude(*ROUTE_FIELDS), 0.0, True)[1], expected)
-        totals, _, replayed = run(batch, 0.0, False)
+        _, expected, free = run(batch.exclude(*ROUTE_FIELDS), False)
+        assert not torch.equal(run(batch.exclude(*ROUTE_FIELDS), True)[1], expected)
+        totals, _, replayed = run(batch, False)
         assert totals["rerouted"] == 0 < totals["replayed"] == totals["fed"]
         assert relative_error(replayed, free) < 1e-5
-        last, used, gradients = run(batch, lr, True)
+        last, used, gradients = run(batch, True)
         assert torch.equal(used, expected)
-        own = [value for name, value in gradients.items() if name.startswith((*routers,))]
-        assert self.lora or (own and all(value.any() for value in own))
+        of_routers = [value for name, value in gradients.items() if name.startswith((*routers,))]
+        assert self.lora or (of_routers and all(value.any() for value in of_routers))
         return totals | {"rerouted": last["rerouted"]}  # Its log-probs would stop the run.
 
 

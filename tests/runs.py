@@ -241,6 +241,10 @@ def recorded_gradients(patch):
     return found
 
 
+async def no_sync(rollout):
+    """Stands in for `RolloutClient.load_weights`."""
+
+
 def interrupt():
     raise KeyboardInterrupt
 

@@ -7,7 +7,9 @@ import re
 import shlex
 import sys
 import tomllib
+from collections import defaultdict
 from functools import reduce
+from graphlib import TopologicalSorter
 from unittest import mock
 
 import pytest
@@ -158,7 +160,7 @@ def test_imports_run_one_way_and_engines_import_no_ray():
         "workers/data",
         "workers/runtime/rendezvous",
     )
-    drivers_side = ("/client.py", "/stream.py", "/weight_sync.py")
+    drivers_side = ("/client.py", "/replica.py", "/weight_sync.py", "/media.py", "/teacher.py")
     for name, tree in SOURCES.items():
         banned = () if name.startswith("trainer/") else ("rlvlm.trainer.",)
         if name.startswith("rlvlm/"):
@@ -170,3 +172,24 @@ def test_imports_run_one_way_and_engines_import_no_ray():
                 parent = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
                 wrong = [a.name for a in node.names if f"{parent}{a.name}.".startswith(banned)]
                 assert not wrong or name in ("rlvlm/__init__.py", "rlvlm/__main__.py"), name
+
+
+def imports_of(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            parent = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            yield from (parent + alias.name for alias in node.names)
+
+
+def test_no_two_folders_import_each_other_even_through_others():
+    imported = defaultdict(set)
+    for name, tree in SOURCES.items():
+        if name in ("rlvlm/__init__.py", "rlvlm/__main__.py"):  # The entry points, above all.
+            continue
+        for module in imports_of(tree):
+            if module.startswith("rlvlm."):
+                path = ROOT / module.replace(".", "/")
+                folder = next(folder for folder in (path, *path.parents) if folder.is_dir())
+                imported[(ROOT / name).parent].add(folder.resolve())
+    others = {folder: its_imports - {folder} for folder, its_imports in imported.items()}
+    assert len([*TopologicalSorter(others).static_order()]) > 30  # It raises for a cycle.

@@ -57,7 +57,7 @@ def with_given_advantages(
         for index, episode in enumerate(group.episodes):
             if episode.advantage is None:
                 continue
-            sampled = torch.from_numpy(episode.sampled)
+            sampled = torch.from_numpy(episode.sampled_mask)
             given = _given_advantage(episode.advantage, int(sampled.sum()), row, index)
             if given.ndim:
                 advantages[row][index].zero_().masked_scatter_(sampled, given)

@@ -124,6 +124,11 @@ class _Message(dict):
         self._mark()
         return super().get(key, default)
 
+    def __contains__(self, key: object) -> bool:
+        if key in ("role", "content", "tool_calls"):
+            self._mark()
+        return super().__contains__(key)
+
     def _mark(self) -> None:
         with suppress(OSError):
             self._marker.touch()

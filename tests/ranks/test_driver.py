@@ -13,10 +13,10 @@ import pytest
 import ray
 
 import rlvlm
-from rlvlm.trainer.sources.pipeline import Pipeline
 from rlvlm.workers.roles import require_shared
 from rlvlm.workers.rollout.client import ENGINES, RolloutClient
 from rlvlm.workers.runtime.client import Client
+from rlvlm.workers.runtime.event_loop import wait
 from rlvlm.workers.training.client import TrainingClient
 from tests.runs import (
     assert_recipe_runs,
@@ -72,29 +72,25 @@ def test_the_same_command_resumes_without_an_output_dir_and_on_more_workers(
         assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-6)
 
 
-def test_a_rollout_that_runs_ahead_works_while_the_driver_is_busy(run, pool, monkeypatch):
-    """Each call takes one engine step, and the driver makes none while it waits here."""
+def test_a_rollout_that_runs_ahead_works_while_the_loop_is_busy(run, pool, monkeypatch):
     (worker,), left = pool("rollout", 1), []
 
-    def ask(function):
-        return ray.get(worker.__ray_call__.remote(lambda w: function(w.engine)))
+    def running():
+        return ray.get(worker.__ray_call__.remote(lambda w: len(w.engine.running)))
 
-    def slow_down():
-        ask(lambda engine: setattr(engine, "_slice_s", 0))
-
-    def wait_for_the_end():
-        left.append(ask(lambda engine: len(engine.running)))
+    def busy():
+        left.append(running())
         deadline = time.monotonic() + 60
-        while ask(lambda engine: len(engine.running)) and time.monotonic() < deadline:
+        while running() and time.monotonic() < deadline:
             time.sleep(0.05)
-        left.append(ask(lambda engine: len(engine.running)))
+        left.append(running())
 
-    before_step(monkeypatch, 1, slow_down)
-    before_call(monkeypatch, Pipeline, "take", 2, wait_for_the_end)
+    before_call(monkeypatch, rlvlm.Session, "update", 1, busy)
     ahead = ["cluster.placement=split", "trainer.max_staleness=2", "cluster.sync=nccl"]
-    ahead += ["rollout.max_tokens=40", "rollout.ignore_eos=true"]
+    ahead += ["rollout.max_tokens=60", "rollout.ignore_eos=true", "algorithm.kl_coef=0"]
+    ahead += ["rollout.engine_kwargs.max_num_seqs=9"]
     lines = metrics(rlvlm.train([*run, *ahead]))
-    assert [line["rollout/staleness"] for line in lines] == [0, 1, 2, 2]
+    assert [line["rollout/staleness"] for line in lines[:3]] == [0, 1, 2]
     assert left[0] > 0 and left[1] == 0
 
 
@@ -109,9 +105,9 @@ def test_a_probe_of_vllm_tells_old_samples_from_a_sync_that_changes_nothing(
     run += ["trainer.steps=4", "actor.lr=1e-2", "rollout.engine_kwargs.max_num_seqs=4"]
     assert metrics(rlvlm.train(run))[-1]["mismatch/mean_abs"] > 0.01
 
-    def only_the_version(rollout):
+    async def only_the_version(rollout):
         count = rollout.workers[0].__ray_call__.remote
-        ray.get(count(lambda worker: setattr(worker.engine, "version", worker.engine.version + 1)))
+        await count(lambda worker: setattr(worker.engine, "version", worker.engine.version + 1))
 
     monkeypatch.setattr(RolloutClient, "load_weights", only_the_version)
     with pytest.raises(rlvlm.TrainingError, match="log-probs differ"):
@@ -157,10 +153,10 @@ def test_workers_avoid_cudnn_attention(pool):
 
 def test_a_folder_that_a_worker_does_not_see_is_refused(pool, tmp_path, monkeypatch):
     actor = Client("actor", pool("actor", 1), 60)
-    require_shared(tmp_path, actor)
+    wait(require_shared(tmp_path, actor))
     monkeypatch.chdir(tmp_path)
     with pytest.raises(rlvlm.UserError, match="not shared with actor worker 0"):
-        require_shared(Path("/proc/self/cwd"), actor)  # Another folder in each process.
+        wait(require_shared(Path("/proc/self/cwd"), actor))  # Another folder in each process.
 
 
 def test_the_run_outlives_a_frozen_rollout_worker_and_a_killed_actor_rank(

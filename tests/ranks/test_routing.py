@@ -71,9 +71,7 @@ def test_cached_cut_and_preempted_tokens_have_their_routes(tiny, pool, ranks):
     assert share_unlike_transformers(path, rows, batch) == 0
     assert in_the_worker(rollout, lambda worker: worker.preempted and any(worker.cached))
 
-    rollout.submit(validation := [Request(groups[0].prompt, Sampling(max_tokens=3), 0, 0)])
-    rollout.drain()
-    ((episode,),) = rollout.take({validation[0].id}).values()
+    (episode,) = rollout.sample(Request(groups[0].prompt, Sampling(max_tokens=3), 0, 0))
     assert len(episode.ids) == 3 and not episode.routes
 
     def stop_capturing(model):

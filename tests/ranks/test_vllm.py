@@ -186,9 +186,7 @@ def with_a_second_turn(rollout, spec, row):
     said = [ToolResult([picture(5), "and", picture(6, (32, 64))])]
     opened = open_rows([row], DataSettings(), "data.train")[0]
     segments.append(encoder.following(opened, said, int(segments[0].ids[-1]), 999).segment)
-    rollout.submit(requests := [Request(group.prompt, one, 0, 0, [*segments])])
-    rollout.drain()
-    ((turn,),) = rollout.take({requests[0].id}).values()
+    (turn,) = rollout.sample(Request(group.prompt, one, 0, 0, [*segments]))
     segments += turn.segments
     return collate([group])
 

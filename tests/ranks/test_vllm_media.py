@@ -76,10 +76,6 @@ def test_turns_that_gemma_3s_processor_would_rewrite_are_kept(start):
     for tokens in (["\n", "\n\n"], ["<start_of_image>"]):
         ids = spec.tokenizer.convert_tokens_to_ids([*tokens, "<|im_end|>"])
         seen = encoder.following(row, [ToolResult([picture(5)])], ids[-1], 999).segment
-        request = Request(
-            group.prompt, SAMPLING, 0, 0, [Segment(np.array(ids), sampled=True), seen]
-        )
-        rollout.submit([request])
-        rollout.drain()
-        ((turn,),) = rollout.take({request.id}).values()
+        earlier = [Segment(np.array(ids), sampled=True), seen]
+        (turn,) = rollout.sample(Request(group.prompt, SAMPLING, 0, 0, earlier))
         assert not turn.failure and len(turn.ids) == 2

@@ -10,7 +10,7 @@ from rlvlm.batch import collate, set_tokens
 from rlvlm.models.spec import ModelSpec
 from rlvlm.settings import Sampling
 from rlvlm.workers.rollout import client as rollout_group
-from rlvlm.workers.rollout.engine import Request, RolloutEngine
+from rlvlm.workers.rollout.engine import Request
 from tests.conftest import extra
 from tests.engines import prompt_groups, rollout_setup, training_setup
 from tests.ranks.test_vllm import FAMILIES
@@ -83,7 +83,12 @@ def test_a_request_goes_on_with_new_weights_and_a_later_one_shares_nothing_old(s
     requests = [Request(g.prompt, SAMPLING, g.seed, g.row) for g in groups]
 
     def run(request, steps):
-        return rollout.send(0, RolloutEngine.advance_by, [rollout.trimmed(request)], steps).result()
+        def in_the_worker(worker):
+            worker.engine.submit(request)
+            ends = [worker.engine.step() for _ in range(steps) if worker.engine.running]
+            return {key: episodes for finished in ends for key, episodes in finished.items()}
+
+        return ray.get(rollout.workers[0].__ray_call__.remote(in_the_worker))
 
     assert not run(requests[0], 3)
     move(actor, unbroken.clone())

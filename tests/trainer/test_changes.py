@@ -21,6 +21,7 @@ from tests.runs import (
     command,
     interrupt,
     metrics,
+    no_sync,
     rollouts,
     stop_before,
     text_run,
@@ -126,7 +127,7 @@ def test_a_guard_saves_the_steps_before_it_but_never_a_faulty_step_alone(
     run, tmp_path, monkeypatch
 ):
     run += ["trainer.save_every=0", "trainer.steps=5", "actor.lr=0.1"]
-    monkeypatch.setattr(RolloutClient, "load_weights", lambda self: None)
+    monkeypatch.setattr(RolloutClient, "load_weights", no_sync)
     with pytest.raises(rlvlm.TrainingError, match="log-probs differ"):
         rlvlm.train(run)
     with pytest.raises(rlvlm.TrainingError, match="log-probs differ"):

@@ -57,7 +57,7 @@ def test_epochs_resume_in_the_same_order_past_a_late_bad_row(run, tmp_path, stop
         (Roles, "with_log_probs", 3, 2),
         (TrainingClient, "update", 3, 3),
         (RolloutClient, "load_weights", 3, 3),
-        (RolloutClient, "drain", 2, 2),
+        (RolloutClient, "stream", 2, 2),
     ],
     ids=["before the update", "in it", "after it", "in validation"],
 )

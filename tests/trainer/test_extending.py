@@ -1,7 +1,6 @@
-"""A role, a source and a per-token field each work once added in the one place for them."""
+"""A role and a per-token field each work once added in the one place for them."""
 
 from dataclasses import replace
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,11 +9,7 @@ import torch
 import rlvlm
 from rlvlm.algorithm.objective import Objective
 from rlvlm.batch import TOKEN_FIELDS, TokenField
-from rlvlm.errors import UserError
-from rlvlm.trainer import sources
-from rlvlm.trainer.commands import train
-from rlvlm.trainer.sources.sampling import OnPolicy, RunningAhead
-from rlvlm.trainer.sources.source import GroupSource
+from rlvlm.trainer.run import run as run_module
 from rlvlm.workers.roles import Roles
 from rlvlm.workers.rollout.transformers_engine import TransformersEngine
 from rlvlm.workers.runtime.placement import Cluster
@@ -24,9 +19,7 @@ from tests.runs import (
     actor_role,
     before_call,
     metrics,
-    rollouts,
     start_groups,
-    stop_before,
     text_run,
 )
 
@@ -48,8 +41,8 @@ def micro_batches(monkeypatch):
 def test_a_new_role_is_started_offloaded_replaced_and_timed(
     tiny, tmp_path, monkeypatch, capsys, micro_batches
 ):
-    def with_critic(*args, table=train.role_table):
-        rollout, actor = table(*args)
+    def with_critic(*args, table=run_module.role_table, **named):
+        rollout, actor = table(*args, **named)
         frozen = replace(actor.setup, trains=False)
         critic = replace(actor, name="critic", setup=frozen, stateful=False, starts_alone=True)
         return [rollout, actor, replace(critic, fills=("critic_log_probs", "critic"))]
@@ -58,7 +51,7 @@ def test_a_new_role_is_started_offloaded_replaced_and_timed(
         assert groups[0].name == "critic" and not groups[0].held
         groups[0].workers[0].dead = True
 
-    monkeypatch.setattr(train, "role_table", with_critic)
+    monkeypatch.setattr(run_module, "role_table", with_critic)
     groups, load = [], TrainingClient.load
     monkeypatch.setattr(TrainingClient, "load", lambda group: groups.append(group) or load(group))
     with pytest.raises(ValueError, match="critic_log_probs is not declared"):
@@ -72,63 +65,6 @@ def test_a_new_role_is_started_offloaded_replaced_and_timed(
     names = "critic_log_probs", "rollout_log_probs"
     gaps = [torch.sub(*(batch[name].values() for name in names)) for batch in micro_batches]
     assert gaps[0].abs().max() < 1e-5 and gaps[-1].abs().max() > 0.01
-
-
-@pytest.fixture
-def each_batch_thrice(monkeypatch):
-    class Repeating(GroupSource):
-        max_staleness = 2
-
-        def __init__(self, inner):
-            self.inner, self.position, self.waiting = inner, inner.position, []
-
-        def take(self, step):
-            self.waiting = self.waiting or [self.inner.take(step)] * 3
-            self.position = self.inner.position
-            return self.waiting.pop()
-
-        def exhausted(self):
-            return not self.waiting and self.inner.exhausted()
-
-    source = train.open_source
-    monkeypatch.setattr(train, "open_source", lambda *args: Repeating(source(*args)))
-
-
-def test_a_new_source_may_give_old_groups_until_it_is_exhausted(tiny, tmp_path, each_batch_thrice):
-    folder = rlvlm.train([*text_run(tiny, tmp_path), "trainer.steps=null", "trainer.epochs=1"])
-    assert [line["rollout/staleness"] for line in metrics(folder)] == [0, 1, 2]
-    assert rollouts(folder, 1) == rollouts(folder, 3)
-    assert metrics(folder)[-1]["mismatch/mean_abs"] > 0.01
-
-
-def test_old_groups_are_never_trained_on_uncorrected(tiny, tmp_path, each_batch_thrice):
-    with pytest.raises(UserError, match="algorithm.rollout_correction=none is not allowed"):
-        rlvlm.train([*text_run(tiny, tmp_path), "algorithm.rollout_correction=none"])
-
-
-def test_running_ahead_adds_its_steps_to_its_sources_staleness():
-    assert RunningAhead(mock.Mock(position=0, max_staleness=2), 3).max_staleness == 5
-
-
-@pytest.mark.parametrize("ahead", [0, 1])
-def test_a_new_source_gets_its_state_back_on_resuming(tiny, tmp_path, monkeypatch, ahead):
-    class Counting(OnPolicy):
-        def take(self, step):
-            state, groups = self.state + str(step.number), super().take(step)
-            self.state, self.metrics = state, {"steps_taken": int(state)}
-            return groups
-
-    def open_source(settings, inputs, roles, progress, source=train.open_source):
-        opened = source(settings, inputs, roles, progress)
-        getattr(opened, "inner", opened).state = progress.source_state
-        return opened
-
-    monkeypatch.setattr(sources, "OnPolicy", Counting)
-    monkeypatch.setattr(train, "open_source", open_source)
-    run = [*text_run(tiny, tmp_path), "trainer.steps=4", "trainer.save_every=1"]
-    run += ["cluster.placement=split", f"trainer.max_staleness={ahead}"]
-    stop_before(3, run)
-    assert [line["steps_taken"] for line in metrics(rlvlm.train(run))] == [1, 12, 123, 1234]
 
 
 def test_a_new_field_reaches_the_loss_once_declared(tiny, tmp_path, monkeypatch, micro_batches):
@@ -154,5 +90,5 @@ def test_replacing_a_role_that_is_apart_offloads_no_other(tiny, local, monkeypat
     actor, lost = start_groups(local, role, apart)
     actor.hold({"weights"})
     actor.supervisor.restarts.limit, lost.workers[0].dead = 1, True
-    actor.supervisor.run(lost.loaded)
+    lost.run(lost.inner.loaded)
     assert actor.held == {"weights"} and not lost.workers[0].dead

@@ -8,7 +8,7 @@ import pytest
 import rlvlm
 from rlvlm.episode import Episode, Record
 from rlvlm.errors import UserError
-from rlvlm.workers.env.player import Player
+from rlvlm.workers.rollout.client import RolloutClient
 from tests.conftest import cases
 from tests.episodes import call, follow
 from tests.rows import image_row, read_jsonl, text_row
@@ -198,14 +198,14 @@ def test_a_turn_that_the_engine_refuses_after_an_image_costs_one_episode(
     tiny, tmp_path, monkeypatch
 ):
     """As vLLM does when its processor rewrites ids that the policy sampled."""
-    sample = Player.sample
+    sample = RolloutClient.sample
 
-    async def refusing(player, request):
+    async def refusing(rollout, request):
         if request.earlier and request.episode[2] == 0:
-            return Episode([], record=Record(failure="the next turn: rewritten"))
-        return await sample(player, request)
+            return [Episode([], record=Record(failure="the next turn: rewritten"))]
+        return await sample(rollout, request)
 
-    monkeypatch.setattr(Player, "sample", refusing)
+    monkeypatch.setattr(RolloutClient, "sample", refusing)
     run = [*small_run(tiny("qwen3_vl"), tmp_path), "env.tools=[zoom]"]
     scripts = [[call("zoom", box=[0, 0, 500, 500])]] * 2
     lines, found = played(

@@ -5,7 +5,8 @@ import pytest
 import rlvlm
 from rlvlm.workers.roles import Roles
 from rlvlm.workers.rollout.client import RolloutClient
-from rlvlm.workers.runtime.client import WorkerLost
+from rlvlm.workers.rollout.transformers_engine import TransformersEngine
+from rlvlm.workers.runtime.faults import WorkerLost
 from rlvlm.workers.runtime.placement import Cluster
 from rlvlm.workers.training.client import TrainingClient
 from tests.runs import before_call, command, comparable, metrics, small_run, use_workers
@@ -31,12 +32,12 @@ def kill(local, monkeypatch):
     return lambda role: lambda: setattr(newest[role][0], "dead", True)
 
 
-@pytest.mark.parametrize("turns", [False, True], ids=["resident", "taking turns"])
-def test_the_run_outlives_a_worker_of_each_role(run, kill, tmp_path, monkeypatch, capsys, turns):
+@pytest.mark.parametrize("shares", [False, True], ids=["resident", "sharing GPUs"])
+def test_the_run_outlives_a_worker_of_each_role(run, kill, tmp_path, monkeypatch, capsys, shares):
     run += ["cluster.max_restarts=1"]
     unbroken = rlvlm.train([*run, f"trainer.output_dir={tmp_path}/unbroken"])
-    monkeypatch.setattr(Cluster, "shares_gpus", lambda *_: turns)
-    before_call(monkeypatch, RolloutClient, "_receive", 2, kill("rollout"))
+    monkeypatch.setattr(Cluster, "shares_gpus", lambda *_: shares)
+    before_call(monkeypatch, TransformersEngine, "advance", 2, kill("rollout"))
     before_call(monkeypatch, Roles, "with_log_probs", 3, kill("reference"))
     before_call(monkeypatch, RolloutClient, "load_weights", 4, kill("rollout"))
     before_call(monkeypatch, TrainingClient, "update", 6, kill("actor"))
@@ -75,11 +76,11 @@ def test_a_fault_that_always_returns_ends_the_run_with_its_steps_saved(
 ):
     original, calls = Roles.with_log_probs, []
 
-    def failing(roles, batch, groups):
+    def failing(roles, batch, *args):
         calls.append(batch)
         if len(calls) > 3:
             raise WorkerLost("data", "data worker 0 died")
-        return original(roles, batch, groups)
+        return original(roles, batch, *args)
 
     monkeypatch.setattr(Roles, "with_log_probs", failing)
     assert command("train", *run, "cluster.max_restarts=2") == 1

@@ -1,18 +1,16 @@
 """Sampling that goes on through the updates, and a reference that works beside it."""
 
+import threading
 import time
+from collections import defaultdict
 
 import pytest
 
 import rlvlm
 from rlvlm.errors import UserError
-from rlvlm.trainer.sources.pipeline import Pipeline
-from rlvlm.workers.roles import Roles
-from rlvlm.workers.rollout import engine as rollout_engine
-from rlvlm.workers.rollout.client import RolloutClient
+from rlvlm.trainer.playing.player import Player
+from rlvlm.trainer.session.sampling import PendingGroups
 from rlvlm.workers.rollout.transformers_engine import TransformersEngine
-from rlvlm.workers.runtime import side_work
-from rlvlm.workers.training.client import TrainingClient
 from rlvlm.workers.training.fsdp import FsdpEngine
 from tests.conftest import extra
 from tests.episodes import wandering
@@ -27,9 +25,7 @@ UNEVEN += ["rollout.engine_kwargs.max_num_seqs=9"]
 
 
 @pytest.fixture
-def run(tiny, tmp_path, monkeypatch):
-    """Each call of the rollout is one decoding step."""
-    monkeypatch.setattr(rollout_engine, "AHEAD_SLICE_S", 0)
+def run(tiny, tmp_path):
     overrides = [*text_run(tiny, tmp_path), "cluster.placement=split", "trainer.prompts_per_step=2"]
     rows = [{"prompt": f"Name number {index}.", "answer": "7"} for index in range(ROWS)]
     write_jsonl(tmp_path / "rows.jsonl", rows)
@@ -38,15 +34,44 @@ def run(tiny, tmp_path, monkeypatch):
 
 @pytest.fixture
 def slow_actor(monkeypatch):
-    """The driver looks round so many times while it waits for each update."""
+    """Each update lasts until every batch that has been started is played and scored."""
+    play_batch, forward_backward = Player.play_batch, FsdpEngine.forward_backward
+    batches = []
 
-    def as_completed(calls, every_s, meanwhile, real=side_work.as_completed):
-        for _ in range(looks[0]):
-            meanwhile(calls)
-        return real(calls)
+    async def watched(*args):
+        batches.append(has_ended := threading.Event())
+        try:
+            return await play_batch(*args)
+        finally:
+            has_ended.set()
 
-    monkeypatch.setattr(side_work, "as_completed", as_completed)
-    return (looks := [400])
+    def waiting(*args):
+        assert all(has_ended.wait(60) for has_ended in batches)
+        return forward_backward(*args)
+
+    monkeypatch.setattr(Player, "play_batch", watched)
+    monkeypatch.setattr(FsdpEngine, "forward_backward", waiting)
+
+
+def slow_rollout(patch):
+    """Once an engine has ended the two groups that the next update needs, it waits for weights."""
+    submit, step = TransformersEngine.submit, TransformersEngine.step
+    submitted, first_version = defaultdict(list), {}
+
+    def noting(engine, request):
+        first_version.setdefault(engine, engine.version)
+        submitted[engine].append(request.id)
+        submit(engine, request)
+
+    def waiting(engine):
+        needed = submitted[engine][: 2 * (engine.version - first_version[engine] + 1)]
+        if engine.running.keys() & needed:
+            return step(engine)
+        time.sleep(0.002)
+        return {}
+
+    patch.setattr(TransformersEngine, "submit", noting)
+    patch.setattr(TransformersEngine, "step", waiting)
 
 
 def rows_by_step(folder):
@@ -60,7 +85,8 @@ def test_weights_arrive_amid_episodes_and_each_step_keeps_its_prompts(run, tmp_p
     monkeypatch.setattr(
         TransformersEngine, "begin_sync", lambda e, *a: amid.append(len(e._batch)) or begin(e, *a)
     )
-    stop_before(5, run := [*run, "trainer.max_staleness=3"])
+    slow_rollout(monkeypatch)
+    stop_before(5, run := [*run, "trainer.max_staleness=3", "trainer.max_mismatch=null"])
     ahead = rlvlm.train(run)
     assert rows_by_step(ahead) == rows_by_step(fresh)
     assert sorted(sum(rows_by_step(ahead), [])) == list(range(ROWS))
@@ -79,16 +105,16 @@ def test_a_slow_actor_gets_samples_that_are_as_old_as_allowed(run, tmp_path, slo
 
 
 def test_dynamic_sampling_meets_each_prompt_once_across_a_resume(run, monkeypatch, slow_actor):
-    met, take = [], Pipeline.take
+    met, result = [], PendingGroups.result
 
-    def recorded(pipeline):
-        groups = take(pipeline)
+    def recorded(pending):
+        groups = result(pending)
         met.extend(group.row for group in groups)
         for episode in (e for group in groups if group.row % 3 == 0 for e in group.episodes):
             episode.reward = 0.0
         return groups
 
-    monkeypatch.setattr(Pipeline, "take", recorded)
+    monkeypatch.setattr(PendingGroups, "result", recorded)
     run += ["trainer.max_staleness=2", "algorithm.dynamic_sampling_rounds=2", "data.shuffle=false"]
     stop_before(3, run)
     lines = metrics(rlvlm.train(run))
@@ -96,67 +122,41 @@ def test_dynamic_sampling_meets_each_prompt_once_across_a_resume(run, monkeypatc
     assert max(line["rollout/staleness"] for line in lines) in (1, 2)
 
 
-def test_all_turns_are_played_during_an_update(tiny, tmp_path, monkeypatch):
-    """The update lasts until the next step's episodes have ended, or for a minute."""
-    left, init = [], Pipeline.__init__
-    monkeypatch.setattr(Pipeline, "__init__", lambda *a: left.append(a[0]) or init(*a))
-
-    def as_completed(calls, every_s, meanwhile, real=side_work.as_completed):
-        deadline, entries = time.monotonic() + 60, left[0]._entries
-        while any(entry.round.left for entry in entries) and time.monotonic() < deadline:
-            meanwhile(calls)
-        left.append([len(entry.round.left) for entry in entries])
-        return real(calls)
-
-    monkeypatch.setattr(side_work, "as_completed", as_completed)
+def test_all_turns_are_played_during_an_update(tiny, tmp_path, slow_actor):
     run = [*small_run(tiny("qwen3_vl"), tmp_path), *wandering(tmp_path), "reward.functions=[]"]
     run += ["algorithm.kl_coef=0", "cluster.placement=split", "trainer.max_staleness=1"]
-    run += ["trainer.max_mismatch=null"]  # So that the driver waits for the actor only in updates.
     lines = metrics(rlvlm.train([*run, "trainer.steps=3", "trainer.prompts_per_step=1"]))
-    assert left[1:] == [[0], [0], []] and lines[2]["env/turns"] > 1
+    assert lines[2]["env/turns"] > 1
     assert [line["rollout/staleness"] for line in lines] == [0, 1, 1]
 
 
-def test_a_later_steps_error_waits_for_this_step_to_be_saved(
-    run, tmp_path, monkeypatch, slow_actor
-):
-    def fail():
-        raise UserError("from the side")
-
-    before_call(
-        monkeypatch,
-        TrainingClient,
-        "update",
-        2,
-        lambda: before_call(monkeypatch, Pipeline, "_hand_on", 1, fail),
-    )
-    with pytest.raises(UserError, match="from the side"):
+def test_a_later_steps_error_waits_for_the_steps_before_it_to_be_saved(run, tmp_path, slow_actor):
+    reward = "def checksum(completions: list[str], step):\n    return [1 / (3 - s) for s in step]"
+    (tmp_path / "reward.py").write_text(reward)
+    with pytest.raises(UserError, match="ZeroDivisionError"):
         rlvlm.train([*run, "trainer.max_staleness=2", "trainer.save_every=0"])
     assert [path.name for path in tmp_path.glob("run/checkpoints/*")] == ["step_000002"]
 
 
-def test_so_does_one_that_an_engine_meets_by_itself(run, tmp_path, monkeypatch):
+def test_so_does_one_that_an_engine_meets_during_an_update(run, tmp_path, monkeypatch):
     def fail():
+        has_failed.set()
         raise UserError("from the engine")
 
-    def meet_it(group, load=RolloutClient.load_weights):
-        engine = group.workers[0].inner.engine
-        group.workers[0].where.remote().settle()  # The calls that wait in line come first.
-        assert engine.can_carry_on
+    def meet_it():
         before_call(monkeypatch, TransformersEngine, "step", 1, fail)
-        engine.carry_on()
-        load(group)
+        assert has_failed.wait(60)
 
-    monkeypatch.setattr(RolloutClient, "load_weights", meet_it)
+    has_failed = threading.Event()
+    slow_rollout(monkeypatch)
+    before_call(monkeypatch, FsdpEngine, "forward_backward", 1, meet_it)
     with pytest.raises(UserError, match="from the engine"):
         rlvlm.train([*run, "trainer.max_staleness=3", "trainer.save_every=0"])
     assert [path.name for path in tmp_path.glob("run/checkpoints/*")] == ["step_000001"]
 
 
 @pytest.mark.parametrize("share", [True, extra(False)])
-def test_the_reference_has_done_its_part_when_sampling_ends(
-    run, tiny, tmp_path, monkeypatch, share
-):
+def test_the_reference_works_while_the_rollout_samples(run, tiny, tmp_path, monkeypatch, share):
     run += ["algorithm.kl_coef=0.1", "trainer.epochs=null", "trainer.steps=2"]
     run += ["trainer.prompts_per_step=4", f"actor.share_prefix={share}"]
     run += [f"teacher.path={tiny('qwen3')}", "actor.micro_batch_tokens=90"]
@@ -164,12 +164,19 @@ def test_the_reference_has_done_its_part_when_sampling_ends(
     together = rlvlm.train(
         [*run, "cluster.placement=colocated", f"trainer.output_dir={tmp_path}/c"]
     )
-    events, log_probs, step = [], FsdpEngine.log_probs, TransformersEngine.step
-    monkeypatch.setattr(FsdpEngine, "log_probs", lambda *a: events.append("r") or log_probs(*a))
-    monkeypatch.setattr(TransformersEngine, "step", lambda e: events.append("s") or step(e))
-    before_call(monkeypatch, Roles, "with_log_probs", 1, lambda: events.append("|"))
-    monkeypatch.setattr(rollout_engine, "SLICE_S", 0)
+    has_begun, step = threading.Event(), TransformersEngine.step
+
+    def waiting(engine):
+        """The last request can't go on until the reference has begun with the others."""
+        if ended and len(engine.running) == 1:
+            assert has_begun.wait(60)
+        ended.extend(finished := step(engine))
+        return finished
+
+    ended = []
+    before_call(monkeypatch, FsdpEngine, "log_probs", 1, has_begun.set)
+    monkeypatch.setattr(TransformersEngine, "step", waiting)
     split = metrics(rlvlm.train(run))
-    assert "rs" in "".join(events).partition("|")[0] and split[1]["kl"] > 1e-5
+    assert split[1]["kl"] > 1e-5
     for ours, theirs in zip(comparable(split), comparable(metrics(together)), strict=True):
         assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-6)

@@ -236,8 +236,8 @@ def test_check_is_the_same_in_parallel_and_remembered(
     helpers = []
 
     def once_loaded(self):
-        self._loaded.result()
-        helpers.extend(self._pool._pool_manager.worker_manager.workers)
+        self._loading.result()
+        helpers.extend(process._keeper for process in self._host._processes)
         return has_room(self)
 
     monkeypatch.setattr(Examiners, "_has_room", once_loaded)
@@ -260,7 +260,7 @@ import rlvlm
 from rlvlm.trainer.inputs import examiners
 
 def wait(self):
-    self._loaded.result()
+    self._loading.result()
     print("helped", flush=True)
     time.sleep(100)
 

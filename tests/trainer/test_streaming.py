@@ -9,8 +9,7 @@ import weakref
 import pytest
 
 import rlvlm
-from rlvlm.trainer.sources.mixture import Mixture
-from rlvlm.workers.rollout.client import RolloutClient
+from rlvlm.trainer.playing.player import Player
 from rlvlm.workers.rollout.transformers_engine import TransformersEngine
 from rlvlm.workers.runtime.placement import Cluster
 from tests.rows import text_row
@@ -85,7 +84,7 @@ def test_sigterm_aborts_the_rollout_so_that_the_actor_can_have_the_gpu_and_save(
 
     monkeypatch.setattr(Cluster, "shares_gpus", lambda *_: True)
     monkeypatch.setattr(TransformersEngine, "hold", watched)
-    stop = lambda: before_call(monkeypatch, RolloutClient, "_receive", 2, terminate)  # noqa: E731
+    stop = lambda: before_call(monkeypatch, TransformersEngine, "step", 2, terminate)  # noqa: E731
     before_step(monkeypatch, 2, stop)
     assert command("train", *run, "trainer.save_every=0") == 143
     assert (tmp_path / "run/checkpoints/step_000001").exists() and not any(left)
@@ -102,16 +101,16 @@ def test_an_engine_that_answers_but_ends_no_request_counts_as_hung(run, monkeypa
 
 
 def test_no_media_outlives_the_groups_that_can_still_be_trained(run, monkeypatch):
-    """Groups hold the references that keep their media in Ray's object store."""
-    take, taken, alive = Mixture.take, [], []
+    """Prompts hold the references that keep their media in Ray's object store."""
+    play_batch, taken, alive = Player.play_batch, [], []
 
-    def watched(stream, *occasion):
+    def watched(player, groups, *args):
         gc.collect()
-        alive.append(sum(group() is not None for group in taken))
-        taken.extend(map(weakref.ref, groups := take(stream, *occasion)))
-        return groups
+        alive.append(sum(prompt() is not None for prompt in taken))
+        taken.extend(weakref.ref(group.prompt) for group in groups)
+        return play_batch(player, groups, *args)
 
-    monkeypatch.setattr(Mixture, "take", watched)
+    monkeypatch.setattr(Player, "play_batch", watched)
     flat = lambda completions: [0] * len(completions)  # noqa: E731
     rlvlm.train([*run, "algorithm.dynamic_sampling_rounds=3"], rewards=[flat])
     assert alive == [0, 3, 3, 3] * 2

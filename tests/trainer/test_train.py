@@ -21,6 +21,7 @@ from tests.runs import (
     command,
     comparable,
     metrics,
+    no_sync,
     rollouts,
     small_run,
     text_run,
@@ -92,7 +93,7 @@ def test_each_epoch_takes_each_good_row_once_and_skipped_rows_are_listed(run, tm
 
 
 def test_stale_rollout_weights_stop_the_run_unless_the_limit_is_off(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(RolloutClient, "load_weights", lambda self: None)
+    monkeypatch.setattr(RolloutClient, "load_weights", no_sync)
     with pytest.raises(rlvlm.TrainingError, match="Likely causes"):
         rlvlm.train(run)
     assert [line["mismatch/mean_abs"] > 0.01 for line in metrics(tmp_path / "run")] == [False, True]
@@ -112,8 +113,8 @@ def test_groups_that_take_turns_on_a_device_train_the_same(seeing, tmp_path, mon
     monkeypatch.setattr(Cluster, "shares_gpus", lambda *_: True)
     seen, hold = set(), RoleClient.hold
 
-    def watched(group, parts):
-        hold(group, parts)
+    async def watched(group, parts):
+        await hold(group, parts)
         held[group.name] = group.held
         seen.add(" ".join(sorted(f"{name}.{part}" for name in held for part in held[name])))
 
@@ -261,7 +262,7 @@ def test_check_compares_each_modality_and_notices_a_broken_sync(
     assert command("check", *run) == 0
     (line,) = [text for text in capsys.readouterr().out.splitlines() if "after syncing" in text]
     assert all(f" {kind} " in line for kind in ("text", "image", "multi-image", "video"))
-    monkeypatch.setattr(RolloutClient, "load_weights", lambda self: None)
+    monkeypatch.setattr(RolloutClient, "load_weights", no_sync)
     assert command("check", *run) == 1
 
 

@@ -1,19 +1,22 @@
 """Validation is one stream: the engines stay full, the media bounded, and the results the same."""
 
 import os
+import random
 import signal
 import time
+from functools import wraps
 from itertools import takewhile
 
 import pytest
 
 import rlvlm
+from rlvlm.trainer.playing.player import STREAM_DEPTH, Player
 from rlvlm.trainer.run import validation
 from rlvlm.trainer.sources.prompts import PromptStream
-from rlvlm.workers.rollout import engine, stream
+from rlvlm.workers.data.engine import DataEngine
+from rlvlm.workers.rollout import engine, replica
 from rlvlm.workers.rollout.client import RolloutClient
 from rlvlm.workers.rollout.transformers_engine import TransformersEngine
-from rlvlm.workers.runtime import client as group
 from rlvlm.workers.runtime.placement import Cluster
 from tests.conftest import extra
 from tests.rows import text_row, write_jsonl
@@ -27,8 +30,8 @@ ONE_AT_A_TIME = "rollout.engine_kwargs.max_num_seqs=1"
 @pytest.fixture
 def run(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(validation, "SMALLEST_BATCH", BATCH)
-    monkeypatch.setattr(stream, "CPU_SEQUENCES", WINDOW)
-    monkeypatch.setattr(stream, "STEPS", 2)
+    monkeypatch.setattr(replica, "CPU_SEQUENCES", WINDOW)
+    monkeypatch.setattr(engine, "STEPS_PER_CALL", 2)
     overrides = text_run(tiny, tmp_path)
     rows = [text_row() | {"prompt": "x" * (1 + index % 7)} for index in range(ROWS)]
     overrides += [f"data.val={write_jsonl(tmp_path / 'val.jsonl', rows)}"]
@@ -65,18 +68,19 @@ def evaluate(run, tmp_path, monkeypatch):
 def test_engines_stay_full_past_a_slow_row_and_hold_few_media(evaluate, monkeypatch, replicas):
     take, taken, held = PromptStream.take, [], []
 
-    def watched(prompts, *occasion):
-        taken.extend(groups := take(prompts, *occasion))
-        held.append(sum(group.prompt.media is not None for group in taken))
-        return groups
+    async def watched(prompts):
+        taken.extend(rows := await take(prompts))
+        held.append(sum(row.group.prompt.media is not None for row in taken))
+        return rows
 
     monkeypatch.setattr(PromptStream, "take", watched)
     _, engines = evaluate(f"rollout.workers={replicas}", ONE_AT_A_TIME)
-    assert len(engines) == replicas and WINDOW * replicas <= max(held) < WINDOW * replicas + BATCH
+    assert len(engines) == replicas
+    assert WINDOW * replicas <= max(held) <= STREAM_DEPTH * WINDOW * replicas + BATCH
     for steps in engines:
-        # From the end of the first tick until the last rows join.
+        # From the end of the first call until the last rows join.
         busy = list(map(len, takewhile(lambda rows: max(rows) < ROWS - replicas, steps[2:])))
-        assert len(busy) > 20 and min(busy) >= WINDOW - stream.AHEAD - 1
+        assert len(busy) > 20 and min(busy) >= WINDOW - replica.CALLS_IN_FLIGHT - 1
     assert any(0 in rows and ROWS - 2 in rows for steps in engines for rows in steps)
 
 
@@ -86,7 +90,7 @@ def test_an_evaluation_needs_no_ranks_to_split_its_sequences(evaluate):
 
 
 def test_long_prompts_leave_room_for_fewer(evaluate, monkeypatch):
-    monkeypatch.setattr(stream, "PROMPT_TOKENS", 1)
+    monkeypatch.setattr(replica, "PROMPT_TOKENS", 1)
     assert max(map(len, evaluate()[1][0])) <= 4
 
 
@@ -94,27 +98,27 @@ def test_the_results_are_those_of_one_batch_at_a_time_even_if_a_worker_is_lost(
     evaluate, monkeypatch
 ):
     with monkeypatch.context() as patch:
-        patch.setattr(validation, "scored_in_order", batch_by_batch)
+        patch.setattr(Player, "play_stream", batch_by_batch)
         expected, _ = evaluate()
-    wake, calls = RolloutClient.wake, []
-
-    def deadly(rollout):
-        wake(rollout)
-        calls.append(rollout)
-        rollout.workers[1].dead |= len(calls) == 9
-
-    monkeypatch.setattr(RolloutClient, "wake", deadly)
+    load, rollouts = RolloutClient.load, []
+    monkeypatch.setattr(RolloutClient, "load", lambda c: rollouts.append(c) or load(c))
+    lose_one = lambda: setattr(rollouts[0].workers[1], "dead", True)  # noqa: E731
+    before_call(monkeypatch, TransformersEngine, "advance", 18, lose_one)
     lines, engines = evaluate("rollout.workers=2")
     assert lines == expected and len(lines.splitlines()) == ROWS and len(engines) == 4
 
 
-@pytest.mark.extra
 def test_timing_changes_no_engines_batches(evaluate, monkeypatch):
     """A GPU's rounding depends on what runs side by side."""
-    expected, wait = evaluate("rollout.workers=2"), group.ray.wait
-    # The other worker answers first, and no time is left for a second step.
-    monkeypatch.setattr(group.ray, "wait", lambda refs, **options: wait(refs[::-1], **options))
-    monkeypatch.setattr(engine, "SLICE_S", 0)
+    expected, delays = evaluate("rollout.workers=2"), random.Random(0)
+
+    def delayed(method):
+        return lambda *args: time.sleep(delays.choice([0, 0, 0.02])) or method(*args)
+
+    monkeypatch.setattr(TransformersEngine, "advance", delayed(TransformersEngine.advance))
+    monkeypatch.setattr(
+        DataEngine, "prepare", wraps(DataEngine.prepare)(delayed(DataEngine.prepare))
+    )
     assert evaluate("rollout.workers=2") == expected
 
 
@@ -138,7 +142,7 @@ def test_a_stop_aborts_the_stream_so_that_the_actor_can_have_the_gpu(run, tmp_pa
         TransformersEngine, "hold", lambda e, parts: (left.append(len(e.running)), hold(e, parts))
     )
     stop = lambda: os.kill(os.getpid(), signal.SIGTERM)  # noqa: E731
-    before_call(monkeypatch, TransformersEngine, "advance_by", ROWS + 20, stop)
+    before_call(monkeypatch, TransformersEngine, "submit", ROWS + 40, stop)
     run = [*run, ONE_AT_A_TIME, "trainer.val_every=1", "trainer.save_every=0"]
     assert command("train", *run) == 143
     assert (tmp_path / "run/checkpoints/step_000001").exists() and left and not any(left)

@@ -29,13 +29,14 @@ from rlvlm.data.rows import Row
 from rlvlm.env.loading import FromPython
 from rlvlm.env.runner import EnvRunner
 from rlvlm.settings import Settings
-from rlvlm.workers.env.pool import Environments
+from rlvlm.workers.runtime.event_loop import Job, wait
+from rlvlm.workers.user_code.environments import Environments
 
-env = Environments(Settings(), None, FromPython(factory=sys.argv[1]))
-for text in ("asleep", "deaf"):
-    process = env.borrow()
-    env.submit(process, EnvRunner.begin, "", Row(0, [], [], [], [], None, "", {}), 0).result()
-    env.submit(process, EnvRunner.step, text)
+env = Environments(Settings(), FromPython(factory=sys.argv[1]))
+row = Row(0, [], [], [], [], None, "", {})
+for lease, text in enumerate(("asleep", "deaf")):
+    wait(env.local_host.call(lease, EnvRunner.begin, ("", row, 0)))
+    Job(env.local_host.call(lease, EnvRunner.step, (text,)))
 time.sleep(60)
 """
 

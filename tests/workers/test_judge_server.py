@@ -4,12 +4,10 @@ import sys
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
-import psutil
 import pytest
 import torch
 
 from rlvlm.rewards.judge_settings import JudgeSettings
-from rlvlm.workers.hosting.family import end_family
 from rlvlm.workers.judge.engine import JudgeEngine, JudgeSetup
 
 #: Like vLLM on a GPU, it compiles FlashInfer's sampler unless that is switched off.
@@ -38,10 +36,12 @@ def start(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("VLLM_USE_FLASHINFER_SAMPLER", raising=False)
     setup = JudgeSetup(JudgeSettings(path=str(tmp_path)), torch.bfloat16, on_cpu=False)
-    yield lambda: JudgeEngine("vllm", setup, "127.0.0.1").address()
-    for child in psutil.Process().children():
-        if child.status() != "zombie" and f"--model={tmp_path}" in child.cmdline():
-            end_family(child.pid)
+    engines = []
+    yield lambda: engines.append(JudgeEngine("vllm", setup, "127.0.0.1")) or engines[-1].address()
+    keepers = [engine._process for engine in engines]
+    engines.clear()  # As when its worker ends.
+    for keeper in keepers:
+        keeper.wait(30)
 
 
 def status(server, method, path, key=None):

@@ -1,7 +1,6 @@
 """Slow functions, and judges that stop answering."""
 
 import random
-import threading
 import time
 
 import pytest
@@ -41,18 +40,15 @@ def test_a_judge_that_stops_is_reported_and_ends_the_run(tmp_path, monkeypatch, 
             raise ConnectionError("no reply")
         return [1] * len(completions)
 
-    warned, warnings = threading.Event(), []
-    monkeypatch.setattr(console, "warn", lambda text: (warnings.append(text), warned.set()))
+    monkeypatch.setattr(console, "warn", (warnings := []).append)
     monkeypatch.setattr(health, "_PATIENCE_S", 0)
     groups = [group(*"abcdefgh", row=row) for row in range(500)]
     with Scorer(RewardSettings(timeout_s=0.3, processes=1), [judge]) as scorer:
         assert scorer.score(groups[:1]).total == [[1] * 8]
         (tmp_path / "down").touch()
-        jobs = [scorer.submit(one, []) for one in groups]
-        assert warned.wait(60)  # The driver would still be waiting for the rollout.
         cause = "no reply" if forgiving else "reward.timeout_s"
         with pytest.raises(UserError, match=f"judge has stopped answering.*{cause}"):
-            scorer.collect(jobs, forgiving)
+            scorer.score(groups, forgiving)
     assert len(warnings) == 1 and "judge has given no score" in warnings[0]
     assert len((tmp_path / "calls").read_text()) < 12
 

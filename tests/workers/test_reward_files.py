@@ -1,13 +1,13 @@
 """The run keeps the source that it started with, in every process."""
 
 import importlib
-import pickle
 import shutil
 import sys
 
 import torch
 
 from rlvlm.algorithm.parts import loss_function, try_parts
+from rlvlm.plugins import files
 from rlvlm.settings.algorithm import AlgorithmSettings
 from rlvlm.settings.reward import RewardSettings
 from tests.scoring import RewardRequest, Scorer
@@ -98,6 +98,7 @@ def test_a_function_may_start_a_pool_over_functions_of_its_own(tmp_path):
         one.columns["method"] = method
     functions = [f"{tmp_path}/pools.py:pooled", script["pooled"]]
     with Scorer(RewardSettings(processes=1), functions) as scorer:
+        scorer.decide(groups)
         assert list(scorer.score(groups).parts.values()) == [[[1, 0]] * 3] * 2
 
 
@@ -108,14 +109,17 @@ def test_a_worker_that_starts_late_gets_the_loss_that_the_run_started_with(tmp_p
         (tmp_path / "mine.py").write_text(f"from scale_of_loss import SCALE\n{loss}")
 
     def start():
-        try_parts(settings := AlgorithmSettings(loss=f"{tmp_path}/mine.py:loss"))
-        return pickle.dumps(settings)
+        settings = AlgorithmSettings(loss=f"{tmp_path}/mine.py:loss")
+        return settings, try_parts(settings)
 
     def scale_in_a_worker(sent):
-        for name, module in list(sys.modules.items()):
-            if str(tmp_path) in str(getattr(module, "__dict__", {}).get("__file__")):
-                del sys.modules[name]
-        return loss_function(pickle.loads(sent))(torch.ones(()), None, None, None)
+        settings, sources = sent
+        files.forget()
+        files.keep(sources)
+        try:
+            return loss_function(settings)(torch.ones(()), None, None, None)
+        finally:
+            files.forget()
 
     write(2)
     first = start()

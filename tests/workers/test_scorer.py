@@ -144,8 +144,10 @@ def test_scores_do_not_depend_on_the_number_of_processes():
 DRIVER = """
 import os, re, subprocess, sys
 from pathlib import Path
-from tests.scoring import RewardRequest, Scorer
+from rlvlm.rewards.conventions import RewardRequest
 from rlvlm.settings.reward import RewardSettings
+from rlvlm.workers.runtime.event_loop import wait
+from rlvlm.workers.user_code.scorer import Scorer
 
 def hang(completions):
     child = subprocess.Popen(["sleep", "99"], start_new_session=True)
@@ -154,7 +156,8 @@ def hang(completions):
 
 with open("runs", "a") as runs:
     runs.write("x")
-Scorer(RewardSettings(timeout_s=999), [hang]).score([RewardRequest(0, "", ["a"], [[0]], {})])
+scorer = Scorer(RewardSettings(timeout_s=999), [hang])
+wait(scorer.score([RewardRequest(0, "", ["a"], [[0]], {})]))
 """
 
 
@@ -232,6 +235,6 @@ def test_settings_from_omegaconf_reach_a_builtin_with_both_image_sizes():
 
 
 def test_importing_is_light():
-    code = "import sys, rlvlm.workers.rewards.worker\n"
+    code = "import sys, rlvlm.workers.user_code.child, rlvlm.workers.user_code.reward_calls\n"
     code += "assert not {'sympy', 'torch', 'ray'} & {*sys.modules}"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -37,14 +37,14 @@ def completion_lines(groups: Iterable[Group], pictures: bool = False) -> Iterato
                 "prompt": group.prompt.text,
                 "answer": group.columns["answer"],
                 "completion": episode.text,
-                "completion_ids": episode.ids,
+                "completion_ids": episode.id_array,
                 "truncated": episode.truncated,
                 "reward": episode.reward,
                 "reward_parts": episode.reward_parts,
                 "failed": episode.failed,
                 "turns": episode.turns,
                 "messages": _messages(group, episode),
-                "sampled": episode.sampled.astype(np.int32),
+                "sampled": episode.sampled_mask.astype(np.int32),
             } | optional
 
 

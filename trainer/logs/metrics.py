@@ -136,7 +136,9 @@ class MetricsLog(AbstractContextManager):
         for name, its_groups in by_name.items() if len(by_name) > 1 else ():
             metrics[f"source/{name}/prompts"] = len(its_groups)
             if episodes := [episode for group in its_groups for episode in group.episodes]:
-                metrics[f"source/{name}/length"] = fmean(len(episode.ids) for episode in episodes)
+                metrics[f"source/{name}/length"] = fmean(
+                    len(episode.id_array) for episode in episodes
+                )
             if rewards := [episode.reward for episode in episodes if episode.reward is not None]:
                 metrics[f"source/{name}/reward"] = fmean(rewards)
         return metrics

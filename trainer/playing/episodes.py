@@ -101,12 +101,12 @@ class EpisodePlayer:
             for number in range(1, self.settings.env.max_turns + 1):
                 is_last = number == self.settings.env.max_turns
                 turn = await self._sample_turn(prompt, key, number, tokens_left)
-                tokens_left -= len(turn.ids)
+                tokens_left -= len(turn.id_array)
                 results = await self._act_on(turn, is_last)
                 if results is None or is_last:
                     return
                 # One token is kept for the policy, so that no episode ends in an observation.
-                observation = await self._encode(results, int(turn.ids[-1]), tokens_left - 1)
+                observation = await self._encode(results, int(turn.id_array[-1]), tokens_left - 1)
                 if observation is None:
                     self.episode.truncated = True
                     return
@@ -163,7 +163,7 @@ class EpisodePlayer:
         if not self.kind.tools:
             return []
         # The text lacks its end token, if it has one. A turn that `rollout.stop` ended has none.
-        end_ids = [token for token in turn.ids[-1:].tolist() if token in self.spec.end_ids]
+        end_ids = [token for token in turn.id_array[-1:].tolist() if token in self.spec.end_ids]
         tokenizer = self.spec.tokenizer
         arguments = (
             turn.text,

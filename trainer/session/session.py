@@ -281,7 +281,7 @@ class Session:
             set_tokens(batch, "old_log_probs", values)
             return [
                 [
-                    its_values[torch.from_numpy(episode.sampled)]
+                    its_values[torch.from_numpy(episode.sampled_mask)]
                     for episode, its_values in zip(group.episodes, by_episodes, strict=False)
                 ]
                 for group, by_episodes in zip(

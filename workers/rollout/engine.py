@@ -198,7 +198,7 @@ class RolloutEngine(ABC):
         """
         wanted, context = request.routes_from, sum(len(s.ids) for s in request.context)
         for episode, experts in zip(episodes, fed, strict=True):
-            start = context + len(episode.ids) - 1 - len(experts)
+            start = context + len(episode.id_array) - 1 - len(experts)
             if not 0 <= start <= wanted:
                 raise TrainingError(f"The rollout lacks the routes of some of row {request.row}.")
             episode.routes = [Routes(start, experts.astype(np.int16, copy=False)).since(wanted)]

@@ -15,7 +15,7 @@ from rlvlm.errors import BadRow
 from rlvlm.models.spec import ModelSpec
 from rlvlm.settings import ModelSettings
 from rlvlm.settings.data import DataSettings
-from rlvlm.workers.data.engine import DataEngine, attach_media
+from rlvlm.workers.data.engine import MEDIA, RAW_MEDIA, DataEngine, attach_media
 from tests.engines import settings_for
 from tests.rlvlm.data.test_video import clip
 from tests.rows import image_row, picture, video_row
@@ -110,8 +110,8 @@ def test_a_video_that_the_processor_cannot_resize_is_named(tiny):
     [("qwen3_vl", video_row(), "tensors"), ("llava_next", image_row(), "raw")],
 )
 def test_vllm_gets_the_stored_tensors_of_a_tested_family(tiny, family, row, for_vllm):
-    engine = DataEngine(settings_for(tiny(family)), torch.float32, keep_raw=True)
-    group, _, raw, _ = engine.prepare(opened(row))
-    attach_media(group.prompt, ["tensors", "raw", "teacher's"])
+    engine = DataEngine(settings_for(tiny(family)), torch.float32, [MEDIA, RAW_MEDIA])
+    group, _, raw = engine.prepare(opened(row))
+    attach_media(group.prompt, {MEDIA: "tensors", RAW_MEDIA: "raw"})
     assert (group.prompt.media, group.prompt.raw_media) == ("tensors", for_vllm)
     assert (raw is None) == (for_vllm == "tensors")

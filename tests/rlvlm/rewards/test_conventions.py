@@ -73,9 +73,10 @@ def test_the_same_reward_scores_the_same_in_every_convention(tmp_path):
         for prompt in ("How?", chat)
     ]
     with Scorer(settings) as scorer:
+        scorer.decide(groups)
         scores = scorer.score(groups)
-        for line, (name, convention) in zip(scorer.describe(), CONVENTIONS.items(), strict=True):
-            assert line.startswith(f"{name}: weight 1, {convention} convention")
+        for reward, (name, convention) in zip(scorer.rewards, CONVENTIONS.items(), strict=True):
+            assert reward.describe().startswith(f"{name}: weight 1, {convention} convention")
     expected = {name: [[1.125, 0.5]] * 2 for name in CONVENTIONS}
     assert scores.parts == expected | {"verl_dict/length": [[1, 4]] * 2}
     assert scores.total == [[11.25, 5.0]] * 2

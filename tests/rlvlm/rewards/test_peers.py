@@ -13,6 +13,7 @@ def score(folder, files, names, group, **settings):
         (folder / name).write_text(text)
     specs = [f"{folder}/{name}" for name in names]
     with Scorer(RewardSettings(specs, processes=1, **settings)) as scorer:
+        scorer.decide([group])
         return scorer.score([group]), [reward.convention for reward in scorer.rewards]
 
 

@@ -24,19 +24,19 @@ TESTED = [own for own in BUILDERS if own.removesuffix("_small") in ADAPTERS]
 FAMILIES = [own if own in USUAL else extra(own) for own in TESTED]
 
 
-def play(engine, lineages):
+def play(engine, keys):
     """Three turns of each episode, in turn. Gives log-probs, routes, and the tokens fed again."""
     encoder, sees = PromptEncoder(engine.spec, DataSettings()), engine.spec.adapter.modalities()
     row = open_rows([image_row() if sees else text_row()], DataSettings(), "data.train")[0]
     prompt, sampling = encoder.encode(row).prompt, Sampling(1, 1.0, max_tokens=5, ignore_eos=True)
     shown = [picture(3, (64, 32)), "Closer.", picture(4)] if sees else ["Closer."]
-    episodes, routes, fed = [[] for _ in lineages], [[] for _ in lineages], []
+    episodes, routes, fed = [[] for _ in keys], [[] for _ in keys], []
     layer = engine.model.get_decoder().layers[0]
     with layer.register_forward_pre_hook(lambda _, args: fed.append(args[0].shape[1])):
         for seen in (shown, ["Go on."], None):
-            for seed, (lineage, segments) in enumerate(zip(lineages, episodes, strict=True)):
+            for seed, (key, segments) in enumerate(zip(keys, episodes, strict=True)):
                 start = routes[seed][-1].end if routes[seed] else 0
-                request = Request(prompt, sampling, seed, 0, [*segments], lineage, start)
+                request = Request(prompt, sampling, seed, 0, [*segments], key, True, start)
                 (turn,) = to_the_end(engine, [request])[request.id]
                 segments += turn.segments
                 routes[seed] += turn.routes

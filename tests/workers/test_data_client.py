@@ -6,7 +6,8 @@ import torch
 from rlvlm.data.readers.sources import open_rows
 from rlvlm.errors import BadRow
 from rlvlm.workers.data import engine
-from rlvlm.workers.data.client import ENGINE, DataClient, data_workers
+from rlvlm.workers.data.client import DRIVERS_NODE, ENGINE, DataClient, data_workers
+from rlvlm.workers.runtime.event_loop import wait
 from tests.engines import settings_for
 from tests.local import LocalWorker, get, install
 from tests.rows import image_row, write_jsonl
@@ -21,20 +22,18 @@ def test_each_node_gets_workers_by_its_cores_or_a_share_of_the_total():
 def prepared(tiny, tmp_path, monkeypatch):
     """Gives a row's result and its first worker. Worker 1 is on another node."""
     install(monkeypatch)
-    settings, group = (
-        settings_for(tiny("qwen3_vl")),
-        DataClient([LocalWorker()], [LocalWorker()], 9),
-    )
-    for worker in group.workers:
-        get(worker.start.remote(ENGINE, settings, torch.float32, False))
+    settings, forms = settings_for(tiny("qwen3_vl")), [engine.MEDIA]
+    client = DataClient({DRIVERS_NODE: [LocalWorker()], "other": [LocalWorker()]}, forms, 9)
+    for worker in client.workers:
+        get(worker.start.remote(ENGINE, settings, torch.float32, forms))
     path = write_jsonl(tmp_path / "rows.jsonl", [image_row(seed) for seed in range(2)])
     rows = open_rows(str(path), settings.data, "data.train")
 
     def prepare(index):
-        first = (preparing := group.prepare(rows[index])).calls[0].worker
-        return group.result(preparing), first
+        first = (preparing := client.prepare(rows[index])).calls[0].worker
+        return wait(client.prepared(preparing)), first
 
-    prepare.group, prepare.rows = group, rows
+    prepare.client, prepare.rows = client, rows
     return prepare
 
 
@@ -55,7 +54,7 @@ def test_a_node_with_other_files_is_not_believed_nor_asked_again(prepared, monke
 
 def test_a_row_that_was_handed_back_is_not_prepared_again_at_each_look(prepared, monkeypatch):
     monkeypatch.setattr(engine, "file_stamps", lambda row: [(1, 0)])
-    group = prepared.group
-    _, far = (group.prepare(prepared.rows[0]) for _ in range(2))
-    first, second = (group.result(far).prompt.media for _ in range(2))
+    client = prepared.client
+    _, far = (client.prepare(prepared.rows[0]) for _ in range(2))
+    first, second = (wait(client.prepared(far)).prompt.media for _ in range(2))
     assert first is second

@@ -134,22 +134,19 @@ def test_each_function_gets_the_form_that_it_reads():
         group.columns["messages"] = CHAT
     functions = [function for own in WANTS.values() for function in own]
     with Scorer(RewardSettings(processes=1), functions) as scorer:
+        scorer.decide(groups)
         scores = scorer.score(groups)
         conventions = [reward.convention for reward in scorer.rewards]
     assert scores.parts == dict.fromkeys(scores.parts, [[1, 0]] * 3)
     assert conventions == [name for name, own in WANTS.items() for _ in own]
 
 
-def test_a_function_that_reads_neither_form_never_scores_0(capsys):
-    def native(completions):
-        print(len(completions), end="")
-        return [c.count("!") for c in completions]
-
-    functions = [native, swallowing(lambda c: c["content"])]
-    refused = pytest.raises(UserError, match="reward, .* all 2 .* reward.conventions")
+def test_a_function_that_reads_neither_form_is_refused_before_training():
+    functions = [lambda completions: [c.count("!") for c in completions]]
+    functions.append(swallowing(lambda c: c["content"]))
+    refused = pytest.raises(UserError, match="reward.conventions: can't tell whether reward ")
     with Scorer(RewardSettings(processes=1), functions) as scorer, refused:
-        scorer.score([RewardRequest(0, "", ["yes", "no"], [[0], [0]], {})])
-    assert capsys.readouterr().out == "22"  # It read the watched texts, so it got no messages.
+        scorer.decide([RewardRequest(0, "", ["yes", "no"], [[0], [0]], {})])
 
 
 def test_a_trl_function_that_takes_both_forms_keeps_its_string_prompts():
@@ -159,4 +156,5 @@ def test_a_trl_function_that_takes_both_forms_keeps_its_string_prompts():
 
     groups = [RewardRequest(0, "Which?", [text], [[0]], {}) for text in ("no", "yes")]
     with Scorer(RewardSettings(processes=1), [both]) as scorer:
+        scorer.decide(groups)
         assert scorer.score(groups).total == [[0], [1]]

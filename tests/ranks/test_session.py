@@ -1,0 +1,46 @@
+"""A loop of one's own, on several ranks and on Megatron."""
+
+import pytest
+
+import rlvlm
+from rlvlm.workers.runtime.survey import Cluster
+from rlvlm.workers.training.client import ENGINES
+from tests.conftest import extra
+from tests.rows import text_row
+from tests.sessions import assert_two_calls_add_up, recorded_by, tiny_session
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("pooled")]
+
+
+@pytest.mark.parametrize(
+    ("engine", "ranks", "layout"),
+    [
+        ("fsdp", 2, []),
+        ("megatron", 2, []),
+        extra("megatron", 1, []),
+        extra("megatron", 2, ["actor.tensor_parallel=2"]),
+        extra("megatron", 2, ["actor.pipeline_parallel=2"]),
+        extra("fsdp", 2, ["actor.context_parallel=2"]),
+    ],
+)
+def test_gradients_add_up_and_a_loss_that_raises_on_one_rank_costs_only_its_step(
+    tiny, pool, tmp_path, monkeypatch, engine, ranks, layout
+):
+    def picky(log_probs, old_log_probs, advantages, mask):
+        if (advantages == 5).any():
+            raise ValueError("not five")
+        return -advantages * log_probs
+
+    monkeypatch.setitem(ENGINES, "fsdp", "tests.engines:RecordingFsdp")
+    monkeypatch.setitem(ENGINES, "megatron", "tests.megatron_engine:RecordingMegatron")
+    monkeypatch.setattr(Cluster, "shares_gpus", lambda *_: True)
+    run = [*tiny_session(tiny("qwen3_vl"), tmp_path), "trainer.save_every=0"]
+    with rlvlm.Session([*run, f"actor={engine}", f"actor.workers={ranks}", *layout]) as session:
+        groups = session.sample([text_row()] * 2)
+        for episode in (episode for group in groups for episode in group.episodes):
+            episode.advantage = 1
+        groups[1].episodes[0].advantage = 5
+        with pytest.raises(rlvlm.UserError, match="not five"):
+            session.forward_backward(groups, picky)
+        actor = pool("actor", ranks)
+        assert_two_calls_add_up(session, tiny("qwen3_vl"), lambda: recorded_by(actor))
