@@ -103,9 +103,9 @@ def collate(groups: Sequence[Group]) -> TensorDict:
     for name, example in examples.items():
         if any(s.sampled and name not in s.values for s in segments):
             raise ValueError(f"Of one batch's sampled segments, only some have {name}.")
-        zeros = np.zeros_like(example, shape=(1, *example.shape[1:]))  # For unsampled tokens.
-        values = [s.values[name] if s.sampled else zeros.repeat(len(s.ids), 0) for s in segments]
-        set_tokens(batch, name, np.concatenate(values))
+        values = np.zeros_like(example, shape=(len(sampled), *example.shape[1:]))
+        values[sampled] = np.concatenate([s.values[name] for s in segments if s.sampled])
+        set_tokens(batch, name, values)
     return batch
 
 
@@ -222,9 +222,8 @@ def _route_fields(group: Group, shape: tuple[int, ...]) -> Row:
                 prompt[:] = routes.experts[: len(prompt)]
             later = routes.since(len(prompt))
             by_episodes[-1][later.start - len(prompt) : later.end - len(prompt)] = later.experts
-        sampled = np.flatnonzero(
-            episode.sampled_mask
-        )  # All that precedes the last of these was fed.
+        # All that precedes the last of these was fed.
+        sampled = np.flatnonzero(episode.sampled_mask)
         if len(sampled) and (
             prompt[0, 0, 0] < 0 or (by_episodes[-1][: sampled[-1], 0, 0] < 0).any()
         ):

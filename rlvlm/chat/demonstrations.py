@@ -46,7 +46,7 @@ class DemonstrationEncoder(PromptEncoder):
             observation, prefix = self._observation(between, calls, segments[-1])
             segments += [observation, self._reply(row, index, prefix)]
         group.episodes, group.messages = [Episode(segments)], row.messages[:last]
-        tokens = len(group.prompt.ids) + len(group.episodes[0].ids)
+        tokens = len(group.prompt.ids) + len(group.episodes[0].id_array)
         if tokens > self.spec.context_length:
             raise BadRow(f"its {tokens} tokens exceed the model's context")
         if tokens > self.longest:

@@ -16,6 +16,7 @@ from scripts.benchmarks.attention import time_attention
 from scripts.benchmarks.clip import measure_clip
 from scripts.benchmarks.decoding import time_decoding
 from scripts.benchmarks.driver import time_driver
+from scripts.benchmarks.episodes import measure_episodes
 from scripts.benchmarks.limit import needed_flops, peak_flops, processor_name
 from scripts.benchmarks.recurrent import time_recurrent
 from scripts.benchmarks.rows import time_rows
@@ -30,7 +31,7 @@ COLUMNS = (*(f"{phase} s" for phase in PHASES), "actor GiB", "all GiB")
 
 def main() -> None:
     parser = argparse.ArgumentParser("scripts/benchmark", description=__doc__)
-    names = [*WORKS, "waiting", "judge", "scaling", "driver", "recurrent"]
+    names = [*WORKS, "waiting", "judge", "scaling", "driver", "episodes", "recurrent"]
     names += ["staleness", "attention", "decoding", "clip", "rows"]
     about = f"any of {', '.join(names)} (by default all), and rlvlm's KEY=VALUE overrides"
     parser.add_argument("works", nargs="*", metavar="WORK", help=about)
@@ -55,6 +56,7 @@ def main() -> None:
     )
     apart: dict[str, Callable[[], None]] = {
         "driver": lambda: time_driver(given.steps),
+        "episodes": measure_episodes,
         "recurrent": lambda: time_recurrent(given.steps, dtype),
         "staleness": lambda: time_staleness(dtype),
         "attention": lambda: time_attention(dtype, peak),

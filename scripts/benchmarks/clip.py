@@ -12,9 +12,10 @@ import torch
 from ray.experimental import get_local_object_locations
 
 from rlvlm.data.readers.sources import open_rows
-from rlvlm.workers.data.engine import RESULTS, DataEngine, attach_media
+from rlvlm.workers.data.engine import MEDIA, RAW_MEDIA, DataEngine, attach_media
 from rlvlm.workers.runtime.client import Client
 from rlvlm.workers.runtime.cluster import connected
+from rlvlm.workers.runtime.event_loop import wait
 from rlvlm.workers.runtime.placement import start_local_workers
 from tests import tiny
 from tests.engines import settings_for
@@ -23,6 +24,7 @@ from tests.rows import picture
 SECONDS, RATE, WIDTH, HEIGHT = 60, 30, 1920, 1080
 #: Qwen3-VL's own patches, and about 220 tokens for a pair of frames, which fits a default prompt.
 PROCESSOR = "{patch_size:16,size:{shortest_edge:4096,longest_edge:25165824},max_pixels:230400}"
+FORMS = [MEDIA, RAW_MEDIA]
 
 
 def measure_clip() -> None:
@@ -30,17 +32,17 @@ def measure_clip() -> None:
         data = Client[DataEngine]("data", start_local_workers(1, cleanup), 600)
         model = tiny.build("qwen3_vl", Path(scratch, "model"))
         settings = settings_for(model, f"model.processor={PROCESSOR}")
-        given = "rlvlm.workers.data.engine:DataEngine", settings, torch.bfloat16, True
+        given = "rlvlm.workers.data.engine:DataEngine", settings, torch.bfloat16, FORMS
         (starting,) = data.each(lambda worker: worker.start.remote(*given))
         record = {"prompt": "What happens?", "videos": [_write_clip(Path(scratch, "clip.mp4"))]}
         row = open_rows([record], settings.data, "data.train")[0]
-        starting.result()
+        wait(starting.result())
 
         start = time.perf_counter()
-        result, *media = data.send_split(0, RESULTS, DataEngine.prepare, row)
-        prompt = result.result().prompt
+        result, *media = data.send_split(0, 1 + len(FORMS), DataEngine.prepare, row)
+        prompt = wait(result.result()).prompt
         seconds = time.perf_counter() - start
-        attach_media(prompt, [call.ref for call in media])
+        attach_media(prompt, dict(zip(FORMS, (call.ref for call in media), strict=True)))
         places = get_local_object_locations([call.ref for call in (result, *media)])
         stored = sum(place["object_size"] for place in places.values())
         tensors = ray.get(prompt.media)

@@ -9,7 +9,6 @@ import gc
 import io
 import tempfile
 import time
-from collections.abc import Iterator
 from statistics import median
 from typing import Any
 
@@ -18,9 +17,8 @@ import pytest
 import ray
 
 import rlvlm
-from rlvlm.trainer.run.run import Run
+from rlvlm.trainer.run.steps import Steps
 from rlvlm.trainer.storage.folder import read_lines
-from rlvlm.workers.runtime import client as group
 from rlvlm.workers.runtime.cluster import connected
 from scripts.benchmarks import works
 from scripts.benchmarks.stand_ins import (
@@ -39,9 +37,7 @@ PROMPTS, RANKS = (64, 128, 256, 512, 1024), 64
 def time_driver(steps: int) -> None:
     print(f"\ndriver: {N} × {COMPLETION_TOKENS} tokens a prompt, {RANKS} workers in each role")
     print(f"{'':<12}{'prompts':>8}{'step s':>10}{'ms a prompt':>14}{'rollout and reward s':>23}")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(group, "ray", InProcess.ray)
-        _show("alone", InProcess(StandIn()), steps)
+    _show("alone", InProcess(StandIn()), steps)
     with connected():
         _show("through Ray", ray.remote(StandIn).remote(), steps)
 
@@ -55,13 +51,13 @@ def _show(name: str, actor: Any, steps: int) -> None:
 
 def _seconds(actor: Any, prompts: int, steps: int) -> tuple[float, float]:
     """The medians of a step, from its start to the next one's, and of its rollout and reward."""
-    starts, real_steps = [], Run.steps
+    starts, start = [], Steps._start
 
-    def timed_steps(run: Run) -> Iterator[Any]:
-        gc.freeze()  # As the command line does once its imports are done.
-        for step in real_steps(run):
-            starts.append(time.perf_counter())
-            yield step
+    def timed_start(steps: Steps, step: int) -> None:
+        if step == 1:
+            gc.freeze()  # As the command line does once its imports are done.
+        starts.append(time.perf_counter())
+        start(steps, step)
 
     # Nested, so that a reward process gets it whole and doesn't import this module.
     def checksum(completions: list[str], completion_ids: list[list[int]], **_: Any) -> list[float]:
@@ -87,7 +83,7 @@ def _seconds(actor: Any, prompts: int, steps: int) -> tuple[float, float]:
         contextlib.redirect_stdout(io.StringIO()),
     ):
         use_workers(lambda role, count: [Handle(actor, i) for i in range(count)], patch)
-        patch.setattr(Run, "steps", timed_steps)
+        patch.setattr(Steps, "_start", timed_start)
         settings["trainer.output_dir"] = scratch
         folder = rlvlm.train(settings, train_data=rows, rewards=[checksum])
         lines = list(read_lines(folder / "metrics.jsonl"))[1:-1]

@@ -30,9 +30,8 @@ PARTS = ("open", "scan", "drift")
 
 
 def time_rows() -> None:
-    print(
-        f"\nrows: {ROWS:,}, each with its own WebP file; check.scan_s={SCAN_S}; {usable_cores()} cores"
-    )
+    cores = usable_cores()
+    print(f"\nrows: {ROWS:,}, each with its own WebP file; check.scan_s={SCAN_S}; {cores} cores")
     print(f"{'':<44}{''.join(f'{part:>8} s' for part in (*PARTS, 'all'))}", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)

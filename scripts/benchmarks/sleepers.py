@@ -86,10 +86,12 @@ class Training:
         time.sleep(self.times.reference * tokens_fed(batch, True))
         return torch.zeros(len(batch["completion_ids"].values()))
 
-    def update(self, batch: TensorDict, *_: Any) -> dict[str, float]:
+    def forward_backward(self, batch: TensorDict, *_: Any) -> dict[str, float]:
         time.sleep(self.times.update * tokens_fed(batch, True))
-        names = (*SUMS, "fed", "rerouted", "replayed", "grad_norm", "skipped", "refused", "memory")
-        return dict.fromkeys(names, 0.0) | {"tokens": 1.0}
+        return dict.fromkeys((*SUMS, "fed", "rerouted", "replayed"), 0.0) | {"tokens": 1.0}
+
+    def optim_step(self, *_: Any) -> dict[str, float]:
+        return dict.fromkeys(("grad_norm", "skipped", "memory"), 0.0)
 
     def begin_export(self, *_: Any) -> None:
         time.sleep(self.times.sync)

@@ -2,7 +2,7 @@
 
 import pickle
 from collections import defaultdict, deque
-from functools import partial
+from collections.abc import Generator
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,6 +11,8 @@ import numpy as np
 from rlvlm.algorithm.objective import SUMS
 from rlvlm.episode import Episode, Group, Segment
 from rlvlm.packing import Packing
+from rlvlm.workers.rollout.replica import NewRequests
+from rlvlm.workers.training.client import RankRows
 
 N, PROMPT_TOKENS, COMPLETION_TOKENS = 8, 512, 2000
 
@@ -32,27 +34,29 @@ class StandIn:
         self.prompt = segment(PROMPT_TOKENS, positions=np.arange(PROMPT_TOKENS)[:, None])
         self.episodes = [episode() for _ in range(N)]
 
-    def answer(self, worker: int, name: str, *args: Any) -> Any:
-        name, args = (args[0], args[1:]) if name == "call" else (name, args)
+    def answer(self, address: tuple[int, str], *args: Any) -> Any:
+        worker, name = address
         return getattr(self, name)(worker, *args) if hasattr(self, name) else True
 
     def describe(self, worker: int) -> tuple[int, Packing, list[str]]:
         return worker, Packing(16384, media_ids=(0, 1)), []
 
-    def prepare(self, worker: int, row: Any) -> tuple[Group, None, None, None]:
-        return Group(row.index, self.prompt, row.prompt, row.columns), None, None, None
+    def prepare(self, worker: int, row: Any) -> tuple[Group, None]:
+        return Group(row.index, self.prompt, row.prompt, row.columns), None
 
-    def advance(self, worker: int, new: Any = ()) -> dict[int, Any]:
+    def advance(self, worker: int, new: NewRequests) -> dict[int, Any]:
         """One request ends in each call, which is the most work for the driver."""
-        (waiting := self.requests[worker]).extend(request.id for request in new)
+        (waiting := self.requests[worker]).extend(fields["id"] for fields, _ in new.requests)
         return {waiting.popleft(): self.episodes} if waiting else {}
 
-    def log_probs(self, worker: int, rows: Any, frozen: bool, turns: Any) -> np.ndarray:
-        return np.zeros(sum(len(row["completion_ids"]) for row in rows), np.float32)
+    def log_probs(self, worker: int, part: RankRows, *_: Any) -> np.ndarray:
+        return np.zeros(sum(len(row["completion_ids"]) for row in part.rows), np.float32)
 
-    def update(self, worker: int, rows: Any, rates: Any, turns: Any) -> dict[str, float]:
-        totals = dict.fromkeys((*SUMS, "fed", "replayed", "grad_norm", "skipped", "memory"), 0.0)
-        return totals | {"tokens": 1.0, "refused": 0.0}
+    def forward_backward(self, *_: Any) -> dict[str, float]:
+        return dict.fromkeys((*SUMS, "fed", "replayed"), 0.0) | {"tokens": 1.0}
+
+    def optim_step(self, *_: Any) -> dict[str, float]:
+        return dict.fromkeys(("grad_norm", "skipped", "memory"), 0.0)
 
     def unchanging(self, worker: int) -> frozenset[str]:
         return frozenset()
@@ -67,16 +71,16 @@ class Pickled:
     def __init__(self, value: Any) -> None:
         self.data = pickle.dumps(value, 5)
 
+    def __await__(self) -> Generator[None, None, Any]:
+        yield  # The loop's other tasks go first, as they would while a worker answers.
+        return pickle.loads(self.data)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return int, ()  # Like Ray's references, it travels without its data.
 
 
 class InProcess:
     """Stands in for the StandIn's Ray actor. Arguments and results are still pickled."""
-
-    ray = SimpleNamespace(
-        get=lambda ref: pickle.loads(ref.data), wait=lambda refs, timeout: (refs[:1], refs[1:])
-    )
 
     def __init__(self, stand_in: StandIn, num_returns: int = 1) -> None:
         self.answer, self.stand_in, self.count = self, stand_in, num_returns
@@ -98,7 +102,12 @@ class Handle:
 
     def __getattr__(self, name: str) -> Any:
         def bound(method: Any) -> SimpleNamespace:
-            return SimpleNamespace(remote=partial(method.remote, self.worker, name))
+            def remote(*args: Any) -> Any:
+                """With as many arguments as a real call, since Ray pickles each by itself."""
+                its_name, *rest = args if name == "call" else (name, *args)
+                return method.remote((self.worker, its_name), *rest)
+
+            return SimpleNamespace(remote=remote)
 
         method = bound(self.actor.answer)
         method.options = lambda **options: bound(self.actor.answer.options(**options))

@@ -38,6 +38,7 @@ signal.pause()
 PLACE = """
 import json, os, ray
 from contextlib import ExitStack
+from rlvlm.workers.runtime.event_loop import wait
 from rlvlm.errors import UserError
 from rlvlm.settings import ClusterSettings
 from rlvlm.workers.runtime.cluster import connected
@@ -53,7 +54,7 @@ with connected(), ExitStack() as cleanup:
     cluster, settings = Cluster(True, Hardware.detect()), ClusterSettings(wait_s=0)
     demands = {"rollout": Demand(2, 2), "actor": Demand(4)}
     placement = Placement(cluster, demands, settings, cleanup)
-    workers = placement.start(*demands)
+    workers = wait(placement.start(*demands))
     found = {g: ray.get([w.__ray_call__.remote(look) for w in workers[g]]) for g in workers}
     found["neighbours"] = placement.neighbours("rollout", "actor")
     threes = Demand(2, 3, key="rollout.tensor_parallel")
@@ -62,7 +63,7 @@ with connected(), ExitStack() as cleanup:
         "threes": lambda: Placement(cluster, {"rollout": threes}, settings, cleanup),
         "taken": lambda: Placement(cluster, {"rollout": Demand(6)}, settings, cleanup),
         "survey": lambda: Cluster.survey(60),
-        "placement": lambda: Placement(cuda, {"actor": Demand(1)}, settings, cleanup).gpu_nodes(),
+        "placement": lambda: wait(Placement(cuda, {"actor": Demand(1)}, settings, cleanup).gpu_nodes()),
     }.items():
         try:
             refused()

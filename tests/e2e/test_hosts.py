@@ -32,17 +32,16 @@ def loss(log_probs, old, advantages, mask):
 """
 # The driver notes the host that gave it each row.
 ROWS = """
-import ray
 from rlvlm.workers.data.client import DataClient
 
-def noting(group, preparing, result=DataClient.result):
-    found = result(group, preparing)
-    worker = group.workers[preparing.calls[0].worker]
-    host = ray.get(worker.__ray_call__.remote(lambda _: socket.gethostname()))
+async def noting(client, preparing, prepared=DataClient.prepared):
+    found = await prepared(client, preparing)
+    worker = client.workers[preparing.calls[0].worker]
+    host = await worker.__ray_call__.remote(lambda _: socket.gethostname())
     pathlib.Path(os.environ["NOTES"], f"{host}.rows").touch()
     return found
 
-DataClient.result = noting
+DataClient.prepared = noting
 """
 
 
@@ -120,3 +119,23 @@ def test_a_split_job_broadcasts_its_weights_to_the_other_host(network, tiny, tmp
 def test_megatrons_subgroups_span_the_hosts(network, tiny, tmp_path):
     job = Job(network, tiny("qwen3_vl"), tmp_path, "actor=megatron")
     assert "actor: 2 × megatron" in job.finish(steps=2) and len(job.notes()) == 2
+
+
+WHERE = """
+import pathlib, socket
+from PIL import Image
+
+class Where:
+    def step(self, text):
+        pathlib.Path(NOTES, f"{socket.gethostname()}.env").touch()
+        return Image.new("RGB", (64, 32), "red"), len(text) % 3, False
+"""
+
+
+@pytest.mark.extra
+def test_environments_run_on_both_hosts(network, tiny, tmp_path):
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/where.py").write_text(f"NOTES = {str(tmp_path)!r}\n{WHERE}")
+    overrides = ["env.factory=where.py:Where", "env.workers=2", "env.max_turns=3"]
+    Job(network, tiny("qwen3_vl"), tmp_path, *overrides).finish(steps=2)
+    assert len([*tmp_path.glob("*.env")]) == 2

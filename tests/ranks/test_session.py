@@ -6,7 +6,8 @@ import rlvlm
 from rlvlm.workers.runtime.survey import Cluster
 from rlvlm.workers.training.client import ENGINES
 from tests.conftest import extra
-from tests.rows import text_row
+from tests.episodes import wandering
+from tests.rows import image_row, text_row
 from tests.sessions import assert_two_calls_add_up, recorded_by, tiny_session
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("pooled")]
@@ -44,3 +45,15 @@ def test_gradients_add_up_and_a_loss_that_raises_on_one_rank_costs_only_its_step
             session.forward_backward(groups, picky)
         actor = pool("actor", ranks)
         assert_two_calls_add_up(session, tiny("qwen3_vl"), lambda: recorded_by(actor))
+
+
+def test_environments_on_hosts_of_their_own_give_the_same_episodes(tiny, tmp_path):
+    run = [*tiny_session(tiny("qwen3_vl"), tmp_path), *wandering(tmp_path)]
+    with pytest.raises(rlvlm.UserError, match="No node .* has env.resources={'browser': 1"):
+        rlvlm.Session([*run, "env.resources={browser:1}"])
+    found = []
+    for overrides in ([], ["env.workers=2", "env.resources={CPU:0.1}"]):
+        with rlvlm.Session([*run, *overrides]) as session:
+            groups = session.sample([text_row(), image_row()])
+        found.append([(e.ids, e.reward) for group in groups for e in group.episodes])
+    assert found[0] == found[1] and len({reward for _, reward in found[0]}) > 1

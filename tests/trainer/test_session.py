@@ -73,7 +73,7 @@ def test_the_example_resumes_and_follows_the_built_in_loop(tiny, tmp_path, monke
         before_step(patch, 4, interrupt)
         runpy.run_path(str(EXAMPLE), run_name="__main__")
     runpy.run_path(str(EXAMPLE), run_name="__main__")
-    assert "Resuming after step 3" in capsys.readouterr().out
+    assert "Resuming after step 2" in capsys.readouterr().out
     ours, theirs = (comparable(metrics(folder)) for folder in (tmp_path / "run", built_in))
     assert len(ours) == 4 and all(line["grad_norm"] > 0 for line in ours)
     for line, expected in zip(ours, theirs, strict=True):

@@ -103,7 +103,7 @@ def test_the_results_are_those_of_one_batch_at_a_time_even_if_a_worker_is_lost(
     load, rollouts = RolloutClient.load, []
     monkeypatch.setattr(RolloutClient, "load", lambda c: rollouts.append(c) or load(c))
     lose_one = lambda: setattr(rollouts[0].workers[1], "dead", True)  # noqa: E731
-    before_call(monkeypatch, TransformersEngine, "advance", 18, lose_one)
+    before_call(monkeypatch, TransformersEngine, "advance", 5, lose_one)
     lines, engines = evaluate("rollout.workers=2")
     assert lines == expected and len(lines.splitlines()) == ROWS and len(engines) == 4
 

@@ -44,7 +44,7 @@ def completion_lines(groups: Iterable[Group], pictures: bool = False) -> Iterato
                 "failed": episode.failed,
                 "turns": episode.turns,
                 "messages": _messages(group, episode),
-                "sampled": episode.sampled_mask.astype(np.int32),
+                "sampled": episode.sampled_mask.view(np.int8),
             } | optional
 
 

@@ -7,8 +7,6 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
-
 from rlvlm.console import say, warn
 from rlvlm.errors import UserError
 from rlvlm.redaction import redact_settings
@@ -85,16 +83,11 @@ class Checkpoints:
         except Exception as error:  # Unpickling may raise anything.
             raise UserError(f"{path} can't be read: {type(error).__name__}: {error}") from error
 
-    def save(self, progress: Progress, actor: TrainingClient, loop_state: Any = None) -> None:
-        try:
-            pickled = b"" if loop_state is None else cloudpickle.dumps(loop_state)
-        except Exception as error:
-            raise UserError(
-                f"The state can't be saved, since it can't be pickled: {error}"
-            ) from error
+    def save(self, progress: Progress, actor: TrainingClient, loop_state: bytes = b"") -> None:
+        """`loop_state` is what a user's loop has to keep, pickled."""
         if self.last and progress.step == self.progress.step:  # The weights are there already.
-            if pickled:
-                replace_bytes(self.last[0] / LOOP_STATE, [pickled])
+            if loop_state:
+                replace_bytes(self.last[0] / LOOP_STATE, [loop_state])
             return
         start, folder = time.monotonic(), self.run / f"checkpoints/step_{progress.step:06d}"
         if (metrics := self.run / "metrics.jsonl").exists():
@@ -111,8 +104,8 @@ class Checkpoints:
                 files=wait(actor.save_checkpoint(partial / "actor")),
             )
             record_inputs(partial, self.inputs)
-            if pickled:
-                (partial / LOOP_STATE).write_bytes(pickled)
+            if loop_state:
+                (partial / LOOP_STATE).write_bytes(loop_state)
             state.write(partial)
         self.last = folder, state
         say(f"Saved {folder} in {time.monotonic() - start:.1f} s")

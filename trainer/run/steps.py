@@ -170,7 +170,7 @@ class Steps:
         self._advance_bar(note=f"({self.logs.headline(self._line)})", total=self.total)
         self._record(save=self._is_due(self.settings.trainer.save_every))
 
-    def save(self, loop_state: Any) -> None:
+    def save(self, loop_state: bytes) -> None:
         """A checkpoint that the loop has asked for."""
         if self._line:
             self.log({})

@@ -6,6 +6,8 @@ from dataclasses import fields, replace
 from numbers import Integral, Real
 from typing import Any
 
+import cloudpickle
+
 from rlvlm.algorithm.losses import LOSSES
 from rlvlm.algorithm.parts import Loss, loss_function, sources_of, try_loss
 from rlvlm.episode import Episode, Group
@@ -122,6 +124,13 @@ def checked_metrics(metrics: Any) -> dict[str, float]:
         for name, value in metrics.items()
         if name != "step" and value is not None
     }
+
+
+def pickled_state(state: Any) -> bytes:
+    try:
+        return b"" if state is None else cloudpickle.dumps(state)
+    except Exception as error:
+        raise UserError(f"The state can't be saved, since it can't be pickled: {error}") from error
 
 
 def finite_number(name: str, value: Any) -> float:

@@ -140,10 +140,11 @@ class Session:
     def save(self, state: Any = None) -> None:
         """Writes a checkpoint of the last step. `state` is anything that can be pickled."""
         with self._guard(checks_signals=False) as steps:
+            pickled = arguments.pickled_state(self._state if state is None else state)
             self._run.claim_outputs()
             if state is not None:
                 self._use_state()  # So that no checkpoint is written without it first.
-            steps.save(self._state if state is None else state)
+            steps.save(pickled)
             if state is not None:
                 self._state = state
 

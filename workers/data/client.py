@@ -1,8 +1,15 @@
 """The data workers, as the driver sees them. Some are beside it, and some on the run's nodes."""
 
+import asyncio
 import itertools
+import math
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import numpy as np
+from xxhash import xxh3_128_digest
 
 from rlvlm.chat.observations import Encoded
 from rlvlm.data.rows import Row
@@ -13,6 +20,7 @@ from rlvlm.workers.runtime.client import Call, Client
 
 ENGINE = "rlvlm.workers.data.engine:DataEngine"
 DRIVERS_NODE = "driver"
+ENCODINGS_PER_CALL = 16
 
 
 def data_workers(cores: Sequence[int], total: int | None) -> list[int]:
@@ -30,6 +38,12 @@ class Preparing(NamedTuple):
     calls: list[Call[Any]]
 
 
+class _Encoding(NamedTuple):
+    method: str
+    args: tuple
+    answer: asyncio.Future[Encoded | BadRow | None]
+
+
 class DataClient(Client[DataEngine]):
     """Media stays in Ray's object store. What the driver gets holds only references to it."""
 
@@ -39,9 +53,15 @@ class DataClient(Client[DataEngine]):
         """`by_node` has each node's workers, and the driver's node under DRIVERS_NODE."""
         super().__init__("data", [w for workers in by_node.values() for w in workers], timeout_s)
         self._forms, self._sent, numbers = forms, itertools.count(), itertools.count()
-        self._on_node = {
+        #: Each node's workers, and all of them under None.
+        self._on_node: dict[str | None, list[int]] = {
             node: [next(numbers) for _ in workers] for node, workers in by_node.items()
         }
+        self._on_node[None] = list(range(len(self.workers)))
+        self._idle = {node: deque(workers) for node, workers in self._on_node.items()}
+        self._waiting = {node: deque[_Encoding]() for node in self._on_node}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._arrays = WeakValueDictionary[tuple, np.ndarray]()
         #: The workers that have not yet failed on a row that was good.
         self._readers = list(range(len(self.workers)))
 
@@ -69,14 +89,48 @@ class DataClient(Client[DataEngine]):
 
         `node` is the one that has the files which it reads, or None if it reads none.
         """
-        call, *media = self.send_split(self.worker_on(node), 1 + len(self._forms), method, *args)
-        result = await call.result()
-        if isinstance(result, Encoded) and result.segment.positions is not None:
-            self._attach(result.segment, media)
-        return result
+        answer = asyncio.get_running_loop().create_future()
+        self._waiting[node].append(_Encoding(method.__name__, args, answer))
+        self._use_idle_workers(node)
+        return await answer
 
     def worker_on(self, node: str | None) -> int:
-        return self._next(range(len(self.workers)) if node is None else self._on_node[node])
+        return self._next(self._on_node[node])
+
+    def _use_idle_workers(self, node: str | None) -> None:
+        """What has piled up goes in one call, since a call through Ray is costly for the driver."""
+        waiting, idle = self._waiting[node], self._idle[node]
+        while waiting and idle:
+            count = min(math.ceil(len(waiting) / len(idle)), ENCODINGS_PER_CALL)
+            taken = [waiting.popleft() for _ in range(count)]
+            if wanted := [encoding for encoding in taken if not encoding.answer.cancelled()]:
+                task = asyncio.create_task(self._encode_all(node, idle.popleft(), wanted))
+                self._tasks.add(task)
+                task.add_done_callback(self._tasks.discard)
+
+    async def _encode_all(self, node: str | None, worker: int, encodings: list[_Encoding]) -> None:
+        calls, forms = [(item.method, item.args) for item in encodings], len(self._forms)
+        try:
+            call, *media = self.send_split(worker, 1 + forms * len(calls), DataEngine.each, calls)
+            for number, result in enumerate(await call.result()):
+                if isinstance(result, Encoded) and result.segment.positions is not None:
+                    self._attach(result.segment, media[number * forms : (number + 1) * forms])
+                    result.segment.ids = self._one_copy_of(result.segment.ids)
+                    result.segment.positions = self._one_copy_of(result.segment.positions)
+                if not encodings[number].answer.done():
+                    encodings[number].answer.set_result(result)
+        except Exception as error:
+            for encoding in encodings:
+                if not encoding.answer.done():
+                    encoding.answer.set_exception(error)
+        self._idle[node].append(worker)
+        self._use_idle_workers(node)
+
+    def _one_copy_of(self, array: np.ndarray) -> np.ndarray:
+        """Screenshots of one size all have the same placeholder ids, and the same positions."""
+        copy = array.copy()  # Ray's array would keep the call's whole answer in memory.
+        copy.flags.writeable = False
+        return self._arrays.setdefault((copy.dtype, copy.shape, xxh3_128_digest(copy.data)), copy)
 
     def _next(self, workers: Sequence[int]) -> int:
         return workers[next(self._sent) % len(workers)]

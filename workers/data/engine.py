@@ -73,6 +73,12 @@ class DataEngine:
             return self._without_media(error)
         return group, *self._detach_media(group.prompt)
 
+    def each(self, calls: Sequence[tuple[str, tuple]]) -> tuple[Any, ...]:
+        """Several of the methods below. Gives a list of their results, and then all their media."""
+        answers = [getattr(self, method)(*args) for method, args in calls]
+        media = (form for _, *forms in answers for form in forms)
+        return [answer[0] for answer in answers], *media
+
     def observation(
         self, row: Row, results: list[ToolResult], last_id: int, room: int
     ) -> tuple[Any, ...]:

@@ -38,6 +38,16 @@ class OpenRequest(NamedTuple):
     share: float
 
 
+class _Advance(NamedTuple):
+    """A call of `advance` that has not been answered."""
+
+    call: Call[Any]
+    #: How many requests it has brought.
+    brought: int
+    #: The Ray reference to its features, if the engine keeps them.
+    features: Any = None
+
+
 @dataclass
 class NewRequests(Parcel):
     """A worker keeps each episode's context, so a turn brings only the segments that are new."""
@@ -68,8 +78,9 @@ class Replica:
         self.work = 0
         self._waiting: dict[int, OpenRequest] = {}
         self._running: dict[int, OpenRequest] = {}
-        #: Each `advance` that has not been answered, and the reference to its features.
-        self._calls: deque[tuple[Call[Any], Any]] = deque()
+        self._calls: deque[_Advance] = deque()
+        #: Whether the last call that was answered left a request running.
+        self._was_left_running = False
         #: How many segments of each episode's context the worker has.
         self._segments_sent: dict[EpisodeKey, int] = {}
         self._ended_episodes: list[EpisodeKey] = []
@@ -108,10 +119,15 @@ class Replica:
             if self._awaits_the_stream() or not (has_requests or self._calls):
                 self._changed.clear()
                 await self._changed.wait()
-            elif has_requests and len(self._calls) < CALLS_IN_FLIGHT:
+            elif has_requests and self._needs_a_call():
                 self._send(self._admit())
             elif await self._receive():
                 on_progress()
+
+    def _needs_a_call(self) -> bool:
+        """Requests as short as a game's actions end in their first call, and need no second."""
+        has_work_for_a_second = bool(self._waiting) or self._was_left_running
+        return len(self._calls) < (CALLS_IN_FLIGHT if has_work_for_a_second else 1)
 
     def _awaits_the_stream(self) -> bool:
         """A replica that has room waits for the stream's next requests, and doesn't step without.
@@ -142,10 +158,10 @@ class Replica:
         if self.client.role.setup.keeps_features:
             method = RolloutEngine.advance_with_features
             call, features = self.client.send_split(self.worker, 2, method, parcel)
-            self._calls.append((call, features.ref))
+            self._calls.append(_Advance(call, len(requests), features.ref))
         else:
             call = self.client.send(self.worker, RolloutEngine.advance, cast(Any, parcel))
-            self._calls.append((call, None))
+            self._calls.append(_Advance(call, len(requests)))
 
     def _packed(self, request: Request) -> tuple[dict[str, Any], list[Segment]]:
         context = request.context
@@ -160,7 +176,7 @@ class Replica:
 
     async def _receive(self) -> bool:
         """Takes the oldest call's answer. Gives whether it has ended a request."""
-        call, features = self._calls[0]
+        call, _, features = self._calls[0]
         try:
             finished = await call.result()
         except Exception:
@@ -178,6 +194,7 @@ class Replica:
                 self.work -= work_of(opened.request)
                 if not opened.answer.done():
                     opened.answer.set_result(episodes)
+        self._was_left_running = len(self._running) > sum(call.brought for call in self._calls)
         return bool(finished)
 
 

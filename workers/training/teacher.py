@@ -29,7 +29,7 @@ class TeacherClient(TrainingClient):
         set_tokens(viewed, "teacher_log_probs", await self.log_probs(viewed, True, apart=apart))
         by_view = zip(views, by_episode(viewed, "teacher_log_probs"), strict=True)
         by_place = {
-            (number, index): values[torch.from_numpy(view.episodes[index].sampled)]
+            (number, index): values[torch.from_numpy(view.episodes[index].sampled_mask)]
             for (number, view), episodes in by_view
             for index, values in enumerate(episodes)
             if len(values)
