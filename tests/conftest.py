@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 
+import cloudpickle
 import pytest
 from hypothesis import settings
 from xdist.scheduler import LoadScopeScheduling
@@ -44,6 +45,12 @@ def own_cache(caches, monkeypatch):
     """No test finds another's scan."""
     monkeypatch.setenv("RLVLM_CACHE_DIR", str(folder := caches / uuid.uuid4().hex))
     return folder
+
+
+@pytest.fixture(scope="module", autouse=True)
+def sent_by_value(request):
+    """A reward's or a tool's process would take seconds to import the test's module, with torch."""
+    cloudpickle.register_pickle_by_value(request.module)
 
 
 @pytest.fixture(scope="session")

@@ -104,10 +104,11 @@ class Roles(Supervisor):
         clients = self.clients.items()
         return {name: client.address for name, client in clients if isinstance(client, JudgeClient)}
 
-    async def pass_on_weights(self, will_sample: bool) -> None:
+    async def pass_on_weights(self, will_sample: bool, timer: Timer) -> None:
         """After the actor's step. If no sampling is expected, the sync waits until it is needed."""
         if self.has_rollout and (will_sample or self.rollout.is_sampling):
-            await self.rollout.load_weights()
+            with timer.phase("sync"):
+                await self.rollout.load_weights()
         else:
             await self.mark_weights_outdated()
 

@@ -254,7 +254,7 @@ class TeacherSettings:
 
 @dataclass
 class ClusterSettings:
-    #: `colocated`: the groups take turns on the same GPUs. `split`: each worker has its own.
+    #: `colocated`: the roles share the same GPUs. `split`: each worker has its own.
     placement: Annotated[str, one_of("colocated", "split")] = "colocated"
     #: How weights reach the rollout: `ipc`, `nccl`, `host`, or `auto` to follow the placement.
     sync: Annotated[str, one_of("auto", "ipc", "nccl", "host")] = "auto"

@@ -59,11 +59,12 @@ with connected(), ExitStack() as cleanup:
     found["neighbours"] = placement.neighbours("rollout", "actor")
     threes = Demand(2, 3, key="rollout.tensor_parallel")
     cuda = Cluster(True, Hardware("cuda", True, True))  # As if the survey had met a good node.
+    one = {"actor": Demand(1)}
     for name, refused in {
         "threes": lambda: Placement(cluster, {"rollout": threes}, settings, cleanup),
         "taken": lambda: Placement(cluster, {"rollout": Demand(6)}, settings, cleanup),
         "survey": lambda: Cluster.survey(60),
-        "placement": lambda: wait(Placement(cuda, {"actor": Demand(1)}, settings, cleanup).gpu_nodes()),
+        "placement": lambda: wait(Placement(cuda, one, settings, cleanup).gpu_nodes()),
     }.items():
         try:
             refused()

@@ -146,8 +146,8 @@ def test_leaving_out_constant_groups_changes_nothing(start, tiny, monkeypatch, m
 @pytest.mark.parametrize(("epochs", "passes"), [(1, 0), (2, 1)])
 def test_old_log_probs_cost_a_pass_only_with_several_updates(start, tiny, epochs, passes):
     group, calls = start(1, tiny("llama"), f"algorithm.epochs={epochs}"), []
-    log_probs = group._start
-    group._start = lambda *args: calls.append(args) or log_probs(*args)
+    log_probs = group.inner.log_probs
+    group.log_probs = lambda *args, **named: calls.append(args) or log_probs(*args, **named)
     update(group, made_up_rollout(ModelSpec(group.setup.model), [text_row()]))
     assert len(calls) == passes
 

@@ -13,8 +13,9 @@ from rlvlm.settings.data import DataSettings
 from rlvlm.trainer.commands import train
 from rlvlm.trainer.inputs.composition import compose
 from rlvlm.trainer.logs import trackers
+from rlvlm.trainer.playing import starting
+from rlvlm.trainer.run import run as run_module
 from rlvlm.trainer.storage.folder import claimed_folder, write_settings
-from rlvlm.workers import roles
 from rlvlm.workers.training.megatron import families
 from tests.processes import shell
 from tests.rows import image_row, picture, read_jsonl, text_row, write_jsonl
@@ -30,7 +31,7 @@ WRONG_FOR_A_JUDGE = {
 
 @pytest.fixture
 def run(tiny, tmp_path, monkeypatch):
-    for module in (roles, train):
+    for module in (run_module, starting):
         monkeypatch.setattr(module, "connected", lambda: pytest.fail("Ray was started"))
     monkeypatch.chdir(tmp_path)
     return small_run(tiny("qwen3_vl"), tmp_path)

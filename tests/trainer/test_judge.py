@@ -4,7 +4,6 @@ import asyncio
 import base64
 import io
 import re
-from concurrent.futures import wait
 
 import pytest
 from aiohttp import web
@@ -18,6 +17,7 @@ from rlvlm.rewards.judge_text import judge_prompt
 from rlvlm.settings.reward import RewardSettings
 from rlvlm.trainer.inputs.composition import compose
 from rlvlm.workers.judge.engine import _flags, _for_vllm
+from rlvlm.workers.runtime.event_loop import wait
 from rlvlm.workers.runtime.hardware import Hardware
 from rlvlm.workers.runtime.survey import Cluster
 from rlvlm.workers.table import _judge_role
@@ -95,8 +95,7 @@ def test_only_what_the_completion_may_have_caused_is_blamed_on_it():
         options = {"judge": {"url": stub.url, "model": "m", "max_retries": 0}}
         with Scorer(RewardSettings(kwargs=options), ["judge"]) as scorer:
             assert scorer.score([group("fine")]).total == [[1]]
-            _, (future,) = scorer.submit(group(*blamed, *spared), [])
-            failures = future.result()[0]
+            (failures,) = wait(scorer.grade(group(*blamed, *spared))).by_function
     assert [failure.blames_completion for failure in failures] == [True] * 5 + [False] * 5
     assert len(stub.requests) == 11
 
@@ -200,15 +199,18 @@ def test_a_judge_that_dies_stops_the_run_after_saving_it(
 def test_groups_that_a_served_judge_failed_for_long_are_scored_by_its_replacement():
     settings = RewardSettings(processes=1, timeout_s=5, kwargs={"judge": {"path": "any"}})
     with StubJudge(says_what_it_is_told) as first, StubJudge(says_what_it_is_told) as second:
-        servers = iter(Server(stub.url, "key", "m", False) for stub in (first, second))
+        running = [first]
+
+        async def find_server():
+            return Server(running[-1].url, "key", "m", False)
+
         with Scorer(settings, ["judge"]) as scorer:
-            scorer.use_servers({"judge": servers.__next__})
+            wait(scorer.use_servers({"judge": find_server}))
             assert scorer.score([group("1")]).total == [[1]]
             first.die()
+            running.append(second)
             scorer._runners[0].health._since = 0  # As if the rollout had gone on for minutes.
-            jobs = [scorer.submit(group("0.5", "0"), []) for _ in range(4)]
-            wait([future for _, own in jobs for future in own])
-            assert scorer.collect(jobs).total == [[0.5, 0]] * 4
+            assert scorer.score([group("0.5", "0")] * 4).total == [[0.5, 0]] * 4
 
 
 def test_max_retries_bounds_the_requests():

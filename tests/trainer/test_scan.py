@@ -116,7 +116,7 @@ def replace_unnoticed(path, old, new):
 
 def test_a_second_scan_reads_only_the_row_whose_file_was_missing(scan, examined, tmp_path):
     found = scan()
-    assert bad(found) == [LONG, MISSING, NOT_A_ROW] and found["sources"] == {"words", "rows"}
+    assert bad(found) == [LONG, MISSING, NOT_A_ROW] and {*found["sources"]} == {"words", "rows"}
     assert found["modalities"] == {"text": 41, "image": 1, "video": 1}
     size = (tmp_path / "images1_0.png").stat().st_size  # Stored checkpoints hold such digests.
     assert found["digests"][1][0] == zlib.crc32(b"'What is this?'('images1_0.png', %d)" % size)

@@ -1,6 +1,5 @@
 """Groups are scored as they end, and the order in which they end shows nowhere."""
 
-import gc
 import os
 import signal
 import time
@@ -105,7 +104,6 @@ def test_no_media_outlives_the_groups_that_can_still_be_trained(run, monkeypatch
     play_batch, taken, alive = Player.play_batch, [], []
 
     def watched(player, groups, *args):
-        gc.collect()
         alive.append(sum(prompt() is not None for prompt in taken))
         taken.extend(weakref.ref(group.prompt) for group in groups)
         return play_batch(player, groups, *args)

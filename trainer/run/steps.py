@@ -139,8 +139,8 @@ class Steps:
             with self.timer.phase("update"):
                 metrics = wait(actor_step(**rates, accepts=accepts)) | rates
             if not self.actor.refused:
-                with self.timer.phase("sync"):
-                    wait(self.roles.pass_on_weights(will_sample=self._episodes_sampled > 0))
+                will_sample = self._episodes_sampled > 0
+                wait(self.roles.pass_on_weights(will_sample, self.timer))
             line = self._describe(step, metrics)
             if self.actor.refused:
                 self.logs.write(step, self.total, line)

@@ -188,7 +188,8 @@ def encoded(line: Mapping[str, Any]) -> bytes:
 
 def _json(value: Any) -> bytes:
     """orjson is ten times as fast on a step's ids and text, but refuses some of users' values."""
-    if isinstance(value, str | int | float | None) or getattr(value, "dtype", None) == np.int32:
+    is_integers = isinstance(value, np.ndarray) and value.dtype.kind == "i"
+    if is_integers or isinstance(value, str | int | float | None):
         with suppress(TypeError):
             return orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)
     if isinstance(value, list) and value and isinstance(value[0], dict):  # Such as messages.

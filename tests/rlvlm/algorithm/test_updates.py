@@ -91,7 +91,9 @@ def test_a_failure_does_not_escape_the_length_penalty_by_ending_early():
 )
 def test_only_groups_that_can_have_a_gradient_are_computed(rewards, settings, computed):
     settings = AlgorithmSettings(**{"kl_coef": 0} | settings)
-    assert groups_to_compute(scored(rewards), settings) == set(np.flatnonzero(computed))
+    assert groups_to_compute(scored(rewards), settings, settings.loss) == set(
+        np.flatnonzero(computed)
+    )
 
 
 @pytest.mark.parametrize("size", [1e150, 1e200, 5e307])

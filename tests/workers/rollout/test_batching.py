@@ -37,9 +37,15 @@ def text_request(engine, n, tokens, **others):
     )
 
 
+def two_steps(engine, requests):
+    for request in requests:
+        engine.submit(request)
+    return engine.step() | engine.step()
+
+
 def assert_same(found, expected):
     for ours, theirs in zip(found, expected, strict=True):
-        assert ours.ids.tolist() == theirs.ids.tolist() and ours.truncated == theirs.truncated
+        assert ours.ids == theirs.ids and ours.truncated == theirs.truncated
         log_probs = (own.segments[0].values["rollout_log_probs"] for own in (ours, theirs))
         torch.testing.assert_close(*log_probs, rtol=0, atol=2e-5)
         assert [r.experts.tolist() for r in ours.routes] == [
@@ -68,7 +74,7 @@ def test_requests_that_join_and_leave_at_any_step_sample_as_they_do_alone(tiny, 
     doomed, sizes, found = text_request(engine, 2, 50), rows_fed(engine), {}
     engine.submit(doomed)
     for request in requests:
-        found |= engine.advance_by([request], 2)
+        found |= two_steps(engine, [request])
     engine.abort({doomed.id})
     found |= to_the_end(engine, [])
     expected = to_the_end(plain, requests)
@@ -98,7 +104,7 @@ def test_the_room_for_completions_counts_towards_the_bound(tiny):
     bound = "rollout.engine_kwargs.kv_cache_memory_bytes=1000000"
     engine = TransformersEngine(rollout_setup(tiny("llama"), bound))
     fed = rows_fed(engine)
-    engine.advance_by([text_request(engine, 2, tokens) for tokens in (5, 10_000, 5)], 2)
+    two_steps(engine, [text_request(engine, 2, tokens) for tokens in (5, 10_000, 5)])
     assert fed == [4]
 
 
@@ -119,7 +125,7 @@ def test_turns_in_a_batch_go_on_from_their_caches(tiny, family):
 def test_a_turn_has_the_version_under_which_its_cache_was_begun(tiny):
     engine = TransformersEngine(rollout_setup(tiny("llama")))
     early, late = (text_request(engine, 1, 4, episode=(group, 0, 0)) for group in range(2))
-    engine.advance_by([early], 2)
+    two_steps(engine, [early])
     engine.hold({"weights"})
     engine.begin_sync(1)
     engine.hold({"weights", "cache"})
