@@ -7,6 +7,7 @@ shape (`sk-...`), or because this process's environment or settings hold it.
 import os
 import re
 from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Any, TextIO
 
 #: It names rlvlm, so that no setting has it by chance.
@@ -117,7 +118,8 @@ class RedactedStream:
 
 
 def _redact(text: str, patterns: list[re.Pattern[str]]) -> str:
-    in_environment = {value for name, value in os.environ.items() if _is_secret(name, value)}
+    names = filter(_may_name_a_secret, os.environ)
+    in_environment = {os.environ[name] for name in names if _is_secret(name, os.environ[name])}
     known = _remembered | {value for value in in_environment if _is_distinctive(value)}
     for secret in sorted(known, key=len, reverse=True):
         text = text.replace(secret, REDACTED)
@@ -129,6 +131,11 @@ def _redact(text: str, patterns: list[re.Pattern[str]]) -> str:
 def _without_secret(found: re.Match[str]) -> str:
     start, end = (position - found.start() for position in found.span("secret"))
     return found[0][:start] + REDACTED + found[0][end:]
+
+
+@cache
+def _may_name_a_secret(name: str) -> bool:
+    return bool(_ENDS_IN_SECRET.search(name) or _VAGUE_NAME.search(name))
 
 
 def _is_secret(name: str, value: Any) -> bool:

@@ -23,7 +23,7 @@ from rlvlm.trainer.commands import check, evaluate, plan, train
 from rlvlm.trainer.inputs.composition import compose
 from rlvlm.trainer.storage.folder import write_settings
 from scripts.settings_page import entries, page
-from tests.conftest import ROOT
+from tests.conftest import ROOT, cases
 from tests.processes import shell
 from tests.runs import command
 
@@ -137,7 +137,7 @@ def test_every_setting_is_read():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("python", PYTHONS)
+@pytest.mark.parametrize("python", cases(PYTHONS, PYTHONS[0]))
 def test_the_tested_versions_resolve_on_each_python_that_is_claimed(python):
     compile_ = [sys.executable, "-m", "uv", "pip", "compile", "pyproject.toml", "--all-extras"]
     target = ["--python-version", python, "--python-platform", "x86_64-manylinux_2_39"]

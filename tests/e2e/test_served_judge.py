@@ -57,7 +57,13 @@ def marked(mark):
 
 
 @pytest.mark.parametrize(
-    ("engine", "dies"), [("vllm", False), extra("transformers", True), extra("vllm", True)]
+    ("engine", "dies"),
+    [
+        ("transformers", False),
+        extra("vllm", False),
+        extra("transformers", True),
+        extra("vllm", True),
+    ],
 )
 def test_it_scores_is_replaced_and_ends_with_the_run(tiny, tmp_path, judge, engine, dies):
     (tmp_path / "waits.py").write_text(WAITS)

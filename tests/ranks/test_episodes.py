@@ -43,7 +43,7 @@ def expected(path):
 
 
 @pytest.mark.parametrize("share", [True, False], ids=["shared", "plain"])
-@pytest.mark.parametrize("family", ["qwen3_vl", "idefics3", extra("qwen2_5_vl"), extra("smolvlm")])
+@pytest.mark.parametrize("family", ["qwen3_vl", *map(extra, ("idefics3", "qwen2_5_vl", "smolvlm"))])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_gradients_equal_plain_transformers(tiny, pool, local, monkeypatch, layout, family, share):
     monkeypatch.setitem(training_group.ENGINES, "fsdp", "tests.engines:RecordingFsdp")

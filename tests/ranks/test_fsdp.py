@@ -159,7 +159,9 @@ def test_sharding_within_a_node_and_replicating_across_gives_the_same(start, tin
     assert_equals_oracle(group, tiny("qwen3_vl"), mixed_rows("image"), (4, 1, 7))
 
 
-@pytest.mark.parametrize("option", ["actor.lr=1", "model.lora.rank=4", "model.freeze_vision=true"])
+@pytest.mark.parametrize(
+    "option", ["actor.lr=1", "model.lora.rank=4", extra("model.freeze_vision=true")]
+)
 @pytest.mark.parametrize(("saved", "resumed"), [(2, 1), (1, 2)])
 def test_a_checkpoint_gives_the_same_next_update_on_other_ranks(
     start, tiny, tmp_path, saved, resumed, option

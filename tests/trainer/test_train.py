@@ -274,7 +274,7 @@ def test_what_vllm_cannot_take_is_said_at_the_start(tiny, tmp_path, capsys, fami
 
 FSDP_RECIPES = [name for name in RECIPES if "megatron" not in name]
 #: Episodes are slow to start, so `zoom_tool` stands for its relatives.
-USUAL_RECIPES = [name for name in FSDP_RECIPES if name == "zoom_tool" or "zoom" not in name]
+USUAL_RECIPES = ["quickstart", "cpu_sft", "video", "zoom_tool", "geometry3k_lora_24gb"]
 
 
 @pytest.mark.parametrize("recipe", cases(FSDP_RECIPES, *USUAL_RECIPES))
