@@ -178,3 +178,8 @@ class Group:
     source: Any = None
     #: The `Sampling` that its episodes were drawn with. None for demonstrations.
     sampling: Any = None
+
+    @property
+    def is_informative(self) -> bool:
+        """Whether its rewards tell one episode from another."""
+        return len({episode.reward for episode in self.episodes} - {None}) > 1

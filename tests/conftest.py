@@ -20,6 +20,7 @@ os.environ["OMP_NUM_THREADS"] = "1"  # Models are tiny, and busy cores make thre
 os.environ.update(RAY_worker_niceness="0")  # The other test process would starve nice workers.
 os.environ.update(RAY_ENABLE_AUTO_CONNECT="0")  # A stray call must not start Ray's own way.
 ROOT = Path(__file__).parent.parent
+_pools_end = ExitStack()
 
 
 def extra(*values):
@@ -73,19 +74,31 @@ def one_rank():
     dist.destroy_process_group()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def pool():
-    """Gives Ray workers by role and count."""
+    """Gives Ray workers by role and count. They last until a file outside tests/ranks begins."""
+    return _pool()
+
+
+@cache
+def _pool():
     from rlvlm.workers.runtime.cluster import connected
     from tests.pool import Pool
 
-    with ExitStack() as cleanup:
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("PYTHONPATH", str(ROOT))  # So that workers can import tests.engines.
-            patch.setenv("RAY_enable_metrics_collection", "0")
-            patch.setenv("RAY_task_events_report_interval_ms", "0")
-            cleanup.enter_context(connected())
-        yield Pool(cleanup)
+    _pools_end.callback(_pool.cache_clear)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(ROOT))  # So that workers can import tests.engines.
+        patch.setenv("RAY_enable_metrics_collection", "0")
+        patch.setenv("RAY_task_events_report_interval_ms", "0")
+        _pools_end.enter_context(connected())
+    return Pool(_pools_end)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(item, nextitem):
+    """Even idle, the pool takes a tenth of two cores."""
+    if not nextitem or (nextitem.path != item.path and nextitem.path.parent.name != "ranks"):
+        _pools_end.close()
 
 
 @pytest.fixture(scope="session")

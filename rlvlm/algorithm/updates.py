@@ -19,11 +19,6 @@ from rlvlm.settings import ActorSettings
 from rlvlm.settings.algorithm import AlgorithmSettings
 
 
-def is_informative(group: Group) -> bool:
-    """Whether its rewards tell one episode from another."""
-    return len({episode.reward for episode in group.episodes} - {None}) > 1
-
-
 def with_advantages(batch: TensorDict, settings: AlgorithmSettings, max_tokens: int) -> TensorDict:
     """Gives each token its episode's advantage, and takes unscored episodes out of the loss."""
     lengths, known = batch["completion_lengths"], ~batch["rewards"].isnan()

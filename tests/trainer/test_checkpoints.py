@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import rlvlm
+from rlvlm.trainer.sources.mixture import Mixture
 from rlvlm.workers.roles import Roles
 from rlvlm.workers.rollout.client import RolloutClient
 from rlvlm.workers.training.client import TrainingClient
@@ -176,3 +177,14 @@ def test_an_error_inside_the_atomic_section_saves_no_half_of_the_step(run, tmp_p
         assert command("train", *run) == 2
     assert [path.name for path in tmp_path.glob("run/checkpoints/*")] == ["step_000002"]
     assert comparable(metrics(rlvlm.train(run))) == comparable(metrics(unbroken))
+
+
+def test_a_step_is_saved_though_the_next_row_then_fails(run, tmp_path, monkeypatch):
+    def fail():
+        raise rlvlm.UserError("The next row is bad.")
+
+    look_ahead_fails = lambda: before_call(monkeypatch, Mixture, "exhausted", 1, fail)  # noqa: E731
+    before_call(monkeypatch, TrainingClient, "update", 2, look_ahead_fails)
+    run += ["trainer.steps=null", "trainer.epochs=9", "trainer.save_every=0"]
+    assert command("train", *run) == 2
+    assert [path.name for path in tmp_path.glob("run/checkpoints/*")] == ["step_000002"]

@@ -4,8 +4,11 @@ import ast
 import asyncio
 import importlib
 import math
+import os
 import runpy
+import signal
 import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -14,10 +17,11 @@ import rlvlm
 from rlvlm import UserError
 from rlvlm.workers.runtime.survey import Cluster
 from rlvlm.workers.training.client import TrainingClient
+from rlvlm.workers.training.fsdp import FsdpEngine
 from tests.conftest import ROOT
 from tests.episodes import wandering
 from tests.oracle import Oracle, gradients, relative_error
-from tests.rows import image_row, text_row
+from tests.rows import image_row, text_row, write_jsonl
 from tests.runs import (
     REWARD,
     before_call,
@@ -276,3 +280,79 @@ def test_groups_may_be_trained_on_again_but_never_uncorrected(tiny, tmp_path):
         session.update(groups := session.sample(session.draw()))
         with pytest.raises(UserError, match="algorithm.rollout_correction=none is not allowed"):
             session.update(groups)
+
+
+@pytest.mark.parametrize(
+    "edited",
+    [lambda row: row | {"prompt": f"Now: {row['prompt']}"}, lambda row: {"prompt": row["prompt"]}],
+    ids=["changed", "copied"],
+)
+def test_a_loop_that_edits_its_rows_and_evaluates_resumes_as_the_unbroken_one(
+    tiny, tmp_path, edited
+):
+    def train(name, stop=None):
+        with rlvlm.Session([*run, f"trainer.output_dir={tmp_path / name}"]) as session:
+            for rows in session.batches():
+                session.log(session.update(session.sample([*map(edited, rows)])))
+                session.sample([{"prompt": "Held out."}], temperature=0)
+                if session.step == stop:
+                    break
+        return [rollouts(session.folder, step + 1) for step in range(session.step)]
+
+    write_jsonl(tmp_path / "own.jsonl", [image_row() | {"prompt": f"{n}?"} for n in range(3)])
+    run = [*small_run(tiny("qwen3_vl"), tmp_path), "trainer.steps=null", "algorithm.kl_coef=0"]
+    run += [f"data.train={tmp_path}/own.jsonl", "trainer.prompts_per_step=1"]
+    train("resumed", stop=2)
+    assert train("resumed") == (unbroken := train("unbroken")) and len(unbroken) == 3
+
+
+def test_a_pass_that_went_wrong_leaves_no_gradient_for_the_next_step(text, monkeypatch):
+    def failing(engine, *args, backward=FsdpEngine._backward):
+        backward(engine, *args)
+        raise torch.OutOfMemoryError
+
+    with rlvlm.Session(text) as session:
+        session.forward_backward(groups := session.sample([text_row()] * 2))
+        expected = session.optim_step(lr=0)["grad_norm"]
+        with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
+            patch.setattr(FsdpEngine, "_backward", failing)
+            session.forward_backward(groups)
+        session.forward_backward(groups)
+        assert session.optim_step(lr=0)["grad_norm"] == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
+def test_a_loop_can_save_its_state_as_it_is_stopped(tiny, tmp_path, monkeypatch, stop):
+    """The signal comes during the step, in a later cell of a notebook."""
+    run = [*text_run(tiny, tmp_path), "trainer.save_every=1"]
+    with monkeypatch.context() as patch, rlvlm.Session(run) as session:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        before_call(patch, FsdpEngine, "optim_step", 1, lambda: os.kill(os.getpid(), stop))
+        assert session.state is None
+        found = session.update(session.sample(session.draw()))
+        with pytest.raises(KeyboardInterrupt):
+            session.log(found)
+        session.save("kept")
+        with (
+            pytest.raises((KeyboardInterrupt, SystemExit))
+            if stop == signal.SIGTERM
+            else nullcontext()
+        ):
+            session.close()
+    with rlvlm.Session(run) as session:
+        assert (session.step, session.state) == (1, "kept")
+    folder = rlvlm.train([*run, "trainer.steps=3"])  # A loop with no state saves by itself.
+    assert (folder / "checkpoints/step_000003").exists()
+
+
+def test_one_row_whose_episodes_all_fail_does_not_stop_a_loop(text):
+    class Picky:
+        def reset(self, prompt):
+            self.reward = float(prompt)
+
+        def get_reward(self):
+            return 1 / self.reward
+
+    with rlvlm.Session(text, environment_factory=Picky, rewards=[]) as session:
+        groups = [session.sample([{"prompt": prompt}], n=1)[0] for prompt in ("2", "0")]
+    assert [group.episodes[0].reward for group in groups] == [0.5, 0]

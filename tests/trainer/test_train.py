@@ -14,6 +14,7 @@ import rlvlm
 from rlvlm.workers.rollout.client import RolloutClient
 from rlvlm.workers.runtime.placement import Cluster
 from rlvlm.workers.runtime.supervisor import RoleClient
+from rlvlm.workers.training.client import TrainingClient
 from tests.conftest import ROOT, cases
 from tests.rows import image_row, read_jsonl, text_row, write_jsonl
 from tests.runs import (
@@ -293,3 +294,14 @@ def test_the_python_example(tiny, tmp_path, monkeypatch):
     assert last["reward/mean"] == pytest.approx(
         last["reward/accuracy"] + 0.2 * last["reward/brevity"]
     )
+
+
+def test_a_group_whose_log_probs_are_not_finite_costs_only_its_mini_batch(run, monkeypatch):
+    async def spoilt(actor, batch, log_probs=TrainingClient.log_probs, **options):
+        values = await log_probs(actor, batch, **options)
+        values[0] = float("nan")
+        return values
+
+    monkeypatch.setattr(TrainingClient, "log_probs", spoilt)
+    lines = metrics(rlvlm.train([*run, "algorithm.kl_coef=0", "algorithm.mini_batches=3"]))
+    assert [line["updates/skipped"] for line in lines] == [1, 1]

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 from tensordict import TensorDict
 
-from rlvlm.algorithm.updates import is_informative
 from rlvlm.batch import by_episode
 from rlvlm.console import duration, say, warn
 from rlvlm.episode import Group
@@ -114,7 +113,7 @@ class MetricsLog(AbstractContextManager):
             "length/max": max(lengths),
             "length/truncated": found["truncated"],
             "length/prompt_mean": fmean(len(group.prompt.ids) for group in groups),
-            "groups/constant": fmean(not is_informative(group) for group in groups),
+            "groups/constant": fmean(not group.is_informative for group in groups),
             "tokens": sum(lengths),
             "rollout/staleness": max((step - 1 - v for v in versions if v is not None), default=0),
             "data/skipped_rows": len(data.bad) if data else 0,

@@ -5,7 +5,6 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from statistics import fmean
 
-from rlvlm.algorithm.updates import is_informative
 from rlvlm.episode import Group
 from rlvlm.trainer.session.sampling import PendingGroups
 from rlvlm.trainer.session.session import Session
@@ -60,7 +59,7 @@ def replace_constant_groups(
     _add_rewards(groups, rewards)
     rounds = 0
     while rounds < sampler.session.settings.algorithm.dynamic_sampling_rounds:
-        constant = [group for group in groups if not is_informative(group)]
+        constant = [group for group in groups if not group.is_informative]
         if not (constant and (spares := sampler.take(replacing=constant))):
             break
         rounds += 1
@@ -78,7 +77,7 @@ def replace_constant_groups(
 def _fill(places: Counter[int], groups: list[Group]) -> list[Group]:
     """Gives each entry's places to its informative groups first."""
     free, kept = places.copy(), []
-    for group in sorted(groups, key=is_informative, reverse=True):
+    for group in sorted(groups, key=lambda group: not group.is_informative):
         if free[group.entry]:
             free[group.entry] -= 1
             kept.append(group)

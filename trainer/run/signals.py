@@ -20,7 +20,9 @@ class StopSignals:
         #: Whether a signal has come, and the user is still willing to wait for a checkpoint.
         self.wants_save = False
         self._holds = 0
-        self._is_deferred = self._has_interrupted = False
+        self._is_deferred = False
+        #: Whether the signal has already been raised as a KeyboardInterrupt.
+        self.has_interrupted = False
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -34,6 +36,12 @@ class StopSignals:
                         signal.signal(number, self._on_signal)
                         restoring.callback(signal.signal, number, before or signal.SIG_DFL)
             yield
+
+    def listen_again(self) -> None:
+        """A notebook's kernel puts Python's own handler of Ctrl-C back, before each cell."""
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            signal.signal(signal.SIGINT, self._on_signal)
 
     @contextmanager
     def held(self, then_stop: bool = True) -> Iterator[None]:
@@ -52,15 +60,15 @@ class StopSignals:
 
     def check(self) -> None:
         """Interrupts, if a signal has come meanwhile."""
-        if self._has_interrupted and self.received == signal.SIGINT:
+        if self.has_interrupted and self.received == signal.SIGINT:
             # The caller has caught that Ctrl-C and goes on, as a user at a prompt does.
-            self.received, self.wants_save, self._has_interrupted = None, False, False
+            self.received, self.wants_save, self.has_interrupted = None, False, False
         self._is_deferred = False
         self._interrupt_if_due()
 
     def _interrupt_if_due(self) -> None:
         if self.received and not (self._holds or self._is_deferred):
-            self._has_interrupted = True
+            self.has_interrupted = True
             raise KeyboardInterrupt
 
     def _on_signal(self, number: int, _: object) -> None:

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable, Coroutine, Iterable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -58,6 +58,7 @@ class Steps:
         self.saves_by_itself = True
         #: The groups whose gradients wait for the optimizer.
         self.trained: list[TrainedGroup] = []
+        self._has_stray_gradients = False
         #: The last step that changed the weights, and the last of all. None if they are in doubt.
         self._saveable: Progress | None = self.checkpoints.progress
         self._reached: Progress | None = self._saveable
@@ -95,11 +96,10 @@ class Steps:
         if self._started_at is None:
             self._start(self.done + 1)
 
-    def note_used(self, marks: Iterable[Mark | None]) -> None:
-        """The loop has got groups of those rows, so the next checkpoint counts them."""
-        for mark in marks:
-            if mark and self.batches:
-                self.batches.use(mark)
+    def note_used(self, mark: Mark | None) -> None:
+        """The loop has got groups of the rows up to there, so the next checkpoint counts them."""
+        if mark and self.batches:
+            self.batches.use(mark)
 
     def note_sampled(self, groups: list[Group], are_drawn: list[bool]) -> None:
         """`are_drawn` marks those whose rows are `data.train`'s."""
@@ -107,7 +107,20 @@ class Steps:
             self.batches.note_rewards([*itertools.compress(groups, are_drawn)])
         episodes = [episode for group in groups for episode in group.episodes]
         self._episodes_sampled += len(episodes)
-        self._without_reward += [episode for episode in episodes if episode.reward is None]
+        if self.player.inputs.has_rewards:
+            self._without_reward += [episode for episode in episodes if episode.reward is None]
+
+    @contextmanager
+    def adding_gradients(self) -> Iterator[None]:
+        """After an error or an interrupt inside, none of the step's gradients is ever applied."""
+        if self._has_stray_gradients:
+            wait(self.actor.discard_gradients())
+            self._has_stray_gradients = False
+        try:
+            yield
+        except BaseException:
+            self._drop_gradients()
+            raise
 
     def note_trained(self, groups: list[Group], batch: TensorDict) -> None:
         self.trained += trained_groups(groups, batch)
@@ -145,10 +158,11 @@ class Steps:
             if self.actor.refused:
                 self.logs.write(step, self.total, line)
                 raise self.guards.refusal()
-        self._line, self.total = line, self._expected_total()
+        self._line = line
         self._reached = self.batches.progress(step) if self.batches else Progress(step, 0)
         if self.actor.applied > applied_before:
             self._saveable = self._reached
+        self.total = self._expected_total()  # Last, since it reads a row and so may raise.
         if self.actor.skipped_in_a_row:
             self._after_skipping()
         self.guards.check_skipped()
@@ -171,12 +185,15 @@ class Steps:
         self._record(save=self._is_due(self.settings.trainer.save_every))
 
     def save(self, loop_state: bytes) -> None:
-        """A checkpoint that the loop has asked for."""
-        if self._line:
+        """A checkpoint that the loop has asked for, perhaps because it is being stopped."""
+        is_stopping = self.signals.has_interrupted
+        if is_stopping:
+            self._record(save=False, then_stop=False)
+        elif self._line:
             self.log({})
         if self._reached is None:
             raise TrainingError(f"Step {self.done} can't be saved, since its update went wrong.")
-        with self.signals.held():
+        with self.signals.held(then_stop=not is_stopping):
             self.checkpoints.save(self._reached, self.actor, loop_state)
 
     def finish(self) -> None:
@@ -215,13 +232,17 @@ class Steps:
         try:
             yield
         except BaseException:
-            self.trained = []
+            self._drop_gradients()
             if self.actor.applied > applied:
                 wait(self.roles.mark_weights_outdated())
             raise
         finally:
             if self.actor.applied == applied:
                 self._saveable, self._reached = saveable, reached
+
+    def _drop_gradients(self) -> None:
+        """The ranks may still be busy, so they drop theirs before the next pass."""
+        self.trained, self._has_stray_gradients = [], True
 
     def _probe_if_stale(self) -> Callable[[], Coroutine[Any, Any, float]] | None:
         sampled = [trained.group for trained in self.trained if trained.group.sampling]

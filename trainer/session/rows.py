@@ -23,7 +23,8 @@ def read_rows(
     """A row that the session has drawn is ready. A dict is read as a data file's row would be."""
 
     def is_ready(row: Any) -> bool:
-        return isinstance(row, DrawnRow) and as_demonstrations == row.batches.data.supervised
+        is_unchanged = isinstance(row, DrawnRow) and not row.changes
+        return is_unchanged and as_demonstrations == row.batches.data.supervised
 
     for number, row in enumerate(rows):
         if not isinstance(row, Mapping):
@@ -38,8 +39,8 @@ def read_rows(
         try:
             if is_ready(row):
                 read.append(row.drawn)
-            elif isinstance(row, DrawnRow):  # Its media's paths start from its own file.
-                read.append(row.batches.data.rows.read_as(row.drawn.group.row, as_demonstrations))
+            elif isinstance(row, DrawnRow):
+                read.append(row.read(as_demonstrations))
             else:
                 read.append(table[number])
         except BadRow as error:

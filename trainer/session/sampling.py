@@ -26,16 +26,19 @@ class PendingGroups:
         steps: Steps,
         rows: Sequence[Drawn | Row],
         options: BatchOptions,
-        occasion: tuple[int, int],
+        occasion: tuple[int | str, ...],
         guard: Callable[[], AbstractContextManager[Any]],
         on_result: Callable[[list[Group]], None],
+        unfinished: set["PendingGroups"],
     ) -> None:
-        """`occasion` goes into the seeds. `guard` is the session's, around each wait."""
+        """`guard` surrounds each wait. It is in `unfinished` until it is taken or cancelled."""
         self._steps, self._guard, self._on_result = steps, guard, on_result
         self._are_sampled = asyncio.Event()
         self._groups: list[Group] | None = None
         self._error: BaseException | None = None
         self._job = Job(self._play(rows, options, occasion))
+        self._unfinished = unfinished
+        unfinished.add(self)
 
     def result(self) -> list[Group]:
         """Waits for the groups."""
@@ -60,6 +63,7 @@ class PendingGroups:
         """Ends what is left of the work. `result` then raises `error`."""
         if self._groups is None:
             self._error = self._error or error or UserError("This sampling was cancelled.")
+            self._unfinished.discard(self)
             self._job.cancel()
 
     @contextmanager
@@ -78,10 +82,10 @@ class PendingGroups:
     def _accept(self, groups: list[Group]) -> None:
         self._on_result(groups)
         self._groups = groups
-        del self._on_result  # It refers to this object, and the cycle would keep the media alive.
+        self._unfinished.discard(self)
 
     async def _play(
-        self, rows: Sequence[Drawn | Row], options: BatchOptions, occasion: tuple[int, int]
+        self, rows: Sequence[Drawn | Row], options: BatchOptions, occasion: tuple[int | str, ...]
     ) -> list[Group]:
         player, left = self._steps.player, len(rows)
 
@@ -104,14 +108,16 @@ class EpisodeChecks:
     """Notices a broken environment in a run's sampled batches."""
 
     def __init__(self, prompts_per_step: int) -> None:
-        self._prompts_per_step, self._is_first = prompts_per_step, True
+        self._prompts_per_step = prompts_per_step
+        self._has_worked = self._has_compared_prompts = False
 
     def check(self, groups: list[Group]) -> None:
-        # A run's last step may have a single row, on which the policy may well always fail.
-        if self._is_first or len(groups) >= self._prompts_per_step:
+        # On a few rows, such as those of a run's last step, the policy may well always fail.
+        if not self._has_worked or len(groups) >= self._prompts_per_step:
             require_an_episode(groups)
-        if self._is_first and len(groups) > 1:
-            self._is_first = False
+            self._has_worked = True
+        if not self._has_compared_prompts and len(groups) > 1:
+            self._has_compared_prompts = True
             _warn_of_one_problem(groups)
 
 

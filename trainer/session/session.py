@@ -13,10 +13,12 @@ from tensordict import TensorDict
 
 from rlvlm.algorithm.updates import with_advantages, with_given_advantages
 from rlvlm.batch import by_episode, collate, set_tokens
+from rlvlm.data.rows import Row
 from rlvlm.env.loading import FromPython
 from rlvlm.episode import Group
 from rlvlm.errors import BadRow, Restarted, UserError, require
 from rlvlm.rewards.loading import Functions
+from rlvlm.seeds import derive_seed
 from rlvlm.settings import NO_TRUNCATION, Settings
 from rlvlm.trainer.inputs.composition import compose
 from rlvlm.trainer.playing.player import BatchOptions
@@ -32,7 +34,6 @@ from rlvlm.trainer.session.rows import (
 )
 from rlvlm.trainer.session.sampling import EpisodeChecks, PendingGroups
 from rlvlm.trainer.sources.batches import DrawnRow
-from rlvlm.trainer.sources.mixture import Mark
 from rlvlm.trainer.sources.prompts import Drawn
 from rlvlm.workers.runtime.event_loop import wait
 from rlvlm.workers.runtime.faults import WorkerLost
@@ -216,20 +217,22 @@ class Session:
             step = self.step + 1 if step is None else step
             is_trainable = arguments.is_trainable(how, steps.actor.setup)
             options = BatchOptions(how, steps.clock(step), for_training=is_trainable)
-            occasion = step, self._batches_sampled[step]
-            self._batches_sampled[step] += 1
-            marks = [_mark_of(row, steps) for row in rows]
+            seed_parts = self._seed_parts(step, read)
+            mark = steps.batches.claim(rows) if steps.batches else None
+            are_drawn = [
+                isinstance(prompt, Drawn) and row.batches is steps.batches
+                for row, prompt in zip(rows, read, strict=True)
+            ]
 
             def on_result(groups: list[Group]) -> None:
-                self._pending.discard(pending)
                 self._episode_checks.check(groups)
-                steps.note_used(marks)
+                steps.note_used(mark)
                 if is_trainable:
-                    steps.note_sampled(groups, [mark is not None for mark in marks])
+                    steps.note_sampled(groups, are_drawn)
 
-            pending = PendingGroups(steps, read, options, occasion, self._guard, on_result)
-            self._pending.add(pending)
-            return pending
+            return PendingGroups(
+                steps, read, options, seed_parts, self._guard, on_result, self._pending
+            )
 
     def demonstrate(self, rows: Iterable[Mapping[str, Any] | Rows]) -> list[Group]:
         """Gives a group for each row, whose one episode is the row's own assistant turns.
@@ -252,7 +255,7 @@ class Session:
                 merged([next(prepared).group for _ in its_rows], number)
                 for number, its_rows in enumerate(lists)
             ]
-            steps.note_used(_mark_of(row, steps) for row in flat)
+            steps.note_used(steps.batches.claim(flat) if steps.batches else None)
             return groups
 
     # Training
@@ -309,16 +312,8 @@ class Session:
             batch = self._batch(
                 steps, groups, chosen.name if chosen else self.settings.algorithm.loss
             )
-            with self._run.signals.held(), steps.timer.phase("update"):
-                try:
-                    sums = wait(steps.actor.forward_backward(batch, chosen, aggregation))
-                except UserError as error:
-                    had_gradients, steps.trained = bool(steps.trained), []
-                    if had_gradients:
-                        raise UserError(
-                            f"{error}\nThe step's earlier gradients are dropped too."
-                        ) from None
-                    raise
+            with self._run.signals.held(), steps.timer.phase("update"), steps.adding_gradients():
+                sums = wait(steps.actor.forward_backward(batch, chosen, aggregation))
                 steps.note_trained(groups, batch)
             return {"loss": sums["loss"]}
 
@@ -342,10 +337,12 @@ class Session:
         with self._working() as steps:
             if steps.trained:
                 raise UserError("update is a whole step, but forward_backward has left gradients.")
-            groups, rates = arguments.checked_groups(groups), self._rates(steps, lr)
+            groups = arguments.checked_groups(groups)
             batch = self._batch(steps, groups, self.settings.algorithm.loss)
-            steps.note_trained(groups, batch)
-            return steps.take(partial(steps.actor.update, batch), rates)
+            rates = self._rates(steps, lr)
+            with steps.adding_gradients():
+                steps.note_trained(groups, batch)
+                return steps.take(partial(steps.actor.update, batch), rates)
 
     def _open(self, settings: Settings, given: Given, own_loop: bool) -> None:
         self._is_closed = self._uses_state = False
@@ -363,10 +360,9 @@ class Session:
         """After a start or a restart."""
         assert self._run.steps
         self._last_steps = self._run.steps
-        #: For each step, how many batches have been sampled for it. It goes into their seeds.
-        self._batches_sampled = Counter[int]()
+        self._calls_so_far = Counter[tuple[int, ...]]()
         self._state = self._run.checkpoints.loop_state()
-        if self._uses_state or self._state is not None:
+        if self._uses_state:
             self._use_state()
 
     def _use_state(self) -> None:
@@ -378,6 +374,7 @@ class Session:
         if self._is_closed or self._run.steps is None:
             raise UserError("The session is closed.")
         steps = self._run.steps
+        self._run.signals.listen_again()
         if checks_signals:
             self._run.signals.check()
         try:
@@ -413,6 +410,14 @@ class Session:
     def _cancel_sampling(self, error: BaseException) -> None:
         while self._pending:
             self._pending.pop().cancel(error)
+
+    def _seed_parts(self, step: int, rows: Sequence[Drawn | Row]) -> tuple[int | str, ...]:
+        """Only calls on the same rows are counted together. A checkpoint doesn't hold the counts,
+        so a call that evaluates other rows must not change the seeds of the next step's."""
+        texts = [row.messages for row in rows if isinstance(row, Row)]
+        key = (step, derive_seed(0, ascii(texts))) if texts else (step,)
+        self._calls_so_far[key] += 1
+        return *key, self._calls_so_far[key] - 1
 
     def _batch(self, steps: Steps, groups: list[Group], loss: str) -> TensorDict:
         """The groups with their advantages, and the reference's and the teacher's log-probs."""
@@ -461,8 +466,3 @@ class Session:
                 continue
             with suppress(BadRow):  # Sampling it will say so.
                 yield replace(self._run.inputs.encoder.encode(row), source=row)
-
-
-def _mark_of(row: Any, steps: Steps) -> Mark | None:
-    """None unless the row was drawn from `data.train` since the last restart."""
-    return row.mark if isinstance(row, DrawnRow) and row.batches is steps.batches else None

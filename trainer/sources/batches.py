@@ -3,10 +3,11 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from rlvlm.data.rows import Row
 from rlvlm.episode import Group
 from rlvlm.settings import Settings
 from rlvlm.trainer.inputs.preflight import Inputs
@@ -24,6 +25,8 @@ class DrawnRow(Mapping[str, Any]):
     batches: "Batches"
     #: How far the rows had come with its batch.
     mark: Mark
+    #: What the loop has replaced, with `row | changes`.
+    changes: dict[str, Any] = field(default_factory=dict)
 
     def __getitem__(self, column: str) -> Any:
         return self._record[column]
@@ -37,12 +40,16 @@ class DrawnRow(Mapping[str, Any]):
     def __repr__(self) -> str:
         return repr(self._record)
 
-    def __or__(self, changes: Mapping[str, Any]) -> dict[str, Any]:
-        return {**self, **changes}
+    def __or__(self, changes: Mapping[str, Any]) -> "DrawnRow":
+        return replace(self, changes={**self.changes, **changes})
+
+    def read(self, as_demonstration: bool) -> Row:
+        """As its file's rows are read, so that relative paths start from that file's folder."""
+        return self.batches.data.rows.read_as(self.drawn.group.row, self._record, as_demonstration)
 
     @cached_property
     def _record(self) -> dict[str, Any]:
-        return self.batches.data.rows.record(self.drawn.group.row)
+        return self.batches.data.rows.record(self.drawn.group.row) | self.changes
 
 
 class Batches:
@@ -57,6 +64,7 @@ class Batches:
         self.metrics: dict[str, float] = {}
         #: How far the rows had come with the last batch that was drawn, and the last that is used.
         self._drawn = self._used = self.mixture.mark()
+        self._is_last_batch_claimed = True
 
     async def draw(self, replacing: Sequence[Group] = ()) -> list[DrawnRow]:
         """The next rows. They run out only if `trainer.steps` is null.
@@ -67,8 +75,24 @@ class Batches:
             rows = await self.mixture.take_from(Counter(group.entry for group in replacing))
         else:
             rows = await self.mixture.take()
-        self._drawn = self.mixture.mark()
+        self._drawn, self._is_last_batch_claimed = self.mixture.mark(), False
         return [DrawnRow(drawn, self, self._drawn) for drawn in rows]
+
+    def claim(self, rows: Sequence[Any]) -> Mark:
+        """The position that a checkpoint may count, once the loop has got groups of these rows.
+
+        Plain dicts are taken for edited copies of the last batch, unless that has come itself.
+        """
+        marks = [row.mark for row in rows if self.has_drawn(row)]
+        if not marks and not self._is_last_batch_claimed:
+            marks = [self._drawn]
+        if self._drawn in marks:
+            self._is_last_batch_claimed = True
+        return max(marks, key=lambda mark: mark.position, default=self._used)
+
+    def has_drawn(self, row: Any) -> bool:
+        """A row from before a restart doesn't count."""
+        return isinstance(row, DrawnRow) and row.batches is self
 
     def use(self, mark: Mark) -> None:
         self._used = max(self._used, mark, key=lambda mark: mark.position)

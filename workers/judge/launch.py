@@ -3,9 +3,10 @@
 import os
 import sys
 
-from rlvlm.workers.user_code.keeper import fork_under_keeper
+from rlvlm.workers.user_code.keeper import fork_out_of_rays_reach, fork_under_keeper
 
 if __name__ == "__main__":
     lifeline, *arguments = sys.argv[1:]
+    fork_out_of_rays_reach([int(lifeline)])
     fork_under_keeper(int(lifeline))
     os.execv(sys.executable, [sys.executable, "-P", "-m", "rlvlm.workers.judge.serve", *arguments])

@@ -28,7 +28,7 @@ from rlvlm.batch import (
     set_tokens,
 )
 from rlvlm.episode import Group
-from rlvlm.errors import TrainingError, UserError
+from rlvlm.errors import TrainingError
 from rlvlm.packing import schedule, schedule_apart
 from rlvlm.seeds import derive_seed
 from rlvlm.settings import ModelSettings
@@ -178,11 +178,7 @@ class TrainingClient(RoleClient[TrainingEngine]):
         def send(worker: int, rank: int) -> Call[dict[str, float]]:
             return self.send(worker, TrainingEngine.forward_backward, *parts[rank], loss)
 
-        try:
-            sums = (await self.run(lambda: self._on_each_rank(send), WEIGHTS_AND_OPTIMIZER))[0]
-        except UserError:  # A user's loss raised, and the ranks have dropped their gradients.
-            self._sums.clear()
-            raise
+        sums = (await self.run(lambda: self._on_each_rank(send), WEIGHTS_AND_OPTIMIZER))[0]
         counts: dict[str, float] = {"groups": len(batch), "computed": len(rows)}
         # Demonstrations have no rollout that the actor could differ from.
         counts["compared"] = sums["tokens"] if "rollout_log_probs" in batch else 0
@@ -306,5 +302,6 @@ def _mismatch(batch: TensorDict, rows: set[int]) -> float:
     chosen = torch.zeros_like(batch["completion_lengths"], dtype=torch.bool)
     chosen[sorted(rows)] = True
     counted = batch["sampled"].values() & torch.from_numpy(over_tokens(batch, chosen))
+    counted &= batch["old_log_probs"].values().isfinite()  # Their mini-batch will be skipped.
     gaps = batch["old_log_probs"].values() - batch["rollout_log_probs"].values()
     return float(gaps[counted].abs().mean())

@@ -180,7 +180,8 @@ class TrainingEngine(ABC):
         if totals.pop("loss_errors"):
             self.discard_gradients()
             dist.all_gather_object(errors := [None] * dist.get_world_size(), error)
-            raise UserError(next(filter(None, errors)))
+            cause: str = next(filter(None, errors))
+            raise UserError(f"{cause}\nAll gradients since the last step are dropped.")
         self._is_loss_finite &= math.isfinite(totals["loss"])
         return totals
 

@@ -23,7 +23,7 @@ from typing import Any, NoReturn
 import cloudpickle
 
 from rlvlm.plugins.calling import Stop, user_loop
-from rlvlm.workers.user_code.keeper import GRACE_S, fork_under_keeper
+from rlvlm.workers.user_code.keeper import GRACE_S, fork_out_of_rays_reach, fork_under_keeper
 from rlvlm.workers.user_code.messages import HEADER, HEARTBEAT, framed
 
 #: While it has `async` calls, the driver hears from a process about this often.
@@ -42,6 +42,7 @@ def main() -> NoReturn:
     del sys.argv[1:]
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    fork_out_of_rays_reach([calls, lifeline, handover])
     # A little longer than its forks get, since it waits for them.
     fork_under_keeper(lifeline, [calls, handover], GRACE_S + 1, folder)
     faulthandler.enable()

@@ -29,6 +29,21 @@ PR_SET_CHILD_SUBREAPER = 36  # From Linux's prctl.h.
 _IGNORED = (signal.SIGTERM, signal.SIGHUP)
 
 
+def fork_out_of_rays_reach(forks_files: Iterable[int]) -> None:
+    """Returns only in a fork, which the calling process waits for.
+
+    A Ray worker kills its direct children as it exits. A keeper that was one couldn't clean up.
+    """
+    os.setsid()
+    if child := os.fork():
+        for number in _IGNORED:
+            signal.signal(number, signal.SIG_IGN)
+        for descriptor in forks_files:
+            os.close(descriptor)
+        os.waitpid(child, 0)
+        os._exit(0)
+
+
 def fork_under_keeper(
     lifeline: int, childs_files: Iterable[int] = (), grace_s: float = 0, folder: Path | None = None
 ) -> None:

@@ -56,12 +56,12 @@ class Rows:
         builder = self._builders[self.entry_of(i)]
         return builder.build(int(i), table.record(position), self._media_dir or table.folder)
 
-    def read_as(self, i: int, supervised: bool) -> Row:
-        """The same row as a demonstration, or else as a prompt."""
-        table, position = self._locate(i)
+    def read_as(self, i: int, record: dict[str, Any], supervised: bool) -> Row:
+        """Reads a record as if it stood in row `i`'s place, as a demonstration or as a prompt."""
+        table, _ = self._locate(i)
         builder = copy(self._builders[self.entry_of(i)])
         builder.supervised = supervised
-        return builder.build(int(i), table.record(position), self._media_dir or table.folder)
+        return builder.build(int(i), record, self._media_dir or table.folder)
 
     def record(self, i: int) -> dict[str, Any]:
         """The row as its file has it."""
