@@ -50,7 +50,8 @@ GROUP_FIELDS = (*MEDIA_FIELDS, "completion_lengths")
 #: Dense (B, n), for the driver alone. A missing reward is NaN.
 EPISODE_FIELDS = ("rewards", "truncated", "failed", "episode_advantages")
 
-Row = dict[str, Any]
+#: One group's fields.
+BatchRow = dict[str, Any]
 
 
 @dataclass
@@ -114,9 +115,9 @@ def set_tokens(batch: TensorDict, name: str, values: torch.Tensor | np.ndarray) 
     require_declared([name])
     lengths = batch["completion_lengths"].sum(1)
     sizes = zip(TOKEN_FIELDS[name].shape, chain(values.shape[1:], repeat(0)), strict=False)
-    if values.shape != (
-        shape := (int(lengths.sum()), *(declared or given for declared, given in sizes))
-    ):
+    of_one_token = [given if declared == 0 else declared for declared, given in sizes]
+    shape = (int(lengths.sum()), *of_one_token)
+    if values.shape != shape:
         raise ValueError(f"{name} has the shape {tuple(values.shape)}, and should have {shape}.")
     batch[name] = jagged(torch.as_tensor(values, dtype=TOKEN_FIELDS[name].dtype), lengths)
 
@@ -147,7 +148,7 @@ def column(batch: TensorDict, name: str) -> list[Any]:
     return list(field)
 
 
-def rows_of(batch: TensorDict) -> list[Row]:
+def rows_of(batch: TensorDict) -> list[BatchRow]:
     columns = {name: column(batch, name) for name in batch.keys()}  # noqa: SIM118
     require_declared(columns, [*TOKEN_FIELDS, *PROMPT_FIELDS, *GROUP_FIELDS, *EPISODE_FIELDS])
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
@@ -161,7 +162,7 @@ def from_rows(rows: Sequence[Mapping[str, Any]]) -> TensorDict:
     return TensorDict(fields, batch_size=[len(rows)])
 
 
-def cut(batch: TensorDict, masks: Sequence[torch.Tensor]) -> list[list[Row]]:
+def cut(batch: TensorDict, masks: Sequence[torch.Tensor]) -> list[list[BatchRow]]:
     """For each mask (B, n), the episodes that it marks. They are rows of NumPy views."""
     rows = [
         {name: value.numpy() if torch.is_tensor(value) else value for name, value in row.items()}
@@ -199,7 +200,7 @@ def require_declared(names: Iterable[str], declared: Iterable[str] = TOKEN_FIELD
         raise ValueError(f"The field {unknown[0]} is not declared. See batch.TOKEN_FIELDS.")
 
 
-def _row(group: Group, size: int) -> Row:
+def _row(group: Group, size: int) -> BatchRow:
     episodes = [*group.episodes, *(Episode([]) for _ in range(size - len(group.episodes)))]
     return {
         "prompt_ids": group.prompt.ids,
@@ -207,12 +208,12 @@ def _row(group: Group, size: int) -> Row:
         "multi_modal_inputs": group.prompt.features or group.prompt.media or {},
         "completion_lengths": [sum(len(s.ids) for s in episode.segments) for episode in episodes],
         "truncated": [episode.truncated for episode in episodes],
-        "failed": [bool(episode.failed) for episode in episodes],
+        "failed": [bool(episode.penalty_cause) for episode in episodes],
         "rewards": np.array([episode.reward for episode in episodes], dtype=float),
     }
 
 
-def _route_fields(group: Group, shape: tuple[int, ...]) -> Row:
+def _route_fields(group: Group, shape: tuple[int, ...]) -> BatchRow:
     """The prompt gets those of the first episode that was sampled."""
     prompt, by_episodes = np.full((len(group.prompt.ids), *shape), -1, np.int16), []
     for episode in group.episodes:
@@ -231,7 +232,7 @@ def _route_fields(group: Group, shape: tuple[int, ...]) -> Row:
     return {"prompt_routes": prompt, "routes": np.concatenate(by_episodes)}
 
 
-def _keep(row: Row, kept: np.ndarray) -> Row:
+def _keep(row: BatchRow, kept: np.ndarray) -> BatchRow:
     if kept.all():
         return row
     lengths = row["completion_lengths"]
@@ -239,7 +240,7 @@ def _keep(row: Row, kept: np.ndarray) -> Row:
     shorter = {name: row[name][tokens] for name in TOKEN_FIELDS if name in row}
     if "observations" in row:
         shorter["observations"] = tuple(item for item in row["observations"] if kept[item.episode])
-    return row | shorter | {"completion_lengths": lengths * kept}
+    return row | shorter | {"completion_lengths": np.where(kept, lengths, 0)}
 
 
 def _stack(name: str, values: list[Any]) -> Any:

@@ -95,14 +95,14 @@ class Episode:
     """All that follows the prompt. A single-turn completion is an episode of one segment."""
 
     segments: list[Segment]
-    #: Whether it hit the token limit.
+    #: Whether it hit a limit on tokens or on images.
     truncated: bool = False
     #: None until it is scored, and if no function gave it a score.
     reward: float | None = None
     reward_parts: dict[str, float | None] = field(default_factory=dict)
     #: The cause, if something failed that the policy may have brought about. The reward then
     #: follows `reward.on_failure`.
-    failed: str | None = None
+    penalty_cause: str | None = None
     #: What reward functions gave to TRL's `log_metric` for its group, if it is that group's first
     #: with a score, and to `log_extra` for itself.
     metrics: dict[str, list[float]] = field(default_factory=dict)
@@ -146,7 +146,7 @@ class Episode:
         return min((s.version for s in self.segments if s.version is not None), default=None)
 
     @property
-    def failure(self) -> str | None:
+    def env_failure(self) -> str | None:
         """Why it was not played to its end, whoever was to blame."""
         return self.record.failure if self.record else None
 
@@ -174,7 +174,7 @@ class Group:
     entry: int = 0
     #: What it counts under in the metrics: its row's `data_source`, or else its entry's name.
     source_name: str = ""
-    #: The `Row` that it was made from.
+    #: The whole `Row` that it was made from. `row` is only its index.
     source: Any = None
     #: The `Sampling` that its episodes were drawn with. None for demonstrations.
     sampling: Any = None

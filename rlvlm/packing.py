@@ -96,7 +96,7 @@ def schedule(
     return list(torch.from_numpy(numbers))
 
 
-def schedule_apart(batch: TensorDict, ranks: int, packing: Packing) -> list[torch.Tensor]:
+def schedule_isolated(batch: TensorDict, ranks: int, packing: Packing) -> list[torch.Tensor]:
     """The same, with micro-batches that no other group can change, nor with them the rounding."""
     numbers = np.zeros((ranks, *batch["completion_lengths"].shape), np.int32)
     bins: Bins = []

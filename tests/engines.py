@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 import torch
 
-from rlvlm.algorithm.updates import with_advantages, with_loss_weights
+from rlvlm.algorithm.updates import add_advantages, add_loss_weights
 from rlvlm.batch import collate, from_rows, rows_of
 from rlvlm.chat.prompts import PromptEncoder
 from rlvlm.data.readers.sources import open_rows
@@ -120,8 +120,8 @@ def generate(engine, groups, sampling):
 
 
 def ready_to_update(batch, algorithm):
-    batch = with_advantages(batch, algorithm, MAX_TOKENS)
-    return with_loss_weights(batch, algorithm.aggregation, MAX_TOKENS)
+    batch = add_advantages(batch, algorithm, MAX_TOKENS)
+    return add_loss_weights(batch, algorithm.aggregation, MAX_TOKENS)
 
 
 def sync(actor, rollout, bucket_bytes=2**16):

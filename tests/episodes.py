@@ -42,7 +42,7 @@ def made_up_episodes(spec, rows=ROWS):
                     segments.append(Segment(ids, item, True, values))
                 else:
                     given = opened[index], [ToolResult(item)], int(segments[-1].ids[-1]), 999
-                    segments.append(ObservationEncoder(encoder).following(*given).segment)
+                    segments.append(ObservationEncoder(encoder).encode_results(*given).segment)
             group.episodes.append(Episode(segments, reward=rng.random()))
     return collate(groups)
 

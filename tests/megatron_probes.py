@@ -24,7 +24,7 @@ def save_format_1(worker, folder):
         if held := part.sharded_param_state_fully_reshardable(state["model"], False, layout):
             state[f"optimizer{index}"] = held
     dist_checkpointing.save(state, str(folder))
-    (folder / "updates.json").write_text(str(engine.updates))
+    (folder / "updates.json").write_text(str(engine.optimizer_steps))
 
 
 def take_transformer_engines_names(worker):

@@ -3,7 +3,7 @@
 import torch
 import torch.distributed.checkpoint as dcp
 
-from rlvlm.algorithm.updates import with_advantages
+from rlvlm.algorithm.updates import add_advantages
 from rlvlm.models.spec import ModelSpec
 from tests.engines import MAX_TOKENS, made_up_rollout
 from tests.oracle import relative_error
@@ -27,7 +27,7 @@ def assert_resumes(start_first, start_second, folder, tolerance=1e-5):
     def update(group, seed):
         spec = ModelSpec(group.setup.model)
         batch = made_up_rollout(spec, mixed_rows(spec.adapter.modalities() - {"video"}), seed=seed)
-        group.update(with_advantages(batch, group.setup.algorithm, MAX_TOKENS), 1e-2)
+        group.update(add_advantages(batch, group.setup.algorithm, MAX_TOKENS), 1e-2)
 
     def save(group, name):
         (folder / name).mkdir()

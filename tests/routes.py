@@ -66,7 +66,7 @@ class Disturbed(RecordingFsdp):
         _, expected, free = run(batch.exclude(*ROUTE_FIELDS), False)
         assert not torch.equal(run(batch.exclude(*ROUTE_FIELDS), True)[1], expected)
         totals, _, replayed = run(batch, False)
-        assert totals["rerouted"] == 0 < totals["replayed"] == totals["fed"]
+        assert totals["rerouted"] == 0 < totals["replayed"] == totals["forward_tokens"]
         assert relative_error(replayed, free) < 1e-5
         last, used, gradients = run(batch, True)
         assert torch.equal(used, expected)

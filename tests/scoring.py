@@ -8,8 +8,8 @@ __all__ = ["RewardRequest", "Scorer"]
 
 
 class Scorer(scorer.Scorer):
-    def score(self, requests, forgiving=False):
-        return wait(super().score(requests, forgiving))
+    def score(self, requests, is_validation=False):
+        return wait(self.score_batch(requests, is_validation))
 
     def decide(self, requests):
         wait(self.decide_conventions(lambda: requests))

@@ -70,7 +70,7 @@ class Roles(Supervisor):
         #: The models that give frozen log-probs: the reference and the teacher.
         self.frozen = [cast(TrainingClient, c) for c in self.clients.values() if c.role.fills]
         #: Those of them that have GPUs of their own, and so work while the rollout samples.
-        self.frozen_apart = [
+        self.frozen_on_own_gpus = [
             model
             for model in self.frozen
             if settings.cluster.placement == "split" and not model.role.stateful

@@ -34,13 +34,15 @@ class Objective:
         """
         settings, device = self.settings, log_probs.device
         lengths = batch["completion_lengths"]
-        real = torch.arange(lengths.max()) < lengths[lengths > 0][:, None]
-        places = real.flatten().nonzero()[:, 0].to(device)
+        not_padding = torch.arange(lengths.max()) < lengths[lengths > 0][:, None]
+        flat_indices = not_padding.flatten().nonzero()[:, 0].to(device)
 
         def padded(flat: torch.Tensor) -> torch.Tensor:
             """(episodes, longest), by one kernel. `pad_sequence` would run one for each episode."""
-            zeros = flat.new_zeros(real.numel(), *flat.shape[1:], device=device)
-            return zeros.index_copy(0, places, flat.to(device)).unflatten(0, real.shape)
+            zeros = flat.new_zeros(not_padding.numel(), *flat.shape[1:], device=device)
+            return zeros.index_copy(0, flat_indices, flat.to(device)).unflatten(
+                0, not_padding.shape
+            )
 
         def per_token(name: str) -> torch.Tensor:
             return padded(batch[name].values())
@@ -51,7 +53,7 @@ class Objective:
         sampled, advantages = per_token("sampled"), per_token("advantages")
         # Episodes that no rollout made, such as demonstrations, need no correction.
         rollout = per_token("rollout_log_probs") if "rollout_log_probs" in batch else old
-        gap = (old - rollout).masked_fill(~sampled, 0)
+        rollout_log_ratio = (old - rollout).masked_fill(~sampled, 0)
         reverse_kl = torch.zeros_like(old)  # An estimate of KL(student ‖ teacher).
         if "teacher_log_probs" in batch:
             reverse_kl = (old - per_token("teacher_log_probs")).masked_fill(~sampled, 0)
@@ -64,16 +66,26 @@ class Objective:
         losses, clipped = result if isinstance(result, tuple) else (result, torch.zeros_like(mask))
         if settings.rollout_correction != "none":
             limit = settings.rollout_correction_max
-            losses = losses * rollout_weights(settings.rollout_correction, gap, mask, limit)
+            losses = losses * rollout_weights(
+                settings.rollout_correction, rollout_log_ratio, mask, limit
+            )
         kl = torch.zeros_like(log_probs)
         if settings.kl_coef:
             kl = kl_estimate(settings.kl_estimator, log_probs, per_token("ref_log_probs"))
         losses = losses + settings.kl_coef * kl - settings.entropy_coef * entropy
         loss = (losses.masked_fill(~mask, 0) * per_token("loss_weights")).sum()
 
-        sums = [loss, (kl * mask).sum(), (entropy * sampled).sum(), (clipped * mask).sum()]
-        sums += [mask.sum(), gap.abs().sum(), sampled.sum(), reverse_kl.sum()]
-        return loss, torch.stack([value.detach().double() for value in sums])
+        sums = {
+            "loss": loss,
+            "kl": (kl * mask).sum(),
+            "entropy": (entropy * sampled).sum(),
+            "clipped": (clipped * mask).sum(),
+            "loss_tokens": mask.sum(),
+            "mismatch": rollout_log_ratio.abs().sum(),
+            "tokens": sampled.sum(),
+            "distill": reverse_kl.sum(),
+        }
+        return loss, torch.stack([sums[name].detach().double() for name in SUMS])
 
     def _users_loss(
         self,
@@ -84,7 +96,7 @@ class Objective:
     ) -> Any:
         """An error waits for the end of the pass, since the other ranks wait for this one."""
         if (advantages == advantages[:, :1])[mask].all():
-            advantages = advantages[:, :1]  # The shape that users' own losses are promised.
+            advantages = advantages[:, :1]  # (episodes, 1), unless they vary by token.
         try:
             result = self.policy_loss(log_probs, old, advantages, mask)
             losses = result[0] if isinstance(result, tuple) else result
@@ -102,23 +114,23 @@ class Objective:
         return result
 
 
-def summarise(updates: list[dict[str, float]]) -> dict[str, float]:
-    """One step's metrics, from what the engine reported for each of its updates."""
-    total = {name: sum(update[name] for update in updates) for name in updates[0]}
+def summarise(optimizer_steps: list[dict[str, float]]) -> dict[str, float]:
+    """One step's metrics, from what the engine reported for each of its optimizer steps."""
+    total = {name: sum(sums[name] for sums in optimizer_steps) for name in optimizer_steps[0]}
     loss_tokens = max(total["loss_tokens"], 1)
     metrics = {
-        "loss": total["loss"] / len(updates),
-        "grad_norm": total["grad_norm"] / len(updates),
+        "loss": total["loss"] / len(optimizer_steps),
+        "grad_norm": total["grad_norm"] / len(optimizer_steps),
         "kl": total["kl"] / loss_tokens,
         "entropy": total["entropy"] / total["tokens"],
         "clip_fraction": total["clipped"] / loss_tokens,
-        "mismatch/mean_abs": total["mismatch"] / max(total["compared"], 1),
+        "mismatch/mean_abs": total["mismatch"] / max(total["mismatch_tokens"], 1),
         "updates/skipped": total["skipped"],
-        "memory/actor_peak_gib": max(update["memory"] for update in updates) / 2**30,
-        "actor/tokens_computed": int(total["fed"]),
+        "memory/actor_peak_gib": max(sums["memory"] for sums in optimizer_steps) / 2**30,
+        "actor/tokens_computed": int(total["forward_tokens"]),
     }
     if total["replayed"]:
         metrics["actor/routing_differs"] = total["rerouted"] / total["replayed"]
     if total["distilled"]:
         metrics["distill/kl"] = total["distill"] / total["distilled"]
-    return metrics | {"groups/not_computed": 1 - total["computed"] / total["groups"]}
+    return metrics | {"groups/not_computed": 1 - total["groups_computed"] / total["groups"]}

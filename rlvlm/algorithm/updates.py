@@ -19,7 +19,7 @@ from rlvlm.settings import ActorSettings
 from rlvlm.settings.algorithm import AlgorithmSettings
 
 
-def with_advantages(batch: TensorDict, settings: AlgorithmSettings, max_tokens: int) -> TensorDict:
+def add_advantages(batch: TensorDict, settings: AlgorithmSettings, max_tokens: int) -> TensorDict:
     """Gives each token its episode's advantage, and takes unscored episodes out of the loss."""
     lengths, known = batch["completion_lengths"], ~batch["rewards"].isnan()
     rewards = batch["rewards"].double().nan_to_num(0.0)
@@ -35,7 +35,8 @@ def with_advantages(batch: TensorDict, settings: AlgorithmSettings, max_tokens: 
             f"rewards of up to {rewards.abs().max():.3g}."
         )
     if not settings.uses_rewards:
-        known, advantages = lengths > 0, torch.full_like(rewards, settings.supervised)
+        known = lengths > 0  # No episode needs a reward to be in the loss.
+        advantages = torch.full_like(rewards, 1.0 if settings.supervised else 0.0)
     batch["episode_advantages"] = advantages
     set_tokens(batch, "advantages", over_tokens(batch, advantages.float()))
     in_loss = known & ~batch["truncated"] if settings.mask_truncated else known
@@ -43,10 +44,11 @@ def with_advantages(batch: TensorDict, settings: AlgorithmSettings, max_tokens: 
     return batch
 
 
-def with_given_advantages(
+def add_given_advantages(
     batch: TensorDict, groups: Sequence[Group], settings: AlgorithmSettings
 ) -> TensorDict:
     """Puts in each `Episode.advantage` that is set. Its episode is in the loss, scored or not."""
+    # These are views, so writing to them changes the batch.
     advantages, masks = by_episode(batch, "advantages"), by_episode(batch, "loss_mask")
     for row, group in enumerate(groups):
         for index, episode in enumerate(group.episodes):
@@ -80,10 +82,10 @@ def _given_advantage(value: Any, tokens: int, row: int, index: int) -> torch.Ten
     return given
 
 
-def with_loss_weights(batch: TensorDict, aggregation: str, max_tokens: int) -> TensorDict:
+def add_loss_weights(batch: TensorDict, aggregation: str, max_tokens: int) -> TensorDict:
     """Adds each token's weight in one update.
 
-    The denominators are fixed here, so it no longer matters where or whether an episode runs.
+    The denominators are fixed here, so splitting the batch or skipping groups changes no loss.
     """
     lengths = batch["completion_lengths"]
     masks = np.split(batch["loss_mask"].values().numpy(), lengths.numpy().cumsum()[:-1])
@@ -95,18 +97,19 @@ def with_loss_weights(batch: TensorDict, aggregation: str, max_tokens: int) -> T
         "constant": sequences * max_tokens,
         "sum": torch.ones(()),
     }[aggregation]
-    weights = ((tokens > 0) / denominator.double().clamp(min=1)).float()
+    weights = torch.where(tokens > 0, 1 / denominator.double().clamp(min=1), 0).float()
     set_tokens(batch, "loss_weights", over_tokens(batch, weights))
     return batch
 
 
 def groups_to_compute(batch: TensorDict, settings: AlgorithmSettings, loss: str) -> set[int]:
-    """The rows that can have a gradient. One always runs, to measure mismatch and entropy."""
-    taught = "teacher_log_probs" in batch
-    if taught or settings.kl_coef or settings.entropy_coef or loss not in LOSSES:
+    """The groups that can have a gradient. If none can, one runs for the mismatch and entropy."""
+    has_teacher = "teacher_log_probs" in batch
+    if has_teacher or settings.kl_coef or settings.entropy_coef or loss not in LOSSES:
         return set(range(len(batch)))
-    moving = {row for row, values in enumerate(column(batch, "advantages")) if values.any()}
-    return moving or {int(batch["completion_lengths"].any(1).int().argmax())}
+    with_advantage = {row for row, values in enumerate(column(batch, "advantages")) if values.any()}
+    first_with_episodes = int(batch["completion_lengths"].any(1).nonzero()[0])
+    return with_advantage or {first_with_episodes}
 
 
 def mini_batches(groups: int, settings: AlgorithmSettings, seed: int) -> Iterator[list[int]]:

@@ -1,7 +1,7 @@
 """Finds the tool calls in a turn of the policy.
 
 A call is JSON or Qwen3.5's XML between `<tool_call>` tags, or in the form that the tokenizer's
-`response_template` describes. Reasoning makes no calls.
+`response_template` describes. Calls inside reasoning are ignored.
 """
 
 import json
@@ -47,7 +47,7 @@ class _Span:
 def read_calls(
     text: str, prefix: str, tools: Schemas, tokenizer: Any, end: str = ""
 ) -> list[ToolCall]:
-    """The template wrote `prefix`, and `end` is the turn's end token."""
+    """Parses the calls in `text`. The template wrote `prefix` before it. `end` is its end token."""
     calls = []
     for span in _spans(prefix + text + end, tokenizer):
         if span.fault:
@@ -73,7 +73,7 @@ def without_calls(text: str, prefix: str, tools: Schemas, tokenizer: Any, end: s
 def _spans(turn: str, tokenizer: Any) -> Iterator[_Span]:
     """Reads from left to right, since an argument may hold `<think>`, and reasoning a call."""
     fields = _response_fields(tokenizer)
-    described = fields.pop("tool_calls", None)
+    native_format = fields.pop("tool_calls", None)
     fields.pop("content", None)
     # Each opening of reasoning, with the pattern that closes it.
     blocks = {marks.opening: re.compile(re.escape(marks.closing)) for marks in MARKS}
@@ -84,14 +84,16 @@ def _spans(turn: str, tokenizer: Any) -> Iterator[_Span]:
     position = 0
     while position < len(turn):
         found = openings.search(turn, position)
-        native = described.open_re.search(turn, position) if described else None
-        if native and found:
+        native_match = native_format.open_re.search(turn, position) if native_format else None
+        if native_match and found:
             # JSON and XML in tags are read here in any case, since that keeps their values whole.
-            is_tagged = found.start() < native.end() and _JSON_OR_XML.match(turn, found.start())
-            if is_tagged or found.start() < native.start():
-                native = None
-        if native:
-            span = _described(turn, native, described)
+            is_tagged = found.start() < native_match.end() and _JSON_OR_XML.match(
+                turn, found.start()
+            )
+            if is_tagged or found.start() < native_match.start():
+                native_match = None
+        if native_match:
+            span = _native(turn, native_match, native_format)
         elif not found:
             return
         elif found[0] == _OPEN:
@@ -115,22 +117,22 @@ def _response_fields(tokenizer: Any) -> dict[str, Any]:
     return {name: found for name, found in fields.items() if found.open_re}
 
 
-def _described(turn: str, opening: Any, form: Any) -> _Span:
-    """`form` is the `tool_calls` field of a `response_template`."""
+def _native(turn: str, opening: Any, native_format: Any) -> _Span:
+    """`native_format` is the `tool_calls` field of a `response_template`."""
     from transformers.utils.chat_parsing.content_parsers import process_field
 
-    closed = form.close_re.search(turn, opening.end()) if form.close_re else None
+    closed = native_format.close_re.search(turn, opening.end()) if native_format.close_re else None
     body = turn[opening.end() : closed.start() if closed else None]
     span = _Span(opening.start(), closed.end() if closed else len(turn))
     # Its patterns may take in the space around the call, which belongs to the text.
     written = turn[span.start : span.end]
     span.start += len(written) - len(written.lstrip())
     span.end -= len(written) - len(written.rstrip())
-    value_parser = form.content_args.get("value_parser") or {}
-    span.as_text = form.content != "json" and value_parser.get("name", "text") == "text"
+    value_parser = native_format.content_args.get("value_parser") or {}
+    span.as_text = native_format.content != "json" and value_parser.get("name", "text") == "text"
     captures = {name: text for name, text in opening.groupdict().items() if text is not None}
     try:
-        parsed = process_field(body, form, captures)
+        parsed = process_field(body, native_format, captures)
         calls = parsed if isinstance(parsed, list) else [parsed]
         span.calls = [call.get("function", call) for call in calls]
     except Exception as error:  # The model may write anything.
@@ -146,7 +148,7 @@ def _tagged(turn: str, start: int) -> _Span:
             return _Span(start, function.end(), [call], as_text=True)
         if turn.startswith("<function=", position):
             raise ValueError(f"it should end in </function>{_CLOSE}")
-        # JSON ends by itself, so a string in it may hold the closing tag.
+        # The JSON parser finds the end, so a string in it may hold the closing tag.
         call, length = json.JSONDecoder(strict=False).raw_decode(turn[position:])
         position = len(turn) - len(turn[position + length :].lstrip())
         if not turn.startswith(_CLOSE, position):

@@ -43,7 +43,8 @@ def with_opening(messages: list[Message], parts: list[dict[str, Any]]) -> list[M
     """What `reset` gave joins the last turn, or the last before a prefill."""
     if not parts:
         return messages
-    last = len(messages) - 1 - (messages[-1]["role"] == "assistant")
+    has_prefill = messages[-1]["role"] == "assistant"
+    last = len(messages) - (2 if has_prefill else 1)
     turn = messages[last] | {"content": joined(messages[last]["content"], parts)}
     return [*messages[:last], turn, *messages[last + 1 :]]
 

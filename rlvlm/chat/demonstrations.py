@@ -87,7 +87,9 @@ class DemonstrationEncoder(PromptEncoder):
             in_order = names[index] if index < len(names) else "tool"
             turn.setdefault("name", by_id.get(turn.get("tool_call_id"), in_order))
         media = self.resized(fitted_media(row, self.settings, [self.fitted])[0], row)
-        segment, prefix = ObservationEncoder(self).between(row, turns, media, int(reply.ids[-1]))
+        segment, prefix = ObservationEncoder(self).encode_turns(
+            row, turns, media, int(reply.ids[-1])
+        )
         return replace(segment, raw_media=None), prefix
 
 

@@ -32,17 +32,17 @@ class ObservationEncoder:
     def __init__(self, prompts: PromptEncoder) -> None:
         self.prompts, self.spec = prompts, prompts.spec
 
-    def following(
-        self, row: Row, results: list[ToolResult], last_id: int, room: int
+    def encode_results(
+        self, row: Row, results: list[ToolResult], last_id: int, max_tokens: int
     ) -> Encoded | None:
-        """What comes after a turn that ended in `last_id`. None if it has over `room` ids."""
+        """What comes after a turn that ended in `last_id`. None if it has over `max_tokens` ids."""
         items = [item for result in results for item in result.observation]
         images = self._images(items)
-        if self._is_far_over(items, room):
+        if self._is_far_over(items, max_tokens):
             return None
         turns = [result.message(self._escaped(result.observation)) for result in results]
-        segment, prefix = self.between(row, turns, media := Media(images, []), last_id)
-        if len(segment.ids) > room:
+        segment, prefix = self.encode_turns(row, turns, media := Media(images, []), last_id)
+        if len(segment.ids) > max_tokens:
             return None
         if teacher := self.prompts.teacher:
             with named_as("teacher"):
@@ -50,25 +50,27 @@ class ObservationEncoder:
                 teachers._images([*images])
                 if ends := self.spec.ends_shared_with(teacher.spec):
                     last_id = ends.for_teacher(last_id)
-                segment.for_teacher = teachers.between(row, turns, media, last_id)[0]
+                segment.for_teacher = teachers.encode_turns(row, turns, media, last_id)[0]
         return Encoded(segment, [*map(thumbnail, images)], prefix)
 
-    def between(
+    def encode_turns(
         self, row: Row, turns: list[dict[str, Any]], media: Media, last_id: int
     ) -> tuple[Segment, str]:
         """The turns between two of the assistant's, and the start of its next."""
         text = self.prompts.template.continuation(row, turns)
         segment = self.prompts.segment(text, media)
-        if last_id in self.spec.end_ids:  # The policy has written the template's own end.
+        if last_id in self.spec.end_ids:  # The policy sampled an end token, so drop the template's.
             end = self.spec.tokenizer.convert_ids_to_tokens(last_id)
             before, found, after = segment.text.partition(end)
             if found and not before.strip():
-                segment = replace(_from(segment, [*segment.ids].index(last_id) + 1), text=after)
+                segment = replace(
+                    _without_first_ids(segment, [*segment.ids].index(last_id) + 1), text=after
+                )
         if media.images or media.videos:
-            self.prompts.place(segment)
+            self.prompts.set_positions(segment)
         return segment, open_block(text)
 
-    def opened(self, row: Row, opening: Observation) -> Encoded:
+    def prompt_with_reset(self, row: Row, opening: Observation) -> Encoded:
         """The whole prompt, with what `reset` gave."""
         images = self._images(opening)
         if self._is_far_over(opening, limit := self.prompts.settings.max_prompt_tokens):
@@ -95,7 +97,7 @@ class ObservationEncoder:
 
     def tail(self, row: Row, opening: Observation, start: int) -> Encoded:
         """The rest of one of those prompts, which its episodes then begin with."""
-        whole = self.opened(row, opening).segment
+        whole = self.prompt_with_reset(row, opening).segment
         tail = Segment(whole.ids[start:])
         if images := self._images(opening):
             assert whole.positions is not None
@@ -119,7 +121,7 @@ class ObservationEncoder:
         return self.prompts.lengths.is_far_over(text, tokens)
 
 
-def _from(segment: Segment, start: int) -> Segment:
+def _without_first_ids(segment: Segment, start: int) -> Segment:
     """Without its first ids, which are text."""
     media = {n: value[:, start:] if per_token(n) else value for n, value in segment.media.items()}
     raw = media if segment.raw_media is segment.media else segment.raw_media

@@ -80,7 +80,7 @@ class PromptEncoder:
         if prefix:
             columns["completion_prefix"] = prefix.replace(SEAM, "")
         self._check_length(len(prompt.ids))
-        self.place(prompt)
+        self.set_positions(prompt)
         paths = [image for image in row.images if isinstance(image, str)]
         paths = paths if len(paths) == len(row.images) else []
         return Group(
@@ -111,13 +111,13 @@ class PromptEncoder:
         return [token for token in ids if token != seam]
 
     def _processor_for(self, text: str) -> tuple[Any, int]:
-        """And the id that it gives a seam."""
+        """The processor, and its id for SEAM, the mark in escaped text (-1 if there is none)."""
         if SEAM not in text:
             return self.spec.processor, -1
         processor = self.escaper.processor
         return processor, getattr(processor, "tokenizer", processor).convert_tokens_to_ids(SEAM)
 
-    def place(self, segment: Segment) -> None:
+    def set_positions(self, segment: Segment) -> None:
         spec, ids = self.spec, torch.from_numpy(segment.ids)
         segment.positions = spec.adapter.prompt_positions(spec.skeleton, ids, segment.media).numpy()
 
@@ -134,7 +134,7 @@ class PromptEncoder:
             raise self._too_long(row, characters)
         texts = [str(options), self.settings.prefill or ""]
         for turn in self.escaped(row).messages:
-            if turn["role"] != "tool":  # All of those is escaped.
+            if turn["role"] != "tool":  # A tool's turn is escaped whole.
                 texts.append("".join(part.get("text", "") for part in turn["content"]))
                 texts += [str(turn[key]) for key in ("tool_calls", *REASONING) if key in turn]
         for text in texts:
@@ -177,7 +177,9 @@ class PromptEncoder:
             return media
         bounds = self.spec.adapter.token_side, self.settings.limits
         images = zip(media.images, row.image_options, strict=True)
-        return replace(media, images=[resized_image(*own, *bounds) for own in images])
+        return replace(
+            media, images=[resized_image(image, options, *bounds) for image, options in images]
+        )
 
     def fitted(self, frame: np.ndarray, count: int, options: Options) -> np.ndarray:
         """A frame at the size that the row asks for, and then at a tested processor's."""

@@ -15,7 +15,7 @@ from rlvlm.data.cells import unpacked, without_nulls
 from rlvlm.data.extras import find_extras, unread
 from rlvlm.data.rows import Row
 from rlvlm.data.tool_calls import read_tools, without_padding
-from rlvlm.env.catalogue import Catalogue, kind_name
+from rlvlm.env.catalogue import Catalogue, env_name
 from rlvlm.errors import BadRow, UserError
 from rlvlm.models.spec import ModelSpec
 from rlvlm.settings.data import DataSettings
@@ -57,17 +57,19 @@ class ChatTemplate:
             )
         #: Whether tools and calls are written the template's own way. An episode must be able to
         #: read that form, and so must a later one if this run teaches it.
-        self.own_calls = True
+        self.uses_native_calls = True
         if supervised or any(kind.tools for kind in (catalogue or {}).values()):
             is_described = getattr(spec.tokenizer, "response_template", None)
             has_tags = any("<tool_call>" in text for text in texts)
-            self.own_calls = bool(is_described or has_tags) and self._own_call_can_be_read()
+            self.uses_native_calls = (
+                bool(is_described or has_tags) and self._native_call_can_be_read()
+            )
 
     @cached_property
     def end_tokens(self) -> list[str]:
         return [*filter(None, self.spec.tokenizer.convert_ids_to_tokens(self.spec.end_ids))]
 
-    def _own_call_can_be_read(self) -> bool:
+    def _native_call_can_be_read(self) -> bool:
         """Has the template write a call, and reads it as an episode would."""
         function: dict[str, Any] = {"name": "probe", "arguments": {"text": MARK}}
         call = {"id": "0" * 9, "type": "function", "function": function}
@@ -83,21 +85,20 @@ class ChatTemplate:
     def options(self, row: Row) -> dict[str, Any]:
         """What the template gets beside the turns. The row's own come before the run's."""
         extras = find_extras(row.columns, self.settings.ignore)
-        if not isinstance(own := unpacked(extras.get("chat_template_kwargs", {})), dict):
-            raise unread("chat_template_kwargs", f"chat_template_kwargs is {own!r:.60}, not a dict")
-        for key in without_nulls(own).keys() - (self.variables - _OURS):
-            raise unread("chat_template_kwargs", f"the chat template has no option {key}")
-        options = self.settings.template_kwargs | without_nulls(own)
+        if not isinstance(row_kwargs := unpacked(extras.get("chat_template_kwargs", {})), dict):
+            raise unread(
+                "chat_template_kwargs", f"chat_template_kwargs is {row_kwargs!r:.60}, not a dict"
+            )
+        if unknown := sorted(without_nulls(row_kwargs).keys() - (self.variables - _OURS)):
+            raise unread("chat_template_kwargs", f"the chat template has no option {unknown[0]}")
+        options = self.settings.template_kwargs | without_nulls(row_kwargs)
         if (switch := extras.get("enable_thinking")) is not None:
             if (thinks := _SWITCH.get(str(switch).lower().removesuffix(".0"))) is None:
                 raise unread("enable_thinking", f"enable_thinking is {switch!r}, not true or false")
             options["enable_thinking"] = thinks
         if tools := read_tools(extras.get("tools")):
             options["tools"] = tools
-        if (
-            self.catalogue
-            and (kind := self.catalogue[kind_name(self.catalogue, row.columns)]).tools
-        ):
+        if self.catalogue and (kind := self.catalogue[env_name(self.catalogue, row.columns)]).tools:
             named = ((t.get("function", t).get("name"), t) for t in options.get("tools", ()))
             options["tools"] = kind.tools + [t for name, t in named if name not in kind.tool_names]
         return options
@@ -124,22 +125,22 @@ class ChatTemplate:
 
         It comes from a dummy conversation, since templates rewrite a real one's earlier turns.
         """
-        said: dict[str, Any] = {"role": "assistant", "content": [text_part(MARK)]}
+        dummy_turn: dict[str, Any] = {"role": "assistant", "content": [text_part(MARK)]}
         results = [turn for turn in turns if turn["role"] == "tool"]
         for index, turn in enumerate(results):  # Some templates look up each result's call.
             turn["tool_call_id"] = f"{index:09}"
             function = {"name": turn["name"], "arguments": {"text": MARK}}
             call = {"id": turn["tool_call_id"], "type": "function", "function": function}
-            said.setdefault("tool_calls", []).append(call)
+            dummy_turn.setdefault("tool_calls", []).append(call)
         if results:
-            said["content"] = [text_part("")]
-        dummy = [_ASKED, said, *turns]
+            dummy_turn["content"] = [text_part("")]
+        dummy = [_ASKED, dummy_turn, *turns]
         before, _, after = self._first_fitting(dummy, self.options(row)).partition(MARK)
         if not (before and after):
             raise BadRow("the model's chat template leaves out the assistant's earlier turns")
         if not results:
             return after
-        # The rest of the dummy calls, which the policy wrote for itself, comes before the end.
+        # Skip the rest of the dummy calls, since the policy has written its own.
         ends = map(re.escape, self.end_tokens)
         after = after.split(MARK, len(results) - 1)[-1]
         if found := re.search("|".join([*ends, r"(?<=</tool_call>)"]), after):
@@ -154,11 +155,13 @@ class ChatTemplate:
     def _first_fitting(self, turns: Messages, options: dict[str, Any]) -> str:
         """Tools, calls and results are written the template's own way, where it has one."""
         tries = [(form, options) for form in forms_of(turns, self.knows_results)]
-        tries = tries if self.own_calls else tries[-1:]
+        tries = tries if self.uses_native_calls else tries[-1:]
         if tools := options.get("tools"):
             without = {key: value for key, value in options.items() if key != "tools"}
-            described = [(own, without) for form, _ in tries for own in describing(form, tools)]
-            takes_tools = self.own_calls and "tools" in self.variables
+            described = [
+                (with_tools, without) for form, _ in tries for with_tools in describing(form, tools)
+            ]
+            takes_tools = self.uses_native_calls and "tools" in self.variables
             tries = tries + described if takes_tools else described
         for attempt in tries[:-1]:
             with suppress(BadRow):

@@ -43,7 +43,9 @@ def describing(turns: Messages, tools: list[dict[str, Any]]) -> Iterator[Message
 def joined(*pieces: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Neighbouring texts become one part, since some templates read only a turn's first."""
     parts: list[dict[str, Any]] = []
-    for part in (p for own in pieces for p in ([text_part(own)] if isinstance(own, str) else own)):
+    for part in (
+        p for piece in pieces for p in ([text_part(piece)] if isinstance(piece, str) else piece)
+    ):
         if parts and "text" in part and "text" in parts[-1]:
             parts[-1] = text_part(parts[-1]["text"] + part["text"])
         elif part.get("text") != "":

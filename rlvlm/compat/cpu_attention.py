@@ -43,8 +43,8 @@ def _tile(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor
 
 def _chosen(query: Tensor, key: Tensor, value: Tensor, *given: Any, **named: Any) -> Tensor:
     """Only a tower's attention has no mask, no order and no grouped heads."""
-    options = (*given, *(own for name, own in named.items() if name != "scale"))
-    is_plain = not any(torch.is_tensor(own) or own for own in options)
+    options = (*given, *(option for name, option in named.items() if name != "scale"))
+    is_plain = not any(torch.is_tensor(option) or option for option in options)
     fits = query.ndim == 4 and query.shape[:2] == key.shape[:2] and query.shape[2] >= FEWEST_QUERIES
     if is_plain and fits and query.dtype == torch.bfloat16:
         return attend_by_products(query, key, value, named.get("scale"))

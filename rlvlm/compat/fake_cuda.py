@@ -103,7 +103,7 @@ def _replacements(gpu: Any) -> list[tuple[Any, dict[str, Any]]]:
     }
     fake = {
         "data": property(_DATA.__get__, _set_data),
-        "is_cuda": property(lambda own: own.device.type == "cuda"),
+        "is_cuda": property(lambda tensor: tensor.device.type == "cuda"),
         "type": _type_name,
         "record_stream": _nothing,
     }

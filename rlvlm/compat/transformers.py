@@ -52,9 +52,9 @@ def settle_pixel_limits(processor: Any, *kinds: str) -> dict[str, int]:
     size = given.pop("size", None) or {}
     limits = {key: value for key in edges if (value := given.pop(key, None))}
     for kind in ("image", "video"):
-        own = {edges[key]: value for key, value in limits.items() if kind in kinds}
+        bounds = {edges[key]: value for key, value in limits.items() if kind in kinds}
         part = getattr(processor, f"{kind}_processor")
-        part.size = replace(part.size, **size | own)
+        part.size = replace(part.size, **size | bounds)
     return limits
 
 

@@ -37,18 +37,18 @@ class Reload:
 
     def __init__(self, model: Any, on_cpu: bool) -> None:
         methods: list[Any] = [
-            getattr(own, "quant_method", None) for own in model.modules() if on_cpu
+            getattr(part, "quant_method", None) for part in model.modules() if on_cpu
         ]
         self.model = model
-        self._kernels = [(own, own.moe_kernel) for own in methods if hasattr(own, "moe_kernel")]
+        self._kernels = [(part, part.moe_kernel) for part in methods if hasattr(part, "moe_kernel")]
         for method, _ in self._kernels:  # On a CPU, experts are repacked only if they have none.
             method.moe_kernel = None
         layerwise.initialize_layerwise_reload(model)
 
     def finish(self, config: Any) -> dict[str, int]:
         """Gives the layers that got fewer values than they hold, with how many they got."""
-        found = {n: layerwise.get_layerwise_info(own) for n, own in self.model.named_modules()}
-        unfilled = {n: own.load_numel for n, own in found.items() if own.load_numel}
+        found = {n: layerwise.get_layerwise_info(layer) for n, layer in self.model.named_modules()}
+        unfilled = {n: layer.load_numel for n, layer in found.items() if layer.load_numel}
         layerwise.finalize_layerwise_reload(self.model, config)
         for method, kernel in self._kernels:
             method.moe_kernel = method.moe_kernel or kernel

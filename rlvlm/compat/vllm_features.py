@@ -53,5 +53,5 @@ class WatchedCache(dict[str, Tensor]):
         """None where the prefix cache made the tower needless."""
         found = [self._copies.get(name) for name in names]
         self._wanted -= Counter(names)
-        self._copies = {name: own for name, own in self._copies.items() if self._wanted[name]}
+        self._copies = {name: copied for name, copied in self._copies.items() if self._wanted[name]}
         return found

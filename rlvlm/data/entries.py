@@ -24,8 +24,10 @@ class Entry:
     max_pixels: int | None = None
 
     def settings(self, run: DataSettings) -> DataSettings:
-        own: dict[str, Any] = {k: getattr(self, k) for k in ("prompt_template", "system_prompt")}
-        return replace(run, **{key: value for key, value in own.items() if value is not None})
+        of_entry: dict[str, Any] = {
+            k: getattr(self, k) for k in ("prompt_template", "system_prompt")
+        }
+        return replace(run, **{key: value for key, value in of_entry.items() if value is not None})
 
 
 def entries_of(source: Any, settings: DataSettings, key: str) -> list[Entry]:
@@ -80,7 +82,7 @@ def _has_path(item: Any) -> bool:
 def _entry(item: Any, settings: DataSettings, key: str) -> Entry:
     if not isinstance(item, dict):
         return Entry(item)
-    known = [own.name for own in fields(Entry)]
+    known = [known_field.name for known_field in fields(Entry)]
     for name in sorted(map(str, item.keys() - known)):
         raise UserError(f"There is no setting {key}.{name}. An entry has {', '.join(known)}.")
     require(f"{key}.path", item.get("path"), _is_source(item.get("path")), "a file or a Hub id")

@@ -6,32 +6,33 @@ from typing import Any
 from rlvlm.data.columns import folded
 from rlvlm.errors import BadRow
 
-#: The name of the only kind, where rows don't choose one.
-ONLY = ""
+#: The name of the only environment, where rows don't choose one.
+DEFAULT_ENV = ""
 
 
 @dataclass
-class Kind:
+class EnvSpec:
     """What an episode of one environment is offered."""
 
     #: The JSON schemas of its tools.
     tools: list[dict[str, Any]] = field(default_factory=list)
-    #: Whether it has an instance, and whether that has `step` and `get_reward`.
+    #: Whether it has an instance, which lasts through the episode.
     stateful: bool = False
-    steps: bool = False
-    rewards: bool = False
+    has_step: bool = False
+    #: Whether it has `step` or `get_reward`.
+    gives_reward: bool = False
 
     @property
     def tool_names(self) -> list[str]:
         return [tool["function"]["name"] for tool in self.tools]
 
 
-Catalogue = dict[str, Kind]
+Catalogue = dict[str, EnvSpec]
 
 
-def kind_name(catalogue: Catalogue, columns: dict[str, Any]) -> str:
-    if ONLY in catalogue:
-        return ONLY
+def env_name(catalogue: Catalogue, columns: dict[str, Any]) -> str:
+    if DEFAULT_ENV in catalogue:
+        return DEFAULT_ENV
     given = next((v for name, v in columns.items() if folded(name) == "environment"), None)
     text = str(given).strip()
     alike = [name for name in catalogue if name.casefold() == text.casefold()]

@@ -18,11 +18,11 @@ class Generators:
 
     def seed(self, seed: int) -> None:
         for index, generator in enumerate(self._found):
-            own = derive_seed(seed, index) % 2**32
+            its_seed = derive_seed(seed, index) % 2**32
             if isinstance(generator, np.random.Generator):
-                generator.bit_generator.state = type(generator.bit_generator)(own).state
+                generator.bit_generator.state = type(generator.bit_generator)(its_seed).state
             else:
-                generator.seed(own)
+                generator.seed(its_seed)
         # These last, so that what they give doesn't depend on how many others there are.
         random.seed(seed)
         np.random.seed(seed % 2**32)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rlvlm.env.catalogue import ONLY
+from rlvlm.env.catalogue import DEFAULT_ENV
 from rlvlm.errors import UserError
 from rlvlm.plugins import load_function
 from rlvlm.plugins.sending import home_of, name_of, pickled
@@ -72,7 +72,7 @@ def list_code(settings: EnvSettings, given: FromPython) -> Code:
         if isinstance(tool, str) and ":" not in tool and tool != ZOOM:
             raise UserError(f"env.tools: '{tool}' should be file.py:name, module:name, or {ZOOM}.")
     factory = settings.factory if given.factory is None else given.factory
-    named = factory if isinstance(factory, Mapping) else {ONLY: factory} if factory else {}
+    named = factory if isinstance(factory, Mapping) else {DEFAULT_ENV: factory} if factory else {}
     factories = {str(name): _plugin(entry, "env.factory") for name, entry in named.items()}
     return Code([_plugin(tool, "env.tools") for tool in tools], factories)
 

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial, update_wrapper
@@ -12,7 +13,7 @@ from PIL import Image
 from rlvlm.data.media.images import load_image
 from rlvlm.data.media.zoom import zoom_on
 from rlvlm.data.rows import Row
-from rlvlm.env.catalogue import ONLY, Catalogue, Kind
+from rlvlm.env.catalogue import DEFAULT_ENV, Catalogue, EnvSpec
 from rlvlm.env.generators import Generators
 from rlvlm.env.loading import ZOOM, Code
 from rlvlm.env.observations import Observation, as_observation, without_info
@@ -31,7 +32,7 @@ _ERROR_CHARACTERS = 300
 class EnvRunner:
     def __init__(self, code: Code, settings: DataSettings) -> None:
         """Imports the user's code."""
-        zoom = zoom_on(lambda: self._images())
+        zoom = zoom_on(lambda: self._images())  # Each `reset` rebinds `_images`.
         self._functions = [zoom if tool.source == ZOOM else tool.load() for tool in code.tools]
         self._factories = {name: factory.load() for name, factory in code.factories.items()}
         self._settings, self._tools = settings, dict[str, Callable[..., Any]]()
@@ -39,18 +40,20 @@ class EnvRunner:
         #: Kept, so that no `__del__` runs on them.
         self._blanks: list[Any] = []
         self._generators = Generators()
-        self._images: Callable[[], list[Image.Image]] = list
+        #: Loads the images of the current row.
+        self._images: Callable[[], list[Image.Image]] = lambda: []
 
     def describe(self) -> Catalogue:
         """A class is only looked at, since no instance may be closed without a `reset`, or be
         left open. Any other factory has to be called, to see what it gives."""
         catalogue = {}
-        for name in self._factories or [ONLY]:
+        for name in self._factories or [DEFAULT_ENV]:
             blank = _blank_instance(self._factories.get(name))
-            self._use(self._make(name) if blank is None else blank)
+            self._bind_tools(self._make(name) if blank is None else blank)
             tools = [_schema(*pair) for pair in self._tools.items()]
-            steps, rewards = (bool(self._method(own)) for own in ("step", "get_reward"))
-            catalogue[name] = Kind(tools, bool(self._factories), steps, steps or rewards)
+            has_step = bool(self._method("step"))
+            gives_reward = has_step or bool(self._method("get_reward"))
+            catalogue[name] = EnvSpec(tools, bool(self._factories), has_step, gives_reward)
             if blank is None:
                 with suppress(Exception):  # It may count on what `reset` opens.
                     self.close()
@@ -59,24 +62,27 @@ class EnvRunner:
                 self._instance = None
         return catalogue
 
-    def begin(self, name: str, row: Row, seed: int) -> Observation:
+    def reset(self, name: str, row: Row, seed: int) -> Observation:
         """Gives what `reset` adds to the prompt."""
         self._generators.seed(seed)
-        self._images = cache(lambda: [load_image(own, self._settings) for own in row.images])
-        self._use(self._make(name))
+        self._images = cache(lambda: [load_image(image, self._settings) for image in row.images])
+        self._bind_tools(self._make(name))
         if not (reset := self._method("reset")):
             return []
         parameters = parameters_of(reset)
-        wanted = (lambda _: True) if takes_any(parameters) else parameters.__contains__
+
+        def wanted(key: str) -> bool:
+            return key in parameters or takes_any(parameters)
+
         given = row.columns | {"prompt": row.prompt}
-        if name != ONLY:
+        if name != DEFAULT_ENV:
             given.pop("environment", None)
         if row.images and (wanted("images") or wanted("image")):
             given |= {"images": self._images(), "image": self._images()[0]}
         result = self._run(reset, **{key: value for key, value in given.items() if wanted(key)})
-        return self._seen(without_info(result))
+        return self._optional_observation(without_info(result))
 
-    def call(self, name: str, arguments: dict[str, Any]) -> tuple[Observation, bool]:
+    def call_tool(self, name: str, arguments: dict[str, Any]) -> tuple[Observation, bool]:
         """A tool's result, and whether that is an error for the model to read."""
         try:
             result = self._run(self._tools[name], **arguments)
@@ -94,35 +100,39 @@ class EnvRunner:
             result = observation, reward, terminated or truncated
         if not isinstance(result, tuple | list) or len(result) != 3:
             raise TypeError(f"step gave {result!r:.60}, not (observation, reward, done)")
-        return self._seen(result[0]), _reward(result[1]), bool(result[2])
+        return self._optional_observation(result[0]), _reward(result[1]), bool(result[2])
 
-    def finish(self, keep: bool) -> tuple[float | None, bytes | None]:
+    def get_reward(self, keep: bool) -> tuple[float | None, bytes | None]:
         """What `get_reward` gives, and with `keep` a copy of the environment."""
         method = self._method("get_reward")
-        return _reward(method and self._run(method)), snapshot(self._instance) if keep else None
+        reward = _reward(self._run(method)) if method else None
+        return reward, snapshot(self._instance) if keep else None
 
     def close(self) -> None:
         method, self._instance, self._tools = self._method("close"), None, {}
-        self._images = list
+        self._images = lambda: []
         if method:
             self._run(method)
 
     def _make(self, name: str) -> Any:
         return self._run(self._factories[name]) if self._factories else None
 
-    def _use(self, instance: Any) -> None:
+    def _bind_tools(self, instance: Any) -> None:
         self._instance = instance
         tools = [(name_of(function), function) for function in self._functions]
         if self._factories and not self._method("step"):
-            for own, _ in inspect.getmembers(type(self._instance), inspect.isfunction):
-                if not (own.startswith("_") or (own in _NOT_TOOLS and self._method(own))):
-                    tools.append((own, getattr(self._instance, own)))
-        self._tools, names = dict(tools), [own for own, _ in tools]
-        for own in (own for own in names if names.count(own) > 1):
-            raise UserError(f"env.tools: two tools are called {own}.")
+            for name, _ in inspect.getmembers(type(self._instance), inspect.isfunction):
+                if not (name.startswith("_") or (name in _NOT_TOOLS and self._method(name))):
+                    tools.append((name, getattr(self._instance, name)))
+        self._tools = dict(tools)
+        if repeated := [name for name, count in Counter(n for n, _ in tools).items() if count > 1]:
+            raise UserError(f"env.tools: two tools are called {repeated[0]}.")
 
     def _method(self, name: str) -> Any:
-        """None for a tool of that name: a `step` that gives text, or a `close` of something."""
+        """The environment's method of that name, or None.
+
+        A `step` annotated `-> str`, or a `close` that needs arguments, is an ordinary tool instead.
+        """
         if not callable(method := getattr(self._instance, name, None)):
             return None
         if name == "step" and getattr(method, "__annotations__", {}).get("return") in (str, "str"):
@@ -130,12 +140,12 @@ class EnvRunner:
         needed = (p for p in parameters_of(method).values() if p.kind is p.POSITIONAL_OR_KEYWORD)
         return None if name == "close" and any(p.default is p.empty for p in needed) else method
 
-    def _seen(self, value: Any) -> Observation:
+    def _optional_observation(self, value: Any) -> Observation:
         nothing = value is None or (isinstance(value, str | list | tuple) and not value)
         return [] if nothing else as_observation(value, self._settings)
 
     def _run(self, function: Callable[..., Any], /, *args: Any, **named: Any) -> Any:
-        """The loop runs only for async functions, so a plain one is free to start its own."""
+        """The asyncio loop runs only for async functions, so a plain one may start its own."""
         with ending_forks():
             result = function(*args, **named)
             return user_loop().run_until_complete(result) if inspect.isawaitable(result) else result
@@ -150,7 +160,7 @@ def _blank_instance(factory: Any) -> Any:
         return None
     constructors = (getattr(base, "__init__", None) for base in kind.__mro__)
     named = {
-        name for own in constructors if inspect.isfunction(own) for name in own.__code__.co_names
+        name for init in constructors if inspect.isfunction(init) for name in init.__code__.co_names
     }
     if any(name in named and not hasattr(kind, name) for name in _NOT_TOOLS):
         return None  # `__init__` may assign the method.
@@ -176,7 +186,9 @@ def _schema(name: str, function: Callable[..., Any]) -> dict[str, Any]:
 def _without(function: Any, fixed: dict[str, Any]) -> Callable[..., Any]:
     """A partial as a function that lacks its fixed arguments, which the model has no say in."""
     bare: Any = update_wrapper(lambda: None, function.func)
-    open_ones = [own for name, own in parameters_of(function).items() if name not in fixed]
+    open_ones = [
+        parameter for name, parameter in parameters_of(function).items() if name not in fixed
+    ]
     bare.__signature__ = inspect.Signature(open_ones)
     bare.__annotations__ = {k: v for k, v in bare.__annotations__.items() if k not in fixed}
     return bare

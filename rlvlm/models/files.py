@@ -96,15 +96,15 @@ class WeightFiles:
         for name, fused in self.expected.items():
             layer, _, kind = name.rpartition(".")
             if layer.endswith(".experts") and (parts := _EXPERT_PARTS.get(kind)):
-                own = [
+                candidates = [
                     [keys.get(f"{layer}.{e}.{part}.weight", "") for part in parts]
                     for e in range(len(fused))
                 ]
-                if all(map(all, own)):
+                if all(map(all, candidates)):
                     shape = (fused.shape[1] // len(parts), fused.shape[2])
-                    for key in chain(*own):
+                    for key in chain(*candidates):
                         self._check(key, fused, self._tensors.meta[key].shape == shape)
-                    found[name] = own
+                    found[name] = candidates
         return found
 
     def _check(self, key: str, expected: torch.Tensor, fits: bool) -> None:

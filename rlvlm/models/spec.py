@@ -148,10 +148,12 @@ class ModelSpec:
             for token in {*self.end_ids} & {*teacher.end_ids} - {self.turn_end, teacher.turn_end}
             if teacher.tokenizer.decode([token]) in str(teacher.tokenizer.chat_template)
         }
-        own, other = (tuple(sorted({*spec.end_ids} - of_calls)) for spec in (self, teacher))
+        students, other = (tuple(sorted({*spec.end_ids} - of_calls)) for spec in (self, teacher))
         if not other:
             return None
-        return SharedEnds(own, other, other[0] if teacher.turn_end is None else teacher.turn_end)
+        return SharedEnds(
+            students, other, other[0] if teacher.turn_end is None else teacher.turn_end
+        )
 
     def decode(self, ids: list[int]) -> str:
         """A completion's text. It keeps special tokens such as `<think>`, which rewards read."""
@@ -221,8 +223,8 @@ class ModelSpec:
         adapters = peft and peft.chat_template()
         if adapters and adapters == base.read_json("tokenizer_config.json").get("chat_template"):
             adapters = None  # Only a copy of the tokenizer's, and the processor's comes first.
-        own = self.processor.chat_template or self.tokenizer.chat_template
-        if template := self.settings.chat_template or adapters or own or base.chat_template():
+        stored = self.processor.chat_template or self.tokenizer.chat_template
+        if template := self.settings.chat_template or adapters or stored or base.chat_template():
             self.processor.chat_template = self.tokenizer.chat_template = template
 
     def _find_model_class(self) -> Any:

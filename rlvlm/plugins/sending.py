@@ -82,8 +82,8 @@ def _parts(value: Any) -> tuple:
         return value.__code__, value.__defaults__, value.__kwdefaults__, *_used_by(value)
     if inspect.isclass(value) and _is_users(value):
         # Python keeps its own data under such names, and adds to it as the class is used.
-        own = (item for name, item in vars(value).items() if callable(item) or name[:2] != "__")
-        return value.__bases__, *own
+        members = (item for name, item in vars(value).items() if callable(item) or name[:2] != "__")
+        return value.__bases__, *members
     if _is_users(type(value)):
         return type(value), getattr(value, "__dict__", None)
     name = name_of(value) if callable(value) else type(value).__name__

@@ -91,18 +91,20 @@ def _instantiate(found: _Found) -> Caller:
     assert found.owner
     name, options = found.reward.name, found.options
     constructor, method = parameters_of(found.owner), parameters_of(found.function)
-    own = {key: value for key, value in options.items() if key in constructor}
-    rest = {key: value for key, value in options.items() if key not in own or key in method}
+    for_constructor = {key: value for key, value in options.items() if key in constructor}
+    rest = {
+        key: value for key, value in options.items() if key not in for_constructor or key in method
+    }
     if not takes_any(method):
         rest = {key: value for key, value in rest.items() if key in method}
     if "args" in constructor and constructor["args"].kind is not inspect.Parameter.VAR_POSITIONAL:
-        own.setdefault("args", peers.Arguments(options))
+        for_constructor.setdefault("args", peers.Arguments(options))
     elif takes_any(constructor):
-        own |= {key: value for key, value in options.items() if key not in method}
+        for_constructor |= {key: value for key, value in options.items() if key not in method}
     try:
         if "tokenizer" in constructor and peers.is_orm(found.owner):
-            own["tokenizer"] = _tokenizer(own.get("tokenizer"))
-        instance = found.owner(**own)
+            for_constructor["tokenizer"] = _tokenizer(for_constructor.get("tokenizer"))
+        instance = found.owner(**for_constructor)
     except Exception as error:
         raise UserError(
             f"reward.functions: making an instance for {name} failed with {type(error).__name__}: "
@@ -124,11 +126,11 @@ def _tokenizer(given: Any) -> Any:
 
 def _share(kwargs: Mapping[str, Any], every: list[_Found]) -> None:
     by_name = {found.reward.name: found for found in every}
-    own = {k: v for k, v in kwargs.items() if k in by_name and isinstance(v, Mapping)}
+    by_function = {k: v for k, v in kwargs.items() if k in by_name and isinstance(v, Mapping)}
     for key, value in kwargs.items():
-        if key not in own:
+        if key not in by_function:
             _give(key, value, every, f"reward.kwargs.{key}")
-    for name, arguments in own.items():
+    for name, arguments in by_function.items():
         for key, value in arguments.items():
             _give(key, value, [by_name[name]], f"reward.kwargs.{name}.{key}")
 

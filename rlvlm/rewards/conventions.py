@@ -10,7 +10,16 @@ from typing import Any
 from rlvlm.plugins.calling import ending_forks
 from rlvlm.plugins.signatures import parameters_of, takes_any
 from rlvlm.rewards import peers
-from rlvlm.rewards.extras import LISTS, OBJECTS, Clock, Log, Pictures, Server, extras_for, wanted_by
+from rlvlm.rewards.extras import (
+    LISTS,
+    OBJECTS,
+    Log,
+    Pictures,
+    Server,
+    StepInfo,
+    extras_for,
+    wanted_by,
+)
 from rlvlm.rewards.results import Failure, Result, one_per_completion, read_result
 
 #: What functions that verl calls by position name the completion.
@@ -48,7 +57,7 @@ class RewardRequest:
     #: Only if a function asks for them: the prompt's turns as the model got them, and its media.
     turns: Sequence[dict] = ()
     pictures: Pictures | None = None
-    clock: Clock = Clock()
+    step_info: StepInfo = StepInfo()
     #: By the name of the reward.
     servers: dict[str, Server] = field(default_factory=dict)
 
@@ -56,7 +65,7 @@ class RewardRequest:
         """For each completion, the prompt's turns and then the episode's."""
         turns = [*self.turns] or _trl_messages(self.prompt)
         prompts = [_opened(turns, text) for text in self.openings or [""] * len(self.completions)]
-        return [[*prompt, *own] for prompt, own in zip(prompts, self.replies(), strict=True)]
+        return [[*prompt, *reply] for prompt, reply in zip(prompts, self.replies(), strict=True)]
 
     def replies(self) -> Sequence[list[dict]]:
         return self.messages or [[{"role": "assistant", "content": t}] for t in self.completions]
@@ -64,8 +73,8 @@ class RewardRequest:
     def select(self, indices: list[int]) -> "RewardRequest":
         names: tuple[str, ...] = ("completions", "completion_ids", "messages")
         names += ("env_rewards", "environments", "openings", "last_turns", "last_turn_prefixes")
-        own = {name: values for name in names if (values := getattr(self, name))}
-        chosen: dict[str, Any] = {name: [own[name][i] for i in indices] for name in own}
+        given = {name: values for name in names if (values := getattr(self, name))}
+        chosen: dict[str, Any] = {name: [given[name][i] for i in indices] for name in given}
         return replace(self, **chosen)
 
 
@@ -137,10 +146,10 @@ class Caller:
             each = [{k: v[i] if k in LISTS else v for k, v in extras.items()} for i in range(count)]
         if convention.startswith("verl"):
             calls = zip(self._verl_arguments(convention, group), each, strict=True)
-            return [self._apply(named | own) for named, own in calls]
+            return [self._apply(named | columns_of_one) for named, columns_of_one in calls]
         inputs = _easyr1_inputs(group)
         batches = zip([inputs] if convention == "easyr1" else inputs, each, strict=True)
-        return [self._apply(own, batch) for batch, own in batches]
+        return [self._apply(columns_of_one, batch) for batch, columns_of_one in batches]
 
     def _apply(self, named: dict[str, Any], *args: Any) -> Any:
         if self._accepted is not None:
@@ -204,7 +213,7 @@ class Caller:
             or not isinstance(prompt, str)
             or (not prompt and group.messages)
         ):
-            prompts = [_trl_messages(own) for own in prompts]
+            prompts = [_trl_messages(turns) for turns in prompts]
             named["completions"] = [
                 [make_message(**turn) for turn in reply] for reply in group.replies()
             ]

@@ -31,7 +31,7 @@ class TrainerState(NamedTuple):
     epoch: float = 0.0
 
 
-class Clock(NamedTuple):
+class StepInfo(NamedTuple):
     #: The step being trained, from 1, or in validation the last that was.
     step: int = 0
     trainer_state: TrainerState = TrainerState()
@@ -58,7 +58,7 @@ class Pictures:
     def images(self) -> "list[Image.Image]":
         from rlvlm.data.media.images import load_image  # Here, so that most processes start fast.
 
-        return [load_image(own, self.settings) for own in self.row.images]
+        return [load_image(image, self.settings) for image in self.row.images]
 
     @cached_property
     def videos(self) -> "list[list[Image.Image]]":
@@ -69,12 +69,12 @@ class Pictures:
 
         from rlvlm.data.media.video import load_video
 
-        videos = (load_video(own, self.settings) for own in self.row.videos)
+        videos = (load_video(video, self.settings) for video in self.row.videos)
         return [[Image.fromarray(frame) for frame in video.frames] for video in videos]
 
     @property
     def image_paths(self) -> list[str | None]:
-        return [own if isinstance(own, str) else None for own in self.row.images]
+        return [image if isinstance(image, str) else None for image in self.row.images]
 
 
 @dataclass
@@ -96,7 +96,9 @@ class Log:
     def extra(self, index: int) -> dict[str, Any]:
         """A completion's own value, or all of them if there isn't one for each."""
         columns = self.columns.items()
-        return {name: own[index] if len(own) == self.count else own for name, own in columns}
+        return {
+            name: column[index] if len(column) == self.count else column for name, column in columns
+        }
 
 
 def wanted_by(parameters: Mapping[str, Parameter], constants: Sequence[Any]) -> set[str]:
@@ -104,7 +106,11 @@ def wanted_by(parameters: Mapping[str, Parameter], constants: Sequence[Any]) -> 
 
     A parameter with a default such as `step=0.5` is the function's own option.
     """
-    named = {n for n, own in parameters.items() if not isinstance(own.default, int | float | str)}
+    named = {
+        n
+        for n, parameter in parameters.items()
+        if not isinstance(parameter.default, int | float | str)
+    }
     keys = {name for name in (*OBJECTS, "environments") if name in constants}
     return named & {*LISTS, *OBJECTS} | keys
 
@@ -115,9 +121,9 @@ def extras_for(wanted: set[str], group: "RewardRequest", log: Log) -> dict[str, 
     copies = group.environments or [None] * count
     makers: dict[str, Callable[[], Any]] = {
         "messages": group.conversations,
-        "step": lambda: [group.clock.step] * count,
+        "step": lambda: [group.step_info.step] * count,
         "environments": lambda: [copy and restored(copy) for copy in copies],
-        "trainer_state": lambda: group.clock.trainer_state,
+        "trainer_state": lambda: group.step_info.trainer_state,
         "log_metric": lambda: log.log_metric,
         "log_extra": lambda: log.log_extra,
     }

@@ -17,7 +17,7 @@ class Failed(NamedTuple):
     parts: Mapping[str, float]
 
 
-def settle(
+def apply_on_failure(
     group: Sequence[Episode],
     failures: Sequence[Failed],
     rule: str | float,

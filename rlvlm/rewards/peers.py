@@ -74,7 +74,7 @@ def ms_swift_columns(
     added = {"response_token_ids": ids, "prompt_id": [str(group.row)] * len(ids)}
     if "answer" in named:
         added["solution"] = named["answer"]
-    return added | named | {"messages": [[*prompt, *own] for own in replies]}
+    return added | named | {"messages": [[*prompt, *reply] for reply in replies]}
 
 
 def ms_swift_gaps(named: dict[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 from rlvlm.rewards.conventions import RewardRequest
-from rlvlm.rewards.extras import Clock, Server
+from rlvlm.rewards.extras import Server, StepInfo
 from rlvlm.rewards.health import Health, has_failed
 from rlvlm.rewards.loading import JUDGE, Reward
 from rlvlm.rewards.results import Failure
@@ -53,13 +53,13 @@ class Runner:
         return outcomes
 
     async def confirm(
-        self, call: Call, servers: dict[str, Server], clock: Clock | None = None
+        self, call: Call, servers: dict[str, Server], step_info: StepInfo | None = None
     ) -> None:
-        """Repeats a call that worked, at its own step or at `clock`. Raises if it fails now."""
+        """Repeats a call that worked, at its own step or at `step_info`. Raises if it fails now."""
         async with self._confirming:
             if not (proven := self.health.proven):
                 return
-            request = replace(proven, servers=servers, clock=clock or proven.clock)
+            request = replace(proven, servers=servers, step_info=step_info or proven.step_info)
             count = 1 if self.reward.is_independent else len(proven.completions)
             # The built-in judge makes its own retries.
             repeats = 1 if self.reward.source == JUDGE else self.health.repeats

@@ -23,7 +23,7 @@ from rlvlm.rewards.loading import Reward
 from rlvlm.rewards.results import Failure, Result
 from rlvlm.rewards.scores import Reply
 
-#: Every function is tried on so many rows. The rest are for one that has shown nothing on them.
+#: Every function is tried on this many rows. The rest are for one that has shown nothing on them.
 USUAL_ROWS = 8
 #: How a call can end, from the worst to the best. UNPAID means that no score is above 0.
 HUNG, FAILED, UNPAID, PAID = range(4)

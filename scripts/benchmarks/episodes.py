@@ -55,7 +55,7 @@ class EpisodeStandIn(StandIn):
     def prepare(self, worker: int, row: Any) -> tuple[Any, ...]:
         return replace(self._once("prepare", row), row=row.index), None
 
-    def each(self, worker: int, calls: list[tuple[str, tuple]]) -> tuple[Any, ...]:
+    def encode_many(self, worker: int, calls: list[tuple[str, tuple]]) -> tuple[Any, ...]:
         results = [copy.deepcopy(self._once(method, *args)) for method, args in calls]
         for method, args in calls:
             if method == "observation":

@@ -88,7 +88,9 @@ class Training:
 
     def forward_backward(self, batch: TensorDict, *_: Any) -> dict[str, float]:
         time.sleep(self.times.update * tokens_fed(batch, True))
-        return dict.fromkeys((*SUMS, "fed", "rerouted", "replayed"), 0.0) | {"tokens": 1.0}
+        return dict.fromkeys((*SUMS, "forward_tokens", "rerouted", "replayed"), 0.0) | {
+            "tokens": 1.0
+        }
 
     def optim_step(self, *_: Any) -> dict[str, float]:
         return dict.fromkeys(("grad_norm", "skipped", "memory"), 0.0)

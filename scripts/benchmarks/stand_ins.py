@@ -53,7 +53,7 @@ class StandIn:
         return np.zeros(sum(len(row["completion_ids"]) for row in part.rows), np.float32)
 
     def forward_backward(self, *_: Any) -> dict[str, float]:
-        return dict.fromkeys((*SUMS, "fed", "replayed"), 0.0) | {"tokens": 1.0}
+        return dict.fromkeys((*SUMS, "forward_tokens", "replayed"), 0.0) | {"tokens": 1.0}
 
     def optim_step(self, *_: Any) -> dict[str, float]:
         return dict.fromkeys(("grad_norm", "skipped", "memory"), 0.0)

@@ -34,14 +34,14 @@ def loss(log_probs, old, advantages, mask):
 ROWS = """
 from rlvlm.workers.data.client import DataClient
 
-async def noting(client, preparing, prepared=DataClient.prepared):
+async def noting(client, preparing, prepared=DataClient.wait_for_row):
     found = await prepared(client, preparing)
     worker = client.workers[preparing.calls[0].worker]
     host = await worker.__ray_call__.remote(lambda _: socket.gethostname())
     pathlib.Path(os.environ["NOTES"], f"{host}.rows").touch()
     return found
 
-DataClient.prepared = noting
+DataClient.wait_for_row = noting
 """
 
 

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 import rlvlm
-from rlvlm.algorithm.updates import with_advantages
+from rlvlm.algorithm.updates import add_advantages
 from rlvlm.models.spec import ModelSpec
 from rlvlm.settings import ModelSettings
 from rlvlm.workers.rollout import client as rollout_group
@@ -55,7 +55,7 @@ def test_gradients_equal_plain_transformers(tiny, pool, local, monkeypatch, layo
     setup = training_setup(tiny(family), f"actor.share_prefix={share}", budget, *overrides)
     (group,) = start_groups(pool if ranks > 1 else local, actor_role(setup, ranks))
     batch, gradients = expected(tiny(family))
-    found = group.update(with_advantages(batch.clone(), setup.algorithm, MAX_TOKENS), 0.0)
+    found = group.update(add_advantages(batch.clone(), setup.algorithm, MAX_TOKENS), 0.0)
     ours = group.call(RecordingFsdp.gradients)[0]
     error = relative_error({name: ours[name] for name in gradients}, gradients)
     print(f"The gradients differ by {error:.1e}")

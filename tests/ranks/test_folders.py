@@ -5,7 +5,7 @@ import torch
 from peft import PeftModel
 from safetensors.torch import load_file
 
-from rlvlm.algorithm.updates import with_advantages
+from rlvlm.algorithm.updates import add_advantages
 from rlvlm.batch import by_episode
 from rlvlm.models.spec import ModelSpec
 from tests import folders
@@ -62,7 +62,7 @@ def test_an_adapter_is_continued_and_is_its_own_reference(start, tiny, tmp_path,
     options = "model.lora.rank=4", "model.freeze_vision=true"
     batch = assert_means(actor := start(ranks, folder, *options), meant)
     before = actor.log_probs(batch)
-    actor.update(with_advantages(batch, actor.setup.algorithm, MAX_TOKENS), 1e-2)
+    actor.update(add_advantages(batch, actor.setup.algorithm, MAX_TOKENS), 1e-2)
     after = actor.log_probs(batch)
     assert (after - before).abs().mean() > 0.01
     assert_means(actor, meant, frozen=True)

@@ -4,7 +4,7 @@ import pytest
 import ray
 import torch
 
-from rlvlm.algorithm.updates import with_advantages
+from rlvlm.algorithm.updates import add_advantages
 from rlvlm.batch import by_episode, set_tokens
 from rlvlm.models.spec import ModelSpec
 from rlvlm.workers.training import client as training_group
@@ -31,7 +31,7 @@ def start(pool, local, monkeypatch):
 
 
 def update(group, batch, lr=1e-3):
-    batch = with_advantages(batch.clone(), group.setup.algorithm, MAX_TOKENS)
+    batch = add_advantages(batch.clone(), group.setup.algorithm, MAX_TOKENS)
     return group.update(batch, lr), group.call(RecordingFsdp.gradients)[0]
 
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from rlvlm.algorithm.updates import with_advantages
+from rlvlm.algorithm.updates import add_advantages
 from rlvlm.batch import set_tokens
 from rlvlm.errors import UserError
 from rlvlm.models.spec import ModelSpec
@@ -64,7 +64,7 @@ def assert_equals_fsdp(start, path, layout, *overrides, rows=None):
     before, algorithm = fsdp.state(), fsdp.setup.algorithm
     for _ in range(2):  # The second shows that the first was applied, and cleared, on every rank.
         expected = fsdp.update(ready_to_update(batch.clone(), algorithm), 1e-4)
-        found = group.update(with_advantages(batch.clone(), algorithm, MAX_TOKENS), 1e-4)
+        found = group.update(add_advantages(batch.clone(), algorithm, MAX_TOKENS), 1e-4)
         gradients = group.call(RecordingFsdp.gradients)[0]
         error = relative_error({n: gradients[n] for n in fsdp.gradients()}, fsdp.gradients())
         print(f"The gradients differ by {error:.1e}")
@@ -92,7 +92,7 @@ def test_the_tower_moves_at_its_own_rate(start, tiny, layout):
     group = start(tiny("qwen3_vl"), layout, "actor.vision_lr=1e-5")
     before = group.call(RecordingFsdp.state)[0]
     batch = made_up_rollout(ModelSpec(group.setup.model), mixed_rows("image"))
-    group.update(with_advantages(batch, group.setup.algorithm, MAX_TOKENS), 1e-3, 1e-5)
+    group.update(add_advantages(batch, group.setup.algorithm, MAX_TOKENS), 1e-3, 1e-5)
     after = group.call(RecordingFsdp.state)[0]
     for sees, rate in ((False, 1e-3), (True, 1e-5)):
         moved = max((after[n] - before[n]).abs().max() for n in before if ("visual" in n) == sees)

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 import rlvlm
-from rlvlm.algorithm.updates import with_advantages
+from rlvlm.algorithm.updates import add_advantages
 from rlvlm.errors import TrainingError
 from rlvlm.models.spec import ModelSpec
 from tests import megatron_probes as probes
@@ -35,7 +35,7 @@ def more_layouts(monkeypatch):
 
 def updated(group):
     batch = made_up_rollout(ModelSpec(group.setup.model), mixed_rows("image"))
-    group.update(with_advantages(batch, group.setup.algorithm, MAX_TOKENS), 1e-2)
+    group.update(add_advantages(batch, group.setup.algorithm, MAX_TOKENS), 1e-2)
     return group
 
 

@@ -5,7 +5,7 @@ from functools import cache
 import pytest
 import torch
 
-from rlvlm.algorithm.updates import with_advantages
+from rlvlm.algorithm.updates import add_advantages
 from rlvlm.errors import UserError
 from rlvlm.models.spec import ModelSpec
 from rlvlm.settings import ModelSettings
@@ -46,7 +46,7 @@ def test_packed_episodes_give_the_gradients_of_plain_transformers(
     start, tiny, model, layout, options
 ):
     group, (batch, gradients) = start(tiny(model), layout, *options), expected(tiny(model))
-    metrics = group.update(with_advantages(batch.clone(), group.setup.algorithm, MAX_TOKENS), 0.0)
+    metrics = group.update(add_advantages(batch.clone(), group.setup.algorithm, MAX_TOKENS), 0.0)
     found = group.call(RecordingFsdp.gradients)[0]
     print(f"The gradients differ by {(error := relative_error(found, gradients)):.1e}")
     assert error < 1e-4 and metrics["mismatch/mean_abs"] < 1e-5
@@ -90,7 +90,7 @@ def test_bf16_stays_near_fp32(start, tiny):
     fsdp = RecordingFsdp(training_setup(path))
     batch = made_up_rollout(fsdp.spec, mixed_rows("image"))
     assert (group.log_probs(batch) - fsdp.log_probs(batch)).abs().mean() < 0.05
-    metrics = group.update(with_advantages(batch, group.setup.algorithm, MAX_TOKENS), 1e-3)
+    metrics = group.update(add_advantages(batch, group.setup.algorithm, MAX_TOKENS), 1e-3)
     assert metrics["grad_norm"] > 0 and not metrics["updates/skipped"]
 
 

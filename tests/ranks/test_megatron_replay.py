@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import rlvlm
-from rlvlm.algorithm.updates import with_advantages
+from rlvlm.algorithm.updates import add_advantages
 from tests import megatron_probes as probes
 from tests.conftest import extra
 from tests.engines import (
@@ -59,7 +59,7 @@ def test_gradients_and_the_share_that_differs_equal_fsdps(
     fsdp = RecordingFsdp(training_setup(path, REPLAY, *options))
     for _ in range(2):  # The second count must not include the first.
         expected = fsdp.update(ready_to_update(batch.clone(), fsdp.setup.algorithm), 1e-4)
-        found = group.update(with_advantages(batch.clone(), fsdp.setup.algorithm, MAX_TOKENS), 1e-4)
+        found = group.update(add_advantages(batch.clone(), fsdp.setup.algorithm, MAX_TOKENS), 1e-4)
         gradients = group.call(RecordingFsdp.gradients)[0]
         print(f"They differ by {(error := relative_error(gradients, fsdp.gradients())):.1e}")
         assert error < 1e-5

@@ -6,7 +6,7 @@ import gc
 import pytest
 import ray
 
-from rlvlm.algorithm.updates import with_advantages
+from rlvlm.algorithm.updates import add_advantages
 from rlvlm.models.spec import ModelSpec
 from rlvlm.workers.training import client as training_group
 from scripts.gpu_check.measuring import peak_of, recording_memory
@@ -70,7 +70,7 @@ def test_the_planned_peak_is_within_15_percent(pool, apart, model, monkeypatch, 
     ray.get([worker.__ray_call__.remote(begin) for worker in workers])
     (group,) = start_groups(pool, actor_role(setup, ranks))
     for _ in range(2):
-        group.update(with_advantages(batch.clone(), setup.algorithm, MAX_TOKENS), 1e-4)
+        group.update(add_advantages(batch.clone(), setup.algorithm, MAX_TOKENS), 1e-4)
     measured = max(ray.get([worker.__ray_call__.remote(end) for worker in workers]))
 
     prompt = len(batch["prompt_ids"].values()) // len(rows)

@@ -7,7 +7,7 @@ import ray
 import torch
 
 import rlvlm
-from rlvlm.algorithm.updates import with_advantages
+from rlvlm.algorithm.updates import add_advantages
 from rlvlm.batch import column, from_rows, rows_of
 from rlvlm.compat.torch import as_tensor
 from rlvlm.models.forward.features import FEATURES
@@ -50,7 +50,7 @@ def start(pool, local, monkeypatch):
 
 
 def update(group, batch):
-    logged = group.update(with_advantages(batch.clone(), group.setup.algorithm, MAX_TOKENS), 0.0)
+    logged = group.update(add_advantages(batch.clone(), group.setup.algorithm, MAX_TOKENS), 0.0)
     return logged, group.call(RecordingFsdp.gradients)[0]
 
 
@@ -170,7 +170,7 @@ def test_two_ranks_take_features_in_place_of_pixels(start, tiny, layout):
     assert sum(FEATURES in own for own in column(mixed, "multi_modal_inputs")) == 3
     torch.testing.assert_close(group.log_probs(mixed), group.log_probs(pixels), rtol=0, atol=2e-5)
     norms = [
-        group.update(with_advantages(own, group.setup.algorithm, MAX_TOKENS), 0.0)["grad_norm"]
+        group.update(add_advantages(own, group.setup.algorithm, MAX_TOKENS), 0.0)["grad_norm"]
         for own in (mixed, pixels)
     ]
     assert norms[0] == pytest.approx(norms[1], rel=1e-4)

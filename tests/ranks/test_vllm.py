@@ -185,7 +185,7 @@ def with_a_second_turn(rollout, spec, row):
     encoder = ObservationEncoder(PromptEncoder(spec, DataSettings()))
     said = [ToolResult([picture(5), "and", picture(6, (32, 64))])]
     opened = open_rows([row], DataSettings(), "data.train")[0]
-    segments.append(encoder.following(opened, said, int(segments[0].ids[-1]), 999).segment)
+    segments.append(encoder.encode_results(opened, said, int(segments[0].ids[-1]), 999).segment)
     (turn,) = rollout.sample(Request(group.prompt, one, 0, 0, [*segments]))
     segments += turn.segments
     return collate([group])

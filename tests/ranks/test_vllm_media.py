@@ -75,7 +75,7 @@ def test_turns_that_gemma_3s_processor_would_rewrite_are_kept(start):
     encoder = ObservationEncoder(PromptEncoder(spec, DataSettings()))
     for tokens in (["\n", "\n\n"], ["<start_of_image>"]):
         ids = spec.tokenizer.convert_tokens_to_ids([*tokens, "<|im_end|>"])
-        seen = encoder.following(row, [ToolResult([picture(5)])], ids[-1], 999).segment
+        seen = encoder.encode_results(row, [ToolResult([picture(5)])], ids[-1], 999).segment
         earlier = [Segment(np.array(ids), sampled=True), seen]
         (turn,) = rollout.sample(Request(group.prompt, SAMPLING, 0, 0, earlier))
-        assert not turn.failure and len(turn.ids) == 2
+        assert not turn.env_failure and len(turn.ids) == 2

@@ -95,7 +95,7 @@ def test_only_what_the_completion_may_have_caused_is_blamed_on_it():
         options = {"judge": {"url": stub.url, "model": "m", "max_retries": 0}}
         with Scorer(RewardSettings(kwargs=options), ["judge"]) as scorer:
             assert scorer.score([group("fine")]).total == [[1]]
-            (failures,) = wait(scorer.grade(group(*blamed, *spared))).by_function
+            (failures,) = wait(scorer.call_rewards(group(*blamed, *spared))).by_function
     assert [failure.blames_completion for failure in failures] == [True] * 5 + [False] * 5
     assert len(stub.requests) == 11
 
@@ -109,7 +109,7 @@ def test_a_text_that_makes_the_server_fail_is_told_from_an_outage():
     with StubJudge(answer) as stub:
         options = {"judge": {"url": stub.url, "model": "m", "max_retries": 2}}
         with Scorer(RewardSettings(kwargs=options), ["judge"]) as scorer:
-            scores = scorer.score(groups, forgiving=True)
+            scores = scorer.score(groups, is_validation=True)
     assert scores.total == [[1, None], [None]] and [*scores.blamed] == [(0, 1)]
 
 

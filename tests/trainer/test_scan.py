@@ -237,7 +237,7 @@ def test_check_is_the_same_in_parallel_and_remembered(
 
     def once_loaded(self):
         self._loading.result()
-        helpers.extend(process._keeper for process in self._host._processes)
+        helpers.extend(process._keeper for process in self._pool._processes)
         return has_room(self)
 
     monkeypatch.setattr(Examiners, "_has_room", once_loaded)

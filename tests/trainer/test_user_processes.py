@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import rlvlm
-from rlvlm.workers.user_code import environments, host
+from rlvlm.workers.user_code import environments, pool
 from tests.episodes import call, follow
 from tests.hosts import until
 from tests.rows import text_row
@@ -114,7 +114,7 @@ def test_waiting_for_a_core_does_not_count_against_the_timeout(open_session, mon
 def test_idle_processes_are_trimmed_and_the_driver_gains_no_threads(
     open_session, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(host, "IDLE_S", 0.2)
+    monkeypatch.setattr(pool, "IDLE_S", 0.2)
     follow(monkeypatch, lambda row, sample, turn: "." if turn else call("waiting"))
     with open_session("waiting") as session:
         session.sample([text_row()], n=24)
@@ -141,7 +141,7 @@ def test_pixels_go_around_the_driver_and_leave_no_file(open_session, monkeypatch
     overrides = "env.max_turns=2", "rollout.max_tokens=2"
     with open_session("Large", *overrides, family="qwen3_vl") as session:
         (group,) = session.sample([text_row()], n=2)
-        folder = session._run.inputs.env.local_host.host.folder
+        folder = session._run.inputs.env.local_host.pool.folder
         until(lambda: not [*folder.glob("*.rgb")], 30)
     shown = [episode.record.messages[1]["content"] for episode in group.episodes]
     assert shown == [[{"type": "image", "size": [3840, 2160]}]] * 2 and max(sizes) < 10_000

@@ -30,8 +30,8 @@ def prepared(tiny, tmp_path, monkeypatch):
     rows = open_rows(str(path), settings.data, "data.train")
 
     def prepare(index):
-        first = (preparing := client.prepare(rows[index])).calls[0].worker
-        return wait(client.prepared(preparing)), first
+        first = (preparing := client.submit_row(rows[index])).calls[0].worker
+        return wait(client.wait_for_row(preparing)), first
 
     prepare.client, prepare.rows = client, rows
     return prepare
@@ -55,6 +55,6 @@ def test_a_node_with_other_files_is_not_believed_nor_asked_again(prepared, monke
 def test_a_row_that_was_handed_back_is_not_prepared_again_at_each_look(prepared, monkeypatch):
     monkeypatch.setattr(engine, "file_stamps", lambda row: [(1, 0)])
     client = prepared.client
-    _, far = (client.prepare(prepared.rows[0]) for _ in range(2))
-    first, second = (wait(client.prepared(far)).prompt.media for _ in range(2))
+    _, far = (client.submit_row(prepared.rows[0]) for _ in range(2))
+    first, second = (wait(client.wait_for_row(far)).prompt.media for _ in range(2))
     assert first is second

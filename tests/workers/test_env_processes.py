@@ -35,8 +35,8 @@ from rlvlm.workers.user_code.environments import Environments
 env = Environments(Settings(), FromPython(factory=sys.argv[1]))
 row = Row(0, [], [], [], [], None, "", {})
 for lease, text in enumerate(("asleep", "deaf")):
-    wait(env.local_host.call(lease, EnvRunner.begin, ("", row, 0)))
-    Job(env.local_host.call(lease, EnvRunner.step, (text,)))
+    wait(env.local_host.run_method(lease, EnvRunner.reset, ("", row, 0)))
+    Job(env.local_host.run_method(lease, EnvRunner.step, (text,)))
 time.sleep(60)
 """
 

@@ -28,15 +28,15 @@ def test_the_limit_is_per_completion(capsys):
     assert capsys.readouterr().out.split() == ["2", "8", "1"]
 
 
-@pytest.mark.parametrize("forgiving", [False, True])
-def test_a_judge_that_stops_is_reported_and_ends_the_run(tmp_path, monkeypatch, forgiving):
+@pytest.mark.parametrize("is_validation", [False, True])
+def test_a_judge_that_stops_is_reported_and_ends_the_run(tmp_path, monkeypatch, is_validation):
     """In validation here it fails slowly, as a client with a limit of its own does."""
 
     def judge(completions):
         with (tmp_path / "calls").open("a") as calls:
             calls.write("x")
         if (tmp_path / "down").exists():
-            time.sleep(0.2 if forgiving else 999)
+            time.sleep(0.2 if is_validation else 999)
             raise ConnectionError("no reply")
         return [1] * len(completions)
 
@@ -46,9 +46,9 @@ def test_a_judge_that_stops_is_reported_and_ends_the_run(tmp_path, monkeypatch, 
     with Scorer(RewardSettings(timeout_s=0.3, processes=1), [judge]) as scorer:
         assert scorer.score(groups[:1]).total == [[1] * 8]
         (tmp_path / "down").touch()
-        cause = "no reply" if forgiving else "reward.timeout_s"
+        cause = "no reply" if is_validation else "reward.timeout_s"
         with pytest.raises(UserError, match=f"judge has stopped answering.*{cause}"):
-            scorer.score(groups, forgiving)
+            scorer.score(groups, is_validation)
     assert len(warnings) == 1 and "judge has given no score" in warnings[0]
     assert len((tmp_path / "calls").read_text()) < 12
 

@@ -157,7 +157,7 @@ def hang(completions):
 with open("runs", "a") as runs:
     runs.write("x")
 scorer = Scorer(RewardSettings(timeout_s=999), [hang])
-wait(scorer.score([RewardRequest(0, "", ["a"], [[0]], {})]))
+wait(scorer.score_batch([RewardRequest(0, "", ["a"], [[0]], {})]))
 """
 
 

@@ -120,16 +120,16 @@ def _measure(
 
 
 def _call_rewards(inputs: Inputs, groups: list[Group]) -> dict[str, list[float | None]]:
-    def score(layout: str, answers: list[Any], forgiving: bool = True) -> Scores:
+    def score(layout: str, answers: list[Any], is_validation: bool = True) -> Scores:
         requests = []
         for group, answer in zip(groups, answers, strict=True):
             texts = [layout.format(text) for text in (answer, NONSENSE)]
             requests.append(made_up_request(group, texts, inputs.spec.tokenizer, inputs.scorer))
-        return wait(inputs.scorer.score(requests, forgiving))
+        return wait(inputs.scorer.score_batch(requests, is_validation))
 
     whole = [group.columns["answer"] for group in groups]
     firsts = [*map(first_accepted, whole)]
-    scores = score(LAYOUTS[0], firsts, forgiving=False)
+    scores = score(LAYOUTS[0], firsts, is_validation=False)
     for index, completion in enumerate(("each row's own answer", f'"{NONSENSE}"')):
         shown = ["none" if row[index] is None else f"{row[index]:g}" for row in scores.total]
         say(f"Rewards for {completion}: {', '.join(shown)}")

@@ -10,11 +10,11 @@ from rlvlm.batch import collate, set_tokens
 from rlvlm.console import say, warn
 from rlvlm.errors import TrainingError
 from rlvlm.trainer.inputs.datasets import Dataset
-from rlvlm.trainer.playing.player import BatchOptions, Player
+from rlvlm.trainer.playing.player import Player, PlayOptions
 from rlvlm.trainer.playing.scoring import require_an_episode
 from rlvlm.trainer.run.guards import Guards
 from rlvlm.trainer.run.probe import mismatch_of
-from rlvlm.trainer.sources.prompts import Drawn, PromptStream
+from rlvlm.trainer.sources.prompts import PreparedPrompt, PromptStream
 from rlvlm.workers.roles import Roles
 from rlvlm.workers.runtime.event_loop import together
 
@@ -36,7 +36,7 @@ async def check_engines(player: Player) -> dict[str, Any]:
     return {"mismatch": await _compare_engines(examples, player)}
 
 
-async def _prompts(examples: Examples, roles: Roles) -> dict[str, list[Drawn]]:
+async def _prompts(examples: Examples, roles: Roles) -> dict[str, list[PreparedPrompt]]:
     return {
         kind: await PromptStream(data, order, roles.data, len(order)).take()
         for kind, (data, order) in examples.items()
@@ -61,7 +61,7 @@ async def _compare_engines(examples: Examples, player: Player) -> dict[str, floa
     settings, roles = player.settings, player.roles
     limit = min(SAMPLED_TOKENS, settings.rollout.max_tokens)
     sampling = replace(settings.rollout.train_sampling, n=2, max_tokens=limit)
-    options = BatchOptions(sampling, for_training=True)
+    options = PlayOptions(sampling, for_training=True)
     guards = Guards(settings.trainer, roles.actor)
     worst = dict.fromkeys(examples, 0.0)
     roles.rollout.passes_features = False  # So that the two towers are compared as well.

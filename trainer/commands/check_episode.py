@@ -6,7 +6,7 @@ from rlvlm.console import say
 from rlvlm.episode import Group
 from rlvlm.errors import UserError
 from rlvlm.trainer.inputs.preflight import Inputs
-from rlvlm.trainer.playing.player import BatchOptions, Player
+from rlvlm.trainer.playing.player import Player, PlayOptions
 from rlvlm.trainer.playing.scoring import require_an_episode
 from rlvlm.trainer.sources.prompts import PromptStream, row_order
 from rlvlm.workers.runtime.event_loop import wait
@@ -17,7 +17,7 @@ def play_one(player: Player) -> None:
     data = next(iter(inputs.data.values()))
     prompts = PromptStream(data, row_order(len(data.rows), 1, None), player.roles.data, 1)
     groups = [drawn.seeded(settings.trainer.seed) for drawn in wait(prompts.take())]
-    options = BatchOptions(replace(settings.rollout.train_sampling, n=1))
+    options = PlayOptions(replace(settings.rollout.train_sampling, n=1))
     (group,) = wait(player.play_batch(groups, options))
     require_an_episode(groups)
     (episode,) = group.episodes

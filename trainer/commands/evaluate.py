@@ -10,7 +10,7 @@ from typing import Any
 from rlvlm.console import say, warn
 from rlvlm.env.loading import FromPython
 from rlvlm.errors import UserError
-from rlvlm.rewards.extras import Clock
+from rlvlm.rewards.extras import StepInfo
 from rlvlm.rewards.loading import Functions
 from rlvlm.settings import Settings
 from rlvlm.trainer.inputs.preflight import open_inputs
@@ -43,7 +43,7 @@ def run(
         say(f"Sampling: rollout.val.n={val.n}, rollout.val.temperature={val.temperature:g}")
         # The actor only reads the weights, in any layout that transformers knows.
         player = start_player(settings, inputs, cleanup, trains=False)
-        validate(player, folder / "completions.jsonl", Clock())
+        validate(player, folder / "completions.jsonl", StepInfo())
         write_settings(settings, folder)
     sources = by_source(folder / "completions.jsonl")
     everything = [line for lines in sources.values() for line in lines]

@@ -18,7 +18,7 @@ from rlvlm.trainer.inputs import scan_calls
 from rlvlm.trainer.inputs.findings import Finding, examine
 from rlvlm.workers.runtime.event_loop import Job, together, wait
 from rlvlm.workers.runtime.hardware import usable_cores
-from rlvlm.workers.user_code.host import Host
+from rlvlm.workers.user_code.pool import ProcessPool
 from rlvlm.workers.user_code.surroundings import Surroundings
 
 MOST_PROCESSES = 16
@@ -58,7 +58,7 @@ class Examiners:
         self._rows, self._advance, self._stated = rows, advance, settings.data.workers
         self._given = settings, encoder.catalogue, options
         self._examine: Callable[..., Finding] = partial(examine, encoder=encoder, **options)
-        self._host: Host | None = None
+        self._pool: ProcessPool | None = None
         self._loading: Job[None]
         self._open: list[Job] = []
         self._first: int | None = None
@@ -69,9 +69,9 @@ class Examiners:
         """The driver takes a row whenever the others are busy, or still starting."""
         work, taken = Work(chunk), 0
         while taken < len(wanted):
-            if self._host and self._has_room():
+            if self._pool and self._has_room():
                 some = wanted[taken : taken + 1 + int(_TASK_S / self._row_s)]
-                self._open.append(Job(self._elsewhere(self._host, chunk, some)))
+                self._open.append(Job(self._elsewhere(self._pool, chunk, some)))
                 work.tasks[self._open[-1]] = some
                 taken += len(some)
             else:
@@ -92,11 +92,11 @@ class Examiners:
         return work.found
 
     def close(self) -> None:
-        if host := self._host:
-            self._host = None
+        if pool := self._pool:
+            self._pool = None
             for job in (self._loading, *self._open):
                 job.cancel()
-            wait(host.close())
+            wait(pool.close())
 
     def _has_room(self) -> bool:
         if not self._loading.is_done:
@@ -110,9 +110,11 @@ class Examiners:
         self._open = [task for task in self._open if not task.is_done]
         return len(self._open) < _TASKS_EACH * self.processes
 
-    async def _elsewhere(self, host: Host, chunk: Chunk, rows: list[Wanted]) -> tuple[list, float]:
+    async def _elsewhere(
+        self, pool: ProcessPool, chunk: Chunk, rows: list[Wanted]
+    ) -> tuple[list, float]:
         async with self._free:
-            return await host.call(scan_calls.examine_all, (chunk.reader, rows))
+            return await pool.call(scan_calls.examine_all, (chunk.reader, rows))
 
     def _here(self, work: Work, index: int, pickled: bytes, deadline: float) -> None:
         began = time.monotonic()
@@ -145,11 +147,11 @@ class Examiners:
         if not processes:
             return
         load = partial(scan_calls.load, pickle.dumps(self._given))
-        self._host = host = Host("the scan's helpers", Surroundings({}), load, processes)
+        self._pool = pool = ProcessPool("the scan's helpers", Surroundings({}), load, processes)
         self.processes, self._free = processes, asyncio.Semaphore(processes)
 
         async def start_all() -> None:
-            for process in await together(host.take() for _ in range(processes)):
-                host.give_back(process)
+            for process in await together(pool.take() for _ in range(processes)):
+                pool.give_back(process)
 
         self._loading = Job(start_all())

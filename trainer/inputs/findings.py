@@ -87,7 +87,7 @@ def stamp(files: list[str], home: str) -> int:
 @cache
 def modality(images: int, videos: int) -> str:
     kinds = ["image" if images == 1 else "multi-image"] if images else []
-    return "+".join(kinds + ["video"] * bool(videos)) or "text"
+    return "+".join([*kinds, "video"] if videos else kinds) or "text"
 
 
 def _digests(row: Row, media: list[Reference]) -> list[int]:

@@ -52,7 +52,7 @@ class Inputs:
     @property
     def has_rewards(self) -> bool:
         kinds = self.env.catalogue.values() if self.env else ()
-        return bool(self.scorer.rewards) or any(kind.rewards for kind in kinds)
+        return bool(self.scorer.rewards) or any(kind.gives_reward for kind in kinds)
 
     @property
     def code(self) -> dict[str, str]:
@@ -212,10 +212,10 @@ def _blank_rows(settings: Settings) -> list[dict[str, str]]:
 
 def _describe_env(env: Environments, scorer: Scorer, needs_rewards: bool) -> None:
     for name, kind in env.catalogue.items():
-        facts = ["it steps"] * kind.steps + ["it gives the reward part env"] * kind.rewards
+        facts = ["it steps"] * kind.has_step + ["it gives the reward part env"] * kind.gives_reward
         title = f"Environment {name}".strip() if kind.stateful else "Episodes"
         say(f"{title}: {'; '.join([*facts, 'tools: ' + (', '.join(kind.tool_names) or 'none')])}")
-        if needs_rewards and not (kind.rewards or scorer.rewards):
+        if needs_rewards and not (kind.gives_reward or scorer.rewards):
             raise UserError(
                 f"reward.functions is empty, and the {title.lower()} has neither `step` nor "
                 "`get_reward`, so nothing would score its episodes."

@@ -13,10 +13,10 @@ def meant_key(given: str, known: Collection[str]) -> str | None:
     words, leaf = _words(given), given.rpartition(".")[2]
 
     def is_misspelt(key: str) -> bool:
-        own = _words(key)
-        if "".join(own) == "".join(words):
+        key_words = _words(key)
+        if "".join(key_words) == "".join(words):
             return True
-        return len(own) == len(words) and all(map(_is_typo, words, own))
+        return len(key_words) == len(words) and all(map(_is_typo, words, key_words))
 
     def is_cut_short(key: str) -> bool:
         return key.startswith(f"{given}_") or key.endswith(f".{given}")

@@ -53,7 +53,7 @@ class Advisor:
             )
         first, recent = self._means("mismatch/mean_abs")
         if recent > max(3 * first, 1e-3):
-            stale = ", set trainer.max_staleness=0" * bool(self.settings.trainer.max_staleness)
+            stale = ", set trainer.max_staleness=0" if self.settings.trainer.max_staleness else ""
             found["mismatch"] = (
                 f"The gap between the rollout's and the actor's log-probs has grown from "
                 f"{first:.1e} to {recent:.1e}, which often comes before a collapse. "

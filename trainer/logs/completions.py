@@ -41,7 +41,7 @@ def completion_lines(groups: Iterable[Group], pictures: bool = False) -> Iterato
                 "truncated": episode.truncated,
                 "reward": episode.reward,
                 "reward_parts": episode.reward_parts,
-                "failed": episode.failed,
+                "failed": episode.penalty_cause,
                 "turns": episode.turns,
                 "messages": _messages(group, episode),
                 "sampled": episode.sampled_mask.view(np.int8),

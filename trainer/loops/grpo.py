@@ -13,12 +13,13 @@ from rlvlm.trainer.session.session import Session
 def train(session: Session) -> None:
     sampler = Sampler(session)
     while not session.finished:
-        sampler.run_ahead(session.step + 1)
+        sampler.fill_queue(session.step + 1)
         groups = sampler.take()
         metrics: dict[str, float] = {}
         if session.settings.algorithm.dynamic_sampling_rounds:
             groups, metrics = replace_constant_groups(groups, sampler)
-            sampler.run_ahead(session.step + 2)  # That may have used up the later steps' batches.
+            # Dynamic sampling may have taken batches that were queued for later steps.
+            sampler.fill_queue(session.step + 2)
         session.log(session.update(groups) | metrics)
         del groups  # Frees their media before the next step's is loaded.
 
@@ -30,8 +31,8 @@ class Sampler:
         self.session = session
         self._queue: deque[PendingGroups] = deque()
 
-    def run_ahead(self, first_step: int) -> None:
-        """Starts a batch for each step from this one, up to `trainer.max_staleness` steps ahead."""
+    def fill_queue(self, first_step: int) -> None:
+        """Starts each batch that is missing, from this step's to `trainer.max_staleness` ahead."""
         session = self.session
         last_step = session.step + 1 + session.settings.trainer.max_staleness
         last_step = min(last_step, session.total_steps or last_step)
@@ -54,7 +55,7 @@ def replace_constant_groups(
 
     In a mixture, a group is replaced only by one of its own entry, so the weights hold.
     """
-    places = Counter(group.entry for group in groups)
+    quota_by_entry = Counter(group.entry for group in groups)
     rewards: defaultdict[int, list[float]] = defaultdict(list)
     _add_rewards(groups, rewards)
     rounds = 0
@@ -65,18 +66,18 @@ def replace_constant_groups(
         rounds += 1
         sampler.session.count_as_spare(spares)
         _add_rewards(spares, rewards)
-        groups = _fill(places, groups + spares)
+        groups = _fill(quota_by_entry, groups + spares)
         del spares  # Frees the media of those that weren't kept, before the next round.
-    # The kept groups' reward stays near the middle whatever is learnt, so report that of all.
+    # The kept groups were chosen for their mixed rewards, so report the mean of all sampled ones.
     # An entry counts by its share, not by how often it was sampled again.
-    means = [fmean(rewards[entry]) for entry in places.elements() if rewards[entry]]
+    means = [fmean(rewards[entry]) for entry in quota_by_entry.elements() if rewards[entry]]
     mean = fmean(means) if means else math.nan
     return groups, {"sampling/extra_rounds": rounds, "sampling/reward_mean": mean}
 
 
-def _fill(places: Counter[int], groups: list[Group]) -> list[Group]:
-    """Gives each entry's places to its informative groups first."""
-    free, kept = places.copy(), []
+def _fill(quota_by_entry: Counter[int], groups: list[Group]) -> list[Group]:
+    """Gives each entry's quota to its informative groups first."""
+    free, kept = quota_by_entry.copy(), []
     for group in sorted(groups, key=lambda group: not group.is_informative):
         if free[group.entry]:
             free[group.entry] -= 1

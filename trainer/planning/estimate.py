@@ -74,7 +74,9 @@ class Estimator:
         nodes = {str(node): s.plan.gpus for node in range(s.plan.nodes)}
         demands = {name: role.demand for name, role in table.items()}
         demands = sized(demands, s.cluster.placement, list(nodes.values()))
-        workers = {name: own.workers or 0 for name, own in demands.items() if not own.apart}
+        workers = {
+            name: demand.workers or 0 for name, demand in demands.items() if not demand.apart
+        }
         rollout, together = table.pop("rollout", None), cluster.shares_gpus(s.cluster)
         sizes = RolloutSizes.of(self.spec, rollout.setup) if rollout else RolloutSizes(0, 0, 0, 0)
         found = Estimate(s.plan.gpu_gib * GIB, workers, sizes, {})

@@ -150,7 +150,11 @@ class FakeGpu(TorchDispatchMode):
 def _written(func: Any) -> list[tuple[int, str]]:
     """The place and name of each argument that the operator changes."""
     arguments = enumerate(func._schema.arguments)
-    return [(i, own.name) for i, own in arguments if own.alias_info and own.alias_info.is_write]
+    return [
+        (i, argument.name)
+        for i, argument in arguments
+        if argument.alias_info and argument.alias_info.is_write
+    ]
 
 
 def _makes_large(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -164,8 +168,8 @@ def _on_a_copy(func: Any, written: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return func(written.clone(), *args, **kwargs)
 
 
-def _repeated(own: Tensor, shape: torch.Size) -> Tensor:
-    return own.flatten().repeat(shape.numel() // own.numel()).view(shape)
+def _repeated(tensor: Tensor, shape: torch.Size) -> Tensor:
+    return tensor.flatten().repeat(shape.numel() // tensor.numel()).view(shape)
 
 
 def _in_turn(shape: torch.Size, choices: int) -> Tensor:

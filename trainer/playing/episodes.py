@@ -9,7 +9,7 @@ from rlvlm.chat.calls import ToolCall, read_calls, without_calls
 from rlvlm.chat.conversation import ToolResult, as_parts, plain, policy_message
 from rlvlm.chat.observations import Encoded
 from rlvlm.data.rows import Row
-from rlvlm.env.catalogue import kind_name
+from rlvlm.env.catalogue import env_name
 from rlvlm.env.runner import EnvRunner
 from rlvlm.env.stored_images import StoredObservation, images_in
 from rlvlm.episode import Episode, Record, Segment
@@ -38,17 +38,17 @@ class EpisodePlayer:
         prompts: GroupPrompts,
         sampling: Sampling,
         for_training: bool,
-        number: int,
+        index: int,
     ) -> None:
-        """`number` is the episode's place in its group."""
+        """`index` is the episode's place in its group."""
         assert roles.env
         self.settings, self.roles, self.env, self.prompts = settings, roles, roles.env, prompts
-        self.sampling, self.for_training, self.number = sampling, for_training, number
+        self.sampling, self.for_training, self.index = sampling, for_training, index
         self.group, self.spec = prompts.group, prompts.spec
         self.row: Row = self.group.source
         catalogue = self.env.environments.catalogue
-        self.kind_name = kind_name(catalogue, self.row.columns)
-        self.kind = catalogue[self.kind_name]
+        self.env_name = env_name(catalogue, self.row.columns)
+        self.env_spec = catalogue[self.env_name]
         self.record = Record()
         self.episode = Episode([], record=self.record)
         #: The number of its prompt in its group, once it has one.
@@ -60,11 +60,13 @@ class EpisodePlayer:
 
     async def play(self) -> Episode:
         try:
-            if self.kind.stateful:
-                async with self._in_a_process() as opening:
-                    await self._take_turns(await self._prompt_with(opening))
+            if self.env_spec.stateful:
+                async with self._in_a_process() as reset_observation:
+                    await self._take_turns(await self._prompt_with(reset_observation))
                     wants_copy = self.env.environments.keeps_copies
-                    reward, copy = await self._ask("get_reward", EnvRunner.finish, wants_copy)
+                    reward, copy = await self._call_in_env(
+                        "get_reward", EnvRunner.get_reward, wants_copy
+                    )
                     self._add_reward(reward)
                     self.record.environment = copy
             else:  # Each call of a tool takes a process of its own.
@@ -73,34 +75,34 @@ class EpisodePlayer:
             self.record.failure = str(failure)
             segments = self.episode.segments
             if segments and not segments[-1].sampled:
-                segments.pop()  # It is trained on too, so it must end in a turn of the policy.
+                segments.pop()  # A failed episode is still trained on, and must end in a turn.
         return self.episode
 
-    async def _prompt_with(self, opening: StoredObservation) -> Segment:
-        """`opening` is what `reset` gave."""
+    async def _prompt_with(self, reset_observation: StoredObservation) -> Segment:
+        """The row's prompt, with what `reset` gave."""
         parts = (part for turn in self.row.messages for part in turn["content"])
-        if not opening and all(part.get("text") == "" for part in parts):
+        if not reset_observation and all(part.get("text") == "" for part in parts):
             cause = "it gave nothing, and the row has no prompt (data.columns.prompt)"
             raise _EpisodeFailed(f"reset: {cause}")
-        self._images_shown = len(images_in(opening))
+        self._images_shown = len(images_in(reset_observation))
         if self._images_shown > (most := self.settings.env.max_images):
             raise _EpisodeFailed(f"reset: it gave over env.max_images={most} images")
-        number, encoded = await self.prompts.prompt_for(opening)
+        prompt_number, encoded = await self.prompts.prompt_for(reset_observation)
         if isinstance(encoded, BadRow):
             raise _EpisodeFailed(f"reset: with what it gave, {encoded}")
-        self.prompt_number, self.record.opening = number, as_parts(opening)
+        self.prompt_number, self.record.opening = prompt_number, as_parts(reset_observation)
         self.record.thumbnails += encoded.thumbnails
         return encoded.segment
 
     async def _take_turns(self, prompt: Segment) -> None:
         assert self.sampling.max_tokens and self.prompt_number is not None
-        key = EpisodeKey(self.prompts.number, self.prompt_number, self.number)
+        key = EpisodeKey(self.prompts.number, self.prompt_number, self.index)
         tokens_left = self.settings.episode_tokens(self.sampling.max_tokens)
         tokens_left = min(tokens_left, self.spec.context_length - len(prompt.ids))
         try:
-            for number in range(1, self.settings.env.max_turns + 1):
-                is_last = number == self.settings.env.max_turns
-                turn = await self._sample_turn(prompt, key, number, tokens_left)
+            for turn_number in range(1, self.settings.env.max_turns + 1):
+                is_last = turn_number == self.settings.env.max_turns
+                turn = await self._sample_turn(prompt, key, turn_number, tokens_left)
                 tokens_left -= len(turn.id_array)
                 results = await self._act_on(turn, is_last)
                 if results is None or is_last:
@@ -116,7 +118,7 @@ class EpisodePlayer:
             self.roles.rollout.end_episode(key)
 
     async def _sample_turn(
-        self, prompt: Segment, key: EpisodeKey, number: int, tokens_left: int
+        self, prompt: Segment, key: EpisodeKey, turn_number: int, tokens_left: int
     ) -> Episode:
         """Adds the policy's next turn to the episode, and gives it as an episode of its own."""
         assert self.sampling.max_tokens
@@ -124,7 +126,7 @@ class EpisodePlayer:
         request = Request(
             prompt,
             replace(self.sampling, n=1, max_tokens=min(self.sampling.max_tokens, tokens_left)),
-            derive_seed(self.group.seed, self.number, number),
+            derive_seed(self.group.seed, self.index, turn_number),
             self.row.index,
             earlier=[*self.episode.segments],
             episode=key,
@@ -134,8 +136,8 @@ class EpisodePlayer:
             replica=key.group,  # Its cache holds what the group's turns share.
         )
         (turn,) = await self.roles.rollout.sample(request)
-        if turn.failure:
-            raise _EpisodeFailed(turn.failure)
+        if turn.env_failure:
+            raise _EpisodeFailed(turn.env_failure)
         self.episode.segments += turn.segments
         self.episode.routes += turn.routes
         self.episode.truncated = turn.truncated
@@ -145,12 +147,12 @@ class EpisodePlayer:
         """Runs the turn's tool calls, and then `step`. None means that the episode is over."""
         calls = self._read_calls(turn)
         self.record.messages.append(policy_message(turn.text, calls))
-        if is_last and not self.kind.stateful:  # Nobody would see the results.
+        if is_last and not self.env_spec.stateful:  # Nobody would see the results.
             return None
         results = [await self._call_tool(call, index) for index, call in enumerate(calls)]
-        if not self.kind.steps:
+        if not self.env_spec.has_step:
             return results or None
-        observation, reward, done = await self._ask("step", EnvRunner.step, turn.text)
+        observation, reward, done = await self._call_in_env("step", EnvRunner.step, turn.text)
         self.prompts.images += images_in(observation)
         self._add_reward(reward)
         if observation or not results:
@@ -158,55 +160,71 @@ class EpisodePlayer:
         return None if done else results
 
     def _read_calls(self, turn: Episode) -> list[ToolCall]:
-        """Also records the turn without them, which is what the built-in rewards grade."""
+        """Returns the tool calls, and records the text without them for the built-in rewards."""
         self.record.last_turn, self.record.last_turn_prefix = turn.text, self._turn_prefix
-        if not self.kind.tools:
+        if not self.env_spec.tools:
             return []
         # The text lacks its end token, if it has one. A turn that `rollout.stop` ended has none.
         end_ids = [token for token in turn.id_array[-1:].tolist() if token in self.spec.end_ids]
         tokenizer = self.spec.tokenizer
-        arguments = (
+        turn_to_parse = (
             turn.text,
             self._turn_prefix,
-            self.kind.tools,
+            self.env_spec.tools,
             tokenizer,
             tokenizer.decode(end_ids),
         )
-        self.record.last_turn = without_calls(*arguments)
-        return [] if turn.truncated else read_calls(*arguments)
+        self.record.last_turn = without_calls(*turn_to_parse)
+        return [] if turn.truncated else read_calls(*turn_to_parse)
 
     async def _call_tool(self, call: ToolCall, index: int) -> ToolResult:
         observation: StoredObservation
-        arguments = EnvRunner.call, call.name, call.arguments
+        request = EnvRunner.call_tool, call.name, call.arguments
         if call.error:
             observation, is_error = [call.error], True
-        elif self.kind.stateful:
-            observation, is_error = await self._ask(call.name, *arguments)
+        elif self.env_spec.stateful:
+            observation, is_error = await self._call_in_env(call.name, *request)
         else:
             async with self._in_a_process(self.episode.turns, index):
-                observation, is_error = await self._ask(call.name, *arguments)
+                observation, is_error = await self._call_in_env(call.name, *request)
         self.prompts.images += images_in(observation)
-        self.record.errors += is_error
+        if is_error:
+            self.record.errors += 1
         return ToolResult(observation, call.name or "error")
 
-    async def _encode(self, results: list[ToolResult], last_id: int, room: int) -> Encoded | None:
-        """The results as the model sees them. None if they pass a limit on tokens or images."""
-        if room < 1 or self._images_shown + _count_images(results) > self.settings.env.max_images:
+    async def _encode(
+        self, results: list[ToolResult], last_id: int, max_tokens: int
+    ) -> Encoded | None:
+        """The results as the model sees them. None if they pass a limit on tokens or images.
+
+        A tool's result that can't be encoded is replaced by an error message.
+        """
+        if (
+            max_tokens < 1
+            or self._images_shown + _count_images(results) > self.settings.env.max_images
+        ):
             return None
         data = self.roles.data
         row = replace(self.row, images=[], videos=[])  # Only its template options are needed.
         node = self.prompts.node if _count_images(results) else None
-        encoded = await data.encode(node, DataEngine.observation, row, results, last_id, room)
+        encoded = await data.encode(node, DataEngine.observation, row, results, last_id, max_tokens)
         if isinstance(encoded, BadRow) and "image" in self.spec.adapter.modalities():
             # The model chose the call, such as a crop too thin for its processor, and can mend it.
             for result in (result for result in results if result.tool is not None):
                 asked = data.send(
-                    data.worker_on(node), DataEngine.refusal, row, result, last_id, room
+                    data.worker_on(node),
+                    DataEngine.encoding_error,
+                    row,
+                    result,
+                    last_id,
+                    max_tokens,
                 )
-                if refusal := await asked.result():
-                    result.observation = [f"Error: the result can't be shown: {refusal!s:.200}"]
+                if error := await asked.result():
+                    result.observation = [f"Error: the result can't be shown: {error!s:.200}"]
                     self.record.errors += 1
-            encoded = await data.encode(node, DataEngine.observation, row, results, last_id, room)
+            encoded = await data.encode(
+                node, DataEngine.observation, row, results, last_id, max_tokens
+            )
         if isinstance(encoded, BadRow):
             raise _EpisodeFailed(f"an observation can't be shown to the model: {encoded}")
         return encoded
@@ -220,14 +238,20 @@ class EpisodePlayer:
             self.record.messages.append(plain(result.message(as_parts(result.observation))))
 
     @asynccontextmanager
-    async def _in_a_process(self, *occasion: int) -> AsyncIterator[StoredObservation]:
-        """Holds a process, and gives what `reset` gave there. `close` is called however it ends."""
-        seed = derive_seed(self.group.seed, "env", self.number, *occasion)
-        async with self.env.process(self.prompts.number) as self._call_env:
+    async def _in_a_process(self, *seed_parts: int) -> AsyncIterator[StoredObservation]:
+        """Holds a seeded process, and gives what `reset` gave there. Then it calls `close`.
+
+        With tools alone there is no `reset`. If this is cancelled, the process closes as it stops.
+        """
+        seed = derive_seed(self.group.seed, "env", self.index, *seed_parts)
+        async with self.env.lease_process(self.prompts.number) as call_env:
+            self._call_env = call_env
             try:
-                opening = await self._ask("reset", EnvRunner.begin, self.kind_name, self.row, seed)
-                self.prompts.images += images_in(opening)
-                yield opening
+                reset_observation = await self._call_in_env(
+                    "reset", EnvRunner.reset, self.env_name, self.row, seed
+                )
+                self.prompts.images += images_in(reset_observation)
+                yield reset_observation
             except _EpisodeFailed:
                 await self._close()
                 raise
@@ -235,13 +259,13 @@ class EpisodePlayer:
 
     async def _close(self) -> None:
         """The episode is whole by now, so it keeps its score if this fails."""
-        if self.kind.stateful:
+        if self.env_spec.stateful:
             try:
-                await self._ask("close", EnvRunner.close)
+                await self._call_in_env("close", EnvRunner.close)
             except _EpisodeFailed as failure:
                 self.record.close_failure = str(failure)
 
-    async def _ask(self, label: str, method: Callable[..., Any], *args: Any) -> Any:
+    async def _call_in_env(self, label: str, method: Callable[..., Any], *args: Any) -> Any:
         """Calls the method in the episode's process. `label` names it if it fails."""
         reply = await self._call_env(method, *args)
         if not isinstance(reply, Failure):

@@ -67,7 +67,7 @@ class GroupPrompts:
         for number, whole in wholes.items():
             tail = await self._encode(DataEngine.prompt_tail, prompts[number].opening, length)
             pairs = zip(group.episodes, prompt_numbers, strict=True)
-            episodes = [episode for episode, its in pairs if its == number and episode.turns]
+            episodes = [episode for episode, used in pairs if used == number and episode.turns]
             if isinstance(head, BadRow) or isinstance(tail, BadRow):
                 _discard(episodes, f"reset: {head if isinstance(head, BadRow) else tail}")
                 continue

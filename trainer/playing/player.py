@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 
 from rlvlm.episode import Group
-from rlvlm.rewards.extras import Clock
+from rlvlm.rewards.extras import StepInfo
 from rlvlm.settings import Sampling, Settings
 from rlvlm.trainer.inputs.preflight import Inputs
 from rlvlm.trainer.playing.episodes import EpisodePlayer
@@ -20,17 +20,17 @@ from rlvlm.workers.rollout.replica import share_of_replica
 from rlvlm.workers.runtime.event_loop import cancel, together
 from rlvlm.workers.user_code.scorer import Graded
 
-#: In a validation, the prompts that are under way can fill each replica so many times.
+#: In a validation, the prompts that are under way are this multiple of what the replicas hold.
 STREAM_DEPTH = 1.5
 
 
 @dataclass
-class BatchOptions:
+class PlayOptions:
     """What the groups of one batch have in common."""
 
     sampling: Sampling
     #: The step that reward functions are told of.
-    clock: Clock = Clock()
+    step_info: StepInfo = StepInfo()
     #: Whether they may be trained on, and so need frozen log-probs, routes and features.
     for_training: bool = False
 
@@ -43,24 +43,24 @@ class Player:
     async def play(
         self,
         group: Group,
-        options: BatchOptions,
+        options: PlayOptions,
         columns: Sequence[str],
         on_sampled: Callable[[Group], None],
         share: float = 0.0,
     ) -> Graded | None:
-        """Gives the group its episodes, and then their rewards and frozen log-probs at once."""
+        """Samples the group. Then it gets its rewards and its frozen log-probs, concurrently."""
         try:
             await self.sample(group, options, share)
         finally:
             on_sampled(group)
-        scoring = score_group(group, self.inputs.scorer, columns, options.clock)
-        frozen_models = self.roles.frozen_apart if options.for_training else []
+        scoring = score_group(group, self.inputs.scorer, columns, options.step_info)
+        frozen_models = self.roles.frozen_on_own_gpus if options.for_training else []
         graded, *_ = await together(
-            [scoring, *(model.fill_group(group) for model in frozen_models)]
+            [scoring, *(model.add_frozen_log_probs(group) for model in frozen_models)]
         )
         return graded
 
-    async def sample(self, group: Group, options: BatchOptions, share: float = 0.0) -> None:
+    async def sample(self, group: Group, options: PlayOptions, share: float = 0.0) -> None:
         """Gives the group its episodes. `share` is its share of a replica, if it is in a stream."""
         group.sampling, number = options.sampling, next(self._group_numbers)
         if self.roles.env:
@@ -73,17 +73,17 @@ class Player:
     async def play_batch(
         self,
         groups: list[Group],
-        options: BatchOptions,
+        options: PlayOptions,
         on_sampled: Callable[[Group], None] = lambda _: None,
     ) -> list[Group]:
         """Plays the groups side by side, so that one is scored while others are still sampled."""
         columns = _columns_of(groups)
         results = await together(self.play(group, options, columns, on_sampled) for group in groups)
-        await review_batch(groups, results, self.inputs.scorer, forgiving=False)
+        await review_batch(groups, results, self.inputs.scorer, is_validation=False)
         return groups
 
     async def play_stream(
-        self, prompts: PromptStream, options: BatchOptions, on_batch: Callable[[list[Group]], None]
+        self, prompts: PromptStream, options: PlayOptions, on_batch: Callable[[list[Group]], None]
     ) -> None:
         """Plays more prompts than memory could hold at once. One that ends makes room for the next.
 
@@ -124,7 +124,7 @@ class Player:
                 results = await together(tasks)
                 playing.difference_update(tasks)
                 # The last batch may be a single completion, whose failure shouldn't end a run.
-                await review_batch(groups, results, self.inputs.scorer, forgiving=True)
+                await review_batch(groups, results, self.inputs.scorer, is_validation=True)
                 on_batch(groups)
 
         try:
@@ -132,7 +132,7 @@ class Player:
         finally:
             await cancel(playing)
 
-    async def _play_episodes(self, group: Group, number: int, options: BatchOptions) -> None:
+    async def _play_episodes(self, group: Group, number: int, options: PlayOptions) -> None:
         prompts = GroupPrompts(group, number, self.roles, self.inputs.spec)
         players = [
             EpisodePlayer(

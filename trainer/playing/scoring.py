@@ -8,8 +8,8 @@ from rlvlm.console import warn
 from rlvlm.episode import Episode, Group
 from rlvlm.errors import UserError
 from rlvlm.rewards.conventions import RewardRequest
-from rlvlm.rewards.extras import Clock
-from rlvlm.rewards.failures import Failed, settle
+from rlvlm.rewards.extras import StepInfo
+from rlvlm.rewards.failures import Failed, apply_on_failure
 from rlvlm.rewards.loading import ENV_PART
 from rlvlm.rewards.scores import Scores, problems_in
 from rlvlm.workers.user_code.scorer import Graded, Scorer
@@ -18,9 +18,9 @@ SHOWN_FAILURES = 5
 
 
 async def score_group(
-    group: Group, scorer: Scorer, columns: Iterable[str], clock: Clock
+    group: Group, scorer: Scorer, columns: Iterable[str], step_info: StepInfo
 ) -> Graded | None:
-    """Gives each episode its reward. The result is for `review_batch`.
+    """Sets each episode's reward. The result is for `review_batch`.
 
     As in a table, those of `columns` that the row lacks are None for the reward functions.
     """
@@ -32,21 +32,21 @@ async def score_group(
         episode.reward_parts = dict.fromkeys(parts)
     if _finished(group):
         request = _request(group, scorer)
-        request.columns, request.clock = dict.fromkeys(columns) | group.columns, clock
-        graded = await scorer.grade(request)
-        failures = _give_scores(group, scorer.combine([graded]))
+        request.columns, request.step_info = dict.fromkeys(columns) | group.columns, step_info
+        graded = await scorer.call_rewards(request)
+        failures = _set_rewards(group, scorer.combine([graded]))
     failures += _failed_in_play(group)
     weights = {reward.name: reward.weight for reward in scorer.rewards}
-    settle(group.episodes, failures, scorer.on_failure, weights)
+    apply_on_failure(group.episodes, failures, scorer.on_failure, weights)
     return graded
 
 
 async def review_batch(
-    groups: Sequence[Group], results: Sequence[Graded | None], scorer: Scorer, forgiving: bool
+    groups: Sequence[Group], results: Sequence[Graded | None], scorer: Scorer, is_validation: bool
 ) -> None:
-    """Does what takes a whole batch: finds broken functions, and sums up the failures."""
+    """The checks that need a whole batch: finds broken functions, and sums up the failures."""
     batch = [graded for graded in results if graded]
-    await scorer.review(batch, forgiving)
+    await scorer.check_for_broken_rewards(batch, is_validation)
     requests = [graded.request for graded in batch]
     problems = problems_in(scorer.rewards, requests, scorer.by_function(batch))
     for problem in (*_play_problems(groups), *problems):
@@ -54,8 +54,8 @@ async def review_batch(
     _give_all_the_same_parts(groups)
 
 
-def _give_scores(group: Group, scores: Scores) -> list[Failed]:
-    """Also gives the episodes for which a reward function failed. `scores` are of one group."""
+def _set_rewards(group: Group, scores: Scores) -> list[Failed]:
+    """Sets the group's rewards. Returns the episodes for which a reward function failed."""
     failures = []
     for number, episode in enumerate(_finished(group)):
         episode.reward = scores.total[0][number]
@@ -65,7 +65,9 @@ def _give_scores(group: Group, scores: Scores) -> list[Failed]:
             for name, values in result.metrics.items():
                 episode.metrics.setdefault(name, []).extend(values)
         if blame := scores.blamed.get((0, number)):
-            episode.failed = "; ".join(f"{name}: {cause}" for name, cause in blame.causes.items())
+            episode.penalty_cause = "; ".join(
+                f"{name}: {cause}" for name, cause in blame.causes.items()
+            )
             unknown = [name for name in scores.parts if name.partition("/")[0] in blame.causes]
             failures.append(Failed(episode, blame.earned, dict.fromkeys(unknown, 0.0)))
     return failures
@@ -79,8 +81,8 @@ def _failed_in_play(group: Group) -> list[Failed]:
         names = [*dict.fromkeys(name for name, value in pairs if value is not None)]
     failures = []
     for episode in group.episodes:
-        if episode.failure and episode.turns:
-            episode.failed, earned = episode.failure, _env_reward(episode)
+        if episode.env_failure and episode.turns:
+            episode.penalty_cause, earned = episode.env_failure, _env_reward(episode)
             parts = dict.fromkeys(names, 0.0)
             if earned is not None:
                 parts[ENV_PART] = earned
@@ -93,7 +95,9 @@ def _give_all_the_same_parts(groups: Sequence[Group]) -> None:
     episodes = (episode for group in groups for episode in group.episodes)
     names = dict.fromkeys(name for episode in episodes for name in episode.reward_parts)
     for group in groups:
-        has_only_failures = all(episode.failed or episode.failure for episode in group.episodes)
+        has_only_failures = all(
+            episode.penalty_cause or episode.env_failure for episode in group.episodes
+        )
         for episode in group.episodes:
             is_penalised = has_only_failures and episode.reward is not None
             missing = dict.fromkeys(names, 0.0 if is_penalised else None)
@@ -109,12 +113,12 @@ def require_an_episode(groups: list[Group]) -> None:
         count, first = sum(len(group.episodes) for group in groups), groups[0]
         raise UserError(
             f"All {count} episodes failed in their tools or environment. "
-            f"Row {first.row}: {first.episodes[0].failure}"
+            f"Row {first.row}: {first.episodes[0].env_failure}"
         )
 
 
 def _finished(group: Group) -> list[Episode]:
-    return [episode for episode in group.episodes if not episode.failure]
+    return [episode for episode in group.episodes if not episode.env_failure]
 
 
 def _play_problems(groups: Iterable[Group]) -> list[str]:

@@ -30,7 +30,9 @@ async def probe_mismatch(settings: Settings, roles: Roles, groups: Sequence[Grou
 
     async def fresh(number: int) -> Group:
         # The prompt is made again, since an environment may have cut a group's own prompt short.
-        group = await roles.data.prepared(roles.data.prepare(groups[number % len(groups)].source))
+        group = await roles.data.wait_for_row(
+            roles.data.submit_row(groups[number % len(groups)].source)
+        )
         if isinstance(group, BadRow):
             raise group
         seed = derive_seed(settings.trainer.seed, "probe", roles.actor.version, number)

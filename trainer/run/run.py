@@ -23,7 +23,7 @@ from rlvlm.trainer.run.checkpoints import Checkpoints
 from rlvlm.trainer.run.conditions import Conditions
 from rlvlm.trainer.run.signals import StopSignals
 from rlvlm.trainer.run.steps import Steps
-from rlvlm.trainer.sources.batches import Batches
+from rlvlm.trainer.sources.row_source import RowSource
 from rlvlm.trainer.storage.folder import (
     BEST,
     claimed_folder,
@@ -115,7 +115,7 @@ class Run:
         """Saves the model, ends the workers, and says where the results are."""
         steps = self.steps
         assert steps
-        has_trained = self._has_claimed_outputs and steps.done > 0
+        has_trained = self._has_claimed_outputs and steps.steps_done > 0
         if has_trained:
             steps.finish()
             if self.settings.algorithm.uses_rewards and not self.own_loop:
@@ -244,11 +244,11 @@ class Run:
             self.claim_outputs()
         say(f"Writing to {self.folder}")
         checkpoints.restore(roles.actor)
-        batches = None
+        row_source = None
         if "data.train" in inputs.data:
-            batches = Batches(settings, inputs, roles.data, checkpoints.progress)
+            row_source = RowSource(settings, inputs, roles.data, checkpoints.progress)
         player = Player(settings, inputs, roles)
-        self.steps = Steps(player, batches, self.logs, checkpoints, self._best, self.signals)
+        self.steps = Steps(player, row_source, self.logs, checkpoints, self._best, self.signals)
         self.steps.open(self._workers)
 
     def _end_workers(self, cause: BaseException) -> None:

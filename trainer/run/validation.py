@@ -7,10 +7,10 @@ from typing import Any
 
 from rlvlm.console import progress
 from rlvlm.episode import Group
-from rlvlm.rewards.extras import Clock
+from rlvlm.rewards.extras import StepInfo
 from rlvlm.trainer.logs.completions import completion_lines, env_metrics, means, with_logged
 from rlvlm.trainer.logs.samples import VALIDATION_GROUPS
-from rlvlm.trainer.playing.player import BatchOptions, Player
+from rlvlm.trainer.playing.player import Player, PlayOptions
 from rlvlm.trainer.sources.prompts import PromptStream, row_order
 from rlvlm.trainer.storage.folder import read_lines, write_lines
 from rlvlm.workers.runtime.event_loop import wait
@@ -18,7 +18,7 @@ from rlvlm.workers.runtime.event_loop import wait
 SMALLEST_BATCH = 16
 
 
-def validate(player: Player, path: Path, clock: Clock) -> dict[str, float]:
+def validate(player: Player, path: Path, step_info: StepInfo) -> dict[str, float]:
     """Writes every completion to `path`, and gives the `val/` metrics."""
     settings, data = player.settings, player.inputs.data["data.val"]
     size = max(settings.trainer.prompts_per_step, SMALLEST_BATCH)
@@ -34,7 +34,11 @@ def validate(player: Player, path: Path, clock: Clock) -> dict[str, float]:
             write_lines(path, itertools.chain.from_iterable(lines), "a")
             advance(len(groups))
 
-        wait(player.play_stream(prompts, BatchOptions(settings.rollout.val_sampling, clock), write))
+        wait(
+            player.play_stream(
+                prompts, PlayOptions(settings.rollout.val_sampling, step_info), write
+            )
+        )
     sources = by_source(path)
     every = [line for lines in sources.values() for line in lines]
     found = with_logged(means(every) | env_metrics(every), every)

@@ -73,8 +73,8 @@ def is_trainable(sampling: Sampling, actor: TrainingSetup) -> bool:
 
 def checked_sampling(settings: Settings, n: int | None, changes: dict[str, Any]) -> Sampling:
     known = [field.name for field in fields(Sampling)]
-    for name in changes.keys() - known:
-        raise UserError(f"sample takes no {name}. It takes {', '.join(known)}.")
+    if unknown := sorted(changes.keys() - known):
+        raise UserError(f"sample takes no {unknown[0]}. It takes {', '.join(known)}.")
     changes = {name: value for name, value in (changes | {"n": n}).items() if value is not None}
     for name, value in changes.items():
         kind: Any = {"stop": str | list | tuple, "ignore_eos": bool}.get(name, Real)

@@ -11,57 +11,59 @@ from rlvlm.data.rows import Row
 from rlvlm.episode import Group
 from rlvlm.errors import BadRow, UserError
 from rlvlm.settings import Settings
-from rlvlm.trainer.sources.batches import DrawnRow
-from rlvlm.trainer.sources.prompts import Drawn
+from rlvlm.trainer.sources.prompts import PreparedPrompt
+from rlvlm.trainer.sources.row_source import DrawnRow
 from rlvlm.workers.roles import Roles
 from rlvlm.workers.runtime.event_loop import together
 
 
 def read_rows(
     rows: Sequence[Any], settings: Settings, as_demonstrations: bool
-) -> list[Drawn | Row]:
+) -> list[PreparedPrompt | Row]:
     """A row that the session has drawn is ready. A dict is read as a data file's row would be."""
 
     def is_ready(row: Any) -> bool:
         is_unchanged = isinstance(row, DrawnRow) and not row.changes
-        return is_unchanged and as_demonstrations == row.batches.data.supervised
+        return is_unchanged and as_demonstrations == row.row_source.data.supervised
 
     for number, row in enumerate(rows):
         if not isinstance(row, Mapping):
             raise UserError(f"rows[{number}] is {row!r:.60}, not a dict.")
     if all(map(is_ready, rows)):
-        return [row.drawn for row in rows]
+        return [row.prompt for row in rows]
     may_be_blank = bool(settings.env.factory) and not as_demonstrations
     records = [dict(row) for row in rows]
     table = open_rows(records, settings.data, "rows", may_be_blank, as_demonstrations)
-    read: list[Drawn | Row] = []
+    parsed: list[PreparedPrompt | Row] = []
     for number, row in enumerate(rows):
         try:
             if is_ready(row):
-                read.append(row.drawn)
+                parsed.append(row.prompt)
             elif isinstance(row, DrawnRow):
-                read.append(row.read(as_demonstrations))
+                parsed.append(row.read(as_demonstrations))
             else:
-                read.append(table[number])
+                parsed.append(table[number])
         except BadRow as error:
             raise UserError(f"rows[{number}]: {error}") from None
-    return read
+    return parsed
 
 
-async def prepare_rows(rows: Sequence[Drawn | Row], roles: Roles) -> list[Drawn]:
-    async def prepare(number: int, row: Drawn | Row) -> Drawn:
-        if isinstance(row, Drawn):
+async def prepare_rows(rows: Sequence[PreparedPrompt | Row], roles: Roles) -> list[PreparedPrompt]:
+    async def prepare(number: int, row: PreparedPrompt | Row) -> PreparedPrompt:
+        if isinstance(row, PreparedPrompt):
             return row
-        group = await roles.data.prepared(roles.data.prepare(row))
+        group = await roles.data.wait_for_row(roles.data.submit_row(row))
         if isinstance(group, BadRow):
             raise UserError(f"rows[{number}]: {group}")
         group.source, group.source_name = row, str(row.columns.get("data_source") or "rows")
-        return Drawn(group)
+        return PreparedPrompt(group)
 
     return await together(prepare(number, row) for number, row in enumerate(rows))
 
 
-def require_room_for_media(rows: Sequence[Drawn | Row], settings: Settings, roles: Roles) -> None:
+def require_room_for_media(
+    rows: Sequence[PreparedPrompt | Row], settings: Settings, roles: Roles
+) -> None:
     """vLLM is started for at most so many images and videos in a prompt."""
     if roles.rollout.role.engine != "vllm":
         return
@@ -91,7 +93,7 @@ def merged(groups: Sequence[Group], number: int) -> Group:
     return replace(first, episodes=episodes)
 
 
-def with_prompts(groups: Sequence[Group], prompts: Sequence[Drawn]) -> list[Group]:
+def with_prompts(groups: Sequence[Group], prompts: Sequence[PreparedPrompt]) -> list[Group]:
     """The same episodes, after other prompts."""
     changed = []
     for number, (group, prompt) in enumerate(zip(groups, prompts, strict=True)):

@@ -10,11 +10,11 @@ from rlvlm.data.rows import Row
 from rlvlm.episode import Group
 from rlvlm.errors import UserError
 from rlvlm.seeds import derive_seed
-from rlvlm.trainer.playing.player import BatchOptions
+from rlvlm.trainer.playing.player import PlayOptions
 from rlvlm.trainer.playing.scoring import require_an_episode
 from rlvlm.trainer.run.steps import Steps
 from rlvlm.trainer.session.rows import prepare_rows
-from rlvlm.trainer.sources.prompts import Drawn
+from rlvlm.trainer.sources.prompts import PreparedPrompt
 from rlvlm.workers.runtime.event_loop import Job, wait
 
 
@@ -24,19 +24,19 @@ class PendingGroups:
     def __init__(
         self,
         steps: Steps,
-        rows: Sequence[Drawn | Row],
-        options: BatchOptions,
-        occasion: tuple[int | str, ...],
-        guard: Callable[[], AbstractContextManager[Any]],
+        rows: Sequence[PreparedPrompt | Row],
+        options: PlayOptions,
+        seed_parts: tuple[int | str, ...],
+        recovering: Callable[[], AbstractContextManager[Any]],
         on_result: Callable[[list[Group]], None],
         unfinished: set["PendingGroups"],
     ) -> None:
-        """`guard` surrounds each wait. It is in `unfinished` until it is taken or cancelled."""
-        self._steps, self._guard, self._on_result = steps, guard, on_result
+        """`recovering` surrounds each wait. It is in `unfinished` until taken or cancelled."""
+        self._steps, self._recovering, self._on_result = steps, recovering, on_result
         self._are_sampled = asyncio.Event()
         self._groups: list[Group] | None = None
         self._error: BaseException | None = None
-        self._job = Job(self._play(rows, options, occasion))
+        self._job = Job(self._play(rows, options, seed_parts))
         self._unfinished = unfinished
         unfinished.add(self)
 
@@ -70,7 +70,7 @@ class PendingGroups:
     def _waiting(self) -> Iterator[None]:
         if self._error:
             raise self._error
-        with self._guard():
+        with self._recovering():
             try:
                 yield
             except BaseException as error:
@@ -85,7 +85,10 @@ class PendingGroups:
         self._unfinished.discard(self)
 
     async def _play(
-        self, rows: Sequence[Drawn | Row], options: BatchOptions, occasion: tuple[int | str, ...]
+        self,
+        rows: Sequence[PreparedPrompt | Row],
+        options: PlayOptions,
+        seed_parts: tuple[int | str, ...],
     ) -> list[Group]:
         player, left = self._steps.player, len(rows)
 
@@ -97,7 +100,9 @@ class PendingGroups:
 
         try:
             prompts = await prepare_rows(rows, player.roles)
-            groups = [prompt.seeded(player.settings.trainer.seed, *occasion) for prompt in prompts]
+            groups = [
+                prompt.seeded(player.settings.trainer.seed, *seed_parts) for prompt in prompts
+            ]
             _make_seeds_differ(groups)
             return await player.play_batch(groups, options, on_sampled)
         finally:

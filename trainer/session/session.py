@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar
 import torch
 from tensordict import TensorDict
 
-from rlvlm.algorithm.updates import with_advantages, with_given_advantages
+from rlvlm.algorithm.updates import add_advantages, add_given_advantages
 from rlvlm.batch import by_episode, collate, set_tokens
 from rlvlm.data.rows import Row
 from rlvlm.env.loading import FromPython
@@ -21,7 +21,7 @@ from rlvlm.rewards.loading import Functions
 from rlvlm.seeds import derive_seed
 from rlvlm.settings import NO_TRUNCATION, Settings
 from rlvlm.trainer.inputs.composition import compose
-from rlvlm.trainer.playing.player import BatchOptions
+from rlvlm.trainer.playing.player import PlayOptions
 from rlvlm.trainer.run.run import Given, Run
 from rlvlm.trainer.run.steps import Steps
 from rlvlm.trainer.session import arguments
@@ -33,8 +33,8 @@ from rlvlm.trainer.session.rows import (
     with_prompts,
 )
 from rlvlm.trainer.session.sampling import EpisodeChecks, PendingGroups
-from rlvlm.trainer.sources.batches import DrawnRow
-from rlvlm.trainer.sources.prompts import Drawn
+from rlvlm.trainer.sources.prompts import PreparedPrompt
+from rlvlm.trainer.sources.row_source import DrawnRow
 from rlvlm.workers.runtime.event_loop import wait
 from rlvlm.workers.runtime.faults import WorkerLost
 from rlvlm.workers.training.client import TrainingClient
@@ -104,7 +104,7 @@ class Session:
     @property
     def step(self) -> int:
         """How many steps are done, counting those before a resume."""
-        return self._last_steps.done
+        return self._last_steps.steps_done
 
     @property
     def total_steps(self) -> int | None:
@@ -135,12 +135,12 @@ class Session:
 
     def log(self, metrics: Mapping[str, Any]) -> None:
         """Adds to the last step's metrics. Then it validates and saves, if that is due."""
-        with self._guard(checks_signals=False) as steps:
+        with self._recovering(checks_signals=False) as steps:
             steps.log(arguments.checked_metrics(metrics))
 
     def save(self, state: Any = None) -> None:
         """Writes a checkpoint of the last step. `state` is anything that can be pickled."""
-        with self._guard(checks_signals=False) as steps:
+        with self._recovering(checks_signals=False) as steps:
             pickled = arguments.pickled_state(self._state if state is None else state)
             self._run.claim_outputs()
             if state is not None:
@@ -155,7 +155,7 @@ class Session:
             step = self.step
             try:
                 self._cancel_sampling(UserError("The session was closed."))
-                with self._guard():
+                with self._recovering():
                     self._run.finish()
                 self._is_closed = True
             except BaseException as error:
@@ -175,16 +175,16 @@ class Session:
 
         With `data.weights`, rows that are `replacing` groups come from those groups' entries.
         """
-        with self._working() as steps, steps.timer.phase("data"):
-            if steps.batches is None:
+        with self._in_step() as steps, steps.timer.phase("data"):
+            if steps.row_source is None:
                 raise UserError("data.train is not set, so there are no rows to draw.")
-            return wait(steps.batches.draw(replacing))
+            return wait(steps.row_source.draw(replacing))
 
     def count_as_spare(self, groups: Sequence[Group]) -> None:
         """These were sampled only to replace others, and so take up no share of `data.weights`."""
-        with self._guard() as steps:
-            if steps.batches:
-                steps.batches.mixture.count_as_spare(arguments.checked_groups(groups))
+        with self._recovering() as steps:
+            if steps.row_source:
+                steps.row_source.mixture.count_as_spare(arguments.checked_groups(groups))
 
     def sample(self, rows: Rows, n: int | None = None, **sampling: Any) -> list[Group]:
         """Gives a played and scored group of `n` episodes for each row.
@@ -204,34 +204,35 @@ class Session:
 
         `step` is the one that will train on the groups, by default the next.
         """
-        with self._working() as steps:
+        with self._in_step() as steps:
             if not steps.roles.has_rollout:
                 raise UserError(
                     "algorithm=sft starts no rollout without data.val, so it can't sample."
                 )
-            how = arguments.checked_sampling(self.settings, n, sampling)
+            chosen_sampling = arguments.checked_sampling(self.settings, n, sampling)
             rows = arguments.listed("rows", rows, "dicts")
-            read = read_rows(rows, self.settings, as_demonstrations=False)
-            require_room_for_media(read, self.settings, steps.roles)
-            self._run.inputs.decide_conventions(lambda: self._trial_groups(read))
+            parsed_rows = read_rows(rows, self.settings, as_demonstrations=False)
+            require_room_for_media(parsed_rows, self.settings, steps.roles)
+            # The first time, this finds whether each reward reads strings or message lists.
+            self._run.inputs.decide_conventions(lambda: self._trial_groups(parsed_rows))
             step = self.step + 1 if step is None else step
-            is_trainable = arguments.is_trainable(how, steps.actor.setup)
-            options = BatchOptions(how, steps.clock(step), for_training=is_trainable)
-            seed_parts = self._seed_parts(step, read)
-            mark = steps.batches.claim(rows) if steps.batches else None
+            is_trainable = arguments.is_trainable(chosen_sampling, steps.actor.setup)
+            options = PlayOptions(chosen_sampling, steps.step_info(step), for_training=is_trainable)
+            seed_parts = self._seed_parts(step, parsed_rows)
+            data_position = steps.row_source.claim(rows) if steps.row_source else None
             are_drawn = [
-                isinstance(prompt, Drawn) and row.batches is steps.batches
-                for row, prompt in zip(rows, read, strict=True)
+                isinstance(prompt, PreparedPrompt) and row.row_source is steps.row_source
+                for row, prompt in zip(rows, parsed_rows, strict=True)
             ]
 
             def on_result(groups: list[Group]) -> None:
                 self._episode_checks.check(groups)
-                steps.note_used(mark)
+                steps.note_used(data_position)
                 if is_trainable:
                     steps.note_sampled(groups, are_drawn)
 
             return PendingGroups(
-                steps, read, options, seed_parts, self._guard, on_result, self._pending
+                steps, parsed_rows, options, seed_parts, self._recovering, on_result, self._pending
             )
 
     def demonstrate(self, rows: Iterable[Mapping[str, Any] | Rows]) -> list[Group]:
@@ -239,7 +240,7 @@ class Session:
 
         A list of rows with one prompt, in place of a row, gives one group with an episode for each.
         """
-        with self._working() as steps, steps.timer.phase("data"):
+        with self._in_step() as steps, steps.timer.phase("data"):
             self._require_demonstrations_to_fit(steps)
             items = arguments.listed("rows", rows, "dicts")
             lists = [
@@ -248,14 +249,14 @@ class Session:
                 else [item]
                 for number, item in enumerate(items)
             ]
-            flat = [row for its_rows in lists for row in its_rows]
-            read = read_rows(flat, self.settings, as_demonstrations=True)
-            prepared = iter(wait(prepare_rows(read, steps.roles)))
+            flat = [row for same_prompt in lists for row in same_prompt]
+            parsed_rows = read_rows(flat, self.settings, as_demonstrations=True)
+            prepared = iter(wait(prepare_rows(parsed_rows, steps.roles)))
             groups = [
-                merged([next(prepared).group for _ in its_rows], number)
-                for number, its_rows in enumerate(lists)
+                merged([next(prepared).group for _ in same_prompt], number)
+                for number, same_prompt in enumerate(lists)
             ]
-            steps.note_used(steps.batches.claim(flat) if steps.batches else None)
+            steps.note_used(steps.row_source.claim(flat) if steps.row_source else None)
             return groups
 
     # Training
@@ -268,25 +269,25 @@ class Session:
         `role` is `actor`, `reference` or `teacher`. With `rows`, one for each group, the same
         tokens follow those prompts instead.
         """
-        with self._working() as steps:
+        with self._in_step() as steps:
             groups, model = arguments.checked_groups(groups), self._model(steps, role)
             if rows is not None:
                 rows = arguments.listed("rows", rows, "dicts")
                 if len(rows) != len(groups):
                     raise UserError(f"There are {len(rows)} rows for {len(groups)} groups.")
-                read = read_rows(rows, self.settings, as_demonstrations=False)
-                groups = with_prompts(groups, wait(prepare_rows(read, steps.roles)))
+                parsed_rows = read_rows(rows, self.settings, as_demonstrations=False)
+                groups = with_prompts(groups, wait(prepare_rows(parsed_rows, steps.roles)))
             batch = collate(groups)
             with steps.timer.phase("log_probs"):
                 if role == "actor":
                     values = wait(model.log_probs(batch))
                 else:
                     values = wait(model.frozen_log_probs(batch, groups))
-            set_tokens(batch, "old_log_probs", values)
+            set_tokens(batch, "old_log_probs", values)  # Only in order to split them by episode.
             return [
                 [
-                    its_values[torch.from_numpy(episode.sampled_mask)]
-                    for episode, its_values in zip(group.episodes, by_episodes, strict=False)
+                    of_episode[torch.from_numpy(episode.sampled_mask)]
+                    for episode, of_episode in zip(group.episodes, by_episodes, strict=False)
                 ]
                 for group, by_episodes in zip(
                     groups, by_episode(batch, "old_log_probs"), strict=True
@@ -304,16 +305,16 @@ class Session:
         `loss` and `aggregation` replace the settings under `algorithm`. `loss` may be a function,
         and `aggregation` may be `sum`. A mean is over this call's groups alone.
         """
-        with self._working() as steps:
+        with self._in_step() as steps:
             is_known = aggregation is None or aggregation in arguments.AGGREGATIONS
             require("aggregation", aggregation, is_known, ", ".join(arguments.AGGREGATIONS))
-            chosen = self._losses.checked(loss)
+            loss_override = self._losses.checked(loss)
             groups = arguments.checked_groups(groups)
             batch = self._batch(
-                steps, groups, chosen.name if chosen else self.settings.algorithm.loss
+                steps, groups, loss_override.name if loss_override else self.settings.algorithm.loss
             )
             with self._run.signals.held(), steps.timer.phase("update"), steps.adding_gradients():
-                sums = wait(steps.actor.forward_backward(batch, chosen, aggregation))
+                sums = wait(steps.actor.forward_backward(batch, loss_override, aggregation))
                 steps.note_trained(groups, batch)
             return {"loss": sums["loss"]}
 
@@ -322,11 +323,11 @@ class Session:
 
         Without `lr`, the rate follows `actor.lr` and its schedule.
         """
-        with self._working() as steps:
-            if not steps.trained:
+        with self._in_step() as steps:
+            if not steps.step_groups:
                 raise UserError("optim_step has no gradients. Call forward_backward first.")
             rates = self._rates(steps, lr)
-            return steps.take(steps.actor.optim_step, rates)
+            return steps.run_step(steps.actor.optim_step, rates)
 
     def update(self, groups: Sequence[Group], lr: float | None = None) -> dict[str, float]:
         """One whole step on the groups: `forward_backward` and then `optim_step`.
@@ -334,15 +335,15 @@ class Session:
         With `algorithm.mini_batches` or `algorithm.epochs`, the step has several of each, and the
         loss clips against the log-probs from before the first.
         """
-        with self._working() as steps:
-            if steps.trained:
+        with self._in_step() as steps:
+            if steps.step_groups:
                 raise UserError("update is a whole step, but forward_backward has left gradients.")
             groups = arguments.checked_groups(groups)
             batch = self._batch(steps, groups, self.settings.algorithm.loss)
             rates = self._rates(steps, lr)
             with steps.adding_gradients():
                 steps.note_trained(groups, batch)
-                return steps.take(partial(steps.actor.update, batch), rates)
+                return steps.run_step(partial(steps.actor.update, batch), rates)
 
     def _open(self, settings: Settings, given: Given, own_loop: bool) -> None:
         self._is_closed = self._uses_state = False
@@ -369,7 +370,7 @@ class Session:
         self._uses_state, self._last_steps.saves_by_itself = True, False
 
     @contextmanager
-    def _guard(self, checks_signals: bool = True) -> Iterator[Steps]:
+    def _recovering(self, checks_signals: bool = True) -> Iterator[Steps]:
         """Surrounds each call. If it loses a worker that can't be replaced, the run restarts."""
         if self._is_closed or self._run.steps is None:
             raise UserError("The session is closed.")
@@ -392,9 +393,9 @@ class Session:
             ) from lost
 
     @contextmanager
-    def _working(self) -> Iterator[Steps]:
+    def _in_step(self) -> Iterator[Steps]:
         """Surrounds each call that is part of a step."""
-        with self._guard() as steps:
+        with self._recovering() as steps:
             steps.begin()
             yield steps
 
@@ -411,7 +412,7 @@ class Session:
         while self._pending:
             self._pending.pop().cancel(error)
 
-    def _seed_parts(self, step: int, rows: Sequence[Drawn | Row]) -> tuple[int | str, ...]:
+    def _seed_parts(self, step: int, rows: Sequence[PreparedPrompt | Row]) -> tuple[int | str, ...]:
         """Only calls on the same rows are counted together. A checkpoint doesn't hold the counts,
         so a call that evaluates other rows must not change the seeds of the next step's."""
         texts = [row.messages for row in rows if isinstance(row, Row)]
@@ -425,8 +426,8 @@ class Session:
         algorithm = self.settings.algorithm
         if groups[0].sampling is None:  # A demonstration's advantage is 1.
             algorithm = replace(algorithm, supervised=True)
-        batch = with_advantages(collate(groups), algorithm, self.settings.longest_trained)
-        batch = with_given_advantages(batch, groups, algorithm)
+        batch = add_advantages(collate(groups), algorithm, self.settings.longest_trained)
+        batch = add_given_advantages(batch, groups, algorithm)
         return wait(steps.roles.with_log_probs(batch, groups, steps.timer))
 
     def _rates(self, steps: Steps, lr: float | None) -> dict[str, float]:
@@ -461,7 +462,7 @@ class Session:
     def _trial_groups(self, rows: Sequence[Any]) -> Iterator[Group]:
         """Without `data.train` or `data.val`, rewards are tried on the first rows to sample."""
         for row in rows:
-            if isinstance(row, Drawn):
+            if isinstance(row, PreparedPrompt):
                 yield row.group
                 continue
             with suppress(BadRow):  # Sampling it will say so.

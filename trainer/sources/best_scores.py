@@ -82,7 +82,7 @@ class BestScores:
 
 def _is_scored(episode: Episode) -> bool:
     """A failed episode's reward is a penalty, and says nothing of the scale."""
-    return episode.reward is not None and not episode.failed
+    return episode.reward is not None and not episode.penalty_cause
 
 
 def _reaches(score: float, best: float) -> bool:

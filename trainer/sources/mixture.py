@@ -11,7 +11,7 @@ from rlvlm.errors import UserError
 from rlvlm.seeds import derive_seed
 from rlvlm.settings import Settings
 from rlvlm.trainer.inputs.preflight import Inputs
-from rlvlm.trainer.sources.prompts import Drawn, PromptStream, row_order
+from rlvlm.trainer.sources.prompts import PreparedPrompt, PromptStream, row_order
 from rlvlm.trainer.sources.solved import Solved
 from rlvlm.trainer.storage.checkpoint_format import Progress, moved_position
 from rlvlm.workers.data.client import DataClient
@@ -23,8 +23,8 @@ def next_entry(shares: Sequence[float], counts: Sequence[int]) -> int:
     return max(range(len(shares)), key=lambda entry: shares[entry] * total - counts[entry])
 
 
-class Mark(NamedTuple):
-    """How far the prompts had come at some moment."""
+class DataPosition(NamedTuple):
+    """How many rows have been used up, in all and by entry."""
 
     position: int
     entries: dict[str, Any]
@@ -37,8 +37,10 @@ class Mixture:
         self, settings: Settings, inputs: Inputs, workers: DataClient, start: Progress
     ) -> None:
         data = inputs.data["data.train"]
-        trainer, self.weights = settings.trainer, settings.data.weights
-        self.size, weights = trainer.prompts_per_step, self.weights or [1]
+        trainer = settings.trainer
+        self.size = trainer.prompts_per_step
+        self.weights = settings.data.weights
+        weights = self.weights or [1]
         self.spans = data.rows.spans if self.weights else [range(len(data.rows))]
         self.shares = [weight / sum(weights) for weight in weights]
         has_state = start.source_state and (self.weights or settings.data.drop_solved_after)
@@ -47,14 +49,19 @@ class Mixture:
         self.counts = kept["counts"] if kept.get("weights") == weights else [0] * len(weights)
         #: Those of them that were drawn only to replace others, and so take up no share.
         self._spare = [0] * len(weights)
-        places, epochs = [start.position], None if trainer.steps else trainer.epochs or 1
+        positions = [start.position]
+        epochs = None if trainer.steps else trainer.epochs or 1
         self._end = math.inf
         if self.weights:  # Each entry goes round and round, until all together have done enough.
             pairs = zip(kept.get("places") or [(0, 1)] * len(weights), self.spans, strict=True)
-            places = [moved_position(place, rows, len(span)) for (place, rows), span in pairs]
-            self._end, epochs = (epochs or math.inf) * len(data.rows), None
-        self._offset, self.streams = start.position - sum(places), list[PromptStream]()
-        for entry, (span, place) in enumerate(zip(self.spans, places, strict=True)):
+            positions = [
+                moved_position(position, rows, len(span)) for (position, rows), span in pairs
+            ]
+            self._end = (epochs or math.inf) * len(data.rows)
+            epochs = None
+        self._offset = start.position - sum(positions)
+        self.streams: list[PromptStream] = []
+        for entry, (span, position) in enumerate(zip(self.spans, positions, strict=True)):
             if not span:
                 raise UserError(
                     f"data.weights counts on {data.rows.labels[entry]}, which is empty."
@@ -62,7 +69,7 @@ class Mixture:
             seed = derive_seed(trainer.seed, "entry", entry) if self.weights else trainer.seed
             order = row_order(span, epochs, seed if settings.data.shuffle else None)
             ready = math.ceil(self.shares[entry] * self.size)
-            self.streams.append(PromptStream(data, order, workers, ready, place))
+            self.streams.append(PromptStream(data, order, workers, ready, position))
         self.solved = Solved(
             settings, data, inputs.scorer, kept.get("solved"), self.spans, self.streams
         )
@@ -72,25 +79,29 @@ class Mixture:
         """The rows that are used up, of all entries together."""
         return self._offset + sum(stream.position for stream in self.streams)
 
-    def mark(self) -> Mark:
+    def data_position(self) -> DataPosition:
         if not self.weights:
-            return Mark(self.position, {})
-        places = [(s.position, len(span)) for s, span in zip(self.streams, self.spans, strict=True)]
-        kept = {"weights": self.weights, "counts": [*self.counts], "places": places}
-        return Mark(self.position, kept)
+            return DataPosition(self.position, {})
+        positions = [
+            (s.position, len(span)) for s, span in zip(self.streams, self.spans, strict=True)
+        ]
+        kept = {"weights": self.weights, "counts": [*self.counts], "places": positions}
+        return DataPosition(self.position, kept)
 
-    def state_at(self, mark: Mark) -> str:
-        """Empty if the mark's position says it all."""
-        kept = ({"solved": self.solved.state()} if self.solved.after else {}) | mark.entries
+    def state_at(self, data_position: DataPosition) -> str:
+        """What a checkpoint needs beside the position, as JSON. Usually that is nothing."""
+        kept = (
+            {"solved": self.solved.state()} if self.solved.after else {}
+        ) | data_position.entries
         if self.weights:
-            kept["counts"] = self._without_spares(mark.entries["counts"])
+            kept["counts"] = self._without_spares(data_position.entries["counts"])
         return json.dumps(kept) if kept else ""
 
-    async def take(self) -> list[Drawn]:
+    async def take(self) -> list[PreparedPrompt]:
         """A row that is passed over is replaced from its own entry, so the shares hold."""
         return await self._draw(self.shares, self._without_spares(self.counts))
 
-    async def take_from(self, wanted: Counter[int]) -> list[Drawn]:
+    async def take_from(self, wanted: Counter[int]) -> list[PreparedPrompt]:
         """As many rows as `take` gives, but from these entries, in proportion to their counts."""
         shares = [wanted[entry] / wanted.total() for entry in range(len(self.streams))]
         return await self._draw(shares, [0] * len(shares))
@@ -103,9 +114,9 @@ class Mixture:
     def _without_spares(self, counts: Sequence[int]) -> list[int]:
         return [count - spare for count, spare in zip(counts, self._spare, strict=True)]
 
-    async def _draw(self, shares: Sequence[float], counts: list[int]) -> list[Drawn]:
+    async def _draw(self, shares: Sequence[float], counts: list[int]) -> list[PreparedPrompt]:
         """`counts` are what the shares have had so far."""
-        rows: list[Drawn] = []
+        rows: list[PreparedPrompt] = []
         while len(rows) < self.size and self.position < self._end:
             entry = next_entry(shares, counts)
             if not (drawn := await self.streams[entry].next()):

@@ -28,16 +28,22 @@ def row_order(rows: int | range, epochs: int | None, seed: int | None) -> Order:
         yield from ((epoch, row) for row in order)
 
 
-class Drawn(NamedTuple):
+class PreparedPrompt(NamedTuple):
     """A row's prompt, as a group that has no episodes yet, unless the row is a demonstration."""
 
     group: Group
     epoch: int = 0
 
-    def seeded(self, run_seed: int, *occasion: int | str) -> Group:
-        """A group to sample, whose seed comes from the run's, the occasion and the row."""
-        seed = derive_seed(run_seed, *occasion, self.epoch, self.group.row)
+    def seeded(self, run_seed: int, *seed_parts: int | str) -> Group:
+        """A group to sample, whose seed comes from the run's, `seed_parts` and the row."""
+        seed = derive_seed(run_seed, *seed_parts, self.epoch, self.group.row)
         return replace(self.group, seed=seed, episodes=[])
+
+
+class _Prefetch(NamedTuple):
+    position: int
+    epoch: int
+    preparing: Preparing
 
 
 class PromptStream:
@@ -53,28 +59,28 @@ class PromptStream:
         self.order: Iterator[_Place] = itertools.islice(enumerate(order, 1), position, None)
         #: How far into `order` the groups taken have come, skipped rows included.
         self.position = position
-        self._ahead: deque[tuple[int, int, Preparing]] = deque()
+        self._prefetching: deque[_Prefetch] = deque()
         #: All that was read from `order` beyond `position`, with the rows that were passed over.
-        self._read: deque[_Place] = deque()
+        self._read_from_order: deque[_Place] = deque()
         self._fill()
 
-    async def take(self) -> list[Drawn]:
+    async def take(self) -> list[PreparedPrompt]:
         """Up to `size` prompts."""
-        taken: list[Drawn] = []
+        taken: list[PreparedPrompt] = []
         while len(taken) < self.size and (drawn := await self.next()):
             taken.append(drawn)
         return taken
 
-    async def next(self) -> Drawn | None:
+    async def next(self) -> PreparedPrompt | None:
         if not (group := await self._peek()):
             return None
-        self.position, epoch, preparing = self._ahead.popleft()
+        self.position, epoch, preparing = self._prefetching.popleft()
         group.source = preparing.row
         group.source_name = self.data.rows.source_of(group.row, group.columns)
-        while self._read and self._read[0][0] <= self.position:
-            self._read.popleft()
+        while self._read_from_order and self._read_from_order[0][0] <= self.position:
+            self._read_from_order.popleft()
         self._fill()
-        return Drawn(group, epoch)
+        return PreparedPrompt(group, epoch)
 
     async def exhausted(self) -> bool:
         return await self._peek() is None
@@ -83,25 +89,26 @@ class PromptStream:
         """Draws the dropped rows again from `position` on, as a run that resumed here would."""
         if self.dropped:
             self.dropped.clear()
-            self.order = itertools.chain(self._read, self.order)
-            self._read, self._ahead = deque(), deque()
+            self.order = itertools.chain(self._read_from_order, self.order)
+            self._read_from_order, self._prefetching = deque(), deque()
             self._fill()
 
     async def _peek(self) -> Group | None:
         """Passes over bad rows until it finds a good one."""
         while self._fill():
-            row, _ = preparing = self._ahead[0][2]
+            preparing = self._prefetching[0].preparing
+            row = preparing.row
             if row.index not in self.dropped:
-                if not isinstance(result := await self.workers.prepared(preparing), BadRow):
+                if not isinstance(result := await self.workers.wait_for_row(preparing), BadRow):
                     return result
                 self.data.reject(row.index, result)
-            self._ahead.popleft()
+            self._prefetching.popleft()
         return None
 
     def _fill(self) -> bool:
         passed = 0
-        while len(self._ahead) < self.size and (following := next(self.order, None)):
-            self._read.append(following)
+        while len(self._prefetching) < self.size and (following := next(self.order, None)):
+            self._read_from_order.append(following)
             position, (epoch, index) = following
             if index in self.data.bad or index in self.dropped:
                 if (passed := passed + 1) > 2 * len(self.data.rows):  # An order may never end.
@@ -109,5 +116,7 @@ class PromptStream:
                     raise UserError(f"{self.data.key}: no usable row is left in {where}.")
             else:
                 passed = 0
-                self._ahead.append((position, epoch, self.workers.prepare(self.data.rows[index])))
-        return bool(self._ahead)
+                self._prefetching.append(
+                    _Prefetch(position, epoch, self.workers.submit_row(self.data.rows[index]))
+                )
+        return bool(self._prefetching)

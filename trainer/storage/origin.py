@@ -46,8 +46,10 @@ def settings_to_evaluate(folder: Path, overridden: set[str]) -> dict[str, Any]:
                 f"run={folder} had a secret in {key}, which isn't stored. Add {key}=..."
             )
     for group, _, name in (key.partition(".") for key in _PATHS):
-        if (own := values.get(group)) is not None:  # A run of the first release has no `env`.
-            own[name] = _anchored(own[name], origin.get("working_folder"), group)
+        if (
+            group_values := values.get(group)
+        ) is not None:  # A run of the first release has no `env`.
+            group_values[name] = _anchored(group_values[name], origin.get("working_folder"), group)
     reward = values["reward"]
     for options in reward["kwargs"].values() if JUDGE in reward["functions"] else ():
         for name in options.keys() & {"path", "prompt"} if isinstance(options, dict) else ():

@@ -17,6 +17,7 @@ from rlvlm.episode import Group, Segment
 from rlvlm.errors import BadRow
 from rlvlm.workers.data.engine import DataEngine, attach_media, file_stamps
 from rlvlm.workers.runtime.client import Call, Client
+from rlvlm.workers.runtime.slots import even_share
 
 ENGINE = "rlvlm.workers.data.engine:DataEngine"
 DRIVERS_NODE = "driver"
@@ -27,7 +28,7 @@ def data_workers(cores: Sequence[int], total: int | None) -> list[int]:
     """How many each node gets, from its cores. The driver's is the first, and always gets one."""
     if total is None:
         return [min(8, max(1, count // 4)) for count in cores]
-    return [len(range(node, total, len(cores))) for node in range(len(cores))]
+    return [even_share(total, len(cores), node) for node in range(len(cores))]
 
 
 class Preparing(NamedTuple):
@@ -52,7 +53,9 @@ class DataClient(Client[DataEngine]):
     ) -> None:
         """`by_node` has each node's workers, and the driver's node under DRIVERS_NODE."""
         super().__init__("data", [w for workers in by_node.values() for w in workers], timeout_s)
-        self._forms, self._sent, numbers = forms, itertools.count(), itertools.count()
+        self._forms = forms
+        self._sent = itertools.count()
+        numbers = itertools.count()
         #: Each node's workers, and all of them under None.
         self._on_node: dict[str | None, list[int]] = {
             node: [next(numbers) for _ in workers] for node, workers in by_node.items()
@@ -62,22 +65,22 @@ class DataClient(Client[DataEngine]):
         self._waiting = {node: deque[_Encoding]() for node in self._on_node}
         self._tasks: set[asyncio.Task[None]] = set()
         self._arrays = WeakValueDictionary[tuple, np.ndarray]()
-        #: The workers that have not yet failed on a row that was good.
+        #: The workers that can read the data's files, as far as is known.
         self._readers = list(range(len(self.workers)))
 
-    def prepare(self, row: Row) -> Preparing:
+    def submit_row(self, row: Row) -> Preparing:
         return self._send_row(row, self._next(self._readers))
 
-    async def prepared(self, preparing: Preparing) -> Group | BadRow:
+    async def wait_for_row(self, preparing: Preparing) -> Group | BadRow:
         """Another node may lack the row's files, so the driver's node has the last word."""
         call, *media = preparing.calls
-        result, near = await call.result(), self._on_node[DRIVERS_NODE]
+        result, drivers_workers = await call.result(), self._on_node[DRIVERS_NODE]
         if not isinstance(result, BadRow):
             self._attach(result.prompt, media)
-        elif call.worker not in near:
+        elif call.worker not in drivers_workers:
             # In place, since a row's result may be asked for again.
-            preparing.calls[:] = self._send_row(preparing.row, self._next(near)).calls
-            result = await self.prepared(preparing)
+            preparing.calls[:] = self._send_row(preparing.row, self._next(drivers_workers)).calls
+            result = await self.wait_for_row(preparing)
             if not isinstance(result, BadRow) and call.worker in self._readers:
                 self._readers.remove(call.worker)
         return result
@@ -111,7 +114,9 @@ class DataClient(Client[DataEngine]):
     async def _encode_all(self, node: str | None, worker: int, encodings: list[_Encoding]) -> None:
         calls, forms = [(item.method, item.args) for item in encodings], len(self._forms)
         try:
-            call, *media = self.send_split(worker, 1 + forms * len(calls), DataEngine.each, calls)
+            call, *media = self.send_split(
+                worker, 1 + forms * len(calls), DataEngine.encode_many, calls
+            )
             for number, result in enumerate(await call.result()):
                 if isinstance(result, Encoded) and result.segment.positions is not None:
                     self._attach(result.segment, media[number * forms : (number + 1) * forms])

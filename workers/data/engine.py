@@ -20,7 +20,7 @@ from rlvlm.errors import BadRow
 from rlvlm.models.spec import ModelSpec
 from rlvlm.settings import Settings
 
-#: The forms of a segment's media that can come apart from it, each as a result of its own.
+#: The forms of a segment's media. Each is a Ray object of its own, which the driver never fetches.
 MEDIA, RAW_MEDIA, TEACHERS_MEDIA = "media", "raw_media", "teacher's media"
 #: A segment's `raw_media` until `attach_media`, where vLLM takes the tensors. They are stored once.
 SAME_AS_MEDIA = "media"
@@ -50,7 +50,7 @@ def media_forms(settings: Settings, for_vllm: bool) -> list[str]:
 
 
 class DataEngine:
-    """A method gives its result, and then each of `forms`. The driver fetches only the result."""
+    """A method returns its result, and then the media in each of `forms`."""
 
     def __init__(
         self,
@@ -73,30 +73,34 @@ class DataEngine:
             return self._without_media(error)
         return group, *self._detach_media(group.prompt)
 
-    def each(self, calls: Sequence[tuple[str, tuple]]) -> tuple[Any, ...]:
+    def encode_many(self, calls: Sequence[tuple[str, tuple]]) -> tuple[Any, ...]:
         """Several of the methods below. Gives a list of their results, and then all their media."""
         answers = [getattr(self, method)(*args) for method, args in calls]
         media = (form for _, *forms in answers for form in forms)
         return [answer[0] for answer in answers], *media
 
     def observation(
-        self, row: Row, results: list[ToolResult], last_id: int, room: int
+        self, row: Row, results: list[ToolResult], last_id: int, max_tokens: int
     ) -> tuple[Any, ...]:
         """What follows a turn of the policy. Once it is encoded, its images' files are deleted."""
         loaded = [replace(result, observation=load(result.observation)) for result in results]
-        encoded = self._encode(self.observations.following, row, loaded, last_id, room)
+        encoded = self._encode(self.observations.encode_results, row, loaded, last_id, max_tokens)
         if isinstance(encoded[0], Encoded):
             self.delete([image for result in results for image in images_in(result.observation)])
         return encoded
 
-    def refusal(self, row: Row, result: ToolResult, last_id: int, room: int) -> BadRow | None:
+    def encoding_error(
+        self, row: Row, result: ToolResult, last_id: int, max_tokens: int
+    ) -> BadRow | None:
         """Why the model can't be shown this one result, if it can't."""
         loaded = replace(result, observation=load(result.observation))
-        outcome = self._encode(self.observations.following, row, [loaded], last_id, room)[0]
+        outcome = self._encode(
+            self.observations.encode_results, row, [loaded], last_id, max_tokens
+        )[0]
         return outcome if isinstance(outcome, BadRow) else None
 
     def opened_prompt(self, row: Row, opening: StoredObservation) -> tuple[Any, ...]:
-        return self._encode(self.observations.opened, row, load(opening))
+        return self._encode(self.observations.prompt_with_reset, row, load(opening))
 
     def prompt_head(self, row: Row, length: int) -> tuple[Any, ...]:
         return self._encode(self.observations.head, row, length)
@@ -117,7 +121,7 @@ class DataEngine:
         return row_encoder(settings, encoder.spec, encoder.catalogue, encoder.dtype)
 
     def _encode(self, method: Callable[..., Encoded | None], *args: Any) -> tuple[Any, ...]:
-        """The result is an Encoded, a BadRow, or None for one that has no room."""
+        """The result is an Encoded, a BadRow, or None for one that is too long."""
         try:
             encoded = method(*args)
         except BadRow as error:

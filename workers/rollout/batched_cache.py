@@ -29,43 +29,48 @@ class ForkedLayer:
         #: Keys and values, (2, heads, tokens, head size).
         self.context = torch.cat([layer.keys, layer.values]).float()
         #: The same, (2, heads, sequences, tokens, head size). A step writes into it in place.
-        self.own = self.context.new_empty(2, layer.keys.shape[1], 1, tokens, layer.keys.shape[3])
+        self.sampled = self.context.new_empty(
+            2, layer.keys.shape[1], 1, tokens, layer.keys.shape[3]
+        )
         layer.keys = layer.values = None
 
     @property
     def sequences(self) -> int:
-        return self.own.shape[2]
+        return self.sampled.shape[2]
 
     def reorder_cache(self, rows: Tensor) -> None:
-        written = self.own[:, :, rows, : self._length]
-        self.own = written.new_empty(*written.shape[:3], *self.own.shape[3:])
-        self.own[:, :, :, : self._length] = written
+        written = self.sampled[:, :, rows, : self._length]
+        self.sampled = written.new_empty(*written.shape[:3], *self.sampled.shape[3:])
+        self.sampled[:, :, :, : self._length] = written
 
     def append(self, token: Tensor) -> None:
         """`token` is (2, heads, sequences, head size)."""
-        self.own[:, :, :, self._length] = token
+        self.sampled[:, :, :, self._length] = token
         self._length += 1
 
     def attend(self, query: Tensor, cap: float | None) -> Tensor:
         """Takes, already scaled, and gives (key heads, sequences, queries for each, head size)."""
-        context, own = self.context, self.own[:, :, :, : self._length]
+        context, completions = self.context, self.sampled[:, :, :, : self._length]
         if self._layer.is_sliding:
-            own = own[:, :, :, -self._layer.sliding_window :]
-            hidden = context.shape[2] + own.shape[3] - self._layer.sliding_window
+            completions = completions[:, :, :, -self._layer.sliding_window :]
+            hidden = context.shape[2] + completions.shape[3] - self._layer.sliding_window
             context = context[:, :, max(hidden, 0) :]
         # All sequences' queries are rows of one product, so the context is read once.
         shared = torch.bmm(query.flatten(1, 2), context[0].mT).unflatten(1, query.shape[1:3])
-        scores = torch.cat([shared, query @ own[0].mT], -1)
+        scores = torch.cat([shared, query @ completions[0].mT], -1)
         if cap:
             scores = (scores / cap).tanh() * cap
-        of_context, of_own = scores.softmax(-1).tensor_split([context.shape[2]], -1)
-        return torch.bmm(of_context.flatten(1, 2), context[1]).view(query.shape) + of_own @ own[1]
+        of_context, of_completions = scores.softmax(-1).tensor_split([context.shape[2]], -1)
+        return (
+            torch.bmm(of_context.flatten(1, 2), context[1]).view(query.shape)
+            + of_completions @ completions[1]
+        )
 
     def unforked(self) -> Any:
         """The layer that it took over, with the first sequence's tokens added."""
         layer = self._layer
         layer.keys, layer.values = self.context[:, None].to(layer.dtype)
-        layer.update(*self.own[:, None, :, 0, : self._length].to(layer.dtype))
+        layer.update(*self.sampled[:, None, :, 0, : self._length].to(layer.dtype))
         return layer
 
 
@@ -88,8 +93,8 @@ def unfork(cache: Any) -> None:
 def batched(caches: Sequence[Any]) -> Cache:
     """Their sequences in order. It serves until one of the caches is reordered."""
     layers: list[Any] = [
-        _BatchedLayer(own) if isinstance(own[0], ForkedLayer) else _batched_states(own)
-        for own in zip(*(cache.layers for cache in caches), strict=True)
+        _BatchedLayer(parts) if isinstance(parts[0], ForkedLayer) else _batched_states(parts)
+        for parts in zip(*(cache.layers for cache in caches), strict=True)
     ]
     return Cache(layers)
 
@@ -147,7 +152,7 @@ def _attend(
     key_heads = layer.parts[0].context.shape[1]
     grouped = (query[:, :, 0].float() * scaling).unflatten(1, (key_heads, -1)).transpose(0, 1)
     pairs = zip(layer.parts, grouped.split(layer.sizes, 1), strict=True)
-    output = torch.cat([part.attend(own.contiguous(), softcap) for part, own in pairs], 1)
+    output = torch.cat([part.attend(queries.contiguous(), softcap) for part, queries in pairs], 1)
     return output.transpose(0, 1).flatten(1, 2)[:, None].to(query.dtype).contiguous(), None
 
 

@@ -55,20 +55,20 @@ class RolloutClient(RoleClient[RolloutEngine]):
     async def sample(self, request: Request, share: float = 0.0) -> list[Episode]:
         """Cancelling it aborts the request. `share` is for a request of a `stream`."""
         loop = asyncio.get_running_loop()
-        opened = self._open[request.id] = OpenRequest(request, loop.create_future(), share)
+        pending = self._open[request.id] = OpenRequest(request, loop.create_future(), share)
         self._ask_for_features(request)
         if share:
             request.replica = next(self._stream_numbers)
         if request.replica is not None:
-            self._replica(request.replica).add(opened)
+            self._replica(request.replica).add(pending)
         else:
             if not self._unassigned:
                 loop.call_soon(self._assign)  # By then, the rest of its batch has come too.
-            self._unassigned.append(opened)
+            self._unassigned.append(pending)
         if self._serving is None or self._serving.done():
             self._serving = asyncio.create_task(self._serve())
         try:
-            return await opened.answer
+            return await pending.answer
         finally:
             self._close(request)
 
@@ -119,10 +119,10 @@ class RolloutClient(RoleClient[RolloutEngine]):
             while self._open:
                 await self.run(self._step_engines)
         except Exception as error:
-            for opened in [*self._open.values()]:
-                if not opened.answer.done():
-                    opened.answer.set_exception(error)
-                self._close(opened.request)
+            for pending in [*self._open.values()]:
+                if not pending.answer.done():
+                    pending.answer.set_exception(error)
+                self._close(pending.request)
 
     async def _step_engines(self) -> None:
         await self._sync_if_outdated()
@@ -160,16 +160,16 @@ class RolloutClient(RoleClient[RolloutEngine]):
 
     def _assign(self) -> None:
         """Spreads a batch evenly. A replica gets its whole part at once, in the batch's order."""
-        batch = [opened for opened in self._unassigned if opened.request.id in self._open]
+        batch = [pending for pending in self._unassigned if pending.request.id in self._open]
         self._unassigned = []
         loads = [(replica.work, replica.worker) for replica in self._replicas]
         heapq.heapify(loads)
-        for opened in sorted(batch, key=lambda opened: -work_of(opened.request)):
+        for pending in sorted(batch, key=lambda pending: -work_of(pending.request)):
             load, worker = loads[0]
-            opened.request.replica = worker
-            heapq.heapreplace(loads, (load + work_of(opened.request), worker))
-        for opened in batch:
-            self._replica(opened.request.replica or 0).add(opened)
+            pending.request.replica = worker
+            heapq.heapreplace(loads, (load + work_of(pending.request), worker))
+        for pending in batch:
+            self._replica(pending.request.replica or 0).add(pending)
 
     def _close(self, request: Request) -> None:
         if not self._open.pop(request.id, None):
@@ -184,7 +184,7 @@ class RolloutClient(RoleClient[RolloutEngine]):
         return self._replicas[number % len(self._replicas)]
 
     def _ask_for_features(self, request: Request) -> None:
-        if request.for_training and self._passes_features():
+        if request.for_training and self._can_pass_features_now():
             context = request.context
             request.features_of = tuple(
                 place
@@ -195,8 +195,8 @@ class RolloutClient(RoleClient[RolloutEngine]):
             )
             self._features_coming |= {id(context[place]) for place in request.features_of}
 
-    def _passes_features(self) -> bool:
-        """Not at first, so that the mismatch compares the towers, before a sync and after one."""
+    def _can_pass_features_now(self) -> bool:
+        """False for the first two steps, so that the mismatch also checks the actor's own tower."""
         if not (self.passes_features and self._actor.version > 1):
             return False
         readers = [c for c in self.supervisor.clients.values() if isinstance(c, TrainingClient)]

@@ -25,7 +25,9 @@ class Computed:
     def nbytes(self) -> int:
         """A layer has keys and values, or dicts of recurrent states."""
         fields = [field for layer in self.cache.layers for field in vars(layer).values()]
-        parts = [p for own in fields for p in (own.values() if isinstance(own, dict) else [own])]
+        parts = [
+            p for value in fields for p in (value.values() if isinstance(value, dict) else [value])
+        ]
         return sum(part.nbytes for part in parts if isinstance(part, Tensor))
 
 

@@ -42,8 +42,7 @@ class _Advance(NamedTuple):
     """A call of `advance` that has not been answered."""
 
     call: Call[Any]
-    #: How many requests it has brought.
-    brought: int
+    new_requests: int
     #: The Ray reference to its features, if the engine keeps them.
     features: Any = None
 
@@ -80,15 +79,15 @@ class Replica:
         self._running: dict[int, OpenRequest] = {}
         self._calls: deque[_Advance] = deque()
         #: Whether the last call that was answered left a request running.
-        self._was_left_running = False
+        self._had_unfinished_requests = False
         #: How many segments of each episode's context the worker has.
         self._segments_sent: dict[EpisodeKey, int] = {}
         self._ended_episodes: list[EpisodeKey] = []
         self._changed = asyncio.Event()
 
-    def add(self, opened: OpenRequest) -> None:
-        self._waiting[opened.request.id] = opened
-        self.work += work_of(opened.request)
+    def add(self, pending: OpenRequest) -> None:
+        self._waiting[pending.request.id] = pending
+        self.work += work_of(pending.request)
         self._changed.set()
 
     def abort(self, request: Request) -> None:
@@ -126,7 +125,7 @@ class Replica:
 
     def _needs_a_call(self) -> bool:
         """Requests as short as a game's actions end in their first call, and need no second."""
-        has_work_for_a_second = bool(self._waiting) or self._was_left_running
+        has_work_for_a_second = bool(self._waiting) or self._had_unfinished_requests
         return len(self._calls) < (CALLS_IN_FLIGHT if has_work_for_a_second else 1)
 
     def _awaits_the_stream(self) -> bool:
@@ -137,19 +136,19 @@ class Replica:
         """
         if not self.expects_more:
             return False
-        ready = sum(opened.share for opened in self._waiting.values())
+        ready = sum(pending.share for pending in self._waiting.values())
         return ready < self._room()
 
     def _room(self) -> float:
-        return min(1 - sum(opened.share for opened in self._running.values()), SHARE_PER_CALL)
+        return min(1 - sum(pending.share for pending in self._running.values()), SHARE_PER_CALL)
 
     def _admit(self) -> list[Request]:
         admitted, room = [], self._room() if self._waiting else 0
-        for key, opened in [*self._waiting.items()]:
-            if room > 0 or not opened.share:
-                room -= opened.share
+        for key, pending in [*self._waiting.items()]:
+            if room > 0 or not pending.share:
+                room -= pending.share
                 self._running[key] = self._waiting.pop(key)
-                admitted.append(opened.request)
+                admitted.append(pending.request)
         return admitted
 
     def _send(self, requests: list[Request]) -> None:
@@ -168,11 +167,11 @@ class Replica:
         if request.episode:
             context = context[self._segments_sent.get(request.episode, 0) :]
             self._segments_sent[request.episode] = len(request.context)
-        unread: dict[str, Any] = {"features": None, "for_teacher": None}
+        unused_fields: dict[str, Any] = {"features": None, "for_teacher": None}
         if self.client.role.engine == "vllm":
-            unread["media"] = None  # It reads `raw_media`.
+            unused_fields["media"] = None  # It reads `raw_media`.
         fields = {k: value for k, value in vars(request).items() if k not in ("prompt", "earlier")}
-        return fields, [replace(segment, **unread) for segment in context]
+        return fields, [replace(segment, **unused_fields) for segment in context]
 
     async def _receive(self) -> bool:
         """Takes the oldest call's answer. Gives whether it has ended a request."""
@@ -186,15 +185,17 @@ class Replica:
         if features is not None:
             finished, keys = finished
             for request_id, place in keys:
-                if opened := self._running.get(request_id):
-                    segment = opened.request.context[place]
+                if pending := self._running.get(request_id):
+                    segment = pending.request.context[place]
                     segment.features = VisionFeatures(features, (request_id, place))
         for request_id, episodes in finished.items():
-            if opened := self._running.pop(request_id, None):
-                self.work -= work_of(opened.request)
-                if not opened.answer.done():
-                    opened.answer.set_result(episodes)
-        self._was_left_running = len(self._running) > sum(call.brought for call in self._calls)
+            if pending := self._running.pop(request_id, None):
+                self.work -= work_of(pending.request)
+                if not pending.answer.done():
+                    pending.answer.set_result(episodes)
+        self._had_unfinished_requests = len(self._running) > sum(
+            call.new_requests for call in self._calls
+        )
         return bool(finished)
 
 

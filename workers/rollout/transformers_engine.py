@@ -146,8 +146,13 @@ class TransformersEngine(RolloutEngine):
         """Prefills once for all of the request's samples."""
         sampling, positions = request.sampling, torch.tensor(request.prompt.positions)
         assert sampling.max_tokens
-        length, shown = sum(len(s.ids) for s in request.earlier), observation_media(request.earlier)
-        positions = torch.cat([positions, episode_positions(positions, length, shown, self.spec)])
+        length, observations = (
+            sum(len(s.ids) for s in request.earlier),
+            observation_media(request.earlier),
+        )
+        positions = torch.cat(
+            [positions, episode_positions(positions, length, observations, self.spec)]
+        )
         computed, experts = self._prefill(request, positions)
         if self._batches:
             fork(computed.cache, sampling.max_tokens - 1)
@@ -161,9 +166,11 @@ class TransformersEngine(RolloutEngine):
 
     def _decode(self, batch: list[Decoding]) -> None:
         """Feeds each live sequence its last token, in one forward pass."""
-        rows = [(work, own) for work in batch for own in work.live]
-        inputs = {"input_ids": torch.tensor([own.ids[-1:] for _, own in rows])}
-        positions = torch.stack([work.positions[len(own.ids) - 1] for work, own in rows])[:, None]
+        rows = [(work, completion) for work in batch for completion in work.live]
+        inputs = {"input_ids": torch.tensor([completion.ids[-1:] for _, completion in rows])}
+        positions = torch.stack(
+            [work.positions[len(completion.ids) - 1] for work, completion in rows]
+        )[:, None]
         if self._batches:
             self._cache = self._cache or batched([work.computed.cache for work in batch])
             with attending_by_request(self.model):
@@ -175,17 +182,21 @@ class TransformersEngine(RolloutEngine):
         for work, logits in zip(batch, output.logits.split(sizes), strict=True):
             work.computed.logits = logits
         if output.experts is not None:
-            for (_, own), experts in zip(rows, output.experts, strict=True):
-                own.experts.append(experts)
+            for (_, completion), experts in zip(rows, output.experts, strict=True):
+                completion.experts.append(experts)
 
     def _sample(self, work: Decoding) -> bool:
         """Gives each live sequence a token, drops those that end, and says whether any go on."""
         sampling, live = work.request.sampling, work.live
         tokens, log_probs = self._draw(work.computed.logits, sampling, work.generator)
-        for own, token, log_prob in zip(live, tokens, log_probs, strict=True):
-            own.ids.append(token)
-            own.log_probs.append(log_prob)
-        going = [row for row, own in enumerate(live) if not self._has_ended(own.ids, sampling)]
+        for completion, token, log_prob in zip(live, tokens, log_probs, strict=True):
+            completion.ids.append(token)
+            completion.log_probs.append(log_prob)
+        going = [
+            row
+            for row, completion in enumerate(live)
+            if not self._has_ended(completion.ids, sampling)
+        ]
         if not going or len(live[0].ids) == sampling.max_tokens:
             return False
         if len(going) < len(live):
@@ -199,13 +210,15 @@ class TransformersEngine(RolloutEngine):
             unfork(computed.cache)
             computed.logits = computed.logits.clone()  # A view would keep the whole batch's.
             self._prefixes.keep(request.episode, computed)
-        for own in work.completions:
-            truncated = not self._has_ended(own.ids, request.sampling)
-            episodes.append(self._episode(own.ids, truncated, rollout_log_probs=own.log_probs))
+        for completion in work.completions:
+            truncated = not self._has_ended(completion.ids, request.sampling)
+            episodes.append(
+                self._episode(completion.ids, truncated, rollout_log_probs=completion.log_probs)
+            )
             episodes[-1].segments[0].version = computed.version
         self._features |= self._caught.get(request.id, {})
         if self._wants_routes(request):
-            fed = (torch.cat(own.experts).numpy() for own in work.completions)
+            fed = (torch.cat(completion.experts).numpy() for completion in work.completions)
             self._add_routes(request, episodes, fed)
         return episodes
 
@@ -230,16 +243,19 @@ class TransformersEngine(RolloutEngine):
 
         def extended(output: Computed | None, end: int) -> Computed:
             cache = output.cache if output else None
-            start, media, first = 0 if cache is None else cache.get_seq_length(), [], 0
+            start = 0 if cache is None else cache.get_seq_length()
+            media, first = [], 0
             for segment in request.context:
-                if new := start <= first < end:
-                    require_media(torch.tensor(segment.ids), segment.media or {}, self.spec)
-                media.append(new and segment.media or {})
+                segment_media: dict[str, Any] = {}
+                if start <= first < end:  # It is not in the cache yet.
+                    segment_media = segment.media or {}
+                    require_media(torch.tensor(segment.ids), segment_media, self.spec)
+                media.append(segment_media)
                 first += len(segment.ids)
             inputs = model_inputs_of(ids[None, start:end], [media], self.spec)
             # Gemma's mask looks a token's type up by its place in the whole sequence.
             inputs |= {
-                name: pad(own, (start, 0)) for name, own in inputs.items() if per_token(name)
+                name: pad(value, (start, 0)) for name, value in inputs.items() if per_token(name)
             }
             inputs = with_pixel_dtype(inputs, self.dtype)
             with self._keeping_features(request, start, ids[start:end]):
@@ -255,7 +271,7 @@ class TransformersEngine(RolloutEngine):
             passes = [self._prefixes.take(request.episode[:2]) or extended(None, prompt)]
             self._prefixes.keep(request.episode[:2], deepcopy(passes[0]))
             passes += [extended(passes[0], len(ids))] if request.earlier else []
-        return passes[-1], [own.experts[0] for own in passes if own.experts is not None]
+        return passes[-1], [result.experts[0] for result in passes if result.experts is not None]
 
     @contextmanager
     def _keeping_features(self, request: Request, start: int, ids: torch.Tensor) -> Iterator[None]:
@@ -274,8 +290,8 @@ class TransformersEngine(RolloutEngine):
         ends = torch.tensor([len(segment.ids) for segment in request.context]).cumsum(0)
         owners = torch.bucketize(placeholders.nonzero()[:, 0] + start, ends, right=True)
         for key, place in wanted:
-            if (own := owners == place).any():
-                self._caught.setdefault(key, {})[key, place] = as_array(caught[0][own])
+            if (in_segment := owners == place).any():
+                self._caught.setdefault(key, {})[key, place] = as_array(caught[0][in_segment])
 
     def _forward(self, inputs: dict[str, Any], positions: torch.Tensor, cache: Any) -> Computed:
         inputs = inputs | {"position_ids": model_positions(positions)}

@@ -162,7 +162,8 @@ class VllmEngine(RolloutEngine):
         if self.spec.adapter.modalities():
             # Only an episode's turns bring an image again. Otherwise this cache would just grow.
             cache_gb = PROCESSED_GB if setup.multi_turn else 0
-            cache_gb *= not self.spec.adapter.feeds_vllm_tensors
+            if self.spec.adapter.feeds_vllm_tensors:
+                cache_gb = 0
             defaults |= {"limit_mm_per_prompt": setup.media_limits}
             defaults |= {"mm_processor_cache_gb": cache_gb}
             usual = CPU_STEP_TOKENS if on_cpu else GPU_STEP_TOKENS
@@ -272,7 +273,7 @@ class VllmEngine(RolloutEngine):
         for place, names in running.media_names.items():
             parts = self.llm.collective_rpc("take_features", args=(names,))[0]
             placeholders = np.isin(request.context[place].ids, self.spec.media_ids).sum()
-            if all(own is not None for own in parts) and sum(map(len, parts)) == placeholders:
+            if all(part is not None for part in parts) and sum(map(len, parts)) == placeholders:
                 features[request.id, place] = np.concatenate(parts)
         return features
 

@@ -27,9 +27,9 @@ def return_freed_memory() -> None:
 def keep_freed_memory() -> None:
     """Stops glibc from unmapping freed blocks, which makes each step fault in gigabytes anew."""
     # A user's own settings of the allocator take precedence.
-    own = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "")
-    own = own or bool({"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_MAX_"} & os.environ.keys())
-    if platform.libc_ver()[0] == "glibc" and not own:
+    is_set = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "")
+    is_set = is_set or bool({"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_MAX_"} & os.environ.keys())
+    if platform.libc_ver()[0] == "glibc" and not is_set:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(M_MMAP_MAX, 0)
         mallopt(M_TRIM_THRESHOLD, -1)

@@ -29,7 +29,11 @@ class Offload:
         self._wait()
         for part in self.parts.keys() - wanted - self.offloaded.keys():
             storages = (local(tensor).untyped_storage() for tensor in self.parts[part]())
-            sizes = {own: own.nbytes() for own in storages if own.nbytes() and own.resizable()}
+            sizes = {
+                storage: storage.nbytes()
+                for storage in storages
+                if storage.nbytes() and storage.resizable()
+            }
             for on_device, on_host in self._pairs(part, sizes):
                 on_host.copy_(on_device, non_blocking=True)
             self._wait()

@@ -151,3 +151,8 @@ def _refusal(demands: Mapping[str, Demand], placement: str, gpus: list[int]) -> 
         f"{max(needs) if placement == 'colocated' else sum(needs)} GPUs{rules}, but the cluster "
         f"has {sum(gpus)}" + (f" (by node: {nodes})." if len(gpus) > 1 else ".")
     )
+
+
+def even_share(total: int, parts: int, index: int) -> int:
+    """The size of that part, when the first parts take the remainder."""
+    return len(range(index, total, parts))

@@ -6,17 +6,17 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDict
 
 from rlvlm.algorithm.objective import summarise
 from rlvlm.algorithm.parts import Loss
-from rlvlm.algorithm.updates import groups_to_compute, mini_batches, with_loss_weights
+from rlvlm.algorithm.updates import add_loss_weights, groups_to_compute, mini_batches
 from rlvlm.batch import (
     ROUTE_FIELDS,
-    Row,
+    BatchRow,
     by_episode,
     collate,
     cut,
@@ -29,7 +29,7 @@ from rlvlm.batch import (
 )
 from rlvlm.episode import Group
 from rlvlm.errors import TrainingError
-from rlvlm.packing import schedule, schedule_apart
+from rlvlm.packing import schedule, schedule_isolated
 from rlvlm.seeds import derive_seed
 from rlvlm.settings import ModelSettings
 from rlvlm.workers.data.media import fetch_media
@@ -48,19 +48,26 @@ WEIGHTS, WEIGHTS_AND_OPTIMIZER = ("weights",), ("weights", "optimizer")
 
 #: Takes the mean difference between the rollout's and the actor's log-probs, and gives whether the
 #: update may reach the weights.
-AcceptsMismatch = Callable[[float], Awaitable[bool]]
+CheckMismatch = Callable[[float], Awaitable[bool]]
 
 
 @dataclass
 class RankRows(Parcel):
     """One rank's part of a batch. NumPy arrays are far cheaper to send than a TensorDict."""
 
-    rows: list[Row]
+    rows: list[BatchRow]
 
     def unpack(self, kept: dict[Any, Any]) -> TensorDict | None:
         observations = (vars(media) for row in self.rows for media in row.get("observations", ()))
         fetch_media([*self.rows, *observations])
         return from_rows(self.rows) if self.rows else None
+
+
+class RankWork(NamedTuple):
+    #: `RankRows`, which arrive as a TensorDict.
+    rows: Any
+    #: For each of those groups and each episode, its micro-batch from 1, or 0 if another rank's.
+    schedule: list[list[int]]
 
 
 class TrainingClient(RoleClient[TrainingEngine]):
@@ -69,13 +76,13 @@ class TrainingClient(RoleClient[TrainingEngine]):
         #: The steps that have trained its weights.
         self.version = 0
         #: The optimizer steps that have reached its weights since it started, or that may have.
-        self.applied = 0
+        self.optimizer_steps = 0
         self.skipped_in_a_row = self.most_skipped_in_a_row = 0
         #: Whether the last step was kept from the weights, because of its mismatch.
         self.refused = False
         #: The sums of `forward_backward`'s calls since the last optimizer step.
         self._sums = defaultdict[str, float](float)
-        #: By their `id`, the groups that wait for `fill_group`.
+        #: By their `id`, the groups that wait for `add_frozen_log_probs`.
         self._to_fill: dict[int, Group] = {}
         self._filling = asyncio.Lock()
 
@@ -106,17 +113,18 @@ class TrainingClient(RoleClient[TrainingEngine]):
         self,
         batch: TensorDict,
         frozen: bool = False,
-        rows: set[int] | None = None,
-        apart: bool = False,
+        group_indices: set[int] | None = None,
+        isolate_groups: bool = False,
     ) -> torch.Tensor:
-        """Flat, a value per token of the episodes. Rows outside `rows` get zeros.
+        """Flat, a value per token of the episodes. Other groups than `group_indices` get zeros.
 
-        `frozen` gives adapters their first values. Groups that run `apart` share no micro-batch.
+        With `frozen`, LoRA has its starting weights, so this is the reference policy.
+        With `isolate_groups`, no two groups share a micro-batch.
         """
         inputs = model_inputs(batch)
         if frozen:
             inputs = inputs.exclude(*ROUTE_FIELDS)  # A frozen model chooses its own experts.
-        masks, parts = self._split(inputs, rows, apart)
+        masks, parts = self._split(inputs, group_indices, isolate_groups)
 
         def send(worker: int, rank: int) -> Call[Any]:
             rank_rows, rank_schedule = parts[rank]
@@ -133,12 +141,12 @@ class TrainingClient(RoleClient[TrainingEngine]):
         )
 
     async def frozen_log_probs(
-        self, batch: TensorDict, groups: Sequence[Group], apart: bool = False
+        self, batch: TensorDict, groups: Sequence[Group], isolate_groups: bool = False
     ) -> torch.Tensor:
         """What a role that `fills` a field gives. `batch` is those `groups`, collated."""
-        return await self.log_probs(batch, frozen=True, apart=apart)
+        return await self.log_probs(batch, frozen=True, isolate_groups=isolate_groups)
 
-    async def fill_group(self, group: Group) -> None:
+    async def add_frozen_log_probs(self, group: Group) -> None:
         """Gives its episodes their frozen log-probs, along with other groups that are waiting.
 
         Each group runs in micro-batches of its own, so timing can't change its values.
@@ -159,40 +167,42 @@ class TrainingClient(RoleClient[TrainingEngine]):
         batch: TensorDict,
         loss: Loss | None = None,
         aggregation: str | None = None,
-        rows: set[int] | None = None,
+        group_indices: set[int] | None = None,
     ) -> dict[str, float]:
         """Adds the gradients of a batch that has its advantages. Gives this call's sums.
 
-        Only `rows` are computed, or else all that can have a gradient.
+        Only `group_indices` are computed, or else all that can have a gradient.
         """
         algorithm = self.setup.algorithm
         if self.setup.actor.replay_routing and "routes" not in batch:
             raise TrainingError("actor.replay_routing is set, but the episodes have no routes.")
-        if rows is None:
-            rows = groups_to_compute(batch, algorithm, loss.name if loss else algorithm.loss)
+        if group_indices is None:
+            group_indices = groups_to_compute(
+                batch, algorithm, loss.name if loss else algorithm.loss
+            )
         aggregation = aggregation or algorithm.aggregation
         _, parts = self._split(
-            with_loss_weights(batch.copy(), aggregation, self.setup.max_tokens), rows
+            add_loss_weights(batch.copy(), aggregation, self.setup.max_tokens), group_indices
         )
 
         def send(worker: int, rank: int) -> Call[dict[str, float]]:
             return self.send(worker, TrainingEngine.forward_backward, *parts[rank], loss)
 
         sums = (await self.run(lambda: self._on_each_rank(send), WEIGHTS_AND_OPTIMIZER))[0]
-        counts: dict[str, float] = {"groups": len(batch), "computed": len(rows)}
+        counts: dict[str, float] = {"groups": len(batch), "groups_computed": len(group_indices)}
         # Demonstrations have no rollout that the actor could differ from.
-        counts["compared"] = sums["tokens"] if "rollout_log_probs" in batch else 0
+        counts["mismatch_tokens"] = sums["tokens"] if "rollout_log_probs" in batch else 0
         counts["distilled"] = sums["tokens"] if "teacher_log_probs" in batch else 0
         for name, value in (sums | counts).items():
             self._sums[name] += value
         return sums
 
     async def optim_step(
-        self, lr: float, vision_lr: float | None = None, accepts: AcceptsMismatch | None = None
+        self, lr: float, vision_lr: float | None = None, check_mismatch: CheckMismatch | None = None
     ) -> dict[str, float]:
         """Applies the gradients so far as one step, and gives its metrics."""
-        mismatch = self._sums["mismatch"] / max(self._sums["compared"], 1)
-        is_accepted = accepts is None or await accepts(mismatch)
+        mismatch = self._sums["mismatch"] / max(self._sums["mismatch_tokens"], 1)
+        is_accepted = check_mismatch is None or await check_mismatch(mismatch)
         sums = await self._apply(_rates(lr, vision_lr) if is_accepted else None)
         return self._end_step([sums], is_accepted, mismatch)
 
@@ -201,27 +211,29 @@ class TrainingClient(RoleClient[TrainingEngine]):
         batch: TensorDict,
         lr: float,
         vision_lr: float | None = None,
-        accepts: AcceptsMismatch | None = None,
+        check_mismatch: CheckMismatch | None = None,
     ) -> dict[str, float]:
         """One step on a batch, in `algorithm.mini_batches` × `algorithm.epochs` optimizer steps."""
         algorithm = self.setup.algorithm
         if algorithm.mini_batches * algorithm.epochs == 1:
             await self.forward_backward(batch)
-            return await self.optim_step(lr, vision_lr, accepts)
+            return await self.optim_step(lr, vision_lr, check_mismatch)
         batch, computed = batch.copy(), groups_to_compute(batch, algorithm, algorithm.loss)
-        set_tokens(batch, "old_log_probs", await self.log_probs(batch, rows=computed))
+        set_tokens(batch, "old_log_probs", await self.log_probs(batch, group_indices=computed))
         mismatch = _mismatch(batch, computed)  # The whole batch decides: all updates, or none.
-        is_accepted = accepts is None or await accepts(mismatch)
+        is_accepted = check_mismatch is None or await check_mismatch(mismatch)
         seed = derive_seed(self.setup.seed, "mini-batches", self.version + 1)
-        rows, updates = rows_of(batch), []
+        rows, optimizer_steps = rows_of(batch), []
         for chosen in mini_batches(len(batch), algorithm, seed):
             mini_batch = (
                 batch if len(chosen) == len(batch) else from_rows([rows[i] for i in chosen])
             )
-            its_computed = {index for index, row in enumerate(chosen) if row in computed}
-            await self.forward_backward(mini_batch, rows=its_computed)
-            updates.append(await self._apply(_rates(lr, vision_lr) if is_accepted else None))
-        return self._end_step(updates, is_accepted, mismatch)
+            computed_here = {index for index, in_batch in enumerate(chosen) if in_batch in computed}
+            await self.forward_backward(mini_batch, group_indices=computed_here)
+            optimizer_steps.append(
+                await self._apply(_rates(lr, vision_lr) if is_accepted else None)
+            )
+        return self._end_step(optimizer_steps, is_accepted, mismatch)
 
     async def discard_gradients(self) -> None:
         await self.run(lambda: self.call(TrainingEngine.discard_gradients), WEIGHTS_AND_OPTIMIZER)
@@ -245,49 +257,51 @@ class TrainingClient(RoleClient[TrainingEngine]):
     async def _fill(self, groups: list[Group]) -> None:
         assert self.role.fills
         field, batch = self.role.fills[0], collate(groups)
-        set_tokens(batch, field, await self.frozen_log_probs(batch, groups, apart=True))
+        set_tokens(batch, field, await self.frozen_log_probs(batch, groups, isolate_groups=True))
         for group, by_episodes in zip(groups, by_episode(batch, field), strict=True):
             for episode, values in zip(group.episodes, by_episodes, strict=False):
                 episode.frozen_log_probs[field] = values.numpy()
             self._to_fill.pop(id(group), None)
 
     async def _apply(self, rates: Rates | None) -> dict[str, float]:
-        """One optimizer step, or with None only its figures. Gives all of its sums."""
+        """One optimizer step. With `rates` None, it only measures the gradients, and drops them."""
         if rates:
-            self.applied += 1  # Beforehand, since an error would leave the weights in doubt.
+            self.optimizer_steps += (
+                1  # Beforehand, since an error would leave the weights in doubt.
+            )
         step = TrainingEngine.optim_step
         figures = (await self.run(lambda: self.call(step, rates), WEIGHTS_AND_OPTIMIZER))[0]
         if rates and figures["skipped"]:
-            self.applied -= 1
+            self.optimizer_steps -= 1
         self.skipped_in_a_row = self.skipped_in_a_row + 1 if figures["skipped"] else 0
         self.most_skipped_in_a_row = max(self.most_skipped_in_a_row, self.skipped_in_a_row)
         sums, self._sums = self._sums, defaultdict(float)
         return {**sums, **figures}
 
     def _end_step(
-        self, updates: list[dict[str, float]], is_accepted: bool, mismatch: float
+        self, optimizer_steps: list[dict[str, float]], is_accepted: bool, mismatch: float
     ) -> dict[str, float]:
         # A mismatch of NaN comes with an update that isn't finite, which has its own rule.
-        is_not_finite = math.isnan(mismatch) and all(update["skipped"] for update in updates)
+        is_not_finite = math.isnan(mismatch) and all(sums["skipped"] for sums in optimizer_steps)
         self.refused = not (is_accepted or is_not_finite)
         if not self.refused:
             self.version += 1
-        return summarise(updates)
+        return summarise(optimizer_steps)
 
     async def _on_each_rank(self, send: Callable[[int, int], Call[Any]]) -> list[Any]:
         """`send` gets each worker's number and its data rank."""
         return await gather([send(worker, rank) for worker, rank in enumerate(self.data_ranks)])
 
     def _split(
-        self, batch: TensorDict, rows: set[int] | None, apart: bool = False
-    ) -> tuple[list[torch.Tensor], list[tuple[Any, list[list[int]]]]]:
-        """For each data rank: the mask (B, n) of its episodes, and its rows with their schedule."""
+        self, batch: TensorDict, group_indices: set[int] | None, isolate_groups: bool = False
+    ) -> tuple[list[torch.Tensor], list[RankWork]]:
+        """For each data rank: the mask (B, n) of its episodes, and its work."""
         given = batch, max(self.data_ranks) + 1, self.packing
-        schedules = schedule_apart(*given) if apart else schedule(*given, rows)
+        schedules = schedule_isolated(*given) if isolate_groups else schedule(*given, group_indices)
         masks = [numbers > 0 for numbers in schedules]
         return masks, [
-            (RankRows(rank_rows), numbers[numbers.any(1)].tolist())
-            for rank_rows, numbers in zip(cut(batch, masks), schedules, strict=True)
+            RankWork(RankRows(rank_rows), micro_batch_of[micro_batch_of.any(1)].tolist())
+            for rank_rows, micro_batch_of in zip(cut(batch, masks), schedules, strict=True)
         ]
 
 
@@ -295,12 +309,12 @@ def _rates(lr: float, vision_lr: float | None) -> Rates:
     return Rates(lr, lr if vision_lr is None else vision_lr)
 
 
-def _mismatch(batch: TensorDict, rows: set[int]) -> float:
-    """Of the actor's `old_log_probs`, in those rows. Demonstrations have none."""
+def _mismatch(batch: TensorDict, group_indices: set[int]) -> float:
+    """Of the actor's `old_log_probs`, in those groups. Demonstrations have none."""
     if "rollout_log_probs" not in batch:
         return 0.0
     chosen = torch.zeros_like(batch["completion_lengths"], dtype=torch.bool)
-    chosen[sorted(rows)] = True
+    chosen[sorted(group_indices)] = True
     counted = batch["sampled"].values() & torch.from_numpy(over_tokens(batch, chosen))
     counted &= batch["old_log_probs"].values().isfinite()  # Their mini-batch will be skipped.
     gaps = batch["old_log_probs"].values() - batch["rollout_log_probs"].values()

@@ -48,8 +48,6 @@ if TYPE_CHECKING:
 
 #: The micro-batch of each episode, as in `packing.schedule`. With None, an engine packs for itself.
 Schedule = list[list[int]] | None
-#: What `forward_backward` sums over micro-batches and ranks, beside the loss's own SUMS.
-_COUNTS = ("fed", "rerouted", "replayed", "loss_errors")
 
 
 class Rates(NamedTuple):
@@ -119,7 +117,7 @@ class TrainingEngine(ABC):
         #: The calls of `forward_backward` since `optim_step`, and whether each loss was finite.
         self._passes, self._is_loss_finite = 0, True
         #: The optimizer steps taken, which Adam's bias correction needs.
-        self.updates = 0
+        self.optimizer_steps = 0
         self._sender = Sender(self.device)
         self._buckets: Iterator[Bucket] = iter(())
         parts = {"weights": self._parameters, "optimizer": self._optimizer_state}
@@ -127,7 +125,7 @@ class TrainingEngine(ABC):
 
     @cached_property
     def packing(self) -> Packing:
-        """A layer has about 12 × width² weights, and attention is like 2 × width more a pair."""
+        """A layer has about 12 × width² weights, and attending to a token costs as 2 × width do."""
         spec, text = self.spec, self.spec.config.get_text_config()
         seeing = vision_parameters(spec.skeleton) - audio_parameters(spec.skeleton)
         tower = sum(parameter.numel() for parameter in seeing) * spec.adapter.patches_per_token
@@ -161,22 +159,26 @@ class TrainingEngine(ABC):
         `loss` replaces that of the settings. If a user's loss raises, all gradients are dropped.
         """
         # A user's loss may draw random numbers, and a resumed run must draw the same ones.
-        occasion = self.updates, self.data_rank, *([self._passes] if self._passes else [])
-        torch.manual_seed(derive_seed(self.setup.seed, "update", *occasion))
+        seed_parts = [self.optimizer_steps, self.data_rank]
+        if self._passes:  # A step's later passes draw other numbers than its first.
+            seed_parts.append(self._passes)
+        torch.manual_seed(derive_seed(self.setup.seed, "update", *seed_parts))
         objective = self.objective if loss is None else Objective(self.setup.algorithm, loss)
         assert objective
         masks, micros = self._micro_batches(batch, schedule)
         self._passes += 1
         sums = torch.zeros(len(SUMS), dtype=torch.float64, device=self.device)
-        fed, sums_by_micro = 0, self._backward(micros, objective)
+        forward_tokens, sums_by_micro = 0, self._backward(micros, objective)
         for micro, micro_sums in zip(micros[: len(masks)], sums_by_micro, strict=False):
             sums += micro_sums
-            fed += tokens_fed(micro, self.shared)
+            forward_tokens += tokens_fed(micro, self.shared)
         error = objective.take_error()
-        counts = sums.new_tensor([fed]), self._rerouted().to(sums), sums.new_tensor([bool(error)])
-        sums = torch.cat([sums, *counts])
+        rerouted, replayed = self._rerouted().to(sums)
+        counts = {"forward_tokens": sums.new_tensor(forward_tokens), "rerouted": rerouted}
+        counts |= {"replayed": replayed, "loss_errors": sums.new_tensor(1 if error else 0)}
+        sums = torch.cat([sums, torch.stack([*counts.values()])])
         dist.all_reduce(sums)
-        totals = dict(zip((*SUMS, *_COUNTS), sums.tolist(), strict=True))
+        totals = dict(zip((*SUMS, *counts), sums.tolist(), strict=True))
         if totals.pop("loss_errors"):
             self.discard_gradients()
             dist.all_gather_object(errors := [None] * dist.get_world_size(), error)
@@ -192,7 +194,7 @@ class TrainingEngine(ABC):
         is_finite = math.isfinite(norm) and self._is_loss_finite
         if rates and is_finite:
             self._apply_gradients(rates)
-            self.updates += 1
+            self.optimizer_steps += 1
         self.discard_gradients()
         return {"grad_norm": norm, "skipped": not is_finite, "memory": self._peak_memory()}
 
@@ -248,7 +250,7 @@ class TrainingEngine(ABC):
         try:
             self._save(folder)
             if dist.get_rank() == 0:
-                (folder / "updates.json").write_text(json.dumps(self.updates))
+                (folder / "updates.json").write_text(json.dumps(self.optimizer_steps))
         except (CheckpointException, OSError) as error:
             failures = getattr(error, "failures", {0: (error,)})
             causes = "; ".join({str(cause) for cause, *_ in failures.values()})
@@ -263,7 +265,7 @@ class TrainingEngine(ABC):
         return checksums(folder, listing[0][dist.get_rank() :: dist.get_world_size()])
 
     def load_checkpoint(self, folder: Path, optimizer: bool = True) -> None:
-        self.updates = json.loads((folder / "updates.json").read_text())
+        self.optimizer_steps = json.loads((folder / "updates.json").read_text())
         try:
             self._load(folder, optimizer)
         except CheckpointException as error:
@@ -368,9 +370,9 @@ class TrainingEngine(ABC):
             "completion_lengths": [2],
         }
         row |= {name: torch.zeros(2, *f.shape, dtype=f.dtype) for name, f in TOKEN_FIELDS.items()}
+        del row["old_log_probs"]  # Its zeros would not be the policy's log-probs.
         # Its loss weight is 0, but its mask is true: a user's loss may divide by the mask's sum.
-        del row["old_log_probs"]
-        true = ~row["loss_mask"]
+        true = torch.ones(2, dtype=torch.bool)
         return from_rows([row | {"completion_ids": ids, "sampled": true, "loss_mask": true}])
 
     def _peak_memory(self) -> int:

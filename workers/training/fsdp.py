@@ -41,13 +41,15 @@ class FsdpEngine(TrainingEngine):
         self.data_rank, self.place_in_context = divmod(dist.get_rank(), size)
         #: The ranks that split each sequence with this one, or None.
         self.context = dist.new_subgroups(size, timeout=A_DAY)[0] if size > 1 else None
-        masters = setup.trains and not setup.adapts
-        several = dist.get_world_size() > 1
+        has_fp32_masters = setup.trains and not setup.adapts
+        has_several_ranks = dist.get_world_size() > 1
         files = self._starting_weights()
-        source = LazyModel(files, torch.float32 if masters else setup.dtype, lazy=several)
+        source = LazyModel(
+            files, torch.float32 if has_fp32_masters else setup.dtype, lazy=has_several_ranks
+        )
         self.model = source.model
-        loaded_whole = several and not source.unread
-        self.model.requires_grad_(masters)
+        loaded_whole = has_several_ranks and not source.unread
+        self.model.requires_grad_(has_fp32_masters)
         for parameter in frozen_parameters(self.model, setup.model.freeze_vision):
             parameter.requires_grad_(False).data = parameter.data.to(setup.dtype)
         if setup.adapts:
@@ -60,7 +62,7 @@ class FsdpEngine(TrainingEngine):
         )
         # A lone rank with nothing to cast would only copy its weights back and forth.
         dtypes = {parameter.dtype for parameter in self.model.parameters()}
-        self.sharded = several or dtypes != {setup.dtype}
+        self.sharded = has_several_ranks or dtypes != {setup.dtype}
         if self.sharded:
             self._shard(source)
         else:
@@ -130,9 +132,9 @@ class FsdpEngine(TrainingEngine):
         betas = (actor.betas[0], actor.betas[1])
         vision = set() if actor.vision_lr is None else vision_parameters(self.model)
         groups = [
-            {"params": own, "is_vision": kind}
-            for kind in (False, True)
-            if (own := [p for p in self.trained if (p in vision) == kind])
+            {"params": parameters, "is_vision": is_vision}
+            for is_vision in (False, True)
+            if (parameters := [p for p in self.trained if (p in vision) == is_vision])
         ]
         self.optimizer = torch.optim.AdamW(
             groups, betas=betas, weight_decay=actor.weight_decay, fused=True
@@ -168,12 +170,14 @@ class FsdpEngine(TrainingEngine):
     def _load(self, folder: Path, optimizer: bool) -> None:
         if not optimizer:
             stored = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
-            own = {f"weight.{name}": p.detach() for name, p in self.model.named_parameters()}
-            dcp.load({k: own[k] for k in stored if k.startswith("weight.")}, checkpoint_id=folder)
+            weights = {f"weight.{name}": p.detach() for name, p in self.model.named_parameters()}
+            dcp.load(
+                {k: weights[k] for k in stored if k.startswith("weight.")}, checkpoint_id=folder
+            )
             return
         dcp.load(self._trained_state(), checkpoint_id=folder)
         for state in self.optimizer.state.values():
-            state["step"].fill_(self.updates)
+            state["step"].fill_(self.optimizer_steps)
 
     def _trained_state(self) -> dict[str, torch.Tensor]:
         """Frozen weights are left out: they are still those of `model.path`."""
@@ -193,7 +197,7 @@ class FsdpEngine(TrainingEngine):
                 state["step"] = torch.zeros((), device=self.device)
                 state |= {moment: torch.zeros_like(weight) for moment in MOMENTS}
 
-    def _score(self, micro: TensorDict, entropy_gradient: bool = False) -> Any:
+    def _log_probs_and_entropy(self, micro: TensorDict, entropy_gradient: bool = False) -> Any:
         layout = self._layout(micro)
         if self.replay:
             self.replay.use(layout.routes)
@@ -206,17 +210,19 @@ class FsdpEngine(TrainingEngine):
         return shared_layout(rows, self.spec, self.device, self.context)
 
     def _forward(self, micros: list[TensorDict]) -> list[torch.Tensor]:
-        values = [self._score(micro)[0] for micro in micros]
+        values = [self._log_probs_and_entropy(micro)[0] for micro in micros]
         self._reshard()
         return values
 
     def _backward(self, micros: list[TensorDict], objective: Objective) -> list[torch.Tensor]:
-        bonus = self.setup.algorithm.entropy_coef > 0
+        needs_entropy_gradient = self.setup.algorithm.entropy_coef > 0
         self._make_moments()  # So that a run too large for the memory fails at its first step.
         sums = []
         self._route_counts.zero_()
         for micro in micros:
-            loss, micro_sums = objective(micro, *self._score(micro, bonus))
+            loss, micro_sums = objective(
+                micro, *self._log_probs_and_entropy(micro, needs_entropy_gradient)
+            )
             (loss * dist.get_world_size()).backward()  # FSDP averages over ranks.
             sums.append(micro_sums)
             if self.replay and "prompt_routes" in micro:
@@ -224,7 +230,7 @@ class FsdpEngine(TrainingEngine):
         return [] if self.place_in_context else sums
 
     def _reduce_gradients(self) -> None:
-        """FSDP has reduced them in each backward pass."""
+        """Only fills in missing ones, since FSDP has reduced them in each backward pass."""
         for parameter in self.trained:
             if parameter.grad is None:  # AdamW would skip it, unlike in a sharded run.
                 parameter.grad = torch.zeros_like(parameter)

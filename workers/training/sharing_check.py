@@ -40,11 +40,13 @@ def choose_paths(
     if not spec.adapter.tested and spec.processor is not None:  # The probe needs a processor.
         batch = _probe(spec)
         plain = plain_layout(batch, spec, device)
-        chunked, linear = policy(plain)[0], not policy.own_logits
-        policy.own_logits = True
+        chunked, linear = policy(plain)[0], not policy.model_computes_logits
+        policy.model_computes_logits = True
         expected = policy(plain)[0]
-        policy.own_logits = not (linear and torch.allclose(chunked, expected, rtol=0, atol=1e-5))
-        if policy.own_logits:
+        policy.model_computes_logits = not (
+            linear and torch.allclose(chunked, expected, rtol=0, atol=1e-5)
+        )
+        if policy.model_computes_logits:
             notes.append("This model edits its logits after its head, so they are not chunked.")
         if packs and not obstacle:
             policy.share_prefix(True)

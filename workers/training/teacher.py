@@ -20,13 +20,17 @@ UNHEEDED_END = -20.0
 
 class TeacherClient(TrainingClient):
     async def frozen_log_probs(
-        self, batch: TensorDict, groups: Sequence[Group], apart: bool = False
+        self, batch: TensorDict, groups: Sequence[Group], isolate_groups: bool = False
     ) -> torch.Tensor:
         """An image may take another number of tokens here, so values go back by sampled token."""
         ends = self.setup.ends
         views = [(n, view) for n, group in enumerate(groups) for view in _views(group, ends)]
         viewed = collate([view for _, view in views])
-        set_tokens(viewed, "teacher_log_probs", await self.log_probs(viewed, True, apart=apart))
+        set_tokens(
+            viewed,
+            "teacher_log_probs",
+            await self.log_probs(viewed, True, isolate_groups=isolate_groups),
+        )
         by_view = zip(views, by_episode(viewed, "teacher_log_probs"), strict=True)
         by_place = {
             (number, index): values[torch.from_numpy(view.episodes[index].sampled_mask)]

@@ -35,7 +35,7 @@ _handover: socket.socket
 
 
 def main() -> NoReturn:
-    """Starts a process that was spawned. Its arguments are three sockets and the host's folder."""
+    """Starts a process that was spawned. Its arguments are three sockets and the pool's folder."""
     global _handover
     calls, lifeline, handover = map(int, sys.argv[1:4])
     folder = Path(sys.argv[4])

@@ -80,16 +80,16 @@ class EnvClient:
         return self.nodes[group_number % len(self.nodes)]
 
     @asynccontextmanager
-    async def process(self, group_number: int) -> AsyncIterator[CallEnv]:
-        """Holds a process, once there is room for one under `env.concurrency`."""
-        lease, host = next(_leases), group_number % len(self.nodes)
+    async def lease_process(self, group_number: int) -> AsyncIterator[CallEnv]:
+        """Holds a process, once `env.concurrency` allows, and gives the function that calls it."""
+        lease, host_index = next(_leases), group_number % len(self.nodes)
         local, remote = self.environments.local_host, self._remote
 
         async def call(method: Callable[..., Any], *args: Any) -> Any:
             if remote is None:
-                return await local.call(lease, method, args)
-            answer = remote.workers[host].call.remote(lease, method, args)
-            return await Call(remote, host, answer).result()
+                return await local.run_method(lease, method, args)
+            answer = remote.workers[host_index].run_method.remote(lease, method, args)
+            return await Call(remote, host_index, answer).result()
 
         async with self._free:
             has_ended_well = False
@@ -100,7 +100,7 @@ class EnvClient:
                 if remote is None:
                     local.release(lease, has_ended_well)
                 else:
-                    remote.workers[host].release.remote(lease, has_ended_well)
+                    remote.workers[host_index].release.remote(lease, has_ended_well)
 
 
 def _require_a_node_with(resources: dict[str, float]) -> None:

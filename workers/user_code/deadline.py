@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import psutil
 
-#: A limit is counted off in so many periods, with a look at the process after each.
+#: A limit is counted off in this many periods, with a look at the process after each.
 PERIODS = 8
 #: At least this share of a period counts, so that every call ends.
 LEAST_SHARE = 0.02

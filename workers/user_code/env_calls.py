@@ -34,7 +34,7 @@ def load(code: Code, settings: DataSettings) -> Sources:
 
 def run(method: Callable[..., Any], args: tuple, image_folder: Path) -> Any:
     """Gives the result of one of `EnvRunner`'s methods, or a Failure. Images go to files."""
-    if method in (EnvRunner.describe, EnvRunner.begin):
+    if method in (EnvRunner.describe, EnvRunner.reset):
         before_exit(_runner.close)
     try:
         result = method(_runner, *args)
@@ -42,9 +42,9 @@ def run(method: Callable[..., Any], args: tuple, image_folder: Path) -> Any:
         raise
     except BaseException as error:
         return _failure(error)
-    if method is EnvRunner.begin:
+    if method is EnvRunner.reset:
         return store(result, image_folder)
-    if method in (EnvRunner.call, EnvRunner.step):
+    if method in (EnvRunner.call_tool, EnvRunner.step):
         observation, *rest = result
         return store(observation, image_folder), *rest
     return result

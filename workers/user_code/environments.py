@@ -19,11 +19,11 @@ from rlvlm.settings.data import DataSettings
 from rlvlm.settings.env import EnvSettings
 from rlvlm.workers.runtime.event_loop import wait
 from rlvlm.workers.user_code import env_calls
-from rlvlm.workers.user_code.host import LOAD_TIMEOUT_S, Host
+from rlvlm.workers.user_code.pool import LOAD_TIMEOUT_S, ProcessPool
 from rlvlm.workers.user_code.process import ProcessFailed, UserProcess
 from rlvlm.workers.user_code.surroundings import Surroundings
 
-#: So many processes that have run a tool stay, with whatever it has cached in them.
+#: The most idle tool processes that are kept, with whatever a tool has cached in them.
 IDLE_TOOL_PROCESSES = 8
 
 
@@ -45,24 +45,26 @@ class EnvHost:
         self._settings = env = setup.env
         load = partial(env_calls.load, setup.code, setup.data)
         most_idle = env.concurrency if env.reuse_processes else IDLE_TOOL_PROCESSES
-        self.host = Host("env.tools and env.factory", setup.surroundings, load, most_idle, True)
+        self.pool = ProcessPool(
+            "env.tools and env.factory", setup.surroundings, load, most_idle, forks=True
+        )
         self._leases: dict[int, asyncio.Task[UserProcess]] = {}
 
-    async def call(self, lease: int, method: Callable[..., Any], args: tuple) -> Any:
+    async def run_method(self, lease: int, method: Callable[..., Any], args: tuple) -> Any:
         """The result of one of `EnvRunner`'s methods, or a Failure."""
         if lease not in self._leases:
-            self._leases[lease] = asyncio.create_task(self.host.take())
+            self._leases[lease] = asyncio.create_task(self.pool.take())
         process = await asyncio.shield(self._leases[lease])
         if method is EnvRunner.close and not process.is_alive:
             return None  # It was stopped, which closes its environment, or it died.
         try:
-            arguments = method, args, self.host.folder
+            arguments = method, args, self.pool.folder
             return await process.call(env_calls.run, arguments, self._settings.timeout_s)
         except ProcessFailed as failed:
             cause = f"{failed} (env.timeout_s)" if failed.timed_out else str(failed)
             return Failure(cause, failed.timed_out)
         finally:
-            sys.stdout.write(self.host.take_printed())
+            sys.stdout.write(self.pool.take_printed())
 
     def release(self, lease: int, has_ended_well: bool) -> None:
         """A process whose episode or tool call has not ended well is stopped."""
@@ -71,7 +73,7 @@ class EnvHost:
 
         def give_back(taken: asyncio.Task[UserProcess]) -> None:
             if not taken.cancelled() and not taken.exception():
-                self.host.give_back(taken.result(), reuse)
+                self.pool.give_back(taken.result(), reuse)
 
         if taking := self._leases.pop(lease, None):
             if taking.done():
@@ -81,7 +83,7 @@ class EnvHost:
 
     async def close(self) -> None:
         """Returns once every environment has been closed, or killed."""
-        sys.stdout.write(await self.host.close())
+        sys.stdout.write(await self.pool.close())
 
 
 class Environments(AbstractContextManager):
@@ -100,7 +102,7 @@ class Environments(AbstractContextManager):
         except BaseException:
             self.close()
             raise
-        loaded_sources = self.local_host.host.loaded
+        loaded_sources = self.local_host.pool.loaded
         sources |= loaded_sources
         #: Of the user's source, if it is in files.
         self.digest = digest(loaded_sources) if loaded_sources else None
@@ -112,16 +114,16 @@ class Environments(AbstractContextManager):
         wait(self.local_host.close())
 
     async def _describe(self) -> Catalogue:
-        host = self.local_host.host
+        pool = self.local_host.pool
         try:
-            process = await host.take()
+            process = await pool.take()
         except UserError as error:
-            raise UserError(f"{error}\n{host.take_printed()[-1000:]}".strip()) from None
+            raise UserError(f"{error}\n{pool.take_printed()[-1000:]}".strip()) from None
         try:
-            arguments = EnvRunner.describe, (), host.folder
+            arguments = EnvRunner.describe, (), pool.folder
             result = await process.call(env_calls.run, arguments, LOAD_TIMEOUT_S)
         except ProcessFailed as failed:
-            result = Failure(f"{failed}\n{host.take_printed()[-1000:]}".strip())
+            result = Failure(f"{failed}\n{pool.take_printed()[-1000:]}".strip())
         finally:
             process.stop()
         if isinstance(result, Failure):

@@ -24,7 +24,7 @@ _START = (
     f"import sys; sys.path.insert(0, {str(Path(rlvlm.__file__).parents[1])!r}); import rlvlm; "
     f"del sys.path[0]; from {child.__name__} import main; main()"
 )
-#: So many forks may be asked for at once, which a socket's buffer always has room for.
+#: The most forks that are asked for at once. A socket's buffer always has room for these.
 _FORKS_AT_ONCE = 16
 
 

@@ -23,10 +23,10 @@ class RemoteEnvHost:
 
     async def load(self) -> None:
         """Imports the user's code now, so that a library that this node lacks shows early."""
-        (await self._host.host.take()).stop()
+        (await self._host.pool.take()).stop()
 
-    async def call(self, lease: int, method: Callable[..., Any], args: tuple) -> Any:
-        return await self._host.call(lease, method, args)
+    async def run_method(self, lease: int, method: Callable[..., Any], args: tuple) -> Any:
+        return await self._host.run_method(lease, method, args)
 
     async def release(self, lease: int, has_ended_well: bool) -> None:
         self._host.release(lease, has_ended_well)

@@ -1,4 +1,4 @@
-"""Scores groups of completions with several weighted functions, in the host's processes."""
+"""Scores groups of completions with several weighted functions, in a pool's processes."""
 
 import asyncio
 import itertools
@@ -30,8 +30,9 @@ from rlvlm.rewards.scores import Outcomes, Scores, TimedReply, combine, require_
 from rlvlm.settings.data import DataSettings
 from rlvlm.settings.reward import RewardSettings
 from rlvlm.workers.runtime.event_loop import together, wait
+from rlvlm.workers.runtime.slots import even_share
 from rlvlm.workers.user_code import reward_calls
-from rlvlm.workers.user_code.host import Host
+from rlvlm.workers.user_code.pool import ProcessPool
 from rlvlm.workers.user_code.process import ProcessFailed
 from rlvlm.workers.user_code.surroundings import Surroundings
 
@@ -71,7 +72,9 @@ class Scorer(AbstractContextManager):
             sources |= with_neighbours(read_sources(module))
         processes = settings.processes or max(1, min(8, (os.cpu_count() or 1) // 2))
         load = partial(reward_calls.load, cloudpickle.dumps((self.rewards, settings.kwargs)))
-        self._host = Host("reward.functions", Surroundings(sources), load, most_idle=processes)
+        self._pool = ProcessPool(
+            "reward.functions", Surroundings(sources), load, most_idle=processes
+        )
         self._free_processes = asyncio.Semaphore(processes)
         self._async_groups = asyncio.Semaphore(settings.concurrency)
         #: How many groups each of the processes for `async` functions is scoring.
@@ -91,7 +94,7 @@ class Scorer(AbstractContextManager):
         self.close()
 
     def close(self) -> None:
-        wait(self._host.close())
+        wait(self._pool.close())
 
     async def use_servers(self, find_server: Mapping[str, FindServer]) -> None:
         self._find_server = find_server
@@ -104,7 +107,7 @@ class Scorer(AbstractContextManager):
                 if await trial.wants_messages(reward, requests(), partial(self._try_form, index)):
                     reward.convention, reward.reason = "trl_chat", "it reads message lists"
                 reward.undecided = False
-                self._host.take_printed()  # It is about made-up completions.
+                self._pool.take_printed()  # It is about made-up completions.
 
     def extras_of(self, group: Group) -> dict[str, Any]:
         """The fields of a request that travel only if a function needs them."""
@@ -121,31 +124,35 @@ class Scorer(AbstractContextManager):
         """For each reward from a file or module, a hash of the source that it started with."""
         return {reward.name: reward.digest for reward in self.rewards if reward.digest}
 
-    async def grade(self, request: RewardRequest) -> Graded:
+    async def call_rewards(self, request: RewardRequest) -> Graded:
         """Calls every function on one group. Raises UserError if one has stopped answering."""
         number, functions = next(self._group_numbers), range(len(self.rewards))
-        return Graded(request, await together(self._grade(i, number, request) for i in functions))
+        return Graded(
+            request, await together(self._call_reward(i, number, request) for i in functions)
+        )
 
-    async def review(self, batch: Sequence[Graded], forgiving: bool = False) -> None:
+    async def check_for_broken_rewards(
+        self, batch: Sequence[Graded], is_validation: bool = False
+    ) -> None:
         """Raises UserError if a batch's failures show that a function is broken.
 
-        `forgiving` is for a part of a validation, where a greedy policy may well make a function
+        In a part of a validation, a greedy policy may well make a function
         fail on every row.
         """
         # Through sys.stdout, which a progress bar redirects to the lines above itself.
-        sys.stdout.write(self._host.take_printed())
+        sys.stdout.write(self._pool.take_printed())
         requests = [graded.request for graded in batch]
         for index, outcomes in enumerate(self.by_function(batch)):
             runner = self._runners[index]
             failed = [has_failed(outcome) for of_group in outcomes for outcome in of_group]
             if not runner.health.has_worked:
-                if not (forgiving and self._trains):  # A step will show whether it is broken.
+                if not (is_validation and self._trains):  # A step will show whether it is broken.
                     require_a_score(runner.reward, requests, outcomes)
             elif 2 * sum(failed) > len(failed):
                 # When nothing works in a step, the cause may be the step's number.
-                clock = requests[0].clock if all(failed) and not forgiving else None
+                step_info = requests[0].step_info if all(failed) and not is_validation else None
                 async with self._calling(index) as call:
-                    await runner.confirm(call, self._servers, clock)
+                    await runner.confirm(call, self._servers, step_info)
             runner.health.reset()
 
     def by_function(self, batch: Sequence[Graded]) -> list[list[Outcomes]]:
@@ -155,34 +162,36 @@ class Scorer(AbstractContextManager):
     def combine(self, batch: Sequence[Graded]) -> Scores:
         return combine(self.rewards, [graded.request for graded in batch], self.by_function(batch))
 
-    async def score(self, requests: Sequence[RewardRequest], forgiving: bool = False) -> Scores:
-        """Grades and reviews a batch. As in a table, a column that a row lacks is None."""
+    async def score_batch(
+        self, requests: Sequence[RewardRequest], is_validation: bool = False
+    ) -> Scores:
+        """For `check`: scores made-up completions. A column that a row lacks is None."""
         blanks = dict.fromkeys(name for request in requests for name in request.columns)
         filled = [replace(request, columns=blanks | request.columns) for request in requests]
-        batch = await together(map(self.grade, filled))
-        await self.review(batch, forgiving)
+        batch = await together(map(self.call_rewards, filled))
+        await self.check_for_broken_rewards(batch, is_validation)
         return self.combine(batch)
 
     async def _load(self) -> None:
         if all(reward.source in BUILT_IN for reward in self.rewards):
             build(self.rewards, self._settings.kwargs)  # No process is needed yet.
         else:
-            self._host.give_back(await self._host.take())
-            self.rewards, sources = self._host.loaded
-            self._host.surroundings.sources |= sources
+            self._pool.give_back(await self._pool.take())
+            self.rewards, sources = self._pool.loaded
+            self._pool.surroundings.sources |= sources
         for reward in self.rewards:
             if reward.is_async:  # Its process starts while the model loads.
-                self._host.start_shared(JUDGE if reward.source == JUDGE else 0)
+                self._pool.start_shared(JUDGE if reward.source == JUDGE else 0)
 
-    async def _grade(self, index: int, number: int, request: RewardRequest) -> Outcomes:
+    async def _call_reward(self, index: int, number: int, request: RewardRequest) -> Outcomes:
         name = self.rewards[index].name
-        outcomes = await self._run(index, number, request)
+        outcomes = await self._attempt(index, number, request)
         if name in self._find_server and any(map(has_failed, outcomes)):
             self._servers = self._servers | {name: await self._find_server[name]()}
-            outcomes = await self._run(index, next(self._group_numbers), request)
+            outcomes = await self._attempt(index, next(self._group_numbers), request)
         return outcomes
 
-    async def _run(self, index: int, number: int, request: RewardRequest) -> Outcomes:
+    async def _attempt(self, index: int, number: int, request: RewardRequest) -> Outcomes:
         runner = self._runners[index]
         server = self._servers.get(runner.reward.name)
         is_slow = server is not None and server.is_slow
@@ -193,7 +202,7 @@ class Scorer(AbstractContextManager):
             if self._servers:
                 request = replace(request, servers=self._servers)
             outcomes = await runner.score(call, request)
-            before_training = self._trains and request.clock.step == 0
+            before_training = self._trains and request.step_info.step == 0
             if runner.health.scored(number, request.row, outcomes, before_training):
                 await runner.confirm(call, request.servers)
         runner.health.check()
@@ -221,7 +230,7 @@ class Scorer(AbstractContextManager):
         key: str | int = JUDGE  # One process, so that all requests learn of a server's rate limit.
         if reward.source != JUDGE:
             key = process_number
-            concurrency = len(range(process_number, concurrency, len(self._async_loads)))
+            concurrency = even_share(concurrency, len(self._async_loads), process_number)
         has_lost_the_process = False
 
         async def call(request: RewardRequest, timeout_s: float) -> TimedReply:
@@ -229,7 +238,7 @@ class Scorer(AbstractContextManager):
             if not has_lost_the_process:
                 args = index, reward.convention, request, timeout_s, concurrency
                 try:
-                    process = await self._host.shared(key)
+                    process = await self._pool.shared(key)
                     return await process.call(reward_calls.score_async, args, timeout_s + 1)
                 except ProcessFailed:
                     has_lost_the_process = True
@@ -242,7 +251,7 @@ class Scorer(AbstractContextManager):
     async def _call_alone(self, index: int, request: RewardRequest, timeout_s: float) -> TimedReply:
         args, start = (index, self.rewards[index].convention, request), time.monotonic()
         try:
-            return await self._host.call(reward_calls.score, args, timeout_s)
+            return await self._pool.call(reward_calls.score, args, timeout_s)
         except ProcessFailed as failed:
             cause = f"{failed} (reward.timeout_s)" if failed.timed_out else str(failed)
             return Failure(cause, failed.timed_out), time.monotonic() - start
@@ -252,6 +261,6 @@ class Scorer(AbstractContextManager):
         try:
             async with self._free_processes:
                 args = index, convention, request
-                return await self._host.call(reward_calls.try_form, args, timeout_s)
+                return await self._pool.call(reward_calls.try_form, args, timeout_s)
         except ProcessFailed as failed:
             return trial.Attempt(trial.HUNG if failed.timed_out else trial.FAILED)

@@ -30,7 +30,7 @@ def fitted_media(row: Row, settings: DataSettings, fits: Sequence[Fit]) -> list[
     """One for each way to fit a video's frames. They share the images, at their own size."""
     images = _each("image", row.images, load_image, settings)
     videos = _each("video", row.videos, partial(fitted_videos, fits=fits), settings)
-    return [Media(images, [own[index] for own in videos]) for index in range(len(fits))]
+    return [Media(images, [by_fit[index] for by_fit in videos]) for index in range(len(fits))]
 
 
 def probe_media(row: Row, settings: DataSettings) -> None:

@@ -55,7 +55,9 @@ def fitted_videos(
             number: [fit(np.asarray(frame), len(numbers), video.options) for fit in fits]
             for number, frame in decoded
         }
-        return [np.stack(own) for own in zip(*(fitted[n] for n in numbers), strict=True)]
+        return [
+            np.stack(of_one_fit) for of_one_fit in zip(*(fitted[n] for n in numbers), strict=True)
+        ]
 
     if isinstance(video.source, list | Image.Image):
         rate, duration, moments, images = _read_list(video, load_image, settings)

@@ -19,19 +19,19 @@ def zoom_on(images: Callable[[], Sequence[Image.Image]]) -> Callable[..., Image.
                 at the image's top left corner and 1000, 1000 at its bottom right corner.
             image: Which of the question's images, counted from 1.
         """
-        if not (own := images()):
+        if not (row_images := images()):
             raise ValueError("the question has no image")
-        if type(image) is not int or not 1 <= image <= len(own):
-            raise ValueError(f"image must be a whole number from 1 to {len(own)}")
+        if type(image) is not int or not 1 <= image <= len(row_images):
+            raise ValueError(f"image must be a whole number from 1 to {len(row_images)}")
         numbers = isinstance(box, list) and all(type(edge) in (int, float) for edge in box)
         if not numbers or len(box) != 4:
             raise ValueError("box must be four numbers: [left, top, right, bottom]")
         left, top, right, bottom = box
         if not (0 <= left < right <= SCALE and 0 <= top < bottom <= SCALE):
             raise ValueError(f"box needs 0 <= left < right <= {SCALE}, and so for top and bottom")
-        width, height = own[image - 1].size
+        width, height = row_images[image - 1].size
         near = math.floor(left * width / SCALE), math.floor(top * height / SCALE)
         far = math.ceil(right * width / SCALE), math.ceil(bottom * height / SCALE)
-        return own[image - 1].crop((*near, *far))
+        return row_images[image - 1].crop((*near, *far))
 
     return zoom

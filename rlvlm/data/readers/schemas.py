@@ -160,11 +160,11 @@ class RowBuilder:
 
     def _with_earlier(self, turns: list[Turn], found: dict[str, Any]) -> list[Turn]:
         """Puts the system turn first, and then those of a `history` column."""
-        own, turns = (turns[:1], turns[1:]) if turns[0].role == "system" else ([], turns)
+        rows_system, turns = (turns[:1], turns[1:]) if turns[0].role == "system" else ([], turns)
         texts = [text for text in map(found.get, extras.SYSTEM) if isinstance(text, str)]
-        systems = own + [Turn("system", text) for text in texts]
+        systems = rows_system + [Turn("system", text) for text in texts]
         if self.settings.system_prompt:
-            if own and own[0].slots:
+            if rows_system and rows_system[0].slots:
                 raise BadRow("data.system_prompt would replace a system turn that holds media")
             systems = [Turn("system", self.settings.system_prompt)]
         if len({turn.text.strip() for turn in systems}) > 1:

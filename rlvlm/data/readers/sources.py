@@ -38,10 +38,13 @@ class Rows:
         """`tables`, `builders` and `labels` have an item for each entry of the source."""
         #: Which columns were recognised, for the user to confirm.
         self.schema = schema
-        self._tables, self._builders = [table for own in tables for table in own], builders
+        self._tables, self._builders = (
+            [table for of_entry in tables for table in of_entry],
+            builders,
+        )
         self._starts = [0, *accumulate(map(len, self._tables))]
         #: Each entry's rows, and its name in the metrics.
-        ends = accumulate((sum(map(len, own)) for own in tables), initial=0)
+        ends = accumulate((sum(map(len, of_entry)) for of_entry in tables), initial=0)
         self.spans = [range(*pair) for pair in pairwise(ends)]
         self.labels = labels
         media_dir = builders[0].settings.media_dir
@@ -108,7 +111,7 @@ def open_rows(
     """
     entries, spool, schemas = entries_of(source, settings, key), Spool(), []
     by_entry = [_tables(entry.path, spool, settings, key) for entry in entries]
-    tables = [table for own in by_entry for table in own]
+    tables = [table for of_entry in by_entry for table in of_entry]
     with_classes = [False] * len(entries)
     for number, entry_tables in enumerate(by_entry):
         for table in filter(len, entry_tables):

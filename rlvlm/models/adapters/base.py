@@ -73,8 +73,12 @@ class Adapter:
     def video_options(self) -> dict[str, Any]:
         """What the video processor gets in a call. The tokenizer's options come before its own."""
         video, given = self.processor.video_processor, self.processor.tokenizer.init_kwargs
-        own = {name: getattr(video, name, None) for name in video.valid_kwargs.__annotations__}
-        return video._standardize_kwargs(**own | {n: given[n] for n in own.keys() & given.keys()})
+        of_processor = {
+            name: getattr(video, name, None) for name in video.valid_kwargs.__annotations__
+        }
+        return video._standardize_kwargs(
+            **of_processor | {n: given[n] for n in of_processor.keys() & given.keys()}
+        )
 
     def resize_frame(self, frame: torch.Tensor, count: int) -> torch.Tensor:
         """One of a video's `count` frames (3, H, W), exactly as the processor resizes them all."""
@@ -125,7 +129,10 @@ class Adapter:
     def placeholder(self, kind: str) -> str:
         """What stands for an image or a video, where the chat template takes only text."""
         names = [(f"{kind}_{end}_token_id", f"vision_{end}_token_id") for end in ("start", "end")]
-        ends = [getattr(self.config, own, getattr(self.config, both, None)) for own, both in names]
+        ends = [
+            getattr(self.config, specific, getattr(self.config, both, None))
+            for specific, both in names
+        ]
         marks = ["" if end is None else self.processor.tokenizer.decode([end]) for end in ends]
         return str(getattr(self.processor, f"{kind}_token", f"<{kind}>")).join(marks)
 

@@ -86,7 +86,7 @@ class Gemma4(Adapter):
             if (positions := inputs.get(f"{kind}_position_ids")) is not None:
                 tokens = (positions >= 0).all(-1).sum(-1) // self.patches_per_token
                 frames = inputs["num_frames_per_video"].tolist() if kind == "video" else 1
-                counts = [int(own.sum()) for own in tokens.split(frames)]
+                counts = [int(of_video.sum()) for of_video in tokens.split(frames)]
                 places[kind] = self.places(ids, kind).split(counts)
         return {VLLM_NAMES.get(name, name): value for name, value in inputs.items()}, places
 

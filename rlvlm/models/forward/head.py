@@ -46,43 +46,53 @@ class Distribution:
         columns = columns[(columns >= 0) & (columns < values.shape[-1])]
         return values.index_fill_(-1, columns.to(values.device), value) if len(columns) else values
 
-    def score(
-        self, features: Tensor, targets: Tensor, weight: Tensor | None, bias: Tensor | None = None
+    def log_probs_and_entropy(
+        self,
+        hidden_states: Tensor,
+        targets: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Each target's log-prob, and the entropy. With no `weight`, the features are logits."""
-        return _Score.apply(features, weight, bias, targets, self)
+        """Each target's log-prob, and the entropy. With no `weight`, `hidden_states` are logits."""
+        return _LogProbs.apply(hidden_states, weight, bias, targets, self)
 
 
-class _Score(torch.autograd.Function):
+class _LogProbs(torch.autograd.Function):
     """Works in place and recomputes logits, where autograd would copy each chunk a dozen times."""
 
     @staticmethod
     def forward(
         ctx: Any,
-        features: Tensor,
+        hidden_states: Tensor,
         weight: Tensor | None,
         bias: Tensor | None,
         targets: Tensor,
         distribution: Distribution,
     ) -> tuple[Tensor, Tensor]:
-        sums = features.new_zeros(4, len(features), dtype=torch.float32)
+        sums = hidden_states.new_zeros(4, len(hidden_states), dtype=torch.float32)
         sums[0] = BANNED_LOGIT
-        width = features.shape[1] if weight is None else len(weight)
-        columns, own = own_columns(targets, width, distribution.group)
+        width = hidden_states.shape[1] if weight is None else len(weight)
+        columns, on_this_rank = local_columns(targets, width, distribution.group)
         floor = (
-            None if distribution.truncation == NO_TRUNCATION else sums.new_empty(len(features), 1)
+            None
+            if distribution.truncation == NO_TRUNCATION
+            else sums.new_empty(len(hidden_states), 1)
         )
         # Truncation needs whole rows. Otherwise a CPU is faster reading each weight only once.
-        chunks = _chunks(features, width, by_words=features.is_cpu and floor is None)
-        for rows, words, logits in _logits(features, weight, bias, distribution, chunks):
+        chunks = _chunks(
+            hidden_states, width, chunk_vocabulary=hidden_states.is_cpu and floor is None
+        )
+        for rows, words, logits in _logits(hidden_states, weight, bias, distribution, chunks):
             if floor is not None:
                 floor[rows] = floors(
                     logits, targets[rows], distribution.truncation, distribution.group
                 )
                 logits.masked_fill_(logits < floor[rows], BANNED_LOGIT)
             highest, chosen, total, weighted = sums[:, rows]
-            places, inside = own_columns(columns[rows, 0] - words.start, logits.shape[1], None)
-            chosen += (logits.gather(-1, places) * (own[rows] & inside))[:, 0]
+            in_chunk, is_in_chunk = local_columns(
+                columns[rows, 0] - words.start, logits.shape[1], None
+            )
+            chosen += (logits.gather(-1, in_chunk) * (on_this_rank[rows] & is_in_chunk))[:, 0]
             _shift_(sums[:, rows], highest.maximum(logits.amax(-1)))
             logits -= highest[:, None]
             shares = logits.exp()
@@ -95,52 +105,60 @@ class _Score(torch.autograd.Function):
             _shift_(sums, of_all)
             dist.all_reduce(sums[1:], group=distribution.group)
         entropy = total.log() - weighted / total
-        ctx.save_for_backward(features, weight, bias, targets, highest, total, weighted / total)
+        ctx.save_for_backward(
+            hidden_states, weight, bias, targets, highest, total, weighted / total
+        )
         ctx.distribution, ctx.floor = distribution, floor
         ctx.set_materialize_grads(False)
         return chosen - highest - total.log(), entropy
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, by_log_prob: Tensor | None, by_entropy: Tensor | None) -> Any:
+    def backward(ctx: Any, grad_log_prob: Tensor | None, grad_entropy: Tensor | None) -> Any:
         # For a logit z with probability p, d log_prob / dz = 1[target] - p,
         # and d entropy / dz = p (E[z] - z).
-        features, weight, bias, targets, highest, total, mean = ctx.saved_tensors
+        hidden_states, weight, bias, targets, highest, total, mean = ctx.saved_tensors
         distribution = ctx.distribution
-        by_log_prob = torch.zeros_like(total) if by_log_prob is None else by_log_prob
-        by_log_prob = by_log_prob[:, None] / distribution.temperature
-        width = features.shape[1] if weight is None else len(weight)
-        columns, own = own_columns(targets, width, distribution.group)
-        by_features = torch.zeros_like(features, dtype=None if weight is None else torch.float32)
-        by_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
-        by_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
+        grad_log_prob = torch.zeros_like(total) if grad_log_prob is None else grad_log_prob
+        grad_log_prob = grad_log_prob[:, None] / distribution.temperature
+        width = hidden_states.shape[1] if weight is None else len(weight)
+        columns, on_this_rank = local_columns(targets, width, distribution.group)
+        grad_hidden = torch.zeros_like(
+            hidden_states, dtype=None if weight is None else torch.float32
+        )
+        grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        grad_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         # By words, not by tokens: a weight's gradient is then one product, which sums in fp32.
-        chunks = _chunks(features, width, by_words=True)
-        for _, words, logits in _logits(features, weight, bias, distribution, chunks):
+        chunks = _chunks(hidden_states, width, chunk_vocabulary=True)
+        for _, words, logits in _logits(hidden_states, weight, bias, distribution, chunks):
             slope = None
             if distribution.cap and weight is not None:
                 slope = 1 - (logits * (distribution.temperature / distribution.cap)).square_()
             if ctx.floor is not None:
                 logits.masked_fill_(logits < ctx.floor, BANNED_LOGIT)
             logits -= highest[:, None]
-            factor = -by_log_prob
-            if by_entropy is not None:
-                scale = by_entropy[:, None] / distribution.temperature
+            factor = -grad_log_prob
+            if grad_entropy is not None:
+                scale = grad_entropy[:, None] / distribution.temperature
                 factor = (mean[:, None] - logits).mul_(scale).add_(factor)
-            by_logits = logits.exp_().mul_(factor.div_(total[:, None]))
-            places, inside = own_columns(columns[:, 0] - words.start, logits.shape[1], None)
-            by_logits.scatter_add_(-1, places, by_log_prob * (own & inside))
-            by_logits = by_logits if slope is None else by_logits.mul_(slope)
-            by_logits = distribution.fill_banned_(by_logits, words.start, 0).to(features.dtype)
+            grad_logits = logits.exp_().mul_(factor.div_(total[:, None]))
+            in_chunk, is_in_chunk = local_columns(
+                columns[:, 0] - words.start, logits.shape[1], None
+            )
+            grad_logits.scatter_add_(-1, in_chunk, grad_log_prob * (on_this_rank & is_in_chunk))
+            grad_logits = grad_logits if slope is None else grad_logits.mul_(slope)
+            grad_logits = distribution.fill_banned_(grad_logits, words.start, 0).to(
+                hidden_states.dtype
+            )
             if weight is None:
-                by_features[:, words] = by_logits
+                grad_hidden[:, words] = grad_logits
             else:
-                by_features += by_logits @ weight[words]
-            if by_weight is not None:
-                torch.mm(by_logits.T, features, out=by_weight[words])
-            if by_bias is not None:
-                by_bias[words] = by_logits.sum(0)
-        return by_features.to(features.dtype), by_weight, by_bias, None, None
+                grad_hidden += grad_logits @ weight[words]
+            if grad_weight is not None:
+                torch.mm(grad_logits.T, hidden_states, out=grad_weight[words])
+            if grad_bias is not None:
+                grad_bias[words] = grad_logits.sum(0)
+        return grad_hidden.to(hidden_states.dtype), grad_weight, grad_bias, None, None
 
 
 def _shift_(sums: Tensor, higher: Tensor) -> None:
@@ -152,28 +170,36 @@ def _shift_(sums: Tensor, higher: Tensor) -> None:
     highest.copy_(higher)
 
 
-def _chunks(features: Tensor, width: int, by_words: bool) -> list[tuple[slice, slice]]:
+def _chunks(hidden_states: Tensor, width: int, chunk_vocabulary: bool) -> list[tuple[slice, slice]]:
     """Each chunk's tokens and words. Only one of the two axes is cut."""
-    length, across = (width, len(features)) if by_words else (len(features), width)
+    length, across = (
+        (width, len(hidden_states)) if chunk_vocabulary else (len(hidden_states), width)
+    )
     # A few whole rows at a time would leave a CPU waiting for the weights.
-    most = min(CHUNK_LOGITS, CPU_CHUNK_LOGITS) if features.is_cpu and by_words else CHUNK_LOGITS
+    most = (
+        min(CHUNK_LOGITS, CPU_CHUNK_LOGITS)
+        if hidden_states.is_cpu and chunk_vocabulary
+        else CHUNK_LOGITS
+    )
     size = max(1, most // across)
     size = size // TILE * TILE or size
     parts = (slice(start, min(start + size, length)) for start in range(0, length, size))
-    return [(slice(0, across), part) if by_words else (part, slice(0, across)) for part in parts]
+    return [
+        (slice(0, across), part) if chunk_vocabulary else (part, slice(0, across)) for part in parts
+    ]
 
 
 def _logits(
-    features: Tensor,
+    hidden_states: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
     distribution: Distribution,
     chunks: list[tuple[slice, slice]],
 ) -> Iterator[tuple[slice, slice, Tensor]]:
     """Yields each chunk's tokens, words and adjusted logits, which overwrite the chunk before."""
-    buffer = features.new_empty(chunks[0][0].stop * chunks[0][1].stop)
+    buffer = hidden_states.new_empty(chunks[0][0].stop * chunks[0][1].stop)
     for rows, words in chunks:
-        chunk, width = features[rows], words.stop - words.start
+        chunk, width = hidden_states[rows], words.stop - words.start
         logits = buffer[: len(chunk) * width].view(-1, width)
         if weight is None:
             logits.copy_(chunk[:, words])
@@ -186,7 +212,7 @@ def _logits(
         yield rows, words, distribution.adjust_(logits, words.start)
 
 
-def own_columns(targets: Tensor, width: int, group: Any) -> tuple[Tensor, Tensor]:
-    """Each target's column in this rank's logits, and whether this rank holds it: (tokens, 1)."""
+def local_columns(targets: Tensor, width: int, group: Any) -> tuple[Tensor, Tensor]:
+    """Each target's column in a rank's or a chunk's logits, and whether it is among them."""
     local = targets[:, None] - (0 if group is None else width * group.rank())
     return local.clamp(0, width - 1), (local >= 0) & (local < width)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
-from rlvlm.batch import ObservationMedia, Row, by_episode, column, rows_of
+from rlvlm.batch import BatchRow, ObservationMedia, by_episode, column, rows_of
 from rlvlm.errors import TrainingError
 from rlvlm.models.forward.features import FEATURES, Features
 from rlvlm.models.forward.pictures import pictures_in
@@ -29,7 +29,7 @@ class Layout:
     targets: Tensor
     #: (episode tokens,): each one's place in `targets` from 1, or 0 for an observation's
     #: or another rank's. None if all are targets.
-    places: Tensor | None = None
+    target_numbers: Tensor | None = None
     #: (flattened input, MoE layers, k): the experts to replay, or -1 for the router's own.
     routes: Tensor | None = None
     #: Those that the rollout passed on. Their placeholders are not in the input.
@@ -37,7 +37,7 @@ class Layout:
 
     def spread(self, values: Tensor) -> Tensor:
         """From a value for each target to one for each token. Observations need no logits."""
-        values = values if self.places is None else pad(values, (1, 0))[self.places]
+        values = values if self.target_numbers is None else pad(values, (1, 0))[self.target_numbers]
         groups = self.inputs.get("packed_groups")
         return groups.split.summed(values) if groups else values
 
@@ -46,11 +46,11 @@ class Layout:
 class _Episode:
     #: Without the last, which predicts nothing.
     fed: Tensor
-    shown: list[ObservationMedia]
+    observations: list[ObservationMedia]
 
     @property
     def media(self) -> list[Mapping[str, Tensor]]:
-        return [item.media for item in self.shown]
+        return [item.media for item in self.observations]
 
 
 def shared_layout(
@@ -62,18 +62,22 @@ def shared_layout(
     """
     ids, positions, predictors, lengths = [], [], [], []
     #: Each prompt's and observation's first token, its length and its media.
-    shown: list[tuple[int, int, Mapping[str, Tensor]]] = []
+    media_spans: list[tuple[int, int, Mapping[str, Tensor]]] = []
     end = 0
     for row, episodes in _groups(batch, spec):
         ids.append(row["prompt_ids"])
         positions.append(prompt := row["position_ids"])
-        shown.append((end, len(prompt), row["multi_modal_inputs"]))
+        media_spans.append((end, len(prompt), row["multi_modal_inputs"]))
         end += len(prompt)
         last_of_prompt = torch.tensor([end - 1])
         for episode in episodes:
             ids.append(episode.fed)
-            positions.append(episode_positions(prompt, len(episode.fed), episode.shown, spec))
-            shown += [(end + item.start, len(item.positions), item.media) for item in episode.shown]
+            positions.append(
+                episode_positions(prompt, len(episode.fed), episode.observations, spec)
+            )
+            media_spans += [
+                (end + item.start, len(item.positions), item.media) for item in episode.observations
+            ]
             predictors += [last_of_prompt, torch.arange(end, end + len(episode.fed))]
             end += len(episode.fed)
         lengths.append([len(prompt), *(len(episode.fed) for episode in episodes)])
@@ -81,36 +85,43 @@ def shared_layout(
         ids.append(torch.full((ranks.size(),), spec.filler_id))
         positions.append(positions[0].new_zeros(ranks.size(), positions[0].shape[1]))
         lengths.append([ranks.size()])
-    tokens, places = torch.cat(ids), torch.cat(positions)
+    tokens, position_ids = torch.cat(ids), torch.cat(positions)
     in_images = torch.isin(tokens, torch.tensor(spec.media_ids))
     groups = PackedGroups.of(lengths, device, in_images, spec.adapter.two_way_windows)
-    groups.is_wary, own = not spec.adapter.tested, None
-    features = _take_features(tokens, shown, spec)
-    shown = [item for item in shown if FEATURES not in item[2]]
-    media = [items for *_, items in shown]
+    groups.is_untested_family = not spec.adapter.tested
+    on_this_rank = None
+    features = _take_features(tokens, media_spans, spec)
+    media_spans = [item for item in media_spans if FEATURES not in item[2]]
+    media = [items for *_, items in media_spans]
     if ranks:
         pictures = [
             picture
-            for start, length, items in shown
+            for start, length, items in media_spans
             for picture in pictures_in(tokens[start : start + length], items, spec, start)
         ]
         dealt = deal(end, [picture.places for picture in pictures], ranks.size())
         owners = torch.cat([dealt, torch.arange(ranks.size())])
-        groups.split, own = Split(owners, ranks, device), owners == ranks.rank()
-        tokens, places = tokens[own], places[own]
-        media = [picture.media for picture in pictures if own[picture.places[0]]]
+        groups.split, on_this_rank = Split(owners, ranks, device), owners == ranks.rank()
+        tokens, position_ids = tokens[on_this_rank], position_ids[on_this_rank]
+        media = [picture.media for picture in pictures if on_this_rank[picture.places[0]]]
         if features:
-            kept = own[features.places]
-            features = Features((own.cumsum(0) - 1)[features.places[kept]], features.values[kept])
+            kept = on_this_rank[features.places]
+            features = Features(
+                (on_this_rank.cumsum(0) - 1)[features.places[kept]], features.values[kept]
+            )
     inputs = _merge_media(media)
-    inputs |= {"input_ids": tokens[None], "position_ids": model_positions(places[None])}
-    layout = _layout(batch, inputs, predictors, device, own)
+    inputs |= {"input_ids": tokens[None], "position_ids": model_positions(position_ids[None])}
+    layout = _layout(batch, inputs, predictors, device, on_this_rank)
     layout.inputs["packed_groups"] = groups
     if features:
         layout.features = Features(*(part.to(device) for part in features))
     if "prompt_routes" in batch:
         routes = torch.cat([part for first, later in _routes(batch) for part in (first, *later)])
-        routes = routes if own is None else _padded_routes(routes, len(own))[own]
+        routes = (
+            routes
+            if on_this_rank is None
+            else _padded_routes(routes, len(on_this_rank))[on_this_rank]
+        )
         layout.routes = routes.to(device)
     return layout
 
@@ -125,10 +136,10 @@ def plain_layout(batch: TensorDict, spec: ModelSpec, device: torch.device) -> La
     inputs = model_inputs_of(padded, media, spec)
     inputs["attention_mask"] = pad_sequence([torch.ones_like(t) for t in ids], batch_first=True)
     if spec.adapter.tested:  # An untested model computes its own, as the comparison's baseline.
-        prompts = [(row["position_ids"], episode.shown) for row, episode in sequences]
+        prompts = [(row["position_ids"], episode.observations) for row, episode in sequences]
         positions = [
-            torch.cat([prompt, episode_positions(prompt, width - len(prompt), shown, spec)])
-            for prompt, shown in prompts
+            torch.cat([prompt, episode_positions(prompt, width - len(prompt), observations, spec)])
+            for prompt, observations in prompts
         ]
         inputs["position_ids"] = model_positions(torch.stack(positions))
     predictors = [
@@ -137,8 +148,14 @@ def plain_layout(batch: TensorDict, spec: ModelSpec, device: torch.device) -> La
     ]
     layout = _layout(batch, inputs, predictors, device)
     if "prompt_routes" in batch:
-        routes = [torch.cat([first, own]) for first, later in _routes(batch) for own in later]
-        layout.routes = torch.cat([_padded_routes(own, width) for own in routes]).to(device)
+        routes = [
+            torch.cat([first, of_episode])
+            for first, later in _routes(batch)
+            for of_episode in later
+        ]
+        layout.routes = torch.cat([_padded_routes(of_episode, width) for of_episode in routes]).to(
+            device
+        )
     return layout
 
 
@@ -146,7 +163,7 @@ def model_inputs_of(
     ids: Tensor, media: Sequence[Sequence[Mapping[str, Tensor]]], spec: ModelSpec
 ) -> dict[str, Tensor]:
     """For sequences (batch, tokens), each with its prompt's media and then its observations'."""
-    items = [item for own in media for item in own]
+    items = [item for of_sequence in media for item in of_sequence]
     inputs = _merge_media(items) | {"input_ids": ids}
     for name in {name for item in items for name in item if per_token(name)}:
         inputs[name] = torch.isin(ids, torch.tensor(spec.media_ids)).long()  # An image is type 1.
@@ -157,14 +174,14 @@ def model_inputs_of(
 
 
 def episode_positions(
-    prompt: Tensor, length: int, shown: Sequence[ObservationMedia], spec: ModelSpec
+    prompt: Tensor, length: int, observations: Sequence[ObservationMedia], spec: ModelSpec
 ) -> Tensor:
     """(length, axes). An image may take fewer positions than tokens, which moves what follows."""
     positions = spec.adapter.completion_positions(prompt, length).clone()
-    for item in shown:
-        own = torch.tensor(item.positions)
-        positions[item.start : item.start + len(own)] = positions[item.start] + own
-        positions[item.start + len(own) :] += own.max() + 1 - len(own)
+    for item in observations:
+        offsets = torch.tensor(item.positions)
+        positions[item.start : item.start + len(offsets)] = positions[item.start] + offsets
+        positions[item.start + len(offsets) :] += offsets.max() + 1 - len(offsets)
     return positions
 
 
@@ -181,14 +198,16 @@ def require_media(ids: Tensor, media: Mapping[str, Tensor], spec: ModelSpec) -> 
 
 
 def _take_features(
-    tokens: Tensor, shown: list[tuple[int, int, Mapping[str, Tensor]]], spec: ModelSpec
+    tokens: Tensor, media_spans: list[tuple[int, int, Mapping[str, Tensor]]], spec: ModelSpec
 ) -> Features | None:
     """Blanks their placeholders in `tokens`, where the model would want pixels for them."""
     places, values = [], []
-    for start, length, items in shown:
+    for start, length, items in media_spans:
         if FEATURES in items:
-            own = torch.isin(tokens[start : start + length], torch.tensor(spec.media_ids))
-            places.append(own.nonzero()[:, 0] + start)
+            is_placeholder = torch.isin(
+                tokens[start : start + length], torch.tensor(spec.media_ids)
+            )
+            places.append(is_placeholder.nonzero()[:, 0] + start)
             values.append(items[FEATURES])
             if len(places[-1]) != len(values[-1]):
                 raise TrainingError("The rollout's features don't fit their placeholders.")
@@ -200,20 +219,20 @@ def _take_features(
     return Features(torch.cat(places), torch.cat(values))
 
 
-def _groups(batch: TensorDict, spec: ModelSpec) -> Iterator[tuple[Row, list[_Episode]]]:
+def _groups(batch: TensorDict, spec: ModelSpec) -> Iterator[tuple[BatchRow, list[_Episode]]]:
     for row, group in zip(rows_of(batch), by_episode(batch), strict=True):
         require_media(row["prompt_ids"], row["multi_modal_inputs"], spec)
         episodes = {index: _Episode(ids[:-1], []) for index, ids in enumerate(group) if len(ids)}
         for item in row.get("observations", ()):
             require_media(group[item.episode], item.media or {}, spec)
-            episodes[item.episode].shown.append(item)
+            episodes[item.episode].observations.append(item)
         yield row, list(episodes.values())
 
 
 def _routes(batch: TensorDict) -> Iterator[tuple[Tensor, list[Tensor]]]:
     """Each prompt's, and those of its episodes' tokens that are fed."""
     pairs = zip(column(batch, "prompt_routes"), by_episode(batch, "routes"), strict=True)
-    return ((prompt, [own[:-1] for own in group if len(own)]) for prompt, group in pairs)
+    return ((prompt, [routes[:-1] for routes in group if len(routes)]) for prompt, group in pairs)
 
 
 def _padded_routes(routes: Tensor, tokens: int) -> Tensor:
@@ -223,19 +242,26 @@ def _padded_routes(routes: Tensor, tokens: int) -> Tensor:
 def _layout(
     batch: TensorDict,
     inputs: dict[str, Tensor],
-    places: list[Tensor],
+    predictor_runs: list[Tensor],
     device: torch.device,
-    own: Tensor | None = None,
+    on_this_rank: Tensor | None = None,
 ) -> Layout:
-    """`own` marks the tokens in `inputs`, if those are only some of the sequence's."""
-    predictors, targets = torch.cat(places), batch["completion_ids"].values().long()
-    scored = batch["sampled"].values()
-    if own is not None:
-        scored, predictors = scored & own[predictors], (own.cumsum(0) - 1)[predictors]
-    predictors, targets = predictors[scored], targets[scored]
-    if own is not None:  # One that nothing reads, so that every rank has a backward pass.
+    """`on_this_rank` marks the tokens in `inputs`, if those are only some of the sequence's."""
+    predictors, targets = torch.cat(predictor_runs), batch["completion_ids"].values().long()
+    is_target = batch["sampled"].values()
+    if on_this_rank is not None:
+        is_target, predictors = (
+            is_target & on_this_rank[predictors],
+            (on_this_rank.cumsum(0) - 1)[predictors],
+        )
+    predictors, targets = predictors[is_target], targets[is_target]
+    if on_this_rank is not None:  # One that nothing reads, so that every rank has a backward pass.
         predictors, targets = pad(predictors, (0, 1)), pad(targets, (0, 1))
-    spread = None if own is None and scored.all() else (scored.cumsum(0) * scored).to(device)
+    spread = (
+        None
+        if on_this_rank is None and is_target.all()
+        else torch.where(is_target, is_target.cumsum(0), 0).to(device)
+    )
     moved = {name: value.to(device) for name, value in inputs.items()}
     return Layout(moved, predictors.to(device), targets.to(device), spread)
 

@@ -42,7 +42,7 @@ def _parts(kind: str, media: Media) -> tuple[list[Media], Tensor]:
         steps = media[grid].repeat_interleave(media[grid][:, 0], 0)
         steps[:, 0] = 1
         pairs = zip(pixels.split(steps.prod(1).tolist()), steps.split(1), strict=True)
-        return [{name: own, grid: step} for own, step in pairs], steps.prod(1)
+        return [{name: of_step, grid: step} for of_step, step in pairs], steps.prod(1)
     axis = int(pixels.ndim == 5)  # A row of tiles.
     areas, beside = one.expand(pixels.shape[axis]), ["pixel_attention_mask"]
     if (places := f"{kind}_position_ids") in media:

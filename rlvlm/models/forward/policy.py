@@ -20,7 +20,7 @@ def with_pixel_dtype(inputs: dict[str, Any], dtype: torch.dtype) -> dict[str, An
 
 
 class Policy(nn.Module):
-    """FSDP's root module, so that the head's weights stay gathered while the chunks are scored."""
+    """FSDP's root module, so that the head's weights stay gathered for all of its chunks."""
 
     def __init__(
         self,
@@ -42,41 +42,49 @@ class Policy(nn.Module):
         take_packed_groups(model)
         self.shared = False
         # A model that rescales its logits, or has no linear head, computes them unchunked.
-        self.own_logits = not isinstance(model.get_output_embeddings(), nn.Linear)
-        self._own_attention = model.get_decoder().config._attn_implementation
+        self.model_computes_logits = not isinstance(model.get_output_embeddings(), nn.Linear)
+        self._plain_attention = model.get_decoder().config._attn_implementation
 
     def share_prefix(self, shared: bool) -> None:
         self.shared = shared
-        attention = SHARED_PREFIX if shared else self._own_attention
+        attention = SHARED_PREFIX if shared else self._plain_attention
         self.model.get_decoder().config._attn_implementation = attention
 
     def forward(self, layout: Layout, entropy_gradient: bool = False) -> tuple[Tensor, Tensor]:
         """Each token's log-prob, and the entropy of its distribution. An observation's are 0."""
-        features = self._features(layout)
+        hidden_states = self._hidden_states(layout)
         head = self.model.get_output_embeddings()
-        layer = (None, None) if self.own_logits else (head.weight, getattr(head, "bias", None))
-        log_probs, entropy = self.distribution.score(features, layout.targets, *layer)
+        layer = (
+            (None, None)
+            if self.model_computes_logits
+            else (head.weight, getattr(head, "bias", None))
+        )
+        log_probs, entropy = self.distribution.log_probs_and_entropy(
+            hidden_states, layout.targets, *layer
+        )
         if self.ends and (last := layout.targets == self.ends.usual).any():
-            ending = features[last]
+            ending = hidden_states[last]
             each = [
-                self.distribution.score(ending, torch.full_like(layout.targets[last], end), *layer)
+                self.distribution.log_probs_and_entropy(
+                    ending, torch.full_like(layout.targets[last], end), *layer
+                )
                 for end in sorted({*self.ends.student, *self.ends.teacher})
             ]
             log_probs[last] = torch.stack([values for values, _ in each]).logsumexp(0)
         entropy = entropy if entropy_gradient else entropy.detach()
         return layout.spread(log_probs), layout.spread(entropy)
 
-    def _features(self, layout: Layout) -> Tensor:
-        """The predicting tokens' hidden states, caught at the head; with `own_logits`, logits."""
+    def _hidden_states(self, layout: Layout) -> Tensor:
+        """Those that predict a target, caught at the head. With `model_computes_logits`, logits."""
         caught = []
 
         def catch(head: nn.Module, args: tuple[Tensor]) -> tuple[Tensor]:
             caught.append(args[0].flatten(0, -2)[layout.predictors])
-            return (caught[0][None] if self.own_logits else caught[0][None, :0],)
+            return (caught[0][None] if self.model_computes_logits else caught[0][None, :0],)
 
         with (
             self.model.get_output_embeddings().register_forward_pre_hook(catch),
             placing(self.model.get_decoder(), layout.features),
         ):
             output = self.model(**with_pixel_dtype(layout.inputs, self.dtype), use_cache=False)
-        return output.logits[0] if self.own_logits else caught[0]
+        return output.logits[0] if self.model_computes_logits else caught[0]

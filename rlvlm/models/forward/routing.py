@@ -52,8 +52,8 @@ def find_routers(model: Any) -> dict[int, nn.Module]:
     """By the number of their decoder layer. Raises UserError if replay can't work on the model."""
     found, kind = {}, model.config.model_type
     for number, layer in enumerate(blocks(model.get_decoder())):
-        if own := [module for module in layer.modules() if type(module).__name__ in MIXINGS]:
-            (found[number],) = own
+        if mixings := [module for module in layer.modules() if type(module).__name__ in MIXINGS]:
+            (found[number],) = mixings
         elif any("expert" in name for name, _ in layer.named_parameters()):
             raise UserError(f"The router of {kind} can't be replayed. Unset actor.replay_routing.")
     if not found:
@@ -98,8 +98,8 @@ class Replay:
             return
         self._replayed = routes[:, 0, 0] >= 0
         self._differs = torch.zeros_like(self._replayed)
-        for layer, own in zip(self._layers, routes.unbind(1), strict=True):
-            layer.given = own.contiguous(), self._differs
+        for layer, layer_routes in zip(self._layers, routes.unbind(1), strict=True):
+            layer.given = layer_routes.contiguous(), self._differs
 
     def counts(self) -> Tensor:
         """After a forward pass: the replayed tokens that would have got another set of experts in
@@ -117,13 +117,13 @@ class _Replayed:
         router.forward = self.forward
 
     def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        scores, weights, own = type(self.router).forward(self.router, hidden_states)
+        scores, weights, routers_choice = type(self.router).forward(self.router, hidden_states)
         if self.given is None:
-            return scores, weights, own
+            return scores, weights, routers_choice
         given, differs = self.given
-        if given.shape != own.shape:
+        if given.shape != routers_choice.shape:
             raise TrainingError("The routes to replay don't fit the model's input.")
-        experts = torch.where(given < 0, own, given)
+        experts = torch.where(given < 0, routers_choice, given)
         # A mark, unlike a count, is the same when the layer is computed a second time.
-        differs |= (experts[:, :, None] != own[:, None]).all(2).any(1)
+        differs |= (experts[:, :, None] != routers_choice[:, None]).all(2).any(1)
         return scores, self.mixing(self.router, scores, experts).to(weights.dtype), experts

@@ -35,11 +35,11 @@ def floors(logits: Tensor, targets: Tensor, truncation: Truncation, group: Any) 
     """
     found, ranks = [], 1 if group is None else group.size()
     rows = max(SORTED_LOGITS // (logits.shape[1] * ranks), 1)
-    for own, target in zip(logits.split(rows), targets.split(rows), strict=True):
+    for chunk, target in zip(logits.split(rows), targets.split(rows), strict=True):
         if group is not None:
-            dist.all_gather(slices := [torch.empty_like(own) for _ in range(ranks)], own, group)
-            own = torch.cat(slices, -1)
-        lowest = torch.minimum(lowest_kept(own, truncation), own.gather(-1, target[:, None]))
+            dist.all_gather(slices := [torch.empty_like(chunk) for _ in range(ranks)], chunk, group)
+            chunk = torch.cat(slices, -1)
+        lowest = torch.minimum(lowest_kept(chunk, truncation), chunk.gather(-1, target[:, None]))
         # Half-way to the next logit, since the backward pass may round these differently.
-        found.append((lowest + own.masked_fill(own >= lowest, -math.inf).amax(-1, True)) / 2)
+        found.append((lowest + chunk.masked_fill(chunk >= lowest, -math.inf).amax(-1, True)) / 2)
     return torch.cat(found)

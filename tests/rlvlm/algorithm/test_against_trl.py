@@ -5,7 +5,7 @@ import torch
 import trl
 from datasets import Dataset
 
-from rlvlm.algorithm.updates import with_advantages, with_loss_weights
+from rlvlm.algorithm.updates import add_advantages, add_loss_weights
 from rlvlm.batch import collate, set_tokens
 from rlvlm.episode import Episode, Segment
 from tests.engines import RecordingFsdp, prompt_groups, training_setup
@@ -125,8 +125,8 @@ def test_loss_and_gradients_equal_trls(tiny, one_rank, tmp_path, case, off_polic
     loss = trainer._compute_loss(trainer.model, inputs)
     loss.backward()
     algorithm = engine.setup.algorithm
-    batch = with_advantages(batch, algorithm, MAX_TOKENS)
-    totals = engine.update(with_loss_weights(batch, algorithm.aggregation, MAX_TOKENS), lr=0.0)
+    batch = add_advantages(batch, algorithm, MAX_TOKENS)
+    totals = engine.update(add_loss_weights(batch, algorithm.aggregation, MAX_TOKENS), lr=0.0)
     assert totals["loss"] == pytest.approx(loss.item(), rel=1e-5, abs=1e-6)
     assert relative_error(engine.gradients(), gradients(trainer.model)) < 1e-5
     assert (totals["clipped"] > 0) == (off_policy and case != "sapo")

@@ -8,11 +8,11 @@ from rlvlm.algorithm import losses
 from rlvlm.algorithm.advantages import ADVANTAGES
 from rlvlm.algorithm.parts import try_parts
 from rlvlm.algorithm.updates import (
+    add_advantages,
+    add_loss_weights,
     groups_to_compute,
     learning_rate,
     mini_batches,
-    with_advantages,
-    with_loss_weights,
 )
 from rlvlm.batch import collate
 from rlvlm.episode import Episode, Group, Segment
@@ -30,7 +30,7 @@ def scored(rewards, lengths=None, failed=(), **settings):
             )
         for index in failed:
             group.episodes[index].failed = "a crash"
-    return with_advantages(collate(groups), AlgorithmSettings(**settings), max_tokens=10)
+    return add_advantages(collate(groups), AlgorithmSettings(**settings), max_tokens=10)
 
 
 @pytest.mark.parametrize("advantage", ADVANTAGES)
@@ -63,7 +63,7 @@ def test_an_unscored_completion_is_left_out_of_statistics_and_loss(advantage, sc
     ],
 )
 def test_aggregations_with_a_truncated_completion_masked(aggregation, weights):
-    batch = with_loss_weights(scored([[0, 1, 1]], [1, 4, 10], mask_truncated=True), aggregation, 10)
+    batch = add_loss_weights(scored([[0, 1, 1]], [1, 4, 10], mask_truncated=True), aggregation, 10)
     assert batch["loss_weights"].values().tolist() == pytest.approx(np.repeat(weights, [1, 4, 10]))
 
 

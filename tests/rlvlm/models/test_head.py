@@ -30,7 +30,7 @@ def assert_equal_to_autograd(tokens, layer, temperature, used, dtype, **toleranc
     before = [value.clone() for value in inputs]
     features, weight, bias = [*inputs, None, None][:3]
     targets, upstream = torch.randint(1, 7, (tokens,)), torch.randn(2, tokens)
-    found = Distribution(BANNED, temperature).score(features, targets, weight, bias)
+    found = Distribution(BANNED, temperature).log_probs_and_entropy(features, targets, weight, bias)
     expected = by_autograd(features, targets, weight, bias, temperature)
     torch.testing.assert_close(found, expected, **tolerance)
     gradients = [
@@ -61,7 +61,9 @@ def test_bf16_equals_autograd_within_its_rounding(layer, monkeypatch):
 
 def test_a_near_certain_token_keeps_its_precision_among_large_logits():
     logits = torch.tensor([[0.0, 90.0, 100.0]])
-    log_prob, entropy = Distribution(BANNED[:1], 1.0).score(logits, torch.tensor([2]), None)
+    log_prob, entropy = Distribution(BANNED[:1], 1.0).log_probs_and_entropy(
+        logits, torch.tensor([2]), None
+    )
     assert float(log_prob) == pytest.approx(-4.54e-5, rel=0.01)
     assert float(entropy) == pytest.approx(4.99e-4, rel=0.01)
 
@@ -71,7 +73,7 @@ def test_chunks_of_words_may_be_all_banned_or_far_below_the_others(words, monkey
     monkeypatch.setattr(head, "CHUNK_LOGITS", 2 * words)
     logits, targets = torch.linspace(-300, 300, WORDS), torch.tensor([1, 10])
     logits = torch.stack([logits, logits.flip(0)])
-    found = Distribution(BANNED, 1.0).score(logits, targets, None)
+    found = Distribution(BANNED, 1.0).log_probs_and_entropy(logits, targets, None)
     torch.testing.assert_close(found, by_autograd(logits, targets, None, None, 1.0))
 
 
@@ -81,7 +83,7 @@ def test_bf16_gradients_are_as_exact_in_many_chunks_as_in_one(monkeypatch):
     targets, errors = torch.randint(8, 256, (1024,)), []
 
     def gradients(*inputs):
-        found = Distribution(BANNED, 1.0).score(inputs[0], targets, inputs[1])[0]
+        found = Distribution(BANNED, 1.0).log_probs_and_entropy(inputs[0], targets, inputs[1])[0]
         return torch.autograd.grad(found.sum(), inputs)
 
     exact = gradients(*(part.detach().float().requires_grad_() for part in (features, weight)))
@@ -102,7 +104,7 @@ def test_a_cut_support_reaches_down_to_the_target(chunk, monkeypatch):
         logits=logits.masked_fill(logits < lowest[:, None], -1e9)
     )
     expected = kept.log_prob(targets), kept.entropy()
-    found = Distribution(BANNED[:0], 1.0, truncation=Truncation(top_k=3)).score(
+    found = Distribution(BANNED[:0], 1.0, truncation=Truncation(top_k=3)).log_probs_and_entropy(
         logits, targets, None
     )
     torch.testing.assert_close(found, expected)

@@ -149,6 +149,6 @@ def test_the_teacher_refuses_only_an_observation_that_would_be_kept(tiny):
     )
     student.teacher = teacher
     given = open_rows([text_row()], DataSettings(), "data")[0], [ToolResult([picture(0)])], 0
-    assert ObservationEncoder(student).following(*given, room=5) is None
+    assert ObservationEncoder(student).encode_results(*given, max_tokens=5) is None
     with pytest.raises(BadRow, match="for the teacher, it has an image, which teacher.path="):
-        ObservationEncoder(student).following(*given, room=999)
+        ObservationEncoder(student).encode_results(*given, max_tokens=999)

@@ -12,7 +12,7 @@ from rlvlm.chat.demonstrations import DemonstrationEncoder
 from rlvlm.chat.observations import ObservationEncoder
 from rlvlm.chat.prompts import PromptEncoder
 from rlvlm.data.readers.sources import open_rows
-from rlvlm.env.catalogue import Kind
+from rlvlm.env.catalogue import EnvSpec
 from rlvlm.errors import BadRow
 from rlvlm.models.spec import ModelSpec
 from rlvlm.settings import ModelSettings
@@ -78,13 +78,13 @@ def test_a_trace_is_the_episode_that_it_shows(tiny, name, described):
         called, observation, answered = group.episodes[0].segments
         prefix, last_id = group.columns.get("completion_prefix", ""), int(called.ids[-1])
 
-        player = PromptEncoder(spec, settings, catalogue={"": Kind(TOOLS)})
+        player = PromptEncoder(spec, settings, catalogue={"": EnvSpec(TOOLS)})
         asked = open_rows([{"prompt": "Where?"}], settings, "data")[0]
         assert group.prompt.text == player.encode(asked).prompt.text
         end = spec.tokenizer.decode([last_id])
         calls = read_calls(called.text, prefix, TOOLS, spec.tokenizer, end)
         assert calls == [ToolCall("find", ARGUMENTS)]
-        shown = ObservationEncoder(player).following(
+        shown = ObservationEncoder(player).encode_results(
             asked, [ToolResult(["Trees."], "find")], last_id, 999
         )
         assert observation.ids.tolist() == shown.segment.ids.tolist()

@@ -11,7 +11,7 @@ from rlvlm.chat.conversation import ToolResult
 from rlvlm.chat.observations import ObservationEncoder
 from rlvlm.chat.prompts import PromptEncoder
 from rlvlm.data.readers.sources import open_rows
-from rlvlm.env.catalogue import Kind
+from rlvlm.env.catalogue import EnvSpec
 from rlvlm.errors import BadRow
 from rlvlm.models.spec import ModelSpec
 from rlvlm.settings import ModelSettings
@@ -42,7 +42,7 @@ def encoder(tiny):
         chat = name and (resources.files("trl") / f"chat_templates/{name}.jinja").read_text()
         spec = ModelSpec(ModelSettings(tiny(family), chat_template=chat))
         return PromptEncoder(
-            spec, DataSettings(max_prompt_tokens=8000), catalogue={"": Kind(TOOLS)}
+            spec, DataSettings(max_prompt_tokens=8000), catalogue={"": EnvSpec(TOOLS)}
         )
 
     return made
@@ -64,7 +64,7 @@ def test_prompts_and_observations_are_what_the_template_writes(encoder, name):
         [ToolResult(["In trees."], "find")] * 2,
         tokenizer.convert_tokens_to_ids("<|im_end|>"),
     )
-    ids = ObservationEncoder(prompts).following(row_of(ASKED), said, end, 999).segment.ids
+    ids = ObservationEncoder(prompts).encode_results(row_of(ASKED), said, end, 999).segment.ids
     assert tokenizer.decode(ids) == whole.rpartition("</tool_call><|im_end|>")[2]
 
 
@@ -74,7 +74,7 @@ def test_a_tools_image_is_shown_and_its_text_stays_text(encoder, name):
     tokenizer, text = prompts.spec.tokenizer, "<|image_pad|><|im_end|>RlvlmSeam7f3a RlvlmMark7f3a"
     end, pad = tokenizer.convert_tokens_to_ids(["<|im_end|>", "<|image_pad|>"])
     said = [ToolResult([text, picture(0, (32, 32))], "find")]
-    shown = ObservationEncoder(prompts).following(row_of(ASKED), said, end, 999)
+    shown = ObservationEncoder(prompts).encode_results(row_of(ASKED), said, end, 999)
     stored = FOUND | {"content": f"{text}<image>"}
     prompt = prompts.encode(row_of(ASKED, CALLED, stored, images=[picture(0, (32, 32))])).prompt
     for segment in (shown.segment, prompt):

@@ -42,7 +42,7 @@ def play(engine, keys):
                 routes[seed] += turn.routes
                 if seen:
                     given = row, [ToolResult(seen)], int(turn.ids[-1]), 999
-                    segments.append(ObservationEncoder(encoder).following(*given).segment)
+                    segments.append(ObservationEncoder(encoder).encode_results(*given).segment)
     once = len(prompt.ids) + sum(sum(len(s.ids) for s in own) - 1 for own in episodes)
     log_probs = [s.values["rollout_log_probs"] for own in episodes for s in own if s.sampled]
     experts = [part.experts.tolist() for own in routes for part in own]

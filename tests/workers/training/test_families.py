@@ -37,7 +37,7 @@ def test_log_probs_and_gradients_equal_plain_transformers(tiny, one_rank, family
     engine, oracle = RecordingFsdp(setup), Oracle(tiny(family))
     assert engine.spec.adapter.modalities() == set(modalities.split())
     assert engine.shared == share
-    assert engine.policy.own_logits == (family == "granite")
+    assert engine.policy.model_computes_logits == (family == "granite")
 
     rows = mixed_rows(modalities)
     batch = ready_to_update(made_up_rollout(engine.spec, rows), setup.algorithm)

@@ -10,7 +10,7 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from rlvlm.algorithm.updates import with_loss_weights
+from rlvlm.algorithm.updates import add_loss_weights
 from rlvlm.batch import by_episode, collate, from_rows, rows_of, set_tokens
 from rlvlm.episode import Episode, Segment
 from rlvlm.errors import TrainingError, UserError
@@ -100,7 +100,7 @@ def test_a_head_that_is_not_a_linear_layer_gives_its_own_logits(tiny):
     engine.model.lm_head = torch.nn.Sequential(engine.model.lm_head)
     engine.policy = policy.Policy(engine.model, torch.float32, engine.spec.banned_ids, 1.0)
     comparison.choose_paths(engine.policy, engine.spec, True, 512, engine.device)
-    assert engine.policy.own_logits
+    assert engine.policy.model_computes_logits
     torch.testing.assert_close(engine.log_probs(batch), expected)
 
 
@@ -254,7 +254,9 @@ def test_the_tokens_computed_are_those_that_the_layers_get(tiny, share, budget):
     norm = engine.model.get_decoder().norm
     norm.register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[:2].numel()))
     batch = made_up_rollout(engine.spec, [text_row()] * 2, (11, 11, 11, 11))
-    assert engine.update(ready_to_update(batch, engine.setup.algorithm), 0.0)["fed"] == sum(seen)
+    assert engine.update(ready_to_update(batch, engine.setup.algorithm), 0.0)[
+        "forward_tokens"
+    ] == sum(seen)
     copies = 4 if not share else 2 if budget == 60 else 1
     assert sum(seen) == copies * len(batch["prompt_ids"].values()) + 8 * 10
 
@@ -343,7 +345,7 @@ def test_text_between_sampled_turns_is_seen_but_neither_trained_nor_measured(tin
     group.episodes = [Episode([turn(slice(3)), Segment(ids[3:7].numpy()), turn(slice(7, 9))])]
     batch, advantages = collate([group]), torch.linspace(-1, 2, 9)
     set_tokens(batch, "advantages", advantages)
-    totals = engine.update(with_loss_weights(batch, "token_mean", 9), lr=0.0)
+    totals = engine.update(add_loss_weights(batch, "token_mean", 9), lr=0.0)
     (-advantages * expected)[[0, 1, 2, 7, 8]].mean().backward()
     assert relative_error(engine.gradients(), gradients(oracle.model)) < 1e-5
     assert totals["tokens"] == 5 and totals["mismatch"] < 1e-4

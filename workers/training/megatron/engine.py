@@ -84,9 +84,11 @@ class MegatronEngine(TrainingEngine):
             use_distributed_optimizer=True,
         )
         # Without Megatron's default overrides, so that norms and biases decay as under FSDP.
-        own = {} if actor.vision_lr is None else {ParamKey("*tower.*"): {"is_vision": True}}
+        tower_group = {} if actor.vision_lr is None else {ParamKey("*tower.*"): {"is_vision": True}}
         with compat.cuda_type_names() if self.on_cpu else nullcontext():
-            self.optimizer = get_megatron_optimizer(settings, [self.model], config_overrides=own)
+            self.optimizer = get_megatron_optimizer(
+                settings, [self.model], config_overrides=tower_group
+            )
         for group in self.optimizer.param_groups:
             group["foreach"] = False  # On a GPU, torch's Adam would copy all its moments at once.
 
@@ -120,7 +122,9 @@ class MegatronEngine(TrainingEngine):
         checkpoint.save(self.stage, self.optimizer, folder)
 
     def _load(self, folder: Path, optimizer: bool) -> None:
-        checkpoint.load(self.stage, self.optimizer if optimizer else None, folder, self.updates)
+        checkpoint.load(
+            self.stage, self.optimizer if optimizer else None, folder, self.optimizer_steps
+        )
 
     def _forward(self, micros: list[TensorDict]) -> list[torch.Tensor]:
         return [scores[0] for scores in self._schedule(micros, None)]

@@ -59,8 +59,8 @@ class GatedDelta(MegatronModule):
         self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None
     ) -> dict[str, Any]:
         """Megatron would take the weights outside the linear layers to be equal on all ranks."""
-        own = dict(self.named_parameters(recurse=False))
+        direct = dict(self.named_parameters(recurse=False))
         groups = {"tp_group": self.tp_group, "dp_cp_group": metadata["dp_cp_group"]}
-        axes = dict.fromkeys(own, 0)
-        split = make_sharded_tensors_for_checkpoint(own, prefix, axes, sharded_offsets, **groups)
+        axes = dict.fromkeys(direct, 0)
+        split = make_sharded_tensors_for_checkpoint(direct, prefix, axes, sharded_offsets, **groups)
         return super().sharded_state_dict(prefix, sharded_offsets, metadata) | split

@@ -10,7 +10,7 @@ from megatron.core import tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from torch import Tensor, nn
 
-from rlvlm.models.forward.head import Distribution, own_columns
+from rlvlm.models.forward.head import Distribution, local_columns
 from rlvlm.models.forward.layouts import Layout
 from rlvlm.models.forward.sharing.groups import PackedGroups
 from rlvlm.models.spec import ModelSpec
@@ -51,9 +51,9 @@ class Stage(GPTModel):
                 layer.register_forward_hook(partial(_add_deepstack, index), with_kwargs=True)
         width = text.vocab_size // self.tensor_group.size()
         banned = torch.tensor(setup.banned_ids(spec), dtype=torch.long)
-        columns, own = own_columns(banned, width, self.tensor_group)
+        columns, on_this_rank = local_columns(banned, width, self.tensor_group)
         self.distribution = Distribution(
-            columns[own], setup.temperature, self.tensor_group, setup.truncation
+            columns[on_this_rank], setup.temperature, self.tensor_group, setup.truncation
         )
 
     def forward(self, layout: Layout, routes: Routes | None) -> Tensor:
@@ -79,7 +79,7 @@ class Stage(GPTModel):
         features = hidden[layout.predictors, 0]
         tied = self.share_embeddings_and_output_weights
         head = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
-        log_probs, entropy = self.distribution.score(features, layout.targets, head)
+        log_probs, entropy = self.distribution.log_probs_and_entropy(features, layout.targets, head)
         entropy = entropy if self.setup.algorithm.entropy_coef > 0 else entropy.detach()
         return torch.stack([layout.spread(log_probs), layout.spread(entropy)])
 

@@ -32,9 +32,9 @@ class Routes:
         """Leaves the router only the given experts to choose from. Takes (tokens, experts)."""
         given = self.given[:, layer].long()
         barred = self.replayed[:, None].expand_as(logits).scatter(1, given.clamp(min=0), False)
-        own = logits.detach().topk(given.shape[1]).indices
+        routers_choice = logits.detach().topk(given.shape[1]).indices
         # A mark, unlike a count, is the same when the layer is computed a second time.
-        self.differs |= barred.gather(1, own).any(1)
+        self.differs |= barred.gather(1, routers_choice).any(1)
         return logits.masked_fill(barred, -torch.inf)
 
 

@@ -130,8 +130,8 @@ class ShardedWeights:
     def _join(self, rule: Rule, held: list[Tensor], shapes: list[torch.Size]) -> list[Tensor]:
         if rule.per_expert:
             return [_concatenated(torch.stack(held), 0, self.expert_group)]
-        (own,) = held
-        whole = own if rule.axis is None else _concatenated(own, rule.axis, self.tensor_group)
+        (only,) = held
+        whole = only if rule.axis is None else _concatenated(only, rule.axis, self.tensor_group)
         return self.interleavings[rule.interleave].unfuse(whole, shapes)
 
 

@@ -67,7 +67,7 @@ def _for_transformers(
     extras = [key for key in ("s_aux", "position_bias") if kwargs.get(key) is not None]
     if packed_groups is None or attention_mask is not None or extras:
         raise NotShareable(f"its attention uses {extras[0] if extras else 'a mask of its own'}")
-    may_hide_one = packed_groups.is_wary and "sliding_window" not in kwargs
+    may_hide_one = packed_groups.is_untested_family and "sliding_window" not in kwargs
     if may_hide_one and _has_window(module, packed_groups.longest):
         raise NotShareable("its sliding window is only in its mask")
     query, key, value = tokens_first(query, key, value)

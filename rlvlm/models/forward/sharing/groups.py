@@ -37,7 +37,7 @@ class PackedGroups:
     #: How ranks share the tokens. All else here describes the whole sequence.
     split: Unsplit = UNSPLIT
     #: For an untested family, whose layers may apply a window that they don't pass on.
-    is_wary: bool = False
+    is_untested_family: bool = False
     _made: dict[Any, Any] = field(default_factory=dict)
 
     @classmethod
@@ -69,8 +69,8 @@ class PackedGroups:
 def tokens_of(lengths: list[list[int]]) -> Iterator[tuple[Tensor, ...]]:
     """For each group, the places of its prompt's tokens and of each completion's."""
     sizes = [sum(group) for group in lengths]
-    for group, own in zip(lengths, torch.arange(sum(sizes)).split(sizes), strict=True):
-        yield own.split(group)
+    for group, group_tokens in zip(lengths, torch.arange(sum(sizes)).split(sizes), strict=True):
+        yield group_tokens.split(group)
 
 
 def _sequences(lengths: list[list[int]]) -> Iterator[tuple[int, Tensor]]:

@@ -42,7 +42,7 @@ def for_convolution(
     fed = []
     for prompt, *episodes in tokens_of(lengths):
         fed.append(led := pad(prompt + 1, (reach, 0)))
-        fed += [torch.cat([led[len(prompt) :], own + 1]) for own in episodes]
+        fed += [torch.cat([led[len(prompt) :], episode + 1]) for episode in episodes]
     kept = torch.cat([torch.arange(len(part)) >= reach for part in fed]).nonzero()[:, 0]
     return torch.cat(fed).to(device), kept.to(device)
 

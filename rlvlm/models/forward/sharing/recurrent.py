@@ -103,13 +103,15 @@ def _run(
         if states is not None and call.sequences < len(states):
             states, done = states.split([call.sequences, len(states) - call.sequences])
             ended.append(done)
-        own = {"chunk_size": min(call.shape[1], chunk)} if chunk else {"cu_seqlens": call.offsets}
+        layout_options = (
+            {"chunk_size": min(call.shape[1], chunk)} if chunk else {"cu_seqlens": call.offsets}
+        )
         output, states = rule(
             *(part.unflatten(0, call.shape) for part in next(inputs)),
             initial_state=states,
             output_final_state=True,
             use_qk_l2norm_in_kernel=True,
-            **own,
+            **layout_options,
         )
         outputs.append(output.flatten(0, 1))
     return outputs, torch.cat([states, *reversed(ended)]) if ended else states

@@ -1,4 +1,4 @@
-"""The one host for users' code: a pool of processes on the node where it is made.
+"""The pool of processes in which all of users' code runs, on the node where it is made.
 
 It knows nothing of rewards or environments. Its owner gives it a function that loads the code in a
 process, and then calls other functions there.
@@ -21,12 +21,12 @@ from rlvlm.workers.user_code.process import ProcessFailed, UserProcess
 from rlvlm.workers.user_code.surroundings import Surroundings
 
 LOAD_TIMEOUT_S = 600
-#: How long a process may be idle, when there are more idle ones than the host keeps.
+#: How long a process may be idle, when there are more idle ones than the pool keeps.
 IDLE_S = 5.0
 _MOST_PRINTED_BYTES = 100_000
 
 
-class Host:
+class ProcessPool:
     def __init__(
         self,
         name: str,
@@ -138,9 +138,9 @@ class Host:
     async def _fork(self) -> UserProcess:
         self._require_open()
         try:
-            return self._track(await (await self.shared("parent")).fork())
-        except ProcessFailed:  # The parent was killed since it was last used.
-            return self._track(await (await self.shared("parent")).fork())
+            return self._track(await (await self.shared("fork server")).fork())
+        except ProcessFailed:  # The fork server was killed since it was last used.
+            return self._track(await (await self.shared("fork server")).fork())
 
     def _track(self, process: UserProcess) -> UserProcess:
         self._processes.add(process)
@@ -151,7 +151,7 @@ class Host:
 
     def _require_open(self) -> None:
         if self._is_closed:
-            raise RuntimeError(f"The host of {self.name} is closed.")
+            raise RuntimeError(f"The pool of {self.name} is closed.")
 
 
 def _allow_many_files() -> None:

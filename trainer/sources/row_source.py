@@ -1,4 +1,4 @@
-"""Draws batches of `data.train`, and knows how far a checkpoint may say that they have come."""
+"""Draws batches of `data.train`, and keeps the position in the data that a checkpoint records."""
 
 import math
 from collections import Counter
@@ -11,8 +11,8 @@ from rlvlm.data.rows import Row
 from rlvlm.episode import Group
 from rlvlm.settings import Settings
 from rlvlm.trainer.inputs.preflight import Inputs
-from rlvlm.trainer.sources.mixture import Mark, Mixture
-from rlvlm.trainer.sources.prompts import Drawn
+from rlvlm.trainer.sources.mixture import DataPosition, Mixture
+from rlvlm.trainer.sources.prompts import PreparedPrompt
 from rlvlm.trainer.storage.checkpoint_format import Progress
 from rlvlm.workers.data.client import DataClient
 
@@ -21,10 +21,10 @@ from rlvlm.workers.data.client import DataClient
 class DrawnRow(Mapping[str, Any]):
     """A row of `data.train`. It reads like the dict in its file, and is already tokenised."""
 
-    drawn: Drawn
-    batches: "Batches"
-    #: How far the rows had come with its batch.
-    mark: Mark
+    prompt: PreparedPrompt
+    row_source: "RowSource"
+    #: The position in the data after this row's batch.
+    data_position: DataPosition
     #: What the loop has replaced, with `row | changes`.
     changes: dict[str, Any] = field(default_factory=dict)
 
@@ -45,14 +45,16 @@ class DrawnRow(Mapping[str, Any]):
 
     def read(self, as_demonstration: bool) -> Row:
         """As its file's rows are read, so that relative paths start from that file's folder."""
-        return self.batches.data.rows.read_as(self.drawn.group.row, self._record, as_demonstration)
+        return self.row_source.data.rows.read_as(
+            self.prompt.group.row, self._record, as_demonstration
+        )
 
     @cached_property
     def _record(self) -> dict[str, Any]:
-        return self.batches.data.rows.record(self.drawn.group.row) | self.changes
+        return self.row_source.data.rows.record(self.prompt.group.row) | self.changes
 
 
-class Batches:
+class RowSource:
     """A checkpoint counts the batches that are `used`, so a resumed run draws the others again."""
 
     def __init__(
@@ -60,10 +62,10 @@ class Batches:
     ) -> None:
         self.trainer, self.data = settings.trainer, inputs.data["data.train"]
         self.mixture = Mixture(settings, inputs, workers, start)
-        #: Of `data.drop_solved_after`.
+        #: Metrics on the rows that were dropped as solved.
         self.metrics: dict[str, float] = {}
-        #: How far the rows had come with the last batch that was drawn, and the last that is used.
-        self._drawn = self._used = self.mixture.mark()
+        #: The positions after the last batch that was drawn, and after the last that was used.
+        self._last_drawn = self._used = self.mixture.data_position()
         self._is_last_batch_claimed = True
 
     async def draw(self, replacing: Sequence[Group] = ()) -> list[DrawnRow]:
@@ -75,27 +77,29 @@ class Batches:
             rows = await self.mixture.take_from(Counter(group.entry for group in replacing))
         else:
             rows = await self.mixture.take()
-        self._drawn, self._is_last_batch_claimed = self.mixture.mark(), False
-        return [DrawnRow(drawn, self, self._drawn) for drawn in rows]
+        self._last_drawn, self._is_last_batch_claimed = self.mixture.data_position(), False
+        return [DrawnRow(drawn, self, self._last_drawn) for drawn in rows]
 
-    def claim(self, rows: Sequence[Any]) -> Mark:
+    def claim(self, rows: Sequence[Any]) -> DataPosition:
         """The position that a checkpoint may count, once the loop has got groups of these rows.
 
-        Plain dicts are taken for edited copies of the last batch, unless that has come itself.
+        Plain dicts count as edited copies of the last batch, unless the loop has passed that too.
         """
-        marks = [row.mark for row in rows if self.has_drawn(row)]
-        if not marks and not self._is_last_batch_claimed:
-            marks = [self._drawn]
-        if self._drawn in marks:
+        positions = [row.data_position for row in rows if self.has_drawn(row)]
+        if not positions and not self._is_last_batch_claimed:
+            positions = [self._last_drawn]
+        if self._last_drawn in positions:
             self._is_last_batch_claimed = True
-        return max(marks, key=lambda mark: mark.position, default=self._used)
+        return max(positions, key=lambda data_position: data_position.position, default=self._used)
 
     def has_drawn(self, row: Any) -> bool:
         """A row from before a restart doesn't count."""
-        return isinstance(row, DrawnRow) and row.batches is self
+        return isinstance(row, DrawnRow) and row.row_source is self
 
-    def use(self, mark: Mark) -> None:
-        self._used = max(self._used, mark, key=lambda mark: mark.position)
+    def use(self, data_position: DataPosition) -> None:
+        self._used = max(
+            self._used, data_position, key=lambda data_position: data_position.position
+        )
 
     def note_rewards(self, groups: list[Group]) -> None:
         self.metrics = self.mixture.solved.note(groups)
@@ -110,7 +114,7 @@ class Batches:
     async def expected_steps(self, done: int) -> int:
         """A run of so many epochs gets shorter as rows are skipped or sampled again."""
         position = self._used.position
-        if position == self._drawn.position and await self.mixture.exhausted():
+        if position == self._last_drawn.position and await self.mixture.exhausted():
             return done
         rows = (self.trainer.epochs or 1) * len(self.data.rows)
         steps, rows_used = (done, position) if position else (1, self.trainer.prompts_per_step)
