@@ -95,7 +95,7 @@ class Episode:
     """All that follows the prompt. A single-turn completion is an episode of one segment."""
 
     segments: list[Segment]
-    #: Whether it hit a limit on tokens or on images.
+    #: Whether a limit on tokens or images cut it off. An earlier turn that was cut doesn't count.
     truncated: bool = False
     #: None until it is scored, and if no function gave it a score.
     reward: float | None = None

@@ -131,6 +131,7 @@ def local(one_rank, monkeypatch):
 def pytest_collection_finish():
     """The imports live for good, and each full collection would spend seconds on them."""
     gc.freeze()
+    gc.set_threshold(50_000)  # The same holds for what the tests import later.
 
 
 def pytest_xdist_make_scheduler(config, log):

@@ -114,19 +114,19 @@ class Objective:
         return result
 
 
-def summarise(optimizer_steps: list[dict[str, float]]) -> dict[str, float]:
+def summarise(sums_by_update: list[dict[str, float]]) -> dict[str, float]:
     """One step's metrics, from what the engine reported for each of its optimizer steps."""
-    total = {name: sum(sums[name] for sums in optimizer_steps) for name in optimizer_steps[0]}
+    total = {name: sum(sums[name] for sums in sums_by_update) for name in sums_by_update[0]}
     loss_tokens = max(total["loss_tokens"], 1)
     metrics = {
-        "loss": total["loss"] / len(optimizer_steps),
-        "grad_norm": total["grad_norm"] / len(optimizer_steps),
+        "loss": total["loss"] / len(sums_by_update),
+        "grad_norm": total["grad_norm"] / len(sums_by_update),
         "kl": total["kl"] / loss_tokens,
         "entropy": total["entropy"] / total["tokens"],
         "clip_fraction": total["clipped"] / loss_tokens,
         "mismatch/mean_abs": total["mismatch"] / max(total["mismatch_tokens"], 1),
         "updates/skipped": total["skipped"],
-        "memory/actor_peak_gib": max(sums["memory"] for sums in optimizer_steps) / 2**30,
+        "memory/actor_peak_gib": max(sums["memory"] for sums in sums_by_update) / 2**30,
         "actor/tokens_computed": int(total["forward_tokens"]),
     }
     if total["replayed"]:

@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 
 from rlvlm.data.media.references import payload, reference
-from rlvlm.env.pictures import as_array, image_from, images_in
+from rlvlm.env.pictures import as_array, as_images, image_from
 from rlvlm.redaction import redact_observation
 from rlvlm.settings.data import DataSettings
 
@@ -56,7 +56,7 @@ def without_info(value: Any) -> Any:
 
 
 def _pieces(value: Any, settings: DataSettings) -> Iterator[str | Image.Image]:
-    if images := images_in(value, settings):
+    if images := as_images(value, settings):
         yield from images
     elif isinstance(value, str):
         yield value
@@ -106,7 +106,7 @@ def _from_fields(
 def _in_part(part: Mapping[str, Any], settings: DataSettings) -> list[Image.Image]:
     holder = part["source"] if isinstance(part.get("source"), Mapping) else part
     held = holder.get(part["type"], holder.get("data"))
-    if images := images_in(held, settings):
+    if images := as_images(held, settings):
         return images
     if isinstance(holder.get("data"), str):
         holder = {"base64": holder["data"]}
@@ -144,7 +144,7 @@ def _attributes_around_an_image(value: Any, settings: DataSettings) -> dict[str,
     if type(value).__str__ is not object.__str__ or not hasattr(value, "__dict__"):
         return None
     public = {name: item for name, item in vars(value).items() if not name.startswith("_")}
-    return public if any(images_in(item, settings) for item in public.values()) else None
+    return public if any(as_images(item, settings) for item in public.values()) else None
 
 
 def _has_image(pieces: list[str | Image.Image]) -> bool:

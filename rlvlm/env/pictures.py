@@ -22,7 +22,7 @@ _MOST_CELLS, _MOST_KINDS = 1000, 32
 _LEAST_SIDE = 8
 
 
-def images_in(value: Any, settings: DataSettings) -> list[Image.Image]:
+def as_images(value: Any, settings: DataSettings) -> list[Image.Image]:
     """The image that the value is, or the frames of a stack. Empty if it is something else."""
     if isinstance(value, io.BytesIO):
         value = value.getvalue()

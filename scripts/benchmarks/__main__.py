@@ -4,6 +4,8 @@ import argparse
 import asyncio
 import json
 import math
+import subprocess
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from tempfile import TemporaryDirectory
@@ -20,7 +22,7 @@ from scripts.benchmarks.episodes import measure_episodes
 from scripts.benchmarks.limit import needed_flops, peak_flops, processor_name
 from scripts.benchmarks.recurrent import time_recurrent
 from scripts.benchmarks.rows import time_rows
-from scripts.benchmarks.runs import PHASES, Figures, Runner
+from scripts.benchmarks.runs import PHASES, Figures, Runner, checkout_of
 from scripts.benchmarks.staleness import time_staleness
 from scripts.benchmarks.works import SMOLLM, WORKS, Work
 from tests import tiny
@@ -67,6 +69,11 @@ def main() -> None:
     for name in chosen:
         if name in apart:
             apart[name]()
+            if given.commit:
+                print(f"\nThe same, by the script of {given.commit}:", flush=True)
+                same = [name, f"--steps={given.steps}", f"--dtype={given.dtype}"]
+                with checkout_of(given.commit) as options:
+                    subprocess.run([sys.executable, "-m", __package__, *same], **options)
             continue
         print(f"\n{name:<22}{''.join(f'{column:>13}' for column in COLUMNS)}", flush=True)
         if name == "scaling":

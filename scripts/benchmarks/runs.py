@@ -5,7 +5,8 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import median
@@ -74,13 +75,8 @@ class Runner:
 
         if commit is None:
             return _measure(work, self.steps, command)
-        with tempfile.TemporaryDirectory() as source:
-            archive = subprocess.run(["git", "archive", commit], stdout=subprocess.PIPE, check=True)
-            subprocess.run(["tar", "-x", "-C", source], input=archive.stdout, check=True)
-            # Both come before the installed checkout, in the driver and in its workers.
-            return _measure(
-                work, self.steps, command, cwd=source, env=os.environ | {"PYTHONPATH": source}
-            )
+        with checkout_of(commit) as options:
+            return _measure(work, self.steps, command, **options)
 
     def trl(self, work: Work) -> Figures:
         def command(rows: Path, folder: Path) -> list[str]:
@@ -88,6 +84,16 @@ class Runner:
             return ["-m", "scripts.benchmarks.with_trl", json.dumps(given, default=str)]
 
         return _measure(work, self.steps, command)
+
+
+@contextmanager
+def checkout_of(commit: str) -> Iterator[dict[str, Any]]:
+    """Gives the options of `subprocess` with which a process runs that commit's code."""
+    with tempfile.TemporaryDirectory() as source:
+        archive = subprocess.run(["git", "archive", commit], stdout=subprocess.PIPE, check=True)
+        subprocess.run(["tar", "-x", "-C", source], input=archive.stdout, check=True)
+        # Both come before the installed checkout, in the driver and in its workers.
+        yield {"cwd": source, "env": os.environ | {"PYTHONPATH": source}}
 
 
 def _measure(

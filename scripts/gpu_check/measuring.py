@@ -108,8 +108,8 @@ def peak_rate(dtype: torch.dtype, device: torch.device) -> tuple[float, str]:
 
 def update_seconds(engine: FsdpEngine, batch: Any) -> float:
     """The median of three, after one that warms up."""
-    before = engine.updates
+    before = engine.optimizer_steps
     times = [seconds(lambda: engine.update(batch, 1e-6)) for _ in range(4)]
-    if engine.updates < before + len(times):
+    if engine.optimizer_steps < before + len(times):
         raise FloatingPointError("An update was skipped, since its loss or gradient wasn't finite.")
     return statistics.median(times[1:])

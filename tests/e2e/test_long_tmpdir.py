@@ -54,6 +54,7 @@ def scratch(length):
                 link.unlink()
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize("length", [extra(30), 150])
 def test_workers_and_their_children_bind_sockets_inside_it(scratch):
     own = environment(TMPDIR=str(scratch), PYTHONPATH=str(ROOT))

@@ -51,6 +51,7 @@ def test_memory_is_flat_over_200_steps_of_distinct_images(
     assert readings[0]["store"] > 0 and max(growth.values()) < 25, growth
 
 
+@pytest.mark.extra
 def test_a_long_group_holds_neither_all_its_logits_nor_an_attention_matrix(
     tmp_path, one_rank, monkeypatch
 ):

@@ -86,6 +86,7 @@ def test_one_process_can_start_ray_twice_as_a_sweep_does():
     ]
 
 
+@pytest.mark.extra
 def test_ray_starts_however_late_its_agents_are_and_runtime_environments_work(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(LATE_AGENTS)
     program = (

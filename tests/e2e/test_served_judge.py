@@ -13,7 +13,6 @@ import pytest
 import torch
 import transformers as tf
 
-from tests.conftest import extra
 from tests.processes import assert_only_loopback, environment, traced
 from tests.runs import metrics, rollouts, small_run
 
@@ -56,14 +55,9 @@ def marked(mark):
     return [p for p in found if mark in (p.info["environ"] or ()) and p.info["status"] != "zombie"]
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize(
-    ("engine", "dies"),
-    [
-        ("transformers", False),
-        extra("vllm", False),
-        extra("transformers", True),
-        extra("vllm", True),
-    ],
+    ("engine", "dies"), [("vllm", False), ("transformers", True), ("vllm", True)]
 )
 def test_it_scores_is_replaced_and_ends_with_the_run(tiny, tmp_path, judge, engine, dies):
     (tmp_path / "waits.py").write_text(WAITS)

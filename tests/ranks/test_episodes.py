@@ -97,6 +97,7 @@ def test_vllm_agrees_with_the_actor_over_all_turns(
         assert sum(ray.get(seen)[0]) == sum(width * height // 64 for width, height in sizes)
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize("batched", [False, extra(True)])
 def test_a_killed_run_resumes_as_the_unbroken_one(tiny, pool, pooled, tmp_path, batched):
     """Timing decides which turns share a batch, and a product's rounding depends on its rows."""

@@ -54,7 +54,7 @@ def assert_equals_oracle(group, path, rows, lengths):
 @pytest.mark.parametrize(
     ("family", "budget"),
     [
-        *(("qwen3_vl", budget) for budget in (1, 150, 8192)),
+        *[("qwen3_vl", 1), ("qwen3_vl", 150), extra("qwen3_vl", 8192)],
         *(extra("idefics3", budget) for budget in (1, 150, 8192)),
     ],
 )

@@ -78,6 +78,7 @@ def test_loading_and_exporting_returns_every_weight_bit_for_bit(start, tiny, tmp
     torch.testing.assert_close(*states, rtol=0, atol=0)
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize(("saved", "resumed"), [("TP", "PP"), extra("TPxEPxDP", "TPxPP")])
 def test_a_checkpoint_resumes_in_another_layout(start, tiny, tmp_path, saved, resumed):
     path = tiny(MOE)

@@ -44,6 +44,7 @@ def end(worker):
     return peak
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize(
     ("ranks", "overrides"),
     [

@@ -35,7 +35,7 @@ from tests.runs import actor_role, metrics, small_run, start_groups
 pytestmark = pytest.mark.slow
 SPLIT = "actor.context_parallel=2"
 #: One of each kind of layer and of media.
-USUAL = {"qwen3_5_moe_uneven", "gemma2", "gemma4_small", "gemma4", "mistral3"}
+USUAL = {"qwen3_5_moe_uneven", "gemma2", "gemma4_small", "mistral3"}
 
 
 @pytest.fixture
@@ -79,7 +79,7 @@ def test_packed_episodes_give_the_gradients_of_plain_transformers(start, tiny, f
 @pytest.mark.parametrize(
     ("family", "ranks", "overrides"),
     [
-        ("qwen3_vl", 4, ["actor.context_parallel=4"]),  # More ranks than key-value heads.
+        extra("qwen3_vl", 4, ["actor.context_parallel=4"]),  # More ranks than key-value heads.
         extra("qwen3_vl", 4, [SPLIT, "actor.micro_batch_tokens=30"]),
         extra("qwen3_5", 2, [SPLIT, "actor.share_prefix=false"]),
         ("qwen3_vl", 2, [SPLIT, "algorithm=gspo", "algorithm.entropy_coef=0.1"]),

@@ -62,7 +62,7 @@ FAMILIES = {
     "gemma2": "",
     "mistral": "",
 }
-EXTRA = FAMILIES.keys() - {"qwen3_vl", "qwen2_vl", "smolvlm"}
+EXTRA = FAMILIES.keys() - {"qwen3_vl", "smolvlm"}
 # Options that bound the size of images, which vLLM must follow.
 BOUNDS = {
     "qwen3_vl": "max_pixels=1024",

@@ -26,6 +26,7 @@ def ask(pool, tmp_path):
     return asked
 
 
+@pytest.mark.extra
 def test_a_second_run_has_the_same_key(ask, tiny):
     first, second = (ray.get(ask(rollout_setup(tiny("llama")))) for _ in range(2))
     assert first == second

@@ -41,6 +41,7 @@ def long_video(frames, size):
     return {"prompt": "What happens?", "videos": [[picture(0, size)] * frames]}
 
 
+@pytest.mark.extra
 def test_memory_is_sized_on_a_whole_video_of_capped_frames(start):
     """As in `recipe=long_video`: a frame has at most 4 tokens here, and a video 64."""
     options = "model.processor={max_pixels:1024,size:{shortest_edge:256,longest_edge:32768}}"

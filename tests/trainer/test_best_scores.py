@@ -10,7 +10,9 @@ from rlvlm.trainer.sources.best_scores import BestScores
 
 def episode(weights, parts):
     if parts == "failed":
-        return Episode([], reward=0.0, reward_parts=dict.fromkeys(weights, 0.0), failed="a crash")
+        return Episode(
+            [], reward=0.0, reward_parts=dict.fromkeys(weights, 0.0), penalty_cause="a crash"
+        )
     parts = dict(zip(weights, parts if isinstance(parts, tuple) else [parts], strict=True))
     known = [weights[name] * value for name, value in parts.items() if value is not None]
     return Episode([], reward=sum(known) if known else None, reward_parts=parts)

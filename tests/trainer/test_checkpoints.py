@@ -14,6 +14,7 @@ from rlvlm.trainer.sources.mixture import Mixture
 from rlvlm.workers.roles import Roles
 from rlvlm.workers.rollout.client import RolloutClient
 from rlvlm.workers.training.client import TrainingClient
+from tests.conftest import extra
 from tests.rows import text_row, write_jsonl
 from tests.runs import (
     before_call,
@@ -38,7 +39,9 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("stop", [2, 3, 4], ids=["mid-epoch", "at an epoch's end", "later"])
+@pytest.mark.parametrize(
+    "stop", [2, extra(3), extra(4)], ids=["mid-epoch", "at an epoch's end", "later"]
+)
 def test_epochs_resume_in_the_same_order_past_a_late_bad_row(run, tmp_path, stop):
     rows = [text_row() | {"prompt": "x" * length} for length in (1, 200, 2, 3, 4)]
     write_jsonl(tmp_path / "rows.jsonl", rows)

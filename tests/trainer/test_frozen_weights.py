@@ -41,7 +41,7 @@ def test_a_frozen_tower_runs_only_in_the_rollout(tiny, tmp_path, monkeypatch, ki
     monkeypatch.setattr(Tower, "forward", counted)
     towers = []
     once, passed = train("once")
-    monkeypatch.setattr(RolloutClient, "_passes_features", lambda _: False)
+    monkeypatch.setattr(RolloutClient, "_can_pass_features_now", lambda _: False)
     thrice, own = train("thrice")
     assert towers == [3, 1, 3, 3] and passed == own[:1]
     assert relative_error(gradients[2], gradients[5]) < 1e-4

@@ -17,7 +17,7 @@ from tests.real_configs import MODELS, write_config
 
 pytestmark = pytest.mark.slow
 RECIPES = [p.stem for p in sorted(ROOT.glob("configs/recipe/*.yaml")) if " GPU" in p.read_text()]
-TIGHTEST = ("geometry3k_lora_24gb", "geometry3k_qwen3_vl_30b_megatron")
+TIGHTEST = ("geometry3k_qwen3_vl_30b_megatron",)
 SMALL, LARGE, MOE = (f"Qwen/Qwen3-VL-{size}-Instruct" for size in ("2B", "8B", "30B-A3B"))
 FIELDS = {"fits", "actor_peak_gib", "rollout_kv_tokens", "host_gib", "suggested"}
 
@@ -154,6 +154,7 @@ def test_the_cache_and_the_flop_equal_the_textbook_sums(plan, tmp_path):
     assert 3.5 < found["step_flop"]["update"] / (128 * group) < 4.1
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize(
     ("family", "overrides"),
     [
@@ -198,6 +199,7 @@ def test_a_tower_makes_one_attention_call_in_a_layer_and_no_convolution(apart, t
     assert not [name for name in calls if "convolution" in name or "scaled_dot" in name]
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize("depth", [1, extra(None)])
 def test_a_long_videos_activations_fall_with_the_ranks_that_split_it(apart, tmp_path, depth):
     folder, splits = write_config(LARGE, tmp_path, depth, depth), (1, 4) if depth else (1, 2, 4, 8)

@@ -56,6 +56,7 @@ def test_wandb_gets_the_figures_and_tables_with_pictures_offline(
     assert sum(row[0] is not None for row in table["data"]) == 6
 
 
+@pytest.mark.extra
 def test_mlflow_keeps_one_run_with_every_figure_through_a_resume(run, monkeypatch, capsys):
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
     run += ["trainer.trackers=[mlflow]", "reward.kwargs.unused=1"]

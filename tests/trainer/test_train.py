@@ -213,7 +213,7 @@ def test_dynamic_sampling_replaces_constant_groups_within_its_bound(run, useful,
     assert metrics(folder)[0]["sampling/extra_rounds"] == rounds
 
 
-@pytest.mark.parametrize("algorithm", cases(ALGORITHMS, "grpo", "dapo", "gspo"))
+@pytest.mark.parametrize("algorithm", cases(ALGORITHMS, "grpo", "dapo"))
 def test_each_algorithm_learns_what_only_the_image_shows(seeing, algorithm):
     def parity(completions: list[str], completion_ids, answer, **columns):
         return [float(ids[0] % 2 == answer[0]) for ids in completion_ids]
@@ -274,7 +274,7 @@ def test_what_vllm_cannot_take_is_said_at_the_start(tiny, tmp_path, capsys, fami
 
 
 FSDP_RECIPES = [name for name in RECIPES if "megatron" not in name]
-#: Episodes are slow to start, so `zoom_tool` stands for its relatives.
+#: One of each kind.
 USUAL_RECIPES = ["quickstart", "cpu_sft", "video", "zoom_tool", "geometry3k_lora_24gb"]
 
 

@@ -32,7 +32,7 @@ class Sampler:
         self._queue: deque[PendingGroups] = deque()
 
     def fill_queue(self, first_step: int) -> None:
-        """Starts each batch that is missing, from this step's to `trainer.max_staleness` ahead."""
+        """Queues batches up to `trainer.max_staleness` steps ahead, the first for `first_step`."""
         session = self.session
         last_step = session.step + 1 + session.settings.trainer.max_staleness
         last_step = min(last_step, session.total_steps or last_step)

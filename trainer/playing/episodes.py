@@ -96,7 +96,7 @@ class EpisodePlayer:
 
     async def _take_turns(self, prompt: Segment) -> None:
         assert self.sampling.max_tokens and self.prompt_number is not None
-        key = EpisodeKey(self.prompts.number, self.prompt_number, self.index)
+        key = EpisodeKey(self.prompts.group_number, self.prompt_number, self.index)
         tokens_left = self.settings.episode_tokens(self.sampling.max_tokens)
         tokens_left = min(tokens_left, self.spec.context_length - len(prompt.ids))
         try:
@@ -153,7 +153,7 @@ class EpisodePlayer:
         if not self.env_spec.has_step:
             return results or None
         observation, reward, done = await self._call_in_env("step", EnvRunner.step, turn.text)
-        self.prompts.images += images_in(observation)
+        self.prompts.images_to_delete += images_in(observation)
         self._add_reward(reward)
         if observation or not results:
             results.append(ToolResult(observation))
@@ -187,7 +187,7 @@ class EpisodePlayer:
         else:
             async with self._in_a_process(self.episode.turns, index):
                 observation, is_error = await self._call_in_env(call.name, *request)
-        self.prompts.images += images_in(observation)
+        self.prompts.images_to_delete += images_in(observation)
         if is_error:
             self.record.errors += 1
         return ToolResult(observation, call.name or "error")
@@ -197,7 +197,7 @@ class EpisodePlayer:
     ) -> Encoded | None:
         """The results as the model sees them. None if they pass a limit on tokens or images.
 
-        A tool's result that can't be encoded is replaced by an error message.
+        A tool's image that the processor refuses is replaced by an error message.
         """
         if (
             max_tokens < 1
@@ -241,16 +241,17 @@ class EpisodePlayer:
     async def _in_a_process(self, *seed_parts: int) -> AsyncIterator[StoredObservation]:
         """Holds a seeded process, and gives what `reset` gave there. Then it calls `close`.
 
-        With tools alone there is no `reset`. If this is cancelled, the process closes as it stops.
+        With tools alone, `EnvRunner.reset` only seeds the process, and binds the tools and the row.
+        If this is cancelled, the process is stopped, and closes its environment as it ends.
         """
         seed = derive_seed(self.group.seed, "env", self.index, *seed_parts)
-        async with self.env.lease_process(self.prompts.number) as call_env:
+        async with self.env.lease_process(self.prompts.group_number) as call_env:
             self._call_env = call_env
             try:
                 reset_observation = await self._call_in_env(
                     "reset", EnvRunner.reset, self.env_name, self.row, seed
                 )
-                self.prompts.images += images_in(reset_observation)
+                self.prompts.images_to_delete += images_in(reset_observation)
                 yield reset_observation
             except _EpisodeFailed:
                 await self._close()

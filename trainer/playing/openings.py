@@ -28,13 +28,14 @@ class _Prompt:
 class GroupPrompts:
     """Episodes whose `reset` gave the same observation get the same prompt, encoded once."""
 
-    def __init__(self, group: Group, number: int, roles: Roles, spec: ModelSpec) -> None:
-        """`number` tells the group from all others of the run."""
+    def __init__(self, group: Group, group_number: int, roles: Roles, spec: ModelSpec) -> None:
+        """`group_number` tells the group from all others of the run."""
         assert roles.env
-        self.group, self.number, self.spec, self._data = group, number, spec, roles.data
-        #: The node whose environments it uses, and the images that they have left in files there.
-        self.node = roles.env.node_of(number)
-        self.images: list[StoredImage] = []
+        self.group, self.group_number, self.spec, self._data = group, group_number, spec, roles.data
+        #: The node whose environments it uses.
+        self.node = roles.env.node_of(group_number)
+        #: Those that its episodes have left in files there.
+        self.images_to_delete: list[StoredImage] = []
         self._prompts: dict[tuple, _Prompt] = {}
         self._encoding: dict[tuple, asyncio.Lock] = {}
 
@@ -81,8 +82,10 @@ class GroupPrompts:
             group.prompt = replace(head.segment, text=text)
 
     def delete_images(self) -> None:
-        if self.images:
-            self._data.send(self._data.worker_on(self.node), DataEngine.delete, self.images)
+        if self.images_to_delete:
+            self._data.send(
+                self._data.worker_on(self.node), DataEngine.delete, self.images_to_delete
+            )
 
     async def _encode(self, method: Callable[..., Any], *args: Any) -> Encoded | BadRow:
         result = await self._data.encode(self.node, method, self.group.source, *args)

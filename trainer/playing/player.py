@@ -48,7 +48,7 @@ class Player:
         on_sampled: Callable[[Group], None],
         share: float = 0.0,
     ) -> Graded | None:
-        """Samples the group. Then it gets its rewards and its frozen log-probs, concurrently."""
+        """Samples and scores the group. In split placement, frozen models run beside rewards."""
         try:
             await self.sample(group, options, share)
         finally:

@@ -30,7 +30,7 @@ async def score_group(
         parts.append(ENV_PART)
     for episode in group.episodes:
         episode.reward_parts = dict.fromkeys(parts)
-    if _finished(group):
+    if _without_env_failure(group):
         request = _request(group, scorer)
         request.columns, request.step_info = dict.fromkeys(columns) | group.columns, step_info
         graded = await scorer.call_rewards(request)
@@ -57,7 +57,7 @@ async def review_batch(
 def _set_rewards(group: Group, scores: Scores) -> list[Failed]:
     """Sets the group's rewards. Returns the episodes for which a reward function failed."""
     failures = []
-    for number, episode in enumerate(_finished(group)):
+    for number, episode in enumerate(_without_env_failure(group)):
         episode.reward = scores.total[0][number]
         episode.reward_parts |= {name: part[0][number] for name, part in scores.parts.items()}
         for result in scores.logged.get((0, number), ()):
@@ -76,8 +76,8 @@ def _set_rewards(group: Group, scores: Scores) -> list[Failed]:
 def _failed_in_play(group: Group) -> list[Failed]:
     """Those that failed before the first turn are left unscored: the policy had done nothing."""
     names = [*group.episodes[0].reward_parts]
-    if finished := _finished(group):  # They show which parts apply to this row.
-        pairs = (pair for episode in finished for pair in episode.reward_parts.items())
+    if played_through := _without_env_failure(group):  # They show which parts apply to this row.
+        pairs = (pair for episode in played_through for pair in episode.reward_parts.items())
         names = [*dict.fromkeys(name for name, value in pairs if value is not None)]
     failures = []
     for episode in group.episodes:
@@ -109,7 +109,7 @@ def _env_reward(episode: Episode) -> float | None:
 
 
 def require_an_episode(groups: list[Group]) -> None:
-    if groups and not any(map(_finished, groups)):
+    if groups and not any(map(_without_env_failure, groups)):
         count, first = sum(len(group.episodes) for group in groups), groups[0]
         raise UserError(
             f"All {count} episodes failed in their tools or environment. "
@@ -117,7 +117,7 @@ def require_an_episode(groups: list[Group]) -> None:
         )
 
 
-def _finished(group: Group) -> list[Episode]:
+def _without_env_failure(group: Group) -> list[Episode]:
     return [episode for episode in group.episodes if not episode.env_failure]
 
 
@@ -142,7 +142,7 @@ def _play_problems(groups: Iterable[Group]) -> list[str]:
 
 
 def _request(group: Group, scorer: Scorer) -> RewardRequest:
-    episodes = _finished(group)
+    episodes = _without_env_failure(group)
     # An array pickles as bytes, so the driver never makes a Python int of each id.
     ids = [array("i", episode.id_array.astype("i", copy=False).tobytes()) for episode in episodes]
     texts, records = [e.text for e in episodes], [e.record for e in episodes if e.record]

@@ -32,7 +32,7 @@ from rlvlm.workers.runtime.event_loop import wait
 from rlvlm.workers.runtime.faults import WorkerLost
 from rlvlm.workers.runtime.timer import Timer
 
-#: The actor's `optim_step` or `update`, still to be given the rates and `check_mismatch`.
+#: The actor's `optim_step` or `update`, still to get the rates and `accepts_mismatch`.
 ActorStep = Callable[..., Coroutine[Any, Any, dict[str, float]]]
 
 
@@ -150,9 +150,9 @@ class Steps:
         """
         step, applied_before = self.steps_done + 1, self.actor.optimizer_steps
         with self._changing_weights():
-            check_mismatch = partial(self.guards.accepts, self._probe_if_stale())
+            accepts_mismatch = partial(self.guards.accepts, self._probe_if_stale())
             with self.timer.phase("update"):
-                metrics = wait(actor_step(**rates, check_mismatch=check_mismatch)) | rates
+                metrics = wait(actor_step(**rates, accepts_mismatch=accepts_mismatch)) | rates
             if not self.actor.refused:
                 will_sample = self._episodes_sampled > 0
                 wait(self.roles.pass_on_weights(will_sample, self.timer))

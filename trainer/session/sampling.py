@@ -31,7 +31,7 @@ class PendingGroups:
         on_result: Callable[[list[Group]], None],
         unfinished: set["PendingGroups"],
     ) -> None:
-        """`recovering` surrounds each wait. It is in `unfinished` until taken or cancelled."""
+        """`recovering` wraps each wait. This object is in `unfinished` until taken or cancelled."""
         self._steps, self._recovering, self._on_result = steps, recovering, on_result
         self._are_sampled = asyncio.Event()
         self._groups: list[Group] | None = None
@@ -123,7 +123,7 @@ class EpisodeChecks:
             self._has_worked = True
         if not self._has_compared_prompts and len(groups) > 1:
             self._has_compared_prompts = True
-            _warn_of_one_problem(groups)
+            _warn_if_reset_gives_one_prompt(groups)
 
 
 def _make_seeds_differ(groups: list[Group]) -> None:
@@ -135,7 +135,7 @@ def _make_seeds_differ(groups: list[Group]) -> None:
         seeds.add(group.seed)
 
 
-def _warn_of_one_problem(groups: list[Group]) -> None:
+def _warn_if_reset_gives_one_prompt(groups: list[Group]) -> None:
     records = [episode.record for group in groups for episode in group.episodes if episode.record]
     starts = {ascii((record.opening, record.thumbnails[:1])) for record in records}
     has_prompts = any(group.data_prompt or group.columns.get("image_sizes") for group in groups)

@@ -104,12 +104,12 @@ class Session:
     @property
     def step(self) -> int:
         """How many steps are done, counting those before a resume."""
-        return self._last_steps.steps_done
+        return self._steps.steps_done
 
     @property
     def total_steps(self) -> int | None:
         """`trainer.steps`, or else the steps that `data.train` is expected to last for, or None."""
-        return self._last_steps.total
+        return self._steps.total
 
     @property
     def finished(self) -> bool:
@@ -360,14 +360,15 @@ class Session:
     def _follow_the_run(self) -> None:
         """After a start or a restart."""
         assert self._run.steps
-        self._last_steps = self._run.steps
+        #: Kept after the close, so that `step` and `total_steps` still work.
+        self._steps = self._run.steps
         self._calls_so_far = Counter[tuple[int, ...]]()
         self._state = self._run.checkpoints.loop_state()
         if self._uses_state:
             self._use_state()
 
     def _use_state(self) -> None:
-        self._uses_state, self._last_steps.saves_by_itself = True, False
+        self._uses_state, self._steps.saves_by_itself = True, False
 
     @contextmanager
     def _recovering(self, checks_signals: bool = True) -> Iterator[Steps]:
@@ -413,8 +414,11 @@ class Session:
             self._pending.pop().cancel(error)
 
     def _seed_parts(self, step: int, rows: Sequence[PreparedPrompt | Row]) -> tuple[int | str, ...]:
-        """Only calls on the same rows are counted together. A checkpoint doesn't hold the counts,
-        so a call that evaluates other rows must not change the seeds of the next step's."""
+        """The step, a hash of any rows that were given as dicts, and how many calls had both.
+
+        A checkpoint doesn't hold that count. With the hash, a call that evaluates other rows
+        doesn't change the seeds of the next step.
+        """
         texts = [row.messages for row in rows if isinstance(row, Row)]
         key = (step, derive_seed(0, ascii(texts))) if texts else (step,)
         self._calls_so_far[key] += 1

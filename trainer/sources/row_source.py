@@ -83,7 +83,7 @@ class RowSource:
     def claim(self, rows: Sequence[Any]) -> DataPosition:
         """The position that a checkpoint may count, once the loop has got groups of these rows.
 
-        Plain dicts count as edited copies of the last batch, unless the loop has passed that too.
+        Plain dicts stand for the last drawn batch, unless that batch has been claimed already.
         """
         positions = [row.data_position for row in rows if self.has_drawn(row)]
         if not positions and not self._is_last_batch_claimed:

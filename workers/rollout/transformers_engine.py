@@ -82,7 +82,7 @@ class TransformersEngine(RolloutEngine):
         self._offload = Offload(self.device, {"weights": self.model.parameters})
         # Only a tested family is known to go on exactly from a cache, with new media, and to
         # decode exactly in a batch of several requests.
-        self._resumes = self._batches = self.spec.adapter.tested
+        self._can_resume = self._can_batch = self.spec.adapter.tested
         self._batch: dict[int, Decoding] = {}
         #: The caches of the batch as one, until a sequence joins or leaves.
         self._cache: Any = None
@@ -137,7 +137,7 @@ class TransformersEngine(RolloutEngine):
     def _has_room(self, request: Request) -> bool:
         batch = self._batch.values()
         return (
-            self._batches
+            self._can_batch
             and sum(len(work.live) for work in batch) + request.sampling.n <= self._max_sequences
             and sum(work.computed.nbytes for work in batch) < self._max_bytes
         )
@@ -154,7 +154,7 @@ class TransformersEngine(RolloutEngine):
             [positions, episode_positions(positions, length, observations, self.spec)]
         )
         computed, experts = self._prefill(request, positions)
-        if self._batches:
+        if self._can_batch:
             fork(computed.cache, sampling.max_tokens - 1)
         computed.logits = computed.logits.repeat(sampling.n, 1)
         if sampling.n > 1:
@@ -171,7 +171,7 @@ class TransformersEngine(RolloutEngine):
         positions = torch.stack(
             [work.positions[len(completion.ids) - 1] for work, completion in rows]
         )[:, None]
-        if self._batches:
+        if self._can_batch:
             self._cache = self._cache or batched([work.computed.cache for work in batch])
             with attending_by_request(self.model):
                 output = self._forward(inputs, positions, self._cache)
@@ -206,7 +206,7 @@ class TransformersEngine(RolloutEngine):
 
     def _finish(self, work: Decoding) -> list[Episode]:
         request, computed, episodes = work.request, work.computed, []
-        if request.episode and self._resumes:
+        if request.episode and self._can_resume:
             unfork(computed.cache)
             computed.logits = computed.logits.clone()  # A view would keep the whole batch's.
             self._prefixes.keep(request.episode, computed)
@@ -263,7 +263,7 @@ class TransformersEngine(RolloutEngine):
             computed.version = (output or computed).version
             return computed
 
-        if not (request.episode and self._resumes):
+        if not (request.episode and self._can_resume):
             passes = [extended(None, len(ids))]
         elif last_turn := self._prefixes.take(request.episode):
             passes = [extended(last_turn, len(ids))]

@@ -48,7 +48,7 @@ WEIGHTS, WEIGHTS_AND_OPTIMIZER = ("weights",), ("weights", "optimizer")
 
 #: Takes the mean difference between the rollout's and the actor's log-probs, and gives whether the
 #: update may reach the weights.
-CheckMismatch = Callable[[float], Awaitable[bool]]
+AcceptsMismatch = Callable[[float], Awaitable[bool]]
 
 
 @dataclass
@@ -198,11 +198,14 @@ class TrainingClient(RoleClient[TrainingEngine]):
         return sums
 
     async def optim_step(
-        self, lr: float, vision_lr: float | None = None, check_mismatch: CheckMismatch | None = None
+        self,
+        lr: float,
+        vision_lr: float | None = None,
+        accepts_mismatch: AcceptsMismatch | None = None,
     ) -> dict[str, float]:
         """Applies the gradients so far as one step, and gives its metrics."""
         mismatch = self._sums["mismatch"] / max(self._sums["mismatch_tokens"], 1)
-        is_accepted = check_mismatch is None or await check_mismatch(mismatch)
+        is_accepted = accepts_mismatch is None or await accepts_mismatch(mismatch)
         sums = await self._apply(_rates(lr, vision_lr) if is_accepted else None)
         return self._end_step([sums], is_accepted, mismatch)
 
@@ -211,29 +214,27 @@ class TrainingClient(RoleClient[TrainingEngine]):
         batch: TensorDict,
         lr: float,
         vision_lr: float | None = None,
-        check_mismatch: CheckMismatch | None = None,
+        accepts_mismatch: AcceptsMismatch | None = None,
     ) -> dict[str, float]:
         """One step on a batch, in `algorithm.mini_batches` × `algorithm.epochs` optimizer steps."""
         algorithm = self.setup.algorithm
         if algorithm.mini_batches * algorithm.epochs == 1:
             await self.forward_backward(batch)
-            return await self.optim_step(lr, vision_lr, check_mismatch)
+            return await self.optim_step(lr, vision_lr, accepts_mismatch)
         batch, computed = batch.copy(), groups_to_compute(batch, algorithm, algorithm.loss)
         set_tokens(batch, "old_log_probs", await self.log_probs(batch, group_indices=computed))
         mismatch = _mismatch(batch, computed)  # The whole batch decides: all updates, or none.
-        is_accepted = check_mismatch is None or await check_mismatch(mismatch)
+        is_accepted = accepts_mismatch is None or await accepts_mismatch(mismatch)
         seed = derive_seed(self.setup.seed, "mini-batches", self.version + 1)
-        rows, optimizer_steps = rows_of(batch), []
+        rows, sums_by_update = rows_of(batch), []
         for chosen in mini_batches(len(batch), algorithm, seed):
             mini_batch = (
                 batch if len(chosen) == len(batch) else from_rows([rows[i] for i in chosen])
             )
             computed_here = {index for index, in_batch in enumerate(chosen) if in_batch in computed}
             await self.forward_backward(mini_batch, group_indices=computed_here)
-            optimizer_steps.append(
-                await self._apply(_rates(lr, vision_lr) if is_accepted else None)
-            )
-        return self._end_step(optimizer_steps, is_accepted, mismatch)
+            sums_by_update.append(await self._apply(_rates(lr, vision_lr) if is_accepted else None))
+        return self._end_step(sums_by_update, is_accepted, mismatch)
 
     async def discard_gradients(self) -> None:
         await self.run(lambda: self.call(TrainingEngine.discard_gradients), WEIGHTS_AND_OPTIMIZER)
@@ -279,14 +280,14 @@ class TrainingClient(RoleClient[TrainingEngine]):
         return {**sums, **figures}
 
     def _end_step(
-        self, optimizer_steps: list[dict[str, float]], is_accepted: bool, mismatch: float
+        self, sums_by_update: list[dict[str, float]], is_accepted: bool, mismatch: float
     ) -> dict[str, float]:
         # A mismatch of NaN comes with an update that isn't finite, which has its own rule.
-        is_not_finite = math.isnan(mismatch) and all(sums["skipped"] for sums in optimizer_steps)
+        is_not_finite = math.isnan(mismatch) and all(sums["skipped"] for sums in sums_by_update)
         self.refused = not (is_accepted or is_not_finite)
         if not self.refused:
             self.version += 1
-        return summarise(optimizer_steps)
+        return summarise(sums_by_update)
 
     async def _on_each_rank(self, send: Callable[[int, int], Call[Any]]) -> list[Any]:
         """`send` gets each worker's number and its data rank."""

@@ -345,7 +345,7 @@ class TrainingEngine(ABC):
     def _micro_batches(
         self, batch: TensorDict | None, schedule: Schedule
     ) -> tuple[list[torch.Tensor], list[TensorDict]]:
-        """Each micro-batch, and the mask (B, n) of its episodes.
+        """The mask (B, n) of each real micro-batch, and the micro-batches, with any fillers last.
 
         Ranks gather weights together, so one with fewer micro-batches also runs fillers.
         """

@@ -69,6 +69,8 @@ class _LogProbs(torch.autograd.Function):
         targets: Tensor,
         distribution: Distribution,
     ) -> tuple[Tensor, Tensor]:
+        # For each token: the highest logit, the target's logit, and the sums of exp(z) and of
+        # z exp(z), where z is a logit minus the highest.
         sums = hidden_states.new_zeros(4, len(hidden_states), dtype=torch.float32)
         sums[0] = BANNED_LOGIT
         width = hidden_states.shape[1] if weight is None else len(weight)

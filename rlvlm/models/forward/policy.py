@@ -80,6 +80,7 @@ class Policy(nn.Module):
 
         def catch(head: nn.Module, args: tuple[Tensor]) -> tuple[Tensor]:
             caught.append(args[0].flatten(0, -2)[layout.predictors])
+            # Usually the model's head gets no rows, since the logits are computed later, in chunks.
             return (caught[0][None] if self.model_computes_logits else caught[0][None, :0],)
 
         with (

@@ -81,6 +81,7 @@ def trl_trainer(path, folder, case):
     return trainer
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize("off_policy", [False, True], ids=["on-policy", "off-policy"])
 @pytest.mark.parametrize("case", CASES)
 def test_loss_and_gradients_equal_trls(tiny, one_rank, tmp_path, case, off_policy):

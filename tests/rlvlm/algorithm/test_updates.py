@@ -29,7 +29,7 @@ def scored(rewards, lengths=None, failed=(), **settings):
                 Episode([Segment(np.zeros(length), "", True)], length == 10, reward)
             )
         for index in failed:
-            group.episodes[index].failed = "a crash"
+            group.episodes[index].penalty_cause = "a crash"
     return add_advantages(collate(groups), AlgorithmSettings(**settings), max_tokens=10)
 
 

@@ -57,7 +57,7 @@ def assert_same(found, expected):
 def test_requests_that_join_and_leave_at_any_step_sample_as_they_do_alone(tiny, family):
     setup = replace(rollout_setup(tiny(family)), keeps_routes="moe" in family)
     engine, plain = TransformersEngine(setup), TransformersEngine(setup)
-    plain._batches = False  # transformers' own cache and attention, one request at a time.
+    plain._can_batch = False  # transformers' own cache and attention, one request at a time.
     engine.spec.end_ids = plain.spec.end_ids = list(range(20))
     samplings = [
         Sampling(4, 1.0, max_tokens=20),

@@ -9,7 +9,7 @@ from rlvlm.models.forward.features import FEATURES
 from rlvlm.settings import Sampling
 from rlvlm.workers.rollout.engine import Request
 from rlvlm.workers.rollout.transformers_engine import TransformersEngine
-from tests.conftest import cases
+from tests.conftest import cases, extra
 from tests.engines import (
     RecordingFsdp,
     generate,
@@ -28,7 +28,7 @@ from tests.rows import image_row, mixed_rows
 SEEING = [family for family, media in FAMILIES.items() if media and family != "llava_next"]
 
 
-@pytest.mark.parametrize("share", [True, False], ids=["shared", "plain"])
+@pytest.mark.parametrize("share", [True, extra(False)], ids=["shared", "plain"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_log_probs_and_gradients_equal_plain_transformers(tiny, one_rank, family, share):
     modalities = FAMILIES[family]
