@@ -49,7 +49,7 @@ def test_gradients_add_up_and_a_loss_that_raises_on_one_rank_costs_only_its_step
 
 def test_environments_on_hosts_of_their_own_give_the_same_episodes(tiny, tmp_path):
     run = [*tiny_session(tiny("qwen3_vl"), tmp_path), *wandering(tmp_path)]
-    with pytest.raises(rlvlm.UserError, match="No node .* has env.resources={'browser': 1"):
+    with pytest.raises(rlvlm.UserError, match="room for 0 hosts with env.resources={'browser': 1"):
         rlvlm.Session([*run, "env.resources={browser:1}"])
     found = []
     for overrides in ([], ["env.workers=2", "env.resources={CPU:0.1}"]):

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rlvlm.errors import UserError
 from rlvlm.workers.data.client import DRIVERS_NODE
@@ -40,15 +41,16 @@ class EnvClient:
         settings, setup = self.environments.settings, self.environments.setup
         if not (settings.workers or settings.resources):
             return
-        _require_a_node_with(settings.resources)
-        options: dict[str, Any] = {"num_cpus": 0, "scheduling_strategy": "SPREAD"}
+        nodes = _spread(settings.workers or 1, settings.resources)
+        options: dict[str, Any] = {"num_cpus": 0}
         options["max_concurrency"] = 2 * settings.concurrency + 1  # A call and a release each.
         options["resources"] = {
             k: n for k, n in settings.resources.items() if k not in _RAY_OPTIONS
         }
         options |= {_RAY_OPTIONS[k]: n for k, n in settings.resources.items() if k in _RAY_OPTIONS}
         setup, hosts = replace(setup, code=setup.code.with_absolute_paths()), []
-        for number in range(settings.workers or 1):
+        for number, node in enumerate(nodes):
+            options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(node, soft=True)
             log = placement.new_log("env", number)
             hosts.append(ray.remote(RemoteEnvHost).options(**options).remote(setup, log))
             cleanup.callback(ray.kill, hosts[-1])
@@ -103,8 +105,20 @@ class EnvClient:
                     remote.workers[host_index].release.remote(lease, has_ended_well)
 
 
-def _require_a_node_with(resources: dict[str, float]) -> None:
-    for node in ray.nodes():
-        if node["Alive"] and all(node["Resources"].get(k, 0) >= n for k, n in resources.items()):
-            return
-    raise UserError(f"No node of the Ray cluster has env.resources={resources}.")
+def _spread(hosts: int, resources: dict[str, float]) -> list[str]:
+    """A node for each host, in turn. Ray's own SPREAD may put all of them on one."""
+    # A head with no CPUs is one that is meant to be left alone.
+    totals = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+    totals = {node: total for node, total in totals.items() if resources or total.get("CPU")}
+    chosen = [
+        node
+        for count in range(1, hosts + 1)
+        for node, total in totals.items()
+        if all(total.get(name, 0) >= count * amount for name, amount in resources.items())
+    ]
+    if len(chosen) < hosts:
+        raise UserError(
+            f"The Ray cluster's nodes have room for {len(chosen)} hosts with "
+            f"env.resources={resources}, and env.workers asks for {hosts}."
+        )
+    return chosen[:hosts]

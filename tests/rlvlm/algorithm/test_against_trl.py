@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import trl
 from datasets import Dataset
 
 from rlvlm.algorithm.updates import add_advantages, add_loss_weights
@@ -53,6 +52,8 @@ CASES = {
 def trl_trainer(path, folder, case):
     oracle, arguments = Oracle(path), {"beta": 0.0} | CASES[case][1]
     oracle.processor.tokenizer.padding_side = "left"  # As TRL requires.
+    import trl  # Here, since it takes seconds.
+
     kinds = (trl.RLOOTrainer, trl.RLOOConfig)
     if case != "rloo":
         kinds = (trl.GRPOTrainer, trl.GRPOConfig)
