@@ -50,7 +50,7 @@ class EnvClient:
         options |= {_RAY_OPTIONS[k]: n for k, n in settings.resources.items() if k in _RAY_OPTIONS}
         setup, hosts = replace(setup, code=setup.code.with_absolute_paths()), []
         for number, node in enumerate(nodes):
-            options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(node, soft=True)
+            options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(node, soft=False)
             log = placement.new_log("env", number)
             hosts.append(ray.remote(RemoteEnvHost).options(**options).remote(setup, log))
             cleanup.callback(ray.kill, hosts[-1])
@@ -106,7 +106,7 @@ class EnvClient:
 
 
 def _spread(hosts: int, resources: dict[str, float]) -> list[str]:
-    """A node for each host, in turn. Ray's own SPREAD may put all of them on one."""
+    """A node for each host, in turn. Ray puts an actor that asks for nothing anywhere."""
     # A head with no CPUs is one that is meant to be left alone.
     totals = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
     totals = {node: total for node, total in totals.items() if resources or total.get("CPU")}
