@@ -1,5 +1,6 @@
 """A run from its folder's lock to its saved model. It outlives its workers, and restarts them."""
 
+import gc
 import signal
 import sys
 import time
@@ -43,6 +44,8 @@ from rlvlm.workers.table import role_table
 
 #: A user's loop may bring any row, so vLLM makes room for a prompt with this much media.
 SPARE_MEDIA = {"image": 8, "video": 1}
+#: With Python's own, collecting takes an eighth of a large step, whose objects all last through it.
+GC_THRESHOLD = 50_000
 
 
 @dataclass
@@ -210,6 +213,8 @@ class Run:
         )
         self._cleanup.enter_context(self.signals.listening())
         self._cleanup.callback(self._workers.close)
+        self._cleanup.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(GC_THRESHOLD)
 
     def _media_limits(self) -> dict[str, int]:
         """The most images and videos in one sequence."""
