@@ -5,7 +5,7 @@ An episode of length 0 is absent, which is how a group is cut into smaller ones.
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, chain, repeat
+from itertools import accumulate, chain, pairwise, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -97,16 +97,17 @@ def collate(groups: Sequence[Group]) -> TensorDict:
             row |= _route_fields(group, routes[0].experts.shape[1:])
     batch = from_rows(rows)
     set_tokens(batch, "completion_ids", np.concatenate([s.ids for s in segments]))
-    sampled = np.repeat([s.sampled for s in segments], [len(s.ids) for s in segments])
+    lengths = [len(s.ids) for s in segments]
+    sampled = np.repeat([s.sampled for s in segments], lengths)
     set_tokens(batch, "sampled", sampled)
     set_tokens(batch, "loss_mask", sampled)
     examples = {name: values for s in segments for name, values in s.values.items()}
     for name, example in examples.items():
         if any(s.sampled and name not in s.values for s in segments):
             raise ValueError(f"Of one batch's sampled segments, only some have {name}.")
-        values = np.zeros_like(example, shape=(len(sampled), *example.shape[1:]))
-        values[sampled] = np.concatenate([s.values[name] for s in segments if s.sampled])
-        set_tokens(batch, name, values)
+        zeros = np.zeros_like(example, shape=(max(lengths), *example.shape[1:]))
+        values = [s.values[name] if s.sampled else zeros[: len(s.ids)] for s in segments]
+        set_tokens(batch, name, np.concatenate(values))
     return batch
 
 
@@ -131,6 +132,15 @@ def by_episode(batch: TensorDict, name: str = "completion_ids") -> list[list[tor
     """A per-token field, by group and episode."""
     pairs = zip(column(batch, name), batch["completion_lengths"].tolist(), strict=True)
     return [list(values.split(lengths)) for values, lengths in pairs]
+
+
+def tokens_in_loss(batch: TensorDict) -> torch.Tensor:
+    """How many of each episode's tokens are in the loss, as (B, n)."""
+    lengths, mask = batch["completion_lengths"], batch["loss_mask"].values().numpy()
+    spans = pairwise(accumulate(lengths.flatten().tolist(), initial=0))
+    return torch.tensor([np.count_nonzero(mask[start:end]) for start, end in spans]).view_as(
+        lengths
+    )
 
 
 def model_inputs(batch: TensorDict) -> TensorDict:

@@ -129,6 +129,9 @@ class Episode:
 
     @property
     def id_array(self) -> np.ndarray:
+        """Only to be read, since a single turn's is not a copy."""
+        if len(self.segments) == 1:
+            return np.ascontiguousarray(self.segments[0].ids, np.int32)
         return np.concatenate([NO_IDS, *(segment.ids for segment in self.segments)], dtype=np.int32)
 
     @property

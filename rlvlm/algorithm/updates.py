@@ -6,13 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from tensordict import TensorDict
 
 from rlvlm.algorithm.losses import LOSSES
 from rlvlm.algorithm.parts import advantage_function
-from rlvlm.batch import by_episode, column, over_tokens, set_tokens
+from rlvlm.batch import by_episode, column, over_tokens, set_tokens, tokens_in_loss
 from rlvlm.episode import Group
 from rlvlm.errors import TrainingError, UserError
 from rlvlm.settings import ActorSettings
@@ -48,6 +47,8 @@ def add_given_advantages(
     batch: TensorDict, groups: Sequence[Group], settings: AlgorithmSettings
 ) -> TensorDict:
     """Puts in each `Episode.advantage` that is set. Its episode is in the loss, scored or not."""
+    if all(episode.advantage is None for group in groups for episode in group.episodes):
+        return batch
     # These are views, so writing to them changes the batch.
     advantages, masks = by_episode(batch, "advantages"), by_episode(batch, "loss_mask")
     for row, group in enumerate(groups):
@@ -87,9 +88,7 @@ def add_loss_weights(batch: TensorDict, aggregation: str, max_tokens: int) -> Te
 
     The denominators are fixed here, so splitting the batch or skipping groups changes no loss.
     """
-    lengths = batch["completion_lengths"]
-    masks = np.split(batch["loss_mask"].values().numpy(), lengths.numpy().cumsum()[:-1])
-    tokens = torch.tensor([np.count_nonzero(mask) for mask in masks]).view_as(lengths).double()
+    tokens = tokens_in_loss(batch).double()
     sequences = (tokens > 0).sum()
     denominator = {
         "token_mean": tokens.sum(),

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from tensordict import TensorDict
 
-from rlvlm.batch import by_episode
+from rlvlm.batch import tokens_in_loss
 from rlvlm.console import duration, say, warn
 from rlvlm.episode import Group
 from rlvlm.settings import Settings
@@ -40,17 +40,14 @@ class TrainedGroup(NamedTuple):
 
 def trained_groups(groups: list[Group], batch: TensorDict) -> list[TrainedGroup]:
     """`batch` is those groups, with their advantages."""
-    rows = zip(
-        groups, batch["episode_advantages"].tolist(), by_episode(batch, "loss_mask"), strict=True
-    )
+    all_in_loss = (tokens_in_loss(batch) > 0).tolist()
+    rows = zip(groups, batch["episode_advantages"].tolist(), all_in_loss, strict=True)
     trained = []
-    for group, advantages, masks in rows:
+    for group, advantages, in_loss in rows:
         count = len(group.episodes)
-        in_loss = [bool(mask.numpy().any()) for mask in masks[:count]]
         # A copy, since a loop may go on to change the group's list of episodes.
-        trained.append(
-            TrainedGroup(replace(group, episodes=[*group.episodes]), advantages[:count], in_loss)
-        )
+        copy = replace(group, episodes=[*group.episodes])
+        trained.append(TrainedGroup(copy, advantages[:count], in_loss[:count]))
     return trained
 
 

@@ -144,7 +144,7 @@ def _play_problems(groups: Iterable[Group]) -> list[str]:
 def _request(group: Group, scorer: Scorer) -> RewardRequest:
     episodes = _without_env_failure(group)
     # An array pickles as bytes, so the driver never makes a Python int of each id.
-    ids = [array("i", episode.id_array.astype("i", copy=False).tobytes()) for episode in episodes]
+    ids = [array("i", episode.id_array.tobytes()) for episode in episodes]
     texts, records = [e.text for e in episodes], [e.record for e in episodes if e.record]
     return RewardRequest(
         group.row,

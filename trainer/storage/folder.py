@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from rlvlm.trainer.storage.paths import local_path
 
 SETTINGS_HEADER = "# The resolved settings of an rlvlm run.\n"
 BEST, BEST_RECORD = "best", "best.json"
+_SCALARS = str | int | float | None
 _ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
 
 
@@ -183,19 +185,28 @@ def _make_folder(setting: str | None, command: str) -> Path:
 
 
 def encoded(line: Mapping[str, Any]) -> bytes:
-    return b"{%b}\n" % b", ".join([_json(key) + b": " + _json(item) for key, item in line.items()])
+    return b"{%b}\n" % b", ".join([_key(key) + _json(item) for key, item in line.items()])
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _key(key: str) -> bytes:
+    return _json(key) + b": "
 
 
 def _json(value: Any) -> bytes:
     """orjson is ten times as fast on a step's ids and text, but refuses some of users' values."""
-    is_integers = isinstance(value, np.ndarray) and value.dtype.kind == "i"
-    if is_integers or isinstance(value, str | int | float | None):
-        with suppress(TypeError):
+    try:
+        if isinstance(value, _SCALARS) or _is_integer_array(value):
             return orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)
-    if isinstance(value, list) and value and isinstance(value[0], dict):  # Such as messages.
-        with suppress(TypeError):
+        if isinstance(value, list) and value and isinstance(value[0], dict):  # Such as messages.
             return orjson.dumps(value, option=orjson.OPT_PASSTHROUGH_DATETIME)
+    except TypeError:
+        pass
     return _ENCODER.encode(_finite(value)).encode(errors="backslashreplace")
+
+
+def _is_integer_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind == "i"
 
 
 def _finite(value: Any) -> Any:

@@ -74,6 +74,9 @@ def wait(coroutine: Coroutine[Any, Any, T]) -> T:
 
 async def together(awaitables: Iterable[Awaitable[T]]) -> list[T]:
     """Like `asyncio.gather`, except that an error cancels the others before it is raised."""
+    awaitables = list(awaitables)
+    if len(awaitables) == 1:  # A task of its own would cost more than many a call does.
+        return [await awaitables[0]]
     tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
     try:
         return await asyncio.gather(*tasks)
