@@ -3,7 +3,7 @@
 An episode of length 0 is absent, which is how a group is cut into smaller ones.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain, pairwise, repeat
 from typing import Any, NamedTuple
@@ -172,16 +172,19 @@ def from_rows(rows: Sequence[Mapping[str, Any]]) -> TensorDict:
     return TensorDict(fields, batch_size=[len(rows)])
 
 
-def cut(batch: TensorDict, masks: Sequence[torch.Tensor]) -> list[list[BatchRow]]:
-    """For each mask (B, n), the episodes that it marks. They are rows of NumPy views."""
+def cut(batch: TensorDict, masks: Sequence[torch.Tensor]) -> Iterator[list[BatchRow]]:
+    """For each mask (B, n), the episodes that it marks, as rows of NumPy arrays.
+
+    A whole group is a view, and a part of one is a copy, which is made only when its turn comes.
+    """
     rows = [
         {name: value.numpy() if torch.is_tensor(value) else value for name, value in row.items()}
         for row in rows_of(batch.exclude(*EPISODE_FIELDS))
     ]
-    return [
+    return (
         [_keep(rows[index], mask[index]) for index in np.flatnonzero(mask.any(1))]
         for mask in (mask.numpy() for mask in masks)
-    ]
+    )
 
 
 def separate_episodes(batch: TensorDict) -> TensorDict:

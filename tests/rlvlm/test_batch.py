@@ -113,7 +113,7 @@ def test_one_declaration_takes_a_field_from_the_segments_to_the_ranks(monkeypatc
     monkeypatch.setitem(TOKEN_FIELDS, "expert", TokenField(torch.int16, model_input=True))
     batch = collate([group])
     assert batch["loss_mask"].values().tolist() == [True, True, False, True, True]
-    parts = cut(model_inputs(batch), torch.tensor([[[True, False]], [[False, True]]]))
+    parts = [*cut(model_inputs(batch), torch.tensor([[[True, False]], [[False, True]]]))]
     assert [from_rows(part)["expert"].values().tolist() for part in parts] == [[5, 6, 0, 7], [8]]
     assert "loss_mask" not in parts[0][0]
 
@@ -163,7 +163,9 @@ def test_ranks_get_every_completion_once_and_none_is_idle_needlessly(rows, ranks
     assert (torch.stack(shares).sum(0) == 1).all()
     busy = [share for share in shares if share.any()]
     assert len(busy) == min(ranks, batch["completion_lengths"].numel())
-    parts = [(s, from_rows(pickled(cut(batch, [s])[0]))["completion_ids"].values()) for s in busy]
+    parts = [
+        (s, from_rows(pickled(next(cut(batch, [s]))))["completion_ids"].values()) for s in busy
+    ]
     merged = merge_tokens(batch, [(share, ids.float()) for share, ids in parts])
     assert torch.equal(merged.long(), batch["completion_ids"].values())
 
@@ -175,7 +177,7 @@ def test_micro_batches_hold_every_completion_once_within_the_budget(rows, budget
     masks = [own == turn for own in shares for turn in range(1, own.max() + 1)]
     assert (torch.stack(masks).sum(0) == 1).all()
     for mask in masks:
-        micro = from_rows(cut(batch, [mask])[0])
+        micro = from_rows(next(cut(batch, [mask])))
         prompts = [len(row["prompt_ids"]) for row in rows_of(micro)]
         groups = zip(prompts, by_episode(micro), strict=True)
         sequences = [prompt + len(ids) for prompt, group in groups for ids in group if len(ids)]

@@ -124,13 +124,13 @@ class TrainingClient(RoleClient[TrainingEngine]):
         inputs = model_inputs(batch)
         if frozen:
             inputs = inputs.exclude(*ROUTE_FIELDS)  # A frozen model chooses its own experts.
-        masks, parts = self._split(inputs, group_indices, isolate_groups)
+        schedules = self._schedules(inputs, group_indices, isolate_groups)
 
-        def send(worker: int, rank: int) -> Call[Any]:
-            rank_rows, rank_schedule = parts[rank]
-            return self.send(worker, TrainingEngine.log_probs, rank_rows, frozen, rank_schedule)
+        def send(worker: int, work: RankWork) -> Call[Any]:
+            return self.send(worker, TrainingEngine.log_probs, work.rows, frozen, work.schedule)
 
-        results = await self.run(lambda: self._on_each_rank(send), WEIGHTS)
+        results = await self.run(lambda: self._on_each_rank(inputs, schedules, send), WEIGHTS)
+        masks = [numbers > 0 for numbers in schedules]
         by_rank = {
             rank: torch.tensor(values)
             for rank, values in zip(self.data_ranks, results, strict=True)
@@ -181,14 +181,15 @@ class TrainingClient(RoleClient[TrainingEngine]):
                 batch, algorithm, loss.name if loss else algorithm.loss
             )
         aggregation = aggregation or algorithm.aggregation
-        _, parts = self._split(
-            add_loss_weights(batch.copy(), aggregation, self.setup.max_tokens), group_indices
+        batch = add_loss_weights(batch.copy(), aggregation, self.setup.max_tokens)
+        schedules = self._schedules(batch, group_indices)
+
+        def send(worker: int, work: RankWork) -> Call[dict[str, float]]:
+            return self.send(worker, TrainingEngine.forward_backward, *work, loss)
+
+        sums, *_ = await self.run(
+            lambda: self._on_each_rank(batch, schedules, send), WEIGHTS_AND_OPTIMIZER
         )
-
-        def send(worker: int, rank: int) -> Call[dict[str, float]]:
-            return self.send(worker, TrainingEngine.forward_backward, *parts[rank], loss)
-
-        sums = (await self.run(lambda: self._on_each_rank(send), WEIGHTS_AND_OPTIMIZER))[0]
         counts: dict[str, float] = {"groups": len(batch), "groups_computed": len(group_indices)}
         # Demonstrations have no rollout that the actor could differ from.
         counts["mismatch_tokens"] = sums["tokens"] if "rollout_log_probs" in batch else 0
@@ -267,9 +268,8 @@ class TrainingClient(RoleClient[TrainingEngine]):
     async def _apply(self, rates: Rates | None) -> dict[str, float]:
         """One optimizer step. With `rates` None, it only measures the gradients, and drops them."""
         if rates:
-            self.optimizer_steps += (
-                1  # Beforehand, since an error would leave the weights in doubt.
-            )
+            # Beforehand, since an error would leave the weights in doubt.
+            self.optimizer_steps += 1
         step = TrainingEngine.optim_step
         figures = (await self.run(lambda: self.call(step, rates), WEIGHTS_AND_OPTIMIZER))[0]
         if rates and figures["skipped"]:
@@ -289,21 +289,28 @@ class TrainingClient(RoleClient[TrainingEngine]):
             self.version += 1
         return summarise(sums_by_update)
 
-    async def _on_each_rank(self, send: Callable[[int, int], Call[Any]]) -> list[Any]:
-        """`send` gets each worker's number and its data rank."""
-        return await gather([send(worker, rank) for worker, rank in enumerate(self.data_ranks)])
-
-    def _split(
+    def _schedules(
         self, batch: TensorDict, group_indices: set[int] | None, isolate_groups: bool = False
-    ) -> tuple[list[torch.Tensor], list[RankWork]]:
-        """For each data rank: the mask (B, n) of its episodes, and its work."""
+    ) -> list[torch.Tensor]:
         given = batch, max(self.data_ranks) + 1, self.packing
-        schedules = schedule_isolated(*given) if isolate_groups else schedule(*given, group_indices)
-        masks = [numbers > 0 for numbers in schedules]
-        return masks, [
-            RankWork(RankRows(rank_rows), micro_batch_of[micro_batch_of.any(1)].tolist())
-            for rank_rows, micro_batch_of in zip(cut(batch, masks), schedules, strict=True)
-        ]
+        return schedule_isolated(*given) if isolate_groups else schedule(*given, group_indices)
+
+    async def _on_each_rank(
+        self,
+        batch: TensorDict,
+        schedules: list[torch.Tensor],
+        send: Callable[[int, RankWork], Call[Any]],
+    ) -> list[Any]:
+        """Sends each worker its data rank's part. The driver holds only one part at a time."""
+        workers_of, calls = defaultdict(list), {}
+        for worker, rank in enumerate(self.data_ranks):
+            workers_of[rank].append(worker)
+        parts = cut(batch, [numbers > 0 for numbers in schedules])
+        for rank, (rows, numbers) in enumerate(zip(parts, schedules, strict=True)):
+            work = RankWork(RankRows(rows), numbers[numbers.any(1)].tolist())
+            for worker in workers_of[rank]:
+                calls[worker] = send(worker, work)
+        return await gather([calls[worker] for worker in sorted(calls)])
 
 
 def _rates(lr: float, vision_lr: float | None) -> Rates:
