@@ -71,7 +71,7 @@ def without_calls(text: str, prefix: str, tools: Schemas, tokenizer: Any, end: s
 
 
 def _spans(turn: str, tokenizer: Any) -> Iterator[_Span]:
-    """Reads from left to right, since an argument may hold `<think>`, and reasoning a call."""
+    """Reads from left to right: a call may contain `<think>`, and reasoning may contain a call."""
     fields = _response_fields(tokenizer)
     native_format = fields.pop("tool_calls", None)
     fields.pop("content", None)

@@ -75,7 +75,7 @@ class ChatTemplate:
         call = {"id": "0" * 9, "type": "function", "function": function}
         turn = {"role": "assistant", "content": [text_part("")], "tool_calls": [call]}
         try:
-            whole = self._first_fitting([_ASKED, turn], {"continue_final_message": False})
+            whole = self._render_first_accepted([_ASKED, turn], {"continue_final_message": False})
         except BadRow:
             return False
         reply = whole.rpartition(_QUESTION)[2]
@@ -111,11 +111,11 @@ class ChatTemplate:
             prefill = turns[-1]["content"][0]["text"]
             # Templates put an empty block before a turn whose own block is still open.
             if not prefill.lstrip().startswith("<think>") or "</think>" in prefill:
-                text = self._first_fitting(turns, options)
+                text = self._render_first_accepted(turns, options)
                 start = text.rfind(prefill.strip())  # The template may have trimmed it.
                 return text, open_block(text[:start]) + text[start:]
             turns = turns[:-1]
-        text = self._first_fitting(turns, options)
+        text = self._render_first_accepted(turns, options)
         if opened := open_block(text):
             prefill = re.sub(rf"^\s*(<think>|{re.escape(opened.strip())})\s*", "", prefill)
         return text + prefill, opened + prefill
@@ -135,7 +135,7 @@ class ChatTemplate:
         if results:
             dummy_turn["content"] = [text_part("")]
         dummy = [_ASKED, dummy_turn, *turns]
-        before, _, after = self._first_fitting(dummy, self.options(row)).partition(MARK)
+        before, _, after = self._render_first_accepted(dummy, self.options(row)).partition(MARK)
         if not (before and after):
             raise BadRow("the model's chat template leaves out the assistant's earlier turns")
         if not results:
@@ -150,10 +150,12 @@ class ChatTemplate:
     def finished(self, row: Row, turn: dict[str, Any] | None) -> str:
         """A dummy question with this whole reply, or with None only its prompt."""
         turns = [_ASKED, turn] if turn else [_ASKED]
-        return self._first_fitting(turns, self.options(row) | {"continue_final_message": False})
+        return self._render_first_accepted(
+            turns, self.options(row) | {"continue_final_message": False}
+        )
 
-    def _first_fitting(self, turns: Messages, options: dict[str, Any]) -> str:
-        """Tools, calls and results are written the template's own way, where it has one."""
+    def _render_first_accepted(self, turns: Messages, options: dict[str, Any]) -> str:
+        """Renders the turns in the template's own form for tools, or else in plainer forms."""
         tries = [(form, options) for form in forms_of(turns, self.knows_results)]
         tries = tries if self.uses_native_calls else tries[-1:]
         if tools := options.get("tools"):
@@ -176,11 +178,14 @@ class ChatTemplate:
             del forms[:2]
         for typed in forms[:-1]:
             with suppress(BadRow):
-                return self._whole(turns, typed, options)
-        return self._whole(turns, forms[-1], options)
+                return self._render_checked(turns, typed, options)
+        return self._render_checked(turns, forms[-1], options)
 
-    def _whole(self, turns: Messages, typed: list[bool], options: dict[str, Any]) -> str:
-        """A template may rewrite text, so a part is lost only if changing it changes nothing."""
+    def _render_checked(self, turns: Messages, typed: list[bool], options: dict[str, Any]) -> str:
+        """Renders the turns, and raises BadRow if the template drops a part of them.
+
+        A template may rewrite text, so a part counts as dropped only if editing it has no effect.
+        """
 
         def rendered(turns: Messages, **changes: Any) -> str:
             messages = [t if keep else self._flat(t) for t, keep in zip(turns, typed, strict=True)]

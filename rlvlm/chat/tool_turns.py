@@ -18,7 +18,7 @@ def text_part(text: str) -> dict[str, str]:
 
 
 def forms_of(turns: Messages, knows_results: bool) -> Iterator[Messages]:
-    """The conversation as it is, then with ever less that a template may lack."""
+    """Yields the turns as they are, then with results as user turns, then with calls as text."""
     has_results = any(turn["role"] == "tool" for turn in turns)
     if knows_results or not has_results:
         yield turns

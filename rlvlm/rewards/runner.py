@@ -24,7 +24,10 @@ class Runner:
         self._confirming = asyncio.Lock()
 
     async def score(self, call: Call, request: RewardRequest) -> Outcomes:
-        """When a call for the whole group fails, finds the completions that are to blame."""
+        """Scores the group in one call, or in one for each completion, as the function needs.
+
+        If the group's call fails, each completion is scored alone, to find those that are to blame.
+        """
         everyone = list(range(len(request.completions)))
         independent = self.reward.is_independent
 

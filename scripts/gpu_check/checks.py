@@ -52,9 +52,12 @@ def gradients(setup: TrainingSetup, sizes: Sizes) -> Finding:
     exact = _plain_gradient(engine, batch, torch.float32)
     error = float((engine.gradient - exact).norm() / exact.norm())
     if sizes.dtype == torch.float32:
-        return f"off by {error:.1e}", engine.shared and error < 1e-4
+        return f"off by {error:.1e}", engine.shares_prompts and error < 1e-4
     usual = float((_plain_gradient(engine, batch, sizes.dtype) - exact).norm() / exact.norm())
-    return f"off by {error:.1e}; plain bf16 is by {usual:.1e}", engine.shared and error < 2 * usual
+    return (
+        f"off by {error:.1e}; plain bf16 is by {usual:.1e}",
+        engine.shares_prompts and error < 2 * usual,
+    )
 
 
 def _plain_gradient(engine: FsdpEngine, batch: Any, dtype: torch.dtype) -> Tensor:

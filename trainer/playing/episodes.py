@@ -56,7 +56,8 @@ class EpisodePlayer:
         #: What the chat template has written at the start of the policy's next turn.
         self._turn_prefix: str = self.group.columns.get("completion_prefix", "")
         self._images_shown = 0
-        self._call_env: CallEnv
+        #: Set by `_in_a_process`, while that holds a process.
+        self._call_leased_process: CallEnv
 
     async def play(self) -> Episode:
         try:
@@ -69,7 +70,7 @@ class EpisodePlayer:
                     )
                     self._add_reward(reward)
                     self.record.environment = copy
-            else:  # Each call of a tool takes a process of its own.
+            else:  # Each tool call borrows a process from the pool, and gives it back.
                 await self._take_turns(await self._prompt_with([]))
         except _EpisodeFailed as failure:
             self.record.failure = str(failure)
@@ -164,7 +165,7 @@ class EpisodePlayer:
         self.record.last_turn, self.record.last_turn_prefix = turn.text, self._turn_prefix
         if not self.env_spec.tools:
             return []
-        # The text lacks its end token, if it has one. A turn that `rollout.stop` ended has none.
+        # `turn.text` leaves out the end token, which may be what closes a call.
         end_ids = [token for token in turn.id_array[-1:].tolist() if token in self.spec.end_ids]
         tokenizer = self.spec.tokenizer
         turn_to_parse = (
@@ -179,14 +180,14 @@ class EpisodePlayer:
 
     async def _call_tool(self, call: ToolCall, index: int) -> ToolResult:
         observation: StoredObservation
-        request = EnvRunner.call_tool, call.name, call.arguments
+        method_and_args = EnvRunner.call_tool, call.name, call.arguments
         if call.error:
             observation, is_error = [call.error], True
         elif self.env_spec.stateful:
-            observation, is_error = await self._call_in_env(call.name, *request)
+            observation, is_error = await self._call_in_env(call.name, *method_and_args)
         else:
             async with self._in_a_process(self.episode.turns, index):
-                observation, is_error = await self._call_in_env(call.name, *request)
+                observation, is_error = await self._call_in_env(call.name, *method_and_args)
         self.prompts.images_to_delete += images_in(observation)
         if is_error:
             self.record.errors += 1
@@ -246,7 +247,7 @@ class EpisodePlayer:
         """
         seed = derive_seed(self.group.seed, "env", self.index, *seed_parts)
         async with self.env.lease_process(self.prompts.group_number) as call_env:
-            self._call_env = call_env
+            self._call_leased_process = call_env
             try:
                 reset_observation = await self._call_in_env(
                     "reset", EnvRunner.reset, self.env_name, self.row, seed
@@ -268,7 +269,7 @@ class EpisodePlayer:
 
     async def _call_in_env(self, label: str, method: Callable[..., Any], *args: Any) -> Any:
         """Calls the method in the episode's process. `label` names it if it fails."""
-        reply = await self._call_env(method, *args)
+        reply = await self._call_leased_process(method, *args)
         if not isinstance(reply, Failure):
             return reply
         if reply.timed_out:

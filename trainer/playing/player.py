@@ -16,7 +16,7 @@ from rlvlm.trainer.playing.scoring import review_batch, score_group
 from rlvlm.trainer.sources.prompts import PromptStream
 from rlvlm.workers.roles import Roles
 from rlvlm.workers.rollout.engine import Request
-from rlvlm.workers.rollout.replica import share_of_replica
+from rlvlm.workers.rollout.replica import fraction_of_replica
 from rlvlm.workers.runtime.event_loop import cancel, together
 from rlvlm.workers.user_code.scorer import Graded
 
@@ -46,11 +46,11 @@ class Player:
         options: PlayOptions,
         columns: Sequence[str],
         on_sampled: Callable[[Group], None],
-        share: float = 0.0,
+        replica_fraction: float = 0.0,
     ) -> Graded | None:
         """Samples and scores the group. In split placement, frozen models run beside rewards."""
         try:
-            await self.sample(group, options, share)
+            await self.sample(group, options, replica_fraction)
         finally:
             on_sampled(group)
         scoring = score_group(group, self.inputs.scorer, columns, options.step_info)
@@ -60,15 +60,17 @@ class Player:
         )
         return graded
 
-    async def sample(self, group: Group, options: PlayOptions, share: float = 0.0) -> None:
-        """Gives the group its episodes. `share` is its share of a replica, if it is in a stream."""
+    async def sample(
+        self, group: Group, options: PlayOptions, replica_fraction: float = 0.0
+    ) -> None:
+        """Gives the group its episodes. Only `play_stream` gives a `replica_fraction`."""
         group.sampling, number = options.sampling, next(self._group_numbers)
         if self.roles.env:
             await self._play_episodes(group, number, options)
             return
         request = Request(group.prompt, options.sampling, group.seed, group.row)
         request.for_training = options.for_training
-        group.episodes = await self.roles.rollout.sample(request, share)
+        group.episodes = await self.roles.rollout.sample(request, replica_fraction)
 
     async def play_batch(
         self,
@@ -95,15 +97,17 @@ class Player:
         playing: set[asyncio.Task] = set()
 
         async def start(group: Group, columns: Sequence[str]) -> asyncio.Task:
-            share = share_of_replica(options.sampling.n, group.prompt, has_gpus)
-            await room.take(share)
+            replica_fraction = fraction_of_replica(options.sampling.n, group.prompt, has_gpus)
+            await room.take(replica_fraction)
 
             def on_sampled(group: Group) -> None:
                 _drop_media(group)  # A slow group may keep many later ones waiting to be written.
-                room.give_back(share)
+                room.give_back(replica_fraction)
 
             playing.add(
-                task := asyncio.create_task(self.play(group, options, columns, on_sampled, share))
+                task := asyncio.create_task(
+                    self.play(group, options, columns, on_sampled, replica_fraction)
+                )
             )
             return task
 
@@ -151,19 +155,19 @@ class Player:
 
 
 class _Room:
-    """A semaphore whose holders take shares of it, for one waiter at a time."""
+    """A semaphore whose holders take fractions of it, for one waiter at a time."""
 
     def __init__(self, size: float) -> None:
         self._free, self._freed = size, asyncio.Event()
 
-    async def take(self, share: float) -> None:
+    async def take(self, fraction: float) -> None:
         while self._free <= 0:
             self._freed.clear()
             await self._freed.wait()
-        self._free -= share
+        self._free -= fraction
 
-    def give_back(self, share: float) -> None:
-        self._free += share
+    def give_back(self, fraction: float) -> None:
+        self._free += fraction
         self._freed.set()
 
 

@@ -414,10 +414,10 @@ class Session:
             self._pending.pop().cancel(error)
 
     def _seed_parts(self, step: int, rows: Sequence[PreparedPrompt | Row]) -> tuple[int | str, ...]:
-        """The step, a hash of any rows that were given as dicts, and how many calls had both.
+        """(step, a hash of any rows given as dicts, how many earlier calls had that step and hash).
 
-        A checkpoint doesn't hold that count. With the hash, a call that evaluates other rows
-        doesn't change the seeds of the next step.
+        The count gives a repeated call new seeds, and no checkpoint holds it. With the hash, a call
+        that evaluates other rows doesn't change the seeds of the next step.
         """
         texts = [row.messages for row in rows if isinstance(row, Row)]
         key = (step, derive_seed(0, ascii(texts))) if texts else (step,)

@@ -81,9 +81,10 @@ class RowSource:
         return [DrawnRow(drawn, self, self._last_drawn) for drawn in rows]
 
     def claim(self, rows: Sequence[Any]) -> DataPosition:
-        """The position that a checkpoint may count, once the loop has got groups of these rows.
+        """The data position that a checkpoint may record once these rows are sampled.
 
-        Plain dicts stand for the last drawn batch, unless that batch has been claimed already.
+        A loop may have copied its drawn rows into plain dicts, which carry no position. The first
+        such call after a draw gets that draw's position.
         """
         positions = [row.data_position for row in rows if self.has_drawn(row)]
         if not positions and not self._is_last_batch_claimed:

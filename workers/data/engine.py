@@ -22,7 +22,8 @@ from rlvlm.settings import Settings
 
 #: The forms of a segment's media. Each is a Ray object of its own, which the driver never fetches.
 MEDIA, RAW_MEDIA, TEACHERS_MEDIA = "media", "raw_media", "teacher's media"
-#: A segment's `raw_media` until `attach_media`, where vLLM takes the tensors. They are stored once.
+#: Marks a `raw_media` that is the same tensors as `media`, so that Ray stores them once.
+#: `attach_media` replaces the mark with `media`'s reference.
 SAME_AS_MEDIA = "media"
 
 Stamps = list[tuple[int, int] | None]

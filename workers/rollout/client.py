@@ -52,12 +52,14 @@ class RolloutClient(RoleClient[RolloutEngine]):
     def is_sampling(self) -> bool:
         return bool(self._open)
 
-    async def sample(self, request: Request, share: float = 0.0) -> list[Episode]:
-        """Cancelling it aborts the request. `share` is for a request of a `stream`."""
+    async def sample(self, request: Request, replica_fraction: float = 0.0) -> list[Episode]:
+        """Cancelling it aborts the request. `replica_fraction` is for validation and `eval`."""
         loop = asyncio.get_running_loop()
-        pending = self._open[request.id] = OpenRequest(request, loop.create_future(), share)
+        pending = self._open[request.id] = OpenRequest(
+            request, loop.create_future(), replica_fraction
+        )
         self._ask_for_features(request)
-        if share:
+        if replica_fraction:
             request.replica = next(self._stream_numbers)
         if request.replica is not None:
             self._replica(request.replica).add(pending)
@@ -78,7 +80,7 @@ class RolloutClient(RoleClient[RolloutEngine]):
 
     @contextmanager
     def stream(self) -> Iterator[None]:
-        """Inside, the caller keeps sending requests that have a `share`.
+        """Inside, the caller keeps sending requests that have a `replica_fraction`.
 
         They go round the replicas. Each runs as many as it has room for, and takes its next when
         one ends.

@@ -21,11 +21,11 @@ CALLS_IN_FLIGHT = 2
 GPU_SEQUENCES, CPU_SEQUENCES = 2 * MAX_SEQUENCES, 32
 #: The same for their prompts' tokens, which bounds the media.
 PROMPT_TOKENS = 2**17
-#: A call brings at most this share of a full replica, so it starts while the rest is prepared.
-SHARE_PER_CALL = 0.5
+#: A call brings at most this fraction of a replica, so it starts while the rest is prepared.
+FRACTION_PER_CALL = 0.5
 
 
-def share_of_replica(samples: int, prompt: Segment, has_gpus: bool) -> float:
+def fraction_of_replica(samples: int, prompt: Segment, has_gpus: bool) -> float:
     """How much of a replica one prompt of a stream takes. Any replica has room for four."""
     sequences = GPU_SEQUENCES if has_gpus else CPU_SEQUENCES
     return min(max(samples / sequences, len(prompt.ids) / PROMPT_TOKENS), 1 / 4)
@@ -34,8 +34,9 @@ def share_of_replica(samples: int, prompt: Segment, has_gpus: bool) -> float:
 class OpenRequest(NamedTuple):
     request: Request
     answer: asyncio.Future[list[Episode]]
-    #: As in `share_of_replica`, if it is part of a stream. With 0, it never waits for room.
-    share: float
+    #: How much of a replica it takes up in validation and `eval`. Training's requests have 0, and
+    #: never wait for room.
+    replica_fraction: float
 
 
 class _Advance(NamedTuple):
@@ -136,17 +137,18 @@ class Replica:
         """
         if not self.expects_more:
             return False
-        ready = sum(pending.share for pending in self._waiting.values())
+        ready = sum(pending.replica_fraction for pending in self._waiting.values())
         return ready < self._room()
 
     def _room(self) -> float:
-        return min(1 - sum(pending.share for pending in self._running.values()), SHARE_PER_CALL)
+        taken = sum(pending.replica_fraction for pending in self._running.values())
+        return min(1 - taken, FRACTION_PER_CALL)
 
     def _admit(self) -> list[Request]:
         admitted, room = [], self._room() if self._waiting else 0
         for key, pending in [*self._waiting.items()]:
-            if room > 0 or not pending.share:
-                room -= pending.share
+            if room > 0 or not pending.replica_fraction:
+                room -= pending.replica_fraction
                 self._running[key] = self._waiting.pop(key)
                 admitted.append(pending.request)
         return admitted

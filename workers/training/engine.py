@@ -97,7 +97,7 @@ class TrainingEngine(ABC):
     """Needs an initialised `torch.distributed`. All ranks make the same calls, in step."""
 
     #: Whether groups share their prefix.
-    shared: bool
+    shares_prompts: bool
     #: What the user should know about how this model runs.
     notes: list[str]
     #: Ranks with the same number get the same rows.
@@ -125,7 +125,11 @@ class TrainingEngine(ABC):
 
     @cached_property
     def packing(self) -> Packing:
-        """A layer has about 12 × width² weights, and attending to a token costs as 2 × width do."""
+        """The cost model by which micro-batches are planned.
+
+        In a layer, a token costs about 12 × width² multiply-adds, and 2 × width more for each token
+        that it attends to.
+        """
         spec, text = self.spec, self.spec.config.get_text_config()
         seeing = vision_parameters(spec.skeleton) - audio_parameters(spec.skeleton)
         tower = sum(parameter.numel() for parameter in seeing) * spec.adapter.patches_per_token
@@ -134,7 +138,7 @@ class TrainingEngine(ABC):
             media /= 4  # It has no backward pass.
         budget = self.setup.actor.micro_batch_tokens * self.setup.actor.context_parallel
         pair = 1 / (6 * text.hidden_size)
-        return Packing(budget, self.shared, pair, media, tuple(spec.media_ids))
+        return Packing(budget, self.shares_prompts, pair, media, tuple(spec.media_ids))
 
     def describe(self) -> tuple[int, Packing, list[str]]:
         return self.data_rank, self.packing, self.notes
@@ -171,7 +175,7 @@ class TrainingEngine(ABC):
         forward_tokens, sums_by_micro = 0, self._backward(micros, objective)
         for micro, micro_sums in zip(micros[: len(masks)], sums_by_micro, strict=False):
             sums += micro_sums
-            forward_tokens += tokens_fed(micro, self.shared)
+            forward_tokens += tokens_fed(micro, self.shares_prompts)
         error = objective.take_error()
         rerouted, replayed = self._rerouted().to(sums)
         counts = {"forward_tokens": sums.new_tensor(forward_tokens), "rerouted": rerouted}

@@ -75,7 +75,7 @@ class FsdpEngine(TrainingEngine):
         )
         if loaded_whole:
             self.notes.append("Each rank loaded the whole of this model before it took its part.")
-        self.shared = self.policy.shared and actor.share_prefix
+        self.shares_prompts = self.policy.takes_packed_groups and actor.share_prefix
         self._reshard()
         if setup.trains:
             self._prepare_to_train()
@@ -204,9 +204,10 @@ class FsdpEngine(TrainingEngine):
         return self.policy(layout, entropy_gradient)
 
     def _layout(self, micro: TensorDict) -> Layout:
-        if not self.policy.shared:
+        if not self.policy.takes_packed_groups:
             return plain_layout(micro, self.spec, self.device)
-        rows = micro if self.shared else separate_episodes(micro)
+        # Context parallelism needs packing, even if each episode has its own copy of the prompt.
+        rows = micro if self.shares_prompts else separate_episodes(micro)
         return shared_layout(rows, self.spec, self.device, self.context)
 
     def _forward(self, micros: list[TensorDict]) -> list[torch.Tensor]:

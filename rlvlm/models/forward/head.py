@@ -84,7 +84,7 @@ class _LogProbs(torch.autograd.Function):
         chunks = _chunks(
             hidden_states, width, chunk_vocabulary=hidden_states.is_cpu and floor is None
         )
-        for rows, words, logits in _logits(hidden_states, weight, bias, distribution, chunks):
+        for rows, vocab, logits in _logits(hidden_states, weight, bias, distribution, chunks):
             if floor is not None:
                 floor[rows] = floors(
                     logits, targets[rows], distribution.truncation, distribution.group
@@ -92,7 +92,7 @@ class _LogProbs(torch.autograd.Function):
                 logits.masked_fill_(logits < floor[rows], BANNED_LOGIT)
             highest, chosen, total, weighted = sums[:, rows]
             in_chunk, is_in_chunk = local_columns(
-                columns[rows, 0] - words.start, logits.shape[1], None
+                columns[rows, 0] - vocab.start, logits.shape[1], None
             )
             chosen += (logits.gather(-1, in_chunk) * (on_this_rank[rows] & is_in_chunk))[:, 0]
             _shift_(sums[:, rows], highest.maximum(logits.amax(-1)))
@@ -130,9 +130,9 @@ class _LogProbs(torch.autograd.Function):
         )
         grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         grad_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
-        # By words, not by tokens: a weight's gradient is then one product, which sums in fp32.
+        # Cut along the vocabulary, so that a weight's gradient is one product, which sums in fp32.
         chunks = _chunks(hidden_states, width, chunk_vocabulary=True)
-        for _, words, logits in _logits(hidden_states, weight, bias, distribution, chunks):
+        for _, vocab, logits in _logits(hidden_states, weight, bias, distribution, chunks):
             slope = None
             if distribution.cap and weight is not None:
                 slope = 1 - (logits * (distribution.temperature / distribution.cap)).square_()
@@ -145,21 +145,21 @@ class _LogProbs(torch.autograd.Function):
                 factor = (mean[:, None] - logits).mul_(scale).add_(factor)
             grad_logits = logits.exp_().mul_(factor.div_(total[:, None]))
             in_chunk, is_in_chunk = local_columns(
-                columns[:, 0] - words.start, logits.shape[1], None
+                columns[:, 0] - vocab.start, logits.shape[1], None
             )
             grad_logits.scatter_add_(-1, in_chunk, grad_log_prob * (on_this_rank & is_in_chunk))
             grad_logits = grad_logits if slope is None else grad_logits.mul_(slope)
-            grad_logits = distribution.fill_banned_(grad_logits, words.start, 0).to(
+            grad_logits = distribution.fill_banned_(grad_logits, vocab.start, 0).to(
                 hidden_states.dtype
             )
             if weight is None:
-                grad_hidden[:, words] = grad_logits
+                grad_hidden[:, vocab] = grad_logits
             else:
-                grad_hidden += grad_logits @ weight[words]
+                grad_hidden += grad_logits @ weight[vocab]
             if grad_weight is not None:
-                torch.mm(grad_logits.T, hidden_states, out=grad_weight[words])
+                torch.mm(grad_logits.T, hidden_states, out=grad_weight[vocab])
             if grad_bias is not None:
-                grad_bias[words] = grad_logits.sum(0)
+                grad_bias[vocab] = grad_logits.sum(0)
         return grad_hidden.to(hidden_states.dtype), grad_weight, grad_bias, None, None
 
 
@@ -173,7 +173,7 @@ def _shift_(sums: Tensor, higher: Tensor) -> None:
 
 
 def _chunks(hidden_states: Tensor, width: int, chunk_vocabulary: bool) -> list[tuple[slice, slice]]:
-    """Each chunk's tokens and words. Only one of the two axes is cut."""
+    """Each chunk's slices of the sequence and of the vocabulary. Only one of them is cut."""
     length, across = (
         (width, len(hidden_states)) if chunk_vocabulary else (len(hidden_states), width)
     )
@@ -198,20 +198,20 @@ def _logits(
     distribution: Distribution,
     chunks: list[tuple[slice, slice]],
 ) -> Iterator[tuple[slice, slice, Tensor]]:
-    """Yields each chunk's tokens, words and adjusted logits, which overwrite the chunk before."""
+    """Yields each chunk's two slices and its adjusted logits, which overwrite the chunk before."""
     buffer = hidden_states.new_empty(chunks[0][0].stop * chunks[0][1].stop)
-    for rows, words in chunks:
-        chunk, width = hidden_states[rows], words.stop - words.start
+    for rows, vocab in chunks:
+        chunk, width = hidden_states[rows], vocab.stop - vocab.start
         logits = buffer[: len(chunk) * width].view(-1, width)
         if weight is None:
-            logits.copy_(chunk[:, words])
+            logits.copy_(chunk[:, vocab])
         elif bias is None:
-            torch.mm(chunk, weight[words].T, out=logits)
+            torch.mm(chunk, weight[vocab].T, out=logits)
         else:
-            torch.addmm(bias[words], chunk, weight[words].T, out=logits)
+            torch.addmm(bias[vocab], chunk, weight[vocab].T, out=logits)
         if distribution.cap and weight is not None:
             logits = logits.float().div_(distribution.cap).tanh_().mul_(distribution.cap)
-        yield rows, words, distribution.adjust_(logits, words.start)
+        yield rows, vocab, distribution.adjust_(logits, vocab.start)
 
 
 def local_columns(targets: Tensor, width: int, group: Any) -> tuple[Tensor, Tensor]:

@@ -40,13 +40,14 @@ class Policy(nn.Module):
             torch.tensor(banned, dtype=torch.long), temperature, truncation=truncation, cap=cap
         )
         take_packed_groups(model)
-        self.shared = False
+        #: Whether its attention takes packed groups, in place of padded sequences.
+        self.takes_packed_groups = False
         # A model that rescales its logits, or has no linear head, computes them unchunked.
         self.model_computes_logits = not isinstance(model.get_output_embeddings(), nn.Linear)
         self._plain_attention = model.get_decoder().config._attn_implementation
 
     def share_prefix(self, shared: bool) -> None:
-        self.shared = shared
+        self.takes_packed_groups = shared
         attention = SHARED_PREFIX if shared else self._plain_attention
         self.model.get_decoder().config._attn_implementation = attention
 

@@ -36,7 +36,7 @@ def test_log_probs_and_gradients_equal_plain_transformers(tiny, one_rank, family
     setup = training_setup(tiny(family), "rollout.temperature=0.6", *overrides)
     engine, oracle = RecordingFsdp(setup), Oracle(tiny(family))
     assert engine.spec.adapter.modalities() == set(modalities.split())
-    assert engine.shared == share
+    assert engine.shares_prompts == share
     assert engine.policy.model_computes_logits == (family == "granite")
 
     rows = mixed_rows(modalities)

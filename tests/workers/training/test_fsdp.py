@@ -209,7 +209,7 @@ def test_a_non_finite_update_never_reaches_the_weights(tiny, field):
 def test_the_start_up_comparison_notices_sharing_that_is_not_exact(tiny, monkeypatch):
     monkeypatch.delitem(ADAPTERS, "gemma3")  # Only its adapter knows that images attend both ways.
     engine = RecordingFsdp(training_setup(tiny("gemma3")))
-    assert not engine.shared
+    assert not engine.shares_prompts
     assert "sharing changed its log-probs" in engine.notes[0]
 
 
@@ -230,7 +230,7 @@ def test_an_unknown_family_shares_only_where_that_is_exact(tiny, tmp_path, famil
     AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
     AutoTokenizer.from_pretrained(tiny("llama")).save_pretrained(tmp_path)
     engine = RecordingFsdp(training_setup(tmp_path))
-    assert engine.shared == (not cause) and (not cause or cause in engine.notes[0])
+    assert engine.shares_prompts == (not cause) and (not cause or cause in engine.notes[0])
     if family == "qwen3_next":
         with pytest.raises(UserError, match="needs actor.context_parallel=1: it has linear_"):
             comparison.require_splittable(engine.spec, 2)

@@ -46,7 +46,7 @@ class MegatronEngine(TrainingEngine):
         # Weights are loaded and there is no dropout, so nothing is random.
         initialize_rng_tracker(inference_rng_tracker=True, force_reset=True)
         self.data_rank = state.get_data_parallel_rank()
-        self.shared, self.notes = actor.share_prefix, []
+        self.shares_prompts, self.notes = actor.share_prefix, []
         architecture = Architecture.of(self.spec)
         self.stage = Stage(self.spec, architecture, setup, self.on_cpu).to(self.device)
         self.sharded = ShardedWeights(self.stage, self.spec, architecture)
@@ -147,7 +147,7 @@ class MegatronEngine(TrainingEngine):
 
         def forward(remaining: Iterator[TensorDict], model: Any) -> tuple[torch.Tensor, Any]:
             micro = next(remaining)
-            rows = micro if self.shared else separate_episodes(micro)
+            rows = micro if self.shares_prompts else separate_episodes(micro)
             layout, routes = shared_layout(rows, self.spec, self.device), None
             if self.setup.actor.replay_routing and layout.routes is not None:
                 routes = Routes(layout.routes, self.stage.config, self.stage.tensor_group)

@@ -74,7 +74,10 @@ def tokens_of(lengths: list[list[int]]) -> Iterator[tuple[Tensor, ...]]:
 
 
 def _sequences(lengths: list[list[int]]) -> Iterator[tuple[int, Tensor]]:
-    """Each plain sequence's tokens, after the count of those that no earlier sequence had."""
+    """Yields (the number of queries, the positions of the keys) for each completion.
+
+    Its keys are the prompt's and its own. The prompt's queries go with the first completion only.
+    """
     for prompt, *completions in tokens_of(lengths):
         first = torch.cat([prompt, *completions[:1]])
         yield len(first), first
