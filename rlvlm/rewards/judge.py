@@ -105,6 +105,8 @@ class Judge(Caller):
         while True:
             async with throttle.turn(number):
                 optional, sent_at = self._fields.optional(as_json, refused), time.monotonic()
+                # As of now, since another request may get its answer before this one's refusal.
+                had_worked = self._fields.have_worked
                 try:
                     response = await self._clients[server].chat.completions.create(
                         model=server.model if server else self.settings.model,
@@ -121,7 +123,7 @@ class Judge(Caller):
                     if throttle.refused(sent_at, error.retry_after, most_retries):
                         continue
                     raise self._failed(error, group)
-            if field := error.refused_field(optional, self._fields.have_worked):
+            if field := error.refused_field(optional, had_worked):
                 refused.add(field)
             elif error.may_pass and retries < most_retries:
                 backoff = min(0.5 * 2**retries, 8) * random.uniform(0.75, 1)
@@ -130,9 +132,8 @@ class Judge(Caller):
             elif error.status != 500 or not retries:
                 raise self._failed(error, group)
             elif not is_up and await self._answers_without_the_completion(group, as_json):
-                is_up = (
-                    True  # It may have only just recovered, so the completion gets one more try.
-                )
+                # It may have only just recovered, so the completion gets one more try.
+                is_up = True
             else:
                 raise self._failed(replace(error, is_up=is_up), group)
 

@@ -105,6 +105,23 @@ def test_the_default_request_suits_each_server(tiny, tmp_path, server, fields):
         assert all(body.keys() == stub.requests[-1].keys() for body in stub.requests[-4:])
 
 
+def test_a_refusal_that_comes_after_anothers_answer_is_asked_again(tiny, tmp_path):
+    has_answered = asyncio.Event()
+
+    async def answer(text):
+        refusal = as_a_server_with_few_fields(stub.requests[-1])
+        if refusal is None:
+            asyncio.get_running_loop().call_later(0.5, has_answered.set)
+            return await half(text)
+        if len(stub.requests) == 1:
+            await has_answered.wait()
+        return refusal
+
+    with StubJudge(answer) as stub:
+        lines = evaluated(tiny, tmp_path, 2, *asking(stub))
+    assert [(line["reward"], line["failed"]) for line in lines] == [(0.5, None)] * 2
+
+
 @pytest.mark.parametrize(
     ("count", "limit", "overrides"),
     [
