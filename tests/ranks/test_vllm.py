@@ -250,6 +250,8 @@ def test_fsdp_and_megatron_give_the_same_steps(tiny, workers, one_rank, tmp_path
     for engine, own in runs.items():
         overrides = small_run(tiny("qwen3_vl_moe"), tmp_path / engine, "image video")
         overrides += [f"actor={engine}", "rollout=vllm", "trainer.steps=3", "actor.workers=2"]
+        # Its weights would put each engine's rounding of log-probs, about 3e-7, into the loss.
+        overrides += ["algorithm.rollout_correction=none"]
         assert command("train", *overrides, "actor.lr=1e-4", *own) == 0
     lines = {engine: metrics(tmp_path / engine / "run") for engine in runs}
 
@@ -258,5 +260,6 @@ def test_fsdp_and_megatron_give_the_same_steps(tiny, workers, one_rank, tmp_path
         assert max(fsdp["mismatch/mean_abs"], megatron["mismatch/mean_abs"]) < 1e-4
         assert megatron["reward/mean"] == fsdp["reward/mean"]
         assert megatron["grad_norm"] == pytest.approx(fsdp["grad_norm"], rel=1e-3)
+        assert megatron["kl"] == pytest.approx(fsdp["kl"], rel=1e-3)
         # With equal lengths, the first loss is 0 but for rounding.
         assert megatron["loss"] == pytest.approx(fsdp["loss"], rel=1e-3, abs=1e-7)
