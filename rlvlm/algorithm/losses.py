@@ -25,7 +25,10 @@ def clip(
     clip_high: float,
     dual_clip: float | None,
 ) -> tuple[Tensor, Tensor]:
-    """PPO's clipped loss (Schulman et al. 2017). `pool` may join a sequence's log-ratios."""
+    """PPO's clipped loss (Schulman et al. 2017).
+
+    `pool` keeps a log-ratio for each token, or averages or sums them over each sequence.
+    """
     ratios = ratio(pool(log_probs - old_log_probs, mask).expand_as(mask))
     unclipped = -advantages * ratios
     loss = torch.maximum(unclipped, -advantages * ratios.clamp(1 - clip_low, 1 + clip_high))

@@ -86,7 +86,7 @@ def _spans(turn: str, tokenizer: Any) -> Iterator[_Span]:
         found = openings.search(turn, position)
         native_match = native_format.open_re.search(turn, position) if native_format else None
         if native_match and found:
-            # JSON and XML in tags are read here in any case, since that keeps their values whole.
+            # For JSON and XML in tags, our reader keeps values whole, and the tokenizer's may not.
             is_tagged = found.start() < native_match.end() and _JSON_OR_XML.match(
                 turn, found.start()
             )

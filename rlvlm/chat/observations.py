@@ -56,7 +56,10 @@ class ObservationEncoder:
     def encode_turns(
         self, row: Row, turns: list[dict[str, Any]], media: Media, last_id: int
     ) -> tuple[Segment, str]:
-        """The turns between two of the assistant's, and the start of its next."""
+        """Encodes the turns between two assistant turns.
+
+        Also returns any block, such as `<think>`, that the template opens for the next of those.
+        """
         text = self.prompts.template.continuation(row, turns)
         segment = self.prompts.segment(text, media)
         if last_id in self.spec.end_ids:  # The policy sampled an end token, so drop the template's.

@@ -171,7 +171,7 @@ class ChatTemplate:
         return self._typed_or_flat(*tries[-1])
 
     def _typed_or_flat(self, turns: Messages, options: dict[str, Any]) -> str:
-        """Templates take typed parts in every turn, in those with media, or in none."""
+        """Tries `content` as typed parts in every turn, then in those with media, then as text."""
         has_media = [any(part["type"] != "text" for part in turn["content"]) for turn in turns]
         forms = [[True] * len(turns), has_media, [False] * len(turns)]
         if self.spec.processor is self.spec.tokenizer or not self.spec.processor.chat_template:

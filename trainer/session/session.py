@@ -416,8 +416,8 @@ class Session:
     def _seed_parts(self, step: int, rows: Sequence[PreparedPrompt | Row]) -> tuple[int | str, ...]:
         """(step, a hash of any rows given as dicts, how many earlier calls had that step and hash).
 
-        The count gives a repeated call new seeds, and no checkpoint holds it. With the hash, a call
-        that evaluates other rows doesn't change the seeds of the next step.
+        The count gives a repeated call new seeds. A resume sets it back to 0, so calls on other
+        rows are counted under their own hash, where they can't shift a step's seeds.
         """
         texts = [row.messages for row in rows if isinstance(row, Row)]
         key = (step, derive_seed(0, ascii(texts))) if texts else (step,)

@@ -83,8 +83,8 @@ class RowSource:
     def claim(self, rows: Sequence[Any]) -> DataPosition:
         """The data position that a checkpoint may record once these rows are sampled.
 
-        A loop may have copied its drawn rows into plain dicts, which carry no position. The first
-        such call after a draw gets that draw's position.
+        Rows that a loop has copied into plain dicts carry no position. They get the last draw's,
+        unless an earlier call has claimed that.
         """
         positions = [row.data_position for row in rows if self.has_drawn(row)]
         if not positions and not self._is_last_batch_claimed:

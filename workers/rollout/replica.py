@@ -34,8 +34,8 @@ def fraction_of_replica(samples: int, prompt: Segment, has_gpus: bool) -> float:
 class OpenRequest(NamedTuple):
     request: Request
     answer: asyncio.Future[list[Episode]]
-    #: How much of a replica it takes up in validation and `eval`. Training's requests have 0, and
-    #: never wait for room.
+    #: How much of a replica it takes up. Only single-turn validation and `eval` set it. With 0, it
+    #: never waits for room.
     replica_fraction: float
 
 
@@ -125,7 +125,7 @@ class Replica:
                 on_progress()
 
     def _needs_a_call(self) -> bool:
-        """Requests as short as a game's actions end in their first call, and need no second."""
+        """A second `advance` is queued only if requests are waiting, or outlasted the last."""
         has_work_for_a_second = bool(self._waiting) or self._had_unfinished_requests
         return len(self._calls) < (CALLS_IN_FLIGHT if has_work_for_a_second else 1)
 

@@ -10,7 +10,7 @@ import torch
 from rlvlm.episode import Segment
 from rlvlm.models.spec import ModelSpec
 
-#: By its hash, each item that vLLM still holds. Every turn of an episode brings a copy of it.
+#: The media items that vLLM still holds, by hash, so that an episode's turns share one copy.
 _held: WeakValueDictionary[str, Any] = WeakValueDictionary()
 
 

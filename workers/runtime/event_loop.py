@@ -75,7 +75,7 @@ def wait(coroutine: Coroutine[Any, Any, T]) -> T:
 async def together(awaitables: Iterable[Awaitable[T]]) -> list[T]:
     """Like `asyncio.gather`, except that an error cancels the others before it is raised."""
     awaitables = list(awaitables)
-    if len(awaitables) == 1:  # A task of its own would cost more than many a call does.
+    if len(awaitables) == 1:  # A task's overhead can exceed the cost of the call itself.
         return [await awaitables[0]]
     tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
     try:

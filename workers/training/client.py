@@ -130,7 +130,7 @@ class TrainingClient(RoleClient[TrainingEngine]):
             return self.send(worker, TrainingEngine.log_probs, work.rows, frozen, work.schedule)
 
         results = await self.run(lambda: self._on_each_rank(inputs, schedules, send), WEIGHTS)
-        masks = [numbers > 0 for numbers in schedules]
+        masks = [micro_batch_of > 0 for micro_batch_of in schedules]
         by_rank = {
             rank: torch.tensor(values)
             for rank, values in zip(self.data_ranks, results, strict=True)
@@ -292,6 +292,7 @@ class TrainingClient(RoleClient[TrainingEngine]):
     def _schedules(
         self, batch: TensorDict, group_indices: set[int] | None, isolate_groups: bool = False
     ) -> list[torch.Tensor]:
+        """For each data rank, (B, n): each episode's micro-batch from 1, or 0 if not its own."""
         given = batch, max(self.data_ranks) + 1, self.packing
         return schedule_isolated(*given) if isolate_groups else schedule(*given, group_indices)
 
@@ -301,13 +302,13 @@ class TrainingClient(RoleClient[TrainingEngine]):
         schedules: list[torch.Tensor],
         send: Callable[[int, RankWork], Call[Any]],
     ) -> list[Any]:
-        """Sends each worker its data rank's part. The driver holds only one part at a time."""
+        """Sends each worker its data rank's part, cut only then, so the driver never holds all."""
         workers_of, calls = defaultdict(list), {}
         for worker, rank in enumerate(self.data_ranks):
             workers_of[rank].append(worker)
-        parts = cut(batch, [numbers > 0 for numbers in schedules])
-        for rank, (rows, numbers) in enumerate(zip(parts, schedules, strict=True)):
-            work = RankWork(RankRows(rows), numbers[numbers.any(1)].tolist())
+        parts = cut(batch, [micro_batch_of > 0 for micro_batch_of in schedules])
+        for rank, (rows, micro_batch_of) in enumerate(zip(parts, schedules, strict=True)):
+            work = RankWork(RankRows(rows), micro_batch_of[micro_batch_of.any(1)].tolist())
             for worker in workers_of[rank]:
                 calls[worker] = send(worker, work)
         return await gather([calls[worker] for worker in sorted(calls)])

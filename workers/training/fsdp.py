@@ -38,7 +38,7 @@ class FsdpEngine(TrainingEngine):
     def __init__(self, setup: TrainingSetup) -> None:
         super().__init__(setup)
         size = setup.actor.context_parallel
-        self.data_rank, self.place_in_context = divmod(dist.get_rank(), size)
+        self.data_rank, self.context_parallel_rank = divmod(dist.get_rank(), size)
         #: The ranks that split each sequence with this one, or None.
         self.context = dist.new_subgroups(size, timeout=A_DAY)[0] if size > 1 else None
         has_fp32_masters = setup.trains and not setup.adapts
@@ -228,7 +228,7 @@ class FsdpEngine(TrainingEngine):
             sums.append(micro_sums)
             if self.replay and "prompt_routes" in micro:
                 self._route_counts += self.replay.counts()
-        return [] if self.place_in_context else sums
+        return sums if self.context_parallel_rank == 0 else []
 
     def _reduce_gradients(self) -> None:
         """Only fills in missing ones, since FSDP has reduced them in each backward pass."""

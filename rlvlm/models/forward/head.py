@@ -164,7 +164,10 @@ class _LogProbs(torch.autograd.Function):
 
 
 def _shift_(sums: Tensor, higher: Tensor) -> None:
-    """With z = logit - highest, `total` sums exp(z) and `weighted` sums z exp(z)."""
+    """Rescales the running sums to a higher maximum, as in online softmax.
+
+    With z = logit - highest, `total` sums exp(z) and `weighted` sums z exp(z).
+    """
     highest, _, total, weighted = sums
     shift = highest - higher
     weighted.addcmul_(shift, total).mul_(shift.exp())

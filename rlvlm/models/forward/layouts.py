@@ -257,13 +257,13 @@ def _layout(
     predictors, targets = predictors[is_target], targets[is_target]
     if on_this_rank is not None:  # One that nothing reads, so that every rank has a backward pass.
         predictors, targets = pad(predictors, (0, 1)), pad(targets, (0, 1))
-    spread = (
+    target_numbers = (
         None
         if on_this_rank is None and is_target.all()
         else torch.where(is_target, is_target.cumsum(0), 0).to(device)
     )
     moved = {name: value.to(device) for name, value in inputs.items()}
-    return Layout(moved, predictors.to(device), targets.to(device), spread)
+    return Layout(moved, predictors.to(device), targets.to(device), target_numbers)
 
 
 def _merge_media(items: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:

@@ -10,7 +10,7 @@ from rlvlm.models.forward.features import placing
 from rlvlm.models.forward.head import Distribution
 from rlvlm.models.forward.layouts import Layout
 from rlvlm.models.forward.sharing.attention import SHARED_PREFIX
-from rlvlm.models.forward.sharing.recurrent import take_packed_groups
+from rlvlm.models.forward.sharing.recurrent import patch_recurrent_layers
 from rlvlm.settings import NO_TRUNCATION, Truncation
 
 
@@ -39,7 +39,7 @@ class Policy(nn.Module):
         self.distribution = Distribution(
             torch.tensor(banned, dtype=torch.long), temperature, truncation=truncation, cap=cap
         )
-        take_packed_groups(model)
+        patch_recurrent_layers(model)
         #: Whether its attention takes packed groups, in place of padded sequences.
         self.takes_packed_groups = False
         # A model that rescales its logits, or has no linear head, computes them unchunked.

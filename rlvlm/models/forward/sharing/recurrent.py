@@ -30,7 +30,7 @@ def delta_layers(model: nn.Module) -> list[Any]:
     return [layer for layer in model.modules() if type(layer).__name__ in DELTA_LAYERS]
 
 
-def take_packed_groups(model: nn.Module) -> None:
+def patch_recurrent_layers(model: nn.Module) -> None:
     for layer in delta_layers(model):
         layer.forward = partial(_in_groups, layer)
 
