@@ -68,12 +68,10 @@ def main() -> None:
     }
     for name in chosen:
         if name in apart:
-            apart[name]()
             if given.commit:
-                print(f"\nThe same, by the script of {given.commit}:", flush=True)
-                same = [name, f"--steps={given.steps}", f"--dtype={given.dtype}"]
-                with checkout_of(given.commit) as options:
-                    subprocess.run([sys.executable, "-m", __package__, *same], **options)
+                beside(given.commit, [name, f"--steps={given.steps}", f"--dtype={given.dtype}"])
+            else:
+                apart[name]()
             continue
         print(f"\n{name:<22}{''.join(f'{column:>13}' for column in COLUMNS)}", flush=True)
         if name == "scaling":
@@ -84,6 +82,18 @@ def main() -> None:
             wait_for_a_judge(runner)
         else:
             compare(runner, WORKS[name], given.against, given.commit, peak)
+
+
+def beside(commit: str, arguments: list[str]) -> None:
+    """For a work that calls rlvlm's internals, so that each commit needs its own script."""
+    with checkout_of(commit) as checkout:
+        ours, theirs = ("rlvlm", {}), (commit, checkout)
+        for name, options in (ours, theirs, theirs, ours):  # Mirrored, as in `compare`.
+            print(f"\nBy the script of {name}:", flush=True)
+            if subprocess.run(
+                [sys.executable, "-m", __package__, *arguments], **options
+            ).returncode:
+                raise SystemExit(f"The script of {name} failed.")
 
 
 def compare(

@@ -5,14 +5,18 @@ import os
 import subprocess
 import sys
 import tempfile
+import tomllib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from importlib.metadata import distributions
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import torch
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from rlvlm.trainer.storage.folder import read_lines
 from scripts.benchmarks import environments, rewards
@@ -92,8 +96,21 @@ def checkout_of(commit: str) -> Iterator[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as source:
         archive = subprocess.run(["git", "archive", commit], stdout=subprocess.PIPE, check=True)
         subprocess.run(["tar", "-x", "-C", source], input=archive.stdout, check=True)
+        _add_dropped_dependencies(Path(source))
         # Both come before the installed checkout, in the driver and in its workers.
         yield {"cwd": source, "env": os.environ | {"PYTHONPATH": source}}
+
+
+def _add_dropped_dependencies(source: Path) -> None:
+    """What that commit needs and this environment lacks goes into its checkout."""
+    needed = tomllib.loads((source / "pyproject.toml").read_text())["project"]["dependencies"]
+    installed = {canonicalize_name(package.name) for package in distributions()}
+    missing = [
+        text for text in needed if canonicalize_name(Requirement(text).name) not in installed
+    ]
+    if missing:
+        install = [sys.executable, "-m", "uv", "pip", "install", "-q", "--python", sys.executable]
+        subprocess.run([*install, "--no-deps", "--target", source, *missing], check=True)
 
 
 def _measure(
