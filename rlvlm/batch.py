@@ -69,7 +69,7 @@ def observation_media(segments: Sequence[Segment], episode: int = 0) -> list[Obs
     starts = accumulate((len(segment.ids) for segment in segments), initial=0)
     found = []
     for segment, start in zip(segments, starts, strict=False):
-        if segment.positions is not None:
+        if segment.positions is not None:  # Observations without media have none.
             found.append(
                 ObservationMedia(
                     episode, start, segment.positions, segment.features or segment.media
@@ -85,7 +85,7 @@ def collate(groups: Sequence[Group]) -> TensorDict:
     segments = [s for group in groups for episode in group.episodes for s in episode.segments]
     most = max(len(group.episodes) for group in groups)
     rows = [_row(group, most) for group in groups]
-    if any(segment.media or segment.positions is not None for segment in segments):
+    if any(segment.media or segment.is_prompt_or_has_media for segment in segments):
         for row, group in zip(rows, groups, strict=True):
             row["observations"] = tuple(
                 media

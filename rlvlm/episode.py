@@ -42,6 +42,10 @@ class Segment:
     #: With these, training needs neither the media nor the tower.
     features: VisionFeatures | None = None
 
+    @property
+    def is_prompt_or_has_media(self) -> bool:
+        return self.positions is not None
+
 
 @dataclass
 class Routes:
@@ -160,7 +164,7 @@ class Episode:
 
 @dataclass
 class Group:
-    #: The position in the data, from 0.
+    #: Its row's position in the data, from 0, as in `rollouts/`.
     row: int
     prompt: Segment
     #: The prompt as the data has it, which is what rewards get.
@@ -176,9 +180,9 @@ class Group:
     #: With `data.weights`, the number of the entry of `data.train` that its row is in.
     entry: int = 0
     #: What it counts under in the metrics: its row's `data_source`, or else its entry's name.
-    source_name: str = ""
-    #: The whole `Row` that it was made from. `row` is only its index.
-    source: Any = None
+    data_source: str = ""
+    #: The `Row` that it was made from.
+    full_row: Any = None
     #: The `Sampling` that its episodes were drawn with. None for demonstrations.
     sampling: Any = None
 

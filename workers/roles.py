@@ -73,7 +73,8 @@ class Roles(Supervisor):
         self.frozen_on_own_gpus = [
             model
             for model in self.frozen
-            if settings.cluster.placement == "split" and not model.role.stateful
+            # With LoRA, the actor is also the reference.
+            if settings.cluster.placement == "split" and model is not self.actor
         ]
         if folder and saves:
             wait(require_shared(folder, self.actor, settings.cluster.start_timeout_s))

@@ -70,7 +70,8 @@ def kl_estimate(estimator: str, log_probs: Tensor, ref_log_probs: Tensor) -> Ten
     difference = log_probs - ref_log_probs
     if estimator == "k1":
         # The gradient of `difference` alone doesn't depend on the reference, and is 0 on average.
-        # The KL's own gradient is that times the difference, since the policy also drew the token.
+        # The policy also drew the token, so the KL's gradient is difference × ∇log_probs. This
+        # expression has that gradient, and the value of `difference`.
         value = difference.detach()
         return value + value * (difference - value)
     if estimator == "k2":

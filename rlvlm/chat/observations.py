@@ -58,7 +58,7 @@ class ObservationEncoder:
     ) -> tuple[Segment, str]:
         """Encodes the turns between two assistant turns.
 
-        Also returns any block, such as `<think>`, that the template opens for the next of those.
+        Also returns any block, such as `<think>`, with which the template opens the next reply.
         """
         text = self.prompts.template.continuation(row, turns)
         segment = self.prompts.segment(text, media)

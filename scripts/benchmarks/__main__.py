@@ -8,6 +8,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
@@ -69,10 +70,12 @@ def main() -> None:
     for name in chosen:
         if name in apart:
             if given.commit:
-                beside(given.commit, [name, f"--steps={given.steps}", f"--dtype={given.dtype}"])
+                beside(given.commit, name, [f"--steps={given.steps}", f"--dtype={given.dtype}"])
             else:
                 apart[name]()
             continue
+        if given.commit and name not in WORKS:
+            print(f"\n{name} compares rlvlm with itself, so {given.commit} is not timed.")
         print(f"\n{name:<22}{''.join(f'{column:>13}' for column in COLUMNS)}", flush=True)
         if name == "scaling":
             scale(runner)
@@ -84,15 +87,18 @@ def main() -> None:
             compare(runner, WORKS[name], given.against, given.commit, peak)
 
 
-def beside(commit: str, arguments: list[str]) -> None:
+def beside(commit: str, work: str, options: list[str]) -> None:
     """For a work that calls rlvlm's internals, so that each commit needs its own script."""
     with checkout_of(commit) as checkout:
         ours, theirs = ("rlvlm", {}), (commit, checkout)
-        for name, options in (ours, theirs, theirs, ours):  # Mirrored, as in `compare`.
+        order = [ours, theirs, theirs, ours]  # Mirrored, as in `compare`.
+        if not Path(checkout["cwd"], "scripts", "benchmarks", f"{work}.py").exists():
+            print(f"\n{commit} has no {work} benchmark, so only rlvlm is timed.")
+            order = [ours]
+        for name, where in order:
             print(f"\nBy the script of {name}:", flush=True)
-            if subprocess.run(
-                [sys.executable, "-m", __package__, *arguments], **options
-            ).returncode:
+            command = [sys.executable, "-m", __package__, work, *options]
+            if subprocess.run(command, **where).returncode:
                 raise SystemExit(f"The script of {name} failed.")
 
 

@@ -102,7 +102,10 @@ def checkout_of(commit: str) -> Iterator[dict[str, Any]]:
 
 
 def _add_dropped_dependencies(source: Path) -> None:
-    """What that commit needs and this environment lacks goes into its checkout."""
+    """What that commit needs and this environment lacks goes into its checkout.
+
+    Their own dependencies are left out, since a second copy would hide the environment's.
+    """
     needed = tomllib.loads((source / "pyproject.toml").read_text())["project"]["dependencies"]
     installed = {canonicalize_name(package.name) for package in distributions()}
     missing = [

@@ -104,7 +104,7 @@ def _measure(
         lengths[found.tokens] += 1
         if lengths.total() <= REWARDED_ROWS:
             row = dataset.rows[index]
-            groups.append(replace(inputs.encoder.encode(row), source=row))
+            groups.append(replace(inputs.encoder.encode(row), full_row=row))
         yield f'{{"row": {index}, {found.line[1:]}'.encode()
     facts[dataset.key] = {"rows": len(dataset.rows), "modalities": dict(dataset.modalities)}
     facts[dataset.key] |= {

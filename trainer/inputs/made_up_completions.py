@@ -29,7 +29,7 @@ def trial_groups(datasets: Sequence[Dataset], encoder: PromptEncoder) -> Iterato
             if index not in dataset.bad:
                 with suppress(BadRow):  # It is reported when it is drawn.
                     row = dataset.rows[index]
-                    yield replace(encoder.encode(row), source=row)
+                    yield replace(encoder.encode(row), full_row=row)
 
 
 def trial_requests(

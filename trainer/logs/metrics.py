@@ -93,7 +93,7 @@ class MetricsLog(AbstractContextManager):
         lines: list[dict[str, Any]] = [line | {"advantage": advantage} for line, advantage in pairs]
         in_loss = (flag for item in trained for flag in item.in_loss)
         marked = (line | {"trained": flag} for line, flag in zip(lines, in_loss, strict=True))
-        rows = [group.source for group in groups if group.episodes]
+        rows = [group.full_row for group in groups if group.episodes]
         samples = training_samples(marked if "env" in lines[0] else lines, rows, self.settings.data)
         for line in lines:
             line.pop("thumbnails", None)
@@ -128,7 +128,7 @@ class MetricsLog(AbstractContextManager):
             name: [] for name in sorted(data.sources if data else ())
         }
         for group in groups:
-            by_name.setdefault(group.source_name, []).append(group)
+            by_name.setdefault(group.data_source, []).append(group)
         for name, its_groups in by_name.items() if len(by_name) > 1 else ():
             metrics[f"source/{name}/prompts"] = len(its_groups)
             if episodes := [episode for group in its_groups for episode in group.episodes]:

@@ -45,7 +45,7 @@ class EpisodePlayer:
         self.settings, self.roles, self.env, self.prompts = settings, roles, roles.env, prompts
         self.sampling, self.for_training, self.index = sampling, for_training, index
         self.group, self.spec = prompts.group, prompts.spec
-        self.row: Row = self.group.source
+        self.row: Row = self.group.full_row
         catalogue = self.env.environments.catalogue
         self.env_name = env_name(catalogue, self.row.columns)
         self.env_spec = catalogue[self.env_name]

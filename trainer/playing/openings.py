@@ -88,7 +88,7 @@ class GroupPrompts:
             )
 
     async def _encode(self, method: Callable[..., Any], *args: Any) -> Encoded | BadRow:
-        result = await self._data.encode(self.node, method, self.group.source, *args)
+        result = await self._data.encode(self.node, method, self.group.full_row, *args)
         assert result is not None
         return result
 

@@ -31,7 +31,7 @@ async def probe_mismatch(settings: Settings, roles: Roles, groups: Sequence[Grou
     async def fresh(number: int) -> Group:
         # The prompt is made again, since an environment may have cut a group's own prompt short.
         group = await roles.data.wait_for_row(
-            roles.data.submit_row(groups[number % len(groups)].source)
+            roles.data.submit_row(groups[number % len(groups)].full_row)
         )
         if isinstance(group, BadRow):
             raise group

@@ -55,7 +55,7 @@ async def prepare_rows(rows: Sequence[PreparedPrompt | Row], roles: Roles) -> li
         group = await roles.data.wait_for_row(roles.data.submit_row(row))
         if isinstance(group, BadRow):
             raise UserError(f"rows[{number}]: {group}")
-        group.source, group.source_name = row, str(row.columns.get("data_source") or "rows")
+        group.full_row, group.data_source = row, str(row.columns.get("data_source") or "rows")
         return PreparedPrompt(group)
 
     return await together(prepare(number, row) for number, row in enumerate(rows))
@@ -108,7 +108,7 @@ def with_prompts(groups: Sequence[Group], prompts: Sequence[PreparedPrompt]) -> 
 
 
 def _prompt_media(group: Group) -> tuple[list[Any], ...]:
-    row: Row = group.source
+    row: Row = group.full_row
     parts = [part["type"] for turn in row.messages[: row.taught[0]] for part in turn["content"]]
     images, videos = parts.count("image"), parts.count("video")
     return row.images[:images], row.image_options[:images], row.videos[:videos]

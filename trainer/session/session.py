@@ -219,7 +219,7 @@ class Session:
             is_trainable = arguments.is_trainable(chosen_sampling, steps.actor.setup)
             options = PlayOptions(chosen_sampling, steps.step_info(step), for_training=is_trainable)
             seed_parts = self._seed_parts(step, parsed_rows)
-            data_position = steps.row_source.claim(rows) if steps.row_source else None
+            data_position = steps.row_source.claim_position(rows) if steps.row_source else None
             are_drawn = [
                 isinstance(prompt, PreparedPrompt) and row.row_source is steps.row_source
                 for row, prompt in zip(rows, parsed_rows, strict=True)
@@ -256,7 +256,7 @@ class Session:
                 merged([next(prepared).group for _ in same_prompt], number)
                 for number, same_prompt in enumerate(lists)
             ]
-            steps.note_used(steps.row_source.claim(flat) if steps.row_source else None)
+            steps.note_used(steps.row_source.claim_position(flat) if steps.row_source else None)
             return groups
 
     # Training
@@ -470,4 +470,4 @@ class Session:
                 yield row.group
                 continue
             with suppress(BadRow):  # Sampling it will say so.
-                yield replace(self._run.inputs.encoder.encode(row), source=row)
+                yield replace(self._run.inputs.encoder.encode(row), full_row=row)

@@ -75,8 +75,8 @@ class PromptStream:
         if not (group := await self._peek()):
             return None
         self.position, epoch, preparing = self._prefetching.popleft()
-        group.source = preparing.row
-        group.source_name = self.data.rows.source_of(group.row, group.columns)
+        group.full_row = preparing.row
+        group.data_source = self.data.rows.source_of(group.row, group.columns)
         while self._read_from_order and self._read_from_order[0][0] <= self.position:
             self._read_from_order.popleft()
         self._fill()

@@ -80,11 +80,11 @@ class RowSource:
         self._last_drawn, self._is_last_batch_claimed = self.mixture.data_position(), False
         return [DrawnRow(drawn, self, self._last_drawn) for drawn in rows]
 
-    def claim(self, rows: Sequence[Any]) -> DataPosition:
+    def claim_position(self, rows: Sequence[Any]) -> DataPosition:
         """The data position that a checkpoint may record once these rows are sampled.
 
         Rows that a loop has copied into plain dicts carry no position. They get the last draw's,
-        unless an earlier call has claimed that.
+        which only one call may claim, so that a later call with other rows doesn't get it too.
         """
         positions = [row.data_position for row in rows if self.has_drawn(row)]
         if not positions and not self._is_last_batch_claimed:

@@ -118,6 +118,7 @@ class DataClient(Client[DataEngine]):
                 worker, 1 + forms * len(calls), DataEngine.encode_many, calls
             )
             for number, result in enumerate(await call.result()):
+                # Only a prompt, or an observation with media, has positions.
                 if isinstance(result, Encoded) and result.segment.positions is not None:
                     self._attach(result.segment, media[number * forms : (number + 1) * forms])
                     result.segment.ids = self._one_copy_of(result.segment.ids)

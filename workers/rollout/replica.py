@@ -125,7 +125,7 @@ class Replica:
                 on_progress()
 
     def _needs_a_call(self) -> bool:
-        """A second `advance` is queued only if requests are waiting, or outlasted the last."""
+        """A second `advance` is queued only for unsent requests, or for unfinished ones."""
         has_work_for_a_second = bool(self._waiting) or self._had_unfinished_requests
         return len(self._calls) < (CALLS_IN_FLIGHT if has_work_for_a_second else 1)
 

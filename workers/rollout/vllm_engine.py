@@ -205,7 +205,8 @@ class VllmEngine(RolloutEngine):
         self.llm.finish_weight_update()
         super().finish_sync()
         # The prefix cache and the encoder cache both hold what the old weights computed. Running
-        # requests still need that, so later ones look under other names.
+        # requests still need those entries, so new requests get other cache keys: a new media
+        # prefix here, and a new `cache_salt` in `submit`.
         prefix_media_names(self.llm, self._media_prefix)
         if self.running:
             return

@@ -23,7 +23,7 @@ def input_arguments(spec: ModelSpec) -> dict[str, Any]:
 
 
 def engine_input(llm: Any, spec: ModelSpec, context: Sequence[Segment]) -> dict[str, Any]:
-    """For `llm_engine.add_request`. `LLM.generate` would take it wrongly, and raise no error."""
+    """Only for `llm_engine.add_request`. `LLM.generate` would silently drop its media."""
     if not (spec.adapter.feeds_vllm_tensors and any(segment.raw_media for segment in context)):
         return _processed_by_vllm(llm, spec, context)
     from vllm.inputs import mm_input

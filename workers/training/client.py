@@ -156,7 +156,9 @@ class TrainingClient(RoleClient[TrainingEngine]):
         self._to_fill[id(group)] = group
         try:
             async with self._filling:
-                if id(group) in self._to_fill:  # Then it is the first, since locks are fair.
+                # Unless an earlier holder has filled this group, it heads `_to_fill` now, since the
+                # lock is FIFO. So it is among those that are filled below.
+                if id(group) in self._to_fill:
                     most = GROUPS_PER_RANK * (max(self.data_ranks) + 1)
                     await self._fill([*self._to_fill.values()][:most])
         finally:

@@ -177,7 +177,7 @@ class TrainingEngine(ABC):
             sums += micro_sums
             forward_tokens += tokens_fed(micro, self.shares_prompts)
         error = objective.take_error()
-        rerouted, replayed = self._rerouted().to(sums)
+        rerouted, replayed = self._routing_counts().to(sums)
         counts = {"forward_tokens": sums.new_tensor(forward_tokens), "rerouted": rerouted}
         counts |= {"replayed": replayed, "loss_errors": sums.new_tensor(1 if error else 0)}
         sums = torch.cat([sums, torch.stack([*counts.values()])])
@@ -335,8 +335,8 @@ class TrainingEngine(ABC):
     @abstractmethod
     def _zero_gradients(self) -> None: ...
 
-    def _rerouted(self) -> torch.Tensor:
-        """In the last update, the replayed tokens that would have gone to other experts, and all.
+    def _routing_counts(self) -> torch.Tensor:
+        """Of the last update: (replayed tokens whose router chose other experts, replayed tokens).
 
         Ranks that have the same tokens count them once between them.
         """

@@ -236,7 +236,7 @@ class FsdpEngine(TrainingEngine):
             if parameter.grad is None:  # AdamW would skip it, unlike in a sharded run.
                 parameter.grad = torch.zeros_like(parameter)
 
-    def _rerouted(self) -> torch.Tensor:
+    def _routing_counts(self) -> torch.Tensor:
         return self._route_counts
 
     def _clip_gradients(self) -> float:

@@ -68,7 +68,8 @@ class EnvHost:
 
     def release(self, lease: int, has_ended_well: bool) -> None:
         """A process whose episode or tool call has not ended well is stopped."""
-        # What an episode changed outside its instance must not reach the next one.
+        # By default an environment's process is discarded, so that no episode sees the globals of
+        # another. A process that runs only tools is reused.
         reuse = has_ended_well and (self._settings.reuse_processes or not self._settings.factory)
 
         def give_back(taken: asyncio.Task[UserProcess]) -> None:

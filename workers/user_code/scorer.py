@@ -112,7 +112,7 @@ class Scorer(AbstractContextManager):
     def extras_of(self, group: Group) -> dict[str, Any]:
         """The fields of a request that travel only if a function needs them."""
         extras: dict[str, Any] = {}
-        row: Row | None = group.source
+        row: Row | None = group.full_row
         if row and self.wanted & {*PICTURES} and (row.images or row.videos):
             media_only = replace(row, messages=[], prompt="", columns={})
             extras["pictures"] = Pictures(media_only, self._data)

@@ -32,7 +32,7 @@ class Layout:
     target_numbers: Tensor | None = None
     #: (flattened input, MoE layers, k): the experts to replay, or -1 for the router's own.
     routes: Tensor | None = None
-    #: Those that the rollout passed on. Their placeholders are not in the input.
+    #: Vision features from the rollout's frozen tower. Their placeholder ids are not in `inputs`.
     features: Features | None = None
 
     def spread(self, values: Tensor) -> Tensor:

@@ -164,10 +164,10 @@ class MegatronEngine(TrainingEngine):
             forward_only=loss_of is None,
         )
 
-    def _rerouted(self) -> torch.Tensor:
+    def _routing_counts(self) -> torch.Tensor:
         """Each stage has marked the same tokens, for its own layers. The first reports them."""
         if not self._marks:
-            return super()._rerouted()
+            return super()._routing_counts()
         marks = torch.cat([torch.stack(pair) for pair in self._marks], 1).int()
         dist.all_reduce(marks, dist.ReduceOp.MAX, state.get_pipeline_model_parallel_group())
         return marks.sum(1) * self.stage.pre_process
