@@ -85,7 +85,8 @@ def collate(groups: Sequence[Group]) -> TensorDict:
     segments = [s for group in groups for episode in group.episodes for s in episode.segments]
     most = max(len(group.episodes) for group in groups)
     rows = [_row(group, most) for group in groups]
-    if any(segment.media or segment.is_prompt_or_has_media for segment in segments):
+    # A segment with media has positions, and `observation_media` raises if one lacks them.
+    if any(segment.media or segment.positions is not None for segment in segments):
         for row, group in zip(rows, groups, strict=True):
             row["observations"] = tuple(
                 media

@@ -42,10 +42,6 @@ class Segment:
     #: With these, training needs neither the media nor the tower.
     features: VisionFeatures | None = None
 
-    @property
-    def is_prompt_or_has_media(self) -> bool:
-        return self.positions is not None
-
 
 @dataclass
 class Routes:
@@ -178,7 +174,8 @@ class Group:
     #: The prompt's turns, as the chat template got them.
     messages: list[dict[str, Any]] = field(default_factory=list)
     #: With `data.weights`, the number of the entry of `data.train` that its row is in.
-    entry: int = 0
+    #: Without, it is 0. It is None if its row was not drawn from `data.train`.
+    entry: int | None = None
     #: What it counts under in the metrics: its row's `data_source`, or else its entry's name.
     data_source: str = ""
     #: The `Row` that it was made from.

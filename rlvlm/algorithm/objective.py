@@ -131,6 +131,6 @@ def summarise(sums_by_update: list[dict[str, float]]) -> dict[str, float]:
     }
     if total["replayed"]:
         metrics["actor/routing_differs"] = total["rerouted"] / total["replayed"]
-    if total["distilled"]:
-        metrics["distill/kl"] = total["distill"] / total["distilled"]
+    if total["distill_tokens"]:
+        metrics["distill/kl"] = total["distill"] / total["distill_tokens"]
     return metrics | {"groups/not_computed": 1 - total["groups_computed"] / total["groups"]}

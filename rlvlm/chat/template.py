@@ -140,7 +140,8 @@ class ChatTemplate:
             raise BadRow("the model's chat template leaves out the assistant's earlier turns")
         if not results:
             return after
-        # Skip the rest of the dummy calls, since the policy has written its own.
+        # Skip the rest of the dummy calls, since the policy has written its own. Each call holds
+        # one MARK, and `partition` has taken the first.
         ends = map(re.escape, self.end_tokens)
         after = after.split(MARK, len(results) - 1)[-1]
         if found := re.search("|".join([*ends, r"(?<=</tool_call>)"]), after):

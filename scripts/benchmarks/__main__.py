@@ -92,7 +92,8 @@ def beside(commit: str, work: str, options: list[str]) -> None:
     with checkout_of(commit) as checkout:
         ours, theirs = ("rlvlm", {}), (commit, checkout)
         order = [ours, theirs, theirs, ours]  # Mirrored, as in `compare`.
-        if not Path(checkout["cwd"], "scripts", "benchmarks", f"{work}.py").exists():
+        script = Path(checkout["cwd"], "scripts", "benchmarks", "__main__.py")
+        if not (script.exists() and f'"{work}"' in script.read_text()):
             print(f"\n{commit} has no {work} benchmark, so only rlvlm is timed.")
             order = [ours]
         for name, where in order:

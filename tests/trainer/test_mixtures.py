@@ -178,3 +178,17 @@ def test_a_bad_row_that_the_scan_did_not_reach_is_no_change_of_the_data(run, tmp
     stop_before(2, run)
     rlvlm.train([*run, "check.scan_s=0"])
     assert "changed" not in capsys.readouterr().out.lower().replace(str(tmp_path).lower(), "")
+
+
+def test_a_row_that_a_loop_edits_keeps_its_entry_and_a_plain_dict_has_none(run):
+    with rlvlm.Session([*run, "trainer.prompts_per_step=4", "algorithm.kl_coef=0"]) as session:
+        groups = session.sample([row | {"prompt": "Edited."} for row in session.draw()])
+        assert Counter(group.entry for group in groups) == {0: 3, 1: 1}
+        of_many = [group for group in groups if group.entry == 1]
+        assert {row["prompt"].split()[0] for row in session.draw(replacing=of_many)} == {"many"}
+        line = session.update(groups)
+        assert (line["source/few/prompts"], line["source/many/prompts"]) == (3, 1)
+        outside = session.sample([{"prompt": "From no file."}])
+        for call in (session.draw, session.count_as_spare):
+            with pytest.raises(UserError, match=r"groups\[1\] is in no entry"):
+                call(of_many + outside)

@@ -32,7 +32,10 @@ class Dataset:
         may_be_blank: bool = False,
         supervised: bool = False,
     ) -> None:
-        self.is_drawn = all(drawn.is_drawn(e.path) for e in entries_of(source, settings, key))
+        #: Whether it holds only built-in sets, such as `drawn:circles@train`.
+        self.is_synthetic = all(
+            drawn.is_synthetic(e.path) for e in entries_of(source, settings, key)
+        )
         self.key, self.settings, self.supervised = key, settings, supervised
         self.rows = open_rows(source, settings, key, may_be_blank, supervised)
         #: What its rows count under in the metrics, and the first row of each.

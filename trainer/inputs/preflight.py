@@ -158,7 +158,7 @@ def open_inputs(
     trains = own_loop or "data.train" in data
     if "data.train" in data:
         require_a_weight_each(settings.data, len(data["data.train"].rows.spans))
-    if [dataset.is_drawn for dataset in data.values()] == [False, True]:
+    if [dataset.is_synthetic for dataset in data.values()] == [False, True]:
         warn(
             f"data.val is {sources['data.val']}, but data.train is your own. For your own data on "
             "a CPU, use recipe=cpu_sft and then recipe=cpu, which have no validation set."

@@ -56,7 +56,7 @@ def replace_constant_groups(
     In a mixture, a group is replaced only by one of its own entry, so the weights hold.
     """
     quota_by_entry = Counter(group.entry for group in groups)
-    rewards: defaultdict[int, list[float]] = defaultdict(list)
+    rewards: defaultdict[int | None, list[float]] = defaultdict(list)
     _add_rewards(groups, rewards)
     rounds = 0
     while rounds < sampler.session.settings.algorithm.dynamic_sampling_rounds:
@@ -75,7 +75,7 @@ def replace_constant_groups(
     return groups, {"sampling/extra_rounds": rounds, "sampling/reward_mean": mean}
 
 
-def _fill(quota_by_entry: Counter[int], groups: list[Group]) -> list[Group]:
+def _fill(quota_by_entry: Counter[int | None], groups: list[Group]) -> list[Group]:
     """Gives each entry's quota to its informative groups first."""
     free, kept = quota_by_entry.copy(), []
     for group in sorted(groups, key=lambda group: not group.is_informative):
@@ -85,6 +85,6 @@ def _fill(quota_by_entry: Counter[int], groups: list[Group]) -> list[Group]:
     return kept
 
 
-def _add_rewards(groups: list[Group], by_entry: defaultdict[int, list[float]]) -> None:
+def _add_rewards(groups: list[Group], by_entry: defaultdict[int | None, list[float]]) -> None:
     for group in groups:
         by_entry[group.entry] += [e.reward for e in group.episodes if e.reward is not None]

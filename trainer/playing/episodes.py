@@ -56,13 +56,13 @@ class EpisodePlayer:
         #: What the chat template has written at the start of the policy's next turn.
         self._turn_prefix: str = self.group.columns.get("completion_prefix", "")
         self._images_shown = 0
-        #: Set by `_in_a_process`, while that holds a process.
+        #: Set by `_lease_and_reset`, while that holds a process.
         self._call_leased_process: CallEnv
 
     async def play(self) -> Episode:
         try:
             if self.env_spec.stateful:
-                async with self._in_a_process() as reset_observation:
+                async with self._lease_and_reset() as reset_observation:
                     await self._take_turns(await self._prompt_with(reset_observation))
                     wants_copy = self.env.environments.keeps_copies
                     reward, copy = await self._call_in_env(
@@ -186,7 +186,7 @@ class EpisodePlayer:
         elif self.env_spec.stateful:
             observation, is_error = await self._call_in_env(call.name, *method_and_args)
         else:
-            async with self._in_a_process(self.episode.turns, index):
+            async with self._lease_and_reset(seed_parts=(self.episode.turns, index)):
                 observation, is_error = await self._call_in_env(call.name, *method_and_args)
         self.prompts.images_to_delete += images_in(observation)
         if is_error:
@@ -239,7 +239,9 @@ class EpisodePlayer:
             self.record.messages.append(plain(result.message(as_parts(result.observation))))
 
     @asynccontextmanager
-    async def _in_a_process(self, *seed_parts: int) -> AsyncIterator[StoredObservation]:
+    async def _lease_and_reset(
+        self, seed_parts: tuple[int, ...] = ()
+    ) -> AsyncIterator[StoredObservation]:
         """Holds a seeded process, and gives what `reset` gave there. Then it calls `close`.
 
         With tools alone, `EnvRunner.reset` only seeds the process, and binds the tools and the row.

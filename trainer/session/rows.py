@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,9 +17,17 @@ from rlvlm.workers.roles import Roles
 from rlvlm.workers.runtime.event_loop import together
 
 
+class ParsedRow(NamedTuple):
+    """A row that has yet to be tokenised, with the `data_source` and `entry` of its group."""
+
+    row: Row
+    data_source: str
+    entry: int | None = None
+
+
 def read_rows(
     rows: Sequence[Any], settings: Settings, as_demonstrations: bool
-) -> list[PreparedPrompt | Row]:
+) -> list[PreparedPrompt | ParsedRow]:
     """A row that the session has drawn is ready. A dict is read as a data file's row would be."""
 
     def is_ready(row: Any) -> bool:
@@ -34,45 +42,50 @@ def read_rows(
     may_be_blank = bool(settings.env.factory) and not as_demonstrations
     records = [dict(row) for row in rows]
     table = open_rows(records, settings.data, "rows", may_be_blank, as_demonstrations)
-    parsed: list[PreparedPrompt | Row] = []
+    parsed: list[PreparedPrompt | ParsedRow] = []
     for number, row in enumerate(rows):
         try:
             if is_ready(row):
                 parsed.append(row.prompt)
             elif isinstance(row, DrawnRow):
-                parsed.append(row.read(as_demonstrations))
+                edited = row.read(as_demonstrations)
+                data_source = row.row_source.data.rows.source_of(edited.index, edited.columns)
+                parsed.append(ParsedRow(edited, data_source, row.prompt.group.entry))
             else:
-                parsed.append(table[number])
+                given = table[number]
+                parsed.append(ParsedRow(given, str(given.columns.get("data_source") or "rows")))
         except BadRow as error:
             raise UserError(f"rows[{number}]: {error}") from None
     return parsed
 
 
-async def prepare_rows(rows: Sequence[PreparedPrompt | Row], roles: Roles) -> list[PreparedPrompt]:
-    async def prepare(number: int, row: PreparedPrompt | Row) -> PreparedPrompt:
-        if isinstance(row, PreparedPrompt):
-            return row
-        group = await roles.data.wait_for_row(roles.data.submit_row(row))
+async def prepare_rows(
+    rows: Sequence[PreparedPrompt | ParsedRow], roles: Roles
+) -> list[PreparedPrompt]:
+    async def prepare(number: int, parsed: PreparedPrompt | ParsedRow) -> PreparedPrompt:
+        if isinstance(parsed, PreparedPrompt):
+            return parsed
+        group = await roles.data.wait_for_row(roles.data.submit_row(parsed.row))
         if isinstance(group, BadRow):
             raise UserError(f"rows[{number}]: {group}")
-        group.full_row, group.data_source = row, str(row.columns.get("data_source") or "rows")
+        group.full_row, group.data_source, group.entry = parsed
         return PreparedPrompt(group)
 
     return await together(prepare(number, row) for number, row in enumerate(rows))
 
 
 def require_room_for_media(
-    rows: Sequence[PreparedPrompt | Row], settings: Settings, roles: Roles
+    rows: Sequence[PreparedPrompt | ParsedRow], settings: Settings, roles: Roles
 ) -> None:
     """vLLM is started for at most so many images and videos in a prompt."""
     if roles.rollout.role.engine != "vllm":
         return
     stated = settings.rollout.engine_kwargs.get("limit_mm_per_prompt")
     limits = stated or roles.rollout.role.setup.media_limits
-    for number, row in enumerate(rows):
-        counts = (
-            {"image": len(row.images), "video": len(row.videos)} if isinstance(row, Row) else {}
-        )
+    for number, parsed in enumerate(rows):
+        if isinstance(parsed, PreparedPrompt):
+            continue
+        counts = {"image": len(parsed.row.images), "video": len(parsed.row.videos)}
         for kind, count in counts.items():
             if isinstance(limits.get(kind), int) and count > limits[kind]:
                 raise UserError(

@@ -6,14 +6,13 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from rlvlm.console import warn
-from rlvlm.data.rows import Row
 from rlvlm.episode import Group
 from rlvlm.errors import UserError
 from rlvlm.seeds import derive_seed
 from rlvlm.trainer.playing.player import PlayOptions
 from rlvlm.trainer.playing.scoring import require_an_episode
 from rlvlm.trainer.run.steps import Steps
-from rlvlm.trainer.session.rows import prepare_rows
+from rlvlm.trainer.session.rows import ParsedRow, prepare_rows
 from rlvlm.trainer.sources.prompts import PreparedPrompt
 from rlvlm.workers.runtime.event_loop import Job, wait
 
@@ -24,7 +23,7 @@ class PendingGroups:
     def __init__(
         self,
         steps: Steps,
-        rows: Sequence[PreparedPrompt | Row],
+        rows: Sequence[PreparedPrompt | ParsedRow],
         options: PlayOptions,
         seed_parts: tuple[int | str, ...],
         recovering: Callable[[], AbstractContextManager[Any]],
@@ -86,7 +85,7 @@ class PendingGroups:
 
     async def _play(
         self,
-        rows: Sequence[PreparedPrompt | Row],
+        rows: Sequence[PreparedPrompt | ParsedRow],
         options: PlayOptions,
         seed_parts: tuple[int | str, ...],
     ) -> list[Group]:

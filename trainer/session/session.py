@@ -13,7 +13,6 @@ from tensordict import TensorDict
 
 from rlvlm.algorithm.updates import add_advantages, add_given_advantages
 from rlvlm.batch import by_episode, collate, set_tokens
-from rlvlm.data.rows import Row
 from rlvlm.env.loading import FromPython
 from rlvlm.episode import Group
 from rlvlm.errors import BadRow, Restarted, UserError, require
@@ -26,6 +25,7 @@ from rlvlm.trainer.run.run import Given, Run
 from rlvlm.trainer.run.steps import Steps
 from rlvlm.trainer.session import arguments
 from rlvlm.trainer.session.rows import (
+    ParsedRow,
     merged,
     prepare_rows,
     read_rows,
@@ -413,13 +413,15 @@ class Session:
         while self._pending:
             self._pending.pop().cancel(error)
 
-    def _seed_parts(self, step: int, rows: Sequence[PreparedPrompt | Row]) -> tuple[int | str, ...]:
+    def _seed_parts(
+        self, step: int, rows: Sequence[PreparedPrompt | ParsedRow]
+    ) -> tuple[int | str, ...]:
         """(step, a hash of any rows given as dicts, how many earlier calls had that step and hash).
 
         The count gives a repeated call new seeds. A resume sets it back to 0, so calls on other
         rows are counted under their own hash, where they can't shift a step's seeds.
         """
-        texts = [row.messages for row in rows if isinstance(row, Row)]
+        texts = [parsed.row.messages for parsed in rows if isinstance(parsed, ParsedRow)]
         key = (step, derive_seed(0, ascii(texts))) if texts else (step,)
         self._calls_so_far[key] += 1
         return *key, self._calls_so_far[key] - 1
@@ -463,11 +465,11 @@ class Session:
         if self.settings.teacher.path or actor.actor.replay_routing:
             raise UserError("Demonstrations go with neither teacher.path nor actor.replay_routing.")
 
-    def _trial_groups(self, rows: Sequence[Any]) -> Iterator[Group]:
+    def _trial_groups(self, rows: Sequence[PreparedPrompt | ParsedRow]) -> Iterator[Group]:
         """Without `data.train` or `data.val`, rewards are tried on the first rows to sample."""
-        for row in rows:
-            if isinstance(row, PreparedPrompt):
-                yield row.group
+        for parsed in rows:
+            if isinstance(parsed, PreparedPrompt):
+                yield parsed.group
                 continue
             with suppress(BadRow):  # Sampling it will say so.
-                yield replace(self._run.inputs.encoder.encode(row), full_row=row)
+                yield replace(self._run.inputs.encoder.encode(parsed.row), full_row=parsed.row)

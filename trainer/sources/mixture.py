@@ -23,11 +23,25 @@ def next_entry(shares: Sequence[float], counts: Sequence[int]) -> int:
     return max(range(len(shares)), key=lambda entry: shares[entry] * total - counts[entry])
 
 
-class DataPosition(NamedTuple):
-    """How many rows have been used up, in all and by entry."""
+def entries_of_groups(groups: Sequence[Group]) -> list[int]:
+    entries = []
+    for number, group in enumerate(groups):
+        if group.entry is None:
+            raise UserError(
+                f"groups[{number}] is in no entry of data.weights, since its row was a plain dict. "
+                "To edit a drawn row and keep its entry, write `row | {...}`."
+            )
+        entries.append(group.entry)
+    return entries
 
+
+class DataPosition(NamedTuple):
+    """How far the run has come through `data.train`."""
+
+    #: The rows that are used up, of all entries together.
     position: int
-    entries: dict[str, Any]
+    #: With `data.weights`: the weights, and each entry's count of prompts and (position, size).
+    mixture_state: dict[str, Any]
 
 
 class Mixture:
@@ -92,9 +106,9 @@ class Mixture:
         """What a checkpoint needs beside the position, as JSON. Usually that is nothing."""
         kept = (
             {"solved": self.solved.state()} if self.solved.after else {}
-        ) | data_position.entries
+        ) | data_position.mixture_state
         if self.weights:
-            kept["counts"] = self._without_spares(data_position.entries["counts"])
+            kept["counts"] = self._without_spares(data_position.mixture_state["counts"])
         return json.dumps(kept) if kept else ""
 
     async def take(self) -> list[PreparedPrompt]:
@@ -108,8 +122,8 @@ class Mixture:
 
     def count_as_spare(self, groups: Sequence[Group]) -> None:
         """These only replace groups of their own entries, so later draws make up for them."""
-        for group in groups:
-            self._spare[group.entry] += 1
+        for entry in entries_of_groups(groups) if self.weights else ():
+            self._spare[entry] += 1
 
     def _without_spares(self, counts: Sequence[int]) -> list[int]:
         return [count - spare for count, spare in zip(counts, self._spare, strict=True)]

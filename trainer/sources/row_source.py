@@ -11,7 +11,7 @@ from rlvlm.data.rows import Row
 from rlvlm.episode import Group
 from rlvlm.settings import Settings
 from rlvlm.trainer.inputs.preflight import Inputs
-from rlvlm.trainer.sources.mixture import DataPosition, Mixture
+from rlvlm.trainer.sources.mixture import DataPosition, Mixture, entries_of_groups
 from rlvlm.trainer.sources.prompts import PreparedPrompt
 from rlvlm.trainer.storage.checkpoint_format import Progress
 from rlvlm.workers.data.client import DataClient
@@ -55,7 +55,10 @@ class DrawnRow(Mapping[str, Any]):
 
 
 class RowSource:
-    """A checkpoint counts the batches that are `used`, so a resumed run draws the others again."""
+    """A checkpoint records the position after the last batch whose groups the loop has taken.
+
+    So a resumed run draws again any batch that was drawn ahead.
+    """
 
     def __init__(
         self, settings: Settings, inputs: Inputs, workers: DataClient, start: Progress
@@ -74,7 +77,7 @@ class RowSource:
         In a mixture, rows that are `replacing` groups come from those groups' entries.
         """
         if replacing and self.mixture.weights:
-            rows = await self.mixture.take_from(Counter(group.entry for group in replacing))
+            rows = await self.mixture.take_from(Counter(entries_of_groups(replacing)))
         else:
             rows = await self.mixture.take()
         self._last_drawn, self._is_last_batch_claimed = self.mixture.data_position(), False

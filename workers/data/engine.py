@@ -68,7 +68,7 @@ class DataEngine:
         """The row's group, or BadRow. On another node, `stamps` are the driver's."""
         try:
             if stamps is not None and stamps != file_stamps(row):
-                raise BadRow("this node has other files under its names")
+                raise BadRow("this node's copies of the row's files differ from the driver's")
             group = (self._demonstrations if row.taught else self.encoder).encode(row)
         except BadRow as error:
             return self._without_media(error)

@@ -191,7 +191,7 @@ class RolloutClient(RoleClient[RolloutEngine]):
             request.features_of = tuple(
                 place
                 for place, segment in enumerate(context)
-                if segment.is_prompt_or_has_media
+                if segment.positions is not None  # A prompt, or an observation with media.
                 and not segment.features
                 and id(segment) not in self._features_coming
             )

@@ -125,7 +125,10 @@ class Replica:
                 on_progress()
 
     def _needs_a_call(self) -> bool:
-        """A second `advance` is queued only for unsent requests, or for unfinished ones."""
+        """Whether to send another `advance` before the next answer.
+
+        A second is queued only if requests wait to be sent, or the last answer left some running.
+        """
         has_work_for_a_second = bool(self._waiting) or self._had_unfinished_requests
         return len(self._calls) < (CALLS_IN_FLIGHT if has_work_for_a_second else 1)
 

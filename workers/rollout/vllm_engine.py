@@ -69,7 +69,7 @@ def _cpu_cache_bytes(spec: ModelSpec, setup: RolloutSetup, longest: int) -> int:
 
 class _Running(NamedTuple):
     request: Request
-    #: Of the weights when it came. None of its tokens is older.
+    #: The weights' version when the request was submitted. None of its tokens is older.
     version: int
     #: For each segment whose features are wanted, its items' names in the encoder cache.
     media_names: dict[int, list[str]]
@@ -205,8 +205,8 @@ class VllmEngine(RolloutEngine):
         self.llm.finish_weight_update()
         super().finish_sync()
         # The prefix cache and the encoder cache both hold what the old weights computed. Running
-        # requests still need those entries, so new requests get other cache keys: a new media
-        # prefix here, and a new `cache_salt` in `submit`.
+        # requests still need those entries, so new requests get other cache keys: a new
+        # `cache_salt` in `submit`, and a new media prefix unless the tower is frozen.
         prefix_media_names(self.llm, self._media_prefix)
         if self.running:
             return

@@ -195,7 +195,7 @@ class TrainingClient(RoleClient[TrainingEngine]):
         counts: dict[str, float] = {"groups": len(batch), "groups_computed": len(group_indices)}
         # Demonstrations have no rollout that the actor could differ from.
         counts["mismatch_tokens"] = sums["tokens"] if "rollout_log_probs" in batch else 0
-        counts["distilled"] = sums["tokens"] if "teacher_log_probs" in batch else 0
+        counts["distill_tokens"] = sums["tokens"] if "teacher_log_probs" in batch else 0
         for name, value in (sums | counts).items():
             self._sums[name] += value
         return sums

@@ -34,7 +34,7 @@ class EnvClient:
         #: The node of each host. Its observations' images are in files there.
         self.nodes = [DRIVERS_NODE]
         self._remote: Client[Any] | None = None
-        self._free = asyncio.Semaphore(environments.settings.concurrency)
+        self._lease_slots = asyncio.Semaphore(environments.settings.concurrency)
 
     async def start_hosts(self, placement: Placement, cleanup: ExitStack) -> None:
         """Starts those that `env.workers` and `env.resources` ask for, if any."""
@@ -93,7 +93,7 @@ class EnvClient:
             answer = remote.workers[host_index].run_method.remote(lease, method, args)
             return await Call(remote, host_index, answer).result()
 
-        async with self._free:
+        async with self._lease_slots:
             has_ended_well = False
             try:
                 yield call

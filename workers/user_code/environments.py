@@ -72,15 +72,15 @@ class EnvHost:
         # another. A process that runs only tools is reused.
         reuse = has_ended_well and (self._settings.reuse_processes or not self._settings.factory)
 
-        def give_back(taken: asyncio.Task[UserProcess]) -> None:
-            if not taken.cancelled() and not taken.exception():
-                self.pool.give_back(taken.result(), reuse)
+        def give_back(process_task: asyncio.Task[UserProcess]) -> None:
+            if not process_task.cancelled() and not process_task.exception():
+                self.pool.give_back(process_task.result(), reuse)
 
-        if taking := self._leases.pop(lease, None):
-            if taking.done():
-                give_back(taking)
+        if process_task := self._leases.pop(lease, None):
+            if process_task.done():
+                give_back(process_task)
             else:
-                taking.add_done_callback(give_back)
+                process_task.add_done_callback(give_back)
 
     async def close(self) -> None:
         """Returns once every environment has been closed, or killed."""

@@ -23,7 +23,7 @@ ROW = {"red": (128, 128), "blue": (333, 128), "green": (538, 128), "orange": (74
 READ = "Read the label that has the circle's color."
 
 
-def is_drawn(source: Any) -> bool:
+def is_synthetic(source: Any) -> bool:
     return isinstance(source, str) and source.startswith(PREFIX)
 
 

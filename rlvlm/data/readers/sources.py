@@ -43,9 +43,10 @@ class Rows:
             builders,
         )
         self._starts = [0, *accumulate(map(len, self._tables))]
-        #: Each entry's rows, and its name in the metrics.
         ends = accumulate((sum(map(len, of_entry)) for of_entry in tables), initial=0)
+        #: Each entry's range of row numbers.
         self.spans = [range(*pair) for pair in pairwise(ends)]
+        #: Each entry's name in the metrics.
         self.labels = labels
         media_dir = builders[0].settings.media_dir
         self._media_dir = Path(media_dir).expanduser().absolute() if media_dir else None
@@ -130,7 +131,7 @@ def open_rows(
 
 
 def _tables(source: Any, spool: Spool, settings: DataSettings, key: str) -> list[Table]:
-    if drawn.is_drawn(source):
+    if drawn.is_synthetic(source):
         return [Table(drawn.drawn_rows(source, key), name=source)]
     if is_named(source):
         with about(key):

@@ -255,7 +255,8 @@ def _layout(
             (on_this_rank.cumsum(0) - 1)[predictors],
         )
     predictors, targets = predictors[is_target], targets[is_target]
-    if on_this_rank is not None:  # One that nothing reads, so that every rank has a backward pass.
+    if on_this_rank is not None:
+        # A dummy target, whose log-prob nothing reads, so that every rank has a backward pass.
         predictors, targets = pad(predictors, (0, 1)), pad(targets, (0, 1))
     target_numbers = (
         None
