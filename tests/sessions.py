@@ -4,6 +4,7 @@ import numpy as np
 import ray
 import torch
 
+from rlvlm.workers.runtime.event_loop import Job
 from tests.engines import RecordingFsdp
 from tests.oracle import Oracle, gradients, relative_error
 from tests.rows import mixed_rows
@@ -23,6 +24,21 @@ def tiny_session(model, folder):
         "actor.lr=1e-3",
         "actor.gradient_checkpointing=false",
     ]
+
+
+def interrupt_next_job(monkeypatch, has_started):
+    """As Ctrl-C does, just before or just after the job is handed to the driver's loop."""
+    start, interrupted = Job.start, []
+
+    def interrupting(job):
+        if interrupted or has_started:
+            start(job)
+        if not interrupted:
+            interrupted.append(job)
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Job, "start", interrupting)
+    return interrupted
 
 
 def squared(log_probs, old_log_probs, advantages, mask):

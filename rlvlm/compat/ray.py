@@ -1,20 +1,24 @@
 """Ray 2.61: patches for the private cluster, and the internals that have no public form."""
 
 import socket
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 from unittest import mock
 
 import psutil
+import ray
 from ray._common.utils import get_default_ray_temp_dir
-from ray._private import node, ray_constants, services, worker
+from ray._private import auto_init_hook, node, ray_constants, services, worker
 from ray._private.authentication.authentication_token_setup import AuthenticationTokenLoader
 from ray._private.state import available_resources_per_node
 from ray._private.utils import get_num_cpus, read_ray_address
 
 __all__ = [
     "available_resources_per_node",
+    "forbid_auto_init",
     "get_default_ray_temp_dir",
     "get_num_cpus",
     "private_cluster",
@@ -27,6 +31,22 @@ AGENT_PORTS = ("--metrics-agent-port", "--metrics_export_port", "--dashboard_age
 
 def session_folder() -> str:
     return worker._global_node.get_session_dir_path()
+
+
+@cache
+def forbid_auto_init(thread_name: str) -> None:
+    """A call after `ray.shutdown` starts a new cluster, whose defaults contact outside hosts.
+
+    On this thread it raises instead. The user's own threads keep Ray's behaviour.
+    """
+    auto_init = auto_init_hook.auto_init_ray
+
+    def guarded() -> None:
+        if threading.current_thread().name == thread_name and not ray.is_initialized():
+            raise RuntimeError("Ray has been shut down.")
+        auto_init()
+
+    auto_init_hook.auto_init_ray = guarded
 
 
 @contextmanager

@@ -35,7 +35,7 @@ from tests.runs import (
     text_run,
     use_workers,
 )
-from tests.sessions import assert_two_calls_add_up, tiny_session
+from tests.sessions import assert_two_calls_add_up, interrupt_next_job, tiny_session
 
 pytestmark = pytest.mark.usefixtures("local")
 EXAMPLE = ROOT / "examples/own_loop.py"
@@ -356,3 +356,15 @@ def test_one_row_whose_episodes_all_fail_does_not_stop_a_loop(text):
     with rlvlm.Session(text, environment_factory=Picky, rewards=[]) as session:
         groups = [session.sample([{"prompt": prompt}], n=1)[0] for prompt in ("2", "0")]
     assert [group.episodes[0].reward for group in groups] == [0.5, 0]
+
+
+@pytest.mark.parametrize("has_started", [False, True])
+def test_an_interrupt_as_sampling_starts_leaves_nothing_running(text, monkeypatch, has_started):
+    rows = [{"prompt": "Go on."}]
+    with rlvlm.Session(text) as session:
+        session.sample(rows)
+        interrupted = interrupt_next_job(monkeypatch, has_started)
+        with pytest.raises(KeyboardInterrupt):
+            session.start_sampling(rows)
+        assert interrupted[0].is_done
+        assert len(session.sample(rows)[0].episodes) == 3

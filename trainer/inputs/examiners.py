@@ -72,6 +72,7 @@ class Examiners:
             if self._pool and self._has_room():
                 some = wanted[taken : taken + 1 + int(_TASK_S / self._row_s)]
                 self._open.append(Job(self._elsewhere(self._pool, chunk, some)))
+                self._open[-1].start()
                 work.tasks[self._open[-1]] = some
                 taken += len(some)
             else:
@@ -155,3 +156,4 @@ class Examiners:
                 pool.give_back(process)
 
         self._loading = Job(start_all())
+        self._loading.start()

@@ -37,7 +37,12 @@ class PendingGroups:
         self._error: BaseException | None = None
         self._job = Job(self._play(rows, options, seed_parts))
         self._unfinished = unfinished
-        unfinished.add(self)
+        try:
+            unfinished.add(self)
+            self._job.start()
+        except BaseException:  # Ctrl-C, after which the caller has nothing to cancel.
+            self.cancel()
+            raise
 
     def result(self) -> list[Group]:
         """Waits for the groups."""
@@ -61,9 +66,15 @@ class PendingGroups:
     def cancel(self, error: BaseException | None = None) -> None:
         """Ends what is left of the work. `result` then raises `error`."""
         if self._groups is None:
-            self._error = self._error or error or UserError("This sampling was cancelled.")
-            self._unfinished.discard(self)
+            self.cancel_soon(error)
             self._job.cancel()
+        self._unfinished.discard(self)
+
+    def cancel_soon(self, error: BaseException | None = None) -> None:
+        """The same, without waiting for the work to end."""
+        if self._groups is None:
+            self._error = self._error or error or UserError("This sampling was cancelled.")
+            self._job.cancel_soon()
 
     @contextmanager
     def _waiting(self) -> Iterator[None]:

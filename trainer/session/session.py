@@ -410,8 +410,11 @@ class Session:
                 self._run.stop(cause)
 
     def _cancel_sampling(self, error: BaseException) -> None:
-        while self._pending:
-            self._pending.pop().cancel(error)
+        all_pending = [*self._pending]
+        for pending in all_pending:  # All at once, since a second Ctrl-C may end the wait below.
+            pending.cancel_soon(error)
+        for pending in all_pending:
+            pending.cancel(error)
 
     def _seed_parts(
         self, step: int, rows: Sequence[PreparedPrompt | ParsedRow]

@@ -12,8 +12,14 @@ from unittest import mock
 import psutil
 import ray
 
-from rlvlm.compat.ray import get_default_ray_temp_dir, private_cluster, read_ray_address
+from rlvlm.compat.ray import (
+    forbid_auto_init,
+    get_default_ray_temp_dir,
+    private_cluster,
+    read_ray_address,
+)
 from rlvlm.errors import UserError
+from rlvlm.workers.runtime.event_loop import THREAD_NAME
 from rlvlm.workers.runtime.sockets import LONGEST_RAY_ROOT, short_path
 
 # For the private Ray only. On a real cluster these would cut the nodes off from each other.
@@ -29,6 +35,7 @@ LOOPBACK_ONLY = {
 @contextmanager
 def connected() -> Iterator[None]:
     """Inside, Ray is up. A connection that the caller made is used, and left open."""
+    forbid_auto_init(THREAD_NAME)
     if ray.is_initialized():
         yield
         return

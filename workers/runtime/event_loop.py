@@ -14,17 +14,28 @@ from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
+THREAD_NAME = "rlvlm-loop"
+
 _loop: asyncio.AbstractEventLoop | None = None
 _lock = threading.Lock()
 
 
 class Job(Generic[T]):
-    """A coroutine that runs on the driver's loop, as another thread sees it. It starts at once."""
+    """A coroutine that runs on the driver's loop, as another thread sees it.
+
+    Ctrl-C can come between any two lines. So its owner stores it first and then calls `start`,
+    and no job runs that nobody could cancel.
+    """
 
     def __init__(self, coroutine: Coroutine[Any, Any, T]) -> None:
         self._outcome = concurrent.futures.Future[T]()
         self._outcome.set_running_or_notify_cancel()  # It ends only when the task has.
-        _driver_loop().call_soon_threadsafe(self._start, coroutine)
+        self._coroutine = coroutine
+        self._task: asyncio.Task[T] | None = None
+        self._is_cancelled = False
+
+    def start(self) -> None:
+        _driver_loop().call_soon_threadsafe(self._start)
 
     @property
     def is_done(self) -> bool:
@@ -33,6 +44,14 @@ class Job(Generic[T]):
     def result(self) -> T:
         """Waits for it. An interrupt, such as Ctrl-C, cancels it."""
         try:
+            return self._outcome.result()
+        finally:
+            self.cancel()
+
+    def run(self) -> T:
+        """`start` and `result`, with no gap in which an interrupt would leave it running."""
+        try:
+            self.start()
             return self._outcome.result()
         finally:
             self.cancel()
@@ -47,16 +66,26 @@ class Job(Generic[T]):
     def cancel(self) -> None:
         """Returns once the coroutine has cleaned up."""
         if not self._outcome.done():
-            _driver_loop().call_soon_threadsafe(self._cancel_task)
+            self.cancel_soon()
             concurrent.futures.wait([self._outcome])
 
-    def _start(self, coroutine: Coroutine[Any, Any, T]) -> None:
-        self._task = asyncio.create_task(coroutine)
-        self._task.add_done_callback(self._finish)
+    def cancel_soon(self) -> None:
+        _driver_loop().call_soon_threadsafe(self._cancel_task)
+
+    def _start(self) -> None:
+        if not self._outcome.done():
+            self._task = asyncio.create_task(self._coroutine)
+            self._task.add_done_callback(self._finish)
 
     def _cancel_task(self) -> None:
-        if not self._outcome.done():
+        if self._outcome.done() or self._is_cancelled:  # A second would cut its clean-up short.
+            return
+        self._is_cancelled = True
+        if self._task:
             self._task.cancel()
+        else:
+            self._coroutine.close()
+            self._outcome.set_exception(concurrent.futures.CancelledError())
 
     def _finish(self, task: asyncio.Task[T]) -> None:
         if task.cancelled():
@@ -69,7 +98,7 @@ class Job(Generic[T]):
 
 def wait(coroutine: Coroutine[Any, Any, T]) -> T:
     """Runs a coroutine on the driver's loop, from any other thread."""
-    return Job(coroutine).result()
+    return Job(coroutine).run()
 
 
 async def together(awaitables: Iterable[Awaitable[T]]) -> list[T]:
@@ -97,7 +126,7 @@ def _driver_loop() -> asyncio.AbstractEventLoop:
     with _lock:
         if _loop is None:
             _loop = asyncio.new_event_loop()
-            threading.Thread(target=_run, args=[_loop], name="rlvlm-loop", daemon=True).start()
+            threading.Thread(target=_run, args=[_loop], name=THREAD_NAME, daemon=True).start()
         return _loop
 
 
