@@ -1,15 +1,12 @@
 """Ray 2.61: patches for the private cluster, and the internals that have no public form."""
 
 import socket
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 from unittest import mock
 
 import psutil
-import ray
 from ray._common.utils import get_default_ray_temp_dir
 from ray._private import auto_init_hook, node, ray_constants, services, worker
 from ray._private.authentication.authentication_token_setup import AuthenticationTokenLoader
@@ -33,20 +30,12 @@ def session_folder() -> str:
     return worker._global_node.get_session_dir_path()
 
 
-@cache
-def forbid_auto_init(thread_name: str) -> None:
-    """A call after `ray.shutdown` starts a new cluster, whose defaults contact outside hosts.
+def forbid_auto_init() -> None:
+    """Otherwise a call after `ray.shutdown` starts a cluster whose defaults contact outside hosts.
 
-    On this thread it raises instead. The user's own threads keep Ray's behaviour.
+    RAY_ENABLE_AUTO_CONNECT does the same, but Ray reads that only at its import.
     """
-    auto_init = auto_init_hook.auto_init_ray
-
-    def guarded() -> None:
-        if threading.current_thread().name == thread_name and not ray.is_initialized():
-            raise RuntimeError("Ray has been shut down.")
-        auto_init()
-
-    auto_init_hook.auto_init_ray = guarded
+    auto_init_hook.enable_auto_connect = False
 
 
 @contextmanager

@@ -86,6 +86,22 @@ def test_one_process_can_start_ray_twice_as_a_sweep_does():
     ]
 
 
+def test_ray_lasts_until_its_last_user_leaves_and_no_later_call_starts_it():
+    program = (
+        "import ray; from rlvlm.workers.runtime.cluster import connected\n"
+        "first, second = connected(), connected()\n"
+        "first.__enter__(), second.__enter__(), first.__exit__(None, None, None)\n"
+        "print(ray.is_initialized())\n"
+        "second.__exit__(None, None, None)\n"
+        "print(ray.is_initialized())\n"
+        "ray.init = lambda: print('started')\n"
+        "try: ray.get([])\n"
+        "except ray.exceptions.RaySystemError: print('refused')"
+    )
+    done = shell(sys.executable, "-c", program, env=environment())
+    assert done.stdout.split() == ["True", "False", "refused"]
+
+
 @pytest.mark.extra
 def test_ray_starts_however_late_its_agents_are_and_runtime_environments_work(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(LATE_AGENTS)

@@ -1,11 +1,9 @@
-"""Ctrl-C leaves no job running, and no late call starts a Ray of its own."""
+"""Ctrl-C leaves no job running."""
 
 import asyncio
 
 import pytest
-import ray
 
-from rlvlm.workers.runtime.cluster import connected
 from rlvlm.workers.runtime.event_loop import Job, wait
 from tests.sessions import interrupt_next_job
 
@@ -36,17 +34,3 @@ def test_a_job_that_is_cancelled_twice_finishes_its_clean_up():
     wait(asyncio.sleep(0))
     job.cancel()
     assert steps == ["cleaned up"]
-
-
-def test_a_call_after_ray_has_gone_starts_no_cluster(monkeypatch):
-    monkeypatch.setattr(ray, "is_initialized", lambda: True)
-    with connected():
-        pass
-    monkeypatch.setattr(ray, "is_initialized", lambda: False)
-    monkeypatch.setattr(ray, "init", lambda: pytest.fail("Ray was started with its defaults."))
-
-    async def late_call():
-        ray.get([])
-
-    with pytest.raises(RuntimeError, match="shut down"):
-        wait(late_call())

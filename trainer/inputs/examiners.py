@@ -148,7 +148,7 @@ class Examiners:
         if not processes:
             return
         load = partial(scan_calls.load, pickle.dumps(self._given))
-        self._pool = pool = ProcessPool("the scan's helpers", Surroundings({}), load, processes)
+        pool = ProcessPool("the scan's helpers", Surroundings({}), load, processes)
         self.processes, self._free = processes, asyncio.Semaphore(processes)
 
         async def start_all() -> None:
@@ -156,4 +156,5 @@ class Examiners:
                 pool.give_back(process)
 
         self._loading = Job(start_all())
+        self._pool = pool  # Only now, since `close` then needs `_loading`.
         self._loading.start()

@@ -19,7 +19,6 @@ from rlvlm.compat.ray import (
     read_ray_address,
 )
 from rlvlm.errors import UserError
-from rlvlm.workers.runtime.event_loop import THREAD_NAME
 from rlvlm.workers.runtime.sockets import LONGEST_RAY_ROOT, short_path
 
 # For the private Ray only. On a real cluster these would cut the nodes off from each other.
@@ -31,14 +30,32 @@ LOOPBACK_ONLY = {
     "NCCL_SOCKET_IFNAME": "lo",
 }
 
+#: The connection that rlvlm has made, if any, and how many callers are inside `connected`.
+_connection, _users = ExitStack(), 0
+
 
 @contextmanager
 def connected() -> Iterator[None]:
-    """Inside, Ray is up. A connection that the caller made is used, and left open."""
-    forbid_auto_init(THREAD_NAME)
-    if ray.is_initialized():
+    """Inside, Ray is up. A connection that the user made is used, and left open.
+
+    Sessions that overlap share one connection, and the last to leave ends it.
+    """
+    global _users
+    forbid_auto_init()
+    _users += 1
+    try:
+        if not ray.is_initialized():
+            _connection.close()  # The user may have shut Ray down under an open session.
+            _connection.enter_context(_new_connection())
         yield
-        return
+    finally:
+        _users -= 1
+        if not _users:
+            _connection.close()
+
+
+@contextmanager
+def _new_connection() -> Iterator[None]:
     with ExitStack() as stack:
         address, options = _running_cluster(), {}
         if address is None:

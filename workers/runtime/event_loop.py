@@ -14,8 +14,6 @@ from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
-THREAD_NAME = "rlvlm-loop"
-
 _loop: asyncio.AbstractEventLoop | None = None
 _lock = threading.Lock()
 
@@ -125,8 +123,9 @@ def _driver_loop() -> asyncio.AbstractEventLoop:
     global _loop
     with _lock:
         if _loop is None:
-            _loop = asyncio.new_event_loop()
-            threading.Thread(target=_run, args=[_loop], name=THREAD_NAME, daemon=True).start()
+            loop = asyncio.new_event_loop()
+            threading.Thread(target=_run, args=[loop], name="rlvlm-loop", daemon=True).start()
+            _loop = loop  # Only now, or an interrupt could leave a loop that no thread runs.
         return _loop
 
 
