@@ -174,7 +174,7 @@ class Group:
     #: The prompt's turns, as the chat template got them.
     messages: list[dict[str, Any]] = field(default_factory=list)
     #: With `data.weights`, the number of the entry of `data.train` that its row is in.
-    #: Without, it is 0. It is None for a row that a loop gave as a plain dict.
+    #: Without weights it is 0. It is None for a row that a loop gave as a plain dict.
     entry: int | None = None
     #: What it counts under in the metrics: its row's `data_source`, or else its entry's name.
     data_source: str = ""

@@ -31,9 +31,10 @@ def session_folder() -> str:
 
 
 def forbid_auto_init() -> None:
-    """Otherwise a call after `ray.shutdown` starts a cluster whose defaults contact outside hosts.
+    """Makes a call after `ray.shutdown` raise, for the rest of this process.
 
-    RAY_ENABLE_AUTO_CONNECT does the same, but Ray reads that only at its import.
+    Ray would otherwise start a cluster, whose defaults contact outside hosts. The switch for
+    this, RAY_ENABLE_AUTO_CONNECT, is read only when Ray is imported.
     """
     auto_init_hook.enable_auto_connect = False
 

@@ -70,7 +70,9 @@ def main() -> None:
     for name in chosen:
         if name in apart:
             if given.commit:
-                beside(given.commit, name, [f"--steps={given.steps}", f"--dtype={given.dtype}"])
+                compare_scripts(
+                    given.commit, name, [f"--steps={given.steps}", f"--dtype={given.dtype}"]
+                )
             else:
                 apart[name]()
             continue
@@ -87,8 +89,8 @@ def main() -> None:
             compare(runner, WORKS[name], given.against, given.commit, peak)
 
 
-def beside(commit: str, work: str, options: list[str]) -> None:
-    """For a work that calls rlvlm's internals, so that each commit needs its own script."""
+def compare_scripts(commit: str, work: str, options: list[str]) -> None:
+    """Times a work by our script and by that commit's, since each calls its own internals."""
     with checkout_of(commit) as checkout:
         ours, theirs = ("rlvlm", {}), (commit, checkout)
         order = [ours, theirs, theirs, ours]  # Mirrored, as in `compare`.

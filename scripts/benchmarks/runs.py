@@ -102,7 +102,7 @@ def checkout_of(commit: str) -> Iterator[dict[str, Any]]:
 
 
 def _add_dropped_dependencies(source: Path) -> None:
-    """What that commit needs and this environment lacks goes into its checkout.
+    """Installs into the checkout the packages that it needs and this environment lacks.
 
     Their own dependencies are left out, since a second copy would hide the environment's.
     """

@@ -156,5 +156,5 @@ class Examiners:
                 pool.give_back(process)
 
         self._loading = Job(start_all())
-        self._pool = pool  # Only now, since `close` then needs `_loading`.
+        self._pool = pool  # After `_loading`, which `close` reads if there is a pool.
         self._loading.start()

@@ -68,7 +68,8 @@ async def prepare_rows(
         group = await roles.data.wait_for_row(roles.data.submit_row(parsed.row))
         if isinstance(group, BadRow):
             raise UserError(f"rows[{number}]: {group}")
-        group.full_row, group.data_source, group.entry = parsed
+        group.full_row = parsed.row
+        group.data_source, group.entry = parsed.data_source, parsed.entry
         return PreparedPrompt(group)
 
     return await together(prepare(number, row) for number, row in enumerate(rows))

@@ -31,7 +31,7 @@ LOOPBACK_ONLY = {
 }
 
 #: The connection that rlvlm has made, if any, and how many callers are inside `connected`.
-_connection, _users = ExitStack(), 0
+_connection, _callers = ExitStack(), 0
 
 
 @contextmanager
@@ -40,17 +40,17 @@ def connected() -> Iterator[None]:
 
     Sessions that overlap share one connection, and the last to leave ends it.
     """
-    global _users
+    global _callers
     forbid_auto_init()
-    _users += 1
+    _callers += 1
     try:
         if not ray.is_initialized():
             _connection.close()  # The user may have shut Ray down under an open session.
             _connection.enter_context(_new_connection())
         yield
     finally:
-        _users -= 1
-        if not _users:
+        _callers -= 1
+        if not _callers:
             _connection.close()
 
 

@@ -76,7 +76,8 @@ class Job(Generic[T]):
             self._task.add_done_callback(self._finish)
 
     def _cancel_task(self) -> None:
-        if self._outcome.done() or self._is_cancelled:  # A second would cut its clean-up short.
+        # Cancelling a task twice would cut its clean-up short.
+        if self._outcome.done() or self._is_cancelled:
             return
         self._is_cancelled = True
         if self._task:
