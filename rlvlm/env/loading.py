@@ -1,18 +1,22 @@
 """Names a run's tools and environments in a form that another process can load."""
 
+import inspect
 import pickle
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from rlvlm.env.catalogue import DEFAULT_ENV
 from rlvlm.errors import UserError
-from rlvlm.plugins import load_function
+from rlvlm.plugins import import_source, load_function
 from rlvlm.plugins.sending import home_of, name_of, pickled
+from rlvlm.plugins.signatures import parameters_of
 from rlvlm.plugins.sources import file_path
 from rlvlm.settings.env import EnvSettings
 
 ZOOM = "zoom"
+GYM = "gym:"
 Given = Callable[..., Any] | str
 
 
@@ -44,11 +48,37 @@ class Plugin:
     source: str | bytes
     #: The file or module whose source it depends on, if it is the user's.
     module: str
+    kwargs: dict[str, Any] = field(default_factory=dict)
 
     def load(self) -> Callable[..., Any]:
         if isinstance(self.source, bytes):
-            return pickle.loads(self.source)
-        return load_function(self.source, self.key)
+            function = pickle.loads(self.source)
+        else:
+            function = load_function(self.source, self.key)
+        if not self.kwargs:
+            return function
+        if parameters := parameters_of(function):
+            try:
+                inspect.signature(function).bind_partial(**self.kwargs)
+            except TypeError as error:
+                raise UserError(
+                    f"env.kwargs: {name_of(function)} {error}. It takes {', '.join(parameters)}."
+                ) from None
+        return partial(function, **self.kwargs)
+
+
+@dataclass
+class GymPlugin(Plugin):
+    """Its source is `ID`, or `module:ID` or `file.py:ID` where importing that registers the id."""
+
+    actions: list[Any] | dict[Any, Any] | None = None
+
+    def load(self) -> Callable[..., Any]:
+        assert isinstance(self.source, str)
+        gym_factory = load_function("rlvlm.screens.gym:gym_factory", self.key)
+        if self.module:
+            import_source(self.module, self.key)
+        return gym_factory(self.source.rpartition(":")[2], self.kwargs, self.actions)
 
 
 @dataclass
@@ -73,8 +103,36 @@ def list_code(settings: EnvSettings, given: FromPython) -> Code:
             raise UserError(f"env.tools: '{tool}' should be file.py:name, module:name, or {ZOOM}.")
     factory = settings.factory if given.factory is None else given.factory
     named = factory if isinstance(factory, Mapping) else {DEFAULT_ENV: factory} if factory else {}
-    factories = {str(name): _plugin(entry, "env.factory") for name, entry in named.items()}
+    named = {str(name): entry for name, entry in named.items()}
+    kwargs, actions = _for_each(settings.kwargs, named), _for_each(settings.actions, named)
+    factories = {
+        name: _factory(entry, kwargs.get(name) or {}, actions.get(name))
+        for name, entry in named.items()
+    }
+    if settings.kwargs and not factories:
+        raise UserError("env.kwargs is set, but there is no env.factory to take them.")
+    if settings.actions and not any(isinstance(one, GymPlugin) for one in factories.values()):
+        raise UserError(
+            "env.actions is only for env.factory=gym:ID. A class of your own reads the model's "
+            "text itself, and takes its options from env.kwargs."
+        )
     return Code([_plugin(tool, "env.tools") for tool in tools], factories)
+
+
+def _for_each(value: Any, factories: Mapping[str, Given]) -> dict[str, Any]:
+    """A setting's value for each factory. It is the same for all, unless it is keyed by name."""
+    if isinstance(value, dict) and all(
+        name in factories and isinstance(item, dict | list) for name, item in value.items()
+    ):
+        return value
+    return dict.fromkeys(factories, value)
+
+
+def _factory(entry: Given, kwargs: dict[str, Any], actions: Any) -> Plugin:
+    if isinstance(entry, str) and entry.startswith(GYM):
+        source = entry.removeprefix(GYM)
+        return GymPlugin("env.factory", source, source.rpartition(":")[0], kwargs, actions)
+    return replace(_plugin(entry, "env.factory"), kwargs=kwargs)
 
 
 def _plugin(entry: Given, key: str) -> Plugin:
@@ -88,7 +146,7 @@ def _plugin(entry: Given, key: str) -> Plugin:
 def _with_absolute_path(plugin: Plugin) -> Plugin:
     if isinstance(plugin.source, bytes) or not (path := file_path(plugin.module)):
         return plugin
-    return Plugin(plugin.key, f"{path}:{plugin.source.rpartition(':')[2]}", str(path))
+    return replace(plugin, source=f"{path}:{plugin.source.rpartition(':')[2]}", module=str(path))
 
 
 def _label(entry: Given) -> str:

@@ -15,6 +15,7 @@ from rlvlm.data.media.zoom import zoom_on
 from rlvlm.data.rows import Row
 from rlvlm.env.catalogue import DEFAULT_ENV, Catalogue, EnvSpec
 from rlvlm.env.generators import Generators
+from rlvlm.env.interface import Checked, InvalidAction
 from rlvlm.env.loading import ZOOM, Code
 from rlvlm.env.observations import Observation, as_observation, without_info
 from rlvlm.env.snapshots import snapshot
@@ -27,6 +28,9 @@ from rlvlm.settings.data import DataSettings
 
 _NOT_TOOLS = ("reset", "step", "get_reward", "close")
 _ERROR_CHARACTERS = 300
+#: The seeds that groups give `reset`. Lower ones are left to rows, so that training never meets a
+#: validation row's. Simulators written in C take none higher.
+GROUP_SEEDS = range(10**6, 2**31)
 
 
 class EnvRunner:
@@ -50,6 +54,8 @@ class EnvRunner:
         for name in self._factories or [DEFAULT_ENV]:
             blank = _blank_instance(self._factories.get(name))
             self._bind_tools(self._make(name) if blank is None else blank)
+            if isinstance(self._instance, Checked):
+                self._run(self._instance.check)
             tools = [_schema(*pair) for pair in self._tools.items()]
             has_step = bool(self._method("step"))
             gives_reward = has_step or bool(self._method("get_reward"))
@@ -62,8 +68,8 @@ class EnvRunner:
                 self._instance = None
         return catalogue
 
-    def reset(self, name: str, row: Row, seed: int) -> Observation:
-        """Gives what `reset` adds to the prompt."""
+    def reset(self, name: str, row: Row, seed: int, group_seed: int) -> Observation:
+        """Gives what `reset` adds to the prompt. `seed` is the episode's, for global generators."""
         self._generators.seed(seed)
         self._images = cache(lambda: [load_image(image, self._settings) for image in row.images])
         self._bind_tools(self._make(name))
@@ -77,6 +83,8 @@ class EnvRunner:
         given = row.columns | {"prompt": row.prompt}
         if name != DEFAULT_ENV:
             given.pop("environment", None)
+        if "seed" in parameters:
+            given["seed"] = _problem_seed(given.get("seed"), group_seed)
         if row.images and (wanted("images") or wanted("image")):
             given |= {"images": self._images(), "image": self._images()[0]}
         result = self._run(reset, **{key: value for key, value in given.items() if wanted(key)})
@@ -93,14 +101,27 @@ class EnvRunner:
             text = f"Error: {type(error).__name__}: {redact(str(error)):.{_ERROR_CHARACTERS}}"
             return as_observation(text, self._settings), True
 
-    def step(self, text: str) -> tuple[Observation, float | None, bool]:
-        result = self._run(self._instance.step, text)
+    def step(self, text: str) -> tuple[Observation, float | None, bool, bool]:
+        """The observation, the reward, whether the episode is over, and whether it is an error."""
+        try:
+            result = self._run(self._instance.step, text)
+        except InvalidAction as error:
+            shown = [f"Error: {error}", *self._optional_observation(error.observation)]
+            return as_observation(shown, self._settings), 0.0, False, True
         if isinstance(result, tuple) and len(result) == 5:  # Gymnasium's, which ends in `info`.
             observation, reward, terminated, truncated, _ = result
             result = observation, reward, terminated or truncated
         if not isinstance(result, tuple | list) or len(result) != 3:
             raise TypeError(f"step gave {result!r:.60}, not (observation, reward, done)")
-        return self._optional_observation(result[0]), _reward(result[1]), bool(result[2])
+        return self._optional_observation(result[0]), _reward(result[1]), bool(result[2]), False
+
+    def demonstrate(self) -> str:
+        """The reply that the environment's own script would give now."""
+        if not (method := self._method("demonstrate")):
+            raise UserError("env.factory has no method `demonstrate`, to give each turn's reply.")
+        if not isinstance(reply := self._run(method), str):
+            raise TypeError(f"demonstrate gave {reply!r:.60}, not text")
+        return reply
 
     def get_reward(self, keep: bool) -> tuple[float | None, bytes | None]:
         """What `get_reward` gives, and with `keep` a copy of the environment."""
@@ -151,10 +172,20 @@ class EnvRunner:
             return user_loop().run_until_complete(result) if inspect.isawaitable(result) else result
 
 
+def _problem_seed(column: Any, group_seed: int) -> Any:
+    """The row's seed, or else the group's, so that a group's episodes get the same problem."""
+    if column is None or column == "" or (isinstance(column, float) and math.isnan(column)):
+        return GROUP_SEEDS[group_seed % len(GROUP_SEEDS)]
+    # A table may hold 7 as "7" or 7.0, and Gymnasium takes only an int.
+    return int(digits) if (digits := str(column).removesuffix(".0")).isdecimal() else column
+
+
 def _blank_instance(factory: Any) -> Any:
     """An instance whose `__init__` has not run, or None if the class alone doesn't say enough."""
     kind = factory.func if isinstance(factory, partial) else factory
     if not isinstance(kind, type) or kind.__new__ is not object.__new__:
+        return None
+    if issubclass(kind, Checked):
         return None
     if hasattr(kind, "__getattr__"):  # A wrapper, whose methods are another object's.
         return None

@@ -15,7 +15,7 @@ def load_function(spec: str, key: str) -> Callable[..., Any]:
     source, _, name = spec.rpartition(":")
     if not source or not name:
         raise UserError(f"{key}: '{spec}' should be file.py:name or module:name.")
-    module = _import(source, key)
+    module = import_source(source, key)
     function: Any = module
     for part in name.split("."):
         function = getattr(function, part, None)
@@ -34,12 +34,15 @@ def load_function(spec: str, key: str) -> Callable[..., Any]:
     return function
 
 
-def _import(source: str, key: str) -> ModuleType:
+def import_source(source: str, key: str) -> ModuleType:
+    """`source` is `file.py` or `module`."""
     path = file_path(source)
     if path and not files.exists(path):
         raise UserError(f"{key}: the file {source} does not exist.")
     try:
         return files.import_file(path) if path else importlib.import_module(source)
+    except UserError:  # It already says what to change, such as which extra to install.
+        raise
     except (Exception, SystemExit) as error:
         cause = f"{type(error).__name__}: {error}"
         raise UserError(f"{key}: importing {source} failed with {cause}") from error

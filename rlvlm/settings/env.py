@@ -15,8 +15,16 @@ OBSERVATION_TOKENS = 1024
 class EnvSettings:
     #: Functions that the model may call: `zoom`, `file.py:name` or `module:name`.
     tools: list[str] = field(default_factory=list)
-    #: `file.py:Class` or `module:Class`; or a dict of them, chosen by the column `environment`.
+    #: `file.py:Class`, `module:Class` or Gymnasium's `gym:ID`; or a dict of them, chosen by the
+    #: column `environment`.
     factory: Any = None
+    #: Keyword arguments for the factory, or for `gymnasium.make`. With a dict of factories, they
+    #: may be given under each one's name.
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    #: The names of a `gym:ID`'s actions: a list of all in order, or a dict of name to number. Null
+    #: calls them by their numbers. With a dict of factories, they may be given under each one's
+    #: name.
+    actions: Any = None
     #: The most turns of the policy in an episode.
     max_turns: Count = 8
     #: The most tokens after the prompt. Null allows each turn `rollout.max_tokens`, and 1,024 more.
@@ -43,6 +51,9 @@ class EnvSettings:
         given = self.factory
         names = [*given.values()] if isinstance(given, dict) else [given] if given else []
         valid = all(isinstance(name, str) and ":" in name for name in names)
-        require("env.factory", given, valid, "file.py:Class or module:Class, or a dict of them")
+        forms = "file.py:Class or module:Class, or gym:ID, or a dict of them"
+        require("env.factory", given, valid, forms)
+        valid = isinstance(self.actions, list | dict | None)
+        require("env.actions", self.actions, valid, "a list of names, or a dict of name to number")
         for name, amount in self.resources.items():
             require(f"env.resources.{name}", amount, 0 < amount < math.inf, "a number above 0")

@@ -35,7 +35,7 @@ from rlvlm.workers.user_code.environments import Environments
 env = Environments(Settings(), FromPython(factory=sys.argv[1]))
 row = Row(0, [], [], [], [], None, "", {})
 for lease, text in enumerate(("asleep", "deaf")):
-    wait(env.local_host.run_method(lease, EnvRunner.reset, ("", row, 0)))
+    wait(env.local_host.run_method(lease, EnvRunner.reset, ("", row, 0, 0)))
     Job(env.local_host.run_method(lease, EnvRunner.step, (text,))).start()
 time.sleep(60)
 """

@@ -38,6 +38,7 @@ FREE_KEYS: tuple[str, ...] = (
     "rollout.engine_kwargs",
 )
 FREE_KEYS += ("data.template_kwargs", "env.factory", "env.resources", "teacher.processor")
+FREE_KEYS += ("env.kwargs", "env.actions")
 
 ConfigStore.instance().store(name="schema", node=Settings)
 

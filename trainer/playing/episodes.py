@@ -153,7 +153,10 @@ class EpisodePlayer:
         results = [await self._call_tool(call, index) for index, call in enumerate(calls)]
         if not self.env_spec.has_step:
             return results or None
-        observation, reward, done = await self._call_in_env("step", EnvRunner.step, turn.text)
+        stepped = await self._call_in_env("step", EnvRunner.step, turn.text)
+        observation, reward, done, is_error = stepped
+        if is_error:
+            self.record.errors += 1
         self.prompts.images_to_delete += images_in(observation)
         self._add_reward(reward)
         if observation or not results:
@@ -252,7 +255,7 @@ class EpisodePlayer:
             self._call_leased_process = call_env
             try:
                 reset_observation = await self._call_in_env(
-                    "reset", EnvRunner.reset, self.env_name, self.row, seed
+                    "reset", EnvRunner.reset, self.env_name, self.row, seed, self.group.seed
                 )
                 self.prompts.images_to_delete += images_in(reset_observation)
                 yield reset_observation

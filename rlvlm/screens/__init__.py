@@ -1,0 +1,1 @@
+"""Environments that the model sees as pictures: Gymnasium's, and web pages."""
