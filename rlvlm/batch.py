@@ -1,10 +1,10 @@
 """Groups as a TensorDict, a row for each: its fields, and how it is cut and put together.
 
-An episode of length 0 is absent, which is how a group is cut into smaller ones.
+The model reads a row's tree, and the loss its episodes. A group is cut by the leaves of its tree,
+and an episode that has none left is absent, with a length of 0.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import accumulate, chain, pairwise, repeat
 from typing import Any, NamedTuple
 
@@ -13,7 +13,8 @@ import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict
 
 from rlvlm.compat.torch import jagged
-from rlvlm.episode import Episode, Group, Segment
+from rlvlm.episode import Episode, Group
+from rlvlm.tree import Tree, tree_fields
 
 
 class TokenField(NamedTuple):
@@ -27,76 +28,45 @@ class TokenField(NamedTuple):
 #: here is collated from `Segment.values`, cut with its episodes, and sent to the `Objective`.
 TOKEN_FIELDS = {
     "completion_ids": TokenField(torch.int32, model_input=True),
+    # In a cut row, only those that its leaves predict.
     "sampled": TokenField(torch.bool, model_input=True),
     "loss_mask": TokenField(torch.bool),
     "rollout_log_probs": TokenField(torch.float32),
     "old_log_probs": TokenField(torch.float32),
+    # The actor's own, for a loss that needs all of an episode which spans micro-batches.
+    "current_log_probs": TokenField(torch.float32),
     "ref_log_probs": TokenField(torch.float32),
     "teacher_log_probs": TokenField(torch.float32),
     "advantages": TokenField(torch.float32),
     "loss_weights": TokenField(torch.float32),
-    "routes": TokenField(torch.int16, model_input=True, shape=(0, 0)),
 }
-#: Jagged (B, j), (B, j, axes) and (B, j, MoE layers, k).
-PROMPT_FIELDS = ("prompt_ids", "position_ids", "prompt_routes")
-#: The experts (MoE layers, k) that each token went to when the rollout fed it, or -1 if it never
-#: did, as with an episode's last. Only a batch whose routing is replayed has them.
-ROUTE_FIELDS = ("routes", "prompt_routes")
-#: NonTensorStacks: each prompt's media (`{}` for text), and each group's `ObservationMedia`. A
-#: batch lacks the second if no observation has media. `VisionFeatures` may replace media.
-MEDIA_FIELDS = ("multi_modal_inputs", "observations")
+#: Jagged. `input_ids` (B, j) has the tree's nodes end to end. `routes` (B, j, MoE layers, k) has
+#: the experts that each of those went to when the rollout fed it, or -1, and only a batch whose
+#: routing is replayed has it. `position_ids` (B, j, axes) has the positions that nodes point to.
+NODE_FIELDS = ("input_ids", "routes")
+JAGGED_FIELDS = (*NODE_FIELDS, "position_ids")
+#: NonTensorStacks: each group's `Tree`, and its media by their segment's number in that.
+#: `VisionFeatures` may replace media.
+OBJECT_FIELDS = ("tree", "multi_modal_inputs")
 #: `completion_lengths` is dense (B, n).
-GROUP_FIELDS = (*MEDIA_FIELDS, "completion_lengths")
-#: Dense (B, n), for the driver alone. A missing reward is NaN.
-EPISODE_FIELDS = ("rewards", "truncated", "failed", "episode_advantages")
+GROUP_FIELDS = (*JAGGED_FIELDS, *OBJECT_FIELDS, "completion_lengths")
+#: Dense (B, n), for the driver alone. A missing reward is NaN. `longest_branches` counts the tokens
+#: after the prompt in an episode's longest sequence.
+EPISODE_FIELDS = ("rewards", "truncated", "failed", "episode_advantages", "longest_branches")
 
 #: One group's fields.
 BatchRow = dict[str, Any]
-
-
-@dataclass
-class ObservationMedia:
-    """An observation that has media, and its place: the episode, and the first token in that."""
-
-    episode: int
-    start: int
-    #: As in its `Segment`.
-    positions: np.ndarray
-    media: Any
-
-
-def observation_media(segments: Sequence[Segment], episode: int = 0) -> list[ObservationMedia]:
-    starts = accumulate((len(segment.ids) for segment in segments), initial=0)
-    found = []
-    for segment, start in zip(segments, starts, strict=False):
-        if segment.positions is not None:  # Observations without media have none.
-            found.append(
-                ObservationMedia(
-                    episode, start, segment.positions, segment.features or segment.media
-                )
-            )
-        elif segment.media:
-            raise ValueError("A segment that has media needs its positions.")
-    return found
+#: A mask (B, most leaves) of the leaves of each group's tree.
+Leaves = np.ndarray
 
 
 def collate(groups: Sequence[Group]) -> TensorDict:
     """A group with fewer episodes than the others is filled up with absent ones."""
-    segments = [s for group in groups for episode in group.episodes for s in episode.segments]
+    episodes = [episode for group in groups for episode in group.episodes]
+    segments = [segment for episode in episodes for segment in episode.segments]
     most = max(len(group.episodes) for group in groups)
-    rows = [_row(group, most) for group in groups]
-    # A segment with media has positions, and `observation_media` raises if one lacks them.
-    if any(segment.media or segment.positions is not None for segment in segments):
-        for row, group in zip(rows, groups, strict=True):
-            row["observations"] = tuple(
-                media
-                for index, episode in enumerate(group.episodes)
-                for media in observation_media(episode.segments, index)
-            )
-    if routes := [r for group in groups for episode in group.episodes for r in episode.routes]:
-        for row, group in zip(rows, groups, strict=True):
-            row |= _route_fields(group, routes[0].experts.shape[1:])
-    batch = from_rows(rows)
+    route_shape = next((e.routes[0].experts.shape[1:] for e in episodes if e.routes), None)
+    batch = from_rows([_row(group, most) | tree_fields(group, route_shape) for group in groups])
     set_tokens(batch, "completion_ids", np.concatenate([s.ids for s in segments]))
     lengths = [len(s.ids) for s in segments]
     sampled = np.repeat([s.sampled for s in segments], lengths)
@@ -161,7 +131,7 @@ def column(batch: TensorDict, name: str) -> list[Any]:
 
 def rows_of(batch: TensorDict) -> list[BatchRow]:
     columns = {name: column(batch, name) for name in batch.keys()}  # noqa: SIM118
-    require_declared(columns, [*TOKEN_FIELDS, *PROMPT_FIELDS, *GROUP_FIELDS, *EPISODE_FIELDS])
+    require_declared(columns, [*TOKEN_FIELDS, *GROUP_FIELDS, *EPISODE_FIELDS])
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
@@ -173,8 +143,8 @@ def from_rows(rows: Sequence[Mapping[str, Any]]) -> TensorDict:
     return TensorDict(fields, batch_size=[len(rows)])
 
 
-def cut(batch: TensorDict, masks: Sequence[torch.Tensor]) -> Iterator[list[BatchRow]]:
-    """For each mask (B, n), the episodes that it marks, as rows of NumPy arrays.
+def cut(batch: TensorDict, parts: Iterable[Leaves]) -> Iterator[list[BatchRow]]:
+    """For each part, the groups that have a leaf in it, as rows of NumPy arrays.
 
     A whole group is a view, and a part of one is a copy, which is made only when its turn comes.
     """
@@ -183,29 +153,23 @@ def cut(batch: TensorDict, masks: Sequence[torch.Tensor]) -> Iterator[list[Batch
         for row in rows_of(batch.exclude(*EPISODE_FIELDS))
     ]
     return (
-        [_keep(rows[index], mask[index]) for index in np.flatnonzero(mask.any(1))]
-        for mask in (mask.numpy() for mask in masks)
+        [_keep(rows[index], part[index]) for index in np.flatnonzero(part.any(1))] for part in parts
     )
 
 
-def separate_episodes(batch: TensorDict) -> TensorDict:
-    """A row for each episode, in order."""
-    present = batch["completion_lengths"] > 0
-    singles = torch.eye(present.numel(), dtype=torch.bool)[present.flatten()]
-    return from_rows([row for (row,) in cut(batch, list(singles.view(-1, *present.shape)))])
-
-
-def merge_tokens(
-    batch: TensorDict, parts: Iterable[tuple[torch.Tensor, torch.Tensor]]
-) -> torch.Tensor:
-    """Undoes `cut` for flat per-token results, from (mask, values) pairs. The rest is 0."""
-    lengths = batch["completion_lengths"].flatten()
+def merge_tokens(batch: TensorDict, parts: Iterable[tuple[Leaves, torch.Tensor]]) -> torch.Tensor:
+    """Undoes `cut` for flat per-token results, which are 0 where a part has predicted nothing."""
+    lengths, trees = batch["completion_lengths"], column(batch, "tree")
     merged = torch.zeros(int(lengths.sum()))
-    episodes = merged.split(lengths.tolist())
-    for mask, values in parts:
-        kept = mask.flatten().nonzero().flatten()
-        for index, piece in zip(kept.tolist(), values.split(lengths[kept].tolist()), strict=True):
-            episodes[index].copy_(piece)
+    episodes = merged.split(lengths.flatten().tolist())
+    for part, values in parts:
+        present = [
+            episodes[row * lengths.shape[1] + episode]
+            for row in np.flatnonzero(part.any(1))
+            for episode in sorted({trees[row].leaves[i].episode for i in np.flatnonzero(part[row])})
+        ]
+        for episode, piece in zip(present, values.split([*map(len, present)]), strict=True):
+            episode += piece
     return merged
 
 
@@ -217,50 +181,45 @@ def require_declared(names: Iterable[str], declared: Iterable[str] = TOKEN_FIELD
 def _row(group: Group, size: int) -> BatchRow:
     episodes = [*group.episodes, *(Episode([]) for _ in range(size - len(group.episodes)))]
     return {
-        "prompt_ids": group.prompt.ids,
-        "position_ids": group.prompt.positions,
-        "multi_modal_inputs": group.prompt.features or group.prompt.media or {},
         "completion_lengths": [sum(len(s.ids) for s in episode.segments) for episode in episodes],
+        "longest_branches": [_longest_branch(episode, group) for episode in episodes],
         "truncated": [episode.truncated for episode in episodes],
         "failed": [bool(episode.penalty_cause) for episode in episodes],
         "rewards": np.array([episode.reward for episode in episodes], dtype=float),
     }
 
 
-def _route_fields(group: Group, shape: tuple[int, ...]) -> BatchRow:
-    """The prompt gets those of the first episode that was sampled."""
-    prompt, by_episodes = np.full((len(group.prompt.ids), *shape), -1, np.int16), []
-    for episode in group.episodes:
-        by_episodes.append(np.full((len(episode.id_array), *shape), -1, np.int16))
-        for routes in episode.routes:
-            if routes.start == 0 and prompt[0, 0, 0] < 0:
-                prompt[:] = routes.experts[: len(prompt)]
-            later = routes.since(len(prompt))
-            by_episodes[-1][later.start - len(prompt) : later.end - len(prompt)] = later.experts
-        # All that precedes the last of these was fed.
-        sampled = np.flatnonzero(episode.sampled_mask)
-        if len(sampled) and (
-            prompt[0, 0, 0] < 0 or (by_episodes[-1][: sampled[-1], 0, 0] < 0).any()
-        ):
-            raise ValueError(f"Of the tokens of row {group.row}, only some have their routes.")
-    return {"prompt_routes": prompt, "routes": np.concatenate(by_episodes)}
+def _longest_branch(episode: Episode, group: Group) -> int:
+    if not episode.contexts:
+        return sum(len(segment.ids) for segment in episode.segments)
+    return episode.longest_branch(group.prompt) - len((episode.prompt or group.prompt).ids)
 
 
 def _keep(row: BatchRow, kept: np.ndarray) -> BatchRow:
-    if kept.all():
+    """An episode that keeps any leaf keeps all its per-token values, which a loss may need."""
+    whole: Tree = row["tree"]
+    if kept[: len(whole.leaves)].all():
         return row
+    tree, numbers = whole.only([whole.leaves[index] for index in np.flatnonzero(kept)])
+    in_nodes = np.isin(np.arange(len(whole.nodes)), numbers).repeat([n.length for n in whole.nodes])
     lengths = row["completion_lengths"]
-    tokens = kept.repeat(lengths)
-    shorter = {name: row[name][tokens] for name in TOKEN_FIELDS if name in row}
-    if "observations" in row:
-        shorter["observations"] = tuple(item for item in row["observations"] if kept[item.episode])
-    return row | shorter | {"completion_lengths": np.where(kept, lengths, 0)}
+    present = np.isin(np.arange(len(lengths)), [leaf.episode for leaf in tree.leaves])
+    tokens, lengths = present.repeat(lengths), np.where(present, lengths, 0)
+    part = {name: row[name][tokens] for name in TOKEN_FIELDS if name in row}
+    part |= {name: row[name][in_nodes] for name in NODE_FIELDS if name in row}
+    part["sampled"], firsts = np.zeros(lengths.sum(), bool), lengths.cumsum() - lengths
+    for leaf in tree.leaves:
+        for node, start in leaf.turns:
+            start += firsts[leaf.episode]
+            part["sampled"][start : start + tree.nodes[node].length] = True
+    media = {n.segment: row["multi_modal_inputs"][n.segment] for n in tree.nodes if n.pictures}
+    return row | part | {"tree": tree, "multi_modal_inputs": media, "completion_lengths": lengths}
 
 
 def _stack(name: str, values: list[Any]) -> Any:
-    if name in MEDIA_FIELDS:
+    if name in OBJECT_FIELDS:
         return NonTensorStack(*map(NonTensorData, values))
-    if name in TOKEN_FIELDS or name in PROMPT_FIELDS:
+    if name in TOKEN_FIELDS or name in JAGGED_FIELDS:
         lengths = torch.tensor([len(value) for value in values])
         return jagged(torch.from_numpy(np.concatenate(values)), lengths)
     return torch.from_numpy(np.stack(values))

@@ -1,5 +1,6 @@
 """What is sampled and trained: a group is a prompt and n episodes, each a list of segments."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,7 +15,22 @@ class VisionFeatures(NamedTuple):
     #: A Ray reference to arrays, by their keys.
     arrays: Any
     key: tuple[int, int]
-    rows: slice = slice(None)
+
+
+class Picture(NamedTuple):
+    """The least that a tower can run by itself: an image, a tile, or a video's time step."""
+
+    #: A hash of its pixels. It is negative, and so unlike any token's id.
+    key: int
+    #: The span of its segment's ids, from its first placeholder to its last.
+    start: int
+    end: int
+    #: Its placeholders, counted among all those of its segment.
+    placeholders: range
+    #: Its place in what `split_media` gives for its segment's media.
+    part: int
+    #: How many images it counts as. Of an image's tiles, only the last counts.
+    images: int
 
 
 @dataclass
@@ -41,13 +57,46 @@ class Segment:
     for_teacher: "Segment | None" = None
     #: With these, training needs neither the media nor the tower.
     features: VisionFeatures | None = None
+    #: Those of its media, in order.
+    pictures: tuple[Picture, ...] = ()
+    #: A hash of each of its images as it was given, in a run whose episodes have several turns.
+    image_digests: tuple[bytes, ...] = ()
+
+    def keyed_ids(self) -> np.ndarray:
+        """Ids that differ if the pixels do: a picture's key replaces its first placeholder."""
+        ids = self.ids.astype(np.int64)
+        for picture in self.pictures:
+            ids[picture.start] = picture.key
+        return ids
+
+
+def shared_segments(one: list[Segment], other: list[Segment]) -> int:
+    """How many of their first segments are the same."""
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((place for place, (a, b) in pairs if a is not b), min(len(one), len(other)))
+
+
+class Call(NamedTuple):
+    """A turn of the policy, and all that it saw."""
+
+    context: list[Segment]
+    turn: Segment
+
+
+class Branch(NamedTuple):
+    """Consecutive calls, of which each sees the one before it whole. They form one sequence."""
+
+    #: The first call's context.
+    context: list[Segment]
+    #: The places in `Episode.segments` that follow it, from the first turn to the last.
+    places: range
 
 
 @dataclass
 class Routes:
     """The experts that consecutive tokens went to, when the rollout fed them to a MoE model."""
 
-    #: The first token's place, counted from the start of the prompt.
+    #: The first token's place, counted from the start of its call's context.
     start: int
     #: (tokens, MoE layers, k).
     experts: np.ndarray
@@ -75,6 +124,10 @@ class Record:
     thumbnails: list[str] = field(default_factory=list)
     #: The sum of what `step` and `get_reward` gave.
     reward: float | None = None
+    #: What `step` gave for each turn, or 0.
+    step_rewards: list[float] = field(default_factory=list)
+    #: For each turn, a hash of the observation that came just before it.
+    observed: list[bytes] = field(default_factory=list)
     #: Calls that failed, and calls that ran out of time.
     errors: int = 0
     timeouts: int = 0
@@ -94,6 +147,7 @@ class Record:
 class Episode:
     """All that follows the prompt. A single-turn completion is an episode of one segment."""
 
+    #: Its turns and observations as they came, whatever later turns saw of them.
     segments: list[Segment]
     #: Whether a limit on tokens or images cut it off. An earlier turn that was cut doesn't count.
     truncated: bool = False
@@ -116,6 +170,48 @@ class Episode:
     advantage: Any = None
     #: What a reference or a teacher has already given each of its tokens, by the batch's field.
     frozen_log_probs: dict[str, np.ndarray] = field(default_factory=dict)
+    #: Its own, if what `reset` gave has made it differ from its group's.
+    prompt: Segment | None = None
+    #: The whole context of each turn that didn't just see more than the one before, as when an old
+    #: screenshot was dropped. The key is the turn's place in `segments`.
+    contexts: dict[int, list[Segment]] = field(default_factory=dict)
+
+    def branches(self, prompt: Segment) -> Iterator[Branch]:
+        """`prompt` is its group's. An episode that forgets nothing is one branch."""
+        turns = [place for place, segment in enumerate(self.segments) if segment.sampled]
+        if not turns:
+            return
+        first = last = turns[0]
+        context = self.contexts.get(first) or [self.prompt or prompt, *self.segments[:first]]
+        for place in turns[1:]:
+            if place in self.contexts:
+                yield Branch(context, range(first, last + 1))
+                context, first = self.contexts[place], place
+            last = place
+        yield Branch(context, range(first, last + 1))
+
+    def calls(self, prompt: Segment) -> Iterator[Call]:
+        for context, places in self.branches(prompt):
+            for place in places:
+                if self.segments[place].sampled:
+                    yield Call(context + self.segments[places.start : place], self.segments[place])
+
+    def longest_branch(self, prompt: Segment) -> int:
+        """The most tokens in one of its sequences. `prompt` is its group's."""
+        lengths = (
+            sum(len(s.ids) for s in (*context, *self.segments[places.start : places.stop]))
+            for context, places in self.branches(prompt)
+        )
+        return max(lengths, default=0)
+
+    @property
+    def turn_rewards(self) -> list[float]:
+        """What `step` gave for each turn. The last also has the rest of the episode's reward."""
+        given = self.record.step_rewards if self.record else []
+        rewards = (given + [0.0] * self.turns)[: self.turns]
+        if rewards and self.reward is not None:
+            rewards[-1] = self.reward - sum(rewards[:-1])
+        return rewards
 
     @property
     def ids(self) -> list[int]:

@@ -1,23 +1,24 @@
-"""Decides which episodes run together: on which rank, and in which micro-batch.
+"""Decides which leaves of the groups' trees run together: on which rank, and in which micro-batch.
 
 Ranks wait for each other in every layer, so their k-th micro-batches should cost the same.
 """
 
 import heapq
 import math
-from collections import Counter
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
+from itertools import pairwise
 from operator import attrgetter
 
 import numpy as np
-import torch
 from tensordict import TensorDict
 
 from rlvlm.batch import column
 from rlvlm.episode import VisionFeatures
+from rlvlm.tree import NO_PARENT, Tree
 
-PROMPT = -1
+#: One rank's, (B, most leaves): each leaf's micro-batch from 1, or 0 if it is another rank's.
+Schedule = np.ndarray
 
 
 @dataclass(frozen=True)
@@ -26,41 +27,82 @@ class Packing:
 
     #: The most tokens in a micro-batch.
     budget: int
-    #: Shared groups lie end to end; plain sequences are padded to the longest.
+    #: Trees lie end to end; plain sequences are padded to the longest.
     shared: bool = True
     #: The cost of one token's attention to another.
     pair_cost: float = 0.0
-    #: The tower's cost for each of a prompt's `media_ids`.
+    #: The tower's cost for each placeholder.
     media_cost: float = 0.0
-    media_ids: tuple[int, ...] = ()
+
+
+class _Group:
+    def __init__(self, row: int, tree: Tree, media: dict[int, object], packing: Packing) -> None:
+        self.row, self.tree, self.packing = row, tree, packing
+        self.paths = [tree.path(leaf) for leaf in tree.leaves]
+        #: For each node, the tokens before it.
+        self.depths: list[int] = []
+        for node in tree.nodes:
+            is_root = node.parent == NO_PARENT
+            above = 0 if is_root else self.depths[node.parent] + tree.nodes[node.parent].length
+            self.depths.append(above)
+        self.with_pixels = {n for n, item in media.items() if not isinstance(item, VisionFeatures)}
+
+    def tokens_in(self, nodes: Set[int]) -> int:
+        return sum(self.tree.nodes[node].length for node in nodes)
 
 
 class _Piece:
-    """Some episodes of one group, which run behind one copy of its prompt."""
+    """Neighbouring leaves of one tree, with the nodes that lead to them."""
 
-    def __init__(
-        self, row: int, prompt: int, media: Counter[int], lengths: dict[int, int], packing: Packing
-    ) -> None:
-        """`media` counts the placeholders of each episode, and under PROMPT the prompt's."""
-        self.row, self.prompt, self.media, self.packing = row, prompt, media, packing
-        self.lengths, self.tokens = lengths, prompt + sum(lengths.values())
-        pairs = prompt**2 / 2 + sum(n * (prompt + n / 2) for n in lengths.values())
-        placeholders = sum(n for part, n in media.items() if part == PROMPT or part in lengths)
-        self.cost = self.tokens + packing.pair_cost * pairs + packing.media_cost * placeholders
+    def __init__(self, group: _Group, leaves: range) -> None:
+        self.group, self.leaves = group, leaves
+        self.tokens, pairs = 0, 0.0
+        #: The placeholders of each picture that needs the tower, by its key.
+        self.pictures: dict[int, int] = {}
+        for number in {node for leaf in leaves for node in group.paths[leaf]}:
+            node = group.tree.nodes[number]
+            self.tokens += node.length
+            pairs += node.length * (group.depths[number] + node.length / 2)
+            if node.segment in group.with_pixels:
+                self.pictures |= {p.key: len(p.placeholders) for p in node.pictures}
+        tower = group.packing.media_cost * sum(self.pictures.values())
+        self.cost = self.tokens + group.packing.pair_cost * pairs + tower
 
     def cut(self, budget: int) -> list["_Piece"]:
-        parts: list[dict[int, int]] = []
-        for index, length in self.lengths.items():
-            if not parts or self.prompt + sum(parts[-1].values()) + length > budget:
-                parts.append({})
-            parts[-1][index] = length
-        return [self._with(part) for part in parts]
+        """Into pieces that fit, or are one leaf, with the fewest tokens between them.
+
+        A cut between two leaves repeats just what those two share.
+        """
+        if self.tokens <= budget or len(self.leaves) == 1:
+            return [self]
+        paths = [set(self.group.paths[leaf]) for leaf in self.leaves]
+        lengths = [*map(self.group.tokens_in, paths)]
+        shared = [0, *(self.group.tokens_in(one & other) for one, other in pairwise(paths))]
+        # For the first 0, 1, ... leaves: the least tokens, the pieces, and the last one's start.
+        best = [(0, 0, 0)]
+        for end in range(1, len(paths) + 1):
+            options, added = list[tuple[int, int, int]](), 0
+            for start in reversed(range(end)):
+                tokens = lengths[start] + added
+                if options and tokens > budget:
+                    break
+                options.append((best[start][0] + tokens, best[start][1] + 1, -start))
+                added += lengths[start] - shared[start]
+            total, count, start = min(options)
+            best.append((total, count, -start))
+        pieces, end = [], len(paths)
+        while end:
+            start = best[end][2]
+            pieces.append(_Piece(self.group, self.leaves[start:end]))
+            end = start
+        return pieces[::-1]
+
+    def singles(self) -> list["_Piece"]:
+        return [_Piece(self.group, range(leaf, leaf + 1)) for leaf in self.leaves]
 
     def halves(self) -> list["_Piece"]:
-        return [self._with(dict(list(self.lengths.items())[start::2])) for start in (0, 1)]
-
-    def _with(self, lengths: dict[int, int]) -> "_Piece":
-        return _Piece(self.row, self.prompt, self.media, lengths, self.packing)
+        middle = len(self.leaves) // 2
+        return [_Piece(self.group, half) for half in (self.leaves[:middle], self.leaves[middle:])]
 
 
 Bins = list[list[_Piece]]
@@ -79,49 +121,51 @@ def balance(costs: Sequence[float], bins: int) -> list[list[int]]:
 
 def schedule(
     batch: TensorDict, ranks: int, packing: Packing, rows: Set[int] | None = None
-) -> list[torch.Tensor]:
-    """For each rank, (B, n): the number of each episode's micro-batch, from 1, or 0 if not its own.
-
-    Only `rows` run, if given. A group is cut only to fit the budget, or if a rank would be idle.
-    """
-    limit = packing.budget if packing.shared else 0
-    pieces = [piece for group in _groups(batch, packing, rows) for piece in group.cut(limit)]
-    numbers = np.zeros((ranks, *batch["completion_lengths"].shape), np.int32)
-    for rank, bins in enumerate(
-        (_end_to_end if packing.shared else _padded)(pieces, ranks, packing)
-    ):
-        for number, packed in enumerate(bins, 1):
-            for piece in packed:
-                numbers[rank, piece.row, list(piece.lengths)] = number
-    return list(torch.from_numpy(numbers))
+) -> list[Schedule]:
+    """Only `rows` run, if given. A tree is cut only to fit, or if a rank would be idle."""
+    trees = _trees(batch, packing, rows)
+    if packing.shared:
+        pieces = [piece for tree in trees for piece in tree.cut(packing.budget)]
+        return _schedules(batch, _end_to_end(pieces, ranks, packing))
+    return _schedules(batch, _padded([p for tree in trees for p in tree.singles()], ranks, packing))
 
 
-def schedule_isolated(batch: TensorDict, ranks: int, packing: Packing) -> list[torch.Tensor]:
+def schedule_isolated(batch: TensorDict, ranks: int, packing: Packing) -> list[Schedule]:
     """The same, with micro-batches that no other group can change, nor with them the rounding."""
-    numbers = np.zeros((ranks, *batch["completion_lengths"].shape), np.int32)
     bins: Bins = []
-    for group in _groups(batch, packing, None):
+    for tree in _trees(batch, packing, None):
         if packing.shared:
-            bins += [[piece] for piece in group.cut(packing.budget)]
+            bins += [[piece] for piece in tree.cut(packing.budget)]
         else:
-            bins += _padded(group.cut(0), 1, packing)[0]
-    bins.sort(key=lambda packed: -sum(piece.cost for piece in packed))
-    for index, packed in enumerate(bins):
-        for piece in packed:
-            numbers[index % ranks, piece.row, list(piece.lengths)] = index // ranks + 1
-    return list(torch.from_numpy(numbers))
+            bins += _padded(tree.singles(), 1, packing)[0]
+    return _schedules(batch, _dealt(bins, ranks))
+
+
+def splits_an_episode(batch: TensorDict, schedules: Sequence[Schedule]) -> bool:
+    """Whether any episode has leaves in more than one micro-batch."""
+    for row, tree in enumerate(column(batch, "tree")):
+        if len({leaf.episode for leaf in tree.leaves}) < len(tree.leaves):
+            places = {
+                (tree.leaves[leaf].episode, rank, of_rank[row][leaf])
+                for rank, of_rank in enumerate(schedules)
+                for leaf in np.flatnonzero(of_rank[row])
+            }
+            if len({episode for episode, *_ in places}) < len(places):
+                return True
+    return False
 
 
 def tokens_fed(micro: TensorDict, shared: bool) -> int:
-    """The positions in a micro-batch's forward pass. An episode's last token is not among them."""
-    lengths, prompts = micro["completion_lengths"], micro["prompt_ids"].offsets().diff()
-    episodes = (lengths > 0).sum(1)
-    return int((prompts * (1 if shared else episodes)).sum() + lengths.sum() - episodes.sum())
+    """The positions in a micro-batch's forward pass. A branch's last token is not among them."""
+    trees: list[Tree] = column(micro, "tree")
+    if not shared:
+        trees = [tree.only([leaf])[0] for tree in trees for leaf in tree.leaves]
+    return sum(sum(tree.fed_lengths()) for tree in trees)
 
 
 def _end_to_end(pieces: list[_Piece], ranks: int, packing: Packing) -> list[Bins]:
     """Spreads the pieces evenly over as few micro-batches as hold them, by their cost."""
-    while len(pieces) < ranks and (divisible := [p for p in pieces if len(p.lengths) > 1]):
+    while len(pieces) < ranks and (divisible := [p for p in pieces if len(p.leaves) > 1]):
         pieces.remove(largest := max(divisible, key=attrgetter("cost")))
         pieces += largest.halves()
     costs, budget = [piece.cost for piece in pieces], packing.budget
@@ -131,9 +175,32 @@ def _end_to_end(pieces: list[_Piece], ranks: int, packing: Packing) -> list[Bins
             [pieces[i] for i in chosen] for chosen in balance(costs, per_rank * ranks) if chosen
         ]
         if all(len(packed) == 1 or sum(p.tokens for p in packed) <= budget for packed in bins):
-            bins.sort(key=lambda packed: -sum(piece.cost for piece in packed))
-            return [bins[rank::ranks] for rank in range(ranks)]
+            return _dealt(bins, ranks)
         per_rank += 1 + per_rank // 32
+
+
+def _dealt(bins: Bins, ranks: int) -> list[Bins]:
+    """By cost, so that ranks run alike micro-batches together, unless episodes span several.
+
+    Then each rank gets a run of neighbours, in order. An image is then mostly on one rank, which
+    runs the tower on it once, and can soon let its features go.
+    """
+    owners = [
+        (piece.group.row, episode)
+        for packed in bins
+        for piece in packed
+        for episode in {piece.group.tree.leaves[leaf].episode for leaf in piece.leaves}
+    ]
+    if len(set(owners)) == len(owners):
+        bins = sorted(bins, key=lambda packed: -sum(piece.cost for piece in packed))
+        return [bins[rank::ranks] for rank in range(ranks)]
+
+    def place(packed: list[_Piece]) -> tuple[int, int]:
+        largest = max(packed, key=attrgetter("cost"))
+        return largest.group.row, largest.leaves.start
+
+    bins = sorted(bins, key=place)
+    return [[bins[i] for i in run] for run in np.array_split(np.arange(len(bins)), ranks)]
 
 
 def _padded(pieces: list[_Piece], ranks: int, packing: Packing) -> list[Bins]:
@@ -148,17 +215,20 @@ def _padded(pieces: list[_Piece], ranks: int, packing: Packing) -> list[Bins]:
     return shares
 
 
-def _groups(batch: TensorDict, packing: Packing, rows: Set[int] | None) -> list[_Piece]:
-    pairs = zip(column(batch, "prompt_ids"), batch["completion_lengths"].tolist(), strict=True)
-    groups, observations = [], column(batch, "observations") if "observations" in batch else None
-    prompts = column(batch, "multi_modal_inputs")
-    for row, (ids, lengths) in enumerate(pairs):
-        if rows is None or row in rows:
-            count = sum(np.count_nonzero(ids.numpy() == token) for token in packing.media_ids)
-            media = Counter({PROMPT: 0 if isinstance(prompts[row], VisionFeatures) else int(count)})
-            for item in observations[row] if observations else ():
-                if not isinstance(item.media, VisionFeatures):
-                    media[item.episode] += len(item.positions)  # Nearly all are placeholders.
-            present = {index: length for index, length in enumerate(lengths) if length}
-            groups.append(_Piece(row, len(ids), media, present, packing))
-    return groups
+def _trees(batch: TensorDict, packing: Packing, rows: Set[int] | None) -> list[_Piece]:
+    pairs = zip(column(batch, "tree"), column(batch, "multi_modal_inputs"), strict=True)
+    return [
+        _Piece(_Group(row, tree, media, packing), range(len(tree.leaves)))
+        for row, (tree, media) in enumerate(pairs)
+        if tree.leaves and (rows is None or row in rows)
+    ]
+
+
+def _schedules(batch: TensorDict, by_rank: list[Bins]) -> list[Schedule]:
+    counts = [len(tree.leaves) for tree in column(batch, "tree")]
+    numbers = np.zeros((len(by_rank), len(counts), max(counts)), np.int32)
+    for rank, bins in enumerate(by_rank):
+        for number, packed in enumerate(bins, 1):
+            for piece in packed:
+                numbers[rank, piece.group.row, piece.leaves.start : piece.leaves.stop] = number
+    return list(numbers)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from rlvlm.algorithm.updates import add_advantages, add_loss_weights
-from rlvlm.batch import collate, from_rows, rows_of
+from rlvlm.batch import collate, column, from_rows, rows_of
 from rlvlm.chat.prompts import PromptEncoder
 from rlvlm.data.readers.sources import open_rows
 from rlvlm.episode import Episode, Segment
@@ -97,6 +97,11 @@ def made_up_rollout(spec, rows, lengths=(5, 1, 9), seed=0):
             turn = Segment(rng.integers(256, size=length), sampled=True, values=values)
             group.episodes.append(Episode([turn], length == max(lengths), rng.random()))
     return collate(groups)
+
+
+def prompt_lengths(batch):
+    """Of groups whose episodes all start from one prompt."""
+    return [tree.nodes[0].length for tree in column(batch, "tree")]
 
 
 def take(batch, indices):

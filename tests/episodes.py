@@ -107,7 +107,7 @@ def follow(patch, script):
 
     def scripted(engine, work):
         turn = sum(segment.sampled for segment in work.request.earlier)
-        text = script(work.request.row, work.request.episode[2], turn)
+        text = script(work.request.row, work.request.episode.episode, turn)
         ids = engine.spec.tokenizer.encode(f"{text}<|im_end|>", add_special_tokens=False)
         forced["token"] = ids[len(work.live[0].ids)]
         return sample(engine, work)

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 import torch
 
-from rlvlm.batch import ROUTE_FIELDS, by_episode, collate, column
+from rlvlm.batch import by_episode, collate, rows_of
 from rlvlm.episode import Episode, Routes, Segment
 from rlvlm.models.spec import ModelSpec
 from rlvlm.settings import ModelSettings
@@ -30,13 +30,15 @@ def experts_used(model):
 def share_unlike_transformers(path, rows, batch):
     """Of the tokens that were fed, the share whose routes plain transformers doesn't take."""
     oracle, unlike = Oracle(path), []
-    fields = column(batch, "prompt_routes"), by_episode(batch, "routes"), by_episode(batch)
-    for row, prompt, episodes, completions in zip(rows, *fields, strict=True):
-        for routes, ids in zip(episodes, completions, strict=True):
+    for row, group, completions in zip(rows, rows_of(batch), by_episode(batch), strict=True):
+        tree = group["tree"]
+        by_node = group["routes"].split([node.length for node in tree.nodes])
+        for leaf in tree.leaves:
             with torch.no_grad(), experts_used(oracle.model) as used:
-                oracle.distribution(row, ids)
+                oracle.distribution(row, completions[leaf.episode])
+            routes = torch.cat([by_node[node] for node in tree.path(leaf)])
             assert (routes[-1] == -1).all()
-            found = torch.cat([prompt, routes[:-1]]).sort().values
+            found = routes[:-1].sort().values
             unlike.append((found != torch.stack(used, 1)[:-1]).flatten(1).any(1))
     return float(torch.cat(unlike).float().mean())
 
@@ -63,8 +65,8 @@ class Disturbed(RecordingFsdp):
                 totals = RecordingFsdp.forward_backward(self, batch, schedule, loss)
             return totals, torch.cat(used), self.gradients_so_far()
 
-        _, expected, free = run(batch.exclude(*ROUTE_FIELDS), False)
-        assert not torch.equal(run(batch.exclude(*ROUTE_FIELDS), True)[1], expected)
+        _, expected, free = run(batch.exclude("routes"), False)
+        assert not torch.equal(run(batch.exclude("routes"), True)[1], expected)
         totals, _, replayed = run(batch, False)
         assert totals["rerouted"] == 0 < totals["replayed"] == totals["forward_tokens"]
         assert relative_error(replayed, free) < 1e-5
@@ -91,7 +93,7 @@ def routed_rollout(path, lengths=(5, 1, 9)):
             episode.routes = [Routes(0, experts.short().numpy())]
             group.episodes.append(episode)
     batch, given = collate(groups), torch.cat(packed)
-    batch["prompt_routes"].values()[2] = given[2] = -1  # A token with no route.
+    batch["routes"].values()[2] = given[2] = -1  # A token with no route.
     return batch, given
 
 

@@ -108,3 +108,5 @@ LOSSES: dict[str, Callable[..., Any]] = {
     "sapo": sapo,
     "likelihood": likelihood,
 }
+#: In these, a token's loss depends on no other token.
+TOKEN_LOSSES = ("clip", "cispo", "sapo", "likelihood")

@@ -6,12 +6,21 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 
-from rlvlm.algorithm.losses import LOSSES, kl_estimate, rollout_weights
+from rlvlm.algorithm.losses import LOSSES, TOKEN_LOSSES, kl_estimate, rollout_weights
 from rlvlm.algorithm.parts import Loss, loss_function
+from rlvlm.errors import TrainingError
 from rlvlm.settings.algorithm import AlgorithmSettings
 
 # What a micro-batch reports, as sums, so that micro-batches and ranks simply add up.
 SUMS = ("loss", "kl", "entropy", "clipped", "loss_tokens", "mismatch", "tokens", "distill")
+
+
+def needs_whole_episodes(settings: AlgorithmSettings, loss: str, batch: TensorDict) -> bool:
+    """Whether a token's gradient depends on the log-probs of its episode's other tokens."""
+    if settings.rollout_correction == "sequence" or loss not in LOSSES:
+        return True
+    # Without old log-probs, a sequence's ratio is 1.
+    return loss not in TOKEN_LOSSES and "old_log_probs" in batch
 
 
 class Objective:
@@ -30,7 +39,9 @@ class Objective:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The micro-batch's part of the update's loss, and its SUMS.
 
-        `log_probs` and `entropy` are flat, with a value for each token after the prompts.
+        `log_probs` and `entropy` are flat, with a value for each token after the prompts. Of an
+        episode that spans micro-batches, only the `sampled` tokens were computed here. The loss
+        still sees all of it, with the others as constants, so the parts' gradients add up exactly.
         """
         settings, device = self.settings, log_probs.device
         lengths = batch["completion_lengths"]
@@ -48,15 +59,22 @@ class Objective:
             return padded(batch[name].values())
 
         log_probs, entropy, mask = padded(log_probs), padded(entropy), per_token("loss_mask")
+        sampled, advantages = per_token("sampled"), per_token("advantages")
+        if "current_log_probs" in batch:
+            log_probs = torch.where(sampled, log_probs, per_token("current_log_probs"))
+        elif needs_whole_episodes(settings, self.loss_name, batch) and (
+            (batch["loss_mask"].values() & ~batch["sampled"].values()).any()
+        ):
+            raise TrainingError("An episode was cut, but the loss needs all its log-probs.")
         # With one update per rollout, the old policy is the one that just ran.
         old = per_token("old_log_probs") if "old_log_probs" in batch else log_probs.detach()
-        sampled, advantages = per_token("sampled"), per_token("advantages")
         # Episodes that no rollout made, such as demonstrations, need no correction.
         rollout = per_token("rollout_log_probs") if "rollout_log_probs" in batch else old
-        rollout_log_ratio = (old - rollout).masked_fill(~sampled, 0)
+        of_policy = sampled | mask
+        rollout_log_ratio = (old - rollout).masked_fill(~of_policy, 0)
         reverse_kl = torch.zeros_like(old)  # An estimate of KL(student ‖ teacher).
         if "teacher_log_probs" in batch:
-            reverse_kl = (old - per_token("teacher_log_probs")).masked_fill(~sampled, 0)
+            reverse_kl = (old - per_token("teacher_log_probs")).masked_fill(~of_policy, 0)
             advantages = advantages - settings.distill_coef * reverse_kl
 
         if self.loss_name in LOSSES:
@@ -73,17 +91,18 @@ class Objective:
         if settings.kl_coef:
             kl = kl_estimate(settings.kl_estimator, log_probs, per_token("ref_log_probs"))
         losses = losses + settings.kl_coef * kl - settings.entropy_coef * entropy
-        loss = (losses.masked_fill(~mask, 0) * per_token("loss_weights")).sum()
+        losses = losses.masked_fill(~mask, 0) * per_token("loss_weights")
+        loss, counted = losses.sum(), mask & sampled
 
         sums = {
-            "loss": loss,
-            "kl": (kl * mask).sum(),
+            "loss": losses.masked_fill(~sampled, 0).sum(),
+            "kl": (kl * counted).sum(),
             "entropy": (entropy * sampled).sum(),
-            "clipped": (clipped * mask).sum(),
-            "loss_tokens": mask.sum(),
-            "mismatch": rollout_log_ratio.abs().sum(),
+            "clipped": (clipped * counted).sum(),
+            "loss_tokens": counted.sum(),
+            "mismatch": (rollout_log_ratio * sampled).abs().sum(),
             "tokens": sampled.sum(),
-            "distill": reverse_kl.sum(),
+            "distill": (reverse_kl * sampled).sum(),
         }
         return loss, torch.stack([sums[name].detach().double() for name in SUMS])
 
@@ -128,6 +147,7 @@ def summarise(sums_by_update: list[dict[str, float]]) -> dict[str, float]:
         "updates/skipped": total["skipped"],
         "memory/actor_peak_gib": max(sums["memory"] for sums in sums_by_update) / 2**30,
         "actor/tokens_computed": int(total["forward_tokens"]),
+        "actor/images_computed": int(total["images"]),
     }
     if total["replayed"]:
         metrics["actor/routing_differs"] = total["rerouted"] / total["replayed"]

@@ -21,18 +21,8 @@ from rlvlm.settings.algorithm import AlgorithmSettings
 def add_advantages(batch: TensorDict, settings: AlgorithmSettings, max_tokens: int) -> TensorDict:
     """Gives each token its episode's advantage, and takes unscored episodes out of the loss."""
     lengths, known = batch["completion_lengths"], ~batch["rewards"].isnan()
-    rewards = batch["rewards"].double().nan_to_num(0.0)
-    if buffer := settings.overlong_share * max_tokens:
-        excess = (lengths.double() - (max_tokens - buffer)).clamp(min=0)
-        # A failure pays its group's largest penalty, or it would beat an answer that is long.
-        excess = torch.where(batch["failed"], excess.amax(1, keepdim=True), excess)
-        rewards = rewards - settings.overlong_penalty * excess / buffer
-    advantages = advantage_function(settings)(rewards, known).masked_fill(~known, 0).detach()
-    if not advantages.float().isfinite().all():
-        raise TrainingError(
-            f"algorithm.advantage={settings.advantage} gave a non-finite value in float32, from "
-            f"rewards of up to {rewards.abs().max():.3g}."
-        )
+    rewards = shaped_rewards(batch, settings, max_tokens)
+    advantages = finite_advantages(settings, rewards, known)
     if not settings.uses_rewards:
         known = lengths > 0  # No episode needs a reward to be in the loss.
         advantages = torch.full_like(rewards, 1.0 if settings.supervised else 0.0)
@@ -41,6 +31,29 @@ def add_advantages(batch: TensorDict, settings: AlgorithmSettings, max_tokens: i
     in_loss = known & ~batch["truncated"] if settings.mask_truncated else known
     set_tokens(batch, "loss_mask", over_tokens(batch, in_loss) & batch["sampled"].values().numpy())
     return batch
+
+
+def shaped_rewards(batch: TensorDict, settings: AlgorithmSettings, max_tokens: int) -> torch.Tensor:
+    """(B, n), with the penalty for length. An unscored episode's has no meaning."""
+    rewards = batch["rewards"].double().nan_to_num(0.0)
+    if buffer := settings.overlong_share * max_tokens:
+        excess = (batch["longest_branches"].double() - (max_tokens - buffer)).clamp(min=0)
+        # A failure pays its group's largest penalty, or it would beat an answer that is long.
+        excess = torch.where(batch["failed"], excess.amax(1, keepdim=True), excess)
+        rewards = rewards - settings.overlong_penalty * excess / buffer
+    return rewards
+
+
+def finite_advantages(
+    settings: AlgorithmSettings, rewards: torch.Tensor, known: torch.Tensor
+) -> torch.Tensor:
+    advantages = advantage_function(settings)(rewards, known).masked_fill(~known, 0).detach()
+    if not advantages.float().isfinite().all():
+        raise TrainingError(
+            f"algorithm.advantage={settings.advantage} gave a non-finite value in float32, from "
+            f"rewards of up to {rewards.abs().max():.3g}."
+        )
+    return advantages
 
 
 def add_given_advantages(

@@ -18,9 +18,11 @@ class ToolResult:
     observation: list[Any]
     #: None for `step`'s.
     tool: str | None = None
+    #: Whose message it is, if no tool's.
+    role: str = "user"
 
-    def message(self, parts: list[dict[str, Any]]) -> Message:
-        role = {"role": "user"} if self.tool is None else {"role": "tool", "name": self.tool}
+    def message(self, parts: list[Any]) -> Message:
+        role = {"role": self.role} if self.tool is None else {"role": "tool", "name": self.tool}
         return role | {"content": parts}
 
 

@@ -1,8 +1,8 @@
 """Turns a demonstration into the episode of a model that had written it."""
 
 from copy import copy
-from dataclasses import dataclass, replace
-from itertools import pairwise
+from dataclasses import dataclass, field, replace
+from itertools import count, pairwise
 from typing import ClassVar
 
 import numpy as np
@@ -11,13 +11,15 @@ import torch
 from rlvlm.chat.observations import ObservationEncoder
 from rlvlm.chat.prompts import PromptEncoder
 from rlvlm.chat.replies import reply_text
+from rlvlm.chat.tool_turns import joined, text_part
 from rlvlm.data.media.loading import fitted_media
 from rlvlm.data.rows import Row
-from rlvlm.env.catalogue import Catalogue
+from rlvlm.env.catalogue import Catalogue, env_name
 from rlvlm.episode import Episode, Group, Segment
 from rlvlm.errors import BadRow
 from rlvlm.models.spec import ModelSpec
 from rlvlm.settings import Settings
+from rlvlm.settings.env import EnvSettings
 
 
 @dataclass
@@ -26,6 +28,8 @@ class DemonstrationEncoder(PromptEncoder):
 
     #: The most tokens in a prompt and all that follows it.
     longest: int = 2**31
+    #: For its window of images.
+    env: EnvSettings = field(default_factory=EnvSettings)
     supervised: ClassVar[bool] = True
 
     def encode(self, row: Row) -> Group:
@@ -36,17 +40,21 @@ class DemonstrationEncoder(PromptEncoder):
         first, last = row.taught[0], row.taught[-1]
         later = (part for turn in row.messages[first : last + 1] for part in turn["content"])
         self._refuse_a_flood(row, "".join(part.get("text", "") for part in later))
-        (given := copy(self)).max_tokens = 0  # Its answer needs room, and no sampled one.
-        group = PromptEncoder.encode(given, _stretch(row, 0, first))
-        segments = [self._reply(row, first, group.columns.get("completion_prefix", ""))]
         replies = [i for i in range(first, last + 1) if row.messages[i]["role"] == "assistant"]
+        environment = self.catalogue and self.catalogue[env_name(self.catalogue, row.columns)]
+        if environment and environment.has_context and len(replies) > 1:
+            raise BadRow(
+                "it has several turns, which can't go through the environment's `context`. Write "
+                "a row for each turn, with the messages that the turn sees"
+            )
+        group = self._prompt(_stretch(row, 0, first))
+        segments = [self._reply(row, first, group.columns.get("completion_prefix", ""))]
         for before, index in pairwise(replies):
-            calls = row.messages[before].get("tool_calls", [])
-            between = _stretch(row, before + 1, index)
-            observation, prefix = self._observation(between, calls, segments[-1])
+            observation, prefix = self._observation(row, before, index, segments[-1])
             segments += [observation, self._reply(row, index, prefix)]
-        group.episodes, group.messages = [Episode(segments)], row.messages[:last]
-        tokens = len(group.prompt.ids) + len(group.episodes[0].id_array)
+        episode = Episode(segments, contexts=self._windows(row, replies, group.prompt, segments))
+        group.episodes, group.messages = [episode], row.messages[:last]
+        tokens = episode.longest_branch(group.prompt)
         if tokens > self.spec.context_length:
             raise BadRow(f"its {tokens} tokens exceed the model's context")
         if tokens > self.longest:
@@ -69,17 +77,64 @@ class DemonstrationEncoder(PromptEncoder):
         if self.lengths.is_far_over(text, self.longest):
             raise self._too_long(row, len(text))
 
+    def _prompt(self, row: Row) -> Group:
+        (given := copy(self)).max_tokens = 0  # Its answer needs room, and no sampled one.
+        return PromptEncoder.encode(given, row)
+
+    def _windows(
+        self, row: Row, replies: list[int], prompt: Segment, segments: list[Segment]
+    ) -> dict[int, list[Segment]]:
+        """The context of each learnt turn that sees fewer images than the one before it."""
+        if self.env.keep_images is None:
+            return {}
+        # Before each reply: how many images have come, and where that stretch of messages starts.
+        counts = [len(_stretch(row, 0, index).images) for index in replies]
+        starts = [0, *(index + 1 for index in replies)]
+        own = counts[0] - min(self._reset_images(row, replies), counts[0])
+        shown, contexts, dropped = [prompt, *segments], {}, 0
+        for turn in (turn for turn, index in enumerate(replies) if index in row.taught):
+            before, dropped = dropped, self.env.images_to_drop(counts[turn] - own)
+            if dropped == before:
+                continue
+            changed = _without_images(row, range(own, own + dropped), self.env.dropped_image)
+            for number, (first, end) in enumerate(pairwise([0, *counts[: turn + 1]])):
+                if max(first, own + before) >= min(end, own + dropped):
+                    continue  # It has lost no image since the last context.
+                if number:
+                    messages = starts[number] - 1, replies[number]
+                    shown[2 * number] = self._observation(
+                        changed, *messages, shown[2 * number - 1]
+                    )[0]
+                else:
+                    shown[0] = replace(
+                        self._prompt(_stretch(changed, 0, replies[0])).prompt, raw_media=None
+                    )
+            contexts[2 * turn] = shown[: 2 * turn + 1]
+        return contexts
+
+    def _reset_images(self, row: Row, replies: list[int]) -> int:
+        """`step` gives what `reset` does, but a tool's images say nothing of the prompt's."""
+        if self.env.reset_images is not None:
+            return self.env.reset_images
+        for message in row.messages[replies[0] :]:
+            if images := _count(message, "image"):
+                in_last_turn = _count(row.messages[replies[0] - 1], "image")
+                return min(images, in_last_turn) if message["role"] == "user" else 0
+        return 0
+
     def _reply(self, row: Row, index: int, prefix: str) -> Segment:
         start, text = reply_text(self.template, row, row.messages[index], prefix)
         self._refuse_a_flood(row, text)  # Now with its reasoning and its calls.
-        text = self.escaper.tags(text)
-        before, whole, alone = (self.plain_ids(piece) for piece in (start, start + text, text))
-        # Some tokenizers put a space before a text, and some merge across the join.
-        ids = whole[len(before) :] if whole[: len(before)] == before else alone
+        ids = self.reply_ids(start, self.escaper.tags(text))
         return Segment(np.array(ids, np.int32), self.spec.decode(ids), index in row.taught)
 
-    def _observation(self, row: Row, calls: list[dict], reply: Segment) -> tuple[Segment, str]:
-        """And the start of the next reply that it ends in, such as an open `<think>`."""
+    def _observation(self, row: Row, before: int, end: int, reply: Segment) -> tuple[Segment, str]:
+        """The messages between the reply `before` and the next one, at `end`.
+
+        Also gives the start of that next reply that it ends in, such as an open `<think>`.
+        """
+        calls = row.messages[before].get("tool_calls", [])
+        row = _stretch(row, before + 1, end)
         turns = [dict(turn) for turn in self.escaped(row).messages]
         names = [call["function"]["name"] for call in calls]
         by_id = {call["id"]: call["function"]["name"] for call in calls if "id" in call}
@@ -103,7 +158,7 @@ def row_encoder(
     given = spec, settings.data, settings.rollout.longest_completion, dtype, catalogue
     if settings.algorithm.supervised:
         longest = settings.data.max_prompt_tokens + settings.longest_trained
-        return DemonstrationEncoder(*given, longest=longest)
+        return DemonstrationEncoder(*given, longest=longest, env=settings.env)
     return PromptEncoder(*given, _teacher_encoder(settings, catalogue))
 
 
@@ -122,7 +177,7 @@ def _stretch(row: Row, start: int, end: int) -> Row:
     """Those of its messages, with their own media."""
 
     def span(kind: str) -> slice:
-        counts = [sum(part["type"] == kind for part in turn["content"]) for turn in row.messages]
+        counts = [_count(turn, kind) for turn in row.messages]
         return slice(sum(counts[:start]), sum(counts[:end]))
 
     return replace(
@@ -133,3 +188,23 @@ def _stretch(row: Row, start: int, end: int) -> Row:
         videos=row.videos[span("video")],
         taught=(),
     )
+
+
+def _without_images(row: Row, dropped: range, text: str) -> Row:
+    """Those of its images become that text."""
+    messages, numbers = [], count()
+    for message in row.messages:
+        parts = [
+            text_part(text) if part["type"] == "image" and next(numbers) in dropped else part
+            for part in message["content"]
+        ]
+        messages.append(
+            message if parts == message["content"] else message | {"content": joined(parts)}
+        )
+    kept = [number for number in range(len(row.images)) if number not in dropped]
+    images, options = [row.images[n] for n in kept], [row.image_options[n] for n in kept]
+    return replace(row, messages=messages, images=images, image_options=options)
+
+
+def _count(message: dict, kind: str) -> int:
+    return sum(part["type"] == kind for part in message["content"])

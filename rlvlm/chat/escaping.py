@@ -5,7 +5,7 @@ own, which is then dropped. The two halves are tokenised as the plain text that 
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from copy import deepcopy
 from functools import cached_property
 from typing import Any
@@ -31,15 +31,15 @@ class Escaper:
     def text(self, text: str) -> str:
         return _with_seams(text, self._tokens)
 
+    def reply(self, value: Any) -> Any:
+        """For a sampled turn that is encoded afresh. The policy may have spelt any token."""
+        ends = self._spec.tokenizer.convert_ids_to_tokens(self._spec.end_ids)
+        return _mapped(value, lambda text: _with_seams(text, {*self._markers, *filter(None, ends)}))
+
     def tags(self, value: Any) -> Any:
         """For an assistant's turn, or a piece of it. Its other special tokens are its own."""
-        if isinstance(value, dict):
-            return {key: self.tags(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self.tags(item) for item in value]
-        if isinstance(value, str):
-            return _with_seams(value, [tag for tag in _TAGS if tag in self._markers])
-        return value
+        tags = [tag for tag in _TAGS if tag in self._markers]
+        return _mapped(value, lambda text: _with_seams(text, tags))
 
     @cached_property
     def processor(self) -> Any:
@@ -52,6 +52,14 @@ class Escaper:
         """Some tokenizers add runs of spaces as tokens, and those are plain text."""
         added = {*self._spec.tokenizer.get_added_vocab(), *self._markers, SEAM}
         return {token for token in added if len(token.strip(" \t\n▁")) > 1}
+
+
+def _mapped(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _mapped(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_mapped(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
 
 
 def _with_seams(text: str, tokens: Iterable[str]) -> str:

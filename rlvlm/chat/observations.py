@@ -1,21 +1,27 @@
 """Turns what tools and environments give into ids and pixels, to append to an episode."""
 
+from copy import copy
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from rlvlm.chat.conversation import ToolResult, as_parts, with_opening
+from rlvlm.chat.conversation import Message, ToolResult, as_parts
+from rlvlm.chat.escaping import SEAM
 from rlvlm.chat.prompts import PromptEncoder
+from rlvlm.chat.replies import earlier_reply_text
 from rlvlm.chat.template import open_block
-from rlvlm.data.media.images import thumbnail
+from rlvlm.chat.tool_turns import joined, text_part
+from rlvlm.data.media.images import load_image, thumbnail
 from rlvlm.data.media.loading import Media
 from rlvlm.data.rows import Row
+from rlvlm.env.context import RowPart
 from rlvlm.env.observations import Observation
 from rlvlm.episode import Segment
 from rlvlm.errors import BadRow
-from rlvlm.models.forward.layouts import per_token
+from rlvlm.models.forward.pictures import per_token
 from rlvlm.models.spec import named_as
 
 
@@ -70,45 +76,86 @@ class ObservationEncoder:
                     _without_first_ids(segment, [*segment.ids].index(last_id) + 1), text=after
                 )
         if media.images or media.videos:
-            self.prompts.set_positions(segment)
+            self.prompts.locate_media(segment, media)
         return segment, open_block(text)
 
-    def prompt_with_reset(self, row: Row, opening: Observation) -> Encoded:
-        """The whole prompt, with what `reset` gave."""
-        images = self._images(opening)
-        if self._is_far_over(opening, limit := self.prompts.settings.max_prompt_tokens):
+    def prompt(self, row: Row, messages: list[Message], max_tokens: int | None) -> Encoded | None:
+        """A prompt made of the row's own parts and of others, such as what `reset` gave.
+
+        None if it has over `max_tokens` ids. Without those, `data.max_prompt_tokens` applies.
+        """
+        items = [item for message in messages for item in message["content"]]
+        given = [item for item in items if not isinstance(item, RowPart)]
+        encoder, images = self.prompts, self._images(given)
+        if self._is_far_over(given, limit := max_tokens or encoder.settings.max_prompt_tokens):
+            if max_tokens:
+                return None
             raise BadRow(f"the prompt is far over data.max_prompt_tokens={limit}")
-        row = replace(
-            row,
-            messages=with_opening(row.messages, self._escaped(opening)),
-            images=[*row.images, *images],
-            image_options=row.image_options + [{}] * len(images),
-        )
-        return Encoded(self.prompts.encode(row).prompt, [*map(thumbnail, images)])
+        if max_tokens:
+            encoder = copy(encoder)
+            encoder.settings = replace(encoder.settings, max_prompt_tokens=2**31)
+            encoder.max_tokens = 0
+        group = encoder.encode(self._row_of(row, messages))
+        if max_tokens and len(group.prompt.ids) > max_tokens:
+            return None
+        prefix = group.columns.get("completion_prefix", "")
+        return Encoded(group.prompt, [*map(thumbnail, images)], prefix)
 
-    def head(self, row: Row, length: int) -> Encoded:
-        """The start that a group's prompts share, when their openings differ."""
-        whole = self.prompts.encode(row).prompt
-        if not length or np.isin(whole.ids[length:], self.spec.media_ids).any():
-            raise BadRow("the chat template puts what `reset` gave before the row's own media")
-        assert whole.positions is not None
-        media = {
-            n: value[:, :length] if per_token(n) else value for n, value in whole.media.items()
-        }
-        head = Segment(whole.ids[:length], positions=whole.positions[:length], media=media)
-        return Encoded(head, [])
+    def reply(self, row: Row, message: Message, prefix: str) -> Encoded:
+        """An assistant's message that a context has changed."""
+        prompts = self.prompts
+        text = "".join(i.value if isinstance(i, RowPart) else i for i in message["content"])
+        turn = prompts.escaper.reply(message | {"content": [text_part(text)]})
+        text = earlier_reply_text(prompts.template, row, turn, prefix)
+        ids = prompts.reply_ids(prompts.template.finished(row, None), text)
+        segment = Segment(np.array(ids, np.int32), text.replace(SEAM, ""))
+        if prompts.teacher:
+            ends = self.spec.ends_shared_with(prompts.teacher.spec)
+            segment.for_teacher = Segment(np.array([*map(ends.for_teacher, ids)] if ends else ids))
+        return Encoded(segment, [])
 
-    def tail(self, row: Row, opening: Observation, start: int) -> Encoded:
-        """The rest of one of those prompts, which its episodes then begin with."""
-        whole = self.prompt_with_reset(row, opening).segment
-        tail = Segment(whole.ids[start:])
-        if images := self._images(opening):
-            assert whole.positions is not None
-            tail.positions = whole.positions[start:] - whole.positions[start]
-            marks = self.spec.adapter.placeholder("image") * len(images)
-            media = self.prompts.segment(marks, Media(images, [])).media
-            tail.media = {n: value[:, :0] if per_token(n) else value for n, value in media.items()}
-        return Encoded(tail, [])
+    def with_row_parts(self, row: Row, items: list[Any]) -> Observation:
+        """Where a context has moved parts of the prompt behind a reply."""
+        found: Observation = []
+        for item in items:
+            if isinstance(item, RowPart) and item.kind == "video":
+                raise BadRow("a video can't come after the first reply")
+            if isinstance(item, RowPart) and item.kind == "image":
+                image = load_image(row.images[item.value], self.prompts.settings)
+                alone = replace(row, image_options=[row.image_options[item.value]])
+                found += self.prompts.resized(Media([image], []), alone).images
+            else:
+                found.append(item.value if isinstance(item, RowPart) else item)
+        return found
+
+    def _row_of(self, row: Row, messages: list[Message]) -> Row:
+        """The row with those messages, their media, and its own prefill."""
+        made = replace(row, messages=[], images=[], image_options=[], videos=[])
+        for message in messages:
+            parts: list[dict[str, Any]] = []
+            for is_rows, run in groupby(message["content"], lambda i: isinstance(i, RowPart)):
+                items = list(run)
+                if is_rows:
+                    parts += [
+                        text_part(v) if kind == "text" else {"type": kind} for kind, v in items
+                    ]
+                elif message["role"] == "tool":  # The prompt's encoder escapes those.
+                    parts = joined(parts, as_parts(items, sizes=False))
+                else:
+                    parts = joined(parts, self._escaped(items))
+            made.messages.append(message | {"content": parts or [text_part("")]})
+            for item in message["content"]:
+                if isinstance(item, Image.Image):
+                    made.images.append(item)
+                    made.image_options.append({})
+                elif isinstance(item, RowPart) and item.kind == "image":
+                    made.images.append(row.images[item.value])
+                    made.image_options.append(row.image_options[item.value])
+                elif isinstance(item, RowPart) and item.kind == "video":
+                    made.videos.append(row.videos[item.value])
+        if row.messages[-1]["role"] == "assistant":
+            made.messages.append(row.messages[-1])
+        return made
 
     def _escaped(self, observation: Observation) -> list[dict[str, Any]]:
         return self.prompts.escaper.parts(as_parts(observation, sizes=False))

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from xxhash import xxh3_64_digest
 
 from rlvlm.chat.escaping import SEAM, Escaper
 from rlvlm.chat.lengths import Lengths
@@ -17,7 +18,7 @@ from rlvlm.data.rows import Options, Row
 from rlvlm.env.catalogue import Catalogue
 from rlvlm.episode import Group, Segment
 from rlvlm.errors import BadRow
-from rlvlm.models.forward.layouts import per_token
+from rlvlm.models.forward.pictures import find_pictures, per_token
 from rlvlm.models.spec import ModelSpec, named_as
 from rlvlm.settings.data import DataSettings
 
@@ -80,7 +81,7 @@ class PromptEncoder:
         if prefix:
             columns["completion_prefix"] = prefix.replace(SEAM, "")
         self._check_length(len(prompt.ids))
-        self.set_positions(prompt)
+        self.locate_media(prompt, media)
         paths = [image for image in row.images if isinstance(image, str)]
         paths = paths if len(paths) == len(row.images) else []
         return Group(
@@ -110,6 +111,12 @@ class PromptEncoder:
         ids = tokenizer(text, add_special_tokens=add_start)["input_ids"]
         return [token for token in ids if token != seam]
 
+    def reply_ids(self, start: str, text: str) -> list[int]:
+        """Those of a reply's text, which follows `start`."""
+        before, whole, alone = (self.plain_ids(piece) for piece in (start, start + text, text))
+        # Some tokenizers put a space before a text, and some merge across the join.
+        return whole[len(before) :] if whole[: len(before)] == before else alone
+
     def _processor_for(self, text: str) -> tuple[Any, int]:
         """The processor, and its id for SEAM, the mark in escaped text (-1 if there is none)."""
         if SEAM not in text:
@@ -117,9 +124,14 @@ class PromptEncoder:
         processor = self.escaper.processor
         return processor, getattr(processor, "tokenizer", processor).convert_tokens_to_ids(SEAM)
 
-    def set_positions(self, segment: Segment) -> None:
+    def locate_media(self, segment: Segment, media: Media) -> None:
+        """Gives it its positions and its pictures, once its ids are final."""
         spec, ids = self.spec, torch.from_numpy(segment.ids)
         segment.positions = spec.adapter.prompt_positions(spec.skeleton, ids, segment.media).numpy()
+        if items := len(media.images) + len(media.videos):
+            segment.pictures = find_pictures(ids, segment.media, spec, items)
+        if self.catalogue or self.supervised:
+            segment.image_digests = tuple(xxh3_64_digest(image.tobytes()) for image in media.images)
 
     def check(self, row: Row) -> None:
         """What can be known without decoding or tokenising."""

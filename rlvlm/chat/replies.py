@@ -51,6 +51,12 @@ def reply_text(template: ChatTemplate, row: Row, turn: Message, prefix: str) -> 
     return start, text
 
 
+def earlier_reply_text(template: ChatTemplate, row: Row, turn: Message, prefix: str) -> str:
+    """A reply that later turns see but that is not learnt, and so may have any form."""
+    thought = _thought(turn, unclosed(prefix) or template.marks, thinks=False)
+    return _after_prefix(prefix, thought, _body(template, row, thought.rest))
+
+
 def _without_end(turn: Message, end_tokens: list[str]) -> Message:
     """Some data ends each answer in its end token, which the template writes too."""
     text = _text(turn)

@@ -135,7 +135,10 @@ class ChatTemplate:
         if results:
             dummy_turn["content"] = [text_part("")]
         dummy = [_ASKED, dummy_turn, *turns]
-        before, _, after = self._render_first_accepted(dummy, self.options(row)).partition(MARK)
+        options = self.options(row)
+        if not turns:  # One reply follows another, where a context has dropped all between them.
+            options |= {"continue_final_message": False, "add_generation_prompt": True}
+        before, _, after = self._render_first_accepted(dummy, options).partition(MARK)
         if not (before and after):
             raise BadRow("the model's chat template leaves out the assistant's earlier turns")
         if not results:
@@ -231,8 +234,8 @@ class ChatTemplate:
             return "\n\n".join(message["content"] for message in messages)
         options = {
             "continue_final_message": goes_on,
-            **options,
             "add_generation_prompt": not goes_on,
+            **options,
             "tokenize": False,
             # By name, or SmolVLM2 would take a template of its own for video.
             "chat_template": self.spec.settings.chat_template,

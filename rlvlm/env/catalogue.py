@@ -21,6 +21,8 @@ class EnvSpec:
     has_step: bool = False
     #: Whether it has `step` or `get_reward`.
     gives_reward: bool = False
+    #: Whether its `context` chooses what each turn sees.
+    has_context: bool = False
 
     @property
     def tool_names(self) -> list[str]:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial, update_wrapper
+from pathlib import Path
 from typing import Any
 
 from PIL import Image
@@ -14,6 +15,7 @@ from rlvlm.data.media.images import load_image
 from rlvlm.data.media.zoom import zoom_on
 from rlvlm.data.rows import Row
 from rlvlm.env.catalogue import DEFAULT_ENV, Catalogue, EnvSpec
+from rlvlm.env.context import ContextCall, Message
 from rlvlm.env.generators import Generators
 from rlvlm.env.interface import Checked, InvalidAction
 from rlvlm.env.loading import ZOOM, Code
@@ -26,7 +28,7 @@ from rlvlm.plugins.signatures import parameters_of, takes_any
 from rlvlm.redaction import redact
 from rlvlm.settings.data import DataSettings
 
-_NOT_TOOLS = ("reset", "step", "get_reward", "close")
+_NOT_TOOLS = ("reset", "step", "get_reward", "close", "context")
 _ERROR_CHARACTERS = 300
 #: The seeds that groups give `reset`. Lower ones are left to rows, so that training never meets a
 #: validation row's. Simulators written in C take none higher.
@@ -59,7 +61,10 @@ class EnvRunner:
             tools = [_schema(*pair) for pair in self._tools.items()]
             has_step = bool(self._method("step"))
             gives_reward = has_step or bool(self._method("get_reward"))
-            catalogue[name] = EnvSpec(tools, bool(self._factories), has_step, gives_reward)
+            has_context = bool(self._method("context"))
+            catalogue[name] = EnvSpec(
+                tools, bool(self._factories), has_step, gives_reward, has_context
+            )
             if blank is None:
                 with suppress(Exception):  # It may count on what `reset` opens.
                     self.close()
@@ -115,6 +120,10 @@ class EnvRunner:
             raise TypeError(f"step gave {result!r:.60}, not (observation, reward, done)")
         return self._optional_observation(result[0]), _reward(result[1]), bool(result[2]), False
 
+    def context(self, conversation: list[Message], image_folder: Path) -> list[int | Message]:
+        call = ContextCall(self._images, self._settings, image_folder)
+        return call(partial(self._run, self._instance.context), conversation)
+
     def demonstrate(self) -> str:
         """The reply that the environment's own script would give now."""
         if not (method := self._method("demonstrate")):
@@ -153,13 +162,17 @@ class EnvRunner:
         """The environment's method of that name, or None.
 
         A `step` annotated `-> str`, or a `close` that needs arguments, is an ordinary tool instead.
+        So is a `context` that describes its arguments as a tool does, unless that is `messages`.
         """
         if not callable(method := getattr(self._instance, name, None)):
             return None
         if name == "step" and getattr(method, "__annotations__", {}).get("return") in (str, "str"):
             return None
-        needed = (p for p in parameters_of(method).values() if p.kind is p.POSITIONAL_OR_KEYWORD)
-        return None if name == "close" and any(p.default is p.empty for p in needed) else method
+        named = (p for p in parameters_of(method).values() if p.kind is p.POSITIONAL_OR_KEYWORD)
+        needed = [parameter.name for parameter in named if parameter.default is parameter.empty]
+        if name == "context" and needed != ["messages"]:
+            return method if len(needed) == 1 and "Args:" not in (method.__doc__ or "") else None
+        return None if name == "close" and needed else method
 
     def _optional_observation(self, value: Any) -> Observation:
         nothing = value is None or (isinstance(value, str | list | tuple) and not value)

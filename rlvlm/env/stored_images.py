@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 from xxhash import xxh3_128_digest
@@ -31,16 +32,17 @@ def store(observation: Observation, folder: Path) -> StoredObservation:
     return [item if isinstance(item, str) else _store(item, folder) for item in observation]
 
 
-def load(observation: Sequence[str | StoredImage]) -> Observation:
+def load(observation: Sequence[Any]) -> list[Any]:
+    """With each `StoredImage` as its image."""
     return [
-        item
-        if isinstance(item, str)
-        else Image.frombytes("RGB", item.size, Path(item.path).read_bytes())
+        Image.frombytes("RGB", item.size, Path(item.path).read_bytes())
+        if isinstance(item, StoredImage)
+        else item
         for item in observation
     ]
 
 
-def images_in(observation: Sequence[str | StoredImage]) -> list[StoredImage]:
+def images_in(observation: Sequence[Any]) -> list[StoredImage]:
     return [item for item in observation if isinstance(item, StoredImage)]
 
 

@@ -30,6 +30,12 @@ def vision_parameters(model: Any) -> set[nn.Parameter]:
     return set(model.parameters()) - language
 
 
+def feature_width(config: Any) -> int:
+    """The values that a tower makes for each placeholder. Qwen3-VL's feeds several layers."""
+    deep = getattr(getattr(config, "vision_config", None), "deepstack_visual_indexes", ())
+    return (1 + len(deep)) * config.get_text_config().hidden_size
+
+
 def audio_parameters(model: Any) -> set[nn.Parameter]:
     """The part of `vision_parameters` that takes sound, and so never runs."""
     parts = (part for name, part in model.base_model.named_children() if "audio" in name)

@@ -136,6 +136,9 @@ class RolloutSettings(Sampling):
     #: The size of the pieces in which new weights arrive, in MiB, and at most 32 on a CPU.
     #: A larger tensor travels alone.
     bucket_mb: Count = 256
+    #: The host memory in which a replica keeps its episodes' images as its tower made them, in GiB.
+    #: An image that is no longer there goes through the tower again.
+    feature_cache_gib: Annotated[float, limits.POSITIVE] = 4.0
     val: Sampling = field(default_factory=Sampling)
 
     @property
@@ -342,6 +345,8 @@ class PlanSettings:
     gpus: Count = 8
     #: Each GPU's memory in GiB, which is `nvidia-smi`'s figure in MiB over 1,024.
     gpu_gib: Annotated[float, limits.POSITIVE] = 79.0
+    #: The tokens of an episode's observation, which is taken to be an image.
+    observation_tokens: Count = OBSERVATION_TOKENS
 
 
 @dataclass

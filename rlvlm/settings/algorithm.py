@@ -15,6 +15,8 @@ from rlvlm.settings.limits import (
     one_of,
 )
 
+GAMMA = 0.95
+
 
 @dataclass
 class AlgorithmSettings:
@@ -24,6 +26,11 @@ class AlgorithmSettings:
     loss: str = "clip"
     #: Keyword arguments for the advantage and the loss. Each takes those that it names.
     kwargs: dict[str, Any] = field(default_factory=dict)
+    #: The weight of each turn's own advantage: its return, against those of its group's turns that
+    #: saw the same observation. `algorithm=gigpo` sets it.
+    turn_coef: NonNegative = 0.0
+    #: The discount of later turns' rewards in that return.
+    gamma: Annotated[float, FRACTION] = GAMMA
     #: `token_mean`, `sequence_mean`, or `constant` (sum / (sequences × `rollout.max_tokens`)).
     aggregation: Annotated[str, one_of("token_mean", "sequence_mean", "constant")] = "token_mean"
     #: The ratio is clipped below at 1 − this.
@@ -74,6 +81,8 @@ class AlgorithmSettings:
         return None
 
     def validate(self) -> None:
+        unused = f"{GAMMA}, since only algorithm=gigpo (algorithm.turn_coef) discounts rewards"
+        require("algorithm.gamma", self.gamma, bool(self.turn_coef) or self.gamma == GAMMA, unused)
         if self.loss in ("cispo", "sapo", "likelihood"):
             unused = f"null, since it has no meaning for algorithm.loss={self.loss}"
             require("algorithm.dual_clip", self.dual_clip, not self.dual_clip, unused)

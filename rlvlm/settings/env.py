@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from rlvlm.errors import require
-from rlvlm.settings.limits import Count, Limit, Natural, OptionalCount
+from rlvlm.settings.limits import Count, Limit, Natural, OptionalCount, at_least
 
 #: What the default `env.max_tokens` allows for each observation.
 OBSERVATION_TOKENS = 1024
@@ -27,10 +27,21 @@ class EnvSettings:
     actions: Any = None
     #: The most turns of the policy in an episode.
     max_turns: Count = 8
-    #: The most tokens after the prompt. Null allows each turn `rollout.max_tokens`, and 1,024 more.
+    #: The most tokens after the prompt, in a turn and all that it sees. Null allows each turn
+    #: `rollout.max_tokens`, and 1,024 more.
     max_tokens: OptionalCount = None
-    #: The most images that tools and the environment may add to an episode.
+    #: An episode ends if a turn would see more images from tools and the environment than this.
     max_images: Natural = 32
+    #: A turn sees at most this many of those images, `reset`'s too. The row's own stay. Null keeps
+    #: all. Demonstrations are shown the same way.
+    keep_images: Annotated[int | None, at_least(0)] = None
+    #: When there are too many, the oldest so many go at once. More is faster.
+    drop_images: Count = 1
+    #: The text that takes a dropped image's place.
+    dropped_image: str = "[image omitted]"
+    #: How many of the images in a demonstration's prompt, counted from the last, stand for what
+    #: `reset` gave. Null is as many as its next observation has, if that is a user's turn.
+    reset_images: Annotated[int | None, at_least(0)] = None
     #: The deadline of one call of a tool or of an environment's method.
     timeout_s: Annotated[float, Limit(lambda seconds: 0 < seconds <= 1e6, "up to 1e6")] = 60.0
     #: How many episodes may be in their environments, or in a tool, at once. Each has a process.
@@ -47,7 +58,21 @@ class EnvSettings:
     def is_used(self) -> bool:
         return bool(self.tools or self.factory)
 
+    def images_to_drop(self, images: int) -> int:
+        """How many of the oldest are left out, when the environment has given so many."""
+        if self.keep_images is None or images <= self.keep_images:
+            return 0
+        return math.ceil((images - self.keep_images) / self.drop_images) * self.drop_images
+
     def validate(self) -> None:
+        keep, drop = self.keep_images, self.drop_images
+        if keep is None:
+            require("env.drop_images", drop, drop == 1, "1, unless env.keep_images is set")
+        else:
+            fits = f"at most env.keep_images={keep}, or the newest image would go too"
+            require("env.drop_images", drop, drop <= max(keep, 1), fits)
+            fits = f"at most env.max_images={self.max_images}"
+            require("env.keep_images", keep, keep <= self.max_images, fits)
         given = self.factory
         names = [*given.values()] if isinstance(given, dict) else [given] if given else []
         valid = all(isinstance(name, str) and ":" in name for name in names)

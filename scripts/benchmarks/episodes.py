@@ -113,7 +113,14 @@ def _one_step(episodes: int, image_tokens: int) -> tuple[float, ...]:
     assert metrics["env/turns"] == TURNS and not metrics["length/truncated"]
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     turn_ms = 1e3 * cpu_s / episodes / TURNS
-    return metrics["length/mean"], seconds, cpu_s, turn_ms, before / 1e9, peak / 1e9
+    return (
+        metrics["length/mean"] + metrics["length/observed"],
+        seconds,
+        cpu_s,
+        turn_ms,
+        before / 1e9,
+        peak / 1e9,
+    )
 
 
 def _overrides(scratch: Path, image_tokens: int) -> list[str]:

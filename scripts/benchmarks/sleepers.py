@@ -88,7 +88,7 @@ class Training:
 
     def forward_backward(self, batch: TensorDict, *_: Any) -> dict[str, float]:
         time.sleep(self.times.update * tokens_fed(batch, True))
-        return dict.fromkeys((*SUMS, "forward_tokens", "rerouted", "replayed"), 0.0) | {
+        return dict.fromkeys((*SUMS, "forward_tokens", "rerouted", "replayed", "images"), 0.0) | {
             "tokens": 1.0
         }
 

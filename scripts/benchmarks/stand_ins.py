@@ -39,7 +39,7 @@ class StandIn:
         return getattr(self, name)(worker, *args) if hasattr(self, name) else True
 
     def describe(self, worker: int) -> tuple[int, Packing, list[str]]:
-        return worker, Packing(16384, media_ids=(0, 1)), []
+        return worker, Packing(16384), []
 
     def prepare(self, worker: int, row: Any) -> tuple[Group, None]:
         return Group(row.index, self.prompt, row.prompt, row.columns), None
@@ -53,7 +53,7 @@ class StandIn:
         return np.zeros(sum(len(row["completion_ids"]) for row in part.rows), np.float32)
 
     def forward_backward(self, *_: Any) -> dict[str, float]:
-        return dict.fromkeys((*SUMS, "forward_tokens", "replayed"), 0.0) | {"tokens": 1.0}
+        return dict.fromkeys((*SUMS, "forward_tokens", "replayed", "images"), 0.0) | {"tokens": 1.0}
 
     def optim_step(self, *_: Any) -> dict[str, float]:
         return dict.fromkeys(("grad_norm", "skipped", "memory"), 0.0)

@@ -106,7 +106,7 @@ def _time(
 ) -> checks.Finding:
     """Tokens are counted as in plain sequences, and MFU from the FLOP that a layout needs."""
     batches, flop = measuring.both_layouts(engine, sizes), prediction.result().flop
-    tokens = sum(len(batches["plain"][name].values()) for name in ("prompt_ids", "completion_ids"))
+    tokens = len(batches["plain"]["input_ids"].values())
     rate, source = measuring.peak_rate(sizes.dtype, local_device())
     weights = sum(parameter.numel() for parameter in engine.model.parameters())
     print(f"\nAn update of {weights / 1e9:.3g} B weights on {tokens:,} tokens.")

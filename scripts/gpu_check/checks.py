@@ -11,8 +11,8 @@ from torch import Tensor
 from torch._dynamo.utils import counters
 
 from rlvlm.batch import by_episode, rows_of
-from rlvlm.models.forward.layouts import per_token
 from rlvlm.models.forward.made_up import RandomWeights
+from rlvlm.models.forward.pictures import per_token
 from rlvlm.weights import Weight, whole
 from rlvlm.workers.runtime.hardware import local_device
 from rlvlm.workers.runtime.offload import local
@@ -65,9 +65,10 @@ def _plain_gradient(engine: FsdpEngine, batch: Any, dtype: torch.dtype) -> Tenso
     fields = (by_episode(batch, name) for name in ("completion_ids", "advantages", "loss_weights"))
     total = torch.zeros_like(engine.gradient)
     for row, *group in zip(rows_of(batch), *fields, strict=True):
+        prompt = row["input_ids"][: row["tree"].nodes[0].length]
         for completion, advantages, weights in zip(*group, strict=True):
-            ids = torch.cat([row["prompt_ids"], completion]).long()[None]
-            inputs = row["multi_modal_inputs"] | {"input_ids": ids}
+            ids = torch.cat([prompt, completion]).long()[None]
+            inputs = row["multi_modal_inputs"].get(0, {}) | {"input_ids": ids}
             types = (ids == model.config.image_token_id).long()
             inputs |= dict.fromkeys(filter(per_token, inputs), types)
             logits = model(**{name: value.to(device) for name, value in inputs.items()}).logits

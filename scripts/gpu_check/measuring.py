@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from rlvlm.batch import separate_episodes
 from rlvlm.trainer.planning.dry_run import compute, dry_run, fake_rank
 from rlvlm.workers.training.engine import TrainingSetup
 from rlvlm.workers.training.fsdp import FsdpEngine
@@ -44,8 +43,7 @@ def predict(setup: TrainingSetup, sizes: Sizes) -> Prediction:
 
 def both_layouts(engine: Any, sizes: Sizes) -> dict[str, Any]:
     """`plain` packs a whole sequence for each completion, with no padding either."""
-    batch = batch_for(engine.spec, sizes)
-    return {"plain": separate_episodes(batch), "shared": batch}
+    return {name: batch_for(engine.spec, sizes, name == "shared") for name in ("plain", "shared")}
 
 
 def peak_bytes(work: Callable[[], Any]) -> int:

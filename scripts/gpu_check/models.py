@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from transformers import AutoConfig
 
-from rlvlm.models.forward.made_up import random_batch, random_prompt
+from rlvlm.models.forward.made_up import as_another, random_batch, random_prompt
 from rlvlm.models.spec import ModelSpec
 from rlvlm.settings import ActorSettings, ModelSettings
 from rlvlm.settings.algorithm import AlgorithmSettings
@@ -87,10 +87,13 @@ def setup_for(sizes: Sizes, folder: Path, family: str = "qwen3_vl", **actor: Any
     return TrainingSetup(model, settings, algorithm, sizes.dtype, 1.0, 4096, made_up=True)
 
 
-def batch_for(spec: ModelSpec, sizes: Sizes) -> Any:
-    """The same on every call."""
+def batch_for(spec: ModelSpec, sizes: Sizes, shares: bool = True) -> Any:
+    """The same on every call. Unless it `shares`, each completion has a prompt of its own."""
     torch.manual_seed(0)
     load, rng = sizes.load, np.random.default_rng(0)
     lengths = rng.gamma(4, load.completion / 4, (load.groups, load.n)).astype(int) + 1
     prompts = [random_prompt(spec, load.prompt, sizes.image_tokens, sizes.dtype) for _ in lengths]
-    return random_batch(spec, list(zip(prompts, lengths.tolist(), strict=True)))
+    groups = list(zip(prompts, lengths.tolist(), strict=True))
+    if not shares:
+        groups = [(as_another(prompt), [length]) for prompt, group in groups for length in group]
+    return random_batch(spec, groups)

@@ -14,7 +14,7 @@ import rlvlm
 from rlvlm.models.forward import head
 from rlvlm.workers.training.fsdp import FsdpEngine
 from tests import tiny as tiny_models
-from tests.engines import made_up_rollout, ready_to_update, training_setup
+from tests.engines import made_up_rollout, prompt_lengths, ready_to_update, training_setup
 from tests.rows import image_row, text_row, write_jsonl
 from tests.runs import before_step, small_run
 
@@ -62,7 +62,7 @@ def test_a_long_group_holds_neither_all_its_logits_nor_an_attention_matrix(
     distribution = engine.policy.distribution
     distribution.banned = distribution.banned[:300]  # As in real models. Banning all is slow.
     batch = made_up_rollout(engine.spec, [text_row() | {"prompt": "x" * 6125}], [256] * 8)
-    assert len(batch["prompt_ids"].values()) + len(batch["completion_ids"].values()) == 8192
+    assert sum(prompt_lengths(batch)) + len(batch["completion_ids"].values()) == 8192
     batch = ready_to_update(batch, engine.setup.algorithm)
     with torch.profiler.profile(profile_memory=True, record_shapes=True) as profile:
         assert engine.update(batch, lr=0.0)["grad_norm"] > 0

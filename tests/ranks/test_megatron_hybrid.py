@@ -12,7 +12,7 @@ from rlvlm.settings import ModelSettings
 from rlvlm.workers.training.megatron.families import check_supported
 from tests import dry_runs
 from tests.conftest import extra
-from tests.engines import MAX_TOKENS, RecordingFsdp, made_up_rollout, training_setup
+from tests.engines import MAX_TOKENS, RecordingFsdp, made_up_rollout, prompt_lengths, training_setup
 from tests.episodes import EpisodeOracle, made_up_episodes
 from tests.oracle import Oracle, relative_error
 from tests.ranks import test_megatron
@@ -56,7 +56,7 @@ def test_packed_episodes_give_the_gradients_of_plain_transformers(
     assert metrics["grad_norm"] == pytest.approx(float(norm), rel=1e-4)
     if not options:
         lengths = batch["completion_lengths"]
-        once = len(batch["prompt_ids"].values()) + int(lengths.sum()) - lengths.numel()
+        once = sum(prompt_lengths(batch)) + int(lengths.sum()) - lengths.numel()
         assert metrics["actor/tokens_computed"] == once
 
 

@@ -12,7 +12,7 @@ from rlvlm.workers.training import client as training_group
 from scripts.gpu_check.measuring import peak_of, recording_memory
 from tests import dry_runs, tiny
 from tests.conftest import extra
-from tests.engines import MAX_TOKENS, made_up_rollout, training_setup
+from tests.engines import MAX_TOKENS, made_up_rollout, prompt_lengths, training_setup
 from tests.rows import image_row
 from tests.runs import actor_role, start_groups
 
@@ -74,7 +74,7 @@ def test_the_planned_peak_is_within_15_percent(pool, apart, model, monkeypatch, 
         group.update(add_advantages(batch.clone(), setup.algorithm, MAX_TOKENS), 1e-4)
     measured = max(ray.get([worker.__ray_call__.remote(end) for worker in workers]))
 
-    prompt = len(batch["prompt_ids"].values()) // len(rows)
+    prompt = sum(prompt_lengths(batch)) // len(rows)
     overrides += [f"model.path={model}", f"plan.gpus={ranks}", "model.dtype=float32"]
     overrides += [f"data.max_prompt_tokens={prompt}", f"rollout.max_tokens={MAX_TOKENS}"]
     overrides += [f"trainer.prompts_per_step={len(rows)}", "rollout.ignore_eos=true"]

@@ -22,6 +22,7 @@ from tests.engines import (
     RecordingFsdp,
     made_up_rollout,
     prompt_groups,
+    prompt_lengths,
     rollout_setup,
     training_setup,
 )
@@ -59,7 +60,7 @@ def expected(path, modalities):
     """Four groups of episodes with up to four turns. Every prompt is longer than any window."""
     rows = (mixed_rows(modalities) * 4)[:4]
     batch = made_up_episodes(ModelSpec(ModelSettings(path)), rows)
-    assert min(map(len, column(batch, "prompt_ids"))) > 16
+    assert min(prompt_lengths(batch)) > 16
     return batch, EpisodeOracle(path).expect(batch, rows)
 
 
@@ -72,7 +73,7 @@ def test_packed_episodes_give_the_gradients_of_plain_transformers(start, tiny, f
     print(f"The gradients differ by {(error := relative_error(found, gradients)):.1e}")
     assert error < 1e-5 and logged["mismatch/mean_abs"] < 1e-5
     lengths = batch["completion_lengths"]
-    once = len(batch["prompt_ids"].values()) + int(lengths.sum()) - lengths.numel()
+    once = sum(prompt_lengths(batch)) + int(lengths.sum()) - lengths.numel()
     assert logged["actor/tokens_computed"] == once
 
 
@@ -127,7 +128,7 @@ def test_each_rank_runs_half_of_a_videos_frames_and_half_of_the_tokens(start, ti
     ray.get([worker.__ray_call__.remote(watch) for worker in group.workers])
     tokens = update(group, batch)[0]["actor/tokens_computed"]
     seen = ray.get([worker.__ray_call__.remote(lambda w: w.seen) for worker in group.workers])
-    patches = len(column(batch, "multi_modal_inputs")[0]["pixel_values_videos"])
+    patches = len(column(batch, "multi_modal_inputs")[0][0]["pixel_values_videos"])
     for in_tower, in_decoder in seen:
         assert in_tower == patches / 2 and abs(in_decoder - 1 - tokens / 2) < 1
 
@@ -157,7 +158,7 @@ def with_features(path, rows):
     for group, row in zip(groups[:-1], mixed, strict=False):
         request = Request(group.prompt, Sampling(max_tokens=1), 0, 0, features_of=(0,))
         for features in rollout.advance_with_features([request])[1].values():
-            row["multi_modal_inputs"] = {FEATURES: as_tensor(features)}
+            row["multi_modal_inputs"] = {0: {FEATURES: as_tensor(features)}}
     return batch, from_rows(mixed)
 
 
@@ -167,7 +168,7 @@ def with_features(path, rows):
 def test_two_ranks_take_features_in_place_of_pixels(start, tiny, layout):
     group = start(2, tiny("qwen3_vl"), "model.freeze_vision=true", *layout)
     pixels, mixed = with_features(tiny("qwen3_vl"), [video_row(6), text_row(), image_row()] * 2)
-    assert sum(FEATURES in own for own in column(mixed, "multi_modal_inputs")) == 3
+    assert sum(FEATURES in own.get(0, {}) for own in column(mixed, "multi_modal_inputs")) == 3
     torch.testing.assert_close(group.log_probs(mixed), group.log_probs(pixels), rtol=0, atol=2e-5)
     norms = [
         group.update(add_advantages(own, group.setup.algorithm, MAX_TOKENS), 0.0)["grad_norm"]

@@ -19,28 +19,25 @@ from rlvlm.batch import (
     rows_of,
     set_tokens,
 )
-from rlvlm.episode import Episode, Group, Routes, Segment
+from rlvlm.episode import Episode, Group, Picture, Routes, Segment
 from rlvlm.packing import Packing, schedule
-from tests.engines import take
+from tests.engines import prompt_lengths, take
 
 MEDIA_KEYS = ["pixel_values", "image_grid_thw", "pixel_values_videos", "second_per_grid_ts"]
 
 
 def make_row(prompt, lengths, keys=(), axes=3, seed=0):
-    generator = torch.Generator().manual_seed(seed)
-
-    def ids(*shape):
-        return torch.randint(1000, shape, generator=generator)
-
-    return {
-        "prompt_ids": ids(prompt),
-        "position_ids": ids(prompt, axes),
-        "multi_modal_inputs": {key: ids(1 + seed % 3, 2).float() for key in keys},
-        "completion_ids": ids(sum(lengths)),
-        "loss_mask": ids(sum(lengths)) > 500,
-        "completion_lengths": torch.tensor(lengths),
-        "rewards": ids(len(lengths)).double(),
-    }
+    """Its turns all differ, so each is a leaf."""
+    rng = np.random.default_rng(seed)
+    media = {key: torch.tensor(rng.random((1 + seed % 3, 2))) for key in keys}
+    segment = Segment(rng.integers(1000, size=prompt), media=media)
+    segment.positions = rng.integers(1000, size=(prompt, axes))
+    segment.pictures = (Picture(-1 - seed, 0, prompt, range(prompt), 0, 1),) if keys else ()
+    episodes = [
+        Episode([Segment(np.full(length, number), sampled=True)], reward=rng.random())
+        for number, length in enumerate(lengths)
+    ]
+    return rows_of(collate([Group(0, segment, "", {}, episodes=episodes)]))[0]
 
 
 @st.composite
@@ -55,7 +52,9 @@ def row_lists(draw):
 def assert_holds(batch, rows):
     assert batch.batch_size == (len(rows),)
     assert isinstance(batch.get("multi_modal_inputs"), NonTensorStack)
-    torch.testing.assert_close(rows_of(batch), rows, rtol=0, atol=0)
+    for found, row in zip(rows_of(batch), rows, strict=True):
+        assert found.pop("tree") == (row := dict(row)).pop("tree")
+        torch.testing.assert_close(found, row, rtol=0, atol=0)
 
 
 def pickled(batch):
@@ -92,8 +91,8 @@ def test_the_ragged_axis_stays_with_one_row_or_equal_lengths(count):
 def test_a_part_pickles_only_its_own_pixels_and_tokens():
     media = [{"multi_modal_inputs": {"pixels": torch.zeros(50_000)}} for _ in range(8)]
     batch = from_rows([make_row(2, [10_000] * 2) | own for own in media])
-    (part,) = cut(batch, [(torch.arange(8) == 3)[:, None].expand(8, 2)])
-    assert len(pickle.dumps(part)) < 1.1 * (50_000 * 4 + 20_000 * 9)
+    (part,) = cut(batch, [(np.arange(8) == 3)[:, None].repeat(2, 1)])
+    assert len(pickle.dumps(part)) < 1.1 * (50_000 * 4 + 20_000 * 10)
 
 
 def group_of(*episodes):
@@ -113,7 +112,7 @@ def test_one_declaration_takes_a_field_from_the_segments_to_the_ranks(monkeypatc
     monkeypatch.setitem(TOKEN_FIELDS, "expert", TokenField(torch.int16, model_input=True))
     batch = collate([group])
     assert batch["loss_mask"].values().tolist() == [True, True, False, True, True]
-    parts = [*cut(model_inputs(batch), torch.tensor([[[True, False]], [[False, True]]]))]
+    parts = [*cut(model_inputs(batch), np.array([[[True, False]], [[False, True]]]))]
     assert [from_rows(part)["expert"].values().tolist() for part in parts] == [[5, 6, 0, 7], [8]]
     assert "loss_mask" not in parts[0][0]
 
@@ -125,17 +124,16 @@ def routes(start, *experts):
 def test_routes_go_to_the_tokens_that_were_fed_and_are_cut_with_them():
     seen = Segment(np.array([3]))
     group = group_of([], [turn(1, 2), seen, turn(4, 5)], [turn(9), seen], [turn(7, 8)])
-    assert "routes" not in collate([group]) and "prompt_routes" not in collate([group])
+    assert "routes" not in collate([group])
     group.episodes[1].routes = [routes(0, 10, 11, 12, 1), routes(4, 2, 3, 4)]
     group.episodes[2].routes = [routes(0, 20, 21, 22)]  # It failed before its second turn.
     with pytest.raises(ValueError, match="only some have their routes"):
         collate([group])
     group.episodes[3].routes = [routes(3, 7)]
-    masks = torch.tensor([[[0, 1, 0, 0]], [[0, 0, 1, 1]]]).bool()
+    masks = np.array([[[1, 0, 0]], [[0, 1, 1]]], bool)
     parts = [from_rows(part) for part in cut(model_inputs(collate([group])), masks)]
     found = [part["routes"].values()[:, 1, 0].tolist() for part in parts]
-    assert found == [[1, 2, 3, 4, -1], [-1, -1, 7, -1]]
-    assert [p["prompt_routes"].values()[:, 1, 0].tolist() for p in parts] == [[10, 11, 12]] * 2
+    assert found == [[10, 11, 12, 1, 2, 3, 4, -1], [10, 11, 12, -1, 7, -1]]
 
 
 def test_nothing_is_dropped_from_a_batch_in_silence():
@@ -144,9 +142,9 @@ def test_nothing_is_dropped_from_a_batch_in_silence():
         set_tokens(batch, "advantages", torch.ones(3))
     batch["stray"] = torch.ones(1)
     with pytest.raises(ValueError, match="stray is not declared"):
-        cut(batch, [torch.ones(1, 1, dtype=torch.bool)])
-    with pytest.raises(ValueError, match="needs its positions"):
-        collate([group_of([turn(1), Segment(np.array([2]), media={"pixels": 0})])])
+        cut(batch, [np.ones((1, 1), bool)])
+    with pytest.raises(ValueError, match="needs its pictures"):
+        collate([group_of([turn(1), Segment(np.array([2]), media={"pixels": 0}), turn(3)])])
     with pytest.raises(ValueError, match="only some have expert"):
         collate([group_of([turn(1)]), group_of([turn(2, expert=np.array([3]))])])
 
@@ -160,7 +158,7 @@ def test_rows_with_different_fields_are_refused():
 def test_ranks_get_every_completion_once_and_none_is_idle_needlessly(rows, ranks, budget, shared):
     batch = from_rows(rows)
     shares = [turns > 0 for turns in schedule(batch, ranks, Packing(budget, shared))]
-    assert (torch.stack(shares).sum(0) == 1).all()
+    assert (np.sum(shares, 0) == 1).all()
     busy = [share for share in shares if share.any()]
     assert len(busy) == min(ranks, batch["completion_lengths"].numel())
     parts = [
@@ -175,10 +173,10 @@ def test_micro_batches_hold_every_completion_once_within_the_budget(rows, budget
     batch = from_rows(rows)
     shares = schedule(batch, 2, Packing(budget, shared, pair_cost=0.1))
     masks = [own == turn for own in shares for turn in range(1, own.max() + 1)]
-    assert (torch.stack(masks).sum(0) == 1).all()
+    assert (np.sum(masks, 0) == 1).all()
     for mask in masks:
         micro = from_rows(next(cut(batch, [mask])))
-        prompts = [len(row["prompt_ids"]) for row in rows_of(micro)]
+        prompts = prompt_lengths(micro)
         groups = zip(prompts, by_episode(micro), strict=True)
         sequences = [prompt + len(ids) for prompt, group in groups for ids in group if len(ids)]
         packed = sum(prompts) + int(micro["completion_lengths"].sum())
@@ -188,18 +186,17 @@ def test_micro_batches_hold_every_completion_once_within_the_budget(rows, budget
 
 def test_ranks_seldom_wait_for_each_other_within_a_micro_batch():
     """128 groups of 8 on 8 ranks, with long-tailed completions and prompts that are images."""
-    rng, packing = np.random.default_rng(0), Packing(16384, True, 1 / 12288, 0.8, (7,))
+    rng, packing = np.random.default_rng(0), Packing(16384, True, 1 / 12288, 0.8)
     prompts = rng.integers(300, 1200, 128)
     lengths = rng.lognormal(rng.normal(7, 0.5, (128, 1)), 0.5, (128, 8)).clip(8, 4096).astype(int)
-    rows = zip(prompts, lengths, strict=True)
-    rows = [{"prompt_ids": np.full(p, 7), "completion_lengths": n} for p, n in rows]
-    batch = from_rows([row | {"multi_modal_inputs": {}} for row in rows])
+    rows = enumerate(zip(prompts, lengths, strict=True))
+    batch = from_rows([make_row(*shape, keys=["pixel_values"], seed=n) for n, shape in rows])
 
     def cost(mask):
         own, prompt = lengths * mask, prompts * mask.any(1)
         pairs = (prompt**2 / 2).sum() + (own * (prompt[:, None] + own / 2)).sum()
         return 1.8 * prompt.sum() + own.sum() + pairs / 12288
 
-    shares = [own.numpy() for own in schedule(batch, 8, packing)]
+    shares = schedule(batch, 8, packing)
     costs = np.array([[cost(own == k + 1) for k in range(np.max(shares))] for own in shares])
     assert 1 - costs.mean(0).sum() / costs.max(0).sum() < 0.03

@@ -201,7 +201,7 @@ def test_a_turn_that_the_engine_refuses_after_an_image_costs_one_episode(
     sample = RolloutClient.sample
 
     async def refusing(rollout, request):
-        if request.earlier and request.episode[2] == 0:
+        if request.earlier and request.episode.episode == 0:
             return [Episode([], record=Record(failure="the next turn: rewritten"))]
         return await sample(rollout, request)
 

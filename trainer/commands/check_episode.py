@@ -3,9 +3,10 @@
 from dataclasses import replace
 
 from rlvlm.console import say
-from rlvlm.episode import Group
+from rlvlm.episode import Group, Segment, shared_segments
 from rlvlm.errors import UserError
 from rlvlm.trainer.inputs.preflight import Inputs
+from rlvlm.trainer.logs.calls import views
 from rlvlm.trainer.playing.player import Player, PlayOptions
 from rlvlm.trainer.playing.scoring import require_an_episode
 from rlvlm.trainer.sources.prompts import PromptStream, row_order
@@ -36,9 +37,26 @@ def show_episode(group: Group, inputs: Inputs) -> None:
         f"An episode of row {group.row}, as the model sees it. Only its own turns are trained.",
         "bold",
     )
-    say(f"--- prompt, {len(group.prompt.ids)} tokens", "bold")
-    say(group.prompt.text)
-    for segment in group.episodes[0].segments:
-        ids = segment.ids.tolist()
-        say(f"--- {'model' if segment.sampled else 'observation'}, {len(ids)} tokens", "bold")
-        say(inputs.spec.tokenizer.decode(ids) if segment.sampled else segment.text)
+    episode, before = group.episodes[0], list[Segment]()
+    calls = zip(episode.calls(group.prompt), views(group, episode), strict=True)
+    for number, ((context, turn), view) in enumerate(calls, 1):
+        same = shared_segments(before, context)
+        if same < len(before):
+            kept = sum(len(segment.ids) for segment in context[:same])
+            say(
+                f"--- turn {number} sees only the first {kept} tokens of that, and then this",
+                "bold",
+            )
+        for place, segment in enumerate(context[same:], same):
+            kind = "earlier reply" if segment.sampled else "observation" if place else "prompt"
+            _show(kind, segment, inputs)
+        if episode.contexts:
+            images = ", ".join(map(str, view["images"])) or "none"
+            say(f"--- turn {number} sees {view['tokens']} tokens; images: {images}", "bold")
+        _show("model", turn, inputs)
+        before = [*context, turn]
+
+
+def _show(kind: str, segment: Segment, inputs: Inputs) -> None:
+    say(f"--- {kind}, {len(segment.ids)} tokens", "bold")
+    say(inputs.spec.tokenizer.decode(segment.ids.tolist()) if segment.sampled else segment.text)

@@ -90,6 +90,11 @@ def _describe(found: Estimate, settings: Settings, spec: ModelSpec) -> None:
         notes.append(
             "This family's images can't be made up, so its tower's activations are missing."
         )
+    if settings.env.is_used:
+        keep = settings.env.keep_images
+        window = "" if keep is None else f", and a turn sees at most {keep} of them"
+        size = f"{settings.plan.observation_tokens:,} tokens (plan.observation_tokens)"
+        notes.append(f"Each observation is taken to have {size}{window}.")
     if settings.actor.compile:
         notes.append("These figures are for layers that are not compiled.")
     for line in (*notes, *found.problems.values()):

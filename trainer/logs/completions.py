@@ -12,13 +12,15 @@ from rlvlm.chat.conversation import Message, plain, with_opening
 from rlvlm.episode import Episode, Group, Record
 from rlvlm.errors import UserError
 from rlvlm.settings import EvalSettings
+from rlvlm.trainer.logs.calls import call_fields, image_numbers, views
 
 #: What an episode's `Record` counts.
 COUNTS = ("errors", "timeouts")
+FOR_THE_REPORT = ("thumbnails", "image_numbers", "views")
 
 
 def completion_lines(groups: Iterable[Group], pictures: bool = False) -> Iterator[dict[str, Any]]:
-    """`pictures` adds `thumbnails` of the images that an episode's observations have."""
+    """`pictures` adds what only the report shows: the fields in FOR_THE_REPORT."""
     for group in groups:
         for index, episode in enumerate(group.episodes):
             logged = {"metrics": episode.metrics, "extra": episode.extra}
@@ -27,14 +29,14 @@ def completion_lines(groups: Iterable[Group], pictures: bool = False) -> Iterato
                 optional["env"] = {
                     name: getattr(record, name) for name in (*COUNTS, "failure", "opening")
                 }
-                optional |= (
-                    {"thumbnails": record.thumbnails} if pictures and record.thumbnails else {}
-                )
+                optional |= _for_the_report(group, episode, record) if pictures else {}
+            if episode.contexts:
+                optional["calls"] = [*call_fields(group, episode)]
             yield {
                 "row": group.row,
                 "sample": index,
                 "data_source": group.columns.get("data_source"),
-                "prompt": group.prompt.text,
+                "prompt": (episode.prompt or group.prompt).text,
                 "answer": group.columns["answer"],
                 "completion": episode.text,
                 "completion_ids": episode.id_array,
@@ -43,9 +45,32 @@ def completion_lines(groups: Iterable[Group], pictures: bool = False) -> Iterato
                 "reward_parts": episode.reward_parts,
                 "failed": episode.penalty_cause,
                 "turns": episode.turns,
+                "turn_rewards": episode.turn_rewards,
                 "messages": _messages(group, episode),
                 "sampled": episode.sampled_mask.view(np.int8),
             } | optional
+
+
+def _for_the_report(group: Group, episode: Episode, record: Record) -> dict[str, Any]:
+    """`image_numbers` has each thumbnail's number in the `views`, or None if no turn saw it."""
+    if not (record.thumbnails or episode.contexts):
+        return {}
+    numbers, segments = (
+        image_numbers(group, episode),
+        [episode.prompt or group.prompt, *episode.segments],
+    )
+    in_opening = sum(part["type"] == "image" for part in record.opening)
+    of_row = len(segments[0].image_digests) - in_opening
+    given = [numbers.get(digest) for segment in segments for digest in segment.image_digests]
+    return {
+        "thumbnails": record.thumbnails,
+        "image_numbers": given[of_row:],
+        "views": views(group, episode),
+    }
+
+
+def sampled_tokens(line: dict[str, Any]) -> int:
+    return int(np.count_nonzero(line["sampled"]))
 
 
 def _messages(group: Group, episode: Episode) -> list[Message]:
@@ -91,7 +116,7 @@ def means(lines: Iterable[dict[str, Any]]) -> dict[str, float]:
         found = {f"reward/{name}": value for name, value in line["reward_parts"].items()}
         found |= {"reward": line["reward"], "unscored": line["reward"] is None}
         found["failed"] = line.get("failed") is not None
-        found |= {"length": len(line["completion_ids"]), "truncated": line["truncated"]}
+        found |= {"length": sampled_tokens(line), "truncated": line["truncated"]}
         for name, value in found.items():
             if value is not None:
                 values[name].append(value)

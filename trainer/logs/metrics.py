@@ -10,15 +10,24 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
+import numpy as np
 from tensordict import TensorDict
 
-from rlvlm.batch import tokens_in_loss
+from rlvlm.algorithm.turns import by_turn
+from rlvlm.batch import by_episode, tokens_in_loss
 from rlvlm.console import duration, say, warn
 from rlvlm.episode import Group
 from rlvlm.settings import Settings
 from rlvlm.trainer.inputs.datasets import Dataset
 from rlvlm.trainer.logs.advice import Advisor
-from rlvlm.trainer.logs.completions import completion_lines, env_metrics, means, with_logged
+from rlvlm.trainer.logs.completions import (
+    FOR_THE_REPORT,
+    completion_lines,
+    env_metrics,
+    means,
+    sampled_tokens,
+    with_logged,
+)
 from rlvlm.trainer.logs.report import write_report
 from rlvlm.trainer.logs.samples import training_samples, validation_samples
 from rlvlm.trainer.logs.trackers import Trackers
@@ -36,18 +45,25 @@ class TrainedGroup(NamedTuple):
     #: For each episode: its advantage, and whether any of its tokens is in the loss.
     advantages: list[float]
     in_loss: list[bool]
+    #: For each episode and turn, the mean advantage of its tokens.
+    turn_advantages: list[list[float]]
 
 
 def trained_groups(groups: list[Group], batch: TensorDict) -> list[TrainedGroup]:
     """`batch` is those groups, with their advantages."""
     all_in_loss = (tokens_in_loss(batch) > 0).tolist()
-    rows = zip(groups, batch["episode_advantages"].tolist(), all_in_loss, strict=True)
+    episodes = batch["episode_advantages"].tolist()
+    rows = zip(groups, episodes, all_in_loss, by_episode(batch, "advantages"), strict=True)
     trained = []
-    for group, advantages, in_loss in rows:
+    for group, advantages, in_loss, by_token in rows:
         count = len(group.episodes)
         # A copy, since a loop may go on to change the group's list of episodes.
         copy = replace(group, episodes=[*group.episodes])
-        trained.append(TrainedGroup(copy, advantages[:count], in_loss[:count]))
+        turns = [
+            [float(turn.numpy().mean(dtype=np.float64)) for turn in by_turn(episode, values)]
+            for episode, values in zip(group.episodes, by_token, strict=False)
+        ]
+        trained.append(TrainedGroup(copy, advantages[:count], in_loss[:count], turns))
     return trained
 
 
@@ -88,20 +104,26 @@ class MetricsLog(AbstractContextManager):
     ) -> dict[str, float]:
         """Writes the step's episodes. Gives the metrics that come from them, and the `others`."""
         groups, data = [item.group for item in trained], self.data.get("data.train")
-        advantages = (advantage for item in trained for advantage in item.advantages)
-        pairs = zip(completion_lines(groups, pictures=True), advantages, strict=True)
-        lines: list[dict[str, Any]] = [line | {"advantage": advantage} for line, advantage in pairs]
+        credits = (
+            {"advantage": advantage, "turn_advantages": turns}
+            for item in trained
+            for advantage, turns in zip(item.advantages, item.turn_advantages, strict=True)
+        )
+        pairs = zip(completion_lines(groups, pictures=True), credits, strict=True)
+        lines: list[dict[str, Any]] = [line | credit for line, credit in pairs]
         in_loss = (flag for item in trained for flag in item.in_loss)
         marked = (line | {"trained": flag} for line, flag in zip(lines, in_loss, strict=True))
         rows = [group.full_row for group in groups if group.episodes]
         samples = training_samples(marked if "env" in lines[0] else lines, rows, self.settings.data)
         for line in lines:
-            line.pop("thumbnails", None)
+            for name in FOR_THE_REPORT:
+                line.pop(name, None)
         write_lines(step_file(self.folder, "rollouts", step), lines)
         self._keep("train", step, samples)
         found = means(lines)
-        versions = {episode.version for group in groups for episode in group.episodes}
-        lengths = [len(line["completion_ids"]) for line in lines]
+        episodes = [(group, episode) for group in groups for episode in group.episodes]
+        versions = {episode.version for _, episode in episodes}
+        lengths = [*map(sampled_tokens, lines)]
         metrics = {name: value for name, value in found.items() if name.startswith("reward/")} | {
             "reward/mean": found["reward"],
             "reward/unscored": sum(line["reward"] is None for line in lines),
@@ -109,7 +131,7 @@ class MetricsLog(AbstractContextManager):
             "length/mean": found["length"],
             "length/max": max(lengths),
             "length/truncated": found["truncated"],
-            "length/prompt_mean": fmean(len(group.prompt.ids) for group in groups),
+            "length/prompt_mean": fmean(len((e.prompt or g.prompt).ids) for g, e in episodes),
             "groups/constant": fmean(not group.is_informative for group in groups),
             "tokens": sum(lengths),
             "rollout/staleness": max((step - 1 - v for v in versions if v is not None), default=0),
@@ -118,6 +140,10 @@ class MetricsLog(AbstractContextManager):
             **self._by_source(groups),
             **others,
         }
+        if any(episode.record or len(episode.segments) > 1 for _, episode in episodes):
+            shown = (len(line["completion_ids"]) - sampled_tokens(line) for line in lines)
+            metrics["length/observed"] = fmean(shown)
+            metrics["length/context_max"] = max(e.longest_branch(g.prompt) for g, e in episodes)
         if not any(group.sampling for group in groups):
             metrics = {name: value for name, value in metrics.items() if name not in SAMPLED}
         return with_logged(metrics, lines)
@@ -133,7 +159,7 @@ class MetricsLog(AbstractContextManager):
             metrics[f"source/{name}/prompts"] = len(its_groups)
             if episodes := [episode for group in its_groups for episode in group.episodes]:
                 metrics[f"source/{name}/length"] = fmean(
-                    len(episode.id_array) for episode in episodes
+                    int(episode.sampled_mask.sum()) for episode in episodes
                 )
             if rewards := [episode.reward for episode in episodes if episode.reward is not None]:
                 metrics[f"source/{name}/reward"] = fmean(rewards)

@@ -19,7 +19,9 @@ Line = dict[str, Any]
 
 VALIDATION_GROUPS = 8
 COMPLETIONS = 16
-IMAGES, EPISODE_IMAGES = 4, 6
+IMAGES = 4
+#: Of an episode's images, so many of the first are shown, and as many of the last.
+EPISODE_IMAGES = 4
 VIDEOS, FRAMES, FRAME_SIDE = 2, 6, 160
 CHARACTERS = 4000
 
@@ -70,7 +72,11 @@ def _episode(line: Line) -> Line:
     """The turns that follow the prompt, after anything of its own that `reset` gave."""
     if "env" not in line:
         return {}
-    messages, pictures = line["messages"], iter(line.get("thumbnails", [])[:EPISODE_IMAGES])
+    messages, thumbnails = line["messages"], [*line.get("thumbnails", [])]
+    thumbnails[EPISODE_IMAGES:-EPISODE_IMAGES] = [None] * (len(thumbnails) - 2 * EPISODE_IMAGES)
+    pictures, numbers = iter(thumbnails), iter(line.get("image_numbers", []))
+    views = [*line.get("views", [])]
+    rewards, advantages = iter(line.get("turn_rewards", [])), iter(line.get("turn_advantages", []))
     replies = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
     first = replies[-line["turns"]] if line["turns"] else len(messages)
     opening = line["env"]["opening"]
@@ -81,10 +87,19 @@ def _episode(line: Line) -> Line:
         parts = [
             {"text": _shortened(part["text"])}
             if "text" in part
-            else {"image": next(pictures, None), "size": part["size"]}
+            else {
+                "image": next(pictures, None),
+                "size": part["size"],
+                "number": next(numbers, None),
+            }
             for part in ([{"text": content}] if isinstance(content, str) else content)
         ]
         shown.append({"role": turn["role"], "name": turn.get("name"), "parts": parts})
+        if turn["role"] == "assistant":
+            shown[-1] |= {"reward": next(rewards, None), "advantage": next(advantages, None)}
+            if views:
+                view = views.pop(0)
+                shown[-1]["saw"] = view | {"text": view["text"] and _shortened(view["text"])}
     return {
         "conversation": shown,
         "failure": line["env"]["failure"] or line.get("failed"),

@@ -8,11 +8,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch.distributed as dist
+from tensordict import TensorDict
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from rlvlm.batch import column, from_rows, rows_of
 from rlvlm.compat.fake_cuda import cuda_on, stand_in
-from rlvlm.models.forward.made_up import random_batch, random_prompt
-from rlvlm.packing import Packing
+from rlvlm.episode import Segment
+from rlvlm.models.forward.made_up import as_another, random_batch, random_prompt
+from rlvlm.packing import Packing, tokens_fed
+from rlvlm.trainer.planning.episodes import Play, cost, made_up_group, micro_batches
 from rlvlm.trainer.planning.fake_gpu import FakeGpu
 from rlvlm.workers.runtime.offload import local
 from rlvlm.workers.training.engine import TrainingEngine, TrainingSetup
@@ -28,6 +32,8 @@ class Load:
     completion: int
     #: Whether a completion may be shorter.
     ends_early: bool = True
+    #: If the completions are episodes with observations.
+    play: Play | None = None
 
     @property
     def tokens(self) -> int:
@@ -71,13 +77,15 @@ class Usage:
     peak: int
     exporting: int
     largest_bucket: int
-    #: The pinned host memory that it waits in, and a prompt's pixels.
+    #: The pinned host memory that it waits in, and a group's pixels.
     offloaded: int
     pixels: int
     #: For one completion at its longest, with its share of the prompt. A recomputation is backward.
     forward_flop: float
     backward_flop: float
     notes: list[str]
+    #: The tokens in the longest sequence.
+    longest: int
 
     @property
     def state(self) -> int:
@@ -108,15 +116,10 @@ def dry_run(
 ) -> Usage:
     """`load` is the most that this rank gets in one update."""
     with fake_rank(engine, setup, rank, ranks) as (running, gpu):
-        loading, packing = gpu.peak, running.packing
-        longest, heaviest = load.longest(packing), load.heaviest(packing)
+        loading = gpu.peak
         gpu.reset()
-        pixels = compute(running, heaviest, turns := load.turns(running), gpu)
-        peak = gpu.peak
-        if heaviest != longest:
-            gpu.reset()
-            compute(running, longest, turns := 1, gpu)
-        completions, peak = turns * longest.groups * longest.n, max(peak, gpu.peak)
+        measure = _run_episodes if load.play else _run_completions
+        peak, completions, pixels = measure(running, load, gpu)
         flop = [gpu.flop[p, "matmul"] + gpu.flop[p, "attention"] for p in ("forward", "backward")]
 
         running.hold({"weights"})
@@ -142,21 +145,79 @@ def dry_run(
             forward_flop=flop[0] / completions,
             backward_flop=flop[1] / completions,
             notes=running.notes,
+            longest=load.prompt + (load.play.longest if load.play else load.completion),
         )
+
+
+def _run_completions(engine: TrainingEngine, load: Load, gpu: FakeGpu) -> tuple[int, float, int]:
+    """Gives the peak, the completions that the GPU's FLOP are for, and a group's pixel bytes."""
+    longest, heaviest = load.longest(engine.packing), load.heaviest(engine.packing)
+    pixels = compute(engine, heaviest, turns := load.turns(engine), gpu)
+    peak = gpu.peak
+    if heaviest != longest:
+        gpu.reset()
+        compute(engine, longest, turns := 1, gpu)
+    return max(peak, gpu.peak), turns * longest.groups * longest.n, pixels
+
+
+def _run_episodes(engine: TrainingEngine, load: Load, gpu: FakeGpu) -> tuple[int, float, int]:
+    """The same for episodes, of whose micro-batches only the largest runs."""
+    play, packing, setup = load.play, engine.packing, engine.setup
+    assert play
+    if load.ends_early and play.images:  # Short turns leave a micro-batch the most images.
+        images = Load(load.groups * load.n * play.images, play.observation, 1, 2)
+        compute(engine, images.longest(packing), images.turns(engine), gpu)
+    if load.ends_early and load.prompt + 2 * load.n <= packing.budget:
+        prompts = replace(load, completion=min(load.completion, packing.budget - load.prompt))
+        compute(engine, prompts.heaviest(packing), prompts.turns(engine), gpu)
+    peak, largest = gpu.peak, []
+    gpu.reset()
+    for _ in range(load.turns(engine)):  # Each has pictures of its own.
+        group = made_up_group(engine.spec, setup.dtype, load.prompt, load.n, play)
+        micros = micro_batches(group, packing)
+        largest.append(max(micros, key=lambda micro: tokens_fed(micro, packing.shared)))
+    batch = from_rows([row for micro in largest for row in rows_of(micro)])
+    if batch["loss_mask"].values().sum() > batch["sampled"].values().sum():
+        batch["current_log_probs"] = batch["ref_log_probs"]
+    order = [[turn] * len(tree.leaves) for turn, tree in enumerate(column(batch, "tree"), 1)]
+    _run(engine, batch, order, tokens_fed(largest[0], packing.shared), gpu)
+    observations = (segment for segment in group.episodes[0].segments if segment.media)
+    pixels = _bytes(group.prompt) + load.n * play.images * max(map(_bytes, observations), default=0)
+    return max(peak, gpu.peak), load.n * cost(largest, packing) / cost(micros, packing), pixels
 
 
 def compute(engine: TrainingEngine, micro: Load, turns: int, gpu: FakeGpu | None = None) -> int:
     """An update, or a pass for log-probs, of `turns` such micro-batches. Gives a prompt's bytes."""
     spec, setup = engine.spec, engine.setup
     prompt = random_prompt(spec, micro.prompt, micro.prompt, setup.dtype)
-    batch = random_batch(spec, [(prompt, [micro.completion] * micro.n)] * micro.groups * turns)
+    completions = [micro.completion] * micro.n
+    batch = random_batch(
+        spec, [(as_another(prompt), completions) for _ in range(micro.groups * turns)]
+    )
     order = [[turn + 1] * micro.n for turn in range(turns) for _ in range(micro.groups)]
+    _run(
+        engine,
+        batch,
+        order,
+        micro.groups * (len(prompt.ids) + micro.n * (micro.completion - 1)),
+        gpu,
+    )
+    return _bytes(prompt)
+
+
+def _run(
+    engine: TrainingEngine, batch: TensorDict, order: list[list[int]], fed: int, gpu: FakeGpu | None
+) -> None:
+    """Each micro-batch has `fed` tokens."""
+    setup = engine.setup
     if gpu:
-        fed = micro.groups * (len(prompt.ids) + micro.n * (micro.completion - 1))
-        width = spec.config.get_text_config().hidden_size
+        width = engine.spec.config.get_text_config().hidden_size
         gpu.incoming_shape = (math.ceil(fed / setup.actor.tensor_parallel), 1, width)
     if setup.trains:
         engine.update(batch, setup.actor.lr, order)
     else:
         engine.log_probs(batch, True, order)
-    return sum(value.nbytes for value in prompt.media.values())
+
+
+def _bytes(segment: Segment) -> int:
+    return sum(value.nbytes for value in segment.media.values())

@@ -8,10 +8,12 @@ from rlvlm.errors import UserError
 from rlvlm.models.forward.routing import route_bytes
 from rlvlm.models.forward.sharing.attention import NotShareable
 from rlvlm.models.spec import ModelSpec
+from rlvlm.models.structure import feature_width
 from rlvlm.rewards.judge_settings import judges_among
 from rlvlm.rewards.loading import JUDGE, list_rewards
 from rlvlm.settings import Settings
 from rlvlm.trainer.planning.dry_run import Load, Usage, dry_run
+from rlvlm.trainer.planning.episodes import Play
 from rlvlm.trainer.planning.rollout import RolloutSizes
 from rlvlm.workers.rollout.engine import RolloutSetup
 from rlvlm.workers.runtime.hardware import Hardware
@@ -109,6 +111,8 @@ class Estimator:
             s.longest_trained, max(self.spec.context_length - prompt, s.rollout.max_tokens)
         )
         load = Load(groups, max(prompt, 1), episodes(s), longest, not s.rollout.ignore_eos)
+        if s.env.is_used:
+            load = replace(load, play=_play(s, longest))
         stages = [stage if stage == count - 1 else min(stage, 1) for stage in range(count)]
         given = (ranks, load, s.rollout.bucket_mb * 2**20)
         return [self._dry_run(role, stage * ranks // count, *given) for stage in stages]
@@ -171,6 +175,10 @@ def _add_rollout(found: Estimate, setup: RolloutSetup, is_vllm: bool, longest: i
         found.problems["rollout"] = "vLLM's share leaves too little of the GPU for the rest."
 
 
+def _play(s: Settings, limit: int) -> Play:
+    return Play(s.env, s.rollout.max_tokens, s.plan.observation_tokens, limit)
+
+
 def episodes(s: Settings) -> int:
     return 1 if s.algorithm.supervised else s.rollout.n
 
@@ -195,13 +203,20 @@ def _add_host(found: Estimate, s: Settings, spec: ModelSpec, together: bool) -> 
     each["actor"] += actor.weights + actor.optimizer
     for name, usage in found.usage.items() if together else ():
         each[name] += usage.offloaded
+    if "rollout" in each and s.env.is_used and actor.pixels:
+        each["rollout"] += s.rollout.feature_cache_gib * GIB
     per_gpu = sum(each.values()) if together else max(each.values())
     features = 0
     if s.model.freeze_vision and actor.pixels and not s.algorithm.supervised:
-        layers = 1 + len(getattr(spec.config.vision_config, "deepstack_visual_indexes", ()))
-        features = 2 * layers * spec.config.get_text_config().hidden_size * s.data.max_prompt_tokens
-    prompts = (2 + s.trainer.max_staleness) * s.trainer.prompts_per_step
-    found.host = s.plan.gpus * per_gpu + PROCESS_HOST + prompts * (actor.pixels + features)
+        observed = (
+            _play(s, s.longest_trained).images * s.plan.observation_tokens if s.env.is_used else 0
+        )
+        tokens = s.data.max_prompt_tokens + episodes(s) * observed
+        features = 2 * feature_width(spec.config) * tokens
+    # One step's rows are prepared ahead, but their episodes have not been played.
+    steps = (1 if s.env.is_used else 2) + s.trainer.max_staleness
+    pixels = steps * s.trainer.prompts_per_step * (actor.pixels + features)
+    found.host = s.plan.gpus * per_gpu + PROCESS_HOST + pixels
 
 
 def _routed_tokens(found: Estimate, s: Settings) -> float:

@@ -69,7 +69,7 @@ def _for_training(s: Settings, found: Estimate) -> Iterator[Changes]:
             yield {"actor.gradient_checkpointing": True}
         # Some of the rest doesn't shrink with the tokens, so it aims low.
         halvings = max(math.ceil(math.log2(1.5 * (usage.peak - state) / room)), 1)
-        sequence = math.ceil(s.longest_sequence / actor.context_parallel)
+        sequence = math.ceil(usage.longest / actor.context_parallel)
         tokens = max(actor.micro_batch_tokens >> halvings, sequence)
         if tokens < actor.micro_batch_tokens:
             yield {"actor.micro_batch_tokens": tokens}

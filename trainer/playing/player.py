@@ -10,8 +10,8 @@ from rlvlm.episode import Group
 from rlvlm.rewards.extras import StepInfo
 from rlvlm.settings import Sampling, Settings
 from rlvlm.trainer.inputs.preflight import Inputs
+from rlvlm.trainer.playing.encodings import GroupEncodings
 from rlvlm.trainer.playing.episodes import EpisodePlayer
-from rlvlm.trainer.playing.openings import GroupPrompts
 from rlvlm.trainer.playing.scoring import review_batch, score_group
 from rlvlm.trainer.sources.prompts import PromptStream
 from rlvlm.workers.roles import Roles
@@ -137,21 +137,18 @@ class Player:
             await cancel(playing)
 
     async def _play_episodes(self, group: Group, number: int, options: PlayOptions) -> None:
-        prompts = GroupPrompts(group, number, self.roles, self.inputs.spec)
+        encodings = GroupEncodings(group, number, self.roles, self.inputs.spec)
         players = [
             EpisodePlayer(
-                self.settings, self.roles, prompts, options.sampling, options.for_training, index
+                self.settings, self.roles, encodings, options.sampling, options.for_training, index
             )
             for index in range(options.sampling.n)
         ]
         try:
             group.episodes = await together(player.play() for player in players)
-            await prompts.share_their_start([player.prompt_number for player in players])
         finally:
-            prompts.delete_images()
-        for episode in [episode for episode in group.episodes if episode.routes][1:]:
-            # The prompt's routes are needed only once.
-            episode.routes[0] = episode.routes[0].since(len(group.prompt.ids))
+            encodings.delete_images()
+        _share_the_prompt(group)
 
 
 class _Room:
@@ -175,6 +172,22 @@ def _columns_of(groups: Sequence[Group]) -> list[str]:
     return [*dict.fromkeys(name for group in groups for name in group.columns)]
 
 
+def _share_the_prompt(group: Group) -> None:
+    """If `reset` gave all the episodes the same, that is their group's prompt."""
+    prompts = {id(episode.prompt): episode.prompt for episode in group.episodes if episode.prompt}
+    if len(prompts) == 1:
+        (group.prompt,) = prompts.values()
+        for episode in group.episodes:
+            episode.prompt = None
+        after_it = [e for e in group.episodes if e.routes and 0 not in e.contexts]
+        for episode in after_it[1:]:  # The prompt's routes are needed only once.
+            episode.routes[0] = episode.routes[0].since(len(group.prompt.ids))
+
+
 def _drop_media(group: Group) -> None:
-    for segment in (group.prompt, *(s for episode in group.episodes for s in episode.segments)):
+    segments = [group.prompt]
+    for episode in group.episodes:
+        segments += [episode.prompt or group.prompt, *episode.segments]
+        segments += [segment for context in episode.contexts.values() for segment in context]
+    for segment in segments:
         segment.media = segment.raw_media = segment.for_teacher = None

@@ -116,8 +116,16 @@ def with_prompts(groups: Sequence[Group], prompts: Sequence[PreparedPrompt]) -> 
                 f"groups[{number}] can't be given another prompt, since its own holds what an "
                 "environment's `reset` gave."
             )
-        episodes = [replace(e, routes=[], frozen_log_probs={}) for e in group.episodes]
-        changed.append(replace(group, prompt=prompt.group.prompt, episodes=episodes))
+        new, episodes = prompt.group.prompt, []
+        for episode in group.episodes:
+            if any(context[0] is not group.prompt for context in episode.contexts.values()):
+                raise UserError(
+                    f"groups[{number}] can't be given another prompt, since some of its turns saw "
+                    "a changed form of its own."
+                )
+            contexts = {place: [new, *seen[1:]] for place, seen in episode.contexts.items()}
+            episodes.append(replace(episode, routes=[], frozen_log_probs={}, contexts=contexts))
+        changed.append(replace(group, prompt=new, episodes=episodes))
     return changed
 
 

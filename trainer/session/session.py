@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar
 import torch
 from tensordict import TensorDict
 
+from rlvlm.algorithm.turns import add_turn_advantages
 from rlvlm.algorithm.updates import add_advantages, add_given_advantages
 from rlvlm.batch import by_episode, collate, set_tokens
 from rlvlm.env.loading import FromPython
@@ -436,6 +437,7 @@ class Session:
         if groups[0].sampling is None:  # A demonstration's advantage is 1.
             algorithm = replace(algorithm, supervised=True)
         batch = add_advantages(collate(groups), algorithm, self.settings.longest_trained)
+        batch = add_turn_advantages(batch, groups, algorithm, self.settings.longest_trained)
         batch = add_given_advantages(batch, groups, algorithm)
         return wait(steps.roles.with_log_probs(batch, groups, steps.timer))
 

@@ -2,19 +2,19 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from rlvlm.chat.conversation import ToolResult
+from rlvlm.chat.conversation import Message, ToolResult
 from rlvlm.chat.demonstrations import row_encoder
 from rlvlm.chat.observations import Encoded, ObservationEncoder
 from rlvlm.chat.prompts import PromptEncoder
 from rlvlm.data.rows import Row
 from rlvlm.env.catalogue import Catalogue
-from rlvlm.env.stored_images import StoredImage, StoredObservation, images_in, load
+from rlvlm.env.stored_images import StoredImage, images_in, load
 from rlvlm.episode import Segment
 from rlvlm.errors import BadRow
 from rlvlm.models.spec import ModelSpec
@@ -81,12 +81,17 @@ class DataEngine:
         return [answer[0] for answer in answers], *media
 
     def observation(
-        self, row: Row, results: list[ToolResult], last_id: int, max_tokens: int
+        self, row: Row, results: list[ToolResult], last_id: int, max_tokens: int, keeps_files: bool
     ) -> tuple[Any, ...]:
-        """What follows a turn of the policy. Once it is encoded, its images' files are deleted."""
-        loaded = [replace(result, observation=load(result.observation)) for result in results]
-        encoded = self._encode(self.observations.encode_results, row, loaded, last_id, max_tokens)
-        if isinstance(encoded[0], Encoded):
+        """What follows a turn of the policy. Once it is encoded, its images' files can go."""
+
+        def encode() -> Encoded | None:
+            with_parts = partial(self.observations.with_row_parts, row)
+            loaded = [replace(r, observation=with_parts(load(r.observation))) for r in results]
+            return self.observations.encode_results(row, loaded, last_id, max_tokens)
+
+        encoded = self._encode(encode)
+        if isinstance(encoded[0], Encoded) and not keeps_files:
             self.delete([image for result in results for image in images_in(result.observation)])
         return encoded
 
@@ -100,14 +105,12 @@ class DataEngine:
         )[0]
         return outcome if isinstance(outcome, BadRow) else None
 
-    def opened_prompt(self, row: Row, opening: StoredObservation) -> tuple[Any, ...]:
-        return self._encode(self.observations.prompt_with_reset, row, load(opening))
+    def prompt(self, row: Row, messages: list[Message], max_tokens: int | None) -> tuple[Any, ...]:
+        loaded = [message | {"content": load(message["content"])} for message in messages]
+        return self._encode(self.observations.prompt, row, loaded, max_tokens)
 
-    def prompt_head(self, row: Row, length: int) -> tuple[Any, ...]:
-        return self._encode(self.observations.head, row, length)
-
-    def prompt_tail(self, row: Row, opening: StoredObservation, start: int) -> tuple[Any, ...]:
-        return self._encode(self.observations.tail, row, load(opening), start)
+    def reply(self, row: Row, message: Message, prefix: str) -> tuple[Any, ...]:
+        return self._encode(self.observations.reply, row, message, prefix)
 
     def delete(self, images: Sequence[StoredImage]) -> None:
         for image in images:

@@ -27,6 +27,6 @@ def fetch_media(holders: Iterable[dict[str, Any]]) -> None:
     fetched = dict(zip(refs, ray.get(refs), strict=True))
     for holder, name, value in places:
         if isinstance(value, VisionFeatures):
-            holder[name] = {FEATURES: as_tensor(fetched[value.arrays][value.key][value.rows])}
+            holder[name] = {FEATURES: as_tensor(fetched[value.arrays][value.key])}
         else:
             holder[name] = fetched[value]

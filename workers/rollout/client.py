@@ -191,7 +191,7 @@ class RolloutClient(RoleClient[RolloutEngine]):
             request.features_of = tuple(
                 place
                 for place, segment in enumerate(context)
-                if segment.positions is not None  # A prompt, or an observation with media.
+                if segment.pictures
                 and not segment.features
                 and id(segment) not in self._features_coming
             )

@@ -55,12 +55,16 @@ class RolloutSetup:
     def gpu_memory_share(self) -> float:
         return self.rollout.gpu_memory_share or (0.7 if self.shares_gpu else 0.9)
 
+    @property
+    def feature_cache_bytes(self) -> int:
+        """Only an episode's turns bring an image again."""
+        return int(self.rollout.feature_cache_gib * 2**30) if self.multi_turn else 0
+
 
 class EpisodeKey(NamedTuple):
-    """Numbers that name an episode. Those with the same first two have the same prompt."""
+    """Numbers that name an episode."""
 
     group: int
-    prompt: int
     episode: int
 
 
@@ -73,7 +77,7 @@ class Request:
     seed: int
     #: The data's row, for error messages.
     row: int
-    #: An episode's turns and observations so far, which follow the prompt.
+    #: What a turn of an episode sees after the prompt.
     earlier: Sequence[Segment] = ()
     #: Set for a turn of an episode. An engine's cache holds what an episode's turns share.
     episode: EpisodeKey | None = None

@@ -1,9 +1,14 @@
 """What the transformers engine has computed of episodes that may go on."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from torch import Tensor
+from transformers import DynamicLayer
+
+from rlvlm.tree import common_length
 
 #: Beyond this, the oldest caches are dropped, and computed again if they are needed.
 KEPT_BYTES = 2**31
@@ -20,6 +25,21 @@ class Computed:
     experts: Tensor | None
     #: Of the weights under which the cache was begun.
     version: int
+    #: The keyed ids of the cache's tokens, once it is kept for an episode's next turn.
+    ids: np.ndarray | None = None
+
+    def reused_for(self, ids: np.ndarray) -> bool:
+        """Cuts the cache back to the start that it shares with those ids, if its layers allow."""
+        assert self.ids is not None
+        same = common_length(self.ids, ids)
+        if same == len(self.ids):
+            return True
+        # A recurrent layer or a sliding window has lost its earlier state.
+        if not same or any(type(layer) is not DynamicLayer for layer in self.cache.layers):
+            return False
+        for layer in self.cache.layers:
+            layer.keys, layer.values = layer.keys[:, :, :same], layer.values[:, :, :same]
+        return True
 
     @property
     def nbytes(self) -> int:
@@ -35,15 +55,15 @@ class Prefixes:
     """No message says that an episode has ended."""
 
     def __init__(self) -> None:
-        self._kept: dict[tuple[int, ...], tuple[Computed, int]] = {}
+        self._kept: dict[Hashable, tuple[Computed, int]] = {}
 
-    def keep(self, key: tuple[int, ...], computed: Computed) -> None:
+    def keep(self, key: Hashable, computed: Computed) -> None:
         self._kept[key] = computed, computed.nbytes
         # Two always stay: a prompt, and the episode that has just taken a turn.
         while len(self._kept) > 2 and sum(size for _, size in self._kept.values()) > KEPT_BYTES:
             del self._kept[next(iter(self._kept))]
 
-    def take(self, key: tuple[int, ...]) -> Computed | None:
+    def take(self, key: Hashable) -> Computed | None:
         """None if it is not kept. It is removed, since going on changes it."""
         return self._kept.pop(key, (None, 0))[0]
 

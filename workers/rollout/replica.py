@@ -50,19 +50,21 @@ class _Advance(NamedTuple):
 
 @dataclass
 class NewRequests(Parcel):
-    """A worker keeps each episode's context, so a turn brings only the segments that are new."""
+    """A worker keeps each episode's last context, so a turn brings only new segments."""
 
-    #: Each request without its context, and the segments that the worker lacks of that.
-    requests: list[tuple[dict[str, Any], list[Segment]]]
+    #: Each request without its context, and that context. A number there is a place in the last.
+    requests: list[tuple[dict[str, Any], list[Segment | int]]]
     ended_episodes: list[EpisodeKey]
 
     def unpack(self, kept: dict[EpisodeKey, list[Segment]]) -> list[Request]:
         for key in self.ended_episodes:
             kept.pop(key, None)
         requests = []
-        for fields, context in self.requests:
-            if key := fields["episode"]:
-                context = kept[key] = kept.get(key, []) + context
+        for fields, sent in self.requests:
+            key = fields["episode"]
+            context = [kept[key][item] if isinstance(item, int) else item for item in sent]
+            if key:
+                kept[key] = context
             prompt, *earlier = map(copy, context)  # What is kept holds only references to media.
             requests.append(Request(prompt=prompt, earlier=earlier, **fields))
         fetch_media(vars(segment) for request in requests for segment in request.context)
@@ -81,8 +83,8 @@ class Replica:
         self._calls: deque[_Advance] = deque()
         #: Whether the last call that was answered left a request running.
         self._had_unfinished_requests = False
-        #: How many segments of each episode's context the worker has.
-        self._segments_sent: dict[EpisodeKey, int] = {}
+        #: The last context of each episode, which the worker has too.
+        self._contexts_sent: dict[EpisodeKey, list[Segment]] = {}
         self._ended_episodes: list[EpisodeKey] = []
         self._changed = asyncio.Event()
 
@@ -99,7 +101,7 @@ class Replica:
             self.work -= work_of(request)
 
     def end_episode(self, key: EpisodeKey) -> None:
-        if self._segments_sent.pop(key, None):
+        if self._contexts_sent.pop(key, None):
             self._ended_episodes.append(key)
 
     def expect_more(self, expected: bool) -> None:
@@ -110,7 +112,7 @@ class Replica:
         """For a new worker, which gets the open requests again."""
         self._waiting, self._running = self._running | self._waiting, {}
         self._calls.clear()
-        self._segments_sent.clear()
+        self._contexts_sent.clear()
 
     async def drive(self, on_progress: Callable[[], None]) -> None:
         """Keeps the engine stepping, until it is cancelled."""
@@ -167,16 +169,19 @@ class Replica:
             call = self.client.send(self.worker, RolloutEngine.advance, cast(Any, parcel))
             self._calls.append(_Advance(call, len(requests)))
 
-    def _packed(self, request: Request) -> tuple[dict[str, Any], list[Segment]]:
-        context = request.context
+    def _packed(self, request: Request) -> tuple[dict[str, Any], list[Segment | int]]:
+        context, places = request.context, {}
         if request.episode:
-            context = context[self._segments_sent.get(request.episode, 0) :]
-            self._segments_sent[request.episode] = len(request.context)
+            last = self._contexts_sent.get(request.episode, ())
+            places = {id(segment): place for place, segment in enumerate(last)}
+            self._contexts_sent[request.episode] = context
         unused_fields: dict[str, Any] = {"features": None, "for_teacher": None}
         if self.client.role.engine == "vllm":
             unused_fields["media"] = None  # It reads `raw_media`.
         fields = {k: value for k, value in vars(request).items() if k not in ("prompt", "earlier")}
-        return fields, [replace(segment, **unused_fields) for segment in context]
+        return fields, [
+            places[id(s)] if id(s) in places else replace(s, **unused_fields) for s in context
+        ]
 
     async def _receive(self) -> bool:
         """Takes the oldest call's answer. Gives whether it has ended a request."""

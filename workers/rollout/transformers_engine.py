@@ -1,29 +1,32 @@
 """Samples with transformers, for machines and models that vLLM doesn't serve."""
 
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
+from cachetools import LRUCache
 from torch.nn.functional import pad
 
-from rlvlm.batch import observation_media
 from rlvlm.compat.torch import as_array
-from rlvlm.episode import Episode
+from rlvlm.episode import Episode, Segment
 from rlvlm.models.files import WeightFiles
-from rlvlm.models.forward.features import catching
-from rlvlm.models.forward.head import Distribution
-from rlvlm.models.forward.layouts import (
-    episode_positions,
-    model_inputs_of,
-    model_positions,
-    per_token,
-    require_media,
+from rlvlm.models.forward.features import (
+    Features,
+    PlacedPicture,
+    blanked,
+    placed_pictures,
+    placing,
+    require_pictures,
+    run_tower,
+    with_pixel_dtype,
 )
-from rlvlm.models.forward.policy import with_pixel_dtype
+from rlvlm.models.forward.head import Distribution
+from rlvlm.models.forward.layouts import model_positions, token_types
+from rlvlm.models.forward.pictures import merge_media
 from rlvlm.models.forward.routing import find_routers, recording
 from rlvlm.models.forward.support import lowest_kept
 from rlvlm.settings import NO_TRUNCATION, Sampling
@@ -87,6 +90,11 @@ class TransformersEngine(RolloutEngine):
         #: The caches of the batch as one, until a sequence joins or leaves.
         self._cache: Any = None
         self._prefixes = Prefixes()
+        #: What the tower has made of each picture, by its key, in host memory.
+        self._tower_outputs = LRUCache[int, torch.Tensor](
+            setup.feature_cache_bytes, getsizeof=lambda values: values.nbytes
+        )
+        self._tower_is_frozen = setup.model.freeze_vision
         #: The features of each running request that wants some.
         self._caught: dict[int, dict[FeatureKey, np.ndarray]] = {}
         self._routers = list(find_routers(self.model).values()) if setup.keeps_routes else []
@@ -99,6 +107,8 @@ class TransformersEngine(RolloutEngine):
     def begin_sync(self, version: int, kept: Collection[str] = ()) -> None:
         super().begin_sync(version, kept)
         self._prefixes.clear()
+        if not self._tower_is_frozen:
+            self._tower_outputs.clear()
 
     def connect(self, member: Member) -> None:
         self._receiver.connect(member)
@@ -144,15 +154,8 @@ class TransformersEngine(RolloutEngine):
 
     def _start(self, request: Request) -> Decoding:
         """Prefills once for all of the request's samples."""
-        sampling, positions = request.sampling, torch.tensor(request.prompt.positions)
+        sampling, positions = request.sampling, _positions(request.context)
         assert sampling.max_tokens
-        length, observations = (
-            sum(len(s.ids) for s in request.earlier),
-            observation_media(request.earlier),
-        )
-        positions = torch.cat(
-            [positions, episode_positions(positions, length, observations, self.spec)]
-        )
         computed, experts = self._prefill(request, positions)
         if self._can_batch:
             fork(computed.cache, sampling.max_tokens - 1)
@@ -209,6 +212,8 @@ class TransformersEngine(RolloutEngine):
         if request.episode and self._can_resume:
             unfork(computed.cache)
             computed.logits = computed.logits.clone()  # A view would keep the whole batch's.
+            sampled = np.array(work.completions[0].ids[:-1], np.int64)
+            computed.ids = np.concatenate([*(s.keyed_ids() for s in request.context), sampled])
             self._prefixes.keep(request.episode, computed)
         for completion in work.completions:
             truncated = not self._has_ended(completion.ids, request.sampling)
@@ -238,60 +243,87 @@ class TransformersEngine(RolloutEngine):
 
         It also gives the experts of the tokens from there on, if the engine keeps routes.
         """
-        ids = torch.from_numpy(np.concatenate([segment.ids for segment in request.context]))
-        prompt = len(request.prompt.ids)
+        context = request.context
+        ids = torch.from_numpy(np.concatenate([segment.ids for segment in context])).long()
+        starts = accumulate((len(segment.ids) for segment in context), initial=0)
+        pictures = [
+            placed
+            for segment, start in zip(context, starts, strict=False)
+            for placed in placed_pictures(segment.pictures, segment.media, ids, start, self.spec)
+        ]
+        require_pictures(ids, pictures, self.spec)
+        features: dict[int, torch.Tensor] = {}
 
         def extended(output: Computed | None, end: int) -> Computed:
             cache = output.cache if output else None
             start = 0 if cache is None else cache.get_seq_length()
-            media, first = [], 0
-            for segment in request.context:
-                segment_media: dict[str, Any] = {}
-                if start <= first < end:  # It is not in the cache yet.
-                    segment_media = segment.media or {}
-                    require_media(torch.tensor(segment.ids), segment_media, self.spec)
-                media.append(segment_media)
-                first += len(segment.ids)
-            inputs = model_inputs_of(ids[None, start:end], [media], self.spec)
+            new = [
+                placed._replace(places=placed.places - start)
+                for placed in pictures
+                if not len(placed.places) or start <= placed.places[0] < end
+            ]
+            media = [segment.media or {} for segment in context]
+            types = token_types(ids[None, start:end], [new], media, self.spec)
             # Gemma's mask looks a token's type up by its place in the whole sequence.
-            inputs |= {
-                name: pad(value, (start, 0)) for name, value in inputs.items() if per_token(name)
-            }
-            inputs = with_pixel_dtype(inputs, self.dtype)
-            with self._keeping_features(request, start, ids[start:end]):
+            inputs = {name: pad(value, (start, 0)) for name, value in types.items()}
+            if self.spec.adapter.tested:
+                inputs["input_ids"] = blanked(ids[None, start:end], self.spec)
+                to_place = self._features_of(new, features)
+            else:
+                inputs |= with_pixel_dtype(merge_media([p.media for p in new]), self.dtype)
+                inputs["input_ids"], to_place = ids[None, start:end], None
+            with placing(self.model.get_decoder(), to_place):
                 computed = self._forward(inputs, positions[None, start:end], cache)
             computed.version = (output or computed).version
             return computed
 
         if not (request.episode and self._can_resume):
             passes = [extended(None, len(ids))]
-        elif last_turn := self._prefixes.take(request.episode):
+        elif last_turn := self._last_turn(request):
             passes = [extended(last_turn, len(ids))]
         else:
-            passes = [self._prefixes.take(request.episode[:2]) or extended(None, prompt)]
-            self._prefixes.keep(request.episode[:2], deepcopy(passes[0]))
+            key = request.episode.group, request.prompt.keyed_ids().tobytes()
+            passes = [self._prefixes.take(key) or extended(None, len(request.prompt.ids))]
+            self._prefixes.keep(key, deepcopy(passes[0]))
             passes += [extended(passes[0], len(ids))] if request.earlier else []
+        self._keep_features(request, features)
         return passes[-1], [result.experts[0] for result in passes if result.experts is not None]
 
-    @contextmanager
-    def _keeping_features(self, request: Request, start: int, ids: torch.Tensor) -> Iterator[None]:
-        """Around a pass over `ids`, which stand at `start` in the request's context."""
-        placeholders = torch.isin(ids, torch.tensor(self.spec.media_ids))
-        wanted = [(request.id, place) for place in request.features_of]
-        for other in self.running.values() if request.episode and not start else ():
-            # Any episode of a group may be the one that runs its prompt.
-            if 0 in other.features_of and (other.episode or ())[:2] == (request.episode or ())[:2]:
-                wanted.append((other.id, 0))
-        if not (wanted and placeholders.any()):
-            yield
-            return
-        with catching(self.model.get_decoder(), placeholders[None]) as caught:
-            yield
-        ends = torch.tensor([len(segment.ids) for segment in request.context]).cumsum(0)
-        owners = torch.bucketize(placeholders.nonzero()[:, 0] + start, ends, right=True)
-        for key, place in wanted:
-            if (in_segment := owners == place).any():
-                self._caught.setdefault(key, {})[key, place] = as_array(caught[0][in_segment])
+    def _last_turn(self, request: Request) -> Computed | None:
+        """The cache of the episode's last turn, as far as this one can use it."""
+        if not (computed := self._prefixes.take(request.episode)):
+            return None
+        ids = np.concatenate([segment.keyed_ids() for segment in request.context])
+        # The last token must be fed for its logits, and others for their routes.
+        end = min(request.routes_from, len(ids) - 1) if self._wants_routes(request) else -1
+        return computed if computed.reused_for(ids[:end]) else None
+
+    def _features_of(
+        self, pictures: list[PlacedPicture], known: dict[int, torch.Tensor]
+    ) -> Features | None:
+        """Runs the tower on those that it has not seen lately. `known` gets them all."""
+        if not pictures:
+            return None
+        kept = self._tower_outputs
+        known |= {p.key: kept[p.key].to(self.device) for p in pictures if p.key in kept}
+        if new := [*{p.key: p for p in pictures if p.key not in known}.values()]:
+            outputs = run_tower(self.model, self.dtype, self.device, new)
+            for placed, values in zip(new, outputs, strict=True):
+                known[placed.key] = values
+                if values.nbytes <= kept.maxsize:
+                    kept[placed.key] = values.to("cpu", copy=True)
+        places = torch.cat([placed.places for placed in pictures]).to(self.device)
+        return Features(places, torch.cat([known[placed.key] for placed in pictures]))
+
+    def _keep_features(self, request: Request, known: dict[int, torch.Tensor]) -> None:
+        """Those that training wants. Another episode's request may be the one that made them."""
+        for place in request.features_of:
+            keys = [picture.key for picture in request.context[place].pictures]
+            parts = [known.get(key, self._tower_outputs.get(key)) for key in keys]
+            if keys and len(found := [p.cpu() for p in parts if p is not None]) == len(keys):
+                self._caught.setdefault(request.id, {})[request.id, place] = as_array(
+                    torch.cat(found)
+                )
 
     def _forward(self, inputs: dict[str, Any], positions: torch.Tensor, cache: Any) -> Computed:
         inputs = inputs | {"position_ids": model_positions(positions)}
@@ -315,3 +347,16 @@ class TransformersEngine(RolloutEngine):
         else:
             tokens = log_probs.argmax(-1, keepdim=True)
         return tokens[:, 0].tolist(), log_probs.gather(-1, tokens)[:, 0].tolist()
+
+
+def _positions(context: Sequence[Segment]) -> torch.Tensor:
+    """(tokens, axes). An image may take fewer positions than tokens, which moves what follows."""
+    assert context[0].positions is not None
+    parts, offset, axes = [], 0, context[0].positions.shape[1]
+    for segment in context:
+        positions = segment.positions
+        if positions is None:
+            positions = np.arange(len(segment.ids))[:, None].repeat(axes, 1)
+        parts.append(positions + offset)
+        offset += int(positions.max(initial=-1)) + 1
+    return torch.from_numpy(np.concatenate(parts))

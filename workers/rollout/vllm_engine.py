@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlvlm.compat.vllm_features import prefix_media_names
+from rlvlm.compat.vllm_features import enlarge_encoder_cache, prefix_media_names
 from rlvlm.episode import Episode, Record, Segment
 from rlvlm.errors import TrainingError, UserError
 from rlvlm.models.forward.head import BANNED_LOGIT
 from rlvlm.models.forward.routing import find_routers
 from rlvlm.models.spec import ModelSpec
-from rlvlm.models.structure import key_width
+from rlvlm.models.structure import feature_width, key_width
 from rlvlm.settings import Sampling
 from rlvlm.workers.rollout.engine import (
     CPU_BLOCK,
@@ -151,6 +151,10 @@ class VllmEngine(RolloutEngine):
                 f"Change rollout.engine_kwargs,{replay} or use rollout=transformers."
             ) from error
         self.llm.init_weight_transfer_engine({"init_info": {"model": setup.model}})
+        if setup.feature_cache_bytes and setup.media_limits.get("image"):
+            self.llm.collective_rpc("keep_features_on_host")
+            token_bytes = feature_width(self.spec.config) * setup.dtype.itemsize
+            enlarge_encoder_cache(self.llm, setup.feature_cache_bytes // token_bytes)
         self._held, self._syncs, self._is_partial = set(TAGS), 0, False
         self._tower_is_frozen = setup.model.freeze_vision
 

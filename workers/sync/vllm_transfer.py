@@ -90,6 +90,9 @@ class BucketTransfer(base.WeightTransferEngine):
 class WorkerExtension:
     """Its methods join those of each of vLLM's workers, which so imports this module."""
 
+    def keep_features_on_host(self: Any) -> None:
+        WatchedCache.of(self.model_runner).reader = self.model_runner.device
+
     def want_features(self: Any, names: list[str]) -> None:
         if self.rank == 0:
             WatchedCache.of(self.model_runner).want(names)

@@ -11,11 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from tensordict import TensorDict
 
-from rlvlm.algorithm.objective import summarise
+from rlvlm.algorithm.objective import needs_whole_episodes, summarise
 from rlvlm.algorithm.parts import Loss
 from rlvlm.algorithm.updates import add_loss_weights, groups_to_compute, mini_batches
 from rlvlm.batch import (
-    ROUTE_FIELDS,
     BatchRow,
     by_episode,
     collate,
@@ -29,7 +28,7 @@ from rlvlm.batch import (
 )
 from rlvlm.episode import Group
 from rlvlm.errors import TrainingError
-from rlvlm.packing import schedule, schedule_isolated
+from rlvlm.packing import Schedule, schedule, schedule_isolated, splits_an_episode
 from rlvlm.seeds import derive_seed
 from rlvlm.settings import ModelSettings
 from rlvlm.workers.data.media import fetch_media
@@ -58,15 +57,14 @@ class RankRows(Parcel):
     rows: list[BatchRow]
 
     def unpack(self, kept: dict[Any, Any]) -> TensorDict | None:
-        observations = (vars(media) for row in self.rows for media in row.get("observations", ()))
-        fetch_media([*self.rows, *observations])
+        fetch_media(row["multi_modal_inputs"] for row in self.rows)
         return from_rows(self.rows) if self.rows else None
 
 
 class RankWork(NamedTuple):
     #: `RankRows`, which arrive as a TensorDict.
     rows: Any
-    #: For each of those groups and each episode, its micro-batch from 1, or 0 if another rank's.
+    #: For each of those groups and each leaf, its micro-batch from 1, or 0 if another rank's.
     schedule: list[list[int]]
 
 
@@ -123,7 +121,7 @@ class TrainingClient(RoleClient[TrainingEngine]):
         """
         inputs = model_inputs(batch)
         if frozen:
-            inputs = inputs.exclude(*ROUTE_FIELDS)  # A frozen model chooses its own experts.
+            inputs = inputs.exclude("routes")  # A frozen model chooses its own experts.
         schedules = self._schedules(inputs, group_indices, isolate_groups)
 
         def send(worker: int, work: RankWork) -> Call[Any]:
@@ -178,13 +176,17 @@ class TrainingClient(RoleClient[TrainingEngine]):
         algorithm = self.setup.algorithm
         if self.setup.actor.replay_routing and "routes" not in batch:
             raise TrainingError("actor.replay_routing is set, but the episodes have no routes.")
+        loss_name = loss.name if loss else algorithm.loss
         if group_indices is None:
-            group_indices = groups_to_compute(
-                batch, algorithm, loss.name if loss else algorithm.loss
-            )
+            group_indices = groups_to_compute(batch, algorithm, loss_name)
         aggregation = aggregation or algorithm.aggregation
         batch = add_loss_weights(batch.copy(), aggregation, self.setup.max_tokens)
         schedules = self._schedules(batch, group_indices)
+        if needs_whole_episodes(algorithm, loss_name, batch) and splits_an_episode(
+            batch, schedules
+        ):
+            current = await self.log_probs(batch, group_indices=group_indices)
+            set_tokens(batch, "current_log_probs", current)
 
         def send(worker: int, work: RankWork) -> Call[dict[str, float]]:
             return self.send(worker, TrainingEngine.forward_backward, *work, loss)
@@ -293,15 +295,15 @@ class TrainingClient(RoleClient[TrainingEngine]):
 
     def _schedules(
         self, batch: TensorDict, group_indices: set[int] | None, isolate_groups: bool = False
-    ) -> list[torch.Tensor]:
-        """For each data rank, (B, n): each episode's micro-batch from 1, or 0 if not its own."""
+    ) -> list[Schedule]:
+        """One for each data rank."""
         given = batch, max(self.data_ranks) + 1, self.packing
         return schedule_isolated(*given) if isolate_groups else schedule(*given, group_indices)
 
     async def _on_each_rank(
         self,
         batch: TensorDict,
-        schedules: list[torch.Tensor],
+        schedules: list[Schedule],
         send: Callable[[int, RankWork], Call[Any]],
     ) -> list[Any]:
         """Sends each worker its data rank's part, cut only then, so the driver never holds all."""

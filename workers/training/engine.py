@@ -13,6 +13,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from tensordict import TensorDict
@@ -21,11 +22,13 @@ from torch.distributed.checkpoint.api import CheckpointException
 from rlvlm import packing
 from rlvlm.algorithm.objective import SUMS, Objective
 from rlvlm.algorithm.parts import Loss
-from rlvlm.batch import TOKEN_FIELDS, cut, from_rows, merge_tokens
+from rlvlm.batch import TOKEN_FIELDS, Leaves, collate, cut, from_rows, merge_tokens, set_tokens
 from rlvlm.checksums import checksums
+from rlvlm.episode import Episode, Group, Segment
 from rlvlm.errors import TrainingError, UserError
 from rlvlm.models.ends import SharedEnds
 from rlvlm.models.files import WeightFiles
+from rlvlm.models.forward.feature_cache import FeatureCache
 from rlvlm.models.forward.made_up import ConfigSpec, RandomWeights
 from rlvlm.models.saving.export import write_adapter_description, write_model
 from rlvlm.models.spec import ModelSpec
@@ -46,7 +49,7 @@ from rlvlm.workers.sync.buckets import Bucket, Sender
 if TYPE_CHECKING:
     from rlvlm.models.forward.lora import Lora
 
-#: The micro-batch of each episode, as in `packing.schedule`. With None, an engine packs for itself.
+#: The micro-batch of each leaf, as in `packing.schedule`. With None, an engine packs for itself.
 Schedule = list[list[int]] | None
 
 
@@ -96,7 +99,7 @@ class TrainingSetup:
 class TrainingEngine(ABC):
     """Needs an initialised `torch.distributed`. All ranks make the same calls, in step."""
 
-    #: Whether groups share their prefix.
+    #: Whether it runs trees, in place of a sequence for each leaf.
     shares_prompts: bool
     #: What the user should know about how this model runs.
     notes: list[str]
@@ -138,7 +141,7 @@ class TrainingEngine(ABC):
             media /= 4  # It has no backward pass.
         budget = self.setup.actor.micro_batch_tokens * self.setup.actor.context_parallel
         pair = 1 / (6 * text.hidden_size)
-        return Packing(budget, self.shares_prompts, pair, media, tuple(spec.media_ids))
+        return Packing(budget, self.shares_prompts, pair, media)
 
     def describe(self) -> tuple[int, Packing, list[str]]:
         return self.data_rank, self.packing, self.notes
@@ -150,7 +153,8 @@ class TrainingEngine(ABC):
         """Flat, a value per episode token. None on a rank with no rows, or in an early stage."""
         masks, micros = self._micro_batches(batch, schedule)
         with self.lora.as_at_start() if frozen and self.lora else nullcontext():
-            values = [value.float().cpu() for value in self._forward(micros)]
+            cache = FeatureCache(micros, self.device, trains=False)
+            values = [value.float().cpu() for value in self._forward(micros, cache)]
         if batch is None or not values:
             return None
         return merge_tokens(batch, list(zip(masks, values, strict=False)))
@@ -172,7 +176,8 @@ class TrainingEngine(ABC):
         masks, micros = self._micro_batches(batch, schedule)
         self._passes += 1
         sums = torch.zeros(len(SUMS), dtype=torch.float64, device=self.device)
-        forward_tokens, sums_by_micro = 0, self._backward(micros, objective)
+        cache = FeatureCache(micros, self.device, self._trains_tower())
+        forward_tokens, sums_by_micro = 0, self._backward(micros, objective, cache)
         for micro, micro_sums in zip(micros[: len(masks)], sums_by_micro, strict=False):
             sums += micro_sums
             forward_tokens += tokens_fed(micro, self.shares_prompts)
@@ -180,6 +185,7 @@ class TrainingEngine(ABC):
         rerouted, replayed = self._routing_counts().to(sums)
         counts = {"forward_tokens": sums.new_tensor(forward_tokens), "rerouted": rerouted}
         counts |= {"replayed": replayed, "loss_errors": sums.new_tensor(1 if error else 0)}
+        counts["images"] = sums.new_tensor(self._images_computed(cache))
         sums = torch.cat([sums, torch.stack([*counts.values()])])
         dist.all_reduce(sums)
         totals = dict(zip((*SUMS, *counts), sums.tolist(), strict=True))
@@ -311,15 +317,24 @@ class TrainingEngine(ABC):
     def _load(self, folder: Path, optimizer: bool) -> None: ...
 
     @abstractmethod
-    def _forward(self, micros: list[TensorDict]) -> list[torch.Tensor]:
+    def _forward(self, micros: list[TensorDict], cache: FeatureCache) -> list[torch.Tensor]:
         """Each micro-batch's log-probs, or nothing on a pipeline stage before the last."""
 
     @abstractmethod
-    def _backward(self, micros: list[TensorDict], objective: Objective) -> list[torch.Tensor]:
+    def _backward(
+        self, micros: list[TensorDict], objective: Objective, cache: FeatureCache
+    ) -> list[torch.Tensor]:
         """Adds up the gradients of all micro-batches. Gives each micro-batch's SUMS.
 
         Of ranks that share a `data_rank`, one reports them and the others give nothing.
         """
+
+    @abstractmethod
+    def _trains_tower(self) -> bool: ...
+
+    @abstractmethod
+    def _images_computed(self, cache: FeatureCache) -> int:
+        """In the last `_backward`. Ranks that run the tower on the same images count them once."""
 
     @abstractmethod
     def _reduce_gradients(self) -> None:
@@ -348,8 +363,8 @@ class TrainingEngine(ABC):
 
     def _micro_batches(
         self, batch: TensorDict | None, schedule: Schedule
-    ) -> tuple[list[torch.Tensor], list[TensorDict]]:
-        """The mask (B, n) of each real micro-batch, and the micro-batches, with any fillers last.
+    ) -> tuple[list[Leaves], list[TensorDict]]:
+        """The leaves of each real micro-batch, and the micro-batches, with any fillers last.
 
         Ranks gather weights together, so one with fewer micro-batches also runs fillers.
         """
@@ -358,7 +373,7 @@ class TrainingEngine(ABC):
             if schedule is None:
                 numbers = packing.schedule(batch, 1, self.packing)[0]
             else:
-                numbers = torch.tensor(schedule)
+                numbers = np.array(schedule)
             masks = [numbers == number for number in range(1, int(numbers.max()) + 1)]
         most = torch.tensor(len(masks), device=self.device)
         dist.all_reduce(most, dist.ReduceOp.MAX)
@@ -367,17 +382,15 @@ class TrainingEngine(ABC):
 
     def _filler(self) -> TensorDict:
         ids = torch.full((2,), self.spec.filler_id)
-        row: dict[str, Any] = {
-            "prompt_ids": ids,
-            "position_ids": self.spec.adapter.prompt_positions(self.spec.skeleton, ids, {}),
-            "multi_modal_inputs": {},
-            "completion_lengths": [2],
-        }
-        row |= {name: torch.zeros(2, *f.shape, dtype=f.dtype) for name, f in TOKEN_FIELDS.items()}
-        del row["old_log_probs"]  # Its zeros would not be the policy's log-probs.
+        positions = self.spec.adapter.prompt_positions(self.spec.skeleton, ids, {}).numpy()
+        prompt, turn = Segment(ids.numpy(), positions=positions), Segment(ids.numpy(), sampled=True)
         # Its loss weight is 0, but its mask is true: a user's loss may divide by the mask's sum.
-        true = torch.ones(2, dtype=torch.bool)
-        return from_rows([row | {"completion_ids": ids, "sampled": true, "loss_mask": true}])
+        filler = collate([Group(0, prompt, "", {}, episodes=[Episode([turn])])])
+        for name, token_field in TOKEN_FIELDS.items():
+            # Zeros would not be the policy's old log-probs.
+            if name not in filler and name != "old_log_probs":
+                set_tokens(filler, name, torch.zeros(2, *token_field.shape))
+        return filler
 
     def _peak_memory(self) -> int:
         if self.device.type == "cuda":

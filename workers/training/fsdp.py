@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from rlvlm.algorithm.objective import Objective
-from rlvlm.batch import separate_episodes
+from rlvlm.models.forward.feature_cache import FeatureCache
 from rlvlm.models.forward.layouts import Layout, plain_layout, shared_layout
 from rlvlm.models.forward.policy import Policy
 from rlvlm.models.forward.routing import Replay
@@ -75,7 +75,7 @@ class FsdpEngine(TrainingEngine):
         )
         if loaded_whole:
             self.notes.append("Each rank loaded the whole of this model before it took its part.")
-        self.shares_prompts = self.policy.takes_packed_groups and actor.share_prefix
+        self.shares_prompts = self.policy.takes_packed_trees and actor.share_prefix
         self._reshard()
         if setup.trains:
             self._prepare_to_train()
@@ -197,38 +197,49 @@ class FsdpEngine(TrainingEngine):
                 state["step"] = torch.zeros((), device=self.device)
                 state |= {moment: torch.zeros_like(weight) for moment in MOMENTS}
 
-    def _log_probs_and_entropy(self, micro: TensorDict, entropy_gradient: bool = False) -> Any:
-        layout = self._layout(micro)
+    def _log_probs_and_entropy(self, layout: Layout, entropy_gradient: bool = False) -> Any:
         if self.replay:
             self.replay.use(layout.routes)
         return self.policy(layout, entropy_gradient)
 
-    def _layout(self, micro: TensorDict) -> Layout:
-        if not self.policy.takes_packed_groups:
+    def _layout(self, micro: TensorDict, cache: FeatureCache) -> Layout:
+        if not self.policy.takes_packed_trees:
             return plain_layout(micro, self.spec, self.device)
-        # Context parallelism needs packing, even if each episode has its own copy of the prompt.
-        rows = micro if self.shares_prompts else separate_episodes(micro)
-        return shared_layout(rows, self.spec, self.device, self.context)
+        # Context parallelism needs packing, even if each leaf has its own copy of its path.
+        return shared_layout(
+            micro, self.spec, self.device, cache, self.context, self.shares_prompts
+        )
 
-    def _forward(self, micros: list[TensorDict]) -> list[torch.Tensor]:
-        values = [self._log_probs_and_entropy(micro)[0] for micro in micros]
+    def _forward(self, micros: list[TensorDict], cache: FeatureCache) -> list[torch.Tensor]:
+        values = [self._log_probs_and_entropy(self._layout(micro, cache))[0] for micro in micros]
         self._reshard()
         return values
 
-    def _backward(self, micros: list[TensorDict], objective: Objective) -> list[torch.Tensor]:
+    def _backward(
+        self, micros: list[TensorDict], objective: Objective, cache: FeatureCache
+    ) -> list[torch.Tensor]:
         needs_entropy_gradient = self.setup.algorithm.entropy_coef > 0
         self._make_moments()  # So that a run too large for the memory fails at its first step.
         sums = []
         self._route_counts.zero_()
+        self._images_in_inputs = 0
         for micro in micros:
+            layout = self._layout(micro, cache)
+            self._images_in_inputs += layout.images_in_inputs
             loss, micro_sums = objective(
-                micro, *self._log_probs_and_entropy(micro, needs_entropy_gradient)
+                micro, *self._log_probs_and_entropy(layout, needs_entropy_gradient)
             )
             (loss * dist.get_world_size()).backward()  # FSDP averages over ranks.
             sums.append(micro_sums)
-            if self.replay and "prompt_routes" in micro:
+            if self.replay and "routes" in micro:
                 self._route_counts += self.replay.counts()
         return sums if self.context_parallel_rank == 0 else []
+
+    def _trains_tower(self) -> bool:
+        return any(parameter.requires_grad for parameter in vision_parameters(self.model))
+
+    def _images_computed(self, cache: FeatureCache) -> int:
+        return cache.images_computed + self._images_in_inputs
 
     def _reduce_gradients(self) -> None:
         """Only fills in missing ones, since FSDP has reduced them in each backward pass."""

@@ -11,6 +11,7 @@ from tensordict import TensorDict
 from rlvlm.batch import collate
 from rlvlm.episode import Episode, Segment
 from rlvlm.errors import BadRow, UserError, require
+from rlvlm.models.forward.feature_cache import FeatureCache
 from rlvlm.models.forward.layouts import plain_layout, shared_layout
 from rlvlm.models.forward.policy import Policy
 from rlvlm.models.forward.sharing.attention import NotShareable
@@ -31,9 +32,9 @@ def choose_paths(
     device: torch.device,
     ranks: Any = None,
 ) -> list[str]:
-    """Switches on chunked logits and packed groups where they are exact, and says where not.
+    """Switches on chunked logits and packed trees where they are exact, and says where not.
 
-    `ranks` is the process group that splits each sequence, which only packed groups allow.
+    `ranks` is the process group that splits each sequence, which only packed trees allow.
     """
     notes, packs = [], share_prefix or ranks is not None
     obstacle = unknown_layers(spec)
@@ -50,17 +51,17 @@ def choose_paths(
             notes.append("This model edits its logits after its head, so they are not chunked.")
         if packs and not obstacle:
             policy.share_prefix(True)
-            shared = shared_layout(batch, spec, device, ranks)
-            groups = shared.inputs["packed_groups"]
-            groups.longest = max(groups.longest, longest)  # The run's sequences may pass a window.
+            shared = shared_layout(batch, spec, device, FeatureCache([batch], device, False), ranks)
+            trees = shared.inputs["packed_trees"]
+            trees.longest = max(trees.longest, longest)  # The run's sequences may pass a window.
             try:
                 gap = float((policy(shared)[0] - expected).abs().mean())
                 if not gap <= NOISE[policy.dtype]:
                     obstacle = f"sharing changed its log-probs by {gap:.2g}"
             except NotShareable as error:
                 obstacle = str(error)
-            except (TypeError, ValueError, RuntimeError, IndexError) as error:
-                obstacle = f"it can't run packed groups ({type(error).__name__})"
+            except (TypeError, ValueError, RuntimeError, LookupError) as error:
+                obstacle = f"it can't run packed trees ({type(error).__name__})"
     require_splittable(spec, ranks.size() if ranks else 1, obstacle)
     policy.share_prefix(packs and not obstacle)
     if share_prefix and obstacle:
@@ -78,7 +79,7 @@ def unknown_layers(spec: ModelSpec) -> str | None:
 
 
 def require_splittable(spec: ModelSpec, ranks: int, obstacle: str | None = None) -> None:
-    """`obstacle` is why it can't run packed groups, if running it has shown that."""
+    """`obstacle` is why it can't run packed trees, if running it has shown that."""
     if ranks == 1:
         return
     if obstacle := obstacle or unknown_layers(spec):

@@ -36,6 +36,8 @@ def run(method: Callable[..., Any], args: tuple, image_folder: Path) -> Any:
     """Gives the result of one of `EnvRunner`'s methods, or a Failure. Images go to files."""
     if method in (EnvRunner.describe, EnvRunner.reset):
         before_exit(_runner.close)
+    if method is EnvRunner.context:
+        args += (image_folder,)
     try:
         result = method(_runner, *args)
     except Stop:

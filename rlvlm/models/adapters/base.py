@@ -140,6 +140,10 @@ class Adapter:
         """Where the placeholders of all the images, or of all the videos, are."""
         return (ids == getattr(self.config, f"{kind}_token_id")).nonzero()[:, 0]
 
+    def ends_an_image(self, ids: torch.Tensor, start: int, end: int) -> bool:
+        """False if the placeholders from `start` to `end` are a tile that others follow."""
+        return True
+
     def check_media(self, images: int, videos: int) -> None:
         """Raises BadRow for a mix of images and videos that the processor would get wrong."""
 

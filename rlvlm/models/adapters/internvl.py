@@ -34,6 +34,9 @@ class InternVL(Adapter):
         }
         return tensors, {"image": self.places(ids, "image").split(counts.tolist())}
 
+    def ends_an_image(self, ids: torch.Tensor, start: int, end: int) -> bool:
+        return end == len(ids) or int(ids[end]) != self.config.image_token_id
+
     def same_prompt(self, from_vllm: list[int], ours: list[int]) -> bool:
         """vLLM's processor fills a frame with the video's token, which the policy may sample."""
         video = self.processor.tokenizer.convert_tokens_to_ids(self.processor.video_token)

@@ -43,6 +43,14 @@ class SmolVLM(Adapter):
         if images and videos:
             raise BadRow("this model's processor can't take images and video in one prompt")
 
+    def ends_an_image(self, ids: torch.Tensor, start: int, end: int) -> bool:
+        """The whole image in small follows its tiles."""
+        if self.processor is None:
+            return True
+        return self.processor.tokenizer.decode(ids[max(start - 16, 0) : start]).endswith(
+            "<global-img>"
+        )
+
     def image_sizes(self, sizes: list[Size], inputs: Mapping[str, Any]) -> list[Size] | None:
         tiles = self.processor.image_processor.get_number_of_image_patches
         grids = [tiles(height, width, {}) for width, height in sizes]

@@ -1,8 +1,10 @@
-"""Lays a micro-batch out as a model's input: shared groups end to end, or plain sequences."""
+"""Lays a micro-batch out as a model's input: its trees end to end, or a sequence for each leaf."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDict
@@ -10,13 +12,22 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
-from rlvlm.batch import BatchRow, ObservationMedia, by_episode, column, rows_of
-from rlvlm.errors import TrainingError
-from rlvlm.models.forward.features import FEATURES, Features
-from rlvlm.models.forward.pictures import pictures_in
+from rlvlm.batch import BatchRow, rows_of
+from rlvlm.models.forward.feature_cache import FeatureCache, Tower
+from rlvlm.models.forward.features import (
+    Features,
+    PlacedPicture,
+    blanked,
+    placed_pictures,
+    require_pictures,
+)
+from rlvlm.models.forward.pictures import Media, merge_media, per_token
 from rlvlm.models.forward.sharing.context_parallel import Split, deal
-from rlvlm.models.forward.sharing.groups import PackedGroups
+from rlvlm.models.forward.sharing.trees import PackedTrees
 from rlvlm.models.spec import ModelSpec
+from rlvlm.tree import NO_PARENT, Node, Tree
+
+NO_PREDICTOR = -1
 
 
 @dataclass
@@ -27,162 +38,139 @@ class Layout:
     predictors: Tensor
     #: (sampled tokens,).
     targets: Tensor
-    #: (episode tokens,): each one's place in `targets` from 1, or 0 for an observation's
-    #: or another rank's. None if all are targets.
+    #: (episode tokens,): each one's place in `targets` from 1, or 0 for an observation's, another
+    #: micro-batch's or another rank's. None if all are targets.
     target_numbers: Tensor | None = None
     #: (flattened input, MoE layers, k): the experts to replay, or -1 for the router's own.
     routes: Tensor | None = None
-    #: Vision features from the rollout's frozen tower. Their placeholder ids are not in `inputs`.
-    features: Features | None = None
+    #: Gives the features of its pictures, given the tower. Plain sequences have pixels instead.
+    features: Callable[[Tower], Features | None] = lambda tower: None
+    #: How many images those pixels are.
+    images_in_inputs: int = 0
 
     def spread(self, values: Tensor) -> Tensor:
         """From a value for each target to one for each token. Observations need no logits."""
         values = values if self.target_numbers is None else pad(values, (1, 0))[self.target_numbers]
-        groups = self.inputs.get("packed_groups")
-        return groups.split.summed(values) if groups else values
+        trees = self.inputs.get("packed_trees")
+        return trees.split.summed(values) if trees else values
 
 
-@dataclass
-class _Episode:
-    #: Without the last, which predicts nothing.
-    fed: Tensor
-    observations: list[ObservationMedia]
+class _Fed(NamedTuple):
+    """The tokens of one tree that go through the model."""
 
-    @property
-    def media(self) -> list[Mapping[str, Tensor]]:
-        return [item.media for item in self.observations]
+    ids: Tensor
+    positions: Tensor
+    routes: Tensor | None
+    pictures: list[PlacedPicture]
+    #: Of each node.
+    parents: list[int]
+    lengths: list[int]
+    #: For each turn: its first token among the micro-batch's episode tokens, and its predictors.
+    turns: list[tuple[int, Tensor]]
 
 
 def shared_layout(
-    batch: TensorDict, spec: ModelSpec, device: torch.device, ranks: Any = None
+    batch: TensorDict,
+    spec: ModelSpec,
+    device: torch.device,
+    cache: FeatureCache,
+    ranks: Any = None,
+    shares_prefixes: bool = True,
 ) -> Layout:
-    """One sequence, in which an episode sees its prompt and itself.
+    """One sequence, in which a token sees those on its path from its tree's root.
 
     With a process group as `ranks`, this rank's part of that sequence.
     """
-    ids, positions, predictors, lengths = [], [], [], []
-    #: Each prompt's and observation's first token, its length and its media.
-    media_spans: list[tuple[int, int, Mapping[str, Tensor]]] = []
-    end = 0
-    for row, episodes in _groups(batch, spec):
-        ids.append(row["prompt_ids"])
-        positions.append(prompt := row["position_ids"])
-        media_spans.append((end, len(prompt), row["multi_modal_inputs"]))
-        end += len(prompt)
-        last_of_prompt = torch.tensor([end - 1])
-        for episode in episodes:
-            ids.append(episode.fed)
-            positions.append(
-                episode_positions(prompt, len(episode.fed), episode.observations, spec)
-            )
-            media_spans += [
-                (end + item.start, len(item.positions), item.media) for item in episode.observations
-            ]
-            predictors += [last_of_prompt, torch.arange(end, end + len(episode.fed))]
-            end += len(episode.fed)
-        lengths.append([len(prompt), *(len(episode.fed) for episode in episodes)])
+    trees = list(_fed_trees(batch, spec, shares_prefixes))
+    starts = [0, *accumulate(len(tree.ids) for tree in trees)]
+    pictures = [
+        picture._replace(places=picture.places + start)
+        for tree, start in zip(trees, starts, strict=False)
+        for picture in tree.pictures
+    ]
+    parents: list[int] = []
+    for tree in trees:
+        parents += [p if p == NO_PARENT else p + len(parents) for p in tree.parents]
+    lengths = [length for tree in trees for length in tree.lengths]
+    ids, positions = torch.cat([t.ids for t in trees]), torch.cat([t.positions for t in trees])
     if ranks:  # A token for each, since a rank can't run an empty sequence.
-        ids.append(torch.full((ranks.size(),), spec.filler_id))
-        positions.append(positions[0].new_zeros(ranks.size(), positions[0].shape[1]))
-        lengths.append([ranks.size()])
-    tokens, position_ids = torch.cat(ids), torch.cat(positions)
-    in_images = torch.isin(tokens, torch.tensor(spec.media_ids))
-    groups = PackedGroups.of(lengths, device, in_images, spec.adapter.two_way_windows)
-    groups.is_untested_family = not spec.adapter.tested
-    on_this_rank = None
-    features = _take_features(tokens, media_spans, spec)
-    media_spans = [item for item in media_spans if FEATURES not in item[2]]
-    media = [items for *_, items in media_spans]
+        ids = pad(ids, (0, ranks.size()), value=spec.filler_id)
+        positions = pad(positions, (0, 0, 0, ranks.size()))
+        parents, lengths = [*parents, NO_PARENT], [*lengths, ranks.size()]
+    in_images = torch.isin(ids, torch.tensor(spec.media_ids))
+    packed = PackedTrees.of(parents, lengths, device, in_images, spec.adapter.two_way_windows)
+    packed.is_untested_family = not spec.adapter.tested
+    routes = _routes([tree.routes for tree in trees])
+    on_this_rank, elsewhere = None, []
     if ranks:
-        pictures = [
-            picture
-            for start, length, items in media_spans
-            for picture in pictures_in(tokens[start : start + length], items, spec, start)
-        ]
-        dealt = deal(end, [picture.places for picture in pictures], ranks.size())
+        keyed = [(picture.key, picture.places) for picture in pictures]
+        dealt = deal(starts[-1], keyed, ranks.size(), cache.holders)
         owners = torch.cat([dealt, torch.arange(ranks.size())])
-        groups.split, on_this_rank = Split(owners, ranks, device), owners == ranks.rank()
-        tokens, position_ids = tokens[on_this_rank], position_ids[on_this_rank]
-        media = [picture.media for picture in pictures if on_this_rank[picture.places[0]]]
-        if features:
-            kept = on_this_rank[features.places]
-            features = Features(
-                (on_this_rank.cumsum(0) - 1)[features.places[kept]], features.values[kept]
-            )
-    inputs = _merge_media(media)
-    inputs |= {"input_ids": tokens[None], "position_ids": model_positions(position_ids[None])}
-    layout = _layout(batch, inputs, predictors, device, on_this_rank)
-    layout.inputs["packed_groups"] = groups
-    if features:
-        layout.features = Features(*(part.to(device) for part in features))
-    if "prompt_routes" in batch:
-        routes = torch.cat([part for first, later in _routes(batch) for part in (first, *later)])
-        routes = (
-            routes
-            if on_this_rank is None
-            else _padded_routes(routes, len(on_this_rank))[on_this_rank]
-        )
-        layout.routes = routes.to(device)
+        packed.split, on_this_rank = Split(owners, ranks, device), owners == ranks.rank()
+        ids, positions = ids[on_this_rank], positions[on_this_rank]
+        routes = routes if routes is None else _padded_routes(routes, len(owners))[on_this_rank]
+        numbers = on_this_rank.cumsum(0) - 1
+        elsewhere = [picture for picture in pictures if not on_this_rank[picture.places].all()]
+        pictures = [
+            picture._replace(places=numbers[picture.places])
+            for picture in pictures
+            if on_this_rank[picture.places].all()
+        ]
+    inputs = {
+        "input_ids": blanked(ids, spec)[None],
+        "position_ids": model_positions(positions[None]),
+    }
+    layout = _layout(batch, inputs, zip(trees, starts, strict=False), device, on_this_rank)
+    layout.inputs["packed_trees"] = packed
+    layout.features = partial(cache.features, pictures, elsewhere)
+    layout.routes = routes if routes is None else routes.to(device)
     return layout
 
 
 def plain_layout(batch: TensorDict, spec: ModelSpec, device: torch.device) -> Layout:
-    """A sequence per episode, padded on the right, under the model's own attention."""
-    sequences = [(row, episode) for row, group in _groups(batch, spec) for episode in group]
-    ids = [torch.cat([row["prompt_ids"], episode.fed]) for row, episode in sequences]
-    padded = pad_sequence(ids, batch_first=True, padding_value=spec.filler_id)
-    width = padded.shape[1]
-    media = [[row["multi_modal_inputs"], *episode.media] for row, episode in sequences]
-    inputs = model_inputs_of(padded, media, spec)
-    inputs["attention_mask"] = pad_sequence([torch.ones_like(t) for t in ids], batch_first=True)
+    """A sequence for each leaf, padded on the right, under the model's own attention."""
+    sequences = list(_fed_trees(batch, spec, shares_prefixes=False))
+    ids = pad_sequence([s.ids for s in sequences], batch_first=True, padding_value=spec.filler_id)
+    width = ids.shape[1]
+    inputs = merge_media([picture.media for s in sequences for picture in s.pictures])
+    inputs |= {"input_ids": ids}
+    inputs |= token_types(
+        ids, [sequence.pictures for sequence in sequences], _media_of(batch), spec
+    )
+    inputs["attention_mask"] = pad_sequence([torch.ones_like(s.ids) for s in sequences], True)
     if spec.adapter.tested:  # An untested model computes its own, as the comparison's baseline.
-        prompts = [(row["position_ids"], episode.observations) for row, episode in sequences]
         positions = [
-            torch.cat([prompt, episode_positions(prompt, width - len(prompt), observations, spec)])
-            for prompt, observations in prompts
+            torch.cat(
+                [s.positions, spec.adapter.completion_positions(s.positions, width - len(s.ids))]
+            )
+            for s in sequences
         ]
         inputs["position_ids"] = model_positions(torch.stack(positions))
-    predictors = [
-        index * width + len(row["prompt_ids"]) - 1 + torch.arange(len(episode.fed) + 1)
-        for index, (row, episode) in enumerate(sequences)
-    ]
-    layout = _layout(batch, inputs, predictors, device)
-    if "prompt_routes" in batch:
-        routes = [
-            torch.cat([first, of_episode])
-            for first, later in _routes(batch)
-            for of_episode in later
-        ]
-        layout.routes = torch.cat([_padded_routes(of_episode, width) for of_episode in routes]).to(
-            device
-        )
+    layout = _layout(batch, inputs, ((s, n * width) for n, s in enumerate(sequences)), device)
+    layout.images_in_inputs = sum(p.picture.images for s in sequences for p in s.pictures)
+    routes = _routes(
+        [s.routes if s.routes is None else _padded_routes(s.routes, width) for s in sequences]
+    )
+    layout.routes = routes if routes is None else routes.to(device)
     return layout
 
 
-def model_inputs_of(
-    ids: Tensor, media: Sequence[Sequence[Mapping[str, Tensor]]], spec: ModelSpec
+def token_types(
+    ids: Tensor,
+    pictures: Sequence[Sequence[PlacedPicture]],
+    media: Iterable[Media],
+    spec: ModelSpec,
 ) -> dict[str, Tensor]:
-    """For sequences (batch, tokens), each with its prompt's media and then its observations'."""
-    items = [item for of_sequence in media for item in of_sequence]
-    inputs = _merge_media(items) | {"input_ids": ids}
-    for name in {name for item in items for name in item if per_token(name)}:
-        inputs[name] = torch.isin(ids, torch.tensor(spec.media_ids)).long()  # An image is type 1.
-        for types, (prompt, *_) in zip(inputs[name], media, strict=True):
-            if name in prompt:
-                types[: prompt[name].shape[1]].clamp_(min=prompt[name][0, : len(types)])
-    return inputs
-
-
-def episode_positions(
-    prompt: Tensor, length: int, observations: Sequence[ObservationMedia], spec: ModelSpec
-) -> Tensor:
-    """(length, axes). An image may take fewer positions than tokens, which moves what follows."""
-    positions = spec.adapter.completion_positions(prompt, length).clone()
-    for item in observations:
-        offsets = torch.tensor(item.positions)
-        positions[item.start : item.start + len(offsets)] = positions[item.start] + offsets
-        positions[item.start + len(offsets) :] += offsets.max() + 1 - len(offsets)
-    return positions
+    """The kinds that are in `media`, for sequences (batch, tokens) that have those pictures."""
+    types = {}
+    for name in {name for item in media for name in item if per_token(name)}:
+        types[name] = torch.isin(ids, torch.tensor(spec.media_ids)).long()  # An image is type 1.
+        for of_sequence, placed_ones in zip(types[name], pictures, strict=True):
+            # An untested family finds its positions by them, so its videos need their own type.
+            for placed in (p for p in placed_ones if name in p.media and len(p.places)):
+                given = placed.media[name][0, placed.picture.start : placed.picture.end]
+                of_sequence[placed.places[0] :][: len(given)] = given
+    return types
 
 
 def model_positions(positions: Tensor) -> Tensor:
@@ -190,49 +178,61 @@ def model_positions(positions: Tensor) -> Tensor:
     return positions.permute(2, 0, 1) if positions.shape[2] > 1 else positions[..., 0]
 
 
-def require_media(ids: Tensor, media: Mapping[str, Tensor], spec: ModelSpec) -> None:
-    """Given no pixels, a model would read the placeholders as text, and raise no error."""
-    placeholders = torch.isin(ids, torch.tensor(spec.media_ids)).any()
-    if placeholders and not any(v.is_floating_point() for v in media.values()):
-        raise TrainingError("A sequence has media placeholders, but its pixels did not arrive.")
+def _fed_trees(batch: TensorDict, spec: ModelSpec, shares_prefixes: bool) -> Iterator[_Fed]:
+    """One for each group, or else for each leaf."""
+    first = 0
+    for row in rows_of(batch):
+        whole: Tree = row["tree"]
+        episode_starts = [*accumulate(row["completion_lengths"].tolist(), initial=first)]
+        first = episode_starts[-1]
+        node_starts = [0, *accumulate(node.length for node in whole.nodes)]
+        for leaves in [whole.leaves] if shares_prefixes else [[leaf] for leaf in whole.leaves]:
+            if leaves:
+                tree, numbers = whole.only(leaves)
+                yield _fed(row, tree, [node_starts[n] for n in numbers], episode_starts, spec)
 
 
-def _take_features(
-    tokens: Tensor, media_spans: list[tuple[int, int, Mapping[str, Tensor]]], spec: ModelSpec
-) -> Features | None:
-    """Blanks their placeholders in `tokens`, where the model would want pixels for them."""
-    places, values = [], []
-    for start, length, items in media_spans:
-        if FEATURES in items:
-            is_placeholder = torch.isin(
-                tokens[start : start + length], torch.tensor(spec.media_ids)
-            )
-            places.append(is_placeholder.nonzero()[:, 0] + start)
-            values.append(items[FEATURES])
-            if len(places[-1]) != len(values[-1]):
-                raise TrainingError("The rollout's features don't fit their placeholders.")
-    if not places:
-        return None
-    text = spec.config.get_text_config()
-    blank: Any = getattr(text, "pad_token_id", None)  # Gemma 4's layers see this id under an image.
-    tokens[torch.cat(places)] = blank if blank in range(text.vocab_size) else spec.filler_id
-    return Features(torch.cat(places), torch.cat(values))
+def _fed(
+    row: BatchRow, tree: Tree, node_starts: list[int], episode_starts: list[int], spec: ModelSpec
+) -> _Fed:
+    """`node_starts` are in the row's `input_ids`."""
+    lengths = tree.fed_lengths()
+    starts = [0, *accumulate(lengths)]
+    spans = zip(node_starts, lengths, strict=True)
+    tokens = torch.cat([torch.arange(start, start + length) for start, length in spans])
+    ids, pictures = row["input_ids"][tokens].long(), []
+    for node, start in zip(tree.nodes, starts, strict=False):
+        media = row["multi_modal_inputs"].get(node.segment)
+        pictures += placed_pictures(node.pictures, media, ids, start - node.start, spec)
+    require_pictures(ids, pictures, spec)
+    turns = []
+    for leaf in tree.leaves:
+        for number, start in leaf.turns:
+            node = tree.nodes[number]
+            predictors = torch.arange(node.length) + starts[number] - 1
+            predictors[0] = starts[node.parent + 1] - 1  # The parent's last token.
+            turns.append((episode_starts[leaf.episode] + start, predictors))
+    positions = map(partial(_positions, row["position_ids"]), tree.nodes, lengths)
+    routes = row["routes"][tokens] if "routes" in row else None
+    parents = [node.parent for node in tree.nodes]
+    return _Fed(ids, torch.cat([*positions]), routes, pictures, parents, lengths, turns)
 
 
-def _groups(batch: TensorDict, spec: ModelSpec) -> Iterator[tuple[BatchRow, list[_Episode]]]:
-    for row, group in zip(rows_of(batch), by_episode(batch), strict=True):
-        require_media(row["prompt_ids"], row["multi_modal_inputs"], spec)
-        episodes = {index: _Episode(ids[:-1], []) for index, ids in enumerate(group) if len(ids)}
-        for item in row.get("observations", ()):
-            require_media(group[item.episode], item.media or {}, spec)
-            episodes[item.episode].observations.append(item)
-        yield row, list(episodes.values())
+def _positions(position_ids: Tensor, node: Node, length: int) -> Tensor:
+    """(length, axes)."""
+    if node.positions is None:
+        steps = torch.arange(length) + node.offset + node.start
+        return steps[:, None].expand(-1, position_ids.shape[1])
+    return position_ids[node.positions + node.start :][:length] + node.offset
 
 
-def _routes(batch: TensorDict) -> Iterator[tuple[Tensor, list[Tensor]]]:
-    """Each prompt's, and those of its episodes' tokens that are fed."""
-    pairs = zip(column(batch, "prompt_routes"), by_episode(batch, "routes"), strict=True)
-    return ((prompt, [routes[:-1] for routes in group if len(routes)]) for prompt, group in pairs)
+def _media_of(batch: TensorDict) -> Iterator[Media]:
+    return (media for row in rows_of(batch) for media in row["multi_modal_inputs"].values())
+
+
+def _routes(parts: list[Tensor | None]) -> Tensor | None:
+    given = [part for part in parts if part is not None]
+    return torch.cat(given) if given else None
 
 
 def _padded_routes(routes: Tensor, tokens: int) -> Tensor:
@@ -242,18 +242,23 @@ def _padded_routes(routes: Tensor, tokens: int) -> Tensor:
 def _layout(
     batch: TensorDict,
     inputs: dict[str, Tensor],
-    predictor_runs: list[Tensor],
+    trees: Iterable[tuple[_Fed, int]],
     device: torch.device,
     on_this_rank: Tensor | None = None,
 ) -> Layout:
-    """`on_this_rank` marks the tokens in `inputs`, if those are only some of the sequence's."""
-    predictors, targets = torch.cat(predictor_runs), batch["completion_ids"].values().long()
-    is_target = batch["sampled"].values()
+    """Each tree comes with its start in the flattened input.
+
+    `on_this_rank` marks the tokens in `inputs`, if those are only some of the sequence's.
+    """
+    targets = batch["completion_ids"].values().long()
+    predictors = torch.tensor([NO_PREDICTOR]).repeat(len(targets))
+    for tree, start in trees:
+        for first, of_turn in tree.turns:
+            predictors[first : first + len(of_turn)] = of_turn + start
+    is_target = predictors != NO_PREDICTOR
     if on_this_rank is not None:
-        is_target, predictors = (
-            is_target & on_this_rank[predictors],
-            (on_this_rank.cumsum(0) - 1)[predictors],
-        )
+        is_target &= on_this_rank[predictors]
+        predictors = (on_this_rank.cumsum(0) - 1)[predictors]
     predictors, targets = predictors[is_target], targets[is_target]
     if on_this_rank is not None:
         # A dummy target, whose log-prob nothing reads, so that every rank has a backward pass.
@@ -265,21 +270,3 @@ def _layout(
     )
     moved = {name: value.to(device) for name, value in inputs.items()}
     return Layout(moved, predictors.to(device), targets.to(device), target_numbers)
-
-
-def _merge_media(items: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
-    """Joins each key along the first axis, padding the others with zeros as processors do."""
-    merged = {}
-    for name in sorted({name for item in items for name in item if not per_token(name)}):
-        assert name != FEATURES, "Only shared groups take features."
-        values = [item[name] for item in items if name in item]
-        shape = [max(sizes) for sizes in zip(*(value.shape[1:] for value in values), strict=True)]
-        merged[name] = values[0].new_zeros(sum(len(value) for value in values), *shape)
-        slots = merged[name].split([len(value) for value in values])
-        for slot, value in zip(slots, values, strict=True):
-            slot[tuple(slice(size) for size in value.shape)] = value
-    return merged
-
-
-def per_token(name: str) -> bool:
-    return name.endswith("token_type_ids")

@@ -2,7 +2,9 @@
 
 import copy
 import inspect
+import uuid
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,7 @@ from transformers.initialization import no_init_weights
 from rlvlm.batch import collate, over_tokens, set_tokens
 from rlvlm.episode import Episode, Group, Segment
 from rlvlm.models.files import WeightFiles
-from rlvlm.models.forward.layouts import per_token
+from rlvlm.models.forward.pictures import find_pictures, per_token
 from rlvlm.models.spec import ModelSpec
 from rlvlm.seeds import derive_seed
 
@@ -84,16 +86,38 @@ def random_prompt(spec: ModelSpec, tokens: int, image_tokens: int, dtype: torch.
         for name in filter(per_token, inspect.signature(spec.skeleton.forward).parameters):
             media[name] = (ids == spec.config.image_token_id).long()[None]
     positions = spec.adapter.prompt_positions(spec.skeleton, ids, media)
-    return Segment(ids.numpy(), positions=positions.numpy(), media=media)
+    # Pixels on a fake GPU's host have no values to hash.
+    pictures = (
+        find_pictures(ids, media, spec, len(counts), lambda _: uuid.uuid4().bytes) if media else ()
+    )
+    return Segment(ids.numpy(), positions=positions.numpy(), media=media, pictures=pictures)
+
+
+def as_another(segment: Segment) -> Segment:
+    """With the same tensors, but pictures that count as others, and so need the tower again."""
+    keys = (-1 - (uuid.uuid4().int >> 65) for _ in segment.pictures)
+    pictures = (
+        picture._replace(key=key) for picture, key in zip(segment.pictures, keys, strict=True)
+    )
+    return replace(segment, pictures=tuple(pictures))
 
 
 def random_batch(spec: ModelSpec, groups: Sequence[tuple[Segment, Sequence[int]]]) -> TensorDict:
     """Ready for an update. Each group is a prompt, and its completions' lengths."""
     made = []
     for row, (prompt, lengths) in enumerate(groups):
-        turns = [Segment(_words(spec, length).numpy(), sampled=True) for length in lengths]
-        made.append(Group(row, prompt, "", {}, episodes=[Episode([turn]) for turn in turns]))
-    batch = collate(made)
+        episodes = [Episode([random_turn(spec, length)]) for length in lengths]
+        made.append(Group(row, prompt, "", {}, episodes=episodes))
+    return ready_to_update(made)
+
+
+def random_turn(spec: ModelSpec, tokens: int) -> Segment:
+    return Segment(_words(spec, tokens).numpy(), sampled=True)
+
+
+def ready_to_update(groups: Sequence[Group]) -> TensorDict:
+    """Collated, with made-up values in the fields that an update reads."""
+    batch = collate(groups)
     lengths = batch["completion_lengths"]
     set_tokens(batch, "advantages", over_tokens(batch, torch.randn(lengths.shape)))
     set_tokens(batch, "loss_weights", np.full(total := int(lengths.sum()), 1 / total))

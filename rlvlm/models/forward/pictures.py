@@ -1,38 +1,88 @@
 """Cuts a prompt's or an observation's media into the parts that a tower can run apart."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
+from xxhash import xxh3_64
 
+from rlvlm.episode import Picture
 from rlvlm.models.spec import ModelSpec
 
 Media = Mapping[str, Tensor]
 PIXELS = {"image": "pixel_values", "video": "pixel_values_videos"}
 
 
-class Picture(NamedTuple):
-    """An image, a tile, or the frames of one time step."""
+def content_digest(tensors: Media) -> bytes:
+    digest = xxh3_64()
+    for name, value in sorted(tensors.items()):
+        digest.update(f"{name} {value.shape}".encode())
+        digest.update(value.contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.digest()
 
-    #: Where its placeholders are.
-    places: Tensor
-    media: Media
+
+def find_pictures(
+    ids: Tensor,
+    media: Media,
+    spec: ModelSpec,
+    items: int,
+    digest_of: Callable[[Media], bytes] = content_digest,
+) -> tuple[Picture, ...]:
+    """`items` counts the images and videos. An untested family's are all one picture."""
+    is_placeholder = torch.isin(ids, torch.tensor(spec.media_ids))
+    numbers = is_placeholder.cumsum(0) - 1
+    found = []
+    for part, (places, inputs) in enumerate(_placed_parts(ids, media, spec)):
+        # A model that has no placeholders may read its media anywhere in the segment.
+        start, end = (int(places[0]), int(places[-1]) + 1) if len(places) else (0, len(ids))
+        placeholders = range(int(numbers[start]), int(numbers[start]) + len(places))
+        pixels = {name: value for name, value in inputs.items() if not per_token(name)}
+        found.append((start, end, placeholders, part, digest_of(pixels | {"ids": ids[start:end]})))
+    pictures, tiles = [], b""
+    for start, end, placeholders, part, digest in sorted(found):
+        images = int(spec.adapter.ends_an_image(ids, start, end)) if spec.adapter.tested else items
+        # The last tile's key covers them all, so distinct images have distinct keys to count.
+        digest, tiles = (tiles + digest, b"") if images else (digest, tiles + digest)
+        key = -1 - (xxh3_64(digest).intdigest() >> 1)
+        pictures.append(Picture(key, start, end, placeholders, part, images))
+    return tuple(pictures)
 
 
-def pictures_in(ids: Tensor, media: Media, spec: ModelSpec, start: int) -> list[Picture]:
-    """`ids` stand at `start` in their sequence. An untested family's media stays in one piece."""
+def split_media(media: Media, spec: ModelSpec) -> list[Media]:
+    """The model's inputs for each picture, as views."""
     if not spec.adapter.tested:
-        places = torch.isin(ids, torch.tensor(spec.media_ids)).nonzero()[:, 0] + start
-        return [Picture(places, media)] if len(places) else []
-    pictures: list[Picture] = []
+        return [media]
+    return [part for kind in PIXELS if PIXELS[kind] in media for part in _parts(kind, media)[0]]
+
+
+def merge_media(items: Sequence[Media]) -> dict[str, Tensor]:
+    """Joins each key along the first axis, padding the others with zeros as processors do."""
+    merged = {}
+    for name in sorted({name for item in items for name in item if not per_token(name)}):
+        values = [item[name] for item in items if name in item]
+        shape = [max(sizes) for sizes in zip(*(value.shape[1:] for value in values), strict=True)]
+        merged[name] = values[0].new_zeros(sum(len(value) for value in values), *shape)
+        slots = merged[name].split([len(value) for value in values])
+        for slot, value in zip(slots, values, strict=True):
+            slot[tuple(slice(size) for size in value.shape)] = value
+    return merged
+
+
+def per_token(name: str) -> bool:
+    return name.endswith("token_type_ids")
+
+
+def _placed_parts(ids: Tensor, media: Media, spec: ModelSpec) -> Iterator[tuple[Tensor, Media]]:
+    """What `split_media` gives, each with the places of its placeholders."""
+    if not spec.adapter.tested:
+        yield torch.isin(ids, torch.tensor(spec.media_ids)).nonzero()[:, 0], media
+        return
     for kind in (kind for kind, name in PIXELS.items() if name in media):
-        places = (ids == getattr(spec.config, f"{kind}_token_id")).nonzero()[:, 0] + start
+        places = spec.adapter.places(ids, kind)
         parts, areas = _parts(kind, media)
         # `split` refuses counts that were rounded, since they then fall short.
         counts = areas * len(places) // areas.sum()
-        pictures += map(Picture, places.split(counts.tolist()), parts)
-    return pictures
+        yield from zip(places.split(counts.tolist()), parts, strict=True)
 
 
 def _parts(kind: str, media: Media) -> tuple[list[Media], Tensor]:
@@ -48,7 +98,13 @@ def _parts(kind: str, media: Media) -> tuple[list[Media], Tensor]:
     if (places := f"{kind}_position_ids") in media:
         areas, beside = (media[places] >= 0).all(-1).sum(-1), [places]
     elif "image_sizes" in media:
-        areas, beside = media["image_sizes"].prod(-1), ["image_sizes"]
+        # Without its padding, an image is the same whichever others it came with.
+        sizes = media["image_sizes"]
+        cropped = (
+            row[..., :h, :w] for row, (h, w) in zip(pixels.split(1), sizes.tolist(), strict=True)
+        )
+        pairs = zip(cropped, sizes.split(1), strict=True)
+        return [{name: image, "image_sizes": size} for image, size in pairs], sizes.prod(-1)
     frames = {"num_frames_per_video": one} if kind == "video" else {}
     names = [key for key in (name, *beside) if key in media]
     rows = zip(*(media[key].split(1, axis) for key in names), strict=True)

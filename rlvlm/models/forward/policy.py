@@ -1,22 +1,18 @@
 """Log-probs of completion tokens from a transformers model, with chunked logits where possible."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from rlvlm.models.ends import SharedEnds
-from rlvlm.models.forward.features import placing
+from rlvlm.models.forward.features import placing, run_tower, with_pixel_dtype
 from rlvlm.models.forward.head import Distribution
 from rlvlm.models.forward.layouts import Layout
 from rlvlm.models.forward.sharing.attention import SHARED_PREFIX
 from rlvlm.models.forward.sharing.recurrent import patch_recurrent_layers
 from rlvlm.settings import NO_TRUNCATION, Truncation
-
-
-def with_pixel_dtype(inputs: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
-    pixels = {name: value for name, value in inputs.items() if name.startswith("pixel_values")}
-    return inputs | {name: value.to(dtype) for name, value in pixels.items()}
 
 
 class Policy(nn.Module):
@@ -40,14 +36,14 @@ class Policy(nn.Module):
             torch.tensor(banned, dtype=torch.long), temperature, truncation=truncation, cap=cap
         )
         patch_recurrent_layers(model)
-        #: Whether its attention takes packed groups, in place of padded sequences.
-        self.takes_packed_groups = False
+        #: Whether its attention takes packed trees, in place of padded sequences.
+        self.takes_packed_trees = False
         # A model that rescales its logits, or has no linear head, computes them unchunked.
         self.model_computes_logits = not isinstance(model.get_output_embeddings(), nn.Linear)
         self._plain_attention = model.get_decoder().config._attn_implementation
 
     def share_prefix(self, shared: bool) -> None:
-        self.takes_packed_groups = shared
+        self.takes_packed_trees = shared
         attention = SHARED_PREFIX if shared else self._plain_attention
         self.model.get_decoder().config._attn_implementation = attention
 
@@ -84,9 +80,11 @@ class Policy(nn.Module):
             # Usually the model's head gets no rows, since the logits are computed later, in chunks.
             return (caught[0][None] if self.model_computes_logits else caught[0][None, :0],)
 
+        tower = partial(run_tower, self.model, self.dtype, layout.targets.device)
+        features = layout.features(tower)
         with (
             self.model.get_output_embeddings().register_forward_pre_hook(catch),
-            placing(self.model.get_decoder(), layout.features),
+            placing(self.model.get_decoder(), features),
         ):
             output = self.model(**with_pixel_dtype(layout.inputs, self.dtype), use_cache=False)
         return output.logits[0] if self.model_computes_logits else caught[0]

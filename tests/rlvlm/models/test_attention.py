@@ -7,47 +7,37 @@ from hypothesis import strategies as st
 
 from rlvlm.models.forward.sharing import varlen
 from rlvlm.models.forward.sharing.attention import shared_prefix_attention
-from rlvlm.models.forward.sharing.groups import PackedGroups
+from rlvlm.models.forward.sharing.trees import PackedTrees
 from tests.flash import flash_on_the_cpu
-
-SHAPES = st.lists(
-    st.tuples(st.integers(1, 9), st.lists(st.integers(0, 7), min_size=1, max_size=4)),
-    min_size=1,
-    max_size=3,
-)
+from tests.trees import flat, forests, paths
 
 
-def dense_mask(shapes, window, images):
+def dense_mask(forest, window, images):
     """`images` numbers each token's image from 1, or is 0 for text."""
-    tokens = []
-    for group, (prompt, lengths) in enumerate(shapes):
-        tokens += [(group, -1, place) for place in range(prompt)]
-        tokens += [
-            (group, i, prompt + at) for i, count in enumerate(lengths) for at in range(count)
-        ]
-    group, episode, place = torch.tensor(tokens).T
-    related = (group[:, None] == group) & ((episode[:, None] == episode) | (episode == -1))
-    seen = (place[:, None] >= place) | ((images[:, None] == images) & (images > 0))
-    return related & seen & (place[:, None] - place < (window or len(tokens)))
+    mask = torch.zeros(len(images), len(images), dtype=torch.bool)
+    for path in map(torch.tensor, paths(*forest)):
+        place, image = torch.arange(len(path)), images[path]
+        seen = (place[:, None] >= place) | ((image[:, None] == image) & (image > 0))
+        mask[path[:, None], path] = seen & (place[:, None] - place < (window or len(path)))
+    return mask
 
 
 def random_images(lengths):
-    """An episode starts with a sampled token, so no image runs on into it."""
-    parts = [torch.rand(count) < 0.6 for group in lengths for count in group if count]
+    """No image runs on into another node."""
+    parts = [torch.rand(count) < 0.6 for count in lengths if count]
     marked = torch.cat([own.index_fill(0, torch.tensor(0), False) for own in parts])
     return (~marked).cumsum(0) * marked
 
 
 def assert_equal_to_a_dense_mask(
-    shapes, window=None, cap=None, two_way=False, dtype=torch.float32, size=8, **tolerance
+    forest, window=None, cap=None, two_way=False, dtype=torch.float32, size=8, **tolerance
 ):
     torch.manual_seed(0)
-    lengths = [[prompt, *later] for prompt, later in shapes]
-    images = random_images(lengths)
-    mask = dense_mask(shapes, window, images * two_way)
+    images = random_images(forest[1])
+    mask = dense_mask(forest, window, images * two_way)
     sizes = [(4, 8), (2, 8), (2, size)]
     inputs = [torch.randn(len(mask), *part, dtype=dtype, requires_grad=True) for part in sizes]
-    groups = PackedGroups.of(lengths, torch.device("cpu"), images > 0, [window] * two_way)
+    groups = PackedTrees.of(*forest, torch.device("cpu"), images > 0, [window] * two_way)
     found = shared_prefix_attention(*inputs, groups, 0.3, window, cap)
     query, key, value = (x.float().repeat_interleave(4 // x.shape[1], 1) for x in inputs)
     scores = torch.einsum("qhd,khd->hqk", query, key) * 0.3
@@ -64,19 +54,19 @@ def assert_equal_to_a_dense_mask(
 
 @pytest.mark.parametrize("kernels", [nullcontext, flash_on_the_cpu], ids=["cpu", "gpu"])
 @pytest.mark.parametrize("two_way", [False, True])
-@given(SHAPES, st.sampled_from([None, 1, 2, 5]), st.sampled_from([None, None, 0.5]))
-def test_values_and_gradients_equal_a_dense_mask(kernels, two_way, shapes, window, cap):
+@given(forests(), st.sampled_from([None, 1, 2, 5]), st.sampled_from([None, None, 0.5]))
+def test_values_and_gradients_equal_a_dense_mask(kernels, two_way, forest, window, cap):
     with kernels(), pytest.MonkeyPatch.context() as patch:
         patch.setattr(varlen, "TILE", 3)
-        assert_equal_to_a_dense_mask(shapes, window, cap, two_way)
+        assert_equal_to_a_dense_mask(forest, window, cap, two_way)
 
 
 @pytest.mark.parametrize("window", [None, 100])
 @pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 2e-5), (torch.bfloat16, 0.04)])
 def test_groups_longer_than_the_kernels_tiles(dtype, error, window):
-    shapes = [(530, [300, 1, 70]), (40, [520, 33])]
-    assert_equal_to_a_dense_mask(shapes, window, dtype=dtype, rtol=error, atol=error)
+    forest = flat([530, 300, 1, 70], [40, 520, 33])
+    assert_equal_to_a_dense_mask(forest, window, dtype=dtype, rtol=error, atol=error)
 
 
 def test_values_may_have_another_size_than_keys():
-    assert_equal_to_a_dense_mask([(3, [2, 4])], size=6)
+    assert_equal_to_a_dense_mask(flat([3, 2, 4]), size=6)

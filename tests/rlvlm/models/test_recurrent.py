@@ -3,27 +3,22 @@
 import pytest
 import torch
 from hypothesis import example, given
-from hypothesis import strategies as st
 from torch.nn.functional import normalize, pad
 
 from rlvlm.models.forward.sharing import recurrent
-from rlvlm.models.forward.sharing.groups import PackedGroups
+from rlvlm.models.forward.sharing.trees import PackedTrees
+from tests.trees import flat, forests, paths
 
-LENGTHS = st.lists(st.lists(st.integers(1, 9), min_size=1, max_size=4), min_size=1, max_size=3)
 
-
-def assert_equal_to_plain_sequences(shared, plain, lengths, shapes, *weights):
+def assert_equal_to_plain_sequences(shared, plain, forest, shapes, *weights):
     torch.manual_seed(0)
-    total = sum(map(sum, lengths))
-    inputs = [torch.rand(total, *shape, requires_grad=True) for shape in shapes]
-    found = shared(*inputs, *weights, PackedGroups.of(lengths, torch.device("cpu")))
-    outputs, end = [], 0
-    for prompt, *episodes in lengths:
-        first, end = list(range(end, end + prompt)), end + prompt
-        outputs.append(plain(*(part[first] for part in inputs), *weights))
-        for count in episodes:
-            own, end = first + list(range(end, end + count)), end + count
-            outputs.append(plain(*(part[own] for part in inputs), *weights)[prompt:])
+    lengths = forest[1]
+    inputs = [torch.rand(sum(lengths), *shape, requires_grad=True) for shape in shapes]
+    found = shared(*inputs, *weights, PackedTrees.of(*forest, torch.device("cpu")))
+    outputs = [
+        plain(*(part[path] for part in inputs), *weights)[len(path) - length :]
+        for path, length in zip(paths(*forest), lengths, strict=True)
+    ]
     expected, upstream, wanted = torch.cat(outputs), torch.randn_like(found), [*inputs, *weights]
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(
@@ -34,13 +29,13 @@ def assert_equal_to_plain_sequences(shared, plain, lengths, shapes, *weights):
     )
 
 
-@given(LENGTHS)
-def test_the_convolution(lengths):
+@given(forests())
+def test_the_convolution(forest):
     def plain(x, weight):
         return (pad(x, (0, 0, 3, 0)).unfold(0, 4, 1) * weight).sum(-1)
 
     weight = torch.randn(5, 4, requires_grad=True)
-    assert_equal_to_plain_sequences(recurrent.shared_convolution, plain, lengths, [(5,)], weight)
+    assert_equal_to_plain_sequences(recurrent.shared_convolution, plain, forest, [(5,)], weight)
 
 
 def token_by_token(query, key, value, decay, beta, state=0):
@@ -65,9 +60,9 @@ def like_fla(*inputs, initial_state, output_final_state, use_qk_l2norm_in_kernel
 
 
 @pytest.mark.parametrize("fused", [False, True])
-@given(LENGTHS)
-@example([[1, 2], [9, 3], [5, 9]])  # Each prompt ends in another call.
-def test_the_delta_rule(fused, lengths):
+@given(forests())
+@example(flat([1, 2], [9, 3], [5, 9]))  # Each prompt ends in another call.
+def test_the_delta_rule(fused, forest):
     def shared(query, key, value, decay, beta, groups):
         return recurrent.shared_delta_rule(query + 1, key + 1, value, -decay / 4, beta, groups)
 
@@ -81,7 +76,7 @@ def test_the_delta_rule(fused, lengths):
             patch.setattr(recurrent, "is_fused", lambda values, package: True)
             patch.setattr(recurrent, "_kernel", lambda name, fused: like_fla)
         shapes = [(1, 4), (1, 4), (2, 3), (2,), (2,)]
-        assert_equal_to_plain_sequences(shared, plain, lengths, shapes)
+        assert_equal_to_plain_sequences(shared, plain, forest, shapes)
 
 
 def test_a_gpus_longer_chunks_round_far_less_than_bf16(monkeypatch):
@@ -90,7 +85,9 @@ def test_a_gpus_longer_chunks_round_far_less_than_bf16(monkeypatch):
     inputs = [torch.randn(700, 2, 16) + 1 for _ in range(3)]
     inputs += [-torch.rand(700, 2) * torch.tensor([30, 0.01]), torch.rand(700, 2)]
     monkeypatch.setattr(recurrent, "CHUNK", recurrent.GPU_CHUNK)
-    found = recurrent.shared_delta_rule(*inputs, PackedGroups.of([[300, 400]], torch.device("cpu")))
+    found = recurrent.shared_delta_rule(
+        *inputs, PackedTrees.of(*flat([300, 400]), torch.device("cpu"))
+    )
     torch.testing.assert_close(found, token_by_token(*inputs)[0], rtol=1e-4, atol=1e-4)
 
 

@@ -12,7 +12,7 @@ from rlvlm.models.adapters import ADAPTERS
 from rlvlm.settings import Sampling
 from rlvlm.settings.data import DataSettings
 from rlvlm.workers.rollout import prefixes
-from rlvlm.workers.rollout.engine import Request
+from rlvlm.workers.rollout.engine import EpisodeKey, Request
 from rlvlm.workers.rollout.transformers_engine import TransformersEngine
 from tests.conftest import extra
 from tests.engines import rollout_setup, to_the_end
@@ -58,6 +58,6 @@ def test_later_turns_go_on_exactly_from_their_caches(tiny, family, monkeypatch):
     assert bool(experts) == setup.keeps_routes
     for group, room in enumerate((prefixes.KEPT_BYTES, 1)):
         monkeypatch.setattr(prefixes, "KEPT_BYTES", room)
-        found, routes, repeated = play(engine, [(group, 0, number) for number in range(3)])
+        found, routes, repeated = play(engine, [EpisodeKey(group, number) for number in range(3)])
         torch.testing.assert_close(found, expected, rtol=0, atol=2e-5)
         assert routes == experts and (repeated > 0) == (room == 1)

@@ -25,6 +25,7 @@ from tests.engines import (
     RecordingFsdp,
     made_up_rollout,
     prompt_groups,
+    prompt_lengths,
     ready_to_update,
     rollout_setup,
     sync,
@@ -70,7 +71,7 @@ def test_the_tower_and_the_prompt_run_once_per_group(tiny, share, copies):
     layer = engine.model.get_decoder().layers[0]
     layer.register_forward_pre_hook(lambda _, args: tokens.append(args[0].shape[:2].numel()))
     engine.update(batch, lr=0.0)
-    prompt = len(batch["prompt_ids"].values())
+    prompt = sum(prompt_lengths(batch))
     assert patches == [24 * copies]
     assert tokens == [prompt + 4 + 0 + 8 if share else 3 * (prompt + 8)]
 
@@ -258,7 +259,7 @@ def test_the_tokens_computed_are_those_that_the_layers_get(tiny, share, budget):
         "forward_tokens"
     ] == sum(seen)
     copies = 4 if not share else 2 if budget == 60 else 1
-    assert sum(seen) == copies * len(batch["prompt_ids"].values()) + 8 * 10
+    assert sum(seen) == copies * sum(prompt_lengths(batch)) + 8 * 10
 
 
 @pytest.mark.parametrize("frozen", [True, False])

@@ -18,6 +18,7 @@ const TITLES = {
   "kl": "KL",
   "entropy": "Entropy",
   "length/mean": "Length",
+  "length/observed": "Observation tokens",
   "length/truncated": "Truncated",
   "env/turns": "Turns",
   "env/errors": "Failed calls",
@@ -128,15 +129,27 @@ function phases(run) {
 
 const SPEAKERS = { assistant: "Model", user: "Environment", reset: "Environment, in the prompt", tool: "Tool" };
 
-function turn({ role, name, parts }, trained) {
+function context({ tokens, images, text }) {
+  const seen = images.length ? `, with image${images.length > 1 ? "s" : ""} ${images.join(", ")}` : ", with no image";
+  const summary = note(`It saw ${tokens} tokens${seen}`);
+  return text ? make("details", { class: "saw" }, make("summary", {}, summary), make("pre", {}, text)) : make("div", { class: "saw" }, summary);
+}
+
+function turn({ role, name, parts, saw, reward, advantage }, trained, hasSeveralTurns) {
   const shown = parts.map((part) => {
     if ("text" in part) return make("pre", {}, part.text);
-    const size = `Image of ${part.size.join(" × ")}`;
-    return part.image ? make("div", { class: "media" }, make("img", { src: `data:image/jpeg;base64,${part.image}`, alt: size, title: size })) : note(size);
+    const numbered = Number.isInteger(part.number) ? `Image ${part.number},` : "Image";
+    const size = `${numbered} of ${part.size.join(" × ")}`;
+    if (!part.image) return make("div", {}, note(size));
+    const label = Number.isInteger(part.number) ? note(`Image ${part.number}`) : null;
+    return make("div", { class: "media" }, make("img", { src: `data:image/jpeg;base64,${part.image}`, alt: size, title: size }), label);
   });
-  const speaker = [SPEAKERS[role], name].filter(Boolean).join(" ");
   const mark = trained && role === "assistant";
-  return make("div", { class: mark ? "turn trained" : "turn" }, note(mark ? `${speaker}, trained` : speaker), shown);
+  const facts = [[SPEAKERS[role], name].filter(Boolean).join(" ")];
+  if (mark) facts.push("trained");
+  if (hasSeveralTurns && Number.isFinite(reward)) facts.push(`reward ${number(reward)}`);
+  if (hasSeveralTurns && Number.isFinite(advantage)) facts.push(`advantage ${number(advantage)}`);
+  return make("div", { class: mark ? "turn trained" : "turn" }, note(facts.join(", ")), saw ? context(saw) : null, shown);
 }
 
 function completion(done, standing) {
@@ -145,7 +158,8 @@ function completion(done, standing) {
   if (done.truncated) facts.push("truncated");
   if (done.failure) facts.push(`failed in ${done.failure}`);
   else if (!done.text.trim()) facts.push("empty");
-  const body = done.conversation?.map((own) => turn(own, done.trained)) ?? make("pre", {}, done.text);
+  const hasSeveralTurns = done.conversation?.filter((said) => said.role === "assistant").length > 1;
+  const body = done.conversation?.map((said) => turn(said, done.trained, hasSeveralTurns)) ?? make("pre", {}, done.text);
   const tone = standing > 0 ? "better" : standing < 0 ? "worse" : "";
   const title = done.advantage === null ? "" : `Its advantage is ${number(done.advantage)}`;
   return make("div", { class: "completion" },

@@ -16,8 +16,8 @@ from megatron.core.tensor_parallel.random import initialize_rng_tracker
 from tensordict import TensorDict
 
 from rlvlm.algorithm.objective import Objective
-from rlvlm.batch import separate_episodes
 from rlvlm.compat import megatron as compat
+from rlvlm.models.forward.feature_cache import FeatureCache
 from rlvlm.models.forward.layouts import shared_layout
 from rlvlm.models.structure import blocks, checkpoint_blocks
 from rlvlm.weights import Weight
@@ -126,10 +126,12 @@ class MegatronEngine(TrainingEngine):
             self.stage, self.optimizer if optimizer else None, folder, self.optimizer_steps
         )
 
-    def _forward(self, micros: list[TensorDict]) -> list[torch.Tensor]:
-        return [scores[0] for scores in self._schedule(micros, None)]
+    def _forward(self, micros: list[TensorDict], cache: FeatureCache) -> list[torch.Tensor]:
+        return [scores[0] for scores in self._schedule(micros, cache, None)]
 
-    def _backward(self, micros: list[TensorDict], objective: Objective) -> list[torch.Tensor]:
+    def _backward(
+        self, micros: list[TensorDict], objective: Objective, cache: FeatureCache
+    ) -> list[torch.Tensor]:
         checkpoint.make_moments(self.optimizer)  # So that a run too large fails at its first step.
         # Megatron averages over micro-batches and data ranks.
         scale = len(micros) * state.get_data_parallel_world_size()
@@ -138,17 +140,19 @@ class MegatronEngine(TrainingEngine):
             loss, sums = objective(micro, scores[0], scores[1])
             return loss * scale, sums
 
-        sums = self._schedule(micros, loss_of)
+        sums = self._schedule(micros, cache, loss_of)
         return sums if state.get_tensor_model_parallel_rank() == 0 else []
 
-    def _schedule(self, micros: list[TensorDict], loss_of: Callable[..., Any] | None) -> list[Any]:
+    def _schedule(
+        self, micros: list[TensorDict], cache: FeatureCache, loss_of: Callable[..., Any] | None
+    ) -> list[Any]:
         """What the last stage made of each micro-batch. Other stages get an empty list."""
         self._marks.clear()
 
         def forward(remaining: Iterator[TensorDict], model: Any) -> tuple[torch.Tensor, Any]:
             micro = next(remaining)
-            rows = micro if self.shares_prompts else separate_episodes(micro)
-            layout, routes = shared_layout(rows, self.spec, self.device), None
+            layout = shared_layout(micro, self.spec, self.device, cache, None, self.shares_prompts)
+            routes = None
             if self.setup.actor.replay_routing and layout.routes is not None:
                 routes = Routes(layout.routes, self.stage.config, self.stage.tensor_group)
                 self._marks.append((routes.differs, routes.replayed))
@@ -163,6 +167,13 @@ class MegatronEngine(TrainingEngine):
             micro_batch_size=1,
             forward_only=loss_of is None,
         )
+
+    def _trains_tower(self) -> bool:
+        tower = self.stage.tower
+        return tower is not None and any(weight.requires_grad for weight in tower.parameters())
+
+    def _images_computed(self, cache: FeatureCache) -> int:
+        return cache.images_computed if state.get_tensor_model_parallel_rank() == 0 else 0
 
     def _routing_counts(self) -> torch.Tensor:
         """Each stage has marked the same tokens, for its own layers. The first reports them."""

@@ -1,7 +1,7 @@
 """Qwen3.5's recurrent layer, with its heads split between the tensor-parallel ranks.
 
 Megatron's own GatedDeltaNet can't be built without flash-linear-attention, and starts every
-sequence from an empty state, so that no episode could go on from its prompt's.
+sequence from an empty state, so that no node could go on from its parent's.
 """
 
 from typing import Any
@@ -45,14 +45,14 @@ class GatedDelta(MegatronModule):
 
     def forward(self, hidden: Tensor, attention_mask: Any, **unused: Any) -> tuple[Tensor, None]:
         """Takes and gives (this rank's tokens, 1, hidden). `attention_mask` is the Context."""
-        groups, by_head = attention_mask.groups, (self.own_heads, -1)
+        trees, by_head = attention_mask.trees, (self.own_heads, -1)
         projected = self.in_proj(hidden)[0][:, 0].unflatten(1, by_head)
         mixed, gate, beta, rate = (part.flatten(1) for part in projected.split(self.projected, 2))
-        mixed = silu(shared_convolution(mixed, self.convolution[:, 0], groups))
+        mixed = silu(shared_convolution(mixed, self.convolution[:, 0], trees))
         query, key, value = mixed.unflatten(1, by_head).split(self.convolved, 2)
         value = value.reshape(len(value), -1, self.value_size)
         decay = -self.A_log.float().exp() * softplus(rate.float() + self.dt_bias)
-        output = shared_delta_rule(query, key, value, decay, beta.sigmoid(), groups)
+        output = shared_delta_rule(query, key, value, decay, beta.sigmoid(), trees)
         return self.out_proj(self.norm(output, gate.view_as(output)).flatten(1)[:, None])
 
     def sharded_state_dict(

@@ -22,7 +22,7 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import apply_rotary_pos_emb
 
 from rlvlm.compat.megatron import local_norm
 from rlvlm.models.forward.sharing.attention import shared_prefix_attention
-from rlvlm.models.forward.sharing.groups import PackedGroups
+from rlvlm.models.forward.sharing.trees import PackedTrees
 from rlvlm.workers.training.engine import TrainingSetup
 from rlvlm.workers.training.megatron.families import Architecture
 from rlvlm.workers.training.megatron.gated_delta import GatedDelta
@@ -43,7 +43,7 @@ _RECURRENT_SIZES = (
 class Context:
     """A micro-batch's layout, passed as `attention_mask`, which Megatron forwards untouched."""
 
-    groups: PackedGroups
+    trees: PackedTrees
     #: cos and sin, each (1, tokens, how many of a head's first channels are rotated).
     rotary: tuple[Tensor, Tensor]
     #: The tower's features to add to this rank's tokens after each of the first layers.
@@ -63,7 +63,7 @@ class CoreAttention(nn.Module):
         """Takes (tokens, 1, heads, head size), and gives (tokens, 1, heads × head size)."""
         cos, sin = (angles[0] for angles in context.rotary)
         query, key = apply_rotary_pos_emb(query[:, 0], key[:, 0], cos, sin)
-        output = shared_prefix_attention(query, key, value[:, 0], context.groups, None)
+        output = shared_prefix_attention(query, key, value[:, 0], context.trees, None)
         return output.flatten(1)[:, None]
 
 

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from rlvlm.models.forward.head import Distribution, local_columns
 from rlvlm.models.forward.layouts import Layout
-from rlvlm.models.forward.sharing.groups import PackedGroups
+from rlvlm.models.forward.sharing.trees import PackedTrees
 from rlvlm.models.spec import ModelSpec
+from rlvlm.tree import NO_PARENT
 from rlvlm.workers.training.engine import TrainingSetup
 from rlvlm.workers.training.megatron.families import Architecture
 from rlvlm.workers.training.megatron.layers import Context, block_spec, transformer_config
@@ -59,9 +60,9 @@ class Stage(GPTModel):
     def forward(self, layout: Layout, routes: Routes | None) -> Tensor:
         """Hidden states for the next stage; from the last, log-probs and entropy (2, tokens)."""
         inputs = self._padded(layout.inputs)
-        groups, hidden, deepstack = inputs.pop("packed_groups"), None, []
+        trees, hidden, deepstack = inputs.pop("packed_trees"), None, []
         if self.tower is not None:
-            hidden, deepstack = self.tower(inputs, layout.features)
+            hidden, deepstack = self.tower(inputs, layout)
         elif self.pre_process:
             hidden = self.embedding.word_embeddings(inputs["input_ids"])
         like = inputs["input_ids"].new_empty(0, dtype=self.setup.dtype)
@@ -70,7 +71,7 @@ class Stage(GPTModel):
             # Otherwise, with frozen embeddings, whether a rank joins the experts' exchanges in the
             # backward pass could depend on whether it has an image.
             hidden = self._own_tokens(hidden).requires_grad_(torch.is_grad_enabled())
-        context = Context(groups, rotary, [self._own_tokens(deep) for deep in deepstack], routes)
+        context = Context(trees, rotary, [self._own_tokens(deep) for deep in deepstack], routes)
         hidden = self.decoder(hidden_states=hidden, attention_mask=context)
         if not self.post_process:
             return hidden
@@ -88,11 +89,13 @@ class Stage(GPTModel):
         ids = inputs["input_ids"]
         if not (extra := -ids.shape[1] % self.tensor_group.size()):
             return dict(inputs)
-        groups = [*inputs["packed_groups"].lengths, [extra]]
+        runs = inputs["packed_trees"].runs
+        parents = [*(run.parent for run in runs), NO_PARENT]
+        lengths = [*(run.end - run.start for run in runs), extra]
         return inputs | {
             "input_ids": nn.functional.pad(ids, (0, extra), value=self.filler_id),
             "position_ids": nn.functional.pad(inputs["position_ids"], (0, extra)),
-            "packed_groups": PackedGroups.of(groups, ids.device),
+            "packed_trees": PackedTrees.of(parents, lengths, ids.device),
         }
 
     def _own_tokens(self, values: Tensor) -> Tensor:

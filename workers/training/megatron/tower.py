@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,8 +10,8 @@ from torch import Tensor, nn
 from transformers.initialization import no_init_weights
 from transformers.modeling_outputs import MoeModelOutputWithPast
 
-from rlvlm.models.forward.features import Features, placing
-from rlvlm.models.forward.policy import with_pixel_dtype
+from rlvlm.models.forward.features import placing, run_tower
+from rlvlm.models.forward.layouts import Layout
 from rlvlm.models.spec import ModelSpec
 
 
@@ -33,12 +34,13 @@ class Tower(nn.Module):
         del self.shell.lm_head, language.norm, embeddings.weight
         embeddings.forward, language.forward = embed, self._catch
 
-    def forward(
-        self, inputs: dict[str, Any], features: Features | None
-    ) -> tuple[Tensor, list[Tensor]]:
+    def forward(self, inputs: dict[str, Any], layout: Layout) -> tuple[Tensor, list[Tensor]]:
         """The embeddings, and the deepstack features of the first layers: (1, tokens, hidden)."""
+        features = layout.features(
+            partial(run_tower, self.shell, self.dtype, layout.targets.device)
+        )
         with placing(self.shell.get_decoder(), features):
-            self.shell.base_model(**with_pixel_dtype(inputs, self.dtype), use_cache=False)
+            self.shell.base_model(**inputs, use_cache=False)
         given, self._handed_over = self._handed_over, {}
         embeddings = given["inputs_embeds"]
         return embeddings, [

@@ -1,1 +1,1 @@
-"""Runs packed groups through a model: each prompt once, on one rank or split between several."""
+"""Runs packed trees through a model: each node once, on one rank or split between several."""

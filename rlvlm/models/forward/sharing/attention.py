@@ -1,4 +1,4 @@
-"""Attention over `[prompt | completion 1 | ... | completion n]`, at a cost linear in n."""
+"""Attention over packed trees, in which each token attends to its own path and nothing else."""
 
 from typing import Any
 
@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from rlvlm.models.forward.sharing.cpu_attention import attend_in_blocks
-from rlvlm.models.forward.sharing.groups import PackedGroups, Visibility
+from rlvlm.models.forward.sharing.cpu_attention import attend_in_blocks, blocks_of
+from rlvlm.models.forward.sharing.trees import PackedTrees, Visibility
 from rlvlm.models.forward.sharing.varlen import Pattern, attend_in_spans, tokens_first
 
 SHARED_PREFIX = "rlvlm_shared_prefix"
@@ -21,22 +21,22 @@ def shared_prefix_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    groups: PackedGroups,
+    trees: PackedTrees,
     scale: float | None,
     window: int | None = None,
     cap: float | None = None,
 ) -> Tensor:
     """Takes and gives (tokens, heads, head size); key and value may have fewer heads."""
-    query, key, value = map(groups.split.own_heads, (query, key, value))
-    pattern = Pattern(True, scale, window if window and window < groups.longest else None, cap)
+    query, key, value = map(trees.split.own_heads, (query, key, value))
+    pattern = Pattern(True, scale, window if window and window < trees.longest else None, cap)
     if has_block_kernel(query, value) and not (pattern.window or cap):
-        output = attend_in_blocks(query, key, value, groups.lengths, scale)
+        output = attend_in_blocks(query, key, value, trees.once(blocks_of), scale)
     else:
-        output = _attend(query, key, value, groups.causal, pattern)
-    if (images := groups.two_way.get(window)) is not None:
+        output = _attend(query, key, value, trees.causal, pattern)
+    if (images := trees.two_way.get(window)) is not None:
         both_ways = _attend(query, key, value, images, pattern._replace(causal=False))
         output = output.index_copy(0, images.queries, both_ways)  # type: ignore[arg-type]
-    return groups.split.own_tokens(output)
+    return trees.split.own_tokens(output)
 
 
 def has_block_kernel(query: Tensor, value: Tensor) -> bool:
@@ -61,18 +61,18 @@ def _for_transformers(
     value: Tensor,
     attention_mask: Tensor | None,
     scaling: float | None = None,
-    packed_groups: PackedGroups | None = None,
+    packed_trees: PackedTrees | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     extras = [key for key in ("s_aux", "position_bias") if kwargs.get(key) is not None]
-    if packed_groups is None or attention_mask is not None or extras:
+    if packed_trees is None or attention_mask is not None or extras:
         raise NotShareable(f"its attention uses {extras[0] if extras else 'a mask of its own'}")
-    may_hide_one = packed_groups.is_untested_family and "sliding_window" not in kwargs
-    if may_hide_one and _has_window(module, packed_groups.longest):
+    may_hide_one = packed_trees.is_untested_family and "sliding_window" not in kwargs
+    if may_hide_one and _has_window(module, packed_trees.longest):
         raise NotShareable("its sliding window is only in its mask")
     query, key, value = tokens_first(query, key, value)
     limits = kwargs.get("sliding_window"), kwargs.get("softcap")
-    return shared_prefix_attention(query, key, value, packed_groups, scaling, *limits)[None], None
+    return shared_prefix_attention(query, key, value, packed_trees, scaling, *limits)[None], None
 
 
 def _has_window(module: Any, longest: int) -> bool:

@@ -12,8 +12,6 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from rlvlm.packing import balance
-
 
 class Unsplit:
     """One rank has the whole sequence."""
@@ -69,12 +67,23 @@ class Split(Unsplit):
         return total + (values - values.detach())
 
 
-def deal(tokens: int, pictures: Sequence[Tensor], ranks: int) -> Tensor:
-    """Each token's rank. A picture's placeholders stay together, and text evens out the counts."""
-    owners = torch.full((tokens,), -1)
-    for rank, chosen in enumerate(balance([len(places) for places in pictures], ranks)):
-        for index in chosen:
-            owners[pictures[index]] = rank
+def deal(
+    tokens: int, pictures: Sequence[tuple[int, Tensor]], ranks: int, holders: dict[int, set[int]]
+) -> Tensor:
+    """Each token's rank. A picture's placeholders stay together, and text evens out the counts.
+
+    `pictures` has each one's key and places. `holders` has the ranks that each key has gone to so
+    far, and is updated. A picture goes to one of those again, unless they have their share.
+    """
+    owners, loads = torch.full((tokens,), -1), [0] * ranks
+    for key, places in sorted(pictures, key=lambda pair: (pair[0] not in holders, -len(pair[1]))):
+        known = holders.setdefault(key, set())
+        with_room = [
+            r for r in sorted(known) if loads[r] + len(places) <= math.ceil(tokens / ranks)
+        ]
+        rank = min(with_room or range(ranks), key=loads.__getitem__)
+        known.add(rank)
+        owners[places], loads[rank] = rank, loads[rank] + len(places)
     held = owners[owners >= 0].bincount(minlength=ranks)
     room = (math.ceil(tokens / ranks) - held).clamp(min=0)
     # Each rank's text is spread over the sequence, so the ranks share the head's work too.

@@ -1,37 +1,50 @@
-"""Shared-prefix attention on a CPU, with no mask and no copy of the prompt's keys.
+"""Attention over packed trees on a CPU, with no mask.
 
-A completion attends to its prompt and to itself in separate kernel calls, whose outputs are then
+A run attends to itself and to its ancestors in separate kernel calls, whose outputs are then
 weighted by their softmax denominators. Only torch's private kernels return the denominators.
 """
 
-from typing import Any
+from itertools import groupby
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from rlvlm.models.forward.sharing.trees import Run, path_tokens
+from rlvlm.tree import NO_PARENT
+
 _forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
-#: The query tokens and the key tokens of one causal kernel call. Both start at the same token.
-Block = tuple[slice, slice]
+
+class Block(NamedTuple):
+    """One kernel call. A run's call on itself is causal, and one on its ancestors is not."""
+
+    queries: slice
+    keys: slice | Tensor
+    is_causal: bool
+
+
+def blocks_of(runs: list[Run]) -> list[Block]:
+    """Each token is a query of one causal block, and of at most one other."""
+    blocks = [Block(slice(run.start, run.end), slice(run.start, run.end), True) for run in runs]
+    for parent, neighbours in groupby(runs, attrgetter("parent")):
+        if parent != NO_PARENT:
+            siblings, path = list(neighbours), path_tokens(runs, parent)
+            first, end = int(path[0]), runs[parent].end
+            keys = slice(first, end) if len(path) == end - first else path  # A slice needs no copy.
+            blocks.append(Block(slice(siblings[0].start, siblings[-1].end), keys, False))
+    return blocks
 
 
 def attend_in_blocks(
-    query: Tensor, key: Tensor, value: Tensor, groups: list[list[int]], scale: float | None
+    query: Tensor, key: Tensor, value: Tensor, blocks: list[Block], scale: float | None
 ) -> Tensor:
-    """Takes and gives (tokens, heads, head size). A group is [prompt, *completions] lengths."""
-    to_prompt: list[Block] = []
-    to_itself: list[Block] = []
-    end = 0
-    for prompt, *lengths in groups:
-        start, end = end, end + prompt
-        for length in lengths:
-            to_itself.append((slice(end, end + length),) * 2)
-            end += length
-        to_prompt.append((slice(start, end), slice(start, start + prompt)))
+    """Takes and gives (tokens, heads, head size)."""
     parts = (part if part.stride(-1) == 1 else part.contiguous() for part in (query, key, value))
-    return _Blocks.apply(*parts, to_prompt, to_itself, scale)
+    return _Blocks.apply(*parts, blocks, scale)
 
 
 class _Blocks(torch.autograd.Function):
@@ -41,22 +54,21 @@ class _Blocks(torch.autograd.Function):
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        to_prompt: list[Block],
-        to_itself: list[Block],
+        blocks: list[Block],
         scale: float | None,
     ) -> Tensor:
         outputs = query.new_zeros(2, *query.shape)
         log_sums = torch.full(outputs.shape[:-1], -torch.inf, dtype=torch.float32)
-        for output, log_sum, blocks in zip(outputs, log_sums, (to_prompt, to_itself), strict=True):
-            for asking, seen in blocks:
-                inputs = _by_head(asking, query) + _by_head(seen, key, value)
-                found = _forward(*inputs, is_causal=True, scale=scale)
-                output[asking], log_sum[asking] = (part[0].transpose(0, 1) for part in found)
+        for queries, keys, is_causal in blocks:
+            inputs = _by_head(queries, query) + _by_head(keys, key, value)
+            found = _forward(*inputs, is_causal=is_causal, scale=scale)
+            place = int(is_causal), queries
+            outputs[place], log_sums[place] = (part[0].transpose(0, 1) for part in found)
         log_sum = log_sums[0].logaddexp(log_sums[1])
         own_share = (log_sums[1] - log_sum).exp()[..., None]
         output = outputs[0].float().lerp(outputs[1].float(), own_share).to(query.dtype)
         ctx.save_for_backward(query, key, value, output, log_sum)
-        ctx.blocks, ctx.scale = to_prompt + to_itself, scale
+        ctx.blocks, ctx.scale = blocks, scale
         return output
 
     @staticmethod
@@ -65,16 +77,19 @@ class _Blocks(torch.autograd.Function):
         """Given the merged output and denominator, the kernel gives each block's exact gradient."""
         query, key, value, output, log_sum = ctx.saved_tensors
         by_output, by_query = by_output.contiguous(), torch.zeros_like(query)
-        by_key, by_value = torch.empty_like(key), torch.empty_like(value)
-        for asking, seen in ctx.blocks:
-            inputs = _by_head(asking, by_output, query) + _by_head(seen, key, value)
-            inputs += _by_head(asking, output, log_sum)
-            found = _backward(*inputs, 0.0, is_causal=True, scale=ctx.scale)
-            share, by_key[seen], by_value[seen] = (part[0].transpose(0, 1) for part in found)
-            by_query[asking] += share
-        return by_query, by_key, by_value, None, None, None
+        # A key near the root has a share from many blocks, too many to add up in bf16.
+        by_key, by_value = (torch.zeros_like(part, dtype=torch.float32) for part in (key, value))
+        for queries, keys, is_causal in ctx.blocks:
+            inputs = _by_head(queries, by_output, query) + _by_head(keys, key, value)
+            inputs += _by_head(queries, output, log_sum)
+            found = _backward(*inputs, 0.0, is_causal=is_causal, scale=ctx.scale)
+            query_share, key_share, value_share = (part[0].transpose(0, 1) for part in found)
+            by_query[queries] += query_share
+            by_key[keys] += key_share
+            by_value[keys] += value_share
+        return by_query, by_key.to(key.dtype), by_value.to(value.dtype), None, None
 
 
-def _by_head(tokens: slice, *tensors: Tensor) -> list[Tensor]:
-    """Slices each tensor to `tokens`, in the kernels' layout: (1, heads, tokens, ...)."""
+def _by_head(tokens: slice | Tensor, *tensors: Tensor) -> list[Tensor]:
+    """Those tokens of each tensor, in the kernels' layout: (1, heads, tokens, ...)."""
     return [tensor[tokens].transpose(0, 1)[None] for tensor in tensors]

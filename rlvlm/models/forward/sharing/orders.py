@@ -1,4 +1,4 @@
-"""The orders in which a recurrent layer's kernels get the tokens of packed groups.
+"""The orders in which a recurrent layer's kernels get the tokens of packed trees.
 
 In each, `fed` counts tokens from 1 and has 0 for zeros, and `kept` has each token's place in `fed`.
 """
@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
-from rlvlm.models.forward.sharing.groups import tokens_of
+from rlvlm.models.forward.sharing.trees import Run, path_tokens
 from rlvlm.models.forward.sharing.varlen import Spans
+from rlvlm.tree import NO_PARENT
 
 
 class Call(NamedTuple):
@@ -26,48 +27,49 @@ class Call(NamedTuple):
     offsets: Tensor | None = None
 
 
+class Level(NamedTuple):
+    """The runs at one depth of the trees, which need only the states of the level above."""
+
+    calls: list[Call]
+    #: For each run, its parent's place in that level. None for the roots.
+    parents: Tensor | None
+
+
 class DeltaOrder(NamedTuple):
     fed: Tensor
     kept: Tensor
-    prompts: list[Call]
-    episodes: list[Call]
-    #: For each episode, its prompt's place among the prompts.
-    owners: Tensor
+    levels: list[Level]
 
 
-def for_convolution(
-    lengths: list[list[int]], reach: int, device: torch.device
-) -> tuple[Tensor, Tensor]:
-    """One plain convolution serves all, once each part stands behind the inputs that it follows."""
+def for_convolution(runs: list[Run], reach: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """One plain convolution serves all, once each run stands behind the inputs that it follows."""
     fed = []
-    for prompt, *episodes in tokens_of(lengths):
-        fed.append(led := pad(prompt + 1, (reach, 0)))
-        fed += [torch.cat([led[len(prompt) :], episode + 1]) for episode in episodes]
+    for run in runs:
+        before = pad(path_tokens(runs, run.parent) + 1, (reach, 0))
+        fed.append(torch.cat([before[len(before) - reach :], run.tokens + 1]))
     kept = torch.cat([torch.arange(len(part)) >= reach for part in fed]).nonzero()[:, 0]
     return torch.cat(fed).to(device), kept.to(device)
 
 
-def for_delta_rule(
-    lengths: list[list[int]], stretch: int | None, device: torch.device
-) -> DeltaOrder:
-    """A call takes `stretch` tokens of each sequence, side by side. With None, all end to end."""
-    groups = sorted(tokens_of(lengths), key=lambda group: -len(group[0]))
-    later = [(own, owner) for owner, group in enumerate(groups) for own in group[1:]]
-    later.sort(key=lambda pair: -len(pair[0]))
-    first, prompts = _calls([group[0] + 1 for group in groups], stretch, device)
-    second, episodes = _calls([own + 1 for own, _ in later], stretch, device)
-    fed = torch.cat([rows.flatten() for rows in (*first, *second)])
-    kept = fed.argsort()[-sum(map(sum, lengths)) :]  # The padding sorts first.
-    owners = torch.tensor([owner for _, owner in later], dtype=torch.long)
-    return DeltaOrder(fed.to(device), kept.to(device), prompts, episodes, owners.to(device))
+def for_delta_rule(runs: list[Run], stretch: int | None, device: torch.device) -> DeltaOrder:
+    """A call takes `stretch` tokens of each run of a level, side by side. With None, end to end."""
+    levels, rows, above = list[Level](), list[Tensor](), {NO_PARENT: 0}
+    while numbers := [number for number, run in enumerate(runs) if run.parent in above]:
+        numbers.sort(key=lambda number: runs[number].start - runs[number].end)
+        tokens, calls = _calls([runs[number].tokens + 1 for number in numbers], stretch, device)
+        parents = torch.tensor([above[runs[number].parent] for number in numbers])
+        levels.append(Level(calls, parents.to(device) if levels else None))
+        rows += tokens
+        above = {number: place for place, number in enumerate(numbers)}
+    fed = torch.cat([part.flatten() for part in rows])
+    kept = fed.argsort()[-runs[-1].end :]  # The padding sorts first.
+    return DeltaOrder(fed.to(device), kept.to(device), levels)
 
 
 def _calls(
     sequences: Sequence[Tensor], stretch: int | None, device: torch.device
 ) -> tuple[list[Tensor], list[Call]]:
     """Also gives each call's tokens. Padding with zeros changes no state."""
-    if not sequences:
-        return [], []
     if stretch is None:
         row, spans = torch.cat([*sequences])[None], Spans.of([*map(len, sequences)], device)
         return [row], [Call(row.shape, len(sequences), spans.offsets.long())]

@@ -1,6 +1,6 @@
-"""Qwen3.5's gated delta layers over packed groups: each episode starts from its prompt's state.
+"""Qwen3.5's gated delta layers over packed trees: each run starts from its parent's state.
 
-That state is the convolution's last inputs and the delta rule's matrix. A prompt starts from zeros.
+That state is the convolution's last inputs and the delta rule's matrix. A root starts from zeros.
 """
 
 from collections.abc import Callable, Iterator
@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 from transformers.activations import ACT2FN
 
-from rlvlm.models.forward.sharing.groups import PackedGroups
 from rlvlm.models.forward.sharing.orders import Call, for_convolution, for_delta_rule
+from rlvlm.models.forward.sharing.trees import PackedTrees
 
-#: The layers that `_in_groups` computes.
+#: The layers that `_in_trees` computes.
 DELTA_LAYERS = ("Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet")
 #: transformers' delta rule loops over chunks of tokens. A GPU waits for that loop, so in bf16,
 #: whose rounding hides that of longer chunks, it takes those.
@@ -32,53 +32,56 @@ def delta_layers(model: nn.Module) -> list[Any]:
 
 def patch_recurrent_layers(model: nn.Module) -> None:
     for layer in delta_layers(model):
-        layer.forward = partial(_in_groups, layer)
+        layer.forward = partial(_in_trees, layer)
 
 
-def _in_groups(
-    layer: Any, hidden_states: Tensor, packed_groups: PackedGroups | None = None, **others: Any
+def _in_trees(
+    layer: Any, hidden_states: Tensor, packed_trees: PackedTrees | None = None, **others: Any
 ) -> Tensor:
-    if (groups := packed_groups) is None:
+    if (trees := packed_trees) is None:
         return type(layer).forward(layer, hidden_states, **others)
-    hidden, split, sizes = hidden_states[0], groups.split, [layer.key_dim] * 2 + [layer.value_dim]
+    hidden, split, sizes = hidden_states[0], trees.split, [layer.key_dim] * 2 + [layer.value_dim]
     mixed = torch.cat([*map(split.own_heads, layer.in_proj_qkv(hidden).split(sizes, 1))], 1)
     weights = [*map(split.of_own_heads, layer.conv1d.weight[:, 0].split(sizes))]
-    mixed = ACT2FN[layer.activation](shared_convolution(mixed, torch.cat(weights), groups))
+    mixed = ACT2FN[layer.activation](shared_convolution(mixed, torch.cat(weights), trees))
     query, key, value = mixed.split([*map(len, weights)], 1)
     query, key = (part.unflatten(1, (-1, layer.head_k_dim)) for part in (query, key))
     value = value.unflatten(1, (-1, layer.head_v_dim))
     beta = split.own_heads(layer.in_proj_b(hidden).sigmoid())
     rate = softplus(layer.in_proj_a(hidden).float() + layer.dt_bias)
     decay = split.own_heads(-layer.A_log.float().exp() * rate)
-    output = split.own_tokens(shared_delta_rule(query, key, value, decay, beta, groups))
+    output = split.own_tokens(shared_delta_rule(query, key, value, decay, beta, trees))
     gate = layer.in_proj_z(hidden).view_as(output)
     return layer.out_proj(layer.norm(output, gate).flatten(1))[None]
 
 
 @torch.compiler.disable
-def shared_convolution(x: Tensor, weight: Tensor, groups: PackedGroups) -> Tensor:
+def shared_convolution(x: Tensor, weight: Tensor, trees: PackedTrees) -> Tensor:
     """Causal and depthwise, of x (tokens, channels) by weight (channels, kernel)."""
-    fed, kept = groups.once(for_convolution, weight.shape[1] - 1, x.device)
+    fed, kept = trees.once(for_convolution, weight.shape[1] - 1, x.device)
     convolve = _kernel("causal_conv1d_fn", is_fused(x, "causal_conv1d"))
     return convolve(_gathered(x, fed).T[None], weight, None)[0].T.index_select(0, kept)
 
 
 @torch.compiler.disable
 def shared_delta_rule(
-    query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor, groups: PackedGroups
+    query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor, trees: PackedTrees
 ) -> Tensor:
     """All are (tokens, heads, ...). Query and key may have fewer heads, and get normalised."""
     fused = is_fused(value, "fla.ops.gated_delta_rule")
     chunk = None if fused else GPU_CHUNK if _in_bf16_on_a_gpu(value) else CHUNK
-    order = groups.once(for_delta_rule, chunk and chunk * STRETCH, value.device)
+    order = trees.once(for_delta_rule, chunk and chunk * STRETCH, value.device)
     parts = [_gathered(part, order.fed) for part in (query, key, value, decay, beta)]
     if (repeats := value.shape[1] // key.shape[1]) > 1:
         parts[:2] = (part.repeat_interleave(repeats, 1) for part in parts[:2])
-    sizes = [call.shape.numel() for call in (*order.prompts, *order.episodes)]
+    sizes = [call.shape.numel() for level in order.levels for call in level.calls]
     inputs = zip(*(part.split(sizes) for part in parts), strict=True)
-    outputs, states = _run(order.prompts, inputs, None, chunk)
-    if order.episodes:
-        outputs += _run(order.episodes, inputs, states.index_select(0, order.owners), chunk)[0]
+    outputs: list[Tensor] = []
+    states: Any = None
+    for calls, parents in order.levels:
+        states = None if parents is None else states.index_select(0, parents)
+        of_level, states = _run(calls, inputs, states, chunk)
+        outputs += of_level
     return torch.cat(outputs).index_select(0, order.kept)
 
 

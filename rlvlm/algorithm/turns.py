@@ -1,0 +1,64 @@
+"""Credit for each turn, as in GiGPO (Feng et al. 2025).
+
+A group's episodes often come to the same screen. The turns taken there form a small group of their
+own, in which a turn's discounted return plays the part of the reward. That needs no more sampling.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from tensordict import TensorDict
+from torch.nn.utils.rnn import pad_sequence
+
+from rlvlm.algorithm.updates import finite_advantages, shaped_rewards
+from rlvlm.batch import by_episode
+from rlvlm.episode import Episode, Group
+from rlvlm.settings.algorithm import AlgorithmSettings
+
+
+class _Turn(NamedTuple):
+    #: A view of its tokens' advantages in the batch.
+    advantages: torch.Tensor
+    discounted_return: float
+
+
+def add_turn_advantages(
+    batch: TensorDict, groups: Sequence[Group], settings: AlgorithmSettings, max_tokens: int
+) -> TensorDict:
+    """Adds to the advantages that `add_advantages` gave. A turn with no peer gets nothing."""
+    if not (settings.turn_coef and settings.uses_rewards):
+        return batch
+    totals, peers = shaped_rewards(batch, settings, max_tokens).tolist(), defaultdict(list)
+    for row, (group, advantages) in enumerate(
+        zip(groups, by_episode(batch, "advantages"), strict=True)
+    ):
+        for episode, values, total in zip(group.episodes, advantages, totals[row], strict=False):
+            if episode.reward is None or not episode.turns:
+                continue
+            rewards = episode.turn_rewards
+            rewards[-1] += total - episode.reward  # Any penalty for length.
+            returns = accumulate(reversed(rewards), lambda later, now: now + settings.gamma * later)
+            observed = episode.record.observed if episode.record else [b""]
+            played = map(_Turn, by_turn(episode, values), reversed([*returns]))
+            for observation, turn in zip(observed, played, strict=False):
+                peers[row, observation].append(turn)
+    if compared := [turns for turns in peers.values() if len(turns) > 1]:
+        rows = [
+            torch.tensor([t.discounted_return for t in turns], dtype=torch.float64)
+            for turns in compared
+        ]
+        padded = pad_sequence(rows, batch_first=True, padding_value=torch.nan)
+        relative = finite_advantages(settings, padded.nan_to_num(0.0), ~padded.isnan())
+        for turns, of_turns in zip(compared, relative.tolist(), strict=True):
+            for turn, advantage in zip(turns, of_turns, strict=False):
+                turn.advantages.add_(settings.turn_coef * advantage)
+    return batch
+
+
+def by_turn(episode: Episode, values: torch.Tensor) -> Iterator[torch.Tensor]:
+    """From a value for each of an episode's tokens, a view of each turn's."""
+    parts = values.split([len(segment.ids) for segment in episode.segments])
+    return (part for part, s in zip(parts, episode.segments, strict=False) if s.sampled)
