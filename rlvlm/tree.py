@@ -167,8 +167,6 @@ class _Builder:
         return at.children[key]
 
     def _add(self, at: _Growing, segment: Segment) -> _Growing:
-        if segment.media and not segment.pictures:
-            raise ValueError("A segment that has media needs its pictures.")
         ids, start, offset = segment.keyed_ids(), 0, self._position_after(at)
         while start < len(ids):
             key = int(ids[start])

@@ -4,13 +4,15 @@ import io
 import json
 import sys
 import tempfile
+import uuid
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from unittest import mock
 
 import torch
 
-from rlvlm.models.forward.made_up import random_batch, random_prompt
+from rlvlm.models.forward.made_up import as_another, random_batch, random_prompt
+from rlvlm.models.forward.pictures import find_pictures
 from rlvlm.trainer.cli import main
 from rlvlm.trainer.planning.dry_run import fake_rank
 from rlvlm.workers.training.client import ENGINES
@@ -64,8 +66,11 @@ def video_update(path, split, tokens=64000):
         pixels, grid = video.media["pixel_values"], video.media["image_grid_thw"]
         grid[0, 0] = len(grid)
         video.media = {"pixel_values_videos": pixels, "video_grid_thw": grid[:1]}
+        ids = torch.from_numpy(video.ids)
+        video.pictures = find_pictures(ids, video.media, spec, 1, lambda _: uuid.uuid4().bytes)
+        groups = [(as_another(video), [1024] * 8) for _ in range(2)]
         gpu.reset()
-        engine.update(random_batch(spec, [(video, [1024] * 8)] * 2), 1e-6, [[1] * 8, [2] * 8])
+        engine.update(random_batch(spec, groups), 1e-6, [[1] * 8, [2] * 8])
         return gpu.peak, gpu.peak - gpu.allocated - engine.gradient_bytes()
 
 

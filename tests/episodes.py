@@ -106,7 +106,7 @@ def follow(patch, script):
     sample, draw, forced = TransformersEngine._sample, TransformersEngine._draw, {}
 
     def scripted(engine, work):
-        turn = sum(segment.sampled for segment in work.request.earlier)
+        turn = len(work.request.earlier) // 2
         text = script(work.request.row, work.request.episode.episode, turn)
         ids = engine.spec.tokenizer.encode(f"{text}<|im_end|>", add_special_tokens=False)
         forced["token"] = ids[len(work.live[0].ids)]

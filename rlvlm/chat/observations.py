@@ -10,7 +10,7 @@ from PIL import Image
 
 from rlvlm.chat.conversation import Message, ToolResult, as_parts
 from rlvlm.chat.escaping import SEAM
-from rlvlm.chat.prompts import PromptEncoder
+from rlvlm.chat.prompts import PromptEncoder, TooLong
 from rlvlm.chat.replies import earlier_reply_text
 from rlvlm.chat.template import open_block
 from rlvlm.chat.tool_turns import joined, text_part
@@ -87,17 +87,18 @@ class ObservationEncoder:
         items = [item for message in messages for item in message["content"]]
         given = [item for item in items if not isinstance(item, RowPart)]
         encoder, images = self.prompts, self._images(given)
-        if self._is_far_over(given, limit := max_tokens or encoder.settings.max_prompt_tokens):
-            if max_tokens:
-                return None
-            raise BadRow(f"the prompt is far over data.max_prompt_tokens={limit}")
         if max_tokens:
             encoder = copy(encoder)
-            encoder.settings = replace(encoder.settings, max_prompt_tokens=2**31)
+            encoder.settings = replace(encoder.settings, max_prompt_tokens=max_tokens)
             encoder.max_tokens = 0
-        group = encoder.encode(self._row_of(row, messages))
-        if max_tokens and len(group.prompt.ids) > max_tokens:
-            return None
+        try:
+            if self._is_far_over(given, limit := encoder.settings.max_prompt_tokens):
+                raise TooLong(f"the prompt is far over data.max_prompt_tokens={limit}")
+            group = encoder.encode(self._row_of(row, messages))
+        except TooLong:
+            if max_tokens:
+                return None
+            raise
         prefix = group.columns.get("completion_prefix", "")
         return Encoded(group.prompt, [*map(thumbnail, images)], prefix)
 

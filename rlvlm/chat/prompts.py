@@ -23,6 +23,10 @@ from rlvlm.models.spec import ModelSpec, named_as
 from rlvlm.settings.data import DataSettings
 
 
+class TooLong(BadRow):
+    """A prompt has too many tokens."""
+
+
 @dataclass
 class PromptEncoder:
     spec: ModelSpec
@@ -170,15 +174,15 @@ class PromptEncoder:
 
     def _too_long(self, row: Row, characters: int) -> BadRow:
         limit = f"data.max_prompt_tokens={self.settings.max_prompt_tokens}"
-        return BadRow(f"the prompt has {characters:,} characters, far over {limit}")
+        return TooLong(f"the prompt has {characters:,} characters, far over {limit}")
 
     def _check_length(self, tokens: int) -> None:
         if not tokens:
             raise BadRow("the prompt is empty")
         if tokens > (limit := self.settings.max_prompt_tokens):
-            raise BadRow(f"the prompt has {tokens} tokens, over data.max_prompt_tokens={limit}")
+            raise TooLong(f"the prompt has {tokens} tokens, over data.max_prompt_tokens={limit}")
         if tokens + self.max_tokens > self.spec.context_length:
-            raise BadRow(
+            raise TooLong(
                 f"its {tokens} tokens and rollout.max_tokens={self.max_tokens} exceed "
                 f"the model's context of {self.spec.context_length}"
             )

@@ -24,6 +24,7 @@ from scripts.benchmarks.limit import needed_flops, peak_flops, processor_name
 from scripts.benchmarks.recurrent import time_recurrent
 from scripts.benchmarks.rows import time_rows
 from scripts.benchmarks.runs import PHASES, Figures, Runner, checkout_of
+from scripts.benchmarks.screens import time_screens
 from scripts.benchmarks.staleness import time_staleness
 from scripts.benchmarks.works import SMOLLM, WORKS, Work
 from tests import tiny
@@ -35,7 +36,7 @@ COLUMNS = (*(f"{phase} s" for phase in PHASES), "actor GiB", "all GiB")
 def main() -> None:
     parser = argparse.ArgumentParser("scripts/benchmark", description=__doc__)
     names = [*WORKS, "waiting", "judge", "scaling", "driver", "episodes", "recurrent"]
-    names += ["staleness", "attention", "decoding", "clip", "rows"]
+    names += ["staleness", "attention", "decoding", "clip", "rows", "screens"]
     about = f"any of {', '.join(names)} (by default all), and rlvlm's KEY=VALUE overrides"
     parser.add_argument("works", nargs="*", metavar="WORK", help=about)
     parser.add_argument("--steps", type=int, default=3, help="timed, after one to warm up")
@@ -66,6 +67,7 @@ def main() -> None:
         "decoding": time_decoding,
         "clip": measure_clip,
         "rows": time_rows,
+        "screens": lambda: time_screens(given.steps, runner.dtype, overrides),
     }
     for name in chosen:
         if name in apart:

@@ -44,7 +44,7 @@ def time_recurrent(steps: int, dtype: torch.dtype) -> None:
             found = engine.update(batch, 1e-6)
             times.append(time.perf_counter() - start)
             print(
-                f"{name:<8}{times[-1]:8.2f} s{found['fed']:8.0f} tokens computed, "
+                f"{name:<8}{times[-1]:8.2f} s{found['forward_tokens']:8.0f} tokens computed, "
                 f"gradient norm {found['grad_norm']:.5f}{'' if step else ', to warm up'}",
                 flush=True,
             )

@@ -143,8 +143,6 @@ def test_nothing_is_dropped_from_a_batch_in_silence():
     batch["stray"] = torch.ones(1)
     with pytest.raises(ValueError, match="stray is not declared"):
         cut(batch, [np.ones((1, 1), bool)])
-    with pytest.raises(ValueError, match="needs its pictures"):
-        collate([group_of([turn(1), Segment(np.array([2]), media={"pixels": 0}), turn(3)])])
     with pytest.raises(ValueError, match="only some have expert"):
         collate([group_of([turn(1)]), group_of([turn(2, expert=np.array([3]))])])
 

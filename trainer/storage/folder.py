@@ -199,7 +199,8 @@ def _json(value: Any) -> bytes:
         if isinstance(value, _SCALARS) or _is_integer_array(value):
             return orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)
         if isinstance(value, list) and value and isinstance(value[0], dict):  # Such as messages.
-            return orjson.dumps(value, option=orjson.OPT_PASSTHROUGH_DATETIME)
+            options = orjson.OPT_PASSTHROUGH_DATETIME | orjson.OPT_SERIALIZE_NUMPY
+            return orjson.dumps(value, option=options)
     except TypeError:
         pass
     return _ENCODER.encode(_finite(value)).encode(errors="backslashreplace")
