@@ -213,6 +213,20 @@ def test_a_long_videos_activations_fall_with_the_ranks_that_split_it(apart, tmp_
     assert found[4][0] < 0.6 * 79 * 2**30 and (depth or found[1][0] > 79 * 2**30)
 
 
+@pytest.mark.parametrize("depth", [2, extra(None)])
+def test_the_actors_memory_does_not_grow_with_the_turns_of_a_window(plan, tmp_path, depth):
+    folder, few = write_config(LARGE, tmp_path, depth, depth), 25
+    found = {
+        turns: plan(folder, "recipe=browser_qwen3_vl_8b", f"env.max_turns={turns}")
+        for turns in (few, 50)
+    }
+    print({turns: (of["actor_peak_gib"], of["host_gib"]) for turns, of in found.items()})
+    assert found[50]["fits"] and "at most 5 of them" in found[50]["said"]
+    assert found[50]["actor_peak_gib"] == pytest.approx(found[few]["actor_peak_gib"], rel=0.005)
+    assert found[50]["host_gib"] > found[few]["host_gib"]
+    assert found[50]["step_flop"]["update"] > 2 * found[few]["step_flop"]["update"]
+
+
 @pytest.mark.extra
 def test_a_sequence_too_long_for_a_gpu_is_split(plan, tmp_path):
     unsplit = "actor.context_parallel=1", "actor.micro_batch_tokens=8192", "plan.gpu_gib=30"

@@ -91,15 +91,42 @@ def test_an_episode_shows_as_a_conversation(tiny, tmp_path, local, monkeypatch):
     folder = rlvlm.train(run, train_data=rows, val_data=rows, tools=[browse])
 
     with opened(folder / "report.html") as page:
-        trained = page.locator("#groups .turn.trained pre").all_inner_texts()
+        trained = page.locator("#groups .turn.trained > pre").all_inner_texts()
         assert sorted(trained) == [call("browse"), "Seen.", "Seen."]
         result = page.locator("#groups .turn:not(.trained)")
-        assert result.inner_text() == f"Tool browse\n{HOSTILE}"
+        assert result.inner_text() == f"Tool browse\n{HOSTILE}\nImage 1"
         page.wait_for_function("() => [...document.images].every(image => image.complete)")
         assert result.locator("img").evaluate_all("all => all.map(i => i.naturalWidth)") == [40]
         assert page.locator("#validation .turn img").count() == 2
         assert page.locator("#validation .trained, .turn b").count() == 0
         assert page.locator('[data-metric="env/turns"]').count() and page.title() == "run · rlvlm"
+
+
+def test_a_long_episode_shows_its_last_screenshots_and_what_each_turn_saw(tiny, tmp_path, local):
+    class Long:
+        turn = 0
+
+        def reset(self):
+            return picture(0)
+
+        def step(self, text):
+            self.turn += 1
+            return picture(self.turn), self.turn, False
+
+    run = [*small_run(tiny("qwen3_vl"), tmp_path, ""), "trainer.steps=1", "env.max_turns=10"]
+    run += ["trainer.prompts_per_step=1", "rollout.n=2", "rollout.max_tokens=2", "algorithm=gigpo"]
+    run += ["algorithm.kl_coef=0", "env.keep_images=2", f"env.dropped_image='{HOSTILE[:9]}'"]
+    folder = rlvlm.train(run, environment_factory=Long)
+    with opened(folder / "report.html") as page:
+        episode = page.locator("#groups .completion").first
+        assert episode.locator(".media .note").all_inner_texts() == [
+            f"Image {number}" for number in (0, 1, 2, 3, 6, 7, 8, 9)
+        ]
+        last = episode.locator(".turn.trained").last
+        assert "with images 8, 9" in last.inner_text() and ", advantage " in last.inner_text()
+        assert "reward 3," in episode.locator(".turn.trained").nth(2).inner_text()
+        last.locator("summary").click()
+        assert last.locator("details pre").inner_text().count(HOSTILE[:9]) == 8
 
 
 def test_failures_have_a_chart_and_a_cause_and_are_no_reward_part(tiny, tmp_path, local):

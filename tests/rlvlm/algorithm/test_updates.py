@@ -22,11 +22,13 @@ from rlvlm.settings.algorithm import AlgorithmSettings
 
 
 def scored(rewards, lengths=None, failed=(), **settings):
-    groups = [Group(0, Segment(np.zeros(1), positions=np.zeros((1, 1))), "", {}) for _ in rewards]
+    groups = [
+        Group(0, Segment(np.zeros(1, int), positions=np.zeros((1, 1))), "", {}) for _ in rewards
+    ]
     for group, values in zip(groups, rewards, strict=True):
         for reward, length in zip(values, lengths or [2] * len(values), strict=True):
             group.episodes.append(
-                Episode([Segment(np.zeros(length), "", True)], length == 10, reward)
+                Episode([Segment(np.zeros(length, int), "", True)], length == 10, reward)
             )
         for index in failed:
             group.episodes[index].penalty_cause = "a crash"
