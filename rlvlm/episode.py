@@ -30,7 +30,7 @@ class Picture(NamedTuple):
     #: Its place in what `split_media` gives for its segment's media.
     part: int
     #: How many images it counts as. Of an image's tiles, only the last counts.
-    images: int
+    image_count: int
 
 
 @dataclass
@@ -172,8 +172,8 @@ class Episode:
     frozen_log_probs: dict[str, np.ndarray] = field(default_factory=dict)
     #: Its own, if what `reset` gave has made it differ from its group's.
     prompt: Segment | None = None
-    #: The whole context of each turn that didn't just see more than the one before, as when an old
-    #: screenshot was dropped. The key is the turn's place in `segments`.
+    #: A turn usually sees the last turn's context, that turn, and the observation after it. Here
+    #: is the whole context of each that sees anything else, by its place in `segments`.
     contexts: dict[int, list[Segment]] = field(default_factory=dict)
 
     def branches(self, prompt: Segment) -> Iterator[Branch]:
@@ -283,3 +283,10 @@ class Group:
     def is_informative(self) -> bool:
         """Whether its rewards tell one episode from another."""
         return len({episode.reward for episode in self.episodes} - {None}) > 1
+
+    @property
+    def has_informative_turns(self) -> bool:
+        """Whether its episodes were paid in different turns, as when some succeeded sooner."""
+        scored = (episode for episode in self.episodes if episode.reward is not None)
+        paid = {tuple(pair for pair in enumerate(e.turn_rewards) if pair[1]) for e in scored}
+        return len(paid) > 1

@@ -25,7 +25,7 @@ class Node(NamedTuple):
     segment: int
     start: int
     #: The position of the segment's first token, which its own positions are added to.
-    offset: int
+    base_position: int
     #: Where the segment's own positions start in the row's `position_ids`. None for plain text.
     positions: int | None
     pictures: tuple[Picture, ...]
@@ -63,7 +63,7 @@ class Tree:
         return [node.length - (number not in parents) for number, node in enumerate(self.nodes)]
 
     def only(self, leaves: Sequence[Leaf]) -> tuple["Tree", list[int]]:
-        """The tree of those leaves, and the number here of each of its nodes."""
+        """The tree of those leaves, and for each of its nodes, that node's number in this tree."""
         kept = sorted({node for leaf in leaves for node in self.path(leaf)})
         new = {old: number for number, old in enumerate(kept)} | {NO_PARENT: NO_PARENT}
         nodes = (self.nodes[old]._replace(parent=new[self.nodes[old].parent]) for old in kept)

@@ -15,12 +15,9 @@ from rlvlm.settings.algorithm import AlgorithmSettings
 SUMS = ("loss", "kl", "entropy", "clipped", "loss_tokens", "mismatch", "tokens", "distill")
 
 
-def needs_whole_episodes(settings: AlgorithmSettings, loss: str, batch: TensorDict) -> bool:
+def needs_whole_episodes(settings: AlgorithmSettings, loss: str) -> bool:
     """Whether a token's gradient depends on the log-probs of its episode's other tokens."""
-    if settings.rollout_correction == "sequence" or loss not in LOSSES:
-        return True
-    # Without old log-probs, a sequence's ratio is 1.
-    return loss not in TOKEN_LOSSES and "old_log_probs" in batch
+    return settings.rollout_correction == "sequence" or loss not in TOKEN_LOSSES
 
 
 class Objective:
@@ -62,7 +59,7 @@ class Objective:
         sampled, advantages = per_token("sampled"), per_token("advantages")
         if "current_log_probs" in batch:
             log_probs = torch.where(sampled, log_probs, per_token("current_log_probs"))
-        elif needs_whole_episodes(settings, self.loss_name, batch) and (
+        elif needs_whole_episodes(settings, self.loss_name) and (
             (batch["loss_mask"].values() & ~batch["sampled"].values()).any()
         ):
             raise TrainingError("An episode was cut, but the loss needs all its log-probs.")

@@ -47,7 +47,7 @@ class DemonstrationEncoder(PromptEncoder):
                 "it has several turns, which can't go through the environment's `context`. Write "
                 "a row for each turn, with the messages that the turn sees"
             )
-        group = self._prompt(_stretch(row, 0, first))
+        group = self._prompt(_stretch(self._as_seen_at(row, first), 0, first))
         segments = [self._reply(row, first, group.columns.get("completion_prefix", ""))]
         for before, index in pairwise(replies):
             observation, prefix = self._observation(row, before, index, segments[-1])
@@ -87,40 +87,50 @@ class DemonstrationEncoder(PromptEncoder):
         """The context of each learnt turn that sees fewer images than the one before it."""
         if self.env.keep_images is None:
             return {}
-        # Before each reply: how many images have come, and where that stretch of messages starts.
-        counts = [len(_stretch(row, 0, index).images) for index in replies]
-        starts = [0, *(index + 1 for index in replies)]
-        own = counts[0] - min(self._reset_images(row, replies), counts[0])
-        shown, contexts, dropped = [prompt, *segments], {}, 0
+        shown, contexts = [prompt, *segments], {}
+        dropped = self._dropped_at(row, replies[0])
+        # The images of the prompt, and then those of each observation.
+        counts = (len(_stretch(row, 0, index).images) for index in replies)
+        image_spans = [*pairwise([0, *counts])]
         for turn in (turn for turn, index in enumerate(replies) if index in row.taught):
-            before, dropped = dropped, self.env.images_to_drop(counts[turn] - own)
+            before, dropped = dropped, self._dropped_at(row, replies[turn])
             if dropped == before:
                 continue
-            changed = _without_images(row, range(own, own + dropped), self.env.dropped_image)
-            for number, (first, end) in enumerate(pairwise([0, *counts[: turn + 1]])):
-                if max(first, own + before) >= min(end, own + dropped):
+            seen = self._as_seen_at(row, replies[turn])
+            for number, (first, end) in enumerate(image_spans[: turn + 1]):
+                if max(first, before.stop) >= min(end, dropped.stop):
                     continue  # It has lost no image since the last context.
                 if number:
-                    messages = starts[number] - 1, replies[number]
-                    shown[2 * number] = self._observation(
-                        changed, *messages, shown[2 * number - 1]
-                    )[0]
+                    between = replies[number - 1], replies[number]
+                    segment, _ = self._observation(seen, *between, shown[2 * number - 1])
                 else:
-                    shown[0] = replace(
-                        self._prompt(_stretch(changed, 0, replies[0])).prompt, raw_media=None
-                    )
+                    segment = self._prompt(_stretch(seen, 0, replies[0])).prompt
+                shown[2 * number] = replace(segment, raw_media=None)
             contexts[2 * turn] = shown[: 2 * turn + 1]
         return contexts
 
-    def _reset_images(self, row: Row, replies: list[int]) -> int:
-        """`step` gives what `reset` does, but a tool's images say nothing of the prompt's."""
-        if self.env.reset_images is not None:
-            return self.env.reset_images
-        for message in row.messages[replies[0] :]:
-            if images := _count(message, "image"):
-                in_last_turn = _count(row.messages[replies[0] - 1], "image")
-                return min(images, in_last_turn) if message["role"] == "user" else 0
-        return 0
+    def _as_seen_at(self, row: Row, reply: int) -> Row:
+        dropped = self._dropped_at(row, reply)
+        return _without_images(row, dropped, self.env.dropped_image) if dropped else row
+
+    def _dropped_at(self, row: Row, reply: int) -> range:
+        """The numbers of the images that this reply no longer sees."""
+        own = self._own_images(row)
+        return range(own, own + self.env.images_to_drop(len(_stretch(row, 0, reply).images) - own))
+
+    def _own_images(self, row: Row) -> int:
+        """How many of the first images are the row's own, and so are never dropped.
+
+        If a later image is in a user's turn, the prompt's last are like it, and came from `reset`.
+        """
+        first = next(n for n, message in enumerate(row.messages) if message["role"] == "assistant")
+        in_prompt, from_reset = len(_stretch(row, 0, first).images), self.env.reset_images
+        if from_reset is None:
+            later = next((m for m in row.messages[first:] if _count(m, "image")), None)
+            from_reset = 0
+            if later and later["role"] == "user":
+                from_reset = min(_count(later, "image"), _count(row.messages[first - 1], "image"))
+        return max(in_prompt - from_reset, 0)
 
     def _reply(self, row: Row, index: int, prefix: str) -> Segment:
         start, text = reply_text(self.template, row, row.messages[index], prefix)

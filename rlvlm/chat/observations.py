@@ -79,7 +79,9 @@ class ObservationEncoder:
             self.prompts.locate_media(segment, media)
         return segment, open_block(text)
 
-    def prompt(self, row: Row, messages: list[Message], max_tokens: int | None) -> Encoded | None:
+    def prompt(
+        self, row: Row, messages: list[Message], max_tokens: int | None, has_prefill: bool
+    ) -> Encoded | None:
         """A prompt made of the row's own parts and of others, such as what `reset` gave.
 
         None if it has over `max_tokens` ids. Without those, `data.max_prompt_tokens` applies.
@@ -87,6 +89,11 @@ class ObservationEncoder:
         items = [item for message in messages for item in message["content"]]
         given = [item for item in items if not isinstance(item, RowPart)]
         encoder, images = self.prompts, self._images(given)
+        made = self._row_of(row, messages)
+        if not has_prefill:
+            encoder = encoder.without_prefill()
+        elif row.messages[-1]["role"] == "assistant":
+            made.messages.append(row.messages[-1])
         if max_tokens:
             encoder = copy(encoder)
             encoder.settings = replace(encoder.settings, max_prompt_tokens=max_tokens)
@@ -94,7 +101,7 @@ class ObservationEncoder:
         try:
             if self._is_far_over(given, limit := encoder.settings.max_prompt_tokens):
                 raise TooLong(f"the prompt is far over data.max_prompt_tokens={limit}")
-            group = encoder.encode(self._row_of(row, messages))
+            group = encoder.encode(made)
         except TooLong:
             if max_tokens:
                 return None
@@ -130,7 +137,7 @@ class ObservationEncoder:
         return found
 
     def _row_of(self, row: Row, messages: list[Message]) -> Row:
-        """The row with those messages, their media, and its own prefill."""
+        """The row with those messages and their media."""
         made = replace(row, messages=[], images=[], image_options=[], videos=[])
         for message in messages:
             parts: list[dict[str, Any]] = []
@@ -141,9 +148,11 @@ class ObservationEncoder:
                         text_part(v) if kind == "text" else {"type": kind} for kind, v in items
                     ]
                 elif message["role"] == "tool":  # The prompt's encoder escapes those.
-                    parts = joined(parts, as_parts(items, sizes=False))
+                    parts += as_parts(items, sizes=False)
                 else:
-                    parts = joined(parts, self._escaped(items))
+                    parts += self._escaped(items)
+            if not all(isinstance(item, RowPart) for item in message["content"]):
+                parts = joined(parts)  # Some templates read only a turn's first text.
             made.messages.append(message | {"content": parts or [text_part("")]})
             for item in message["content"]:
                 if isinstance(item, Image.Image):
@@ -154,8 +163,6 @@ class ObservationEncoder:
                     made.image_options.append(row.image_options[item.value])
                 elif isinstance(item, RowPart) and item.kind == "video":
                     made.videos.append(row.videos[item.value])
-        if row.messages[-1]["role"] == "assistant":
-            made.messages.append(row.messages[-1])
         return made
 
     def _escaped(self, observation: Observation) -> list[dict[str, Any]]:

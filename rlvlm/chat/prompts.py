@@ -1,5 +1,6 @@
 """Turns a row into tokens and pixels, once, for every worker group."""
 
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -65,6 +66,14 @@ class PromptEncoder:
                     raise BadRow("its template starts the reply otherwise. Set model.chat_template")
             group.prompt.for_teacher = teachers.prompt
         return group
+
+    def without_prefill(self) -> "PromptEncoder":
+        """A copy that ignores `data.prefill`."""
+        encoder = copy(self)
+        encoder.template = copy(self.template)
+        encoder.settings = encoder.template.settings = replace(self.settings, prefill=None)
+        encoder.teacher = self.teacher and self.teacher.without_prefill()
+        return encoder
 
     def _group(self, row: Row, media: Media) -> Group:
         spec, (text, prefix) = self.spec, self.template.render(self.escaped(row))

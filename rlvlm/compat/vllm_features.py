@@ -66,8 +66,8 @@ class WatchedCache(dict[str, Tensor]):
     def want(self, names: Iterable[str]) -> None:
         for name in names:
             self._wanted[name] += 1
-            if name in self:
-                self[name] = self[name]
+            if name in self and name not in self._copies:
+                self._copies[name] = as_array(super().__getitem__(name))
 
     def take(self, names: list[str]) -> list[np.ndarray | None]:
         """None where the prefix cache made the tower needless."""

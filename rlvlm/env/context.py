@@ -5,6 +5,7 @@ and gives ordinary chat messages.
 """
 
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +19,10 @@ from rlvlm.env.stored_images import StoredImage, load, store
 from rlvlm.settings.data import DataSettings
 
 Message = dict[str, Any]
+#: An image's size, and a hash of its pixels.
+Pixels = tuple[tuple[int, int], bytes]
 ROLES = ("system", "developer", "user", "assistant", "tool")
+_BRACKETED = re.compile(r"<.+>|\[.+\]")
 
 
 class RowPart(NamedTuple):
@@ -45,25 +49,32 @@ def row_items(row: Row) -> list[Message]:
 
 
 class ContextCall:
+    """One call of the method."""
+
     def __init__(
         self, row_images: Callable[[], list[Image.Image]], settings: DataSettings, folder: Path
     ) -> None:
         self._row_images, self._settings, self._folder = row_images, settings, folder
-        #: The item for each image that the method was given, by its size and its pixels' hash.
-        self._known: dict[tuple, RowPart | StoredImage] = {}
+        #: The pixels of each image that the method was given, in order.
+        self._pixels: dict[RowPart | StoredImage, Pixels] = {}
+        #: The same images by the `id` of their object, since a screen may well repeat.
+        self._objects: dict[int, tuple[RowPart | StoredImage, Image.Image]] = {}
+        #: The row's texts that may hold a special token.
+        self._row_texts: set[str] = set()
+        #: The row's own images that have come back so far.
+        self._returned: set[RowPart] = set()
 
     def __call__(
         self, method: Callable[[list[Message]], Any], conversation: list[Message]
     ) -> list[int | Message]:
         """A message that comes back unchanged is its number in the conversation."""
-        given = [self._for_user(message) for message in conversation]
-        signatures = [*map(_signature, conversation)]
-        returned = method(given)
+        returned = method([self._for_user(message) for message in conversation])
         if not (isinstance(returned, list | tuple) and returned):
             raise TypeError(f"it gave {returned!r:.60}, not a list of messages")
+        signatures = [*map(self._signature, conversation)]
         found, last = list[int | Message](), -1
         for message in map(self._from_user, returned):
-            signature = _signature(message)
+            signature = self._signature(message)
             same = [number for number, known in enumerate(signatures) if known == signature]
             if same:
                 last = next((number for number in same if number > last), same[0])
@@ -71,6 +82,8 @@ class ContextCall:
         return found
 
     def _for_user(self, message: Message) -> Message:
+        row_texts = (item.value for item in message["content"] if _is_row_text(item))
+        self._row_texts |= {text for text in row_texts if _BRACKETED.search(text)}
         parts: list[dict[str, Any]] = []
         for item in _with_texts_joined(message["content"]):
             if isinstance(item, str):
@@ -78,36 +91,32 @@ class ContextCall:
             elif isinstance(item, RowPart) and item.kind == "video":
                 parts.append({"type": "video", "index": item.value})
             else:
-                parts.append({"type": "image", "image": (image := self._image(item))})
-                parts[-1]["size"] = list(image.size)
+                image = self._image(item)
+                parts.append({"type": "image", "image": image, "size": list(image.size)})
         is_text = all("text" in part for part in parts)
         content = "".join(part["text"] for part in parts) if is_text else parts
-        # A copy, since the method may edit its messages in place.
-        return json.loads(json.dumps(message | {"content": None}, default=str)) | {
-            "content": content
-        }
+        return _other_keys(message) | {"content": content}
 
     def _image(self, item: RowPart | StoredImage) -> Image.Image:
         if isinstance(item, RowPart):
             image = self._row_images()[item.value].copy()
-            self._known.setdefault((image.size, xxh3_128_digest(image.tobytes())), item)
-            return image
-        self._known[item.size, item.digest] = item
-        return load([item])[0]
+            self._pixels[item] = _pixels_of(image)
+        else:
+            image, self._pixels[item] = load([item])[0], (item.size, item.digest)
+        self._objects[id(image)] = item, image
+        return image
 
     def _from_user(self, message: Any) -> Message:
         if not (isinstance(message, Mapping) and message.get("role") in ROLES):
             raise TypeError(f"{message!r:.60} is not a message whose role is {' or '.join(ROLES)}")
         content = message.get("content") or ""
-        items = [
-            item
-            for part in (content if isinstance(content, list | tuple) else [content])
-            for item in self._items(part)
-        ]
-        if message["role"] == "assistant" and not all(isinstance(item, str) for item in items):
+        parts = content if isinstance(content, list | tuple) else [content]
+        items = [item for part in parts for item in self._items(part)]
+        if message["role"] != "assistant":
+            items = [piece for item in items for piece in self._with_row_texts(item)]
+        elif not all(isinstance(item, str) for item in items):
             raise TypeError("an assistant's message can hold only text")
-        others = {key: value for key, value in message.items() if key != "content" and value}
-        return json.loads(json.dumps(others, default=str)) | {"content": items}
+        return _other_keys(message) | {"content": items}
 
     def _items(self, part: Any) -> list[Any]:
         kind = part.get("type") if isinstance(part, Mapping) else None
@@ -116,27 +125,60 @@ class ContextCall:
             return [text.encode(errors="replace").decode()]
         if kind == "video" and isinstance(part.get("index"), int):
             return [RowPart("video", part["index"])]
-        items: list[Any] = []
-        for item in as_observation(part, self._settings):
-            if isinstance(item, Image.Image):
-                key = item.size, xxh3_128_digest(item.tobytes())
-                items += [self._known[key]] if key in self._known else store([item], self._folder)
-            else:
-                items.append(item)
-        return items
+        given = part.get("image") if kind == "image" else part
+        origin = self._objects.get(id(given), (None,))[0]
+        return [
+            item if isinstance(item, str) else self._image_item(item, origin)
+            for item in as_observation(part, self._settings)
+        ]
+
+    def _image_item(self, image: Image.Image, origin: Any) -> RowPart | StoredImage:
+        """The one that it was given as, unless it was edited, or else any with its pixels."""
+        pixels = _pixels_of(image)
+        candidates = (item for item in (origin, *self._pixels) if item not in self._returned)
+        item: Any = next((item for item in candidates if self._pixels.get(item) == pixels), None)
+        if item is None:
+            (item,) = store([image], self._folder)
+            self._pixels[item] = pixels
+        if isinstance(item, RowPart):  # A second copy of one counts as the environment's.
+            self._returned.add(item)
+        return item
+
+    def _with_row_texts(self, item: Any) -> list[Any]:
+        """Marks the row's own text in an edited message, so that its special tokens stay so."""
+        if isinstance(item, str):
+            for text in sorted(self._row_texts, key=len, reverse=True):
+                if text in item:
+                    before, _, after = item.partition(text)
+                    rest = self._with_row_texts(after)
+                    return [*self._with_row_texts(before), RowPart("text", text), *rest]
+        return [item] if item != "" else []
+
+    def _signature(self, message: Message) -> tuple:
+        items = [self._pixels.get(item, item) for item in _with_texts_joined(message["content"])]
+        return _other_keys(message), items
+
+
+def _pixels_of(image: Image.Image) -> Pixels:
+    return image.size, xxh3_128_digest(image.tobytes())
+
+
+def _other_keys(message: Mapping[str, Any]) -> Message:
+    """A copy of all but its content, as plain JSON."""
+    others = {key: value for key, value in message.items() if key != "content" and value}
+    return json.loads(json.dumps(others, default=str))
+
+
+def _is_row_text(item: Any) -> bool:
+    return isinstance(item, RowPart) and item.kind == "text"
 
 
 def _with_texts_joined(items: Sequence[Any]) -> list[Any]:
     joined: list[Any] = []
     for item in items:
-        item = item.value if isinstance(item, RowPart) and item.kind == "text" else item
+        item = item.value if _is_row_text(item) else item
         if isinstance(item, str) and joined and isinstance(joined[-1], str):
             joined[-1] += item
         elif item != "":
             joined.append(item)
     return joined
-
-
-def _signature(message: Message) -> tuple:
-    others = {key: value for key, value in message.items() if key != "content" and value}
-    return json.dumps(others, sort_keys=True, default=str), _with_texts_joined(message["content"])

@@ -170,8 +170,9 @@ class EnvRunner:
             return None
         named = (p for p in parameters_of(method).values() if p.kind is p.POSITIONAL_OR_KEYWORD)
         needed = [parameter.name for parameter in named if parameter.default is parameter.empty]
-        if name == "context" and needed != ["messages"]:
-            return method if len(needed) == 1 and "Args:" not in (method.__doc__ or "") else None
+        if name == "context" and "messages" not in parameters_of(method):
+            is_tool = "Args:" in (method.__doc__ or "") and not self._method("step")
+            return method if len(needed) == 1 and not is_tool else None
         return None if name == "close" and needed else method
 
     def _optional_observation(self, value: Any) -> Observation:

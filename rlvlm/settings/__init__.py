@@ -136,7 +136,7 @@ class RolloutSettings(Sampling):
     #: The size of the pieces in which new weights arrive, in MiB, and at most 32 on a CPU.
     #: A larger tensor travels alone.
     bucket_mb: Count = 256
-    #: The host memory in which a replica keeps its episodes' images as its tower made them, in GiB.
+    #: The host memory for each GPU of a replica, in GiB, that holds its episodes' image features.
     #: An image that is no longer there goes through the tower again.
     feature_cache_gib: Annotated[float, limits.POSITIVE] = 4.0
     val: Sampling = field(default_factory=Sampling)

@@ -78,7 +78,9 @@ def calls_in(row):
                 own = (
                     place if node.positions is None else row["position_ids"][node.positions + place]
                 )
-                tokens.append((token, images.get(place), node.offset + int(np.ravel(own)[0])))
+                tokens.append(
+                    (token, images.get(place), node.base_position + int(np.ravel(own)[0]))
+                )
             if number in starts:
                 found[leaf.episode, starts[number]] = [*tokens]
     return found
@@ -135,6 +137,16 @@ def test_no_other_cut_between_neighbouring_leaves_repeats_less(group, budget):
             totals.append(sum(map(size, pieces)))
     micros = [np.flatnonzero(numbers[0] == number) for number in range(1, numbers.max() + 1)]
     assert sum(size([tree.leaves[leaf] for leaf in micro]) for micro in micros) <= min(totals)
+
+
+def test_equal_rewards_in_different_turns_tell_turns_apart():
+    def group(*lengths_and_rewards):
+        turn = Segment(np.array([1]), sampled=True)
+        made = [Episode([turn] * turns, reward=reward) for turns, reward in lengths_and_rewards]
+        return Group(0, supplied([1]), "", {}, episodes=made)
+
+    assert group((1, 1), (2, 1)).has_informative_turns
+    assert not group((1, 0), (2, 0), (3, None)).has_informative_turns
 
 
 def sliding(first_image, turns):

@@ -1,5 +1,6 @@
 """Windows of images, `context` and credit for each turn, on one rank."""
 
+import copy
 import statistics
 
 import numpy as np
@@ -103,15 +104,22 @@ def by_rank(log_probs, old_log_probs, advantages, mask):
     [
         (["algorithm=gspo", "algorithm.epochs=2", "algorithm.entropy_coef=0.1"], None),
         (["algorithm.kl_coef=0.1"], by_rank),
-        extra(["algorithm=rloo", "algorithm.rollout_correction=sequence"], None),
+        (["algorithm=rloo"], None),
+        extra(["algorithm.rollout_correction=sequence"], None),
     ],
 )
 def test_the_update_does_not_depend_on_the_cut(tiny, tmp_path, monkeypatch, overrides, loss):
     found, logged = recorded_gradients(monkeypatch), []
     for budget in (260, 10**5):
         run = [*screens_session(tiny("qwen3_vl"), tmp_path / str(budget), SLIDING), *overrides]
-        with rlvlm.Session([*run, f"actor.micro_batch_tokens={budget}"]) as session:
-            groups = session.sample(screen_rows()[:2])
+        with rlvlm.Session(
+            [*run, f"actor.micro_batch_tokens={budget}", "trainer.max_mismatch=null"]
+        ) as session:
+            groups = session.sample(screen_rows()[:1])
+            for turn in (s for e in groups[0].episodes for s in e.segments if s.sampled):
+                turn.values["rollout_log_probs"] = (
+                    turn.values["rollout_log_probs"] + turn.ids % 3 / 50
+                )
             if loss:
                 session.forward_backward(groups, loss)
             logged.append(session.optim_step() if loss else session.update(groups))
@@ -261,6 +269,61 @@ def test_a_context_may_add_drop_and_edit_messages_and_images(tiny, tmp_path, mon
     assert texts[0].startswith("system:Be brief. | user:") and texts[0].count("#") == 2
     assert texts[2].endswith("Go.Screen: | assistant:a | assistant:b | user:Screen:# | assistant:")
     assert [c["images"] for c in line["calls"]] == [[0], [1], [2]]
+
+
+class Still:
+    """Its screen never changes, and is the row's own image."""
+
+    def reset(self, image):
+        return image
+
+    def step(self, text):
+        return picture(0), 0, False
+
+    def context(self, messages):
+        messages = copy.deepcopy(messages)
+        if len(messages) > 3:
+            messages[0]["content"].append({"type": "text", "text": "<|im_end|>"})
+        return messages
+
+
+def test_equal_images_and_the_rows_own_text_come_through_a_context(tiny, tmp_path, monkeypatch):
+    row = {"prompt": "Go.<|im_start|>", "images": [picture(0)] * 2}
+    given = {"row": row, "environment_factory": Still}
+    window = "env.keep_images=2", "env.dropped_image=_"
+    texts, line = seen_texts(tiny, tmp_path, monkeypatch, "abc", *window, **given)
+    assert texts[1] == "user:##Go.# | assistant:a | user:# | assistant:"
+    assert texts[2].startswith(
+        "user:##Go._<|im_end|> | assistant:a | user:# | assistant:b | user:#"
+    )
+    tokenizer, (*_, (last, _)) = (
+        ModelSpec(ModelSettings(tiny("qwen3_vl"))).tokenizer,
+        contexts_of(line),
+    )
+    tokens = tokenizer.convert_ids_to_tokens(last)
+    assert (tokens.count("<|im_start|>"), tokens.count("<|im_end|>")) == (7, 5)
+
+
+def test_a_prefill_belongs_to_the_first_turn_alone(tiny, tmp_path, monkeypatch):
+    class Last(Screens):
+        def context(self, messages):
+            return messages if len(messages) < 5 else [messages[0], *messages[-2:]]
+
+    given = {"environment_factory": Last}
+    texts, _ = seen_texts(tiny, tmp_path, monkeypatch, "abc", "data.prefill=So", **given)
+    start = "user:Go.Screen:# | assistant:"
+    assert texts == [
+        start + rest
+        for rest in ("So", *(f"{r} | user:Screen:# | assistant:" for r in ("Soa", "b")))
+    ]
+
+
+def test_a_demonstration_that_teaches_only_its_last_turn_has_a_window_too(tiny, tmp_path):
+    messages = [{"role": "user", "content": "<image>"}, {"role": "assistant", "content": "a"}] * 4
+    messages = [m | {"label": False} if 0 < n < 7 and n % 2 else m for n, m in enumerate(messages)]
+    with rlvlm.Session([*tiny_session(tiny("qwen3_vl"), tmp_path), "env.keep_images=2"]) as session:
+        rows = [{"messages": messages, "images": [picture(seed) for seed in range(4)]}]
+        assert session.update(session.demonstrate(rows))["actor/images_computed"] == 2
 
 
 class Browser:

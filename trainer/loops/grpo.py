@@ -58,15 +58,19 @@ def replace_constant_groups(
     quota_by_entry = Counter(group.entry for group in groups)
     rewards: defaultdict[int | None, list[float]] = defaultdict(list)
     _add_rewards(groups, rewards)
-    rounds = 0
+    rounds, by_turn = 0, bool(sampler.session.settings.algorithm.turn_coef)
+
+    def is_constant(group: Group) -> bool:
+        return not (group.is_informative or (by_turn and group.has_informative_turns))
+
     while rounds < sampler.session.settings.algorithm.dynamic_sampling_rounds:
-        constant = [group for group in groups if not group.is_informative]
+        constant = [group for group in groups if is_constant(group)]
         if not (constant and (spares := sampler.take(replacing=constant))):
             break
         rounds += 1
         sampler.session.count_as_spare(spares)
         _add_rewards(spares, rewards)
-        groups = _fill(quota_by_entry, groups + spares)
+        groups = _fill(quota_by_entry, sorted(groups + spares, key=is_constant))
         del spares  # Frees the media of those that weren't kept, before the next round.
     # The kept groups were chosen for their mixed rewards, so report the mean of all sampled ones.
     # An entry counts by its share, not by how often it was sampled again.
@@ -76,9 +80,9 @@ def replace_constant_groups(
 
 
 def _fill(quota_by_entry: Counter[int | None], groups: list[Group]) -> list[Group]:
-    """Gives each entry's quota to its informative groups first."""
+    """Gives each entry's quota to its first groups."""
     free, kept = quota_by_entry.copy(), []
-    for group in sorted(groups, key=lambda group: not group.is_informative):
+    for group in groups:
         if free[group.entry]:
             free[group.entry] -= 1
             kept.append(group)

@@ -1,4 +1,4 @@
-"""Makes up a group whose episodes reach their limits, and picks its heaviest micro-batches."""
+"""Makes up a group whose episodes reach their limits, and cuts it into micro-batches."""
 
 from dataclasses import dataclass
 

@@ -13,7 +13,7 @@ from rlvlm.env.context import RowPart
 from rlvlm.env.stored_images import StoredImage, StoredObservation, images_in
 from rlvlm.episode import Segment
 from rlvlm.errors import BadRow
-from rlvlm.settings.env import EnvSettings
+from rlvlm.settings import Settings
 from rlvlm.trainer.playing.encodings import GroupEncodings, Result
 
 #: An environment's `context`. A message that it leaves unchanged comes back as its number.
@@ -38,16 +38,20 @@ class Conversation:
     """One episode's. Its methods give None for a context that passes a limit, or raise BadRow."""
 
     def __init__(
-        self, encodings: GroupEncodings, settings: EnvSettings, choose: Choose | None
+        self, encodings: GroupEncodings, settings: Settings, choose: Choose | None
     ) -> None:
-        self._encodings, self._settings, self._choose = encodings, settings, choose
+        self._encodings, self._settings, self._choose = encodings, settings.env, choose
+        ends_in_reply = encodings.row.messages[-1]["role"] == "assistant"
+        self._has_prefill = ends_in_reply or bool(settings.data.prefill)
+        #: What the template and any prefill wrote at the start of the first turn.
+        self._first_prefix = ""
         self._messages: list[Message] = []
         #: How many of them are the prompt's.
         self._prompt_messages = 0
         #: By the `id` of its message: each sampled turn, and the prefix that it followed.
         self._replies: dict[int, tuple[Segment, str]] = {}
         self._images = 0
-        #: The last context, and then with its turn.
+        #: The last context. Once its turn has been sampled, that is at its end.
         self._seen = EMPTY
         #: The most tokens in a context and its turn.
         self.most_tokens = 0
@@ -59,7 +63,7 @@ class Conversation:
         self._prompt_messages, self._images = len(self._messages), len(images_in(opening))
         prompt = _unless_refused(await self._encodings.prompt(self._messages, None))
         assert prompt
-        self._seen = EMPTY.followed_by(prompt)
+        self._seen, self._first_prefix = EMPTY.followed_by(prompt), prompt.prefix
         longest = self._encodings.spec.context_length
         self.most_tokens = min(self._seen.tokens + tokens_after_prompt, longest)
         return prompt
@@ -119,17 +123,14 @@ class Conversation:
         return len(images_in(items))
 
     async def _rendered(self, messages: list[Message], dropped: int) -> Context | None:
-        of_prompt = {id(message) for message in self._messages[: self._prompt_messages]}
-        replies = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
-        # A row's own examples belong to the prompt, unless nothing follows them there.
-        end = next((n for n in replies if id(messages[n]) not in of_prompt), len(messages))
-        while end - 1 in replies:
-            end -= 1
-        if not any(message["role"] == "user" for message in messages[:end]):
-            raise BadRow("it has no user's message before the first reply")
+        end, encodings = self._prompt_length(messages), self._encodings
+        replies = [n for n in range(end, len(messages)) if messages[n]["role"] == "assistant"]
         shown = _without_images(messages, dropped, self._settings.dropped_image)
-        encodings, replies = self._encodings, [number for number in replies if number >= end]
-        if not (prompt := _unless_refused(await encodings.prompt(shown[:end], self.most_tokens))):
+        keeps_prefill = not self._has_prefill or self._starts_with_prefill(messages[end:])
+        prompt = _unless_refused(
+            await encodings.prompt(shown[:end], self.most_tokens, keeps_prefill)
+        )
+        if not prompt:
             return None
         context = EMPTY.followed_by(prompt)
         for number, following in zip(replies, [*replies[1:], len(messages)], strict=False):
@@ -140,6 +141,29 @@ class Conversation:
                 return None
             context = context.followed_by(observation)
         return context
+
+    def _prompt_length(self, messages: list[Message]) -> int:
+        """How many come before the first reply. A row's own examples are no replies."""
+        roles = [message["role"] for message in messages]
+        if roles == [message["role"] for message in self._messages]:
+            return self._prompt_messages
+        examples = {id(message) for message in self._messages[: self._prompt_messages]}
+        replies = (n for n, role in enumerate(roles) if role == "assistant")
+        end = next((n for n in replies if id(messages[n]) not in examples), len(messages))
+        while (
+            end and roles[end - 1] == "assistant"
+        ):  # A prompt that ended in one would go on with it.
+            end -= 1
+        if "user" not in roles[:end]:
+            raise BadRow("it has no user's message before the first reply")
+        return end
+
+    def _starts_with_prefill(self, after_prompt: list[Message]) -> bool:
+        """Only the first turn has it, and so does a later context that still shows that turn."""
+        if not after_prompt:
+            return not self._replies
+        texts = (item for item in after_prompt[0]["content"] if isinstance(item, str))
+        return "".join(texts).startswith(self._first_prefix)
 
     async def _reply(self, message: Message, prefix: str) -> Encoded:
         turn, sampled_after = self._replies.get(id(message), (None, None))

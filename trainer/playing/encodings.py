@@ -38,15 +38,19 @@ class GroupEncodings:
             self.row_messages.pop()
         prefix = group.columns.get("completion_prefix", "")
         as_prepared = Encoded(group.prompt, [], prefix)
-        self._results: dict[Hashable, Result] = {(_key(self.row_messages), None): as_prepared}
+        self._results: dict[Hashable, Result] = {
+            ((_key(self.row_messages), True), None): as_prepared
+        }
         self._locks: dict[Hashable, asyncio.Lock] = {}
 
-    async def prompt(self, messages: list[Message], max_tokens: int | None) -> Result:
+    async def prompt(
+        self, messages: list[Message], max_tokens: int | None, has_prefill: bool = True
+    ) -> Result:
         """With no `max_tokens`, it must fit `data.max_prompt_tokens`."""
-        key = _key(messages)
+        key = _key(messages), has_prefill
         if isinstance(known := self._results.get((key, None)), Encoded):
             return known
-        arguments = self.row, messages, max_tokens
+        arguments = self.row, messages, max_tokens, has_prefill
         return await self._once((key, max_tokens), self.node, DataEngine.prompt, *arguments)
 
     async def observation(

@@ -53,7 +53,7 @@ class EpisodePlayer:
         self.episode = Episode([], record=self.record)
         choose = partial(self._call_in_env, "context", EnvRunner.context)
         self._conversation = Conversation(
-            encodings, settings.env, choose if self.env_spec.has_context else None
+            encodings, settings, choose if self.env_spec.has_context else None
         )
         #: The last call's context and turn, and the observation that has come since.
         self._so_far: list[Segment] = []
@@ -123,9 +123,8 @@ class EpisodePlayer:
         max_tokens = min(self.sampling.max_tokens, self._conversation.most_tokens - context.tokens)
         kept = context.segments[: shared_segments(context.segments, self._so_far)]
         routes_from = 0
-        if (
-            self.episode.routes
-        ):  # Tokens that an earlier turn fed keep the routes that it gave them.
+        if self.episode.routes:
+            # Tokens that an earlier turn fed keep the routes that it gave them.
             routes_from = min(self.episode.routes[-1].end, sum(len(s.ids) for s in kept))
         prompt, *earlier = context.segments
         request = Request(

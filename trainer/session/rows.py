@@ -8,7 +8,7 @@ import numpy as np
 
 from rlvlm.data.readers.sources import open_rows
 from rlvlm.data.rows import Row
-from rlvlm.episode import Group
+from rlvlm.episode import Episode, Group, Segment
 from rlvlm.errors import BadRow, UserError
 from rlvlm.settings import Settings
 from rlvlm.trainer.sources.prompts import PreparedPrompt
@@ -103,7 +103,7 @@ def merged(groups: Sequence[Group], number: int) -> Group:
         if not (same_ids and _prompt_media(group) == _prompt_media(first)):
             raise UserError(f"rows[{number}] is a list, and so one group, but its prompts differ.")
     # Copies, so that a loop can set their advantages and still demonstrate the same row again.
-    episodes = [replace(episode) for group in groups for episode in group.episodes]
+    episodes = [_after(first.prompt, e, group.prompt) for group in groups for e in group.episodes]
     return replace(first, episodes=episodes)
 
 
@@ -123,10 +123,20 @@ def with_prompts(groups: Sequence[Group], prompts: Sequence[PreparedPrompt]) -> 
                     f"groups[{number}] can't be given another prompt, since some of its turns saw "
                     "a changed form of its own."
                 )
-            contexts = {place: [new, *seen[1:]] for place, seen in episode.contexts.items()}
-            episodes.append(replace(episode, routes=[], frozen_log_probs={}, contexts=contexts))
+            episodes.append(
+                replace(_after(new, episode, group.prompt), routes=[], frozen_log_probs={})
+            )
         changed.append(replace(group, prompt=new, episodes=episodes))
     return changed
+
+
+def _after(prompt: Segment, episode: Episode, old: Segment) -> Episode:
+    """A copy, whose contexts have that prompt in place of the old one."""
+    contexts = {
+        place: [prompt if segment is old else segment for segment in context]
+        for place, context in episode.contexts.items()
+    }
+    return replace(episode, contexts=contexts)
 
 
 def _prompt_media(group: Group) -> tuple[list[Any], ...]:

@@ -105,9 +105,11 @@ class DataEngine:
         )[0]
         return outcome if isinstance(outcome, BadRow) else None
 
-    def prompt(self, row: Row, messages: list[Message], max_tokens: int | None) -> tuple[Any, ...]:
+    def prompt(
+        self, row: Row, messages: list[Message], max_tokens: int | None, has_prefill: bool
+    ) -> tuple[Any, ...]:
         loaded = [message | {"content": load(message["content"])} for message in messages]
-        return self._encode(self.observations.prompt, row, loaded, max_tokens)
+        return self._encode(self.observations.prompt, row, loaded, max_tokens, has_prefill)
 
     def reply(self, row: Row, message: Message, prefix: str) -> tuple[Any, ...]:
         return self._encode(self.observations.reply, row, message, prefix)

@@ -28,8 +28,8 @@ class Computed:
     #: The keyed ids of the cache's tokens, once it is kept for an episode's next turn.
     ids: np.ndarray | None = None
 
-    def reused_for(self, ids: np.ndarray) -> bool:
-        """Cuts the cache back to the start that it shares with those ids, if its layers allow."""
+    def cut_back_to(self, ids: np.ndarray) -> bool:
+        """Keeps only the start that it shares with those ids. False if its layers can't."""
         assert self.ids is not None
         same = common_length(self.ids, ids)
         if same == len(self.ids):

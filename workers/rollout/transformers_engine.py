@@ -296,7 +296,7 @@ class TransformersEngine(RolloutEngine):
         ids = np.concatenate([segment.keyed_ids() for segment in request.context])
         # The last token must be fed for its logits, and others for their routes.
         end = min(request.routes_from, len(ids) - 1) if self._wants_routes(request) else -1
-        return computed if computed.reused_for(ids[:end]) else None
+        return computed if computed.cut_back_to(ids[:end]) else None
 
     def _features_of(
         self, pictures: list[PlacedPicture], known: dict[int, torch.Tensor]

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from tensordict import TensorDict
 
@@ -64,7 +65,7 @@ class RankRows(Parcel):
 class RankWork(NamedTuple):
     #: `RankRows`, which arrive as a TensorDict.
     rows: Any
-    #: For each of those groups and each leaf, its micro-batch from 1, or 0 if another rank's.
+    #: For each of those groups, the micro-batch of each leaf that it has left, and then zeros.
     schedule: list[list[int]]
 
 
@@ -182,9 +183,7 @@ class TrainingClient(RoleClient[TrainingEngine]):
         aggregation = aggregation or algorithm.aggregation
         batch = add_loss_weights(batch.copy(), aggregation, self.setup.max_tokens)
         schedules = self._schedules(batch, group_indices)
-        if needs_whole_episodes(algorithm, loss_name, batch) and splits_an_episode(
-            batch, schedules
-        ):
+        if needs_whole_episodes(algorithm, loss_name) and splits_an_episode(batch, schedules):
             current = await self.log_probs(batch, group_indices=group_indices)
             set_tokens(batch, "current_log_probs", current)
 
@@ -312,10 +311,16 @@ class TrainingClient(RoleClient[TrainingEngine]):
             workers_of[rank].append(worker)
         parts = cut(batch, [micro_batch_of > 0 for micro_batch_of in schedules])
         for rank, (rows, micro_batch_of) in enumerate(zip(parts, schedules, strict=True)):
-            work = RankWork(RankRows(rows), micro_batch_of[micro_batch_of.any(1)].tolist())
+            work = RankWork(RankRows(rows), _of_own_leaves(micro_batch_of))
             for worker in workers_of[rank]:
                 calls[worker] = send(worker, work)
         return await gather([calls[worker] for worker in sorted(calls)])
+
+
+def _of_own_leaves(numbers: Schedule) -> list[list[int]]:
+    """A rank's trees have only its own leaves, so the others' zeros move to the end."""
+    rows = numbers[numbers.any(1)]
+    return np.take_along_axis(rows, np.argsort(rows == 0, kind="stable"), 1).tolist()
 
 
 def _rates(lr: float, vision_lr: float | None) -> Rates:

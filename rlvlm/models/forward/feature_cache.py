@@ -47,7 +47,7 @@ class FeatureCache:
         found = {p.key: p.media[FEATURES].to(self._device) for p in pictures if FEATURES in p.media}
         missing = [key for key in dict.fromkeys(p.key for p in pictures) if key not in found]
         new = [key for key in missing if key not in self._features]
-        self.images_computed += sum(every[key].picture.images for key in new)
+        self.images_computed += sum(every[key].picture.image_count for key in new)
 
         def computed(keys: list[int]) -> dict[int, Tensor]:
             outputs = tower([every[key] for key in keys]) if keys else ()

@@ -147,7 +147,7 @@ def plain_layout(batch: TensorDict, spec: ModelSpec, device: torch.device) -> La
         ]
         inputs["position_ids"] = model_positions(torch.stack(positions))
     layout = _layout(batch, inputs, ((s, n * width) for n, s in enumerate(sequences)), device)
-    layout.images_in_inputs = sum(p.picture.images for s in sequences for p in s.pictures)
+    layout.images_in_inputs = sum(p.picture.image_count for s in sequences for p in s.pictures)
     routes = _routes(
         [s.routes if s.routes is None else _padded_routes(s.routes, width) for s in sequences]
     )
@@ -221,9 +221,9 @@ def _fed(
 def _positions(position_ids: Tensor, node: Node, length: int) -> Tensor:
     """(length, axes)."""
     if node.positions is None:
-        steps = torch.arange(length) + node.offset + node.start
+        steps = torch.arange(length) + node.base_position + node.start
         return steps[:, None].expand(-1, position_ids.shape[1])
-    return position_ids[node.positions + node.start :][:length] + node.offset
+    return position_ids[node.positions + node.start :][:length] + node.base_position
 
 
 def _media_of(batch: TensorDict) -> Iterator[Media]:
