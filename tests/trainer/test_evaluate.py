@@ -20,7 +20,7 @@ def test_wilson_intervals():
 def test_a_summary_grades_by_one_part_and_counts_the_unscored_as_wrong():
     lines = [
         {"row": row, "reward": 0.5, "reward_parts": {"accuracy": score}}
-        | {"completion_ids": [1], "truncated": False}
+        | {"sampled": [1], "truncated": False}
         for row, score in [(0, 1.0), (0, 0.0), (1, 0.9), (1, None)]
     ]
     result = summarise(lines, "accuracy", 1.0)

@@ -44,7 +44,7 @@ def test_it_does_in_turns_and_observations_and_behind_prompts_that_differ(tiny, 
     wandered = rlvlm.train([*run, *wandering(tmp_path)])
     assert len({line["turns"] for line in rollouts(wandered, 1)}) > 2
     dealt = rlvlm.train([*run, f"trainer.output_dir={tmp_path}/dealt"], environment_factory=Dealer)
-    assert not any(line["sampled"][0] for line in rollouts(dealt, 1))
+    assert len({line["prompt"] for line in rollouts(dealt, 1)}) == 9
     assert min(metrics(own)[0]["actor/routing_differs"] for own in (wandered, dealt)) > 0.5
 
 

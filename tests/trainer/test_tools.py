@@ -181,9 +181,10 @@ def test_what_reset_gives_is_shared_as_far_as_it_is_the_same(tiny, tmp_path, fam
     )
     dealt, posted = rollouts(folder, 1)[:3], rollouts(folder, 1)[3:]
     assert metrics(folder)[0]["mismatch/mean_abs"] < 1e-5
-    assert all(
-        line["prompt"].endswith("What is this?") and not line["sampled"][0] for line in dealt
-    )
+    assert all("What is this?Card " in line["prompt"] and all(line["sampled"]) for line in dealt)
+    assert (
+        metrics(folder)[0]["actor/images_computed"] == 4
+    )  # Three cards, and the poster is the row's.
     assert len({json.dumps(line["messages"][0]) for line in dealt}) == 3
     assert all("image" in line["prompt"] and all(line["sampled"]) for line in posted)
 
@@ -202,7 +203,8 @@ def test_each_image_goes_through_the_tower_once_in_each_pass(tiny, tmp_path, mon
     run = [*small_run(tiny("qwen3_vl"), tmp_path), "trainer.steps=1", "trainer.prompts_per_step=1"]
     run += ["env.tools=[zoom]", "rollout.max_tokens=99", "data.max_prompt_tokens=2000"]
     rlvlm.train(run, train_data=[image_row(size=(64, 64))])
-    assert list(patches.values()) == [64 + 16 + 16 + 8] * 3  # Rollout, reference and actor.
+    # In the rollout, the reference and the actor. Two of the crops are the same.
+    assert list(patches.values()) == [64 + 16 + 8] * 3
 
 
 def test_validation_eval_check_and_running_ahead_play_episodes(tiny, tmp_path, capsys):

@@ -1,10 +1,10 @@
 """Cuts a prompt's or an observation's media into the parts that a tower can run apart."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from hashlib import blake2b
 
 import torch
 from torch import Tensor
-from xxhash import xxh3_64
 
 from rlvlm.episode import Picture
 from rlvlm.models.spec import ModelSpec
@@ -14,7 +14,9 @@ PIXELS = {"image": "pixel_values", "video": "pixel_values_videos"}
 
 
 def content_digest(tensors: Media) -> bytes:
-    digest = xxh3_64()
+    from xxhash import xxh3_128  # Here, since the training engines run without it.
+
+    digest = xxh3_128()
     for name, value in sorted(tensors.items()):
         digest.update(f"{name} {value.shape}".encode())
         digest.update(value.contiguous().flatten().view(torch.uint8).numpy().data)
@@ -43,7 +45,7 @@ def find_pictures(
         images = int(spec.adapter.ends_an_image(ids, start, end)) if spec.adapter.tested else items
         # The last tile's key covers them all, so distinct images have distinct keys to count.
         digest, tiles = (tiles + digest, b"") if images else (digest, tiles + digest)
-        key = -1 - (xxh3_64(digest).intdigest() >> 1)
+        key = -1 - (int.from_bytes(blake2b(digest, digest_size=8).digest()) >> 1)
         pictures.append(Picture(key, start, end, placeholders, part, images))
     return tuple(pictures)
 

@@ -8,7 +8,7 @@ import torch
 
 from rlvlm.episode import Segment
 from rlvlm.settings import Sampling
-from rlvlm.workers.rollout.engine import Request
+from rlvlm.workers.rollout.engine import EpisodeKey, Request
 from rlvlm.workers.rollout.transformers_engine import TransformersEngine
 from tests.conftest import extra
 from tests.engines import prompt_groups, rollout_setup, to_the_end
@@ -111,7 +111,7 @@ def test_the_room_for_completions_counts_towards_the_bound(tiny):
 @pytest.mark.parametrize("family", ["qwen3_5", extra("gemma3")])
 def test_turns_in_a_batch_go_on_from_their_caches(tiny, family):
     engine = TransformersEngine(rollout_setup(tiny(family)))
-    turns = [text_request(engine, 1, 3 + 8 * own, episode=(0, 0, own)) for own in range(3)]
+    turns = [text_request(engine, 1, 3 + 8 * own, episode=EpisodeKey(0, own)) for own in range(3)]
     turns = [replace(turn, seed=seed) for seed, turn in enumerate(turns)]
     seen = Segment(np.arange(30, 34))
     for _ in range(3):
@@ -124,7 +124,7 @@ def test_turns_in_a_batch_go_on_from_their_caches(tiny, family):
 
 def test_a_turn_has_the_version_under_which_its_cache_was_begun(tiny):
     engine = TransformersEngine(rollout_setup(tiny("llama")))
-    early, late = (text_request(engine, 1, 4, episode=(group, 0, 0)) for group in range(2))
+    early, late = (text_request(engine, 1, 4, episode=EpisodeKey(group, 0)) for group in range(2))
     two_steps(engine, [early])
     engine.hold({"weights"})
     engine.begin_sync(1)
