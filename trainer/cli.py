@@ -18,6 +18,7 @@ COMMANDS = {
     "eval": ("evaluate", "Measure a model's accuracy and pass@k on data.val"),
     "check": ("check", "Check the settings, every row, the rewards and the engines"),
     "plan": ("plan", "Say whether a run fits its GPUs, with no GPU, weights or data"),
+    "demonstrate": ("demonstrate", "Write data.train for SFT, with an environment's own script"),
     "export": ("export", "Turn a checkpoint into a transformers folder"),
     "report": ("report", "Write the report of a run, or overlay several"),
 }
@@ -80,9 +81,10 @@ def _usage() -> str:
         [
             "Usage: rlvlm train|eval|check|plan [recipe=NAME] [KEY=VALUE ...] [Hydra's flags]",
             "       rlvlm eval run=RUN [KEY=VALUE ...]",
+            "       rlvlm demonstrate [recipe=NAME] [KEY=VALUE ...]",
             "       rlvlm export CHECKPOINT DESTINATION",
             "       rlvlm report RUN... [--output FILE]\n\nCommands:",
-            *(f"  {name:<8}{about}" for name, (_, about) in COMMANDS.items()),
+            *(f"  {name:<13}{about}" for name, (_, about) in COMMANDS.items()),
             "\nRecipes:",
             *(f"  {name}" for name in recipes),
             "\n`rlvlm train --cfg job` prints every setting.",

@@ -1,6 +1,7 @@
 """What an environment can use to tell the trainer more than its methods' results do."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Awaitable
 from typing import Any
 
 
@@ -20,5 +21,5 @@ class Checked(ABC):
     """An environment of which one instance is made, checked and closed before the run starts."""
 
     @abstractmethod
-    def check(self) -> None:
+    def check(self) -> Awaitable[None] | None:
         """Raises UserError for a mistake that would otherwise fail every episode."""

@@ -4,9 +4,12 @@ import asyncio
 import os
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+
+#: What an environment's process calls as it ends, after `close`. It runs no `atexit` handlers.
+exit_actions: list[Callable[[], None]] = []
 
 
 class Stop(KeyboardInterrupt):

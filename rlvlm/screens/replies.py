@@ -28,6 +28,8 @@ def named_in(reply: str, names: Iterable[str]) -> list[str]:
     """
     text = after_reasoning(reply)
     by_words = {words_of(name): name for name in names}
+    if not by_words:
+        return []
     for pattern in _MARKED:
         if marked := pattern.findall(text):
             return _mentioned(" , ".join(marked), by_words)

@@ -145,7 +145,8 @@ def open_inputs(
     """
     cleanup.callback(files.forget)
     algorithm_sources = try_parts(settings.algorithm)
-    if (resets := bool(settings.env.factory)) and sources.get("data.train", "") is None:
+    resets = bool(settings.env.factory)
+    if needs_no_rows := resets and sources.get("data.train", "") is None:
         sources = sources | {"data.train": _blank_rows(settings)}
     # Here, since a factory that comes from Python is not among the overrides.
     named = settings.data.columns.prompt != "" or resets
@@ -158,7 +159,7 @@ def open_inputs(
     trains = own_loop or "data.train" in data
     if "data.train" in data:
         require_a_weight_each(settings.data, len(data["data.train"].rows.spans))
-    if [dataset.is_synthetic for dataset in data.values()] == [False, True]:
+    if [dataset.is_synthetic for dataset in data.values()] == [False, True] and not needs_no_rows:
         warn(
             f"data.val is {sources['data.val']}, but data.train is your own. For your own data on "
             "a CPU, use recipe=cpu_sft and then recipe=cpu, which have no validation set."

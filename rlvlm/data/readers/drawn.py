@@ -91,6 +91,11 @@ def _trace(index: int, rng: random.Random) -> dict[str, Any]:
     return {"messages": messages, "images": [_png(picture), _png(zoom_on(lambda: [picture])(box))]}
 
 
+def _seed(index: int, rng: random.Random) -> dict[str, Any]:
+    """For an environment whose `reset` draws the problem. Training's own seeds are far higher."""
+    return {"prompt": "", "seed": index}
+
+
 def _labelled(
     index: int, rng: random.Random, labels: dict[str, tuple[int, int]]
 ) -> tuple[Image.Image, list[int]]:
@@ -133,4 +138,5 @@ SETS: dict[str, tuple[Callable[[int, random.Random], dict[str, Any]], int]] = {
     "drawn:digits@train": (_digits, 100),
     "drawn:digits@val": (_digits, 24),
     "drawn:digits@test": (_digits, 60),
+    "drawn:seeds@val": (_seed, 64),
 }
