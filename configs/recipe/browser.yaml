@@ -18,7 +18,7 @@ env:
     actions: [click]
   max_turns: 3
   reuse_processes: true  # Each keeps its browser.
-  concurrency: 16
+  concurrency: 8
 reward:
   functions: []
 algorithm:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 
-#: What an environment's process calls as it ends, after `close`. It runs no `atexit` handlers.
+#: What a process of users' code calls as it ends, after any `close`. It runs no `atexit` handlers.
 exit_actions: list[Callable[[], None]] = []
 
 

@@ -5,13 +5,14 @@ remains (see `workers/user_code/keeper.py`).
 """
 
 import shutil
-from typing import Any
+from collections import defaultdict
+from pathlib import Path
 
 from rlvlm.errors import UserError
 from rlvlm.plugins.calling import exit_actions, user_loop
 
 try:
-    from playwright.async_api import Browser, BrowserContext, Playwright, async_playwright
+    from playwright.async_api import Browser, Page, Playwright, async_playwright
 except ImportError:
     raise UserError("env.factory needs playwright: pip install 'rlvlm[browser]'.") from None
 
@@ -23,17 +24,48 @@ _FLAGS = [
     "--disable-sync",
     "--host-resolver-rules=MAP * ~NOTFOUND",
     "--disable-gpu",  # The GPUs are the model's.
+    "--disable-smooth-scrolling",
     "--disable-partial-raster",  # Or equal pages could differ by a pixel.
 ]
 
 _playwright: Playwright | None = None
 _browser: Browser | None = None
+#: A window's width and height in CSS pixels, and the screenshot's pixels for each of those.
+Window = tuple[int, int, float]
+_idle: dict[Window, list[Page]] = defaultdict(list)
 
 
-async def new_context(**options: Any) -> BrowserContext:
-    """A window that shares no page, cookie or storage with earlier ones."""
+async def take_page(window: Window) -> Page:
+    """An idle page if there is one, since opening a window takes longer than a short episode.
+
+    Going to an address gives it a new document, whose clock is that of `clock.js`.
+    """
+    browser = await _running_browser()
+    if _idle[window]:
+        page = _idle[window].pop()
+    else:
+        page = await browser.new_page(
+            viewport={"width": window[0], "height": window[1]},
+            device_scale_factor=window[2],
+            offline=True,
+            accept_downloads=False,
+            locale="en-US",
+            timezone_id="UTC",
+        )
+        page.set_default_timeout(0)  # env.timeout_s applies instead.
+        await page.add_init_script(path=Path(__file__).with_name("clock.js"))
+    await page.mouse.move(0, 0)  # Or what lay under the last click would be highlighted.
+    return page
+
+
+def give_back(page: Page, window: Window) -> None:
+    _idle[window].append(page)
+
+
+async def _running_browser() -> Browser:
     global _playwright, _browser
     if not (_browser and _browser.is_connected()):
+        _idle.clear()
         path = next(filter(None, map(shutil.which, NAMES)), None)
         if not path:
             raise UserError(
@@ -44,7 +76,7 @@ async def new_context(**options: Any) -> BrowserContext:
             _playwright = await async_playwright().start()
             exit_actions.append(lambda: user_loop().run_until_complete(stop()))
         _browser = await _playwright.chromium.launch(executable_path=path, args=_FLAGS)
-    return await _browser.new_context(offline=True, accept_downloads=False, **options)
+    return _browser
 
 
 async def stop() -> None:

@@ -32,7 +32,7 @@ SCRIPTS = {
     "enter-text": ["#tt", ">#query .bold", "#subbtn"],
 }
 
-_START = """seed => {
+_START = """([seed, milliseconds]) => {
     // The terminal and book-flight would write what was typed into these elements as HTML.
     const html = Object.getOwnPropertyDescriptor(Element.prototype, "innerHTML");
     Object.defineProperty(Element.prototype, "innerHTML", {...html, set(value) {
@@ -50,11 +50,15 @@ _START = """seed => {
         document.getElementById(id).style.display = "none";
     }
     window.rlvlmStarted = true;
+    rlvlmAdvance(milliseconds);
     const task = core.getUtterance();
     return task.utterance ?? task;
 }"""
 # The raw reward is the one that isn't scaled by time. A page that was left or reloaded has failed.
-_OUTCOME = "window.rlvlmStarted ? [WOB_DONE_GLOBAL, WOB_RAW_REWARD_GLOBAL] : [true, 0]"
+_OUTCOME = """milliseconds => {
+    rlvlmAdvance(milliseconds);
+    return window.rlvlmStarted ? [WOB_DONE_GLOBAL, WOB_RAW_REWARD_GLOBAL] : [true, 0];
+}"""
 
 
 class MiniWoB(Checked):
@@ -80,7 +84,8 @@ class MiniWoB(Checked):
         self.screen = size[0], size[1]
         self.limits = (coordinates, coordinates) if coordinates else self.screen
         self.zoom = min(size[0] / WIDTH, size[1] / HEIGHT)
-        self.context: Any = None
+        self.window = WIDTH, HEIGHT, self.zoom
+        self.page: Any = None
 
     async def check(self) -> None:
         for task in self.tasks:
@@ -91,18 +96,9 @@ class MiniWoB(Checked):
         """`task` is the row's, if it has that column."""
         self.task, self.actions_taken = task or self.tasks[seed % len(self.tasks)], 0
         address = _page_of(self.task, "The column task").as_uri()
-        self.context = await chromium.new_context(
-            viewport={"width": WIDTH, "height": HEIGHT},
-            device_scale_factor=self.zoom,
-            locale="en-US",
-            timezone_id="UTC",
-        )
-        self.context.set_default_timeout(0)  # env.timeout_s applies instead.
-        await self.context.clock.pause_at("2017-01-01T12:00:00")
-        self.page = await self.context.new_page()
+        self.page = await chromium.take_page(self.window)
         await self.page.goto(address)
-        goal = await self.page.evaluate(_START, str(seed))
-        await self.context.clock.run_for(ACTION_MS)
+        goal = await self.page.evaluate(_START, [str(seed), ACTION_MS])
         forms = ", ".join(FORMS[name][1] for name in self.actions)
         corner = "The bottom right corner is ({}, {}).".format(*self.limits)
         return [await self._screenshot(), f"{goal}\nAnswer with one action: {forms}. {corner}"]
@@ -114,8 +110,7 @@ class MiniWoB(Checked):
             raise InvalidAction(str(error), self.shown) from None
         await self._perform(action)
         self.actions_taken += 1
-        await self.context.clock.run_for(ACTION_MS)
-        done, reward = await self.page.evaluate(_OUTCOME)
+        done, reward = await self.page.evaluate(_OUTCOME, ACTION_MS)
         if done:  # Some tasks pay a part for a wrong answer. A sum of parts may be just short of 1.
             return None, float(reward > 1 - 1e-6), True
         return await self._screenshot(), 0.0, False
@@ -133,10 +128,10 @@ class MiniWoB(Checked):
         x, y = (box["x"] + box["width"] / 2) / unit_x, (box["y"] + box["height"] / 2) / unit_y
         return f"click({round(x)}, {round(y)})"
 
-    async def close(self) -> None:
-        context, self.context = self.context, None
-        if context:
-            await context.close()
+    def close(self) -> None:
+        page, self.page = self.page, None
+        if page:
+            chromium.give_back(page, self.window)
 
     async def _perform(self, action: Action) -> None:
         """All through input events, so that the model's text is never part of a script."""

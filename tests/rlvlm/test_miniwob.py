@@ -32,7 +32,7 @@ def started(browser):
 
     yield start
     for env in opened:
-        done(env.close())
+        env.close()
 
 
 def follow_the_script(env):
@@ -81,7 +81,7 @@ def test_a_page_pays_exactly_one_long_after_its_timer_would_have_run_out(started
     env = started(task, screen=[1280, 720], coordinates=1000)
     assert env.opening[0].size == (1280, 720)
     assert env.opening[0].getpixel((540, 5)) == (255, 255, 0)  # The page's own yellow, scaled up.
-    done(env.context.clock.run_for(60_000))
+    done(env.page.evaluate("rlvlmAdvance(60000)"))
     *earlier, last = follow_the_script(env)
     assert set(earlier) <= {(0, False)} and last == (1, True)
 
@@ -97,6 +97,17 @@ def test_a_seed_fixes_the_screenshots_and_a_wrong_answer_pays_nothing(started):
     assert opened[0] == opened[1] and opened[0][0] != first.opening[0]
     other.actions_taken = 1  # Submit, with the section still closed.
     assert done(other.step(done(other.demonstrate()))) == (None, 0, True)
+
+
+@pytest.mark.slow
+def test_a_page_that_is_used_again_keeps_nothing_of_the_last_episode(started):
+    first = started("enter-text")
+    for _ in range(2):
+        typed = done(first.step(done(first.demonstrate())))[0]
+    page = first.page
+    first.close()
+    second = started("enter-text")
+    assert second.page is page and second.opening == first.opening and typed != first.opening[0]
 
 
 @pytest.mark.slow

@@ -16,13 +16,14 @@ import sys
 import time
 import traceback
 from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn
 
 import cloudpickle
 
-from rlvlm.plugins.calling import Stop, user_loop
+from rlvlm.plugins.calling import Stop, exit_actions, user_loop
 from rlvlm.workers.user_code.keeper import GRACE_S, fork_out_of_rays_reach, fork_under_keeper
 from rlvlm.workers.user_code.messages import HEADER, HEARTBEAT, framed
 
@@ -115,7 +116,10 @@ def _serve(calls: int) -> NoReturn:
     finally:
         try:
             if os.getpid() == pid:
-                _server.last_action()
+                with ExitStack() as afterwards:
+                    for action in exit_actions:
+                        afterwards.callback(action)
+                    _server.last_action()
         finally:
             os._exit(0)
 

@@ -1,7 +1,6 @@
 """What the driver calls in a process that runs tools and environments."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ from rlvlm.env.runner import EnvRunner
 from rlvlm.env.stored_images import store
 from rlvlm.errors import UserError
 from rlvlm.plugins import files
-from rlvlm.plugins.calling import Stop, exit_actions
+from rlvlm.plugins.calling import Stop
 from rlvlm.plugins.sources import Sources, read_sources
 from rlvlm.rewards.results import Failure
 from rlvlm.settings.data import DataSettings
@@ -36,7 +35,7 @@ def load(code: Code, settings: DataSettings) -> Sources:
 def run(method: Callable[..., Any], args: tuple, image_folder: Path) -> Any:
     """Gives the result of one of `EnvRunner`'s methods, or a Failure. Images go to files."""
     if method in (EnvRunner.describe, EnvRunner.reset):
-        before_exit(_close)
+        before_exit(_runner.close)
     try:
         result = method(_runner, *args)
     except Stop:
@@ -49,13 +48,6 @@ def run(method: Callable[..., Any], args: tuple, image_folder: Path) -> Any:
         observation, *rest = result
         return store(observation, image_folder), *rest
     return result
-
-
-def _close() -> None:
-    with ExitStack() as stack:
-        for action in exit_actions:
-            stack.callback(action)
-        _runner.close()
 
 
 def loading_error(failure: Failure) -> UserError:
