@@ -218,6 +218,14 @@ def assert_recipe_runs(tiny, tmp_path, recipe):
     scaled = [text for text in scaled if not text.startswith("reward.")]
     if settings.env.factory:
         scaled += ["trainer.val_every=0"]
+    if settings.env.kwargs:  # Its environment makes the problems, and the pictures.
+        scaled += ["env.max_turns=2", "env.concurrency=2", "data.max_prompt_tokens=2048"]
+        scaled += ["data.train=null"]
+    if "max_pixels" in settings.model.processor and settings.env.kwargs:
+        scaled += ["model.processor.max_pixels=4096"]
+    if settings.env.kwargs and settings.algorithm.supervised:
+        scaled += [f"data.train={tmp_path}/demonstrations.jsonl"]
+        assert command("demonstrate", f"recipe={recipe}", *scaled) == 0
     scaled += ["data.columns.answer=null", "data.max_prompt_tokens=2048"] * bool(settings.env.tools)
     if settings.algorithm.supervised:
         scaled += ["data.val=null"]

@@ -275,7 +275,7 @@ def test_what_vllm_cannot_take_is_said_at_the_start(tiny, tmp_path, capsys, fami
 
 FSDP_RECIPES = [name for name in RECIPES if "megatron" not in name]
 #: One of each kind.
-USUAL_RECIPES = ["quickstart", "cpu_sft", "video", "zoom_tool", "geometry3k_lora_24gb"]
+USUAL_RECIPES = ["quickstart", "cpu_sft", "video", "zoom_tool", "gym", "geometry3k_lora_24gb"]
 
 
 @pytest.mark.parametrize("recipe", cases(FSDP_RECIPES, *USUAL_RECIPES))
