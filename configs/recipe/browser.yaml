@@ -6,7 +6,10 @@ defaults:
   - _self_
 
 model:
-  freeze_vision: true  # It is faster, and these plain pages need no more.
+  processor:  # One 128 px tile, of 4 tokens.
+    size: {longest_edge: 128}
+    max_image_size: {longest_edge: 128}
+    image_seq_len: 4
 data:
   val: drawn:seeds@val
   max_prompt_tokens: 512
@@ -27,7 +30,10 @@ rollout:
   max_tokens: 10
 actor:
   lr: 1e-5
+  vision_lr: 2e-5
+  betas: [0.9, 0.95]
 trainer:
   steps: 10
   prompts_per_step: 4
   val_every: 1000
+  save_every: 100

@@ -12,7 +12,5 @@ data:
 actor:
   lr: 1e-4
   warmup_steps: 2
-  betas: [0.9, 0.95]  # Or the first steps' large gradients would slow all the later ones.
 trainer:
   steps: 12
-  save_every: 100
