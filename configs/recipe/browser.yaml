@@ -28,6 +28,7 @@ algorithm:
   kl_coef: 0
 rollout:
   max_tokens: 10
+  val: {temperature: 1}  # So that val/reward is the success of the policy that GRPO trains.
 actor:
   lr: 1e-5
   vision_lr: 2e-5

@@ -13,4 +13,4 @@ actor:
   lr: 1e-4
   warmup_steps: 2
 trainer:
-  steps: 12
+  steps: 8  # Few, so that its clicks are still unsure.
