@@ -4,9 +4,12 @@ import asyncio
 import os
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+
+#: What a process of users' code calls as it ends, after any `close`. It runs no `atexit` handlers.
+exit_actions: list[Callable[[], None]] = []
 
 
 class Stop(KeyboardInterrupt):
