@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
+import ray
 import torch
 from tensordict import TensorDict
 
@@ -23,7 +24,7 @@ from rlvlm.workers.judge.client import JudgeClient
 from rlvlm.workers.rollout.client import RolloutClient
 from rlvlm.workers.rollout.weight_sync import choose_route
 from rlvlm.workers.runtime.client import Client
-from rlvlm.workers.runtime.event_loop import wait
+from rlvlm.workers.runtime.event_loop import together, wait
 from rlvlm.workers.runtime.hardware import GET_VLLM, usable_cores
 from rlvlm.workers.runtime.placement import Placement, start_local_workers
 from rlvlm.workers.runtime.starting import gather_starting
@@ -33,6 +34,7 @@ from rlvlm.workers.runtime.timer import Timer
 from rlvlm.workers.training.client import TrainingClient
 from rlvlm.workers.user_code.client import EnvClient
 from rlvlm.workers.user_code.environments import Environments
+from rlvlm.workers.user_code.hosts import Hosts
 from rlvlm.workers.user_code.scorer import FindServer
 
 
@@ -79,22 +81,26 @@ class Roles(Supervisor):
         if folder and saves:
             wait(require_shared(folder, self.actor, settings.cluster.start_timeout_s))
         say("Loading the model. A Hub model is downloaded the first time, which can take minutes.")
-        #: None if every episode is a single completion.
-        self.env = env = EnvClient(environments) if environments and self.has_rollout else None
-        if env:
-            wait(env.start_hosts(placement, cleanup))
-            cleanup.callback(lambda: wait(env.close()))
         if "teacher" not in self.clients:
             settings = replace(settings, teacher=TeacherSettings())
         forms = media_forms(settings, self.has_rollout and self.rollout.role.engine == "vllm")
         by_node = self._start_data_workers(settings.data.workers, cleanup)
         self.data = DataClient(by_node, forms, settings.cluster.timeout_s)
         catalogue = environments.catalogue if environments else None
-        arguments = settings, self.actor.setup.dtype, forms, catalogue
-        starting = self.data.each(lambda worker: worker.start.remote(DATA_ENGINE, *arguments))
+        self._data_arguments = settings, self.actor.setup.dtype, forms, catalogue
+        self._most_data_workers = settings.data.workers
+        #: None if every episode is a single completion.
+        self.env: EnvClient | None = None
+        hosts = None
+        if environments and self.has_rollout:
+            if settings.env.workers or settings.env.resources:
+                hosts = Hosts(environments.setup, placement, self.data, self._add_place, is_restart)
+                cleanup.callback(lambda: wait(hosts.close()))
+            self.env = EnvClient(environments, hosts, settings.cluster.max_restarts)
         if self.has_rollout:
             cleanup.callback(lambda: wait(self.rollout.stop()))
-        wait(self.load(*self.clients, beside=starting))
+        loading = self.load(*self.clients, beside=self.data.each(self._start_data_engine))
+        wait(together([loading, hosts.start()] if hosts else [loading]))
 
     @property
     def rollout(self) -> RolloutClient:
@@ -134,20 +140,34 @@ class Roles(Supervisor):
         return batch
 
     def _start_data_workers(self, total: int | None, cleanup: ExitStack) -> dict[str, list[Any]]:
-        """On each node that computes. A node with environments gets one for their images."""
+        """Beside the driver, and on each node that computes."""
         roles = [name for name, client in self.clients.items() if not client.role.demand.apart]
         cores = {DRIVERS_NODE: usable_cores()} | self.placement.other_nodes(roles)
-        env_nodes = self.env.nodes if self.env else []
-        for node in env_nodes:
-            if node not in cores:
-                cores[node] = nodes_with("CPU").get(node, 1)
-        workers = {}
-        for node, count in zip(cores, data_workers([*cores.values()], total), strict=True):
-            count = max(count, int(node in env_nodes))
-            workers[node] = start_local_workers(
-                count, cleanup, None if node == DRIVERS_NODE else node
-            )
-        return workers
+        return {
+            node: start_local_workers(count, cleanup, None if node == DRIVERS_NODE else node)
+            for node, count in zip(cores, data_workers([*cores.values()], total), strict=True)
+        }
+
+    def _start_data_engine(self, worker: Any) -> Any:
+        return worker.start.remote(DATA_ENGINE, *self._data_arguments)
+
+    async def _add_place(self, node: str) -> str:
+        """A new host's images need data workers on its node, which may have none yet."""
+        settings = self.placement.settings
+
+        async def start() -> list[Any]:
+            (count,) = data_workers([nodes_with("CPU").get(node, 1)], None)
+            with ExitStack() as unless_started:
+                count = min(count, self._most_data_workers or count)
+                workers = start_local_workers(count, unless_started, node)
+                starting = Client[Any]("data", workers, settings.timeout_s)
+                calls = starting.each(self._start_data_engine)
+                await gather_starting(calls, settings.start_timeout_s)
+                self.placement.cleanup.push(unless_started.pop_all())
+            return workers
+
+        is_here = node == ray.get_runtime_context().get_node_id()
+        return await self.data.add_place(DRIVERS_NODE if is_here else node, start)
 
 
 def require_fit(node: GpuNode, table: list[Role], cluster: Cluster) -> None:

@@ -64,9 +64,11 @@ class Player:
         self, group: Group, options: PlayOptions, replica_fraction: float = 0.0
     ) -> None:
         """Gives the group its episodes. Only `play_stream` gives a `replica_fraction`."""
-        group.sampling, number = options.sampling, next(self._group_numbers)
+        group.sampling = options.sampling
         if self.roles.env:
-            await self._play_episodes(group, number, options)
+            await self.roles.env.play(
+                group, self._group_numbers, lambda n: self._play_episodes(group, n, options)
+            )
             return
         request = Request(group.prompt, options.sampling, group.seed, group.row)
         request.for_training = options.for_training

@@ -265,6 +265,8 @@ class Steps:
         assert self._started_at is not None
         of_the_rows = self.row_source.metrics if self.row_source else {}
         line = self.logs.write_rollouts(step, self.step_groups, of_the_rows | metrics)
+        if self.roles.env:
+            line |= self.roles.env.take_metrics()
         line |= {"time/reference": 0.0} | self.timer.take()
         line["time/step"] = time.perf_counter() - self._started_at
         self._profile.close()

@@ -42,6 +42,8 @@ def validate(player: Player, path: Path, step_info: StepInfo) -> dict[str, float
     sources = by_source(path)
     every = [line for lines in sources.values() for line in lines]
     found = with_logged(means(every) | env_metrics(every), every)
+    if player.roles.env:
+        found |= player.roles.env.take_metrics()
     metrics = {f"val/{name}": value for name, value in found.items()}
     if len(sources) > 1:
         metrics |= {f"val/source/{name}": means(lines)["reward"] for name, lines in sources.items()}

@@ -3,12 +3,13 @@
 import asyncio
 import itertools
 import math
-from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
+import ray
 from xxhash import xxh3_128_digest
 
 from rlvlm.chat.observations import Encoded
@@ -17,11 +18,13 @@ from rlvlm.episode import Group, Segment
 from rlvlm.errors import BadRow
 from rlvlm.workers.data.engine import DataEngine, attach_media, file_stamps
 from rlvlm.workers.runtime.client import Call, Client
+from rlvlm.workers.runtime.faults import WorkerLost
 from rlvlm.workers.runtime.slots import even_share
 
 ENGINE = "rlvlm.workers.data.engine:DataEngine"
 DRIVERS_NODE = "driver"
 ENCODINGS_PER_CALL = 16
+_places = itertools.count()
 
 
 def data_workers(cores: Sequence[int], total: int | None) -> list[int]:
@@ -46,7 +49,11 @@ class _Encoding(NamedTuple):
 
 
 class DataClient(Client[DataEngine]):
-    """Media stays in Ray's object store. What the driver gets holds only references to it."""
+    """Media stays in Ray's object store. What the driver gets holds only references to it.
+
+    The run outlives a node that has only environments. So the workers there prepare no rows, and
+    the media that they make is copied to another node before anyone gets a reference to it.
+    """
 
     def __init__(
         self, by_node: Mapping[str, Sequence[Any]], forms: Sequence[str], timeout_s: float
@@ -56,7 +63,7 @@ class DataClient(Client[DataEngine]):
         self._forms = forms
         self._sent = itertools.count()
         numbers = itertools.count()
-        #: Each node's workers, and all of them under None.
+        #: The workers of each node and of each place. None has all that the run can't outlive.
         self._on_node: dict[str | None, list[int]] = {
             node: [next(numbers) for _ in workers] for node, workers in by_node.items()
         }
@@ -67,6 +74,34 @@ class DataClient(Client[DataEngine]):
         self._arrays = WeakValueDictionary[tuple, np.ndarray]()
         #: The workers that can read the data's files, as far as is known.
         self._readers = list(range(len(self.workers)))
+        #: The node of each worker that is there only for environments' images.
+        self._env_nodes: dict[int, str] = {}
+        self._adding = defaultdict[str, asyncio.Lock](asyncio.Lock)
+
+    async def add_place(self, node: str, start: Callable[[], Awaitable[Sequence[Any]]]) -> str:
+        """A name to give as `node` for the files of a new host there. `start` gives new workers.
+
+        Each host has its own name, so that no call mixes their images: a lost host's files are
+        gone, and one missing file fails the whole call.
+        """
+        async with self._adding[node]:
+            if not self._on_node.get(node):
+                self._on_node[node] = self.extend(await start())
+                self._env_nodes |= dict.fromkeys(self._on_node[node], node)
+        place = f"{node}/{next(_places)}"
+        self._on_node[place] = self._on_node[node]
+        self._idle[place], self._waiting[place] = deque(self._on_node[node]), deque()
+        return place
+
+    def drop_node_of(self, lost: WorkerLost) -> str | None:
+        """If that worker was there only for environments, ends its node's, and gives the node."""
+        if lost.role != self.name or lost.worker not in self._env_nodes:
+            return None
+        node = self._env_nodes[lost.worker]
+        for worker in self._on_node.pop(node):
+            del self._env_nodes[worker]
+            ray.kill(self.workers[worker])
+        return node
 
     def submit_row(self, row: Row) -> Preparing:
         return self._send_row(row, self._next(self._readers))
@@ -90,7 +125,7 @@ class DataClient(Client[DataEngine]):
     ) -> Encoded | BadRow | None:
         """Calls one of the engine's methods that encode a part of an episode.
 
-        `node` is the one that has the files which it reads, or None if it reads none.
+        `node` is the node or the place that has the files which it reads, or None if it reads none.
         """
         answer = asyncio.get_running_loop().create_future()
         self._waiting[node].append(_Encoding(method.__name__, args, answer))
@@ -114,10 +149,17 @@ class DataClient(Client[DataEngine]):
     async def _encode_all(self, node: str | None, worker: int, encodings: list[_Encoding]) -> None:
         calls, forms = [(item.method, item.args) for item in encodings], len(self._forms)
         try:
-            call, *media = self.send_split(
-                worker, 1 + forms * len(calls), DataEngine.encode_many, calls
-            )
-            for number, result in enumerate(await call.result()):
+            try:
+                call, *media = self.send_split(
+                    worker, 1 + forms * len(calls), DataEngine.encode_many, calls
+                )
+                results = await call.result()
+            finally:
+                self._idle[node].append(worker)
+                self._use_idle_workers(node)
+            if worker not in self._on_node[None]:
+                media = await self._copied_from(worker, media)
+            for number, result in enumerate(results):
                 # Only a prompt, or an observation with media, has positions.
                 if isinstance(result, Encoded) and result.segment.positions is not None:
                     self._attach(result.segment, media[number * forms : (number + 1) * forms])
@@ -129,8 +171,22 @@ class DataClient(Client[DataEngine]):
             for encoding in encodings:
                 if not encoding.answer.done():
                     encoding.answer.set_exception(error)
-        self._idle[node].append(worker)
-        self._use_idle_workers(node)
+
+    async def _copied_from(self, maker: int, media: Sequence[Call[Any]]) -> list[Call[Any]]:
+        """The same media, once it is on a node that the run can't outlive."""
+        worker = self.worker_on(None)
+        copy_here = self.workers[worker].copy_here.options(num_returns=1 + len(media))
+        refs = copy_here.remote(*(call.ref for call in media))
+        done, *copies = (Call[Any](self, worker, ref) for ref in refs)
+        try:
+            await done.result()
+        except WorkerLost:
+            # Either worker may be the lost one. If it is the copier, this raises.
+            await Call[Any](self, worker, self.workers[worker].where.remote()).result()
+            lost = WorkerLost(self.name, f"The images of {self.label(maker)} went with its node.")
+            lost.worker = maker
+            raise lost from None
+        return copies
 
     def _one_copy_of(self, array: np.ndarray) -> np.ndarray:
         """Screenshots of one size all have the same placeholder ids, and the same positions."""

@@ -50,6 +50,8 @@ class Call(Generic[R]):
             fault = explain(error, client.name, client.label(worker), client.log(worker))
             if fault is error:
                 raise
+            if isinstance(fault, WorkerLost):
+                fault.worker = worker
             raise fault from (None if fault is getattr(error, "cause", None) else error)
 
 
@@ -64,8 +66,15 @@ class Client(Generic[E]):
         self.attach(workers)
 
     def attach(self, workers: Sequence[Any]) -> None:
-        self.workers = list(workers)
-        self._places = [worker.where.remote() for worker in workers]
+        self.workers: list[Any] = []
+        self._places: list[Any] = []
+        self.extend(workers)
+
+    def extend(self, workers: Sequence[Any]) -> list[int]:
+        """Adds workers, and gives their numbers."""
+        self.workers += workers
+        self._places += [worker.where.remote() for worker in workers]
+        return list(range(len(self.workers) - len(workers), len(self.workers)))
 
     def send(
         self, worker: int, method: Callable[Concatenate[E, P], R], *args: P.args, **named: P.kwargs
@@ -106,7 +115,9 @@ class Client(Generic[E]):
 async def give_up(late: Sequence[Call[Any]]) -> None:
     names, client = ", ".join(call.client.label(call.worker) for call in late), late[0].client
     message = f"{names} gave no answer in {client.timeout_s:g} s (cluster.timeout_s)."
-    raise WorkerLost(client.name, message)
+    lost = WorkerLost(client.name, message)
+    lost.worker = late[0].worker
+    raise lost
 
 
 async def gather(

@@ -8,7 +8,12 @@ from rlvlm.errors import TrainingError, UserError
 from rlvlm.workers.runtime.logs import WorkerLog
 
 #: Ray's errors for a process that is no more.
-GONE = (exceptions.RayActorError, exceptions.OutOfMemoryError, exceptions.ObjectLostError)
+GONE = (
+    exceptions.RayActorError,
+    exceptions.ActorUnschedulableError,  # Its node died before it started.
+    exceptions.OutOfMemoryError,
+    exceptions.ObjectLostError,
+)
 _PEER_GONE = re.compile(r"gloo|NCCL|Dist\w*Error|EngineDead|Executor failed|Worker.* died", re.I)
 # As torch, the CUDA runtime, vLLM's allocator, Triton, NCCL and cuBLAS spell it.
 _NO_GPU_MEMORY = re.compile(
@@ -25,6 +30,8 @@ class WorkerLost(TrainingError):
         """`in_setup` marks what a cluster that is set up wrongly would do at every try."""
         super().__init__(message)
         self.role, self.in_setup = role, in_setup
+        #: Its number in the role, if one call's failure showed the loss.
+        self.worker: int | None = None
 
 
 def explain(error: Exception, role: str, label: str, log: WorkerLog | None) -> Exception:

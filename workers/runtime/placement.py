@@ -105,7 +105,9 @@ class Placement:
     def _plan(self, demands: Mapping[str, Demand], placement: str, late: bool) -> Plan | None:
         """None while other jobs hold what the run needs."""
         if not self.has_gpus:
-            nodes = sorted(nodes_with("CPU"))
+            # The driver's comes first, so that a small run needs no other node to survive.
+            here = ray.get_runtime_context().get_node_id()
+            nodes = sorted(nodes_with("CPU"), key=lambda node: (node != here, node))
             return on_cpus(sized(demands, placement, []), placement, nodes) if nodes else None
         totals, available = nodes_with("GPU"), available_resources_per_node()
         demands = sized(demands, placement, list(totals.values()))

@@ -93,6 +93,13 @@ class Worker:
     def sees(self, path: Path) -> bool:
         return path.exists()
 
+    def copy_here(self, *objects: Any) -> tuple[Any, ...]:
+        """Gives None, for the caller to await, and then each object as a new one of this node.
+
+        Fetching them would not be enough, since Ray may evict any copy but the first.
+        """
+        return None, *objects
+
     def listen(self) -> Any:
         """The address of a new rendezvous."""
         from rlvlm.workers.runtime.rendezvous import listen

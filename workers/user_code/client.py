@@ -2,96 +2,86 @@
 
 import asyncio
 import itertools
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import ExitStack, asynccontextmanager
-from dataclasses import replace
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from contextlib import asynccontextmanager
 from typing import Any
 
-import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
-from rlvlm.errors import UserError
+from rlvlm.episode import Group
+from rlvlm.errors import TrainingError
 from rlvlm.workers.data.client import DRIVERS_NODE
-from rlvlm.workers.runtime.client import Call, Client, gather
 from rlvlm.workers.runtime.event_loop import cancel
-from rlvlm.workers.runtime.placement import Placement
 from rlvlm.workers.user_code.environments import Environments
-from rlvlm.workers.user_code.remote import RemoteEnvHost
+from rlvlm.workers.user_code.hosts import Hosts
+from rlvlm.workers.user_code.remote import HostClient
 
 #: Calls a method of `EnvRunner` with its arguments, and gives its result or a Failure.
 CallEnv = Callable[..., Awaitable[Any]]
-#: Ray's own resources, and the options by which an actor asks for them.
-_RAY_OPTIONS = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
-CLOSE_TIMEOUT_S = 20
+#: Gives a group its episodes, under the number that it is called with.
+PlayGroup = Callable[[int], Coroutine[Any, Any, None]]
+#: A node that shuts down may end an episode's process this long before it ends the host.
+SHUTDOWN_S = 1.0
 _leases = itertools.count()
 
 
 class EnvClient:
-    """A group's episodes all run on one host, which its number chooses."""
+    """A group's episodes all run on one host. If that is lost, they all start again on another."""
 
-    def __init__(self, environments: Environments) -> None:
-        self.environments = environments
-        #: The node of each host. Its observations' images are in files there.
-        self.nodes = [DRIVERS_NODE]
-        self._remote: Client[Any] | None = None
+    def __init__(self, environments: Environments, hosts: Hosts | None, most_replays: int) -> None:
+        """Without `hosts`, the driver is the only one."""
+        self.environments, self._hosts, self._most_replays = environments, hosts, most_replays
         self._lease_slots = asyncio.Semaphore(environments.settings.concurrency)
+        #: The host of each group that is playing, by the group's number.
+        self._host_of: dict[int, HostClient] = {}
+        self._replays = 0
 
-    async def start_hosts(self, placement: Placement, cleanup: ExitStack) -> None:
-        """Starts those that `env.workers` and `env.resources` ask for, if any."""
-        settings, setup = self.environments.settings, self.environments.setup
-        if not (settings.workers or settings.resources):
+    async def play(self, group: Group, numbers: Iterator[int], play_group: PlayGroup) -> None:
+        """Calls `play_group`, and again each time that its host is lost.
+
+        Each try has a new number, so that it is not mixed up with what is left of the last.
+        """
+        if not (hosts := self._hosts):
+            await play_group(next(numbers))
             return
-        nodes = _spread(settings.workers or 1, settings.resources)
-        options: dict[str, Any] = {"num_cpus": 0}
-        options["max_concurrency"] = 2 * settings.concurrency + 1  # A call and a release each.
-        options["resources"] = {
-            k: n for k, n in settings.resources.items() if k not in _RAY_OPTIONS
-        }
-        options |= {_RAY_OPTIONS[k]: n for k, n in settings.resources.items() if k in _RAY_OPTIONS}
-        setup, hosts = replace(setup, code=setup.code.with_absolute_paths()), []
-        for number, node in enumerate(nodes):
-            options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(node, soft=False)
-            log = placement.new_log("env", number)
-            hosts.append(ray.remote(RemoteEnvHost).options(**options).remote(setup, log))
-            cleanup.callback(ray.kill, hosts[-1])
-        self._remote = remote = Client[Any]("env", hosts, placement.settings.timeout_s)
-        limit_s = placement.settings.wait_s + placement.settings.start_timeout_s
+        prompt = group.prompt
+        for replays in itertools.count():
+            number = next(numbers)
+            host = await hosts.host_for(number)
+            # A lost node may have had other hosts, which would use up the group's tries.
+            while replays and not await host.answers():
+                host = await hosts.host_for(number)
+            if await self._play_on(host, group, number, play_group):
+                return
+            if replays == self._most_replays:
+                raise TrainingError(
+                    f"{host.loss.result()}\nGiving up on row {group.row}, whose episodes lost "
+                    f"their host again after {replays} replays (cluster.max_restarts). An "
+                    "environment may be killing its host, or using up its node's memory."
+                )
+            self._replays += 1
+            group.prompt, group.episodes = prompt, []
 
-        async def refuse(late: Any) -> None:
-            raise UserError(
-                f"Ray did not start {len(late)} of env.workers={len(hosts)} hosts in "
-                f"{limit_s:g} s. Is env.resources={settings.resources} free for each?"
-            )
-
-        processes = await gather(remote.each(lambda host: host.where.remote()), limit_s, refuse)
-        await gather(remote.each(lambda host: host.load.remote()))
-        here = ray.get_runtime_context().get_node_id()
-        self.nodes = [
-            DRIVERS_NODE if process.node == here else process.node for process in processes
-        ]
-
-    async def close(self) -> None:
-        """Returns once the environments on other nodes have been closed, or their host is lost."""
-        if self._remote:
-            calls = self._remote.each(lambda host: host.close.remote())
-            closing = [asyncio.ensure_future(call.result_however_late()) for call in calls]
-            await asyncio.wait(closing, timeout=CLOSE_TIMEOUT_S)
-            await cancel(closing)
+    def take_metrics(self) -> dict[str, float]:
+        """The counts since the last time. There are none for a host that is in the driver."""
+        if not self._hosts:
+            return {}
+        counts = {"env/lost_hosts": self._hosts.lost, "env/replayed_groups": self._replays}
+        self._hosts.lost = self._replays = 0
+        return {**counts}
 
     def node_of(self, group_number: int) -> str:
-        return self.nodes[group_number % len(self.nodes)]
+        """Where a playing group's images are, as `DataClient` names it."""
+        place = self._host_of[group_number].place if self._hosts else DRIVERS_NODE
+        assert place
+        return place
 
     @asynccontextmanager
     async def lease_process(self, group_number: int) -> AsyncIterator[CallEnv]:
         """Holds a process, once `env.concurrency` allows, and gives the function that calls it."""
-        lease, host_index = next(_leases), group_number % len(self.nodes)
-        local, remote = self.environments.local_host, self._remote
+        lease, local = next(_leases), self.environments.local_host
+        remote = self._host_of[group_number] if self._hosts else None
 
         async def call(method: Callable[..., Any], *args: Any) -> Any:
-            if remote is None:
-                return await local.run_method(lease, method, args)
-            answer = remote.workers[host_index].run_method.remote(lease, method, args)
-            return await Call(remote, host_index, answer).result()
+            return await (remote or local).run_method(lease, method, args)
 
         async with self._lease_slots:
             has_ended_well = False
@@ -102,23 +92,28 @@ class EnvClient:
                 if remote is None:
                     local.release(lease, has_ended_well)
                 else:
-                    remote.workers[host_index].release.remote(lease, has_ended_well)
+                    remote.actor.release.remote(lease, has_ended_well)
 
-
-def _spread(hosts: int, resources: dict[str, float]) -> list[str]:
-    """A node for each host, in turn. Ray puts an actor that asks for nothing anywhere."""
-    # A head with no CPUs is one that is meant to be left alone.
-    totals = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
-    totals = {node: total for node, total in totals.items() if resources or total.get("CPU")}
-    chosen = [
-        node
-        for count in range(1, hosts + 1)
-        for node, total in totals.items()
-        if all(total.get(name, 0) >= count * amount for name, amount in resources.items())
-    ]
-    if len(chosen) < hosts:
-        raise UserError(
-            f"The Ray cluster's nodes have room for {len(chosen)} hosts with "
-            f"env.resources={resources}, and env.workers asks for {hosts}."
-        )
-    return chosen[:hosts]
+    async def _play_on(
+        self, host: HostClient, group: Group, number: int, play_group: PlayGroup
+    ) -> bool:
+        """False if the host's loss has cut the episodes short, or may have failed one."""
+        assert self._hosts
+        self._host_of[number] = host
+        playing = asyncio.create_task(play_group(number))
+        try:
+            either: list[asyncio.Future[Any]] = [playing, host.loss]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            await cancel([playing])
+            del self._host_of[number]
+        if playing.cancelled():
+            return False
+        if error := playing.exception():
+            if await self._hosts.is_to_blame(host, error):
+                return False
+            raise error
+        if any(episode.env_failure for episode in group.episodes):
+            await asyncio.wait([host.loss], timeout=SHUTDOWN_S)
+            return await host.answers()
+        return True

@@ -1,0 +1,154 @@
+"""Keeps `env.workers` hosts of environments running: one that is lost is started again."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+
+import ray
+
+from rlvlm.console import say, warn
+from rlvlm.errors import TrainingError, UserError
+from rlvlm.workers.data.client import DataClient
+from rlvlm.workers.runtime.event_loop import cancel, together
+from rlvlm.workers.runtime.faults import WorkerLost
+from rlvlm.workers.runtime.placement import Placement
+from rlvlm.workers.runtime.starting import Reminder
+from rlvlm.workers.runtime.survey import POLL_S
+from rlvlm.workers.user_code.environments import EnvSetup
+from rlvlm.workers.user_code.host_nodes import Node, living_nodes, spread, with_room
+from rlvlm.workers.user_code.remote import HostClient
+
+CLOSE_TIMEOUT_S = 20
+WAIT_POLL_S = 0.25
+#: A node on which so many replacements in a row have failed to start is not tried again.
+STARTS_PER_NODE = 3
+
+
+class Hosts:
+    def __init__(
+        self,
+        setup: EnvSetup,
+        placement: Placement,
+        data: DataClient,
+        add_place: Callable[[str], Awaitable[str]],
+        is_restart: bool,
+    ) -> None:
+        """Chooses their nodes. `add_place` gets data workers ready for a new host on a node.
+
+        After a restart, those that have no room yet are treated as lost, and not refused.
+        """
+        self._setup = replace(setup, code=setup.code.with_absolute_paths())
+        self._placement, self._data, self._add_place = placement, data, add_place
+        self._count, self._resources = setup.env.workers or 1, setup.env.resources
+        self._first_nodes = spread(self._count, self._nodes(), self._resources)
+        if len(self._first_nodes) < self._count and not is_restart:
+            raise UserError(
+                f"The Ray cluster's nodes have room for {len(self._first_nodes)} hosts with "
+                f"env.resources={self._resources}, and env.workers asks for {self._count}."
+            )
+        #: By their numbers, those that are ready, starting, or about to be replaced.
+        self._hosts: dict[int, HostClient] = {}
+        self._keepers: list[asyncio.Task[None]] = []
+        self._failed_starts = Counter[str]()
+        #: One group waits for a host, and the others wait for that group.
+        self._waiting = asyncio.Lock()
+        #: How many have been lost. Its reader may reset it.
+        self.lost = 0
+
+    async def start(self) -> None:
+        limit_s = self._placement.settings.wait_s + self._placement.settings.start_timeout_s
+        await together(self._start(*pair, limit_s) for pair in enumerate(self._first_nodes))
+        self._keepers = [asyncio.create_task(self._keep(number)) for number in range(self._count)]
+
+    async def close(self) -> None:
+        """Returns once their environments have been closed, or their host is lost."""
+        try:
+            await cancel(self._keepers)
+            calls = [c for host in self._ready() for c in host.each(lambda a: a.close.remote())]
+            if closing := [asyncio.ensure_future(call.result_however_late()) for call in calls]:
+                await asyncio.wait(closing, timeout=CLOSE_TIMEOUT_S)
+                await cancel(closing)
+        finally:
+            for host in self._hosts.values():
+                ray.kill(host.actor)
+
+    async def host_for(self, group_number: int) -> HostClient:
+        """Groups go round the hosts that are ready. If none is, this waits for one."""
+        wait_s, reminder = self._placement.settings.wait_s, Reminder()
+        async with self._waiting:
+            while not (ready := self._ready()):
+                if not self._placement.intact():
+                    raise WorkerLost("cluster", "A node died that had a part of a model.")
+                if time.monotonic() - reminder.began > wait_s and not self._hosts:
+                    raise TrainingError(
+                        "Every host of environments is lost, and no node could start one with "
+                        f"env.resources={self._resources} in {wait_s:g} s (cluster.wait_s)."
+                    )
+                reminder.waiting_for("a host of environments")
+                await asyncio.sleep(WAIT_POLL_S)
+        return ready[group_number % len(ready)]
+
+    async def is_to_blame(self, host: HostClient, error: BaseException) -> bool:
+        """Whether the error of a group on this host comes from the host's loss.
+
+        It may be of any kind: a data worker can miss a dead host's files before Ray reports it.
+        """
+        if isinstance(error, WorkerLost) and (node := self._data.drop_node_of(error)):
+            for other in self._hosts.values():
+                if other.node == node:  # Nothing is left there to read their images.
+                    other.lose(error)
+        return not await host.answers()
+
+    def _ready(self) -> list[HostClient]:
+        return [host for _, host in sorted(self._hosts.items()) if host.is_ready]
+
+    def _nodes(self) -> list[Node]:
+        return living_nodes({node for node, _ in self._placement.slots})
+
+    async def _start(self, number: int, node: str, limit_s: float) -> None:
+        log, timeout_s = self._placement.new_log("env", number), self._placement.settings.timeout_s
+        host = self._hosts[number] = HostClient(number, node, self._setup, log, timeout_s)
+        try:
+            _, host.place = await together([host.load(limit_s), self._add_place(node)])
+        except BaseException:
+            ray.kill(self._hosts.pop(number).actor)
+            raise
+
+    async def _keep(self, number: int) -> None:
+        while True:
+            old_node = None
+            if host := self._hosts.get(number):
+                await host.watch()
+                self.lost, old_node = self.lost + 1, host.node
+                warn(f"{host.loss.result()}\nReplacing the host. Its groups are played again.")
+                if self._resources:  # Ray takes a moment to show them as free.
+                    await asyncio.sleep(POLL_S)
+            await self._replace(number, old_node)
+
+    async def _replace(self, number: int, old_node: str | None) -> None:
+        """It looks for as long as the run lasts, while the other hosts play the groups."""
+        self._hosts.pop(number, None)
+        while True:
+            if not (node := self._node_for_replacement(old_node)):
+                await asyncio.sleep(POLL_S)
+                continue
+            try:
+                await self._start(number, node, self._placement.settings.start_timeout_s)
+            except Exception as error:
+                self._failed_starts[node] += 1
+                warn(f"A replacement for env host {number} did not start: {error}")
+            else:
+                del self._failed_starts[node]
+                say(f"Started {self._hosts[number].label()}.")
+                return
+
+    def _node_for_replacement(self, old_node: str | None) -> str | None:
+        taken = [host.node for host in self._hosts.values() if not host.loss.done()]
+        usable = [
+            node.id
+            for node in with_room(self._nodes(), self._resources, taken)
+            if node.has_free(self._resources) and self._failed_starts[node.id] < STARTS_PER_NODE
+        ]
+        return min(usable, key=lambda n: (self._failed_starts[n], n != old_node), default=None)
