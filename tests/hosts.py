@@ -3,6 +3,7 @@
 Veth pairs link them to a switch, in a namespace that has no route out.
 """
 
+import json
 import secrets
 import subprocess
 import time
@@ -81,6 +82,7 @@ class Host:
         (home / "nsswitch.conf").write_text("passwd: files\ngroup: files\nhosts: files\n")
         (home / "ray_bootstrap_config.yaml").write_text("{}")  # As in the image.
         (home / "sitecustomize.py").write_text(OWN_ADDRESS)
+        (home / "rlvlm").symlink_to(ROOT / "rlvlm")  # This checkout, whichever one is installed.
         self.environment = environment() | {
             "HOME": str(home),
             "PYTHONPATH": str(home),
@@ -106,8 +108,8 @@ class Host:
         return subprocess.Popen([*enter, *command], env=env, stdout=output, stderr=output)
 
     def start_ray(self, *role, tries=3):
-        """By the image's entrypoint. Its GPU is only declared."""
-        options = [f"--node-ip-address={self.address}", "--num-gpus=1", "--num-cpus=1"]
+        """By the image's entrypoint."""
+        options = [f"--node-ip-address={self.address}", "--num-cpus=1"]
         options += ["--object-store-memory=100000000"]
         with (log := self.home / "ray.log").open("w") as output:
             node = self.run(ROOT / "docker/entrypoint.sh", *role, *options, output=output)
@@ -130,11 +132,12 @@ class Network:
         self.holder = _hold(["unshare", "--net"], "ip link add name switch up type bridge")
         self.inside = ["nsenter", f"--target={self.holder.pid}", "--net"]
 
-    def add_node(self):
-        """A new host, with a Ray node. The first is the head."""
+    def add_node(self, gpus=1, **resources):
+        """A new host, with a Ray node. The first is the head. Its GPUs are only declared."""
         self.hosts.append(host := Host(self, len(self.hosts) + 1))
         head = self.hosts[0]
-        return host.start_ray(*["head"] if host is head else ["worker", f"{head.address}:6379"])
+        role = ["head"] if host is head else ["worker", f"{head.address}:6379"]
+        return host.start_ray(*role, f"--num-gpus={gpus}", f"--resources={json.dumps(resources)}")
 
     def close(self):
         for host in self.hosts:
