@@ -44,8 +44,8 @@ class Job:
         until(lambda: (self.folder / name).exists() or self.process.poll() is not None)
         assert self.process.poll() is None, self.log.read_text()
 
-    def hear(self, words):
-        until(lambda: words in self.log.read_text() or self.process.poll() is not None)
+    def hear(self, words, times=1):
+        until(lambda: self.log.read_text().count(words) >= times or self.process.poll() is not None)
         assert self.process.poll() is None, self.log.read_text()
 
     def finish(self, steps):

@@ -31,8 +31,8 @@ class Screens:
                 time.sleep(0.1)
         return screens(), len(text) % 3, False
 """
-# The driver notes each step's start and its newest data worker. In the second step, it can be held
-# before pixels are copied from their node, or once it has the groups.
+# The driver notes each step's start and the last actor and data worker. In the second step, it
+# can be held before pixels are copied from their node, or once it has the groups.
 DRIVER = """
 import asyncio
 from rlvlm.trainer.playing.player import Player
@@ -51,8 +51,9 @@ async def copying(*args, copied_from=DataClient._copied_from):
 
 async def holding(player, groups, options, *args, play_batch=Player.play_batch):
     (notes / f"step_{options.step_info.step}").touch()
-    if process := player.roles.data.process(-1):
-        (notes / "data_worker").write_text(str(process.pid))
+    for client in (player.roles.actor, player.roles.data):
+        if process := client.process(-1):
+            (notes / f"{client.name}.pid").write_text(str(process.pid))
     played = await play_batch(player, groups, options, *args)
     await wait_while("hold_update")
     return played
@@ -118,6 +119,11 @@ def hosts_used(job):
     return {path.stem for path in job.folder.glob("*.env")}
 
 
+def kill_worker(job, role, host):
+    pid = (job.folder / f"{role}.pid").read_text()
+    assert host.run("sh", "-c", f"kill -9 {pid}").wait() == 0
+
+
 def test_episodes_that_lose_their_node_wait_for_another_with_its_resources(
     network, unbroken, cpu_node, tiny, tmp_path
 ):
@@ -178,10 +184,27 @@ def test_the_data_worker_of_a_node_with_only_environments_is_replaced(
     (tmp_path / "hold_episodes").touch()
     job = start_job(network, tiny, tmp_path, BROWSER)
     job.reach("held")
-    assert cpu_node.run("sh", "-c", f"kill -9 {(tmp_path / 'data_worker').read_text()}").wait() == 0
+    kill_worker(job, "data", cpu_node)
     (tmp_path / "hold_episodes").unlink()
 
     assert counts_of(job, unbroken) == (1, 3) and hosts_used(job) == {cpu_node.name}
+
+
+def test_a_run_that_restarts_while_its_environments_have_no_node_waits_for_one(
+    network, cpu_node, tiny, tmp_path
+):
+    (tmp_path / "hold_update").touch()
+    job = start_job(network, tiny, tmp_path, BROWSER)
+    job.reach("held")
+    cpu_node.power_off()
+    job.hear(f"{cpu_node.address} has been marked dead")
+    kill_worker(job, "actor", network.hosts[0])
+    (tmp_path / "hold_update").unlink()
+    job.hear("Writing to", times=2)
+    new = network.add_node(gpus=0, browser=1)
+
+    assert job.finish(STEPS).count("Starting all workers again") == 1
+    assert hosts_used(job) == {cpu_node.name, new.name}
 
 
 def test_a_run_with_no_node_left_for_its_environments_saves_and_says_so(

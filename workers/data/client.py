@@ -180,9 +180,11 @@ class DataClient(Client[DataEngine]):
         done, *copies = (Call[Any](self, worker, ref) for ref in refs)
         try:
             await done.result()
-        except WorkerLost:
+        except WorkerLost as failed:
             # Either worker may be the lost one. If it is the copier, this raises.
             await Call[Any](self, worker, self.workers[worker].where.remote()).result()
+            if failed.__cause__:  # Each result is that error, and Ray logs those left unread.
+                await asyncio.gather(*refs, return_exceptions=True)
             lost = WorkerLost(self.name, f"The images of {self.label(maker)} went with its node.")
             lost.worker = maker
             raise lost from None
