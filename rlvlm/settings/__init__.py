@@ -267,7 +267,8 @@ class ClusterSettings:
     start_timeout_s: Annotated[float, limits.POSITIVE] = 300.0
     #: How long to wait for GPUs that other jobs hold, or for a lost node's replacement.
     wait_s: NonNegative = 300.0
-    #: Stop after this many recoveries from lost workers with no new step between them.
+    #: Stop after this many recoveries from lost workers with no new step between them, or
+    #: when one group has been played again this often because its environments' host was lost.
     max_restarts: Natural = 3
 
     def validate(self) -> None:
