@@ -26,7 +26,9 @@ algorithm:
   kl_coef: 0
   entropy_coef: 0.05  # Or it settles on one move before it can tell the frames apart.
 rollout:
-  max_tokens: 3
+  max_tokens: 2
+  stop: [Left, Down, Right, Up, left, down, right, up]
+  top_k: 6  # So that the entropy bonus spreads over the moves, and not over all words.
 # The tower does the learning. The features that it starts with are nearly the same for all frames.
 actor:
   lr: 2e-6
