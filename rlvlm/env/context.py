@@ -52,8 +52,14 @@ class ContextCall:
     """One call of the method."""
 
     def __init__(
-        self, row_images: Callable[[], list[Image.Image]], settings: DataSettings, folder: Path
+        self,
+        row_images: Callable[[], list[Image.Image]],
+        settings: DataSettings,
+        folder: Path,
+        made: dict[Pixels, StoredImage],
     ) -> None:
+        """`made` has the images that earlier calls have stored, and gets this one's."""
+        self._made = made
         self._row_images, self._settings, self._folder = row_images, settings, folder
         #: The pixels of each image that the method was given, in order.
         self._pixels: dict[RowPart | StoredImage, Pixels] = {}
@@ -68,15 +74,25 @@ class ContextCall:
         self, method: Callable[[list[Message]], Any], conversation: list[Message]
     ) -> list[int | Message]:
         """A message that comes back unchanged is its number in the conversation."""
-        returned = method([self._for_user(message) for message in conversation])
+        given, made_before = [self._for_user(message) for message in conversation], len(self._made)
+        numbers = {id(message): number for number, message in enumerate(given)}
+        returned = method([*given])
         if not (isinstance(returned, list | tuple) and returned):
             raise TypeError(f"it gave {returned!r:.60}, not a list of messages")
+        try:
+            messages = [*map(self._from_user, returned)]
+        except Exception:  # The driver won't hear of this call's files.
+            for image in [*self._made.values()][made_before:]:
+                Path(image.path).unlink()
+            raise
         signatures = [*map(self._signature, conversation)]
         found, last = list[int | Message](), -1
-        for message in map(self._from_user, returned):
+        for original, message in zip(returned, messages, strict=True):
             signature = self._signature(message)
             same = [number for number, known in enumerate(signatures) if known == signature]
-            if same:
+            if numbers.get(id(original)) in same:
+                last = numbers[id(original)]
+            elif same:  # A copy of one of several equal messages.
                 last = next((number for number in same if number > last), same[0])
             found.append(last if same else message)
         return found
@@ -133,13 +149,13 @@ class ContextCall:
         ]
 
     def _image_item(self, image: Image.Image, origin: Any) -> RowPart | StoredImage:
-        """The one that it was given as, unless it was edited, or else any with its pixels."""
+        """A known item with these pixels, `origin` if it still has them, or else a new file."""
         pixels = _pixels_of(image)
         candidates = (item for item in (origin, *self._pixels) if item not in self._returned)
         item: Any = next((item for item in candidates if self._pixels.get(item) == pixels), None)
         if item is None:
-            (item,) = store([image], self._folder)
-            self._pixels[item] = pixels
+            item = self._made.get(pixels) or store([image], self._folder)[0]
+            self._made[pixels], self._pixels[item] = item, pixels
         if isinstance(item, RowPart):  # A second copy of one counts as the environment's.
             self._returned.add(item)
         return item

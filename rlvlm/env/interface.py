@@ -8,13 +8,13 @@ from typing import Any
 class InvalidAction(Exception):
     """Raise it in `step` for a reply that can't be acted on. The episode goes on.
 
-    The model sees `Error: <message>`, and then `observation`, if there is one. The turn's reward is
-    0, and it counts in `env/errors`.
+    The model sees `Error: <message>`, and then `observation`, if there is one. It counts in
+    `env/errors`. Where steps cost something, give a `reward` as low, or nonsense will pay best.
     """
 
-    def __init__(self, message: str, observation: Any = None) -> None:
+    def __init__(self, message: str, observation: Any = None, reward: float = 0.0) -> None:
         super().__init__(message)
-        self.observation = observation
+        self.observation, self.reward = observation, reward
 
 
 class Checked(ABC):

@@ -15,12 +15,13 @@ from rlvlm.data.media.images import load_image
 from rlvlm.data.media.zoom import zoom_on
 from rlvlm.data.rows import Row
 from rlvlm.env.catalogue import DEFAULT_ENV, Catalogue, EnvSpec
-from rlvlm.env.context import ContextCall, Message
+from rlvlm.env.context import ContextCall, Message, Pixels
 from rlvlm.env.generators import Generators
 from rlvlm.env.interface import Checked, InvalidAction
 from rlvlm.env.loading import ZOOM, Code
 from rlvlm.env.observations import Observation, as_observation, without_info
 from rlvlm.env.snapshots import snapshot
+from rlvlm.env.stored_images import StoredImage
 from rlvlm.errors import UserError
 from rlvlm.plugins.calling import Stop, ending_forks, user_loop
 from rlvlm.plugins.sending import name_of
@@ -45,6 +46,8 @@ class EnvRunner:
         self._instance: Any = None
         #: Kept, so that no `__del__` runs on them.
         self._blanks: list[Any] = []
+        #: The images that `context` has made in this episode, so that each is stored once.
+        self._made_by_context: dict[Pixels, StoredImage] = {}
         self._generators = Generators()
         #: Loads the images of the current row.
         self._images: Callable[[], list[Image.Image]] = lambda: []
@@ -76,6 +79,7 @@ class EnvRunner:
     def reset(self, name: str, row: Row, seed: int, group_seed: int) -> Observation:
         """Gives what `reset` adds to the prompt. `seed` is the episode's, for global generators."""
         self._generators.seed(seed)
+        self._made_by_context.clear()
         self._images = cache(lambda: [load_image(image, self._settings) for image in row.images])
         self._bind_tools(self._make(name))
         if not (reset := self._method("reset")):
@@ -112,7 +116,7 @@ class EnvRunner:
             result = self._run(self._instance.step, text)
         except InvalidAction as error:
             shown = [f"Error: {error}", *self._optional_observation(error.observation)]
-            return as_observation(shown, self._settings), 0.0, False, True
+            return as_observation(shown, self._settings), _reward(error.reward), False, True
         if isinstance(result, tuple) and len(result) == 5:  # Gymnasium's, which ends in `info`.
             observation, reward, terminated, truncated, _ = result
             result = observation, reward, terminated or truncated
@@ -121,7 +125,7 @@ class EnvRunner:
         return self._optional_observation(result[0]), _reward(result[1]), bool(result[2]), False
 
     def context(self, conversation: list[Message], image_folder: Path) -> list[int | Message]:
-        call = ContextCall(self._images, self._settings, image_folder)
+        call = ContextCall(self._images, self._settings, image_folder, self._made_by_context)
         return call(partial(self._run, self._instance.context), conversation)
 
     def demonstrate(self) -> str:
@@ -152,6 +156,8 @@ class EnvRunner:
         tools = [(name_of(function), function) for function in self._functions]
         if self._factories and not self._method("step"):
             for name, _ in inspect.getmembers(type(self._instance), inspect.isfunction):
+                if name == "check" and isinstance(instance, Checked):
+                    continue
                 if not (name.startswith("_") or (name in _NOT_TOOLS and self._method(name))):
                     tools.append((name, getattr(self._instance, name)))
         self._tools = dict(tools)

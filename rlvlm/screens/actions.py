@@ -20,7 +20,10 @@ FORMS = {
 }
 LONGEST_TEXT = 1000
 _STRING = r""""(?:\\.|[^"\\])*+"|'(?:\\.|[^'\\])*+'"""
-_CALL = re.compile(rf"""\b({"|".join(FORMS)})\(((?:{_STRING}|[^()"'])*+)\)""", re.IGNORECASE)
+_OTHER_CLICKS = r"(?<!right[ -])(?<!double[ -])"
+_CALL = re.compile(
+    rf"""\b{_OTHER_CLICKS}({"|".join(FORMS)})\(((?:{_STRING}|[^()"'])*+)\)""", re.IGNORECASE
+)
 _KEYS = ["Enter", "Tab", "Backspace", "Delete", "Escape", "Space", "Home", "End", "PageUp"]
 _KEYS += ["PageDown", "ArrowUp", "ArrowDown", "ArrowLeft", "ArrowRight"]
 _MODIFIERS = {"ctrl": "Control", "control": "Control", "shift": "Shift", "alt": "Alt"}

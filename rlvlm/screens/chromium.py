@@ -6,13 +6,14 @@ remains (see `workers/user_code/keeper.py`).
 
 import shutil
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 
 from rlvlm.errors import UserError
 from rlvlm.plugins.calling import exit_actions, user_loop
 
 try:
-    from playwright.async_api import Browser, Page, Playwright, async_playwright
+    from playwright.async_api import Browser, Error, Page, Playwright, async_playwright
 except ImportError:
     raise UserError("env.factory needs playwright: pip install 'rlvlm[browser]'.") from None
 
@@ -40,21 +41,24 @@ async def take_page(window: Window) -> Page:
 
     Going to an address gives it a new document, whose clock is that of `clock.js`.
     """
-    browser = await _running_browser()
     if _idle[window]:
         page = _idle[window].pop()
-    else:
-        page = await browser.new_page(
-            viewport={"width": window[0], "height": window[1]},
-            device_scale_factor=window[2],
-            offline=True,
-            accept_downloads=False,
-            locale="en-US",
-            timezone_id="UTC",
-        )
-        page.set_default_timeout(0)  # env.timeout_s applies instead.
-        await page.add_init_script(path=Path(__file__).with_name("clock.js"))
-    await page.mouse.move(0, 0)  # Or what lay under the last click would be highlighted.
+        with suppress(Error):  # It may have crashed while it was idle, or its browser may have.
+            await page.mouse.move(0, 0)  # Or what lay under the last click would be highlighted.
+            return page
+    browser = await _running_browser()
+    page = await browser.new_page(
+        viewport={"width": window[0], "height": window[1]},
+        device_scale_factor=window[2],
+        offline=True,
+        accept_downloads=False,
+        permissions=["clipboard-write"],
+        locale="en-US",
+        timezone_id="UTC",
+    )
+    page.set_default_timeout(0)  # env.timeout_s applies instead.
+    await page.add_init_script(path=Path(__file__).with_name("clock.js"))
+    await page.mouse.move(0, 0)
     return page
 
 

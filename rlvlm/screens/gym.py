@@ -4,7 +4,7 @@ import importlib
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -26,8 +26,9 @@ class GymEnvironment(Checked):
     def __init__(self, env_id: str, kwargs: dict[str, Any], actions: Actions) -> None:
         self.env_id = env_id
         options: dict[str, Any] = {"render_mode": "rgb_array"} | kwargs
+        self._make = partial(gymnasium.make, env_id, **options)
         try:
-            self.env = gymnasium.make(env_id, **options)
+            self.env = self._make()
         except Exception as error:
             given = f" with env.kwargs={kwargs}" if kwargs else ""
             raise UserError(f"env.factory: gym:{env_id} can't be made{given}: {error}") from error
@@ -51,12 +52,22 @@ class GymEnvironment(Checked):
         named = named_in(text, self.actions)
         if len(named) != 1:
             count = "several actions" if named else "no action"
-            raise InvalidAction(f"your reply names {count}.", self.shown)
+            raise InvalidAction(f"your reply names {count}.", self.shown, self.lowest_reward)
         _, reward, terminated, truncated, _ = self.env.step(self.actions[named[0]])
         if terminated or truncated:
             return None, float(reward), True
         self.shown = [self.frame(), self.question]
         return self.shown, float(reward), False
+
+    @cached_property
+    def lowest_reward(self) -> float:
+        """The least that a first move pays, or 0. Where moves cost, nonsense must cost as much."""
+        rewards = [0.0]
+        with self._make() as trial:
+            for number in self.actions.values():
+                trial.reset(seed=0)
+                rewards.append(float(trial.step(number)[1]))
+        return min(rewards)
 
     def frame(self) -> Image.Image:
         pixels: Any = self.env.render()

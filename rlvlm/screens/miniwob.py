@@ -44,7 +44,7 @@ _START = """([seed, milliseconds]) => {
     }});
     Math.seedrandom(seed);
     core.startEpisodeReal();
-    clearTimeout(core.EP_TIMER);  // It must keep its id, since a page without one pays nothing.
+    clearTimeout(core.EP_TIMER);  // It isn't set to null, since the page then pays nothing.
     core.clearTimer();
     for (const id of ["reward-display", "click-canvas"]) {
         document.getElementById(id).style.display = "none";
@@ -79,7 +79,8 @@ class MiniWoB(Checked):
         valid = coordinates is None or (type(coordinates) is int and coordinates > 0)
         require("env.kwargs.coordinates", coordinates, valid, "a count such as 1000, or null")
         self.actions = [*FORMS] if actions is None else actions
-        valid = isinstance(self.actions, list) and set() < set(self.actions) <= FORMS.keys()
+        valid = isinstance(self.actions, list) and bool(self.actions)
+        valid = valid and all(name in FORMS for name in self.actions)
         require("env.kwargs.actions", actions, valid, f"a list of some of {', '.join(FORMS)}")
         self.screen = size[0], size[1]
         self.limits = (coordinates, coordinates) if coordinates else self.screen
@@ -98,6 +99,7 @@ class MiniWoB(Checked):
         address = _page_of(self.task, "The column task").as_uri()
         self.page = await chromium.take_page(self.window)
         await self.page.goto(address)
+        await self.page.evaluate("navigator.clipboard.writeText('')")  # It outlasts a page.
         goal = await self.page.evaluate(_START, [str(seed), ACTION_MS])
         forms = ", ".join(FORMS[name][1] for name in self.actions)
         corner = "The bottom right corner is ({}, {}).".format(*self.limits)

@@ -8,7 +8,12 @@ from rlvlm.chat.reasoning import MARKS
 _MARKED = (
     re.compile(r"<(?:answer|action)>(.*?)(?:</(?:answer|action)>|\Z)", re.IGNORECASE | re.DOTALL),
     re.compile(r"\\boxed\s*\{((?:[^{}]|\{[^{}]*\})*)\}"),
-    re.compile(r"\b(?:action|answer)[*\"']*\s*:[\s*]*(.+)", re.IGNORECASE),
+    # Only at the start of a sentence or as a key, since "the last action: left" chooses nothing.
+    re.compile(
+        r"""(?:^|[.!?,{]|\b(?:final|next|my))[\s*#"']*(?:action|answer)[*"']*\s*:[\s*]*"""
+        r"(.+?)(?=[.!?]\s|$)",
+        re.IGNORECASE | re.MULTILINE,
+    ),
 )
 
 
@@ -32,7 +37,10 @@ def named_in(reply: str, names: Iterable[str]) -> list[str]:
         return []
     for pattern in _MARKED:
         if marked := pattern.findall(text):
-            return _mentioned(" , ".join(marked), by_words)
+            named = _mentioned(" , ".join(marked), by_words)
+            if named or not marked[-1].startswith("```"):  # A fenced block goes on below.
+                return named
+            return _mentioned(text.rpartition(marked[-1])[2], by_words)
     sentences = [words for part in re.split(r"\n|[.!?:]\s", text) if (words := words_of(part))]
     # A list of names, one to a line, is several actions rather than reasoning.
     if sentences and [words for words in sentences if words in by_words] == sentences[-1:]:

@@ -89,6 +89,11 @@ def test_an_unreadable_action_is_shown_as_an_error_and_moves_nothing(reply, caus
         (r"Not left: \boxed{\text{up}}", ["up"]),
         ("Thought: left is a hole\n**Action:** move right", ["right"]),
         ('{"why": "left is a hole", "action": "up"}', ["up"]),
+        ("The last action: left failed.\nDown.", ["down"]),
+        ("Previous action: left\nAction: down", ["down"]),
+        ("Action: left. That is right.", ["left"]),
+        ("Final answer: up", ["up"]),
+        ("Not left.\nAction:\n```text\nup\n```", ["up"]),
         ("Pick_Up", ["pick up"]),
         ("up or down", ["up", "down"]),
         ("up\ndown", ["up", "down"]),
@@ -100,6 +105,12 @@ def test_an_unreadable_action_is_shown_as_an_error_and_moves_nothing(reply, caus
 )
 def test_what_a_reply_names(reply, names):
     assert named_in(reply, [*MOVES, "pick up"]) == names
+
+
+def test_nonsense_costs_as_much_as_any_move_where_moves_cost():
+    runner = runner_of("gym:MountainCar-v0")
+    reset(runner)
+    assert runner.step("hello")[1] == runner.step("1")[1] == -1
 
 
 def test_a_groups_episodes_start_alike_and_groups_differ():

@@ -1,5 +1,6 @@
 """MiniWoB++'s pages in a real Chromium, and how actions are read."""
 
+import psutil
 import pytest
 
 from rlvlm.env import InvalidAction
@@ -147,3 +148,25 @@ def test_a_mistake_shows_before_the_run(options, message, monkeypatch):
     monkeypatch.setenv("PATH", "")
     with pytest.raises(UserError, match=message):
         done(MiniWoB(**options).check())
+
+
+def test_no_episode_finds_what_another_has_copied(started):
+    def typed(env, *replies):
+        for reply in (done(env.demonstrate()), *replies):
+            done(env.step(reply))
+        text = done(env.page.input_value("#tt"))
+        env.close()
+        return text
+
+    copying = 'type("ab")', 'press("ctrl+a")', 'press("ctrl+x")', *['press("ctrl+v")'] * 2
+    assert typed(started("enter-text"), *copying) == "abab"
+    assert typed(started("enter-text"), 'press("ctrl+v")') == ""
+
+
+@pytest.mark.extra
+def test_a_browser_that_dies_while_idle_costs_no_episode(started):
+    (env := started("click-test")).close()
+    for process in psutil.Process().children(recursive=True):
+        if "chrom" in process.name():
+            process.kill()
+    assert follow_the_script(started(env.task)) == [(1, True)]

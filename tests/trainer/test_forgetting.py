@@ -251,6 +251,21 @@ def test_a_block_that_the_template_opens_is_closed_in_a_stripped_reply(tiny, tmp
     assert texts[1].endswith("assistant:<think></think>::a | user:Screen:# | assistant:<think>")
 
 
+def test_step_can_tell_reasoning_that_never_ended_from_an_answer(tiny, tmp_path, monkeypatch):
+    class Echo:
+        def step(self, text):
+            return text, 0, False
+
+    thinking = template(QWEN_IMAGE) + "{% if add_generation_prompt %}<think>{% endif %}"
+    (tmp_path / "chat.jinja").write_text(thinking)
+    follow(monkeypatch, lambda row, sample, turn: ["left", "Hm.</think>up", ""][turn])
+    run = [*tiny_session(tiny("qwen3_vl"), tmp_path), f"model.chat_template={tmp_path}/chat.jinja"]
+    run += ["env.max_turns=3", "rollout.max_tokens=20"]
+    with rlvlm.Session(run, environment_factory=Echo) as session:
+        messages = session.sample([text_row()], n=1)[0].episodes[0].record.messages
+    assert [message["content"] for message in messages[1::2]] == ["<think>left", "Hm.</think>up"]
+
+
 class Rearranging(Screens):
     """Keeps the task, its media and the replies, and marks the last screenshot."""
 

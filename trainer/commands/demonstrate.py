@@ -38,10 +38,15 @@ def run(settings: Settings) -> None:
     with Environments(settings, FromPython()) as environments:
         if not environments.catalogue[DEFAULT_ENV].has_step:
             raise UserError("env.factory has no `step`, to take a demonstration's replies.")
+        if environments.catalogue[DEFAULT_ENV].has_context:
+            raise UserError("env.factory has a `context`, which demonstrations can't go through.")
         rows = wait(_play_all(environments, settings, steps * settings.trainer.prompts_per_step))
     replace_text(path, (json.dumps(row) + "\n" for row in rows))
     mean = sum(row["reward"] for row in rows) / len(rows)
     say(f"Wrote {len(rows)} demonstrations to {path}. Their mean reward is {mean:.3f}.")
+    counts = {sum("image" in part for part in row["messages"][0]["content"]) for row in rows}
+    if settings.env.keep_images is not None and settings.env.reset_images is None:
+        say(f"All images of their prompts came from `reset`: env.reset_images={max(counts)}.")
 
 
 async def _play_all(

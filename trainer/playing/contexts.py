@@ -150,9 +150,8 @@ class Conversation:
         examples = {id(message) for message in self._messages[: self._prompt_messages]}
         replies = (n for n, role in enumerate(roles) if role == "assistant")
         end = next((n for n in replies if id(messages[n]) not in examples), len(messages))
-        while (
-            end and roles[end - 1] == "assistant"
-        ):  # A prompt that ended in one would go on with it.
+        # A prompt that ended in an example's answer would take it for a prefill.
+        while end and roles[end - 1] == "assistant":
             end -= 1
         if "user" not in roles[:end]:
             raise BadRow("it has no user's message before the first reply")

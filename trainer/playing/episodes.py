@@ -10,6 +10,7 @@ from xxhash import xxh3_128_digest
 
 from rlvlm.chat.calls import ToolCall, read_calls, without_calls
 from rlvlm.chat.conversation import Message, ToolResult, as_parts, plain, policy_message
+from rlvlm.chat.reasoning import unclosed
 from rlvlm.env.catalogue import env_name
 from rlvlm.env.runner import EnvRunner
 from rlvlm.env.stored_images import StoredObservation, images_in
@@ -55,8 +56,8 @@ class EpisodePlayer:
         self._conversation = Conversation(
             encodings, settings, choose if self.env_spec.has_context else None
         )
-        #: The last call's context and turn, and the observation that has come since.
-        self._so_far: list[Segment] = []
+        #: What the next turn sees if it forgets nothing: the last context, turn and observation.
+        self._unchanged_context: list[Segment] = []
         #: Set by `_lease_and_reset`, while that holds a process.
         self._call_leased_process: CallEnv
 
@@ -92,7 +93,7 @@ class EpisodePlayer:
         tokens = self.settings.episode_tokens(self.sampling.max_tokens)
         with _failing_as("reset: with what it gave,"):
             prompt = await self._conversation.begin(opening, tokens)
-        self.episode.prompt, self._so_far = prompt.segment, [prompt.segment]
+        self.episode.prompt, self._unchanged_context = prompt.segment, [prompt.segment]
         self.record.opening = as_parts(opening)
         self.record.thumbnails += prompt.thumbnails
         self.record.observed.append(_digest(opening))
@@ -121,7 +122,7 @@ class EpisodePlayer:
         """Adds the policy's next turn to the episode, and gives it as an episode of its own."""
         assert self.sampling.max_tokens
         max_tokens = min(self.sampling.max_tokens, self._conversation.most_tokens - context.tokens)
-        kept = context.segments[: shared_segments(context.segments, self._so_far)]
+        kept = context.segments[: shared_segments(context.segments, self._unchanged_context)]
         routes_from = 0
         if self.episode.routes:
             # Tokens that an earlier turn fed keep the routes that it gave them.
@@ -141,9 +142,9 @@ class EpisodePlayer:
         (turn,) = await self.roles.rollout.sample(request)
         if turn.env_failure:
             raise _EpisodeFailed(turn.env_failure)
-        if not len(kept) == len(context.segments) == len(self._so_far):
+        if len(kept) < max(len(context.segments), len(self._unchanged_context)):
             self.episode.contexts[len(self.episode.segments)] = context.segments
-        self._so_far = context.segments + turn.segments
+        self._unchanged_context = context.segments + turn.segments
         self.episode.segments += turn.segments
         self.episode.routes += turn.routes
         self.episode.truncated = turn.truncated
@@ -163,7 +164,11 @@ class EpisodePlayer:
         results = [await self._call_tool(call, index) for index, call in enumerate(calls)]
         if not self.env_spec.has_step:
             return results or None
-        stepped = await self._call_in_env("step", EnvRunner.step, turn.text)
+        # Reasoning that the template opened and that never ends must not look like an answer.
+        text = (
+            prefix + turn.text if unclosed(prefix) and unclosed(prefix + turn.text) else turn.text
+        )
+        stepped = await self._call_in_env("step", EnvRunner.step, text)
         observation, reward, done, is_error = stepped
         if is_error:
             self.record.errors += 1
@@ -220,7 +225,7 @@ class EpisodePlayer:
             context = await self._conversation.next_context(_as_messages(results), encoded)
         if context:
             self.episode.segments.append(encoded.segment)
-            self._so_far.append(encoded.segment)
+            self._unchanged_context.append(encoded.segment)
             self.record.thumbnails += encoded.thumbnails
             self.record.observed.append(_digest([i for r in results for i in r.observation]))
             self.record.messages += [plain(r.message(as_parts(r.observation))) for r in results]

@@ -181,8 +181,8 @@ def _share_the_prompt(group: Group) -> None:
         (group.prompt,) = prompts.values()
         for episode in group.episodes:
             episode.prompt = None
-        after_it = [e for e in group.episodes if e.routes and 0 not in e.contexts]
-        for episode in after_it[1:]:  # The prompt's routes are needed only once.
+        from_prompt = [e for e in group.episodes if e.routes and 0 not in e.contexts]
+        for episode in from_prompt[1:]:  # The prompt's routes are needed only once.
             episode.routes[0] = episode.routes[0].since(len(group.prompt.ids))
 
 

@@ -63,7 +63,7 @@ class DataClient(Client[DataEngine]):
         self._forms = forms
         self._sent = itertools.count()
         numbers = itertools.count()
-        #: The workers of each node and of each place. None has all that the run can't outlive.
+        #: The workers of each node and of each place. Under None are all on nodes that compute.
         self._on_node: dict[str | None, list[int]] = {
             node: [next(numbers) for _ in workers] for node, workers in by_node.items()
         }
@@ -81,8 +81,7 @@ class DataClient(Client[DataEngine]):
     async def add_place(self, node: str, start: Callable[[], Awaitable[Sequence[Any]]]) -> str:
         """A name to give as `node` for the files of a new host there. `start` gives new workers.
 
-        Each host has its own name, so that no call mixes their images: a lost host's files are
-        gone, and one missing file fails the whole call.
+        Each host has its own name, and so its own queue, which its replacement doesn't inherit.
         """
         async with self._adding[node]:
             if not self._on_node.get(node):
@@ -165,8 +164,12 @@ class DataClient(Client[DataEngine]):
                     self._attach(result.segment, media[number * forms : (number + 1) * forms])
                     result.segment.ids = self._one_copy_of(result.segment.ids)
                     result.segment.positions = self._one_copy_of(result.segment.positions)
-                if not encodings[number].answer.done():
-                    encodings[number].answer.set_result(result)
+                if (answer := encodings[number].answer).done():
+                    continue
+                if isinstance(result, FileNotFoundError):
+                    answer.set_exception(result)
+                else:
+                    answer.set_result(result)
         except Exception as error:
             for encoding in encodings:
                 if not encoding.answer.done():

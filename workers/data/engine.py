@@ -76,7 +76,12 @@ class DataEngine:
 
     def encode_many(self, calls: Sequence[tuple[str, tuple]]) -> tuple[Any, ...]:
         """Several of the methods below. Gives a list of their results, and then all their media."""
-        answers = [getattr(self, method)(*args) for method, args in calls]
+        answers = []
+        for method, args in calls:
+            try:
+                answers.append(getattr(self, method)(*args))
+            except FileNotFoundError as error:  # Its group was cancelled, which the others weren't.
+                answers.append(self._without_media(error))
         media = (form for _, *forms in answers for form in forms)
         return [answer[0] for answer in answers], *media
 
@@ -136,7 +141,7 @@ class DataEngine:
             return self._without_media(None)
         return encoded, *self._detach_media(encoded.segment)
 
-    def _without_media(self, result: BadRow | None) -> tuple[Any, ...]:
+    def _without_media(self, result: Exception | None) -> tuple[Any, ...]:
         return result, *(None for _ in self._forms)
 
     def _detach_media(self, segment: Segment) -> list[Any]:

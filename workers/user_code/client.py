@@ -12,6 +12,7 @@ from rlvlm.workers.data.client import DRIVERS_NODE
 from rlvlm.workers.runtime.event_loop import cancel
 from rlvlm.workers.user_code.environments import Environments
 from rlvlm.workers.user_code.hosts import Hosts
+from rlvlm.workers.user_code.process import DIED
 from rlvlm.workers.user_code.remote import HostClient
 
 #: Calls a method of `EnvRunner` with its arguments, and gives its result or a Failure.
@@ -19,7 +20,7 @@ CallEnv = Callable[..., Awaitable[Any]]
 #: Gives a group its episodes, under the number that it is called with.
 PlayGroup = Callable[[int], Coroutine[Any, Any, None]]
 #: A node that shuts down may end an episode's process this long before it ends the host.
-SHUTDOWN_S = 1.0
+SHUTDOWN_S = 5.0
 _leases = itertools.count()
 
 
@@ -46,15 +47,15 @@ class EnvClient:
         for replays in itertools.count():
             number = next(numbers)
             host = await hosts.host_for(number)
-            # A lost node may have had other hosts, which would use up the group's tries.
-            while replays and not await host.answers():
+            # The lost host's neighbours may be dead too, and trying one isn't a replay.
+            while replays and not await host.check_alive():
                 host = await hosts.host_for(number)
             if await self._play_on(host, group, number, play_group):
                 return
             if replays == self._most_replays:
                 raise TrainingError(
                     f"{host.loss.result()}\nGiving up on row {group.row}, whose episodes lost "
-                    f"their host again after {replays} replays (cluster.max_restarts). An "
+                    f"their host, after {replays} replays (cluster.max_restarts). An "
                     "environment may be killing its host, or using up its node's memory."
                 )
             self._replays += 1
@@ -110,10 +111,10 @@ class EnvClient:
         if playing.cancelled():
             return False
         if error := playing.exception():
-            if await self._hosts.is_to_blame(host, error):
+            if await self._hosts.check_lost_after(host, error):
                 return False
             raise error
-        if any(episode.env_failure for episode in group.episodes):
+        failures = [episode.env_failure for episode in group.episodes if episode.env_failure]
+        if any(DIED in failure for failure in failures):
             await asyncio.wait([host.loss], timeout=SHUTDOWN_S)
-            return await host.answers()
-        return True
+        return not failures or await host.check_alive()

@@ -22,8 +22,8 @@ from rlvlm.workers.user_code.remote import HostClient
 
 CLOSE_TIMEOUT_S = 20
 WAIT_POLL_S = 0.25
-#: A node on which so many replacements in a row have failed to start is not tried again.
-STARTS_PER_NODE = 3
+#: The pause after a replacement has failed to start doubles up to this.
+LONGEST_PAUSE_S = 60
 
 
 class Hosts:
@@ -50,22 +50,22 @@ class Hosts:
             )
         #: By their numbers, those that are ready, starting, or about to be replaced.
         self._hosts: dict[int, HostClient] = {}
-        self._keepers: list[asyncio.Task[None]] = []
-        self._failed_starts = Counter[str]()
+        self._watchers: list[asyncio.Task[None]] = []
+        self._failed_starts, self._last_error = Counter[str](), ""
         #: One group waits for a host, and the others wait for that group.
         self._waiting = asyncio.Lock()
-        #: How many have been lost. Its reader may reset it.
+        #: How many have been lost since the last step's metrics.
         self.lost = 0
 
     async def start(self) -> None:
         limit_s = self._placement.settings.wait_s + self._placement.settings.start_timeout_s
         await together(self._start(*pair, limit_s) for pair in enumerate(self._first_nodes))
-        self._keepers = [asyncio.create_task(self._keep(number)) for number in range(self._count)]
+        self._watchers = [asyncio.create_task(self._watch(number)) for number in range(self._count)]
 
     async def close(self) -> None:
         """Returns once their environments have been closed, or their host is lost."""
         try:
-            await cancel(self._keepers)
+            await cancel(self._watchers)
             calls = [c for host in self._ready() for c in host.each(lambda a: a.close.remote())]
             if closing := [asyncio.ensure_future(call.result_however_late()) for call in calls]:
                 await asyncio.wait(closing, timeout=CLOSE_TIMEOUT_S)
@@ -84,13 +84,14 @@ class Hosts:
                 if time.monotonic() - reminder.began > wait_s and not self._hosts:
                     raise TrainingError(
                         "Every host of environments is lost, and no node could start one with "
-                        f"env.resources={self._resources} in {wait_s:g} s (cluster.wait_s)."
+                        f"env.resources={self._resources} in {wait_s:g} s (cluster.wait_s). "
+                        f"{self._last_error}".strip()
                     )
                 reminder.waiting_for("a host of environments")
                 await asyncio.sleep(WAIT_POLL_S)
         return ready[group_number % len(ready)]
 
-    async def is_to_blame(self, host: HostClient, error: BaseException) -> bool:
+    async def check_lost_after(self, host: HostClient, error: BaseException) -> bool:
         """Whether the error of a group on this host comes from the host's loss.
 
         It may be of any kind: a data worker can miss a dead host's files before Ray reports it.
@@ -99,7 +100,7 @@ class Hosts:
             for other in self._hosts.values():
                 if other.node == node:  # Nothing is left there to read their images.
                     other.lose(error)
-        return not await host.answers()
+        return not await host.check_alive()
 
     def _ready(self) -> list[HostClient]:
         return [host for _, host in sorted(self._hosts.items()) if host.is_ready]
@@ -116,7 +117,7 @@ class Hosts:
             ray.kill(self._hosts.pop(number).actor)
             raise
 
-    async def _keep(self, number: int) -> None:
+    async def _watch(self, number: int) -> None:
         while True:
             old_node = None
             if host := self._hosts.get(number):
@@ -130,25 +131,28 @@ class Hosts:
     async def _replace(self, number: int, old_node: str | None) -> None:
         """It looks for as long as the run lasts, while the other hosts play the groups."""
         self._hosts.pop(number, None)
+        pause_s = float(POLL_S)
         while True:
-            if not (node := self._node_for_replacement(old_node)):
-                await asyncio.sleep(POLL_S)
-                continue
+            node = None
             try:
-                await self._start(number, node, self._placement.settings.start_timeout_s)
+                if node := self._node_for_replacement(old_node):
+                    await self._start(number, node, self._placement.settings.start_timeout_s)
+                    del self._failed_starts[node]
+                    self._last_error = ""
+                    say(f"Started {self._hosts[number].label()}.")
+                    return
             except Exception as error:
-                self._failed_starts[node] += 1
-                warn(f"A replacement for env host {number} did not start: {error}")
-            else:
-                del self._failed_starts[node]
-                say(f"Started {self._hosts[number].label()}.")
-                return
+                self._failed_starts.update([node] if node else [])
+                self._last_error = f"A replacement for env host {number} did not start: {error}"
+                warn(self._last_error)
+                pause_s = min(2 * pause_s, LONGEST_PAUSE_S)
+            await asyncio.sleep(pause_s)
 
     def _node_for_replacement(self, old_node: str | None) -> str | None:
         taken = [host.node for host in self._hosts.values() if not host.loss.done()]
         usable = [
             node.id
             for node in with_room(self._nodes(), self._resources, taken)
-            if node.has_free(self._resources) and self._failed_starts[node.id] < STARTS_PER_NODE
+            if node.has_free(self._resources)
         ]
         return min(usable, key=lambda n: (self._failed_starts[n], n != old_node), default=None)

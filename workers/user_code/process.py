@@ -26,6 +26,7 @@ _START = (
 )
 #: The most forks that are asked for at once. A socket's buffer always has room for these.
 _FORKS_AT_ONCE = 16
+DIED = "its process died"
 
 
 class ProcessFailed(Exception):
@@ -105,7 +106,7 @@ class UserProcess:
             self._writer.result() if self._writer.done() else await asyncio.shield(self._writer)
         )
         if not self.is_alive:
-            raise ProcessFailed("its process died")
+            raise ProcessFailed(DIED)
         number = next(self._numbers)
         answer = self._answers[number] = asyncio.get_running_loop().create_future()
         writer.write(framed(number, pickled))
@@ -158,7 +159,7 @@ class UserProcess:
         with self._lifeline, suppress(OSError):
             self._lifeline.setblocking(False)
             exit_code = await asyncio.get_running_loop().sock_recv(self._lifeline, 16)
-        cause = "its process died" + (f" with exit code {exit_code.decode()}" if exit_code else "")
+        cause = DIED + (f" with exit code {exit_code.decode()}" if exit_code else "")
         for answer in self._answers.values():
             if not answer.done():
                 answer.set_exception(ProcessFailed(cause))

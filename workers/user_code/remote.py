@@ -101,7 +101,7 @@ class HostClient(Client[Any]):
             self.lose(lost)
             raise
 
-    async def answers(self) -> bool:
+    async def check_alive(self) -> bool:
         """Pings it. If it is dead or hung, it is lost from then on."""
         limit_s = min(LONGEST_SILENCE_S, self.timeout_s)
 
@@ -117,7 +117,7 @@ class HostClient(Client[Any]):
 
     async def watch(self) -> None:
         """Pings it until it is lost, which may happen while no episode calls it."""
-        while await self.answers():
+        while await self.check_alive():
             await asyncio.wait([self.loss], timeout=PING_EVERY_S)
 
     def lose(self, cause: WorkerLost) -> None:
