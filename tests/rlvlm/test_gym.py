@@ -1,11 +1,13 @@
 """Real Gymnasium environments, through the runner that an episode's process has."""
 
 import random
+import shutil
 import sys
 
 import gymnasium
 import numpy as np
 import pytest
+import yaml
 
 from rlvlm.data.rows import Row
 from rlvlm.env import InvalidAction
@@ -16,6 +18,8 @@ from rlvlm.screens.replies import named_in
 from rlvlm.settings.data import DataSettings
 from rlvlm.settings.env import EnvSettings
 from rlvlm.trainer.inputs.composition import compose
+from rlvlm.trainer.storage.origin import settings_to_evaluate, write_origin
+from tests.conftest import ROOT
 
 MOVES = ["left", "down", "right", "up"]
 LAKE = {"desc": ["SF", "HG"], "is_slippery": False}
@@ -206,3 +210,15 @@ def test_without_gymnasium_the_error_names_the_extra(monkeypatch):
     monkeypatch.delitem(sys.modules, "rlvlm.screens.gym", raising=False)
     with pytest.raises(UserError, match=r"^env.factory=gym:ID needs Gymnasium.*rlvlm\[gym\]"):
         runner_of("gym:FrozenLake-v1")
+
+
+def test_eval_finds_a_runs_own_file_from_another_folder(tmp_path, monkeypatch):
+    (tmp_path / "dial.py").write_text(DIAL)
+    shutil.copytree(ROOT / "tests/stored/format_2/episodes", run := tmp_path / "run")
+    values = yaml.safe_load(text := (run / "config.yaml").read_text())
+    (run / "config.yaml").write_text(text.replace(values["env"]["factory"], "gym:dial.py:Dial-v0"))
+    monkeypatch.chdir(tmp_path)
+    write_origin(run, [])
+    monkeypatch.chdir(run)
+    found = settings_to_evaluate(run, {"model.path"})["env"]["factory"]
+    assert found == f"gym:{tmp_path}/dial.py:Dial-v0"

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from rlvlm.env.loading import GYM
 from rlvlm.errors import UserError
 from rlvlm.redaction import REDACTED
 from rlvlm.rewards.loading import JUDGE
@@ -71,6 +72,8 @@ def _anchored(value: Any, start: str | None, group: str) -> Any:
         group != "data" and ".py:" not in value
     ):
         return value
+    if group == "env" and value.startswith(GYM):
+        return GYM + _anchored(value.removeprefix(GYM), start, group)
     pattern = value.partition("@")[0] if group == "data" else value.rpartition(":")[0]
     found = glob.glob(pattern, root_dir=start, recursive=True)  # noqa: PTH207
     return str(Path(start, value)) if found else value
