@@ -33,7 +33,6 @@ rollout:
 actor:
   lr: 2e-6
   vision_lr: 3e-5
-  lr_schedule: constant
   warmup_steps: 4
   betas: [0.9, 0.95]
 trainer:

@@ -5,6 +5,7 @@ from hashlib import blake2b
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from rlvlm.episode import Picture
 from rlvlm.models.spec import ModelSpec
@@ -63,15 +64,17 @@ def merge_media(items: Sequence[Media]) -> dict[str, Tensor]:
     for name in sorted({name for item in items for name in item if not per_token(name)}):
         values = [item[name] for item in items if name in item]
         shape = [max(sizes) for sizes in zip(*(value.shape[1:] for value in values), strict=True)]
-        merged[name] = values[0].new_zeros(sum(len(value) for value in values), *shape)
-        slots = merged[name].split([len(value) for value in values])
-        for slot, value in zip(slots, values, strict=True):
-            slot[tuple(slice(size) for size in value.shape)] = value
+        merged[name] = torch.cat([_padded(value, shape) for value in values])
     return merged
 
 
 def per_token(name: str) -> bool:
     return name.endswith("token_type_ids")
+
+
+def _padded(value: Tensor, shape: list[int]) -> Tensor:
+    missing = [size - has for size, has in zip(shape, value.shape[1:], strict=True)]
+    return pad(value, [n for size in missing[::-1] for n in (0, size)]) if any(missing) else value
 
 
 def _placed_parts(ids: Tensor, media: Media, spec: ModelSpec) -> Iterator[tuple[Tensor, Media]]:

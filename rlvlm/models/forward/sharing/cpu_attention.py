@@ -18,6 +18,9 @@ from rlvlm.tree import NO_PARENT
 _forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
+#: Up to so many scores for each head, fp32 is faster than bf16, whose kernel is slow to start.
+FEW_SCORES = 2**14
+
 
 class Block(NamedTuple):
     """One kernel call. A run's call on itself is causal, and one on its ancestors is not."""
@@ -61,7 +64,9 @@ class _Blocks(torch.autograd.Function):
         log_sums = torch.full(outputs.shape[:-1], -torch.inf, dtype=torch.float32)
         for queries, keys, is_causal in blocks:
             inputs = _by_head(queries, query) + _by_head(keys, key, value)
-            found = _forward(*inputs, is_causal=is_causal, scale=scale)
+            found = _forward(
+                *_in_fastest_dtype(inputs, inputs[1]), is_causal=is_causal, scale=scale
+            )
             place = int(is_causal), queries
             outputs[place], log_sums[place] = (part[0].transpose(0, 1) for part in found)
         log_sum = log_sums[0].logaddexp(log_sums[1])
@@ -82,12 +87,20 @@ class _Blocks(torch.autograd.Function):
         for queries, keys, is_causal in ctx.blocks:
             inputs = _by_head(queries, by_output, query) + _by_head(keys, key, value)
             inputs += _by_head(queries, output, log_sum)
-            found = _backward(*inputs, 0.0, is_causal=is_causal, scale=ctx.scale)
+            found = _backward(
+                *_in_fastest_dtype(inputs, inputs[2]), 0.0, is_causal=is_causal, scale=ctx.scale
+            )
             query_share, key_share, value_share = (part[0].transpose(0, 1) for part in found)
             by_query[queries] += query_share
             by_key[keys] += key_share
             by_value[keys] += value_share
         return by_query, by_key.to(key.dtype), by_value.to(value.dtype), None, None
+
+
+def _in_fastest_dtype(inputs: list[Tensor], key: Tensor) -> list[Tensor]:
+    """The first input has a row for each query."""
+    is_small = inputs[0].shape[2] * key.shape[2] <= FEW_SCORES
+    return [part.float() for part in inputs] if is_small else inputs
 
 
 def _by_head(tokens: slice | Tensor, *tensors: Tensor) -> list[Tensor]:
