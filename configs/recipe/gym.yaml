@@ -32,11 +32,11 @@ rollout:
 # The tower does the learning. The features that it starts with are nearly the same for all frames.
 actor:
   lr: 2e-6
-  vision_lr: 3e-5
+  vision_lr: 4e-5
   warmup_steps: 4
   betas: [0.9, 0.95]
 trainer:
-  steps: 50
+  steps: 40
   prompts_per_step: 8
   val_every: 1000
   save_every: 100
