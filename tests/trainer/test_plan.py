@@ -213,7 +213,8 @@ def test_a_long_videos_activations_fall_with_the_ranks_that_split_it(apart, tmp_
     assert found[4][0] < 0.6 * 79 * 2**30 and (depth or found[1][0] > 79 * 2**30)
 
 
-@pytest.mark.parametrize("depth", [2, extra(None)])
+@pytest.mark.extra
+@pytest.mark.parametrize("depth", [2, None])
 def test_the_actors_memory_does_not_grow_with_the_turns_of_a_window(plan, tmp_path, depth):
     folder, few = write_config(LARGE, tmp_path, depth, depth), 25
     found = {

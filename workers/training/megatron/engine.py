@@ -169,8 +169,9 @@ class MegatronEngine(TrainingEngine):
         )
 
     def _trains_tower(self) -> bool:
-        tower = self.stage.tower
-        return tower is not None and any(weight.requires_grad for weight in tower.parameters())
+        """By name, since LoRA keeps the tower's adapters outside it."""
+        weights = self.stage.named_parameters()
+        return any(weight.requires_grad for name, weight in weights if "tower." in name)
 
     def _images_computed(self, cache: FeatureCache) -> int:
         return cache.images_computed if state.get_tensor_model_parallel_rank() == 0 else 0
