@@ -40,3 +40,4 @@ trainer:
   prompts_per_step: 8
   val_every: 1000
   save_every: 100
+  max_mismatch: 0.3  # A step has about 100 tokens, and in bf16 their mean has reached 0.17.
