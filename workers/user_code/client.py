@@ -19,8 +19,9 @@ from rlvlm.workers.user_code.remote import HostClient
 CallEnv = Callable[..., Awaitable[Any]]
 #: Gives a group its episodes, under the number that it is called with.
 PlayGroup = Callable[[int], Coroutine[Any, Any, None]]
-#: A node that shuts down may end an episode's process this long before it ends the host.
-SHUTDOWN_S = 5.0
+#: A node that shuts down may fail an episode this long before it ends the host: by ending what the
+#: environment talks to, or its very process. Each such failure makes its group wait as long.
+SHUTDOWN_S, SHUTDOWN_AFTER_DEATH_S = 1.0, 5.0
 _leases = itertools.count()
 
 
@@ -115,6 +116,8 @@ class EnvClient:
                 return False
             raise error
         failures = [episode.env_failure for episode in group.episodes if episode.env_failure]
-        if any(DIED in failure for failure in failures):
-            await asyncio.wait([host.loss], timeout=SHUTDOWN_S)
+        if failures:
+            has_died = any(DIED in failure for failure in failures)
+            wait_s = SHUTDOWN_AFTER_DEATH_S if has_died else SHUTDOWN_S
+            await asyncio.wait([host.loss], timeout=wait_s)
         return not failures or await host.check_alive()
