@@ -32,12 +32,12 @@ rollout:
 # The tower does the learning. The features that it starts with are nearly the same for all frames.
 actor:
   lr: 2e-6
-  vision_lr: 4e-5
+  vision_lr: 3e-5
   warmup_steps: 4
   betas: [0.9, 0.95]
 trainer:
-  steps: 40
-  prompts_per_step: 8
+  steps: 60
+  prompts_per_step: 16  # With 8, some seeds take twice the steps before they use the frames.
   val_every: 1000
   save_every: 100
   max_mismatch: 0.3  # A step has about 100 tokens, and in bf16 their mean has reached 0.17.
