@@ -35,6 +35,13 @@ COPY scripts scripts
 RUN docker/install.sh python3 \
   && echo '{}' > "$HOME/ray_bootstrap_config.yaml" \
   && echo "export PATH=\"$PATH:\$PATH\"" > /etc/profile.d/rlvlm.sh
+
+# For the browser environment: --build-arg CHROMIUM=1. Ubuntu's own package of it is a snap.
+ARG CHROMIUM=""
+ENV PLAYWRIGHT_BROWSERS_PATH=/opt/playwright
+RUN [ -z "$CHROMIUM" ] || { python3 -m playwright install --with-deps --no-shell chromium \
+  && rm -rf /var/lib/apt/lists/*; }
+
 ENV RAY_USAGE_STATS_ENABLED=0 RAY_AUTH_MODE=token VLLM_NO_USAGE_STATS=1
 # As in the entrypoint, which KubeRay bypasses: `ray job stop` waits this long for the checkpoint.
 ENV RAY_JOB_STOP_WAIT_TIME_S=900

@@ -70,15 +70,15 @@ async def _running_browser() -> Browser:
     global _playwright, _browser
     if not (_browser and _browser.is_connected()):
         _idle.clear()
-        path = next(filter(None, map(shutil.which, NAMES)), None)
-        if not path:
-            raise UserError(
-                f"env.factory needs Chromium, and none of {', '.join(NAMES)} is on the PATH. "
-                "On Debian: apt-get install chromium."
-            )
         if not _playwright:
             _playwright = await async_playwright().start()
             exit_actions.append(lambda: user_loop().run_until_complete(stop()))
+        names = *NAMES, _playwright.chromium.executable_path
+        if not (path := next(filter(None, map(shutil.which, names)), None)):
+            raise UserError(
+                f"env.factory needs Chromium, and none of {', '.join(NAMES)} is on the PATH. Run "
+                "`apt-get install chromium` on Debian, or `playwright install chromium`."
+            )
         _browser = await _playwright.chromium.launch(executable_path=path, args=_FLAGS)
     return _browser
 

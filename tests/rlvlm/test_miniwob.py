@@ -1,7 +1,12 @@
 """MiniWoB++'s pages in a real Chromium, and how actions are read."""
 
+import os
+import shutil
+from pathlib import Path
+
 import psutil
 import pytest
+from playwright.async_api import async_playwright
 
 from rlvlm.env import InvalidAction
 from rlvlm.errors import UserError
@@ -10,6 +15,8 @@ from rlvlm.screens import chromium
 from rlvlm.screens.actions import FORMS, read_action
 from rlvlm.screens.miniwob import SCRIPTS, MiniWoB
 from tests.conftest import cases, extra
+
+PATH = os.environ["PATH"]
 
 
 def done(coroutine):
@@ -34,6 +41,17 @@ def started(browser):
     yield start
     for env in opened:
         env.close()
+
+
+@pytest.fixture
+def no_chromium(monkeypatch, tmp_path):
+    """Gives the one that it hides."""
+    found = next(filter(None, map(shutil.which, chromium.NAMES)))
+    done(chromium.stop())
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setenv("PLAYWRIGHT_BROWSERS_PATH", str(tmp_path))
+    yield found
+    done(chromium.stop())
 
 
 def follow_the_script(env):
@@ -143,11 +161,20 @@ def test_dragging_and_scrolling_reach_the_page(started):
         ({}, "needs Chromium"),
     ],
 )
-def test_a_mistake_shows_before_the_run(options, message, monkeypatch):
-    done(chromium.stop())
-    monkeypatch.setenv("PATH", "")
+def test_a_mistake_shows_before_the_run(options, message, no_chromium):
     with pytest.raises(UserError, match=message):
         done(MiniWoB(**options).check())
+
+
+def test_playwrights_own_chromium_is_used_if_the_path_has_none(no_chromium, started):
+    async def place():
+        async with async_playwright() as playwright:
+            return Path(playwright.chromium.executable_path)
+
+    (own := done(place())).parent.mkdir(parents=True)
+    own.write_text(f'#!/bin/sh\nPATH={PATH} exec {no_chromium} "$@"')
+    own.chmod(0o755)
+    assert follow_the_script(started("click-test")) == [(1, True)]
 
 
 def test_no_episode_finds_what_another_has_copied(started):
