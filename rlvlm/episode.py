@@ -279,6 +279,14 @@ class Group:
     #: The `Sampling` that its episodes were drawn with. None for demonstrations.
     sampling: Any = None
 
+    def all_segments(self) -> list[Segment]:
+        """Each one once, with its prompts and all that any turn saw."""
+        segments = [self.prompt]
+        for episode in self.episodes:
+            segments += [episode.prompt or self.prompt, *episode.segments]
+            segments += [segment for context in episode.contexts.values() for segment in context]
+        return list({id(segment): segment for segment in segments}.values())
+
     @property
     def is_informative(self) -> bool:
         """Whether its rewards tell one episode from another."""

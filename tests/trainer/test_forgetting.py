@@ -2,6 +2,7 @@
 
 import copy
 import statistics
+from collections.abc import Mapping
 
 import numpy as np
 import pytest
@@ -429,7 +430,10 @@ def test_a_demonstrations_first_image_is_resets_only_beside_steps(tiny, tmp_path
     run = [*tiny_session(tiny("qwen3_vl"), tmp_path), "env.keep_images=1", "rollout.max_tokens=900"]
     with rlvlm.Session(run) as session:
         rows = [{"messages": messages, "images": [picture(seed) for seed in range(3)]}]
-        session.log(session.update(session.demonstrate(rows)))
+        (group,) = session.demonstrate(rows)
+        session.log(session.update([group]))
+    held = (segment.media for segment in group.all_segments() if segment.pictures)
+    assert not any(isinstance(media, Mapping) for media in held)  # The driver has no pixels.
     assert [c["images"] for c in rollouts(tmp_path / "run", 1)[0]["calls"]] == expected
 
 

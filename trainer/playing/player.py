@@ -187,9 +187,5 @@ def _share_the_prompt(group: Group) -> None:
 
 
 def _drop_media(group: Group) -> None:
-    segments = [group.prompt]
-    for episode in group.episodes:
-        segments += [episode.prompt or group.prompt, *episode.segments]
-        segments += [segment for context in episode.contexts.values() for segment in context]
-    for segment in segments:
+    for segment in group.all_segments():
         segment.media = segment.raw_media = segment.for_teacher = None

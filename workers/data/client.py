@@ -16,7 +16,7 @@ from rlvlm.chat.observations import Encoded
 from rlvlm.data.rows import Row
 from rlvlm.episode import Group, Segment
 from rlvlm.errors import BadRow
-from rlvlm.workers.data.engine import DataEngine, attach_media, file_stamps
+from rlvlm.workers.data.engine import DataEngine, attach_later_media, attach_media, file_stamps
 from rlvlm.workers.runtime.client import Call, Client
 from rlvlm.workers.runtime.faults import WorkerLost
 from rlvlm.workers.runtime.slots import even_share
@@ -38,7 +38,7 @@ class Preparing(NamedTuple):
     """A row that has been sent to a data worker."""
 
     row: Row
-    #: For its group, and then for each form of its media.
+    #: For each result of `DataEngine.prepare`.
     calls: list[Call[Any]]
 
 
@@ -110,6 +110,8 @@ class DataClient(Client[DataEngine]):
         call, *media = preparing.calls
         result, drivers_workers = await call.result(), self._on_node[DRIVERS_NODE]
         if not isinstance(result, BadRow):
+            if preparing.row.taught:
+                attach_later_media(result, media.pop().ref)
             self._attach(result.prompt, media)
         elif call.worker not in drivers_workers:
             # In place, since a row's result may be asked for again.
@@ -204,7 +206,7 @@ class DataClient(Client[DataEngine]):
 
     def _send_row(self, row: Row, worker: int) -> Preparing:
         stamps = () if worker in self._on_node[DRIVERS_NODE] else (file_stamps(row),)
-        results = 1 + len(self._forms)
+        results = 1 + len(self._forms) + (1 if row.taught else 0)
         return Preparing(row, self.send_split(worker, results, DataEngine.prepare, row, *stamps))
 
     def _attach(self, segment: Segment, calls: Sequence[Call[Any]]) -> None:

@@ -15,10 +15,11 @@ from rlvlm.chat.prompts import PromptEncoder
 from rlvlm.data.rows import Row
 from rlvlm.env.catalogue import Catalogue
 from rlvlm.env.stored_images import StoredImage, images_in, load
-from rlvlm.episode import Segment
+from rlvlm.episode import Group, Segment
 from rlvlm.errors import BadRow
 from rlvlm.models.spec import ModelSpec
 from rlvlm.settings import Settings
+from rlvlm.workers.data.media import MediaInList
 
 #: The forms of a segment's media. Each is a Ray object of its own, which the driver never fetches.
 MEDIA, RAW_MEDIA, TEACHERS_MEDIA = "media", "raw_media", "teacher's media"
@@ -65,14 +66,20 @@ class DataEngine:
         self.observations = ObservationEncoder(self.encoder)
 
     def prepare(self, row: Row, stamps: Stamps | None = None) -> tuple[Any, ...]:
-        """The row's group, or BadRow. On another node, `stamps` are the driver's."""
+        """The row's group, or BadRow. On another node, `stamps` are the driver's.
+
+        For a demonstration, one more result lists the media of the segments after its prompt.
+        """
         try:
             if stamps is not None and stamps != file_stamps(row):
                 raise BadRow("this node's copies of the row's files differ from the driver's")
             group = (self._demonstrations if row.taught else self.encoder).encode(row)
         except BadRow as error:
-            return self._without_media(error)
-        return group, *self._detach_media(group.prompt)
+            return (*self._without_media(error), None) if row.taught else self._without_media(error)
+        results = group, *self._detach_media(group.prompt)
+        if not row.taught:
+            return results
+        return *results, [self._detach_media(segment)[0] for segment in _later_segments(group)]
 
     def encode_many(self, calls: Sequence[tuple[str, tuple]]) -> tuple[Any, ...]:
         """Several of the methods below. Gives a list of their results, and then all their media."""
@@ -162,3 +169,14 @@ def attach_media(segment: Segment, references: Mapping[str, Any]) -> None:
     segment.raw_media = segment.media if is_same else references.get(RAW_MEDIA)
     if segment.for_teacher:
         segment.for_teacher.media = references[TEACHERS_MEDIA]
+
+
+def attach_later_media(group: Group, reference: Any) -> None:
+    """`reference` is to the last result of a demonstration's `prepare`."""
+    for number, segment in enumerate(_later_segments(group)):
+        segment.media = MediaInList(reference, number)
+
+
+def _later_segments(group: Group) -> list[Segment]:
+    """Those with media, other than the prompt. Only they have positions."""
+    return [s for s in group.all_segments() if s is not group.prompt and s.positions is not None]
