@@ -76,12 +76,15 @@ class Hosts:
 
     async def host_for(self, group_number: int) -> HostClient:
         """Groups go round the hosts that are ready. If none is, this waits for one."""
-        wait_s, reminder = self._placement.settings.wait_s, Reminder()
+        settings, reminder = self._placement.settings, Reminder()
+        wait_s = settings.wait_s
         async with self._waiting:
             while not (ready := self._ready()):
                 if not self._placement.intact():
                     raise WorkerLost("cluster", "A node died that had a part of a model.")
-                if time.monotonic() - reminder.began > wait_s and not self._hosts:
+                # A start that is under way may finish, but later ones can't prolong the wait.
+                limit_s = wait_s + (settings.start_timeout_s if self._hosts else 0)
+                if time.monotonic() - reminder.began > limit_s:
                     raise TrainingError(
                         "Every host of environments is lost, and no node could start one with "
                         f"env.resources={self._resources} in {wait_s:g} s (cluster.wait_s). "
