@@ -20,7 +20,7 @@ FORMS = {
 }
 LONGEST_TEXT = 1000
 _STRING = r""""(?:\\.|[^"\\])*+"|'(?:\\.|[^'\\])*+'"""
-_OTHER_CLICKS = r"(?<!right[ -])(?<!double[ -])"
+_OTHER_CLICKS = r"(?<!\bright[ -])(?<!\bdouble[ -])"
 _CALL = re.compile(
     rf"""\b{_OTHER_CLICKS}({"|".join(FORMS)})\(((?:{_STRING}|[^()"'])*+)\)""", re.IGNORECASE
 )

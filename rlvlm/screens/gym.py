@@ -4,7 +4,7 @@ import importlib
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,9 +26,8 @@ class GymEnvironment(Checked):
     def __init__(self, env_id: str, kwargs: dict[str, Any], actions: Actions) -> None:
         self.env_id = env_id
         options: dict[str, Any] = {"render_mode": "rgb_array"} | kwargs
-        self._make = partial(gymnasium.make, env_id, **options)
         try:
-            self.env = self._make()
+            self.env = gymnasium.make(env_id, **options)
         except Exception as error:
             given = f" with env.kwargs={kwargs}" if kwargs else ""
             raise UserError(f"env.factory: gym:{env_id} can't be made{given}: {error}") from error
@@ -44,30 +43,41 @@ class GymEnvironment(Checked):
             raise UserError(f"env.factory: gym:{self.env_id} can't be shown: {error}") from error
 
     def reset(self, seed: int) -> list[Image.Image | str]:
+        self.seed = seed
+        #: The least that a move has paid in this episode.
+        self.lowest_reward: float | None = None
         self.env.reset(seed=seed)
-        self.shown: list[Image.Image | str] = [self.frame(), self.question]
-        return self.shown
+        return self.show()
 
     def step(self, text: str) -> tuple[list[Image.Image | str] | None, float, bool]:
         named = named_in(text, self.actions)
         if len(named) != 1:
+            # Where moves cost, nonsense must cost as much.
+            if self.lowest_reward is None:
+                self.lowest_reward = self.try_first_moves()
             count = "several actions" if named else "no action"
-            raise InvalidAction(f"your reply names {count}.", self.shown, self.lowest_reward)
-        _, reward, terminated, truncated, _ = self.env.step(self.actions[named[0]])
+            paid = min(self.lowest_reward, 0.0)
+            raise InvalidAction(f"your reply names {count}.", self.shown, paid)
+        _, given, terminated, truncated, _ = self.env.step(self.actions[named[0]])
+        reward = float(given)
+        if self.lowest_reward is None or reward < self.lowest_reward:
+            self.lowest_reward = reward
         if terminated or truncated:
-            return None, float(reward), True
-        self.shown = [self.frame(), self.question]
-        return self.shown, float(reward), False
+            return None, reward, True
+        return self.show(), reward, False
 
-    @cached_property
-    def lowest_reward(self) -> float:
-        """The least that a first move pays, or 0. Where moves cost, nonsense must cost as much."""
-        rewards = [0.0]
-        with self._make() as trial:
-            for number in self.actions.values():
-                trial.reset(seed=0)
-                rewards.append(float(trial.step(number)[1]))
+    def try_first_moves(self) -> float:
+        """The least that one pays. No move has been made yet, so a reset undoes each."""
+        rewards = []
+        for number in self.actions.values():
+            rewards.append(float(self.env.step(number)[1]))
+            self.env.reset(seed=self.seed)
+        self.show()
         return min(rewards)
+
+    def show(self) -> list[Image.Image | str]:
+        self.shown: list[Image.Image | str] = [self.frame(), self.question]
+        return self.shown
 
     def frame(self) -> Image.Image:
         pixels: Any = self.env.render()

@@ -8,12 +8,13 @@ from rlvlm.chat.reasoning import MARKS
 _MARKED = (
     re.compile(r"<(?:answer|action)>(.*?)(?:</(?:answer|action)>|\Z)", re.IGNORECASE | re.DOTALL),
     re.compile(r"\\boxed\s*\{((?:[^{}]|\{[^{}]*\})*)\}"),
-    # Only at the start of a sentence or as a key, since "the last action: left" chooses nothing.
-    re.compile(
-        r"""(?:^|[.!?,{]|\b(?:final|next|my))[\s*#"']*(?:action|answer)[*"']*\s*:[\s*]*"""
-        r"(.+?)(?=[.!?]\s|$)",
-        re.IGNORECASE | re.MULTILINE,
-    ),
+)
+#: Only at the start of a line, an item or a sentence, or as a key, since "the last action: left"
+#: chooses nothing. What follows it is a fenced block, or else the rest of a line.
+_LABELLED = re.compile(
+    r"""(?:^[ \t]*(?:[->•]|\d+\))?|[.!?,{]|\b(?:final|next|my|chosen|selected))[ \t*#"']*"""
+    r"""(?:action|answer)[*"']*\s*:[\s*]*(?=(```(?s:.*?)(?:```|\Z))|(.+))""",
+    re.IGNORECASE | re.MULTILINE,
 )
 
 
@@ -37,10 +38,10 @@ def named_in(reply: str, names: Iterable[str]) -> list[str]:
         return []
     for pattern in _MARKED:
         if marked := pattern.findall(text):
-            named = _mentioned(" , ".join(marked), by_words)
-            if named or not marked[-1].startswith("```"):  # A fenced block goes on below.
-                return named
-            return _mentioned(text.rpartition(marked[-1])[2], by_words)
+            return _mentioned(" , ".join(marked), by_words)
+    if labelled := _LABELLED.findall(text):
+        parts = (block or _first_choice(line, by_words) for block, line in labelled)
+        return _mentioned(" , ".join(parts), by_words)
     sentences = [words for part in re.split(r"\n|[.!?:]\s", text) if (words := words_of(part))]
     # A list of names, one to a line, is several actions rather than reasoning.
     if sentences and [words for words in sentences if words in by_words] == sentences[-1:]:
@@ -52,6 +53,12 @@ def words_of(text: str) -> str:
     """`Turn_Left!` is `turn left`. A number keeps its sign and its decimals."""
     words = re.findall(r"(?<!\w)-?\d+(?:\.\d+)?(?!\w)|[^\W_]+|[,;]", text.casefold())
     return " ".join(words).strip(",; ")
+
+
+def _first_choice(line: str, by_words: dict[str, str]) -> str:
+    """Its first sentence that has a name. In "left. That is right.", the rest is a comment."""
+    sentences = re.split(r"[.!?]\s", line)
+    return next((sentence for sentence in sentences if _mentioned(sentence, by_words)), "")
 
 
 def _mentioned(text: str, by_words: dict[str, str]) -> list[str]:

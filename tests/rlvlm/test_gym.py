@@ -98,6 +98,12 @@ def test_an_unreadable_action_is_shown_as_an_error_and_moves_nothing(reply, caus
         ("Action: left. That is right.", ["left"]),
         ("Final answer: up", ["up"]),
         ("Not left.\nAction:\n```text\nup\n```", ["up"]),
+        ("Not left.\nAction:\n```\nup\n```\nLeft is a hole.", ["up"]),
+        ("- Thought: left is a hole\n- Action: down\n- Reason: up is a wall", ["down"]),
+        ("Left is a hole.\n2) Action: move down", ["down"]),
+        ("Chosen action: go down\nLeft is a hole.", ["down"]),
+        ("Action: 1. down\nLeft is a hole.", ["down"]),
+        ("Action: jump\nLeft is a hole.", []),
         ("Pick_Up", ["pick up"]),
         ("up or down", ["up", "down"]),
         ("up\ndown", ["up", "down"]),
@@ -115,6 +121,18 @@ def test_nonsense_costs_as_much_as_any_move_where_moves_cost():
     runner = runner_of("gym:MountainCar-v0")
     reset(runner)
     assert runner.step("hello")[1] == runner.step("1")[1] == -1
+    reset(runner)
+    assert runner.step("1")[1] == runner.step("hello")[1] == -1
+
+
+def test_nonsense_needs_no_second_simulator_and_leaves_the_game_as_it_was(monkeypatch):
+    def frames(*replies):
+        reset(runner := runner_of("gym:CartPole-v1"), seed=3)
+        with monkeypatch.context() as patch:
+            patch.delattr(gymnasium, "make")
+            return [runner.step(reply)[0][-2].tobytes() for reply in replies]
+
+    assert frames("hello", "0", "hello", "0", "0")[3:] == frames("0", "0", "0")[1:]
 
 
 def test_a_groups_episodes_start_alike_and_groups_differ():
