@@ -280,7 +280,7 @@ class Group:
     sampling: Any = None
 
     def all_segments(self) -> list[Segment]:
-        """Each one once, with its prompts and all that any turn saw."""
+        """The prompts, turns and observations, in every form that a turn saw, without repeats."""
         segments = [self.prompt]
         for episode in self.episodes:
             segments += [episode.prompt or self.prompt, *episode.segments]

@@ -90,6 +90,8 @@ class ContextCall:
         for original, message in zip(returned, messages, strict=True):
             signature = self._signature(message)
             same = [number for number, known in enumerate(signatures) if known == signature]
+            # Not if an earlier message has taken one of the row's images that this one had.
+            same = [n for n in same if _row_images(conversation[n]) <= _row_images(message)]
             if numbers.get(id(original)) in same:
                 last = numbers[id(original)]
             elif same:  # A copy of one of several equal messages.
@@ -183,6 +185,10 @@ def _other_keys(message: Mapping[str, Any]) -> Message:
     """A copy of all but its content, as plain JSON."""
     others = {key: value for key, value in message.items() if key != "content" and value}
     return json.loads(json.dumps(others, default=str))
+
+
+def _row_images(message: Message) -> set[RowPart]:
+    return {i for i in message["content"] if isinstance(i, RowPart) and i.kind == "image"}
 
 
 def _is_row_text(item: Any) -> bool:

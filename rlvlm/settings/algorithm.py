@@ -53,7 +53,8 @@ class AlgorithmSettings:
     rollout_correction: Annotated[str, one_of("token", "sequence", "none")] = "token"
     #: A token's weight is capped here. A sequence is dropped outside 1 / this to this.
     rollout_correction_max: Annotated[float, at_least(1)] = 2.0
-    #: Extra rollouts a step may spend replacing groups whose rewards are all equal. 0 is none.
+    #: Extra rollouts a step may spend replacing groups whose rewards are all equal, and with
+    #: `turn_coef` were paid in the same turns. 0 is none.
     dynamic_sampling_rounds: Natural = 0
     #: Over this last share of `rollout.max_tokens`, the reward falls linearly. 0 is no penalty.
     overlong_share: Annotated[float, FRACTION] = 0.0

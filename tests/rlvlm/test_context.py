@@ -2,8 +2,8 @@
 
 import pytest
 
-from rlvlm.env.context import ContextCall
-from rlvlm.env.stored_images import store
+from rlvlm.env.context import ContextCall, RowPart
+from rlvlm.env.stored_images import images_in, store
 from rlvlm.settings.data import DataSettings
 from tests.rows import picture
 
@@ -34,3 +34,13 @@ def test_an_edited_image_is_stored_once_and_not_if_the_call_fails(tmp_path):
     for _ in range(2):
         found = ContextCall(list, DataSettings(), tmp_path, made)(shrunk, messages)
         assert found[0]["content"][0].size == (16, 11) and len([*tmp_path.iterdir()]) == 6
+
+
+def test_the_rows_image_may_be_repeated_before_its_own_message(tmp_path):
+    own = RowPart("image", 0)
+    call = ContextCall(lambda: [picture(0)], DataSettings(), tmp_path, {})
+    first, second = call(
+        lambda m: [{"role": "user", "content": ["Goal:", *m[0]["content"]]}, *m],
+        [{"role": "user", "content": [own]}],
+    )
+    assert first["content"] == ["Goal:", own] and len(images_in(second["content"])) == 1

@@ -320,17 +320,19 @@ def test_equal_images_and_the_rows_own_text_come_through_a_context(tiny, tmp_pat
     assert (tokens.count("<|im_start|>"), tokens.count("<|im_end|>")) == (7, 5)
 
 
-def test_a_prefill_belongs_to_the_first_turn_alone(tiny, tmp_path, monkeypatch):
+@pytest.mark.parametrize("second", ["b", extra("Sob")])
+def test_a_prefill_belongs_to_the_first_turn_alone(tiny, tmp_path, monkeypatch, second):
     class Last(Screens):
         def context(self, messages):
             return messages if len(messages) < 5 else [messages[0], *messages[-2:]]
 
     given = {"environment_factory": Last}
-    texts, _ = seen_texts(tiny, tmp_path, monkeypatch, "abc", "data.prefill=So", **given)
+    replies = ["a", second, "c"]
+    texts, _ = seen_texts(tiny, tmp_path, monkeypatch, replies, "data.prefill=So", **given)
     start = "user:Go.Screen:# | assistant:"
     assert texts == [
         start + rest
-        for rest in ("So", *(f"{r} | user:Screen:# | assistant:" for r in ("Soa", "b")))
+        for rest in ("So", *(f"{r} | user:Screen:# | assistant:" for r in ("Soa", second)))
     ]
 
 

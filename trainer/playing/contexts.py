@@ -115,11 +115,11 @@ class Conversation:
     def _count_images(self, messages: list[Message]) -> int:
         """Those that the environment and the tools gave. It notes any that `context` has made."""
         items = [item for message in messages for item in message["content"]]
+        known = {i for message in self._messages for i in images_in(message["content"])}
+        self._encodings.images_to_delete += set(images_in(items)) - known
         media = [item for item in items if isinstance(item, RowPart) and item.kind != "text"]
         if len(media) > len(set(media)):
             raise BadRow("it has one of the row's own images or videos twice")
-        known = {i for message in self._messages for i in images_in(message["content"])}
-        self._encodings.images_to_delete += set(images_in(items)) - known
         return len(images_in(items))
 
     async def _rendered(self, messages: list[Message], dropped: int) -> Context | None:
@@ -161,6 +161,8 @@ class Conversation:
         """Only the first turn has it, and so does a later context that still shows that turn."""
         if not after_prompt:
             return not self._replies
+        if id(after_prompt[0]) in self._replies:
+            return after_prompt[0] is self._messages[self._prompt_messages]
         texts = (item for item in after_prompt[0]["content"] if isinstance(item, str))
         return "".join(texts).startswith(self._first_prefix)
 

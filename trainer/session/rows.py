@@ -103,7 +103,9 @@ def merged(groups: Sequence[Group], number: int) -> Group:
         if not (same_ids and _prompt_media(group) == _prompt_media(first)):
             raise UserError(f"rows[{number}] is a list, and so one group, but its prompts differ.")
     # Copies, so that a loop can set their advantages and still demonstrate the same row again.
-    episodes = [_after(first.prompt, e, group.prompt) for group in groups for e in group.episodes]
+    episodes = [
+        _with_prompt(e, group.prompt, first.prompt) for group in groups for e in group.episodes
+    ]
     return replace(first, episodes=episodes)
 
 
@@ -124,16 +126,16 @@ def with_prompts(groups: Sequence[Group], prompts: Sequence[PreparedPrompt]) -> 
                     "a changed form of its own."
                 )
             episodes.append(
-                replace(_after(new, episode, group.prompt), routes=[], frozen_log_probs={})
+                replace(_with_prompt(episode, group.prompt, new), routes=[], frozen_log_probs={})
             )
         changed.append(replace(group, prompt=new, episodes=episodes))
     return changed
 
 
-def _after(prompt: Segment, episode: Episode, old: Segment) -> Episode:
-    """A copy, whose contexts have that prompt in place of the old one."""
+def _with_prompt(episode: Episode, old: Segment, new: Segment) -> Episode:
+    """A copy, whose contexts have the new prompt in place of the old one."""
     contexts = {
-        place: [prompt if segment is old else segment for segment in context]
+        place: [new if segment is old else segment for segment in context]
         for place, context in episode.contexts.items()
     }
     return replace(episode, contexts=contexts)

@@ -63,7 +63,8 @@ class DataClient(Client[DataEngine]):
         self._forms = forms
         self._sent = itertools.count()
         numbers = itertools.count()
-        #: The workers of each node and of each place. Under None are all on nodes that compute.
+        #: The workers of each node and of each place. The key None lists the workers
+        #: of every node that runs a model or the driver.
         self._on_node: dict[str | None, list[int]] = {
             node: [next(numbers) for _ in workers] for node, workers in by_node.items()
         }

@@ -178,5 +178,5 @@ def attach_later_media(group: Group, reference: Any) -> None:
 
 
 def _later_segments(group: Group) -> list[Segment]:
-    """Those with media, other than the prompt. Only they have positions."""
+    """Those but the prompt that may have media. An observation with none has no positions."""
     return [s for s in group.all_segments() if s is not group.prompt and s.positions is not None]
