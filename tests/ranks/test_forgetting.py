@@ -2,6 +2,7 @@
 
 import pytest
 import ray
+import torch
 
 import rlvlm
 from rlvlm.workers.rollout import client as rollout_client
@@ -9,16 +10,21 @@ from rlvlm.workers.training import client as training_client
 from rlvlm.workers.training.megatron.families import FAMILIES as MEGATRONS
 from tests.conftest import extra
 from tests.families import FAMILIES
+from tests.oracle import gradients, relative_error
 from tests.ranks.test_episodes import count_patches
+from tests.rows import picture
+from tests.runs import rollouts
 from tests.screens import (
     FOLDING,
     SLIDING,
+    CallOracle,
     assert_one_step_equals_the_oracle,
+    contexts_of,
     images_seen,
     screen_rows,
     screens_session,
 )
-from tests.sessions import recorded_by
+from tests.sessions import recorded_by, tiny_session
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_rank", "pooled")]
 #: Less than any one episode's tree.
@@ -63,6 +69,24 @@ def test_with_split_sequences_and_replayed_routes(check, family):
     replay = ["actor.replay_routing=true"] if "moe" in family else []
     metrics, _ = check(family, SLIDING, *SPLIT, *replay)
     assert metrics.get("actor/routing_differs") == (0 if replay else None)
+
+
+def test_demonstrations_with_a_window_on_two_ranks(tiny, pool, tmp_path):
+    model, images = tiny("qwen3_vl"), [picture(seed) for seed in range(5)]
+    turn = [{"role": "user", "content": "<image>"}, {"role": "assistant", "content": "a"}]
+    run = [*tiny_session(model, tmp_path), "env.keep_images=2", "rollout.max_tokens=900"]
+    with rlvlm.Session([*run, "algorithm=sft", "actor.workers=2", CUT]) as session:
+        groups = session.demonstrate([{"messages": turn * 5, "images": images}])
+        session.log(session.update(groups, lr=0))
+        (line,), found = rollouts(session.folder, session.step), recorded_by(pool("actor", 2))
+    assert [call["images"] for call in line["calls"]] == [[0], [0, 1], [1, 2], [2, 3], [3, 4]]
+    oracle = CallOracle(model)
+    oracle.banned = []
+    pairs = zip(contexts_of(line), line["calls"], strict=True)
+    each = [oracle.call_log_probs(*ids, [images[n] for n in call["images"]]) for ids, call in pairs]
+    (-torch.cat(each).mean()).backward()
+    expected = gradients(oracle.model)
+    assert relative_error({name: found[name] for name in expected}, expected) < 1e-4
 
 
 @pytest.mark.parametrize(
