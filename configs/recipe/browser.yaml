@@ -29,13 +29,13 @@ algorithm:
   kl_coef: 0
 rollout:
   max_tokens: 10
-  val: {temperature: 1}  # So that val/reward is the success of the policy that GRPO trains.
+  val: {temperature: 1, n: 4}  # So that val/reward is the success of the policy that GRPO trains.
 actor:
   lr: 1e-5
   vision_lr: 2e-5
   betas: [0.9, 0.95]
 trainer:
-  steps: 10
+  steps: 20
   prompts_per_step: 4
   val_every: 1000
   save_every: 100
