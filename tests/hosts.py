@@ -139,6 +139,17 @@ class Network:
         role = ["head"] if host is head else ["worker", f"{head.address}:6379"]
         return host.start_ray(*role, f"--num-gpus={gpus}", f"--resources={json.dumps(resources)}")
 
+    def wait_for_nodes(self, count):
+        """Until Ray takes that many to be alive."""
+
+        def alive():
+            command = "ray list nodes --filter state=ALIVE --format json"
+            with (listing := self.folder / "nodes.json").open("w") as output:
+                assert self.hosts[0].run(*command.split(), output=output).wait() == 0
+            return listing.read_text().count('"ALIVE"')
+
+        until(lambda: alive() == count)
+
     def close(self):
         for host in self.hosts:
             if host.holder.returncode is None:

@@ -31,17 +31,18 @@ class Screens:
                 time.sleep(0.1)
         return screens(), len(text) % 3, False
 """
-# The driver notes each step's start and the last actor and data worker. In the second step, it
-# can be held before pixels are copied from their node, or once it has the groups.
+# The driver notes each step's start and the last actor and data worker. It can be held before it
+# starts the hosts, and in the second step before pixels are copied or once it has the groups.
 DRIVER = """
 import asyncio
 from rlvlm.trainer.playing.player import Player
 from rlvlm.workers.data.client import DataClient
+from rlvlm.workers.user_code.hosts import Hosts
 
 notes = pathlib.Path(os.environ["NOTES"])
 
-async def wait_while(name):
-    while (notes / "step_2").exists() and (notes / name).exists():
+async def wait_while(name, step=2):
+    while (not step or (notes / f"step_{step}").exists()) and (notes / name).exists():
         (notes / "held").touch()
         await asyncio.sleep(0.1)
 
@@ -58,7 +59,11 @@ async def holding(player, groups, options, *args, play_batch=Player.play_batch):
     await wait_while("hold_update")
     return played
 
-Player.play_batch, DataClient._copied_from = holding, copying
+async def starting(hosts, start=Hosts.start):
+    await wait_while("hold_start", step=0)
+    await start(hosts)
+
+Player.play_batch, DataClient._copied_from, Hosts.start = holding, copying, starting
 """
 BROWSER = "env.resources={browser:1}"
 STEPS = 3
@@ -86,6 +91,7 @@ def cpu_node(network, tmp_path):
     for host in network.hosts[1:]:
         if host.holder.returncode is None:
             host.power_off()
+    network.wait_for_nodes(1)  # Or the next job would lose a host on one that has gone.
 
 
 def start_job(network, tiny, folder, *overrides):
@@ -136,6 +142,19 @@ def test_episodes_that_lose_their_node_wait_for_another_with_its_resources(
 
     assert counts_of(job, unbroken) == (1, 3)
     assert hosts_used(job) == {cpu_node.name, new.name}
+
+
+def test_a_node_that_goes_as_the_run_starts_is_replaced(
+    network, unbroken, cpu_node, tiny, tmp_path
+):
+    (tmp_path / "hold_start").touch()
+    job = start_job(network, tiny, tmp_path, BROWSER)
+    job.reach("held")
+    cpu_node.power_off()
+    (tmp_path / "hold_start").unlink()
+    new = network.add_node(gpus=0, browser=1)
+
+    assert counts_of(job, unbroken) == (1, 0) and hosts_used(job) == {new.name}
 
 
 def test_groups_that_have_ended_outlive_their_node_and_later_ones_play_beside_the_gpu(

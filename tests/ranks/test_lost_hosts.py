@@ -9,6 +9,8 @@ import pytest
 
 import rlvlm
 from rlvlm.errors import TrainingError
+from rlvlm.workers.runtime.faults import WorkerLost
+from rlvlm.workers.user_code.remote import HostClient
 from tests.episodes import WANDER
 from tests.hosts import until
 from tests.rows import image_row, read_jsonl, text_row
@@ -95,6 +97,16 @@ def test_a_session_gets_the_same_episodes_from_its_only_hosts_replacement(
             (group,) = session.sample([image_row()])
         found.append([(e.ids, e.reward, e.env_failure) for e in group.episodes])
     assert found[0] == found[1] and "Started env host 0" in "".join(capsys.readouterr())
+
+
+@pytest.mark.extra
+def test_a_host_that_dies_at_the_start_on_a_living_node_stops_the_run(tiny, tmp_path, monkeypatch):
+    async def die(host, limit_s):
+        raise WorkerLost("env", "It died as it loaded.")
+
+    monkeypatch.setattr(HostClient, "load", die)
+    with pytest.raises(TrainingError, match="It died as it loaded"):
+        rlvlm.train([*training(tiny, tmp_path), "env.workers=1"])
 
 
 @pytest.mark.extra

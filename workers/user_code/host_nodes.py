@@ -1,9 +1,12 @@
 """Chooses the node for each host of environments."""
 
+import asyncio
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rlvlm.compat.ray import available_resources_per_node
 
@@ -26,6 +29,15 @@ def living_nodes(computing: Collection[str]) -> list[Node]:
     free = available_resources_per_node()
     totals = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
     return [Node(node, totals[node], free.get(node, {}), node in computing) for node in totals]
+
+
+async def is_gone(node: str, limit_s: float) -> bool:
+    """Ray lists a node for a while after it has gone, so this waits for a task there to fail."""
+    there = NodeAffinitySchedulingStrategy(node, soft=False)
+    task = ray.remote(num_cpus=0, scheduling_strategy=there)(lambda: None)
+    with suppress(ray.exceptions.RayError, TimeoutError):
+        await asyncio.wait_for(task.remote(), limit_s)
+    return node not in {living.id for living in living_nodes(())}
 
 
 def with_room(nodes: Sequence[Node], wanted: Resources, taken: Sequence[str]) -> list[Node]:

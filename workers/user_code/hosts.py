@@ -17,8 +17,8 @@ from rlvlm.workers.runtime.placement import Placement
 from rlvlm.workers.runtime.starting import Reminder
 from rlvlm.workers.runtime.survey import POLL_S
 from rlvlm.workers.user_code.environments import EnvSetup
-from rlvlm.workers.user_code.host_nodes import Node, living_nodes, spread, with_room
-from rlvlm.workers.user_code.remote import HostClient
+from rlvlm.workers.user_code.host_nodes import Node, is_gone, living_nodes, spread, with_room
+from rlvlm.workers.user_code.remote import LONGEST_SILENCE_S, HostClient
 
 CLOSE_TIMEOUT_S = 20
 WAIT_POLL_S = 0.25
@@ -58,8 +58,7 @@ class Hosts:
         self.lost = 0
 
     async def start(self) -> None:
-        limit_s = self._placement.settings.wait_s + self._placement.settings.start_timeout_s
-        await together(self._start(*pair, limit_s) for pair in enumerate(self._first_nodes))
+        await together(self._start_first(*pair) for pair in enumerate(self._first_nodes))
         self._watchers = [asyncio.create_task(self._watch(number)) for number in range(self._count)]
 
     async def close(self) -> None:
@@ -110,6 +109,17 @@ class Hosts:
 
     def _nodes(self) -> list[Node]:
         return living_nodes({node for node, _ in self._placement.slots})
+
+    async def _start_first(self, number: int, node: str) -> None:
+        """A failure here would most likely return, unless the node has gone."""
+        settings = self._placement.settings
+        try:
+            await self._start(number, node, settings.wait_s + settings.start_timeout_s)
+        except WorkerLost:
+            if not await is_gone(node, LONGEST_SILENCE_S):
+                raise
+            self.lost += 1
+            warn(f"The node of env host {number} went away as it started.\nReplacing the host.")
 
     async def _start(self, number: int, node: str, limit_s: float) -> None:
         log, timeout_s = self._placement.new_log("env", number), self._placement.settings.timeout_s
