@@ -237,7 +237,10 @@ def assert_recipe_runs(tiny, tmp_path, recipe):
         assert lines[-1]["mismatch/mean_abs"] < 1e-4 and lines[-1]["reward/env"] == 0
         return
     assert [line["step"] for line in lines] == [0, 1, 2]
-    assert lines[-1]["mismatch/mean_abs"] < 1e-4 and "val/reward/accuracy" in lines[-1]
+    # An old sample differs by its age: on some CPUs, Adam makes a whole step of rounding errors.
+    fresh = [line for line in lines[1:] if not line.get("rollout/staleness")]
+    assert max(line["mismatch/mean_abs"] for line in fresh) < 1e-4
+    assert "val/reward/accuracy" in lines[-1]
 
 
 def recorded_gradients(patch):
