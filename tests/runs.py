@@ -118,6 +118,7 @@ def start_groups(workers, *table, sync="auto"):
     supervisor = Supervisor(placement, Restarts(0))
     wait(supervisor.start(table))
     wait(supervisor.load(*demands))
+    supervisor.restarts.started = True
     return [*map(Blocking, supervisor.clients.values())]
 
 
@@ -229,6 +230,8 @@ def assert_recipe_runs(tiny, tmp_path, recipe):
     scaled += ["data.columns.answer=null", "data.max_prompt_tokens=2048"] * bool(settings.env.tools)
     if settings.algorithm.supervised:
         scaled += ["data.val=null"]
+    # The gradient is only rounding, but Adam takes a full step on it, and old samples then differ.
+    scaled += ["actor.lr=1e-8"] * bool(settings.trainer.max_staleness)
     lines = metrics(rlvlm.train([f"recipe={recipe}", *scaled]))
     if settings.algorithm.supervised:
         assert lines[0]["loss"] > lines[1]["loss"] > 0
@@ -237,10 +240,7 @@ def assert_recipe_runs(tiny, tmp_path, recipe):
         assert lines[-1]["mismatch/mean_abs"] < 1e-4 and lines[-1]["reward/env"] == 0
         return
     assert [line["step"] for line in lines] == [0, 1, 2]
-    # An old sample differs by its age: on some CPUs, Adam makes a whole step of rounding errors.
-    fresh = [line for line in lines[1:] if not line.get("rollout/staleness")]
-    assert max(line["mismatch/mean_abs"] for line in fresh) < 1e-4
-    assert "val/reward/accuracy" in lines[-1]
+    assert lines[-1]["mismatch/mean_abs"] < 1e-4 and "val/reward/accuracy" in lines[-1]
 
 
 def recorded_gradients(patch):

@@ -101,6 +101,7 @@ class Roles(Supervisor):
             cleanup.callback(lambda: wait(self.rollout.stop()))
         loading = self.load(*self.clients, beside=self.data.each(self._start_data_engine))
         wait(together([loading, hosts.start()] if hosts else [loading]))
+        restarts.started = True
 
     @property
     def rollout(self) -> RolloutClient:

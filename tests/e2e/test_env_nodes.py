@@ -1,5 +1,7 @@
 """Jobs whose environments are on a host without GPUs, which is lost."""
 
+import time
+
 import pytest
 
 from tests.hosts import Network, obstacle
@@ -11,8 +13,12 @@ pytestmark = [pytest.mark.slow, pytest.mark.extra]
 # Two such images are too large for Ray to put in a reply, so they stay in their node's store. Since
 # each `reset` differs, the actor also gets pixels that the rollout has never fetched.
 SCREENS = """
-import pathlib, random, socket, time
+import os, pathlib, random, socket, time
 from PIL import Image
+
+if pathlib.Path(NOTES, f"die_on_{socket.gethostname()}").exists():
+    pathlib.Path(NOTES, "held").touch()
+    os._exit(1)
 
 def screens():
     return [Image.frombytes("RGB", (64, 64), random.randbytes(64 * 64 * 3)) for _ in range(2)]
@@ -155,6 +161,20 @@ def test_a_node_that_goes_as_the_run_starts_is_replaced(
     new = network.add_node(gpus=0, browser=1)
 
     assert counts_of(job, unbroken) == (1, 0) and hosts_used(job) == {new.name}
+
+
+def test_so_is_one_that_shuts_down_while_its_host_loads_the_environment(
+    network, unbroken, cpu_node, tiny, tmp_path
+):
+    (tmp_path / f"die_on_{cpu_node.name}").touch()
+    job = start_job(network, tiny, tmp_path, BROWSER)
+    job.reach("held")
+    time.sleep(1)  # The driver hears of the process's death first.
+    cpu_node.power_off()
+    new = network.add_node(gpus=0, browser=1)
+
+    assert counts_of(job, unbroken) == (1, 0) and hosts_used(job) == {new.name}
+    assert "its process died" in job.log.read_text()
 
 
 def test_groups_that_have_ended_outlive_their_node_and_later_ones_play_beside_the_gpu(

@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import time
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -101,12 +102,12 @@ def test_a_session_gets_the_same_episodes_from_its_only_hosts_replacement(
 
 @pytest.mark.extra
 def test_a_host_that_dies_at_the_start_on_a_living_node_stops_the_run(tiny, tmp_path, monkeypatch):
-    async def die(host, limit_s):
-        raise WorkerLost("env", "It died as it loaded.")
-
-    monkeypatch.setattr(HostClient, "load", die)
-    with pytest.raises(TrainingError, match="It died as it loaded"):
+    monkeypatch.setattr(
+        HostClient, "load", load := AsyncMock(side_effect=WorkerLost("env", "Died"))
+    )
+    with pytest.raises(TrainingError, match="Died\nA failure at the start is not retried"):
         rlvlm.train([*training(tiny, tmp_path), "env.workers=1"])
+    assert load.call_count == 1
 
 
 @pytest.mark.extra

@@ -158,7 +158,6 @@ class Supervisor:
         notes = [note for client in clients for note in await client.loaded()]
         for note in dict.fromkeys(notes):
             say(note)
-        self.restarts.started = True
 
     async def make_room(self, needs: Mapping[str, Collection[str]]) -> None:
         """On shared GPUs, leaves only these parts of each role's engine there."""

@@ -11,7 +11,7 @@ from rlvlm.errors import TrainingError
 from rlvlm.workers.data.client import DRIVERS_NODE
 from rlvlm.workers.runtime.event_loop import cancel
 from rlvlm.workers.user_code.environments import Environments
-from rlvlm.workers.user_code.hosts import Hosts
+from rlvlm.workers.user_code.hosts import SHUTDOWN_AFTER_DEATH_S, SHUTDOWN_S, Hosts
 from rlvlm.workers.user_code.process import DIED
 from rlvlm.workers.user_code.remote import HostClient
 
@@ -19,9 +19,6 @@ from rlvlm.workers.user_code.remote import HostClient
 CallEnv = Callable[..., Awaitable[Any]]
 #: Gives a group its episodes, under the number that it is called with.
 PlayGroup = Callable[[int], Coroutine[Any, Any, None]]
-#: A node that shuts down may fail an episode this long before it ends the host: by ending what the
-#: environment talks to, or its very process. Each such failure makes its group wait as long.
-SHUTDOWN_S, SHUTDOWN_AFTER_DEATH_S = 1.0, 5.0
 _leases = itertools.count()
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 import ray
@@ -31,13 +30,14 @@ def living_nodes(computing: Collection[str]) -> list[Node]:
     return [Node(node, totals[node], free.get(node, {}), node in computing) for node in totals]
 
 
-async def is_gone(node: str, limit_s: float) -> bool:
-    """Ray lists a node for a while after it has gone, so this waits for a task there to fail."""
+async def answers(node: str, limit_s: float) -> bool:
+    """Whether it runs a task. Ray lists a node as alive while it drains, and just after it dies."""
     there = NodeAffinitySchedulingStrategy(node, soft=False)
-    task = ray.remote(num_cpus=0, scheduling_strategy=there)(lambda: None)
-    with suppress(ray.exceptions.RayError, TimeoutError):
-        await asyncio.wait_for(task.remote(), limit_s)
-    return node not in {living.id for living in living_nodes(())}
+    task = ray.remote(num_cpus=0, scheduling_strategy=there)(lambda: True)
+    try:
+        return await asyncio.wait_for(task.remote(), limit_s)
+    except (ray.exceptions.RayError, TimeoutError):
+        return False
 
 
 def with_room(nodes: Sequence[Node], wanted: Resources, taken: Sequence[str]) -> list[Node]:

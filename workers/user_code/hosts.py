@@ -17,13 +17,17 @@ from rlvlm.workers.runtime.placement import Placement
 from rlvlm.workers.runtime.starting import Reminder
 from rlvlm.workers.runtime.survey import POLL_S
 from rlvlm.workers.user_code.environments import EnvSetup
-from rlvlm.workers.user_code.host_nodes import Node, is_gone, living_nodes, spread, with_room
+from rlvlm.workers.user_code.host_nodes import Node, answers, living_nodes, spread, with_room
+from rlvlm.workers.user_code.process import DIED
 from rlvlm.workers.user_code.remote import LONGEST_SILENCE_S, HostClient
 
 CLOSE_TIMEOUT_S = 20
 WAIT_POLL_S = 0.25
 #: The pause after a replacement has failed to start doubles up to this.
 LONGEST_PAUSE_S = 60
+#: A node that shuts down may fail an episode this long before it ends the host: by ending what the
+#: environment talks to, or its very process. Each such failure makes its group wait as long.
+SHUTDOWN_S, SHUTDOWN_AFTER_DEATH_S = 1.0, 5.0
 
 
 class Hosts:
@@ -115,11 +119,14 @@ class Hosts:
         settings = self._placement.settings
         try:
             await self._start(number, node, settings.wait_s + settings.start_timeout_s)
-        except WorkerLost:
-            if not await is_gone(node, LONGEST_SILENCE_S):
+        except (WorkerLost, UserError) as error:
+            if isinstance(error, UserError) and DIED not in str(error):
+                raise
+            await asyncio.sleep(SHUTDOWN_AFTER_DEATH_S)
+            if await answers(node, LONGEST_SILENCE_S):
                 raise
             self.lost += 1
-            warn(f"The node of env host {number} went away as it started.\nReplacing the host.")
+            warn(f"{error}\nThe node of env host {number} has gone. Replacing the host.")
 
     async def _start(self, number: int, node: str, limit_s: float) -> None:
         log, timeout_s = self._placement.new_log("env", number), self._placement.settings.timeout_s
