@@ -163,7 +163,7 @@ def test_a_node_that_goes_as_the_run_starts_is_replaced(
     assert counts_of(job, unbroken) == (1, 0) and hosts_used(job) == {new.name}
 
 
-def test_so_is_one_that_shuts_down_while_its_host_loads_the_environment(
+def test_a_node_that_shuts_down_while_the_environment_loads_is_replaced(
     network, unbroken, cpu_node, tiny, tmp_path
 ):
     (tmp_path / f"die_on_{cpu_node.name}").touch()
