@@ -14,6 +14,7 @@ __all__ = ["Restarted", "Session", "TrainingError", "UserError", "check", "evalu
 _Overrides = Sequence[str] | Mapping[str, Any]
 _Functions = Sequence[Callable[..., Any] | str] | None
 _Factory = Callable[[], Any] | Mapping[str, Callable[[], Any]] | None
+_Agent = Callable[..., Any] | str | None
 
 
 def __getattr__(name: str) -> Any:
@@ -32,12 +33,14 @@ def train(
     rewards: _Functions = None,
     tools: _Functions = None,
     environment_factory: _Factory = None,
+    agent: _Agent = None,
 ) -> Path:
     """Trains, and gives the run's folder.
 
     `overrides` are as on the command line, or a dict of the same keys. The data, a
     `datasets.Dataset` or a list of dicts, replaces `data.train` and `data.val`, and the others
-    replace `reward.functions`, `env.tools` and `env.factory`. Raises UserError for a mistake.
+    replace `reward.functions`, `env.tools`, `env.factory` and `env.agent`. Raises UserError for a
+    mistake.
     """
     # Here, so that importing the core doesn't import the driver.
     from rlvlm.env.loading import FromPython
@@ -45,7 +48,7 @@ def train(
     from rlvlm.trainer.inputs.composition import compose
     from rlvlm.trainer.run.run import Given
 
-    env = FromPython(tools, environment_factory)
+    env = FromPython(tools, environment_factory, agent)
     return run(compose(overrides), Given(train_data, val_data, rewards, env))
 
 
@@ -57,6 +60,7 @@ def evaluate(
     rewards: _Functions = None,
     tools: _Functions = None,
     environment_factory: _Factory = None,
+    agent: _Agent = None,
 ) -> dict[str, Any]:
     """`rlvlm eval`, with `train`'s arguments and `run=`. Gives what `results.json` holds.
 
@@ -66,10 +70,10 @@ def evaluate(
     from rlvlm.trainer.commands.evaluate import run
     from rlvlm.trainer.inputs.composition import compose
 
-    given = {"data.val": val_data, "reward.functions": rewards}
-    given |= {"env.tools": tools, "env.factory": environment_factory}
+    env = FromPython(tools, environment_factory, agent)
+    given = {"data.val": val_data, "reward.functions": rewards} | env.by_key
     settings = compose(overrides, [key for key, value in given.items() if value is not None])
-    return run(settings, val_data, rewards, FromPython(tools, environment_factory))
+    return run(settings, val_data, rewards, env)
 
 
 def check(
@@ -80,11 +84,12 @@ def check(
     rewards: _Functions = None,
     tools: _Functions = None,
     environment_factory: _Factory = None,
+    agent: _Agent = None,
 ) -> dict[str, Any]:
     """`rlvlm check`, with `train`'s arguments. Gives what it measured, or raises as that does."""
     from rlvlm.env.loading import FromPython
     from rlvlm.trainer.commands.check import run
     from rlvlm.trainer.inputs.composition import compose
 
-    env = FromPython(tools, environment_factory)
+    env = FromPython(tools, environment_factory, agent)
     return run(compose(overrides), train_data, val_data, rewards, env)

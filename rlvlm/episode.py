@@ -113,8 +113,22 @@ class Routes:
 
 
 @dataclass
+class AgentRecord:
+    """What only an episode of a user's own agent has."""
+
+    #: Those of its first call, which stand in the place of its row's.
+    first_messages: list[dict[str, Any]] = field(default_factory=list)
+    #: What each call changed that didn't go on from an earlier one, by its number from 0.
+    rewrites: dict[int, str] = field(default_factory=dict)
+    #: Calls whose reply it didn't wait for.
+    abandoned: int = 0
+    #: The error for a limit of the run's that ended it before it could give a reward.
+    stopped_by: str | None = None
+
+
+@dataclass
 class Record:
-    """What happened between the policy and its tools or environment."""
+    """What happened between the policy and its tools, its environment or its agent."""
 
     #: The turns after the prompt. An image is a part that gives its size.
     messages: list[dict[str, Any]] = field(default_factory=list)
@@ -122,6 +136,8 @@ class Record:
     opening: list[dict[str, Any]] = field(default_factory=list)
     #: A small JPEG of each image in `opening` and `messages`, in base 64.
     thumbnails: list[str] = field(default_factory=list)
+    #: For each of those, its digest as in `Segment.image_digests`.
+    image_digests: list[bytes] = field(default_factory=list)
     #: The sum of what `step` and `get_reward` gave.
     reward: float | None = None
     #: What `step` gave for each turn, or 0.
@@ -141,6 +157,13 @@ class Record:
     #: the chat template gave that turn.
     last_turn: str = ""
     last_turn_prefix: str = ""
+    agent: AgentRecord | None = None
+
+    def add_images(self, thumbnails: list[str], segment: Segment) -> None:
+        """Those are the segment's last images."""
+        if thumbnails:
+            self.thumbnails += thumbnails
+            self.image_digests += segment.image_digests[-len(thumbnails) :]
 
 
 @dataclass

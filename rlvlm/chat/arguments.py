@@ -7,10 +7,13 @@ import ast
 import json
 import math
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 Schema = dict[str, Any]
 
+#: A definition may refer to itself, so values nested deeper than this are taken as written.
+_DEEPEST = 8
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _TYPES = {
     type(None): "null",
@@ -31,7 +34,7 @@ def typed_arguments(arguments: dict[str, Any], parameters: Schema, as_text: bool
     """
     typed = {}
     for name, value in arguments.items():
-        schema = parameters.get("properties", {}).get(name, {})
+        schema = _inlined(parameters.get("properties", {}).get(name, {}), parameters)
         try:
             if as_text and isinstance(value, str):
                 typed[name] = _from_text(value, schema)
@@ -41,6 +44,26 @@ def typed_arguments(arguments: dict[str, Any], parameters: Schema, as_text: bool
             wanted = json.dumps({k: v for k, v in schema.items() if k != "description"})
             raise ValueError(f"the argument {name} is {value!a:.60}, not {wanted:.200}") from None
     return typed
+
+
+def _inlined(schema: Any, root: Schema, depth: int = 0) -> Schema:
+    """With each `$ref` replaced by its definition, as pydantic and MCP servers write them."""
+    if not isinstance(schema, dict) or depth > _DEEPEST:  # `true` is a schema that takes anything.
+        return {}
+    if isinstance(pointer := schema.get("$ref"), str):
+        target: Any = root
+        for step in pointer.split("/")[1:]:
+            target = target.get(step) if isinstance(target, dict) else None
+        return _inlined(target, root, depth + 1)
+    inner = partial(_inlined, root=root, depth=depth + 1)
+    schema = dict(schema)
+    for key in schema.keys() & {"anyOf", "oneOf", "prefixItems"}:
+        schema[key] = [*map(inner, schema[key])]
+    if isinstance(schema.get("properties"), dict):
+        schema["properties"] = {name: inner(item) for name, item in schema["properties"].items()}
+    for key in schema.keys() & {"items", "additionalProperties"}:
+        schema[key] = inner(schema[key])
+    return schema
 
 
 def _from_text(text: str, schema: Schema) -> Any:

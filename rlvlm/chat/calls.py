@@ -70,6 +70,40 @@ def without_calls(text: str, prefix: str, tools: Schemas, tokenizer: Any, end: s
     return "".join(kept) + turn[position:]
 
 
+def take_calls(
+    text: str, prefix: str, tools: Schemas, tokenizer: Any, end: str, most: int | None
+) -> tuple[str, list[dict[str, Any]]]:
+    """For an agent: the rest of the text, and the `name` and `arguments` of at most `most` calls.
+
+    A call that can't be parsed stays in the text. An unknown tool or a wrong argument is passed
+    on, since the agent decides what the model is told of it.
+    """
+    turn, kept, position = prefix + text, [], len(prefix)
+    calls: list[dict[str, Any]] = []
+    for span in _spans(turn + end, tokenizer):
+        found = [_for_agent(call, tools, span.as_text) for call in span.calls]
+        if found and all(found) and (most is None or len(calls) + len(found) <= most):
+            calls += found
+            kept.append(turn[position : span.start])
+            position = max(position, span.end)
+    return "".join(kept) + turn[position:], calls
+
+
+def _for_agent(call: Any, tools: Schemas, as_text: bool) -> dict[str, Any]:
+    """Empty if it has no name or no arguments that JSON can carry."""
+    if not isinstance(call, dict) or not isinstance(name := call.get("name"), str):
+        return {}
+    untyped = _checked(call, [{"function": {"name": name}}], as_text)
+    if untyped.error or not name.isprintable():
+        return {}
+    typed = _checked(call, tools, as_text)
+    arguments = (untyped if typed.error else typed).arguments
+    try:
+        return {"name": name, "arguments": json.loads(json.dumps(arguments, allow_nan=False))}
+    except (TypeError, ValueError, RecursionError):
+        return {}
+
+
 def _spans(turn: str, tokenizer: Any) -> Iterator[_Span]:
     """Reads from left to right: a call may contain `<think>`, and reasoning may contain a call."""
     fields = _response_fields(tokenizer)

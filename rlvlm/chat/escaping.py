@@ -36,6 +36,11 @@ class Escaper:
         ends = self._spec.tokenizer.convert_ids_to_tokens(self._spec.end_ids)
         return _mapped(value, lambda text: _with_seams(text, {*self._markers, *filter(None, ends)}))
 
+    def from_agent(self, value: Any) -> Any:
+        """For an agent's instructions and tools. They may name tokens such as `<think>`, as they
+        would on any server, but none that ends a turn, begins one or stands for an image."""
+        return _mapped(value, lambda text: _with_seams(text, self._structure))
+
     def tags(self, value: Any) -> Any:
         """For an assistant's turn, or a piece of it. Its other special tokens are its own."""
         tags = [tag for tag in _TAGS if tag in self._markers]
@@ -48,6 +53,16 @@ class Escaper:
         return processor
 
     @cached_property
+    def _structure(self) -> set[str]:
+        tokenizer, template = self._spec.tokenizer, str(self._spec.processor.chat_template)
+        special = (
+            token.content for token in tokenizer.added_tokens_decoder.values() if token.special
+        )
+        written = (token for token in special if token in template)
+        ends = tokenizer.convert_ids_to_tokens(self._spec.end_ids)
+        return {*self._markers, *written, *filter(None, [*ends, tokenizer.bos_token]), SEAM}
+
+    @cached_property
     def _tokens(self) -> set[str]:
         """Some tokenizers add runs of spaces as tokens, and those are plain text."""
         added = {*self._spec.tokenizer.get_added_vocab(), *self._markers, SEAM}
@@ -56,10 +71,11 @@ class Escaper:
 
 def _mapped(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, dict):
-        return {key: _mapped(item, change) for key, item in value.items()}
+        return {_mapped(key, change): _mapped(item, change) for key, item in value.items()}
     if isinstance(value, list):
         return [_mapped(item, change) for item in value]
-    return change(value) if isinstance(value, str) else value
+    # JSON can hold half of a surrogate pair, on which tokenizers crash.
+    return change(value.encode(errors="replace").decode()) if isinstance(value, str) else value
 
 
 def _with_seams(text: str, tokens: Iterable[str]) -> str:

@@ -46,7 +46,10 @@ class ObservationEncoder:
         images = self._images(items)
         if self._is_far_over(items, max_tokens):
             return None
-        turns = [result.message(self._escaped(result.observation)) for result in results]
+        turns = [
+            r.message(self._escaped(r.observation, row.agent_options is not None and not r.tool))
+            for r in results
+        ]
         segment, prefix = self.encode_turns(row, turns, media := Media(images, []), last_id)
         if len(segment.ids) > max_tokens:
             return None
@@ -139,6 +142,8 @@ class ObservationEncoder:
     def _row_of(self, row: Row, messages: list[Message]) -> Row:
         """The row with those messages and their media."""
         made = replace(row, messages=[], images=[], image_options=[], videos=[])
+        escaper, is_agents = self.prompts.escaper, row.agent_options is not None
+        made = replace(made, agent_options=escaper.from_agent(row.agent_options))
         for message in messages:
             parts: list[dict[str, Any]] = []
             for is_rows, run in groupby(message["content"], lambda i: isinstance(i, RowPart)):
@@ -150,10 +155,11 @@ class ObservationEncoder:
                 elif message["role"] == "tool":  # The prompt's encoder escapes those.
                     parts += as_parts(items, sizes=False)
                 else:
-                    parts += self._escaped(items)
+                    parts += self._escaped(items, is_agents)
             if not all(isinstance(item, RowPart) for item in message["content"]):
                 parts = joined(parts)  # Some templates read only a turn's first text.
-            made.messages.append(message | {"content": parts or [text_part("")]})
+            other_keys = escaper.from_agent(message | {"content": None}) if is_agents else message
+            made.messages.append(other_keys | {"content": parts or [text_part("")]})
             for item in message["content"]:
                 if isinstance(item, Image.Image):
                     made.images.append(item)
@@ -165,8 +171,10 @@ class ObservationEncoder:
                     made.videos.append(row.videos[item.value])
         return made
 
-    def _escaped(self, observation: Observation) -> list[dict[str, Any]]:
-        return self.prompts.escaper.parts(as_parts(observation, sizes=False))
+    def _escaped(self, observation: Observation, is_agents: bool) -> list[dict[str, Any]]:
+        """`is_agents` is for what an agent has written itself, as against a tool's result."""
+        escaper, parts = self.prompts.escaper, as_parts(observation, sizes=False)
+        return escaper.from_agent(joined(parts)) if is_agents else escaper.parts(parts)
 
     def _images(self, items: Observation) -> list[Image.Image]:
         images = [item for item in items if not isinstance(item, str)]

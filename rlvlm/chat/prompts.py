@@ -151,6 +151,12 @@ class PromptEncoder:
         for kind, items in (("image", row.images), ("video", row.videos)):
             if items and kind not in self.spec.adapter.modalities():
                 raise BadRow(f"it has {kind} input, which model.path={self.spec.path} can't take")
+        has_agent = any(kind.is_agent for kind in (self.catalogue or {}).values())
+        if row.videos and has_agent and not row.taught:
+            raise BadRow(
+                "it has a video, and an agent can be given only images. Keep the video's path in "
+                "a column of another name, for the agent to take frames from"
+            )
         self.spec.adapter.check_media(len(row.images), len(row.videos))
         options = self.template.options(row)
         characters = sum(map(_characters, row.messages)) + stored_size(options.get("tools", []))

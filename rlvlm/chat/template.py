@@ -49,8 +49,8 @@ class ChatTemplate:
         except TemplateSyntaxError as error:
             place = "model.chat_template" if spec.settings.chat_template else "The chat template"
             raise UserError(f"{place} isn't valid Jinja: line {error.lineno}: {error}") from None
-        if unknown := sorted(settings.template_kwargs.keys() - (self.variables - _OURS)):
-            known = self.variables - _OURS - {"raise_exception", *spec.tokenizer.special_tokens_map}
+        if unknown := sorted(settings.template_kwargs.keys() - self.option_names):
+            known = self.option_names - {"raise_exception", *spec.tokenizer.special_tokens_map}
             raise UserError(
                 f"data.template_kwargs.{unknown[0]} would do nothing: the chat template's options "
                 f"are {', '.join(sorted(known)) or 'none'}."
@@ -58,12 +58,17 @@ class ChatTemplate:
         #: Whether tools and calls are written the template's own way. An episode must be able to
         #: read that form, and so must a later one if this run teaches it.
         self.uses_native_calls = True
-        if supervised or any(kind.tools for kind in (catalogue or {}).values()):
+        if supervised or any(kind.tools or kind.is_agent for kind in (catalogue or {}).values()):
             is_described = getattr(spec.tokenizer, "response_template", None)
             has_tags = any("<tool_call>" in text for text in texts)
             self.uses_native_calls = (
                 bool(is_described or has_tags) and self._native_call_can_be_read()
             )
+
+    @property
+    def option_names(self) -> set[str]:
+        """The variables that a user may set."""
+        return self.variables - _OURS
 
     @cached_property
     def end_tokens(self) -> list[str]:
@@ -89,13 +94,15 @@ class ChatTemplate:
             raise unread(
                 "chat_template_kwargs", f"chat_template_kwargs is {row_kwargs!r:.60}, not a dict"
             )
-        if unknown := sorted(without_nulls(row_kwargs).keys() - (self.variables - _OURS)):
+        if unknown := sorted(without_nulls(row_kwargs).keys() - self.option_names):
             raise unread("chat_template_kwargs", f"the chat template has no option {unknown[0]}")
         options = self.settings.template_kwargs | without_nulls(row_kwargs)
         if (switch := extras.get("enable_thinking")) is not None:
             if (thinks := _SWITCH.get(str(switch).lower().removesuffix(".0"))) is None:
                 raise unread("enable_thinking", f"enable_thinking is {switch!r}, not true or false")
             options["enable_thinking"] = thinks
+        if row.agent_options is not None:
+            return options | row.agent_options
         if tools := read_tools(extras.get("tools")):
             options["tools"] = tools
         if self.catalogue and (kind := self.catalogue[env_name(self.catalogue, row.columns)]).tools:

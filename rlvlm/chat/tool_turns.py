@@ -35,9 +35,10 @@ def describing(turns: Messages, tools: list[dict[str, Any]]) -> Iterator[Message
         yield [turns[0] | {"content": joined(turns[0]["content"], f"\n\n{text}")}, *turns[1:]]
     else:
         yield [{"role": "system", "content": [text_part(text)]}, *turns]
-    first = next(i for i, turn in enumerate(turns) if turn["role"] == "user")
-    user = turns[first] | {"content": joined(f"{text}\n\n", turns[first]["content"])}
-    yield [*turns[:first], user, *turns[first + 1 :]]
+    first = next((i for i, turn in enumerate(turns) if turn["role"] == "user"), None)
+    if first is not None:
+        user = turns[first] | {"content": joined(f"{text}\n\n", turns[first]["content"])}
+        yield [*turns[:first], user, *turns[first + 1 :]]
 
 
 def joined(*pieces: str | list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -38,6 +38,8 @@ class Row:
     columns: dict[str, Any]
     #: In supervised training, `messages` goes on past the prompt, and these of them are learnt.
     taught: tuple[int, ...] = ()
+    #: Set if its messages are those of an agent's call: what that call gives the chat template.
+    agent_options: dict[str, Any] | None = None
 
     @property
     def media(self) -> list[Reference]:

@@ -16,13 +16,15 @@ class EnvSpec:
 
     #: The JSON schemas of its tools.
     tools: list[dict[str, Any]] = field(default_factory=list)
-    #: Whether it has an instance, which lasts through the episode.
+    #: Whether it has an instance or an MCP session, which lasts through the episode.
     stateful: bool = False
     has_step: bool = False
     #: Whether it has `step` or `get_reward`.
     gives_reward: bool = False
     #: Whether its `context` chooses what each turn sees.
     has_context: bool = False
+    #: Whether it is the user's own agent, which brings its own messages and tools.
+    is_agent: bool = False
 
     @property
     def tool_names(self) -> list[str]:

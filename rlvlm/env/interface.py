@@ -23,3 +23,21 @@ class Checked(ABC):
     @abstractmethod
     def check(self) -> Awaitable[None] | None:
         """Raises UserError for a mistake that would otherwise fail every episode."""
+
+
+class DescribedTool(ABC):
+    """A tool that brings its own description, so that none is made from its signature."""
+
+    #: Its `name`, `description` and `parameters`.
+    schema: dict[str, Any]
+
+    @abstractmethod
+    def __call__(self, /, **arguments: Any) -> Any: ...
+
+
+class ToolError(Exception):
+    """A tool's own account of an error, which the model sees whole."""
+
+    def __init__(self, observation: Any) -> None:
+        super().__init__()
+        self.observation = observation

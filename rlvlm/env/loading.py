@@ -1,4 +1,4 @@
-"""Names a run's tools and environments in a form that another process can load."""
+"""Names a run's tools, environments or agent in a form that another process can load."""
 
 import inspect
 import pickle
@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from rlvlm.env.catalogue import DEFAULT_ENV
-from rlvlm.errors import UserError
+from rlvlm.errors import UserError, require
 from rlvlm.plugins import import_source, load_function
 from rlvlm.plugins.sending import home_of, name_of, pickled
 from rlvlm.plugins.signatures import parameters_of
@@ -16,16 +16,21 @@ from rlvlm.plugins.sources import file_path
 from rlvlm.settings.env import EnvSettings
 
 ZOOM = "zoom"
-GYM = "gym:"
+GYM, MCP = "gym:", "mcp:"
 Given = Callable[..., Any] | str
 
 
 @dataclass
 class FromPython:
-    """What `rlvlm.train` got in place of `env.tools` and `env.factory`."""
+    """What `rlvlm.train` got in place of `env.tools`, `env.factory` and `env.agent`."""
 
     tools: Sequence[Given] | None = None
     factory: Given | Mapping[str, Given] | None = None
+    agent: Given | None = None
+
+    @property
+    def by_key(self) -> dict[str, Any]:
+        return {"env.tools": self.tools, "env.factory": self.factory, "env.agent": self.agent}
 
     def name_in(self, settings: EnvSettings) -> None:
         """The settings then say that there are episodes, and a resumed run can compare them."""
@@ -39,6 +44,9 @@ class FromPython:
             }
         elif self.factory is not None:
             settings.factory = _label(self.factory)
+        if self.agent is not None:
+            settings.agent = _label(self.agent)
+        settings.refuse_unfit_for_agent()
 
 
 @dataclass
@@ -85,22 +93,36 @@ class GymPlugin(Plugin):
 class Code:
     tools: list[Plugin]
     factories: dict[str, Plugin]
+    #: The URL or the command of each MCP server.
+    servers: list[str] = field(default_factory=list)
+    agent: Plugin | None = None
+    command: list[str] = field(default_factory=list)
 
     @property
     def modules(self) -> list[str]:
-        return sorted({plugin.module for plugin in (*self.tools, *self.factories.values())} - {""})
+        plugins = (*self.tools, *self.factories.values(), self.agent)
+        return sorted({plugin.module for plugin in plugins if plugin} - {""})
 
     def with_absolute_paths(self) -> "Code":
         """For a node that may lack the driver's working folder."""
         factories = {name: _with_absolute_path(plugin) for name, plugin in self.factories.items()}
-        return Code([*map(_with_absolute_path, self.tools)], factories)
+        tools, agent = [*map(_with_absolute_path, self.tools)], self.agent
+        agent = agent and _with_absolute_path(agent)
+        return replace(self, tools=tools, factories=factories, agent=agent)
 
 
 def list_code(settings: EnvSettings, given: FromPython) -> Code:
+    if settings.has_agent:
+        require("env.actions", settings.actions, not settings.actions, "null, with an agent")
+        named_agent = given.agent or settings.agent
+        agent = _plugin(named_agent, "env.agent") if named_agent else None
+        agent = agent and replace(agent, kwargs=settings.kwargs)
+        return Code([], {}, agent=agent, command=settings.command)
     tools = settings.tools if given.tools is None else given.tools
     for tool in tools:
         if isinstance(tool, str) and ":" not in tool and tool != ZOOM:
-            raise UserError(f"env.tools: '{tool}' should be file.py:name, module:name, or {ZOOM}.")
+            forms = f"file.py:name, module:name, {MCP}URL, {MCP}COMMAND, or {ZOOM}"
+            raise UserError(f"env.tools: '{tool}' should be {forms}.")
     factory = settings.factory if given.factory is None else given.factory
     named = factory if isinstance(factory, Mapping) else {DEFAULT_ENV: factory} if factory else {}
     named = {str(name): entry for name, entry in named.items()}
@@ -116,7 +138,9 @@ def list_code(settings: EnvSettings, given: FromPython) -> Code:
             "env.actions is only for env.factory=gym:ID. A class of your own reads the model's "
             "text itself, and takes its options from env.kwargs."
         )
-    return Code([_plugin(tool, "env.tools") for tool in tools], factories)
+    servers = [tool for tool in tools if isinstance(tool, str) and tool.startswith(MCP)]
+    functions = [_plugin(tool, "env.tools") for tool in tools if tool not in servers]
+    return Code(functions, factories, [server.removeprefix(MCP).strip() for server in servers])
 
 
 def _for_each(value: Any, factories: Mapping[str, Given]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import inspect
 import math
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache, partial, update_wrapper
 from pathlib import Path
 from typing import Any
@@ -17,23 +17,24 @@ from rlvlm.data.rows import Row
 from rlvlm.env.catalogue import DEFAULT_ENV, Catalogue, EnvSpec
 from rlvlm.env.context import ContextCall, Message, Pixels
 from rlvlm.env.generators import Generators
-from rlvlm.env.interface import Checked, InvalidAction
+from rlvlm.env.interface import Checked, DescribedTool, InvalidAction, ToolError
 from rlvlm.env.loading import ZOOM, Code
 from rlvlm.env.observations import Observation, as_observation, without_info
+from rlvlm.env.row_arguments import row_arguments
 from rlvlm.env.snapshots import snapshot
 from rlvlm.env.stored_images import StoredImage
 from rlvlm.errors import UserError
-from rlvlm.plugins.calling import Stop, ending_forks, user_loop
+from rlvlm.plugins import load_function
+from rlvlm.plugins.calling import Stop, run_user_code
 from rlvlm.plugins.sending import name_of
-from rlvlm.plugins.signatures import parameters_of, takes_any
+from rlvlm.plugins.signatures import parameters_of
 from rlvlm.redaction import redact
 from rlvlm.settings.data import DataSettings
 
 _NOT_TOOLS = ("reset", "step", "get_reward", "close", "context")
 _ERROR_CHARACTERS = 300
-#: The seeds that groups give `reset`. Lower ones are left to rows, so that training never meets a
-#: validation row's. Simulators written in C take none higher.
-GROUP_SEEDS = range(10**6, 2**31)
+#: Loaded only if it is used, since its SDK is an extra.
+_MCP_SERVER = "rlvlm.env.mcp_tools:McpServer"
 
 
 class EnvRunner:
@@ -42,6 +43,7 @@ class EnvRunner:
         zoom = zoom_on(lambda: self._images())  # Each `reset` rebinds `_images`.
         self._functions = [zoom if tool.source == ZOOM else tool.load() for tool in code.tools]
         self._factories = {name: factory.load() for name, factory in code.factories.items()}
+        self._servers = [load_function(_MCP_SERVER, "env.tools")(place) for place in code.servers]
         self._settings, self._tools = settings, dict[str, Callable[..., Any]]()
         self._instance: Any = None
         #: Kept, so that no `__del__` runs on them.
@@ -60,20 +62,20 @@ class EnvRunner:
             blank = _blank_instance(self._factories.get(name))
             self._bind_tools(self._make(name) if blank is None else blank)
             if isinstance(self._instance, Checked):
-                self._run(self._instance.check)
+                run_user_code(self._instance.check)
             tools = [_schema(*pair) for pair in self._tools.items()]
             has_step = bool(self._method("step"))
             gives_reward = has_step or bool(self._method("get_reward"))
             has_context = bool(self._method("context"))
-            catalogue[name] = EnvSpec(
-                tools, bool(self._factories), has_step, gives_reward, has_context
-            )
+            stateful = bool(self._factories or self._servers)
+            catalogue[name] = EnvSpec(tools, stateful, has_step, gives_reward, has_context)
             if blank is None:
                 with suppress(Exception):  # It may count on what `reset` opens.
                     self.close()
             else:
                 self._blanks.append(blank)
                 self._instance = None
+                self.close()
         return catalogue
 
     def reset(self, name: str, row: Row, seed: int, group_seed: int) -> Observation:
@@ -84,28 +86,20 @@ class EnvRunner:
         self._bind_tools(self._make(name))
         if not (reset := self._method("reset")):
             return []
-        parameters = parameters_of(reset)
-
-        def wanted(key: str) -> bool:
-            return key in parameters or takes_any(parameters)
-
-        given = row.columns | {"prompt": row.prompt}
+        given = row_arguments(parameters_of(reset), row, group_seed, self._images)
         if name != DEFAULT_ENV:
             given.pop("environment", None)
-        if "seed" in parameters:
-            given["seed"] = _problem_seed(given.get("seed"), group_seed)
-        if row.images and (wanted("images") or wanted("image")):
-            given |= {"images": self._images(), "image": self._images()[0]}
-        result = self._run(reset, **{key: value for key, value in given.items() if wanted(key)})
-        return self._optional_observation(without_info(result))
+        return self._optional_observation(without_info(run_user_code(reset, **given)))
 
     def call_tool(self, name: str, arguments: dict[str, Any]) -> tuple[Observation, bool]:
         """A tool's result, and whether that is an error for the model to read."""
         try:
-            result = self._run(self._tools[name], **arguments)
+            result = run_user_code(self._tools[name], **arguments)
             return as_observation(result, self._settings), False
         except Stop:
             raise
+        except ToolError as error:
+            return as_observation(["Error:", error.observation], self._settings), True
         except BaseException as error:  # Such as a sys.exit() in code that the tool ran.
             text = f"Error: {type(error).__name__}: {redact(str(error)):.{_ERROR_CHARACTERS}}"
             return as_observation(text, self._settings), True
@@ -113,7 +107,7 @@ class EnvRunner:
     def step(self, text: str) -> tuple[Observation, float | None, bool, bool]:
         """The observation, the reward, whether the episode is over, and whether it is an error."""
         try:
-            result = self._run(self._instance.step, text)
+            result = run_user_code(self._instance.step, text)
         except InvalidAction as error:
             shown = [f"Error: {error}", *self._optional_observation(error.observation)]
             return as_observation(shown, self._settings), _reward(error.reward), False, True
@@ -126,34 +120,38 @@ class EnvRunner:
 
     def context(self, conversation: list[Message], image_folder: Path) -> list[int | Message]:
         call = ContextCall(self._images, self._settings, image_folder, self._made_by_context)
-        return call(partial(self._run, self._instance.context), conversation)
+        return call(partial(run_user_code, self._instance.context), conversation)
 
     def demonstrate(self) -> str:
         """The reply that the environment's own script would give now."""
         if not (method := self._method("demonstrate")):
             raise UserError("env.factory has no method `demonstrate`, to give each turn's reply.")
-        if not isinstance(reply := self._run(method), str):
+        if not isinstance(reply := run_user_code(method), str):
             raise TypeError(f"demonstrate gave {reply!r:.60}, not text")
         return reply
 
     def get_reward(self, keep: bool) -> tuple[float | None, bytes | None]:
         """What `get_reward` gives, and with `keep` a copy of the environment."""
         method = self._method("get_reward")
-        reward = _reward(self._run(method)) if method else None
+        reward = _reward(run_user_code(method)) if method else None
         return reward, snapshot(self._instance) if keep else None
 
     def close(self) -> None:
         method, self._instance, self._tools = self._method("close"), None, {}
         self._images = lambda: []
-        if method:
-            self._run(method)
+        with ExitStack() as afterwards:
+            for server in self._servers:
+                afterwards.callback(server.disconnect)
+            if method:
+                run_user_code(method)
 
     def _make(self, name: str) -> Any:
-        return self._run(self._factories[name]) if self._factories else None
+        return run_user_code(self._factories[name]) if self._factories else None
 
     def _bind_tools(self, instance: Any) -> None:
         self._instance = instance
         tools = [(name_of(function), function) for function in self._functions]
+        tools += [(tool.schema["name"], tool) for s in self._servers for tool in s.connect()]
         if self._factories and not self._method("step"):
             for name, _ in inspect.getmembers(type(self._instance), inspect.isfunction):
                 if name == "check" and isinstance(instance, Checked):
@@ -185,20 +183,6 @@ class EnvRunner:
         nothing = value is None or (isinstance(value, str | list | tuple) and not value)
         return [] if nothing else as_observation(value, self._settings)
 
-    def _run(self, function: Callable[..., Any], /, *args: Any, **named: Any) -> Any:
-        """The asyncio loop runs only for async functions, so a plain one may start its own."""
-        with ending_forks():
-            result = function(*args, **named)
-            return user_loop().run_until_complete(result) if inspect.isawaitable(result) else result
-
-
-def _problem_seed(column: Any, group_seed: int) -> Any:
-    """The row's seed, or else the group's, so that a group's episodes get the same problem."""
-    if column is None or column == "" or (isinstance(column, float) and math.isnan(column)):
-        return GROUP_SEEDS[group_seed % len(GROUP_SEEDS)]
-    # A table may hold 7 as "7" or 7.0, and Gymnasium takes only an int.
-    return int(digits) if (digits := str(column).removesuffix(".0")).isdecimal() else column
-
 
 def _blank_instance(factory: Any) -> Any:
     """An instance whose `__init__` has not run, or None if the class alone doesn't say enough."""
@@ -220,6 +204,8 @@ def _blank_instance(factory: Any) -> Any:
 
 
 def _schema(name: str, function: Callable[..., Any]) -> dict[str, Any]:
+    if isinstance(function, DescribedTool):
+        return {"type": "function", "function": function.schema}
     from transformers.utils import get_json_schema  # Here, so that only one process imports it.
 
     fixed = function.keywords if isinstance(function, partial) else {}

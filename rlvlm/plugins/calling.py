@@ -1,12 +1,14 @@
 """What surrounds each call of a user's function, in the process that runs it."""
 
 import asyncio
+import inspect
 import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from typing import Any
 
 #: What a process of users' code calls as it ends, after any `close`. It runs no `atexit` handlers.
 exit_actions: list[Callable[[], None]] = []
@@ -40,3 +42,10 @@ def ending_forks() -> Iterator[None]:
         if os.getpid() != pid:
             sys.stdout.flush()
             os._exit(exit_code)
+
+
+def run_user_code(function: Callable[..., Any], /, *args: Any, **named: Any) -> Any:
+    """The asyncio loop runs only for async functions, so a plain one may start its own."""
+    with ending_forks():
+        result = function(*args, **named)
+        return user_loop().run_until_complete(result) if inspect.isawaitable(result) else result

@@ -25,7 +25,7 @@ _kept: Sources = {}
 def keep(sources: Sources) -> None:
     """Until `forget`, this process imports these files from this source, whatever is on disk."""
     if any(_kept.get(path, content) != content for path, content in sources.items()):
-        _drop_modules()  # An earlier run in this process had another version.
+        drop_modules()  # An earlier run in this process had another version.
     _kept.update(sources)
     _install_finder()
 
@@ -33,7 +33,7 @@ def keep(sources: Sources) -> None:
 def forget() -> None:
     """Leaves this process's imports as they were before the run, as in a notebook."""
     _kept.clear()
-    _drop_modules()
+    drop_modules()
     if _FINDER in sys.meta_path:
         sys.meta_path.remove(_FINDER)
 
@@ -64,7 +64,8 @@ def _install_finder() -> None:
         sys.meta_path.insert(sys.meta_path.index(PathFinder), _FINDER)
 
 
-def _drop_modules() -> None:
+def drop_modules() -> None:
+    """The next import of a user's file runs it again."""
     for name, module in list(sys.modules.items()):
         if isinstance(getattr(getattr(module, "__spec__", None), "loader", None), _Loader):
             del sys.modules[name]

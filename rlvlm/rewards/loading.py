@@ -61,7 +61,7 @@ def list_rewards(
     """`beside_env` says that an environment gives a reward of its own."""
     given = settings.functions if functions is None else functions
     if needed and not (given or beside_env):
-        raise UserError("reward.functions: give at least one function, or an env.factory.")
+        raise UserError("reward.functions: give at least one function, an env.factory or an agent.")
     for key, values in (("weights", settings.weights), ("conventions", settings.conventions)):
         if values and len(values) != len(given):
             raise UserError(

@@ -12,7 +12,8 @@ import yaml
 from rlvlm.data.rows import Row
 from rlvlm.env import InvalidAction
 from rlvlm.env.loading import FromPython, list_code
-from rlvlm.env.runner import GROUP_SEEDS, EnvRunner
+from rlvlm.env.row_arguments import GROUP_SEEDS
+from rlvlm.env.runner import EnvRunner
 from rlvlm.errors import UserError
 from rlvlm.screens.replies import named_in
 from rlvlm.settings.data import DataSettings

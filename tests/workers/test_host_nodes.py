@@ -9,7 +9,7 @@ from rlvlm.env.loading import FromPython, list_code
 from rlvlm.errors import TrainingError
 from rlvlm.settings.env import EnvSettings
 from rlvlm.workers.user_code import hosts
-from rlvlm.workers.user_code.environments import EnvSetup
+from rlvlm.workers.user_code.env_setup import EnvSetup
 from rlvlm.workers.user_code.host_nodes import Node, spread
 
 
@@ -51,7 +51,7 @@ def test_the_wait_for_a_host_ends_though_one_is_always_starting(monkeypatch):
     limits = SimpleNamespace(wait_s=0.1, start_timeout_s=0.1, timeout_s=1)
     placement = SimpleNamespace(settings=limits, slots=[], intact=lambda: True)
     placement.new_log = lambda *_: None
-    setup = EnvSetup(list_code(EnvSettings(), FromPython()), None, EnvSettings(), None)
+    setup = EnvSetup(list_code(EnvSettings(), FromPython()), None, EnvSettings(), None, "any")
 
     async def wait_for_one():
         all_hosts = hosts.Hosts(setup, placement, None, never, is_restart=False)

@@ -8,8 +8,10 @@ from tensordict import TensorDict
 
 from rlvlm.batch import collate, set_tokens
 from rlvlm.console import say, warn
+from rlvlm.episode import Group
 from rlvlm.errors import TrainingError
 from rlvlm.trainer.inputs.datasets import Dataset
+from rlvlm.trainer.logs.calls import image_numbers
 from rlvlm.trainer.playing.player import Player, PlayOptions
 from rlvlm.trainer.playing.scoring import require_an_episode
 from rlvlm.trainer.run.guards import Guards
@@ -59,7 +61,9 @@ async def _learn_once(examples: Examples, roles: Roles) -> dict[str, float]:
 async def _compare_engines(examples: Examples, player: Player) -> dict[str, float]:
     """Compares rollout and actor, moves every weight, syncs, and compares them again."""
     settings, roles = player.settings, player.roles
-    limit = min(SAMPLED_TOKENS, settings.rollout.max_tokens)
+    limit = settings.rollout.max_tokens
+    if not settings.env.has_agent:  # An agent may get no further with replies that are cut off.
+        limit = min(SAMPLED_TOKENS, limit)
     sampling = replace(settings.rollout.train_sampling, n=2, max_tokens=limit)
     options = PlayOptions(sampling, for_training=True)
     guards = Guards(settings.trainer, roles.actor)
@@ -67,15 +71,18 @@ async def _compare_engines(examples: Examples, player: Player) -> dict[str, floa
     roles.rollout.passes_features = False  # So that the two towers are compared as well.
 
     async def compare(moment: str) -> list[TensorDict]:
-        batches, gaps = [], {}
+        batches, gaps, played = [], {}, []
         for kind, rows in (await _prompts(examples, roles)).items():
             groups = [row.seeded(settings.trainer.seed) for row in rows]
             await together(player.sample(group, options) for group in groups)
             require_an_episode(groups)
+            played += groups
             batches.append(await roles.with_log_probs(collate(groups), groups))
             gaps[kind] = await mismatch_of(roles.actor, batches[-1])
             worst[kind] = max(worst[kind], gaps[kind])
         say(f"Mismatch {moment}: {', '.join(f'{kind} {gap:.1e}' for kind, gap in gaps.items())}")
+        if settings.env.has_agent:
+            say(f"  That is over {_calls_in(played)}.")
         if not all(map(math.isfinite, gaps.values())):
             raise TrainingError("An engine gave non-finite log-probs. Try model.dtype=float32.")
         guards.check_mismatch(max(gaps.values()))
@@ -95,3 +102,10 @@ async def _compare_engines(examples: Examples, player: Player) -> dict[str, floa
     await roles.rollout.load_weights()
     await compare("after syncing the changed weights")
     return worst
+
+
+def _calls_in(groups: list[Group]) -> str:
+    episodes = [(group, episode) for group in groups for episode in group.episodes]
+    calls = sum(episode.turns for _, episode in episodes)
+    images = {digest for pair in episodes for digest in image_numbers(*pair)}
+    return f"{calls} calls of the agent, with the {len(images)} different images that it sent"

@@ -6,7 +6,7 @@ from rlvlm.console import say
 from rlvlm.episode import Group, Segment, shared_segments
 from rlvlm.errors import UserError
 from rlvlm.trainer.inputs.preflight import Inputs
-from rlvlm.trainer.logs.calls import views
+from rlvlm.trainer.logs.calls import tokens_fed_again, views
 from rlvlm.trainer.playing.player import Player, PlayOptions
 from rlvlm.trainer.playing.scoring import require_an_episode
 from rlvlm.trainer.sources.prompts import PromptStream, row_order
@@ -26,6 +26,8 @@ def play_one(player: Player) -> None:
     assert episode.record
     if episode.record.close_failure:
         raise UserError(f"The environment failed in {episode.record.close_failure}")
+    if episode.record.agent:
+        _show_rewrites(group, episode.record.agent.rewrites)
     parts = ", ".join(f"{name} {value}" for name, value in episode.reward_parts.items())
     cut = ", cut at a token limit" if episode.truncated else ""
     facts = f"turns: {episode.turns}{cut}; failed calls: {episode.record.errors}"
@@ -55,6 +57,15 @@ def show_episode(group: Group, inputs: Inputs) -> None:
             say(f"--- turn {number} sees {view['tokens']} tokens; images: {images}", "bold")
         _show("model", turn, inputs)
         before = [*context, turn]
+
+
+def _show_rewrites(group: Group, rewrites: dict[int, str]) -> None:
+    costs = [*tokens_fed_again(group, group.episodes[0])]
+    for number, rewrite in rewrites.items():
+        cost = f"That costs {costs[number]} tokens"
+        say(f"--- call {number + 1} rewrote the agent's history: {rewrite}. {cost}", "bold")
+    if not rewrites:
+        say("--- the agent only appended to its history", "bold")
 
 
 def _show(kind: str, segment: Segment, inputs: Inputs) -> None:

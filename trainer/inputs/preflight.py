@@ -1,5 +1,6 @@
 """Everything that can be checked before a worker starts."""
 
+import shlex
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -60,7 +61,8 @@ class Inputs:
         template = ascii(self.spec.processor.chat_template).encode()
         hashes = {f"the reward {name}": digest for name, digest in self.scorer.digests().items()}
         if self.env and self.env.digest:
-            hashes["the tools and environments"] = self.env.digest
+            name = "the agent" if self.env.settings.has_agent else "the tools and environments"
+            hashes[name] = self.env.digest
         return hashes | {"the chat template": sha256(template).hexdigest()}
 
     def scan(self, seconds: float) -> None:
@@ -126,7 +128,9 @@ class Inputs:
                     "Name its column with data.columns.answer."
                 )
                 if self.env:
-                    message += " If the environment alone scores, set 'reward.functions=[]'."
+                    message += (
+                        " If the environment or the agent alone scores, set 'reward.functions=[]'."
+                    )
                 raise UserError(message)
 
 
@@ -145,7 +149,7 @@ def open_inputs(
     """
     cleanup.callback(files.forget)
     algorithm_sources = try_parts(settings.algorithm)
-    resets = bool(settings.env.factory)
+    resets = settings.env.makes_prompts
     if needs_no_rows := resets and sources.get("data.train", "") is None:
         sources = sources | {"data.train": _blank_rows(settings)}
     # Here, since a factory that comes from Python is not among the overrides.
@@ -192,7 +196,10 @@ def open_inputs(
     if settings.env.is_used:
         env = cleanup.enter_context(Environments(settings, from_python or FromPython()))
         env.keeps_copies = any("environments" in reward.wanted for reward in scorer.rewards)
-        _describe_env(env, scorer, needs_rewards)
+        if settings.env.has_agent:
+            _describe_agent(settings, env)
+        else:
+            _describe_env(env, scorer, needs_rewards)
     encoder = row_encoder(settings, spec, env.catalogue if env else None)
     inputs = Inputs(spec, encoder, scorer, data, Scanner(settings, encoder, folder), env)
     inputs.algorithm_sources = algorithm_sources
@@ -207,7 +214,9 @@ def _blank_rows(settings: Settings) -> list[dict[str, str]]:
     if isinstance(settings.env.factory, dict):
         raise UserError("data.train is not set, but its rows must choose among env.factory.")
     if not settings.trainer.steps:
-        raise UserError("data.train is not set. If `reset` makes the prompts, set trainer.steps.")
+        raise UserError(
+            "data.train is not set. If `reset` or an agent makes the prompts, set trainer.steps."
+        )
     return [{"prompt": ""}] * settings.trainer.prompts_per_step
 
 
@@ -221,6 +230,15 @@ def _describe_env(env: Environments, scorer: Scorer, needs_rewards: bool) -> Non
                 f"reward.functions is empty, and the {title.lower()} has neither `step` nor "
                 "`get_reward`, so nothing would score its episodes."
             )
+
+
+def _describe_agent(settings: Settings, env: Environments) -> None:
+    say(f"Agent: {settings.env.agent or shlex.join(settings.env.command)}")
+    if env.keeps_copies:
+        raise UserError("A reward function names `environments`, and an agent's episode has none.")
+    for name in ("system_prompt", "prompt_template", "prefill"):
+        if getattr(settings.data, name) and not settings.algorithm.supervised:
+            warn(f"data.{name} has no effect, since the agent writes its own messages.")
 
 
 def _describe(spec: ModelSpec) -> None:

@@ -54,5 +54,14 @@ def views(group: Group, episode: Episode) -> list[dict[str, Any]]:
     ]
 
 
+def tokens_fed_again(group: Group, episode: Episode) -> Iterator[int]:
+    """For each call: those before its newest observation that no earlier call had in that place."""
+    earlier: list[np.ndarray] = []
+    for context, turn in episode.calls(group.prompt):
+        old = _keyed(context[:-1] or context)
+        yield len(old) - max((common_length(old, ids) for ids in earlier), default=len(old))
+        earlier.append(_keyed([*context, turn]))
+
+
 def _keyed(segments: list[Segment]) -> np.ndarray:
     return np.concatenate([NO_IDS, *(segment.keyed_ids() for segment in segments)])

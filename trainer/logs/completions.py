@@ -29,8 +29,10 @@ def completion_lines(groups: Iterable[Group], pictures: bool = False) -> Iterato
                 optional["env"] = {
                     name: getattr(record, name) for name in (*COUNTS, "failure", "opening")
                 }
+                if record.agent:
+                    optional["env"] |= {"abandoned": record.agent.abandoned}
                 optional |= _for_the_report(group, episode, record) if pictures else {}
-            if episode.contexts:
+            if episode.contexts or (record and record.agent):
                 optional["calls"] = [*call_fields(group, episode)]
             yield {
                 "row": group.row,
@@ -55,16 +57,10 @@ def _for_the_report(group: Group, episode: Episode, record: Record) -> dict[str,
     """`image_numbers` has each thumbnail's number in the `views`, or None if no turn saw it."""
     if not (record.thumbnails or episode.contexts):
         return {}
-    numbers, segments = (
-        image_numbers(group, episode),
-        [episode.prompt or group.prompt, *episode.segments],
-    )
-    in_opening = sum(part["type"] == "image" for part in record.opening)
-    of_row = len(segments[0].image_digests) - in_opening
-    given = [numbers.get(digest) for segment in segments for digest in segment.image_digests]
+    numbers = image_numbers(group, episode)
     return {
         "thumbnails": record.thumbnails,
-        "image_numbers": given[of_row:],
+        "image_numbers": [numbers.get(digest) for digest in record.image_digests],
         "views": views(group, episode),
     }
 
@@ -75,6 +71,8 @@ def sampled_tokens(line: dict[str, Any]) -> int:
 
 def _messages(group: Group, episode: Episode) -> list[Message]:
     record = episode.record or Record([{"role": "assistant", "content": episode.text}])
+    if record.agent:
+        return [*record.agent.first_messages, *record.messages]
     return [*map(plain, with_opening(group.messages, record.opening)), *record.messages]
 
 
@@ -83,7 +81,8 @@ def env_metrics(lines: Iterable[dict[str, Any]]) -> dict[str, float]:
     played = [(line["turns"], line["env"]) for line in lines if "env" in line]
     if not played:
         return {}
-    sums = {f"env/{name}": sum(counts[name] for _, counts in played) for name in COUNTS}
+    names = [name for name in (*COUNTS, "abandoned") if name in played[0][1]]
+    sums = {f"env/{name}": sum(counts[name] for _, counts in played) for name in names}
     return {"env/turns": fmean(turns for turns, _ in played)} | sums
 
 

@@ -2,8 +2,11 @@
 
 import asyncio
 from collections.abc import Callable, Hashable
+from copy import copy
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
+
+from xxhash import xxh3_128_digest
 
 from rlvlm.chat.conversation import Message, ToolResult
 from rlvlm.chat.observations import Encoded
@@ -42,6 +45,15 @@ class GroupEncodings:
             ((_key(self.row_messages), True), None): as_prepared
         }
         self._locks: dict[Hashable, asyncio.Lock] = {}
+        self._for_agents: dict[str, Self] = {}
+
+    def for_agent(self, template_options: dict[str, Any]) -> Self:
+        """The encodings of an agent's calls that have these options, such as the same tools."""
+        if (key := repr(template_options)) not in self._for_agents:
+            made = self._for_agents[key] = copy(self)
+            made.row = replace(self._bare_row(), agent_options=template_options)
+            made._results, made._locks = {}, {}
+        return self._for_agents[key]
 
     async def prompt(
         self, messages: list[Message], max_tokens: int | None, has_prefill: bool = True
@@ -100,6 +112,10 @@ class GroupEncodings:
 
 def content_key(items: list[Any]) -> tuple:
     return tuple((i.size, i.digest) if isinstance(i, StoredImage) else i for i in items)
+
+
+def content_digest(items: list[Any]) -> bytes:
+    return xxh3_128_digest(ascii(content_key(items)).encode())
 
 
 def _key(messages: list[Message]) -> tuple:

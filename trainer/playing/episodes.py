@@ -6,8 +6,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from xxhash import xxh3_128_digest
-
 from rlvlm.chat.calls import ToolCall, read_calls, without_calls
 from rlvlm.chat.conversation import Message, ToolResult, as_parts, plain, policy_message
 from rlvlm.chat.reasoning import unclosed
@@ -20,7 +18,7 @@ from rlvlm.rewards.results import Failure
 from rlvlm.seeds import derive_seed
 from rlvlm.settings import Sampling, Settings
 from rlvlm.trainer.playing.contexts import Context, Conversation
-from rlvlm.trainer.playing.encodings import GroupEncodings, content_key
+from rlvlm.trainer.playing.encodings import GroupEncodings, content_digest
 from rlvlm.workers.roles import Roles
 from rlvlm.workers.rollout.engine import EpisodeKey, Request
 from rlvlm.workers.user_code.client import CallEnv
@@ -95,8 +93,8 @@ class EpisodePlayer:
             prompt = await self._conversation.begin(opening, tokens)
         self.episode.prompt, self._unchanged_context = prompt.segment, [prompt.segment]
         self.record.opening = as_parts(opening)
-        self.record.thumbnails += prompt.thumbnails
-        self.record.observed.append(_digest(opening))
+        self.record.add_images(prompt.thumbnails, prompt.segment)
+        self.record.observed.append(content_digest(opening))
         with _failing_as("context: the model can't be shown it, since"):
             if context := await self._conversation.first_context():
                 return context
@@ -226,8 +224,8 @@ class EpisodePlayer:
         if context:
             self.episode.segments.append(encoded.segment)
             self._unchanged_context.append(encoded.segment)
-            self.record.thumbnails += encoded.thumbnails
-            self.record.observed.append(_digest([i for r in results for i in r.observation]))
+            self.record.add_images(encoded.thumbnails, encoded.segment)
+            self.record.observed.append(content_digest([i for r in results for i in r.observation]))
             self.record.messages += [plain(r.message(as_parts(r.observation))) for r in results]
         return context
 
@@ -288,7 +286,3 @@ def _failing_as(start: str) -> Iterator[None]:
 
 def _as_messages(results: list[ToolResult]) -> list[Message]:
     return [result.message(result.observation) for result in results]
-
-
-def _digest(observation: StoredObservation) -> bytes:
-    return xxh3_128_digest(ascii(content_key(observation)).encode())

@@ -10,6 +10,8 @@ from rlvlm.episode import Group
 from rlvlm.rewards.extras import StepInfo
 from rlvlm.settings import Sampling, Settings
 from rlvlm.trainer.inputs.preflight import Inputs
+from rlvlm.trainer.playing.agent_notes import AgentNotes
+from rlvlm.trainer.playing.agents import AgentPlayer
 from rlvlm.trainer.playing.encodings import GroupEncodings
 from rlvlm.trainer.playing.episodes import EpisodePlayer
 from rlvlm.trainer.playing.scoring import review_batch, score_group
@@ -39,6 +41,7 @@ class Player:
     def __init__(self, settings: Settings, inputs: Inputs, roles: Roles) -> None:
         self.settings, self.inputs, self.roles = settings, inputs, roles
         self._group_numbers = itertools.count()
+        self._agent_notes = AgentNotes(roles.placement.log_folder)
 
     async def play(
         self,
@@ -140,14 +143,16 @@ class Player:
 
     async def _play_episodes(self, group: Group, number: int, options: PlayOptions) -> None:
         encodings = GroupEncodings(group, number, self.roles, self.inputs.spec)
-        players = [
-            EpisodePlayer(
-                self.settings, self.roles, encodings, options.sampling, options.for_training, index
-            )
-            for index in range(options.sampling.n)
-        ]
+        shared = self.settings, self.roles, encodings, options.sampling, options.for_training
+
+        def player(index: int) -> EpisodePlayer | AgentPlayer:
+            if self.settings.env.has_agent:
+                option_names = self.inputs.encoder.template.option_names
+                return AgentPlayer(*shared, index, option_names, self._agent_notes)
+            return EpisodePlayer(*shared, index)
+
         try:
-            group.episodes = await together(player.play() for player in players)
+            group.episodes = await together(player(n).play() for n in range(options.sampling.n))
         finally:
             encodings.delete_images()
         _share_the_prompt(group)
@@ -175,7 +180,7 @@ def _columns_of(groups: Sequence[Group]) -> list[str]:
 
 
 def _share_the_prompt(group: Group) -> None:
-    """If `reset` gave all the episodes the same, that is their group's prompt."""
+    """If `reset` or an agent gave all the episodes the same, that is their group's prompt."""
     prompts = {id(episode.prompt): episode.prompt for episode in group.episodes if episode.prompt}
     if len(prompts) == 1:
         (group.prompt,) = prompts.values()

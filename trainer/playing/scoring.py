@@ -35,7 +35,7 @@ async def score_group(
         request.columns, request.step_info = dict.fromkeys(columns) | group.columns, step_info
         graded = await scorer.call_rewards(request)
         failures = _set_rewards(group, scorer.combine([graded]))
-    failures += _failed_in_play(group)
+    failures += _failed_in_play(group) + _stopped_short(group)
     weights = {reward.name: reward.weight for reward in scorer.rewards}
     apply_on_failure(group.episodes, failures, scorer.on_failure, weights)
     return graded
@@ -90,6 +90,22 @@ def _failed_in_play(group: Group) -> list[Failed]:
     return failures
 
 
+def _stopped_short(group: Group) -> list[Failed]:
+    """Agents that a limit ended before they gave the reward that they are scored by.
+
+    Left at that, a policy could avoid a low reward by going on until the limit.
+    """
+    gives_reward = any(_env_reward(episode) is not None for episode in group.episodes)
+    failures = []
+    for episode in group.episodes:
+        agent = episode.record and episode.record.agent
+        if agent and agent.stopped_by and (gives_reward or episode.reward is None):
+            episode.penalty_cause = episode.penalty_cause or f"agent: {agent.stopped_by}"
+            earned, episode.reward = episode.reward or 0.0, None
+            failures.append(Failed(episode, earned, {ENV_PART: 0.0}))
+    return failures
+
+
 def _give_all_the_same_parts(groups: Sequence[Group]) -> None:
     """A part that only other groups got is None, or 0 in a group of nothing but failures."""
     episodes = (episode for group in groups for episode in group.episodes)
@@ -112,7 +128,7 @@ def require_an_episode(groups: list[Group]) -> None:
     if groups and not any(map(_without_env_failure, groups)):
         count, first = sum(len(group.episodes) for group in groups), groups[0]
         raise UserError(
-            f"All {count} episodes failed in their tools or environment. "
+            f"All {count} episodes failed in their tools, environment or agent. "
             f"Row {first.row}: {first.episodes[0].env_failure}"
         )
 
@@ -143,9 +159,12 @@ def _play_problems(groups: Iterable[Group]) -> list[str]:
 
 def _request(group: Group, scorer: Scorer) -> RewardRequest:
     episodes = _without_env_failure(group)
+    records = [episode.record for episode in episodes if episode.record]
+    if any(record.agent for record in records):  # Its earlier calls may be about anything.
+        episodes = [Episode(episode.segments[-1:]) for episode in episodes]
     # An array pickles as bytes, so the driver never makes a Python int of each id.
     ids = [array("i", episode.id_array.tobytes()) for episode in episodes]
-    texts, records = [e.text for e in episodes], [e.record for e in episodes if e.record]
+    texts = [episode.text for episode in episodes]
     return RewardRequest(
         group.row,
         group.data_prompt,

@@ -22,7 +22,7 @@ OPERATIONAL = re.compile(
     r"(cluster|check|eval|plan)\.|\w+\.(workers|\w+_parallel|shard_size|bucket_mb|gpu_memory_share)$"
     r"|actor\.(micro_batch_tokens|gradient_checkpointing|share_prefix|compile)$"
     r"|trainer\.(output_dir|save_every|keep_checkpoints|trackers|profile_step|max_unscored)$"
-    r"|(env|reward)\.concurrency$|env\.resources\."
+    r"|(env|reward)\.concurrency$|env\.resources\.|env\.max_request_mb$"
 )
 OUTPUTS = ("model", "adapter", "checkpoints", "rollouts", "validation", "samples", "report.html")
 RECORDS = ("config.yaml", "metrics.jsonl", "warnings.jsonl", "origin.json")

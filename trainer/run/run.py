@@ -61,7 +61,7 @@ class Given:
     def keys(self) -> list[str]:
         values = {"data.train": self.train_data, "data.val": self.val_data}
         values |= {"reward.functions": self.rewards}
-        values |= {"env.tools": self.env.tools, "env.factory": self.env.factory}
+        values |= self.env.by_key
         return [key for key, value in values.items() if value is not None]
 
 
@@ -189,10 +189,13 @@ class Run:
         train = data.train if given.train_data is None else given.train_data
         val = data.val if given.val_data is None else given.val_data
         sources = {}
-        reset_makes_prompts = (
-            isinstance(self.settings.env.factory, str) and self.settings.trainer.steps
-        )
-        if train is not None or not self.own_loop or reset_makes_prompts:
+        env = self.settings.env
+        makes_prompts = env.has_agent or isinstance(env.factory, str)
+        if (
+            train is not None
+            or not self.own_loop
+            or (makes_prompts and self.settings.trainer.steps)
+        ):
             sources["data.train"] = train
         if val is not None and self.settings.trainer.val_every:
             sources["data.val"] = val

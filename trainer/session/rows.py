@@ -39,7 +39,7 @@ def read_rows(
             raise UserError(f"rows[{number}] is {row!r:.60}, not a dict.")
     if all(map(is_ready, rows)):
         return [row.prompt for row in rows]
-    may_be_blank = bool(settings.env.factory) and not as_demonstrations
+    may_be_blank = settings.env.makes_prompts and not as_demonstrations
     records = [dict(row) for row in rows]
     table = open_rows(records, settings.data, "rows", may_be_blank, as_demonstrations)
     parsed: list[PreparedPrompt | ParsedRow] = []
@@ -113,10 +113,11 @@ def with_prompts(groups: Sequence[Group], prompts: Sequence[PreparedPrompt]) -> 
     """The same episodes, after other prompts."""
     changed = []
     for number, (group, prompt) in enumerate(zip(groups, prompts, strict=True)):
-        if any(episode.record and episode.record.opening for episode in group.episodes):
+        records = [episode.record for episode in group.episodes if episode.record]
+        if any(record.opening or record.agent for record in records):
             raise UserError(
                 f"groups[{number}] can't be given another prompt, since its own holds what an "
-                "environment's `reset` gave."
+                "environment's `reset` gave, or an agent wrote."
             )
         new, episodes = prompt.group.prompt, []
         for episode in group.episodes:

@@ -149,7 +149,7 @@ def _warn_if_reset_gives_one_prompt(groups: list[Group]) -> None:
     records = [episode.record for group in groups for episode in group.episodes if episode.record]
     starts = {ascii((record.opening, record.thumbnails[:1])) for record in records}
     has_prompts = any(group.data_prompt or group.columns.get("image_sizes") for group in groups)
-    if len(starts) == 1 and not has_prompts:
+    if len(starts) == 1 and not (has_prompts or records[0].agent):
         warn(
             "`reset` gave every episode the same prompt. Each has a new instance, so a counter "
             "or a seeded generator from `__init__` starts afresh. Draw from `random` instead."

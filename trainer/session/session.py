@@ -71,8 +71,9 @@ class Session:
         rewards: Functions = None,
         tools: Any = None,
         environment_factory: Any = None,
+        agent: Any = None,
     ) -> None:
-        given = Given(train_data, val_data, rewards, FromPython(tools, environment_factory))
+        given = Given(train_data, val_data, rewards, FromPython(tools, environment_factory, agent))
         self._open(compose(overrides), given, own_loop=True)
 
     @classmethod

@@ -2,11 +2,13 @@
 
 import glob
 import json
+import os
+import shlex
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from rlvlm.env.loading import GYM
+from rlvlm.env.loading import GYM, MCP
 from rlvlm.errors import UserError
 from rlvlm.redaction import REDACTED
 from rlvlm.rewards.loading import JUDGE
@@ -51,6 +53,10 @@ def settings_to_evaluate(folder: Path, overridden: set[str]) -> dict[str, Any]:
             group_values := values.get(group)
         ) is not None:  # A run of the first release has no `env`.
             group_values[name] = _anchored(group_values[name], origin.get("working_folder"), group)
+    if env := values.get("env"):
+        start = origin.get("working_folder")
+        env["agent"] = _anchored(env.get("agent"), start, "env")
+        env["command"] = [_anchored_word(word, start) for word in env.get("command", [])]
     reward = values["reward"]
     for options in reward["kwargs"].values() if JUDGE in reward["functions"] else ():
         for name in options.keys() & {"path", "prompt"} if isinstance(options, dict) else ():
@@ -68,6 +74,9 @@ def _anchored(value: Any, start: str | None, group: str) -> Any:
     if isinstance(value, dict):  # Of an entry of the data, only these two are paths.
         names = value.keys() & {"path", "prompt_template"} if group == "data" else value
         return value | {name: _anchored(value[name], start, group) for name in names}
+    if group == "env" and isinstance(value, str) and value.startswith(MCP) and "://" not in value:
+        words = shlex.split(value.removeprefix(MCP))
+        return MCP + shlex.join(_anchored_word(word, start) for word in words)
     if not (start and value and isinstance(value, str)) or (
         group != "data" and ".py:" not in value
     ):
@@ -77,3 +86,9 @@ def _anchored(value: Any, start: str | None, group: str) -> Any:
     pattern = value.partition("@")[0] if group == "data" else value.rpartition(":")[0]
     found = glob.glob(pattern, root_dir=start, recursive=True)  # noqa: PTH207
     return str(Path(start, value)) if found else value
+
+
+def _anchored_word(word: str, start: str | None) -> str:
+    """The same for a word of a command, if it is the name of a file."""
+    is_path = start and ("/" in word or "." in word)
+    return str(path) if is_path and os.path.isfile(path := Path(str(start), word)) else word  # noqa: PTH113

@@ -61,6 +61,16 @@ class RolloutSetup:
         return int(self.rollout.feature_cache_gib * 2**30) if self.multi_turn else 0
 
 
+@dataclass
+class SamplingWithStops(Sampling):
+    #: More stop strings, in which a backslash and an n are not a line break.
+    exact_stops: tuple[str, ...] = ()
+
+    @property
+    def stop_strings(self) -> list[str]:
+        return [*super().stop_strings, *self.exact_stops]
+
+
 class EpisodeKey(NamedTuple):
     """Numbers that name an episode."""
 

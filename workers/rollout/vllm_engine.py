@@ -309,7 +309,7 @@ class VllmEngine(RolloutEngine):
             logit_bias=dict.fromkeys(self.spec.banned_ids, BANNED_LOGIT) or None,
             seed=seed,
             logprobs=0,
-            detokenize=bool(sampling.stop),
+            detokenize=bool(sampling.stop_strings),
             skip_special_tokens=False,  # A stop string may be one, or hold one.
             spaces_between_special_tokens=False,
             output_kind=RequestOutputKind.FINAL_ONLY,

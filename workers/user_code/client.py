@@ -15,7 +15,7 @@ from rlvlm.workers.user_code.hosts import SHUTDOWN_AFTER_DEATH_S, SHUTDOWN_S, Ho
 from rlvlm.workers.user_code.process import DIED
 from rlvlm.workers.user_code.remote import HostClient
 
-#: Calls a method of `EnvRunner` with its arguments, and gives its result or a Failure.
+#: Calls a method of `EnvRunner`, which may give a Failure, or one of `RunningAgent`.
 CallEnv = Callable[..., Awaitable[Any]]
 #: Gives a group its episodes, under the number that it is called with.
 PlayGroup = Callable[[int], Coroutine[Any, Any, None]]

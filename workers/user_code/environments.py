@@ -4,35 +4,29 @@ import asyncio
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from rlvlm.env.catalogue import Catalogue
-from rlvlm.env.loading import Code, FromPython, list_code
+from rlvlm.env.catalogue import DEFAULT_ENV, Catalogue, EnvSpec
+from rlvlm.env.loading import FromPython, list_code
 from rlvlm.env.runner import EnvRunner
 from rlvlm.errors import UserError
+from rlvlm.plugins import files
 from rlvlm.plugins.sources import Sources, digest, read_sources, with_neighbours
 from rlvlm.rewards.results import Failure
 from rlvlm.settings import Settings
-from rlvlm.settings.data import DataSettings
-from rlvlm.settings.env import EnvSettings
 from rlvlm.workers.runtime.event_loop import wait
 from rlvlm.workers.user_code import env_calls
+from rlvlm.workers.user_code.agents import AgentHost
+from rlvlm.workers.user_code.env_setup import EnvSetup
 from rlvlm.workers.user_code.pool import LOAD_TIMEOUT_S, ProcessPool
 from rlvlm.workers.user_code.process import ProcessFailed, UserProcess
 from rlvlm.workers.user_code.surroundings import Surroundings
 
 #: The most idle tool processes that are kept, with whatever a tool has cached in them.
 IDLE_TOOL_PROCESSES = 8
-
-
-@dataclass
-class EnvSetup:
-    code: Code
-    surroundings: Surroundings
-    env: EnvSettings
-    data: DataSettings
+_SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb")
 
 
 class EnvHost:
@@ -49,6 +43,10 @@ class EnvHost:
             "env.tools and env.factory", setup.surroundings, load, most_idle, forks=True
         )
         self._leases: dict[int, asyncio.Task[UserProcess]] = {}
+
+    async def load(self) -> None:
+        """Imports the user's code now, so that a library that this node lacks shows early."""
+        (await self.pool.take()).stop()
 
     async def run_method(self, lease: int, method: Callable[..., Any], args: tuple) -> Any:
         """The result of one of `EnvRunner`'s methods, or a Failure."""
@@ -87,6 +85,10 @@ class EnvHost:
         sys.stdout.write(await self.pool.close())
 
 
+def new_host(setup: EnvSetup) -> EnvHost | AgentHost:
+    return AgentHost(setup) if setup.env.has_agent else EnvHost(setup)
+
+
 class Environments(AbstractContextManager):
     def __init__(self, settings: Settings, given: FromPython) -> None:
         """Loads the user's code on the driver's node, and raises UserError for a mistake in it."""
@@ -96,8 +98,9 @@ class Environments(AbstractContextManager):
         code, sources = list_code(settings.env, given), Sources()
         for module in code.modules:
             sources |= with_neighbours(read_sources(module))
-        self.setup = EnvSetup(code, Surroundings(sources), settings.env, settings.data)
-        self.local_host = EnvHost(self.setup)
+        surroundings, model = Surroundings(sources), str(settings.model.path)
+        self.setup = EnvSetup(code, surroundings, settings.env, settings.data, model)
+        self.local_host = new_host(self.setup)
         try:
             self.catalogue = wait(self._describe())
         except BaseException:
@@ -105,6 +108,7 @@ class Environments(AbstractContextManager):
             raise
         loaded_sources = self.local_host.pool.loaded
         sources |= loaded_sources
+        loaded_sources = loaded_sources | _scripts_in(code.command)
         #: Of the user's source, if it is in files.
         self.digest = digest(loaded_sources) if loaded_sources else None
 
@@ -115,6 +119,9 @@ class Environments(AbstractContextManager):
         wait(self.local_host.close())
 
     async def _describe(self) -> Catalogue:
+        if self.settings.has_agent:
+            await self.local_host.load()
+            return {DEFAULT_ENV: EnvSpec(stateful=True, gives_reward=True, is_agent=True)}
         pool = self.local_host.pool
         try:
             process = await pool.take()
@@ -130,3 +137,9 @@ class Environments(AbstractContextManager):
         if isinstance(result, Failure):
             raise env_calls.loading_error(result)
         return result
+
+
+def _scripts_in(command: list[str]) -> Sources:
+    """So that a resumed run can name a change to them."""
+    named = (word for word in command if word.endswith(_SCRIPTS))
+    return {name: Path(name).read_bytes() for name in named if files.exists(Path(name))}

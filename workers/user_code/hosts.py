@@ -16,7 +16,7 @@ from rlvlm.workers.runtime.faults import WorkerLost
 from rlvlm.workers.runtime.placement import Placement
 from rlvlm.workers.runtime.starting import Reminder
 from rlvlm.workers.runtime.survey import POLL_S
-from rlvlm.workers.user_code.environments import EnvSetup
+from rlvlm.workers.user_code.env_setup import EnvSetup
 from rlvlm.workers.user_code.host_nodes import Node, answers, living_nodes, spread, with_room
 from rlvlm.workers.user_code.process import DIED
 from rlvlm.workers.user_code.remote import LONGEST_SILENCE_S, HostClient

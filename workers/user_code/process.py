@@ -127,6 +127,13 @@ class UserProcess:
             with suppress(OSError):
                 self._lifeline.send(b".")
 
+    async def spend(self, seconds: float) -> None:
+        """Returns once it has had so much time, not counting its waits for a core."""
+        stopwatch, period_s = Stopwatch(self._keeper, self._tree), seconds / PERIODS
+        while stopwatch.seconds < seconds - period_s / 2:
+            await asyncio.sleep(period_s)
+            await stopwatch.count(period_s)
+
     async def _limit(self, answer: asyncio.Future[bytes], timeout_s: float) -> None:
         stopwatch, period_s = Stopwatch(self._keeper, self._tree), timeout_s / PERIODS
         while True:

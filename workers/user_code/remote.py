@@ -13,7 +13,8 @@ from rlvlm.workers.runtime.client import Call, Client, gather
 from rlvlm.workers.runtime.faults import WorkerLost
 from rlvlm.workers.runtime.logs import WorkerLog
 from rlvlm.workers.runtime.worker import Process
-from rlvlm.workers.user_code.environments import EnvHost, EnvSetup
+from rlvlm.workers.user_code.env_setup import EnvSetup
+from rlvlm.workers.user_code.environments import new_host
 
 #: Ray's own resources, and the options by which an actor asks for them.
 _RAY_OPTIONS = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
@@ -26,7 +27,7 @@ class RemoteEnvHost:
     def __init__(self, setup: EnvSetup, log: WorkerLog | None) -> None:
         if log:
             log.capture()
-        self._host = EnvHost(setup)
+        self._host = new_host(setup)
 
     async def where(self) -> Process:
         node = ray.get_runtime_context().get_node_id()
@@ -36,8 +37,7 @@ class RemoteEnvHost:
         """The answer shows that its event loop runs."""
 
     async def load(self) -> None:
-        """Imports the user's code now, so that a library that this node lacks shows early."""
-        (await self._host.pool.take()).stop()
+        await self._host.load()
 
     async def run_method(self, lease: int, method: Callable[..., Any], args: tuple) -> Any:
         return await self._host.run_method(lease, method, args)

@@ -127,7 +127,7 @@ function phases(run) {
   );
 }
 
-const SPEAKERS = { assistant: "Model", user: "Environment", reset: "Environment, in the prompt", tool: "Tool" };
+const SPEAKERS = { assistant: "Model", system: "System", user: "Environment", reset: "Environment, in the prompt", tool: "Tool" };
 
 function context({ tokens, images, text }) {
   const seen = images.length ? `, with image${images.length > 1 ? "s" : ""} ${images.join(", ")}` : ", with no image";

@@ -1,0 +1,43 @@
+"""What a host calls in an agent's process."""
+
+from rlvlm.agents.calls import Outcome
+from rlvlm.agents.running import Access, CommandAgent, FunctionAgent, Task
+from rlvlm.env.loading import Code
+from rlvlm.errors import UserError
+from rlvlm.plugins import files
+from rlvlm.plugins.calling import Stop
+from rlvlm.plugins.sources import Sources, read_sources
+from rlvlm.settings.data import DataSettings
+from rlvlm.workers.user_code.child import before_exit
+from rlvlm.workers.user_code.surroundings import explain
+
+_agent: FunctionAgent | CommandAgent
+
+
+def load(code: Code, settings: DataSettings, access: Access) -> Sources:
+    """Imports the user's code, and gives its source files."""
+    global _agent
+    access.export()
+    try:
+        if code.agent:
+            _agent = FunctionAgent(code.agent, settings)
+        else:
+            _agent = CommandAgent(code.command, settings)
+    except UserError:
+        raise
+    except BaseException as error:
+        raise UserError(f"Loading env.agent failed: {explain(error).cause}") from None
+    sources: Sources = {}
+    for module in code.modules:  # Read again, because a file may have added a folder to sys.path.
+        sources |= files.as_kept(read_sources(module))
+    return sources
+
+
+def run(task: Task) -> Outcome:
+    before_exit(lambda: None)  # So that a stop unwinds the agent, which can then clean up.
+    try:
+        return _agent.run(task)
+    except Stop:
+        raise
+    except BaseException as error:
+        return Outcome(failure=explain(error).cause)
