@@ -10,13 +10,14 @@ from rlvlm.settings.data import DataSettings
 #: Its `content` is a list of texts and `StoredImage`s. Its calls' arguments are parsed.
 Message = dict[str, Any]
 
+#: What the model is called. Libraries would read a provider or a known model into its real name.
+MODEL = "policy"
 #: The codes of the errors that mean that an episode has reached one of the run's limits.
 CONTEXT_TOO_LONG, TOO_MANY_CALLS = "context_length_exceeded", "max_turns_exceeded"
 
 
 @dataclass
 class EndpointSetup:
-    model: str
     most_request_mb: float
     data: DataSettings
     image_folder: Path

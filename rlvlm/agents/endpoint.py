@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from aiohttp import web
 
-from rlvlm.agents.calls import ChatCall, EndpointSetup, Refusal, Reply, Traffic
+from rlvlm.agents.calls import MODEL, ChatCall, EndpointSetup, Refusal, Reply, Traffic
 from rlvlm.agents.episodes import EXPIRED, Exchange, ServedEpisode
 from rlvlm.agents.images import ImageCache
 from rlvlm.agents.parameters import read_body, read_call
@@ -34,10 +34,15 @@ class Endpoint:
         app.router.add_get("/v1/models", self._list_models)
         app.router.add_get("/v1/models/{name:.+}", self._describe_model)
         # A request whose client has gone is cancelled, which is how a retry is told from a repeat.
-        runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
+        self._runner = runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
         await runner.setup()
         await web.TCPSite(runner, "127.0.0.1", 0, backlog=_BACKLOG).start()
         return f"http://127.0.0.1:{runner.addresses[0][1]}/v1"
+
+    async def stop(self) -> None:
+        for key in [*self._episodes]:
+            self.close(key)
+        await self._runner.cleanup()
 
     def open(self, key: str, most_images: int) -> None:
         """From now on the key works. A call may have `most_images`."""
@@ -92,7 +97,7 @@ class Endpoint:
         return web.Response(body=error_json(refusal), status=refusal.status, content_type=_JSON)
 
     async def _list_models(self, request: web.Request) -> web.StreamResponse:
-        return web.Response(body=models_json(self._setup.model), content_type=_JSON)
+        return web.Response(body=models_json(MODEL), content_type=_JSON)
 
     async def _describe_model(self, request: web.Request) -> web.StreamResponse:
         """Any name means the policy."""
@@ -131,7 +136,7 @@ class Endpoint:
             raise self._too_large()
         given = read_body(await self._body(request))
         is_retry = request.headers.get("x-stainless-retry-count", "0") != "0"
-        model = given.get("model") or self._setup.model
+        model = given.get("model") or MODEL
         exchange = await episode.exchange_for(read_call(given), model, is_retry)
         with_usage = given.get("stream_options", {}).get("include_usage", False)
         return exchange, given.get("stream", False), with_usage

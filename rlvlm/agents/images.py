@@ -10,7 +10,7 @@ from xxhash import xxh3_128_digest
 from rlvlm.agents.calls import Refusal
 from rlvlm.data.media.images import load_image
 from rlvlm.data.media.references import open_reference, reference
-from rlvlm.env.stored_images import StoredImage, store
+from rlvlm.env.stored_images import StoredImage, compressed, store
 from rlvlm.errors import BadRow
 from rlvlm.settings.data import DataSettings
 
@@ -36,7 +36,7 @@ class ImageCache:
             source = url if is_data else await asyncio.to_thread(self._download, url)
             key = xxh3_128_digest(source.encode() if isinstance(source, str) else source)
             if not (file := self._files.get(key)):
-                file = self._files[key] = await asyncio.to_thread(self._decode, source)
+                file, self._files[key] = await asyncio.to_thread(self._decode, source)
         except BadRow as error:
             raise Refusal(f"The image in {param} {error}.", param, "invalid_image") from None
         return file
@@ -47,11 +47,15 @@ class ImageCache:
         with open_reference(url, self._settings) as file:
             return file.read()
 
-    def _decode(self, source: str | bytes) -> ImageFile:
+    def _decode(self, source: str | bytes) -> tuple[ImageFile, ImageFile]:
+        """Its pixels, for the call that brings it, and its own small file, for any later one.
+
+        That is read only if the message around the image changes.
+        """
         try:
             content = reference(source, self._folder)
         except BadRow:
             raise BadRow("isn't valid base64") from None
         (stored,) = store([load_image(content, self._settings)], self._folder)
-        assert isinstance(stored, StoredImage)
-        return ImageFile(stored)
+        assert isinstance(stored, StoredImage) and isinstance(content, bytes)
+        return ImageFile(stored), ImageFile(compressed(stored, content))

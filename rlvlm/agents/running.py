@@ -25,7 +25,7 @@ from typing import IO, Any
 import orjson
 from PIL import Image
 
-from rlvlm.agents.calls import Outcome
+from rlvlm.agents.calls import MODEL, Outcome
 from rlvlm.data.media.images import load_image
 from rlvlm.data.rows import Row
 from rlvlm.env.generators import Generators
@@ -47,7 +47,7 @@ class Access:
 
     base_url: str
     api_key: str
-    model: str
+    model: str = MODEL
 
     def export(self) -> None:
         # LangChain and LiteLLM prefer OPENAI_API_BASE, which may name the user's other server.

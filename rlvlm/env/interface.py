@@ -38,6 +38,6 @@ class DescribedTool(ABC):
 class ToolError(Exception):
     """A tool's own account of an error, which the model sees whole."""
 
-    def __init__(self, observation: Any) -> None:
+    def __init__(self, observation: list[Any]) -> None:
         super().__init__()
         self.observation = observation

@@ -35,7 +35,7 @@ class McpTool(DescribedTool):
         if not observation and result.structured_content is not None:
             observation = [json.dumps(result.structured_content, ensure_ascii=False)]
         if result.is_error:
-            raise ToolError(observation or "the tool failed")
+            raise ToolError(observation or ["the tool failed"])
         return observation or [""]
 
 

@@ -99,7 +99,7 @@ class EnvRunner:
         except Stop:
             raise
         except ToolError as error:
-            return as_observation(["Error:", error.observation], self._settings), True
+            return as_observation(["Error:", *error.observation], self._settings), True
         except BaseException as error:  # Such as a sys.exit() in code that the tool ran.
             text = f"Error: {type(error).__name__}: {redact(str(error)):.{_ERROR_CHARACTERS}}"
             return as_observation(text, self._settings), True

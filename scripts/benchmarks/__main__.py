@@ -15,6 +15,7 @@ import torch
 
 from rlvlm.workers.runtime.hardware import Hardware
 from scripts.benchmarks import rewards
+from scripts.benchmarks.agents import measure_agents
 from scripts.benchmarks.attention import time_attention
 from scripts.benchmarks.clip import measure_clip
 from scripts.benchmarks.decoding import time_decoding
@@ -36,7 +37,7 @@ COLUMNS = (*(f"{phase} s" for phase in PHASES), "actor GiB", "all GiB")
 def main() -> None:
     parser = argparse.ArgumentParser("scripts/benchmark", description=__doc__)
     names = [*WORKS, "waiting", "judge", "scaling", "driver", "episodes", "recurrent"]
-    names += ["staleness", "attention", "decoding", "clip", "rows", "screens"]
+    names += ["staleness", "attention", "decoding", "clip", "rows", "screens", "agents"]
     about = f"any of {', '.join(names)} (by default all), and rlvlm's KEY=VALUE overrides"
     parser.add_argument("works", nargs="*", metavar="WORK", help=about)
     parser.add_argument("--steps", type=int, default=3, help="timed, after one to warm up")
@@ -61,6 +62,7 @@ def main() -> None:
     apart: dict[str, Callable[[], None]] = {
         "driver": lambda: time_driver(given.steps),
         "episodes": measure_episodes,
+        "agents": measure_agents,
         "recurrent": lambda: time_recurrent(given.steps, dtype),
         "staleness": lambda: time_staleness(dtype),
         "attention": lambda: time_attention(dtype, peak),

@@ -58,7 +58,7 @@ class EpisodeStandIn(StandIn):
     def encode_many(self, worker: int, calls: list[tuple[str, tuple]]) -> tuple[Any, ...]:
         results = [copy.deepcopy(self._once(method, *args)) for method, args in calls]
         for method, args in calls:
-            if method == "observation":
+            if method == "observation" and not args[-1]:  # That is `keeps_files`.
                 self.delete(worker, images_in(args[1][0].observation))
         return results, *(None for _ in calls)
 
@@ -124,19 +124,25 @@ def _one_step(episodes: int, image_tokens: int) -> tuple[float, ...]:
 
 
 def _overrides(scratch: Path, image_tokens: int) -> list[str]:
+    settings = stand_in_run(scratch, image_tokens) | {
+        "env.factory": f"{environments.__file__}:Screens",
+        "env.concurrency": 256,  # Each process holds a few screenshots.
+        "env.max_turns": TURNS,
+    }
+    return [f"{key}={value}" for key, value in settings.items()]
+
+
+def stand_in_run(scratch: Path, image_tokens: int) -> dict[str, Any]:
     with contextlib.redirect_stderr(io.StringIO()):
         model = Path(tiny.build("qwen3_vl", scratch / "model"))
     config = json.loads((model / "config.json").read_text())
     config["text_config"]["max_position_embeddings"] = 2**17
     (model / "config.json").write_text(json.dumps(config))
-    settings = {
+    return {
         "model.path": model,
         "model.processor.patch_size": 16,  # Qwen3-VL's own. A token is 2 × 2 of them.
         "model.processor.size": f"{{shortest_edge:4096,longest_edge:{image_tokens * 32**2}}}",
         "data.max_prompt_tokens": 4096,
-        "env.factory": f"{environments.__file__}:Screens",
-        "env.concurrency": 256,  # Each process holds a few screenshots.
-        "env.max_turns": TURNS,
         "env.max_images": TURNS,
         "env.max_tokens": 100_000,
         "reward.functions": "[]",
@@ -149,4 +155,3 @@ def _overrides(scratch: Path, image_tokens: int) -> list[str]:
         "trainer.save_every": 0,
         "trainer.output_dir": scratch / "run",
     }
-    return [f"{key}={value}" for key, value in settings.items()]

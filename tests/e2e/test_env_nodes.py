@@ -1,9 +1,11 @@
 """Jobs whose environments are on a host without GPUs, which is lost."""
 
 import time
+from pathlib import Path
 
 import pytest
 
+from tests import agent_programs
 from tests.hosts import Network, obstacle
 from tests.jobs import Job
 from tests.runs import comparable, metrics, rollouts
@@ -258,3 +260,26 @@ def test_a_run_with_no_node_left_for_its_environments_saves_and_says_so(
     said = " ".join(job.log.read_text().split())
     assert "no node could start one with env.resources={'browser': 1.0} in 5 s" in said
     assert (tmp_path / "run/checkpoints/step_000001").exists()
+
+
+AGENT = """
+def agent(prompt, seed, base_url, api_key, model):
+    assert base_url.startswith("http://127.0.0.1:")
+    pathlib.Path(NOTES, f"{socket.gethostname()}.env").touch()
+    return play_game(prompt, seed, base_url, api_key, model, keeps=2)
+"""
+
+
+def test_agents_on_another_node_call_its_own_endpoint(network, cpu_node, tiny, tmp_path):
+    source = f"import pathlib, socket\n{Path(agent_programs.__file__).read_text()}{AGENT}"
+    jobs = []
+    for folder, more in ((tmp_path / "in_driver", []), (tmp_path, [BROWSER])):
+        (folder / "project").mkdir(parents=True)
+        (folder / "project/mine.py").write_text(f"NOTES = {str(folder)!r}\n{source}")
+        run = ["env.agent=mine.py:agent", f"trainer.steps={STEPS}", "trainer.save_every=0"]
+        run += ["rollout.engine_kwargs.max_num_seqs=1", *more]
+        jobs.append(Job(network, tiny("qwen3_vl"), folder, *run))
+        jobs[-1].finish(STEPS)
+
+    assert counts_of(jobs[1], tmp_path / "in_driver/run") == (0, 0)
+    assert [*map(hosts_used, jobs)] == [{network.hosts[0].name}, {cpu_node.name}]

@@ -51,7 +51,7 @@ def test_the_wait_for_a_host_ends_though_one_is_always_starting(monkeypatch):
     limits = SimpleNamespace(wait_s=0.1, start_timeout_s=0.1, timeout_s=1)
     placement = SimpleNamespace(settings=limits, slots=[], intact=lambda: True)
     placement.new_log = lambda *_: None
-    setup = EnvSetup(list_code(EnvSettings(), FromPython()), None, EnvSettings(), None, "any")
+    setup = EnvSetup(list_code(EnvSettings(), FromPython()), None, EnvSettings(), None)
 
     async def wait_for_one():
         all_hosts = hosts.Hosts(setup, placement, None, never, is_restart=False)

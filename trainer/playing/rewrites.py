@@ -10,15 +10,17 @@ def rewrite_in(turn: Turn, earlier: list[Turn]) -> str | None:
         assert other.reply_key
         return [*other.keys, other.reply_key]
 
-    def likeness(other: Turn) -> tuple[int, bool, int]:
-        is_alike = other.call.template_options == turn.call.template_options
-        return common_length(conversation(other), turn.keys), is_alike, other.call.number
+    def likeness(other: Turn) -> tuple[int, bool, bool, int]:
+        same = common_length(conversation(other), turn.keys)
+        has_same_options = other.call.template_options == turn.call.template_options
+        # An edited reply is compared with the one that was sampled, and not with another edit.
+        return same, has_same_options, same == len(other.keys), other.call.number
 
     if not earlier:
         return None
     nearest = max(earlier, key=likeness)
     old, new = conversation(nearest), turn.keys
-    same, has_same_options, _ = likeness(nearest)
+    same, has_same_options, *_ = likeness(nearest)
     if not has_same_options:
         before, now = nearest.call.template_options, turn.call.template_options
         changed = [name for name in before | now if before.get(name) != now.get(name)]

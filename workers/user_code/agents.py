@@ -38,13 +38,12 @@ class AgentHost:
     def __init__(self, setup: EnvSetup) -> None:
         self.settings = env = setup.env
         #: What the user's code gets when it is first imported. The endpoint fills in its URL.
-        self._import_access = Access("", _new_key(), setup.model)
+        self._import_access = Access("", _new_key())
         load = partial(agent_calls.load, setup.code, setup.data, self._import_access)
         name = "env.agent" if setup.code.agent else "env.command"
         most_idle = env.concurrency if env.reuse_processes else 0
         self.pool = ProcessPool(name, setup.surroundings, load, most_idle, forks=True)
         served = EndpointSetup(
-            setup.model,
             env.max_request_mb,
             setup.data,
             self.pool.folder,
@@ -55,6 +54,10 @@ class AgentHost:
         self._serving: dict[UserProcess, asyncio.Task[None]] = {}
         self._agents: dict[int, RunningAgent] = {}
         self._ending: set[asyncio.Task[None]] = set()
+
+    @property
+    def base_url(self) -> str:
+        return self._endpoints.loaded
 
     async def load(self) -> None:
         """Imports the user's code now, so that a mistake in it shows early."""
@@ -69,8 +72,8 @@ class AgentHost:
         process = await self._endpoints.shared("endpoint")
         if process not in self._serving:
             self._serving[process] = asyncio.create_task(_serve(process))
-            self._import_access.base_url = self._endpoints.loaded
-        return process, Access(self._endpoints.loaded, _new_key(), self._import_access.model)
+            self._import_access.base_url = self.base_url
+        return process, Access(self.base_url, _new_key())
 
     async def run_method(self, lease: int, method: Callable[..., Any], args: tuple) -> Any:
         if method is RunningAgent.start:

@@ -14,5 +14,3 @@ class EnvSetup:
     surroundings: Surroundings
     env: EnvSettings
     data: DataSettings
-    #: What an agent is told that the policy is called.
-    model: str

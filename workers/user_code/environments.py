@@ -98,8 +98,7 @@ class Environments(AbstractContextManager):
         code, sources = list_code(settings.env, given), Sources()
         for module in code.modules:
             sources |= with_neighbours(read_sources(module))
-        surroundings, model = Surroundings(sources), str(settings.model.path)
-        self.setup = EnvSetup(code, surroundings, settings.env, settings.data, model)
+        self.setup = EnvSetup(code, Surroundings(sources), settings.env, settings.data)
         self.local_host = new_host(self.setup)
         try:
             self.catalogue = wait(self._describe())

@@ -1,0 +1,241 @@
+"""Agents that crash, hang, pass a limit or send nonsense, and programs in other languages."""
+
+import asyncio
+import os
+import sys
+import time
+
+import psutil
+import pytest
+
+import rlvlm
+from rlvlm.errors import UserError
+from rlvlm.workers.rollout.client import RolloutClient
+from tests.agents import agent_session
+from tests.rows import image_row, text_row, video_row
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local")]
+
+# Its client is made at import, as many are.
+AGENT = """
+import asyncio, base64, ctypes, io, os, pathlib, random, sys, time
+import httpx2, openai
+from PIL import Image
+
+client = openai.OpenAI(max_retries=0)
+MODEL = client.models.list().data[0].id
+
+def ask(content="Hello.", client=client, **more):
+    messages = [{"role": "user", "content": content}]
+    return client.chat.completions.create(model=MODEL, messages=messages, **more)
+
+def status_of(call):
+    try:
+        call()
+    except openai.APIStatusError as error:
+        return error.status_code
+
+def png(width, height):
+    Image.new("1", (width, height)).save(file := io.BytesIO(), "PNG")
+    url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+    return [{"type": "image_url", "image_url": {"url": url}}]
+
+def deep_in_a_helper():
+    time.sleep(600)
+
+async def waiting_for_ever():
+    await asyncio.Event().wait()
+
+def agent(fate, folder):
+    if fate == "silent":
+        return 1
+    ask()
+    exec(fate.replace("RETURN", "result ="), found := globals() | locals())
+    return found.get("result", 0.5)
+"""
+
+
+def session_for(tiny, folder, *overrides):
+    (folder / "mine.py").write_text(AGENT)
+    agent = [f"env.agent={folder}/mine.py:agent", f"env.kwargs.folder={folder}"]
+    return rlvlm.Session(agent_session(tiny("qwen3_vl"), folder, *agent, *overrides))
+
+
+def meet(session, *fates):
+    groups = session.sample([text_row() | {"fate": fate} for fate in ("pass", *fates)], n=1)
+    healthy, *episodes = (group.episodes[0] for group in groups)
+    assert (healthy.reward, healthy.env_failure) == (0.5, None)
+    return episodes
+
+
+def test_an_agent_that_crashes_hangs_or_never_calls(tiny, tmp_path):
+    fates = {
+        "1 / 0": "ZeroDivisionError at ",
+        "os._exit(3)": "its process died with exit code 3",
+        "ctypes.string_at(0)": "its process died",
+        "sys.exit(2)": "SystemExit",
+        "deep_in_a_helper()": "neither called the model nor ended in 2 s (env.timeout_s)",
+        "RETURN waiting_for_ever()": "neither called the model nor ended",
+        "RETURN float('nan')": "its reward is nan",
+        "while True: status_of(lambda: ask(n=2))": "refused again and again: n can only be 1",
+    }
+    with session_for(tiny, tmp_path, "env.timeout_s=2") as session:
+        *failed, silent, exited = meet(session, *fates, "silent", "sys.exit(0)")
+    for episode, cause in zip(failed, fates.values(), strict=True):
+        assert cause in episode.penalty_cause and (episode.turns, episode.reward) == (1, 0)
+    assert [episode.record.timeouts for episode in failed] == [0, 0, 0, 0, 1, 1, 0, 0]
+    assert silent.reward is None and "without a reply from the model" in silent.env_failure
+    assert exited.env_failure is None
+    log = (tmp_path / "run/logs/agent.log").read_text()
+    assert log.count("=== ") == len(fates) + 1 and "division by zero" in log
+    assert all(
+        f"in {name}" in log for name in ("deep_in_a_helper", "waiting_for_ever", "string_at")
+    )
+
+
+def test_bad_calls_get_their_status_and_the_episodes_go_on(tiny, tmp_path, capsys):
+    post = "httpx2.post(f'{client.base_url}chat/completions', headers=client.auth_headers, json=1)"
+    fates = {
+        "ask(client=client.with_options(api_key='wrong'))": 401,
+        "ask(client=client.with_options(api_key=pathlib.Path(folder, 'key').read_text()))": 401,
+        "ask([{'type': 'text'}])": 400,
+        "ask(png(9000, 9000))": 400,
+        "ask(png(32, 32) * 7)": 400,
+        "ask('a' * 2_000_000)": 413,
+        "ask('a' * 2000)": 400,
+        "ask(response_format={'type': 'json_object'})": 400,
+    }
+    checks = [f"status = status_of(lambda: {fate}); ask(); RETURN status" for fate in fates]
+    checks.append(f"RETURN {post}.status_code")
+    with session_for(tiny, tmp_path, "env.max_request_mb=1") as session:
+        meet(session, "pathlib.Path(folder, 'key').write_text(client.api_key)")
+        episodes = meet(session, *checks)
+    assert [episode.reward for episode in episodes] == [*fates.values(), 400]
+    assert [episode.turns for episode in episodes] == [2] * len(fates) + [1]
+    assert [episode.record.errors for episode in episodes] == [0, 0] + [1] * (len(fates) - 1)
+    said = capsys.readouterr().out
+    assert "data.limits.pixels" in said and "env.max_request_mb" in said
+
+
+@pytest.mark.parametrize("rewards", ["[]", "[format]"])
+def test_running_into_a_limit_never_pays(tiny, tmp_path, rewards):
+    greedy = "while True: ask()"
+    history = "[{'role': r, 'content': 'a' * 400} for r in ('user', 'assistant') * 4]"
+    wordy = f"client.chat.completions.create(model='', messages={history})"
+    either = f"exec({greedy!r}) if random.random() < 0.5 else None; RETURN -2"
+    run = ["env.max_turns=3", f"reward.functions={rewards}", "rollout.max_tokens=300"]
+    with session_for(tiny, tmp_path, *run, "rollout.stop=[a,b,c,d,e,f,g,h,i,j,k,l]") as session:
+        fates = (greedy, wordy, either, "RETURN [status_of(ask) for _ in range(3)][-1]")
+        groups = session.sample([text_row() | {"fate": fate} for fate in fates], n=6)
+    stopped, cut, _, graceful = (group.episodes[0] for group in groups)
+    assert (stopped.turns, stopped.truncated, stopped.env_failure) == (3, False, None)
+    assert (cut.turns, cut.truncated, cut.env_failure) == (1, True, None)
+    # It is a failure only if nothing else can score it.
+    assert ("env.max_turns" in (stopped.penalty_cause or "")) == (rewards == "[]")
+    assert {episode.turns for episode in groups[2].episodes} == {1, 3}
+    assert {episode.reward for episode in groups[2].episodes} == {-2}
+    assert (graceful.turns, graceful.reward, graceful.penalty_cause) == (3, 400, None)
+
+
+def test_a_slow_reply_is_waited_for_and_one_that_is_abandoned_is_not_trained(
+    tiny, tmp_path, monkeypatch, capsys
+):
+    sample = RolloutClient.sample
+
+    async def slowly(rollout, request):
+        await asyncio.sleep(4 if "Slow" in request.prompt.text else 0)
+        return await sample(rollout, request)
+
+    monkeypatch.setattr(RolloutClient, "sample", slowly)
+    slow = "ask('Slow', client.with_options(timeout=%s, max_retries=%d)%s)"
+    gives_up = f"try: {slow % (0.3, 0, '')}\nexcept openai.APITimeoutError: ask('Slow, though')"
+    fates = slow % (2.5, 0, ""), f"list({slow % (2.5, 0, ', stream=True')})", slow % (0.3, 20, "")
+    with session_for(tiny, tmp_path, "env.timeout_s=3") as session:
+        *waited, abandoning = meet(session, *fates, gives_up)
+    for episode in (*waited, abandoning):
+        assert (episode.turns, episode.env_failure) == (2, None)
+        assert episode.record.agent.abandoned == (episode is abandoning)
+    assert "env/abandoned" in capsys.readouterr().out
+
+
+def test_episodes_start_again_when_the_endpoint_dies(tiny, tmp_path):
+    fate = "if not (done := pathlib.Path(folder, 'killed')).exists():\n done.touch()\n"
+    fate += " import psutil\n port = client.base_url.port\n"
+    fate += " found = psutil.net_connections()\n"
+    fate += " pid = next(c.pid for c in found if c.status == 'LISTEN' and c.laddr.port == port)\n"
+    fate += " os.kill(pid, 9)\nask()"
+    with session_for(tiny, tmp_path) as session:
+        (episode,) = meet(session, fate)
+    assert (episode.turns, episode.reward) == (2, 0.5) and (tmp_path / "killed").exists()
+
+
+def test_nothing_of_an_episode_is_left(tiny, tmp_path, monkeypatch, capsys):
+    for name in ("OPENAI_API_KEY", "OPENAI_API_BASE"):
+        monkeypatch.setenv(name, "the user's own")
+    fate = "import subprocess; ask(png(32, 32)); assert 'own' not in str(os.environ)\n"
+    fate += "RETURN subprocess.Popen(['sleep', '600'], start_new_session=True).pid"
+    with session_for(tiny, tmp_path) as session:
+        (episode,) = meet(session, fate)
+        (group,) = session.sample([image_row() | {"fate": "RETURN {'reward': 1}"}], n=1)
+        folder = session._run.inputs.env.local_host.pool.folder
+        for _ in range(100):
+            left = [path for path in folder.iterdir() if path.suffix in (".rgb", ".sent", ".trace")]
+            if not (left or psutil.pid_exists(int(episode.reward))):
+                break
+            time.sleep(0.1)
+        assert not left and not psutil.pid_exists(int(episode.reward))
+        with pytest.raises(UserError, match="an agent can be given only images"):
+            session.sample([video_row()])
+    said = capsys.readouterr().out
+    assert "the agent sent none to the model" in said and "The agent gave a dict" in said
+    assert group.episodes[0].reward is None and os.environ["OPENAI_API_KEY"] == "the user's own"
+
+
+PROGRAM = """
+import json, os, sys, urllib.request
+
+row = json.load(sys.stdin)
+parts = [{"type": "image_url", "image_url": {"url": url}} for url in row["images"]]
+parts.append({"type": "text", "text": row["prompt"]})
+body = {"messages": [{"role": "user", "content": parts}]}
+headers = {"Authorization": "Bearer " + os.environ["OPENAI_API_KEY"]}
+url = os.environ["OPENAI_BASE_URL"] + "/chat/completions"
+urllib.request.urlopen(urllib.request.Request(url, json.dumps(body).encode(), headers)).read()
+exec(row["ending"])
+"""
+
+
+def test_a_command_gets_its_row_and_prints_its_reward(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("http_proxy", "http://127.0.0.1:1")
+    (tmp_path / "my agent.py").write_text(PROGRAM)
+    endings = {
+        "print('Thinking 3'); print(' -1.5e1 \\r\\n')": -15,
+        "print(row['answer'])": 7,
+        "print(1); print('The answer is 42')": None,
+        "print(1); raise KeyError('oops')": 0,
+        "print('NaN')": 0,
+    }
+    program = f"env.command=[{sys.executable},'{tmp_path}/my agent.py']"
+    with rlvlm.Session(agent_session(tiny("qwen3_vl"), tmp_path, program)) as session:
+        groups = session.sample([image_row() | {"ending": ending} for ending in endings], n=1)
+    assert [group.episodes[0].reward for group in groups] == [*endings.values()]
+    assert all(len(group.prompt.pictures) == 1 for group in groups)
+    assert "exited with code 1: KeyError: 'oops'" in groups[3].episodes[0].env_failure
+    assert "Traceback" in (tmp_path / "run/logs/agent.log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["env.agent=a.py:b", "env.tools=[zoom]"], "env.tools=.* since env.agent plays"),
+        (["env.agent=a.py:b", "env.command=[node]"], "env.command=.* since env.agent plays"),
+        (["env.command=[node]", "env.factory=a.py:B"], "env.factory=.* since env.command plays"),
+        (["env.command=[node]", "env.keep_images=2"], "chooses what each of its calls sees"),
+        (["env.agent=absent.py:b"], "env.agent: the file absent.py does not exist"),
+        (["env.agent=pathlib:Path"], "env.agent must be a function"),
+        (["env.command=['node agent.js']"], "there is no program 'node agent.js'"),
+    ],
+)
+def test_a_mistake_is_named_before_the_workers_start(tiny, tmp_path, overrides, message):
+    with pytest.raises(UserError, match=message):
+        rlvlm.Session(agent_session(tiny("llama"), tmp_path, *overrides))
