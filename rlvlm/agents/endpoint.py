@@ -62,8 +62,8 @@ class Endpoint:
     def answer(self, key: str, number: int, answer: Reply | Refusal) -> None:
         self._episodes[key].exchanges[number].settle(answer)
 
-    def is_decoding(self, key: str) -> bool:
-        return self._episodes[key].decoding > 0
+    def is_storing(self, key: str) -> bool:
+        return self._episodes[key].storing > 0
 
     def close(self, key: str) -> Traffic:
         if not (episode := self._episodes.pop(key, None)):

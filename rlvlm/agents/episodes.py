@@ -47,8 +47,8 @@ class ServedEpisode:
         self.events: asyncio.Queue[ChatCall | Exception | None] = asyncio.Queue()
         self.exchanges: list[Exchange] = []
         self.traffic = Traffic()
-        #: How many of its requests are having their images decoded.
-        self.decoding = 0
+        #: How many of its requests are having their images fetched or stored.
+        self.storing = 0
         self._by_content: dict[bytes, list[Exchange]] = {}
         self._refusals_in_a_row, self._is_closed = 0, False
 
@@ -106,7 +106,7 @@ class ServedEpisode:
             )
             raise Refusal(message, "messages", CONTEXT_TOO_LONG)
         files = []
-        self.decoding += 1
+        self.storing += 1
         try:
             for content, number, image in places:
                 files.append(await self._images.get(image.url, image.param))
@@ -115,5 +115,5 @@ class ServedEpisode:
             self.events.put_nowait(error)
             raise Refusal(str(error), code="server_error", status=500) from None
         finally:
-            self.decoding -= 1
+            self.storing -= 1
         return files

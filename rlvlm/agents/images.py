@@ -1,4 +1,4 @@
-"""The images of an episode's calls. An agent sends each many times, and it is decoded once."""
+"""The images of an episode's calls. An agent sends each many times, and it is stored once."""
 
 import asyncio
 import weakref
@@ -8,9 +8,8 @@ from cachetools import LRUCache
 from xxhash import xxh3_128_digest
 
 from rlvlm.agents.calls import Refusal
-from rlvlm.data.media.images import load_image
 from rlvlm.data.media.references import open_reference, reference
-from rlvlm.env.stored_images import StoredImage, compressed, store
+from rlvlm.env.stored_images import StoredImage, store_file
 from rlvlm.errors import BadRow
 from rlvlm.settings.data import DataSettings
 
@@ -36,7 +35,7 @@ class ImageCache:
             source = url if is_data else await asyncio.to_thread(self._download, url)
             key = xxh3_128_digest(source.encode() if isinstance(source, str) else source)
             if not (file := self._files.get(key)):
-                file, self._files[key] = await asyncio.to_thread(self._decode, source)
+                file = self._files[key] = await asyncio.to_thread(self._store, source)
         except BadRow as error:
             raise Refusal(f"The image in {param} {error}.", param, "invalid_image") from None
         return file
@@ -47,15 +46,10 @@ class ImageCache:
         with open_reference(url, self._settings) as file:
             return file.read()
 
-    def _decode(self, source: str | bytes) -> tuple[ImageFile, ImageFile]:
-        """Its pixels, for the call that brings it, and its own small file, for any later one.
-
-        That is read only if the message around the image changes.
-        """
+    def _store(self, source: str | bytes) -> ImageFile:
         try:
             content = reference(source, self._folder)
         except BadRow:
             raise BadRow("isn't valid base64") from None
-        (stored,) = store([load_image(content, self._settings)], self._folder)
-        assert isinstance(stored, StoredImage) and isinstance(content, bytes)
-        return ImageFile(stored), ImageFile(compressed(stored, content))
+        assert isinstance(content, bytes)
+        return ImageFile(store_file(content, self._settings, self._folder))

@@ -14,7 +14,7 @@ import subprocess
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -82,8 +82,8 @@ class FunctionAgent:
         if inspect.isclass(function := plugin.load()) or inspect.isasyncgenfunction(function):
             raise UserError("env.agent must be a function that plays a whole episode, and returns.")
         self._function: Callable[..., Any] | None = None
-        if "openai" in sys.modules:  # It imports these on first use, which takes half a second.
-            __import__("openai.resources.chat")
+        if "openai" in sys.modules:
+            _warm_up_openai()
         self._generators = Generators()
 
     def run(self, task: Task) -> Outcome:
@@ -152,6 +152,12 @@ class CommandAgent:
         fields["images"] = [_data_url(load_image(image, self._settings)) for image in row.images]
         options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS | orjson.OPT_APPEND_NEWLINE
         return orjson.dumps(fields, default=str, option=options)
+
+
+def _warm_up_openai() -> None:
+    """Its client imports much on first use, which each episode would pay for in time and memory."""
+    with suppress(Exception), sys.modules["openai"].OpenAI(max_retries=0) as client:
+        client.chat.completions.create(model=MODEL, messages=[])  # It is refused, with this key.
 
 
 def tail(file: IO[bytes]) -> str:

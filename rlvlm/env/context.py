@@ -120,7 +120,7 @@ class ContextCall:
             image = self._row_images()[item.value].copy()
             self._pixels[item] = _pixels_of(image)
         else:
-            image, self._pixels[item] = load([item])[0], (item.size, item.digest)
+            image, self._pixels[item] = load([item], self._settings)[0], (item.size, item.digest)
         self._objects[id(image)] = item, image
         return image
 

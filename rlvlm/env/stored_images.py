@@ -1,20 +1,22 @@
-"""Carries an observation's pixels from an environment's process to a data worker, in a file.
+"""Carries an image from an environment's process or from the endpoint to a data worker, in a file.
 
 The driver handles only a `StoredImage`, which is a few dozen bytes.
 """
 
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 from xxhash import xxh3_128_digest
 
-from rlvlm.data.media.images import decode_again
+from rlvlm.data.media.images import load_image, probe_image
+from rlvlm.data.media.references import named
 from rlvlm.env.observations import Observation
 from rlvlm.errors import TrainingError
+from rlvlm.settings.data import DataSettings
 
 _RAW = ".rgb"
 
@@ -24,7 +26,7 @@ class StoredImage:
     #: A file on the environment's node: of raw RGB pixels, or as an agent sent it.
     path: str = field(repr=False)
     size: tuple[int, int]
-    #: Of its pixels.
+    #: Of that file's content.
     digest: bytes
 
 
@@ -36,24 +38,30 @@ def store(observation: Observation, folder: Path) -> StoredObservation:
     return [item if isinstance(item, str) else _store(item, folder) for item in observation]
 
 
-def load(observation: Sequence[Any]) -> list[Any]:
+def load(observation: Sequence[Any], settings: DataSettings) -> list[Any]:
     """With each `StoredImage` as its image."""
-    return [_load(item) if isinstance(item, StoredImage) else item for item in observation]
+    return [
+        _load(item, settings) if isinstance(item, StoredImage) else item for item in observation
+    ]
 
 
 def images_in(observation: Sequence[Any]) -> list[StoredImage]:
     return [item for item in observation if isinstance(item, StoredImage)]
 
 
-def compressed(image: StoredImage, original: bytes) -> StoredImage:
-    """The same image in the file that it was decoded from, which is far smaller to keep."""
-    return replace(image, path=_write(original, Path(image.path).with_suffix(".sent")))
+def store_file(content: bytes, settings: DataSettings, folder: Path) -> StoredImage:
+    """An image file's content, which only a data worker will decode. Raises BadRow."""
+    size = probe_image(content, settings)
+    return StoredImage(
+        _write(content, folder / f"{uuid.uuid4().hex}.sent"), size, xxh3_128_digest(content)
+    )
 
 
-def _load(image: StoredImage) -> Image.Image:
+def _load(image: StoredImage, settings: DataSettings) -> Image.Image:
     content = Path(image.path).read_bytes()
-    is_raw = image.path.endswith(_RAW)
-    return Image.frombytes("RGB", image.size, content) if is_raw else decode_again(content)
+    if image.path.endswith(_RAW):
+        return Image.frombytes("RGB", image.size, content)
+    return named("an image", load_image, content, settings)
 
 
 def _store(image: Image.Image, folder: Path) -> StoredImage:

@@ -73,7 +73,9 @@ def measure_agents() -> None:
     columns = ("at once", "calls", "lost", "endpoint ms", "driver ms")
     print(f"{'images':<20}{''.join(f'{name:>14}' for name in columns)}")
     with connected(), tempfile.TemporaryDirectory() as scratch:
-        (screens := Path(scratch, "screens")).write_text("\n".join(urls))
+        (screens := Path(scratch, "screens")).mkdir()
+        for number, url in enumerate(urls):
+            (screens / str(number)).write_text(url)
         for number, (name, *row) in enumerate(ROWS):
             calls, lost, *milliseconds = _run(Path(scratch, str(number)), screens, *row)
             figures = "".join(f"{value:>14.2f}" for value in milliseconds)

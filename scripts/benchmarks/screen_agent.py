@@ -3,6 +3,7 @@
 import base64
 import io
 import random
+from pathlib import Path
 
 from openai import OpenAI
 from PIL import Image, ImageDraw
@@ -21,20 +22,21 @@ def screenshot(seed: int) -> str:
 
 
 def agent(model: str, screens: str, new_screens: bool) -> float:
-    """`screens` is a file with a data URL on each line. Gives how many replies it got."""
-    with open(screens) as file:  # noqa: PTH123
-        urls = file.read().split()
-    parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
-    client, replies = OpenAI(max_retries=0), 0
-    messages = [{"role": "user", "content": [part]} for part in parts[:WINDOW]]
+    """`screens` is a folder with a data URL in each file. Gives how many replies it got."""
+
+    def shown(number: int) -> dict:
+        url = Path(screens, str(number)).read_text()
+        return {"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}
+
+    client, replies, messages = OpenAI(max_retries=0), 0, [*map(shown, range(WINDOW))]
     for number in range(CALLS):
         reply = client.chat.completions.create(model=model, messages=messages).choices[0].message
         replies += bool(reply.content)
-        messages += [{"role": "assistant", "content": reply.content}]
-        messages += [
-            {"role": "user", "content": [parts[WINDOW + number]] if new_screens else "Go."}
-        ]
-        shown = [message for message in messages if isinstance(message["content"], list)]
-        for message in shown[:-WINDOW]:
-            message["content"] = "[image omitted]"
+        messages.append({"role": "assistant", "content": reply.content})
+        if new_screens:
+            messages.append(shown(WINDOW + number))
+            oldest = next(message for message in messages if isinstance(message["content"], list))
+            oldest["content"] = "[image omitted]"
+        else:
+            messages.append({"role": "user", "content": "Go on."})
     return replies

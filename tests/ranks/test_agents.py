@@ -7,6 +7,7 @@ import pytest
 import ray
 
 import rlvlm
+from rlvlm.workers.rollout import client as rollout_client
 from rlvlm.workers.training import client as training_client
 from tests.agents import (
     agent_session,
@@ -36,10 +37,10 @@ def test_an_agents_gradients_are_those_of_its_calls(
     engines = training_client.ENGINES
     monkeypatch.setitem(engines, "fsdp", "tests.engines:RecordingFsdp")
     monkeypatch.setitem(engines, "megatron", "tests.megatron_engine:RecordingMegatron")
+    monkeypatch.setitem(rollout_client.ENGINES, "vllm", "tests.vllm_engine:in_turn")
     model, run = demanding_session(tiny(family), tmp_path)
-    run = [override for override in run if override != "rollout=transformers"]
-    run += [*overrides] if "rollout=vllm" in overrides else ["rollout=transformers", *overrides]
-    with rlvlm.Session([*run, "actor.workers=2", "actor.micro_batch_tokens=900"]) as session:
+    run += [*overrides, "actor.workers=2", "actor.micro_batch_tokens=900"]
+    with rlvlm.Session(run) as session:
         assert_the_agents_step_equals_the_oracle(
             session, model, tmp_path, lambda: recorded_by(pool("actor", 2))
         )

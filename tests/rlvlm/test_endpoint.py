@@ -48,7 +48,9 @@ class Served:
     async def drive(self):
         while made := await self.endpoint.next_event("key"):
             self.calls.append(made)
-            self.shown = [item for message in made.messages for item in load(message["content"])]
+            self.shown = [
+                item for message in made.messages for item in load(message["content"], self.data)
+            ]
             self.endpoint.answer("key", made.number, REPLY)
 
     async def close(self):
@@ -173,12 +175,12 @@ def test_a_large_body_is_refused_before_it_is_sent(served):
     assert served.post(content=b'{"messages": [').json()["error"]["code"] == "invalid_json"
 
 
-def test_each_image_is_decoded_once_and_its_file_is_deleted(served, tmp_path, monkeypatch):
-    decoded, load_image = [], images.load_image
-    monkeypatch.setattr(images, "load_image", lambda *a: decoded.append(1) or load_image(*a))
+def test_each_image_is_stored_once_and_its_file_is_deleted(served, tmp_path, monkeypatch):
+    stored, store_file = [], images.store_file
+    monkeypatch.setattr(images, "store_file", lambda *a: stored.append(1) or store_file(*a))
     for last in range(1, 8):
         served.create(messages=[user(screen(n)) for n in range(max(last - 3, 0), last)])
-    assert len(decoded) == 7 and [path.suffix for path in tmp_path.iterdir()] == [".sent"] * 3
+    assert len(stored) == 7 and [path.suffix for path in tmp_path.iterdir()] == [".sent"] * 3
     assert [i.tobytes() for i in served.shown] == [screen(n).tobytes() for n in (4, 5, 6)]
     wait(served.close())
     wait(asyncio.sleep(0.01))

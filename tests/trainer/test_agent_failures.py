@@ -35,8 +35,11 @@ def status_of(call):
     except openai.APIStatusError as error:
         return error.status_code
 
-def png(width, height):
+def png(width, height, damaged=False):
     Image.new("1", (width, height)).save(file := io.BytesIO(), "PNG")
+    if damaged:  # In the middle, where only decoding shows it.
+        file.seek(42)
+        file.write(b"oops")
     url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
     return [{"type": "image_url", "image_url": {"url": url}}]
 
@@ -101,6 +104,7 @@ def test_bad_calls_get_their_status_and_the_episodes_go_on(tiny, tmp_path, capsy
         "ask([{'type': 'text'}])": 400,
         "ask(png(9000, 9000))": 400,
         "ask(png(32, 32) * 7)": 400,
+        "ask(png(32, 32, damaged=True))": 400,
         "ask('a' * 2_000_000)": 413,
         "ask('a' * 2000)": 400,
         "ask(response_format={'type': 'json_object'})": 400,

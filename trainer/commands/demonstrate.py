@@ -66,7 +66,7 @@ async def _play_all(
         async with slots:
             row = None
             try:
-                row = await _play(call, seed, settings.env.max_turns)
+                row = await _play(call, seed, settings)
                 return row
             finally:
                 host.release(number, has_ended_well=row is not None)
@@ -74,13 +74,13 @@ async def _play_all(
     return await together(map(play, range(count)))
 
 
-async def _play(call: Callable[..., Any], seed: int, max_turns: int) -> dict[str, Any]:
+async def _play(call: Callable[..., Any], seed: int, settings: Settings) -> dict[str, Any]:
     blank = Row(0, [], [], [], [], None, "", {})
     observation = await call(EnvRunner.reset, DEFAULT_ENV, blank, seed, seed)
     messages, total = [], 0.0
-    for _ in range(max_turns):
+    for _ in range(settings.env.max_turns):
         reply = await call(EnvRunner.demonstrate)
-        messages.append({"role": "user", "content": _as_parts(observation)})
+        messages.append({"role": "user", "content": _as_parts(observation, settings)})
         messages.append({"role": "assistant", "content": reply})
         observation, reward, done, is_error = await call(EnvRunner.step, reply)
         if is_error:
@@ -93,10 +93,10 @@ async def _play(call: Callable[..., Any], seed: int, max_turns: int) -> dict[str
     return {"messages": messages, "reward": total + (reward or 0.0)}
 
 
-def _as_parts(observation: StoredObservation) -> list[dict[str, str]]:
+def _as_parts(observation: StoredObservation, settings: Settings) -> list[dict[str, str]]:
     """Its images are inside it, as PNG, which loses nothing. Their own files are deleted."""
     parts = []
-    for item in load(observation):
+    for item in load(observation, settings.data):
         if isinstance(item, str):
             parts.append({"type": "text", "text": item})
         else:

@@ -99,7 +99,9 @@ class DataEngine:
 
         def encode() -> Encoded | None:
             with_parts = partial(self.observations.with_row_parts, row)
-            loaded = [replace(r, observation=with_parts(load(r.observation))) for r in results]
+            loaded = [
+                replace(r, observation=with_parts(self._load(r.observation))) for r in results
+            ]
             return self.observations.encode_results(row, loaded, last_id, max_tokens)
 
         encoded = self._encode(encode)
@@ -111,7 +113,7 @@ class DataEngine:
         self, row: Row, result: ToolResult, last_id: int, max_tokens: int
     ) -> BadRow | None:
         """Why the model can't be shown this one result, if it can't."""
-        loaded = replace(result, observation=load(result.observation))
+        loaded = replace(result, observation=self._load(result.observation))
         outcome = self._encode(
             self.observations.encode_results, row, [loaded], last_id, max_tokens
         )[0]
@@ -120,8 +122,11 @@ class DataEngine:
     def prompt(
         self, row: Row, messages: list[Message], max_tokens: int | None, has_prefill: bool
     ) -> tuple[Any, ...]:
-        loaded = [message | {"content": load(message["content"])} for message in messages]
-        return self._encode(self.observations.prompt, row, loaded, max_tokens, has_prefill)
+        def encode() -> Encoded | None:
+            loaded = [message | {"content": self._load(message["content"])} for message in messages]
+            return self.observations.prompt(row, loaded, max_tokens, has_prefill)
+
+        return self._encode(encode)
 
     def reply(self, row: Row, message: Message, prefix: str) -> tuple[Any, ...]:
         return self._encode(self.observations.reply, row, message, prefix)
@@ -137,6 +142,9 @@ class DataEngine:
         supervised = replace(self._settings.algorithm, supervised=True)
         settings, encoder = replace(self._settings, algorithm=supervised), self.encoder
         return row_encoder(settings, encoder.spec, encoder.catalogue, encoder.dtype)
+
+    def _load(self, items: Sequence[Any]) -> list[Any]:
+        return load(items, self._settings.data)
 
     def _encode(self, method: Callable[..., Encoded | None], *args: Any) -> tuple[Any, ...]:
         """The result is an Encoded, a BadRow, or None for one that is too long."""

@@ -205,7 +205,7 @@ class RunningAgent:
     async def _stop_when_late(self) -> None:
         assert self._process
         await self._process.spend(self._timeout_s)
-        while await self._ask("is_decoding"):
+        while await self._ask("is_storing"):
             await self._process.spend(self._timeout_s)
         cause = f"it neither called the model nor ended in {self._timeout_s:g} s (env.timeout_s)"
         self._stop(Outcome(failure=cause, timed_out=True))

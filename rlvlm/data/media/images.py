@@ -29,11 +29,6 @@ def load_image(source: Reference, settings: DataSettings) -> Image.Image:
         return on_white(ImageOps.exif_transpose(image))
 
 
-def decode_again(content: bytes) -> Image.Image:
-    """For a file that `load_image` has accepted."""
-    return on_white(ImageOps.exif_transpose(Image.open(io.BytesIO(content), formats=_FORMATS)))
-
-
 def probe_image(source: Reference, settings: DataSettings) -> tuple[int, int]:
     """The size after EXIF rotation. Only a PNG, JPEG or WebP that looks whole avoids a decode."""
     with _opened(source, settings) as (image, content):
