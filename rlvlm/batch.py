@@ -192,6 +192,9 @@ def _row(group: Group, size: int) -> BatchRow:
 def _longest_branch(episode: Episode, group: Group) -> int:
     if not episode.contexts:
         return sum(len(segment.ids) for segment in episode.segments)
+    if episode.record and episode.record.agent:  # Each of its calls may have a prompt of its own.
+        calls = episode.calls(group.prompt)
+        return max(sum(len(s.ids) for s in (*context[1:], turn)) for context, turn in calls)
     return episode.longest_branch(group.prompt) - len((episode.prompt or group.prompt).ids)
 
 

@@ -25,6 +25,12 @@ def calling_model(model, folder, texts=None):
     """A copy whose spare ids are whole tool calls, so that even a random policy makes some."""
     processor = AutoProcessor.from_pretrained(shutil.copytree(model, folder))
     processor.tokenizer.add_tokens(texts or [call("look", place=place) for place in range(50)])
+    # As a thinking model's does, it starts a new reply otherwise than it writes an earlier one.
+    opening = "<|im_start|>assistant\n{% endif %}"
+    assert opening in processor.chat_template
+    processor.chat_template = processor.chat_template.replace(
+        opening, opening.replace("\n", "\n> ")
+    )
     processor.save_pretrained(folder)
     return str(folder)
 
@@ -79,7 +85,7 @@ def assert_the_agents_step_equals_the_oracle(session, model, folder, recorded_gr
     for line in lines:
         (first, reply), (second, _), *_ = contexts_of(line)
         assert second[: len(first) + len(reply)] == first + reply  # Its ids came back as sampled.
-        assert line["calls"][2]["kept"] < len(second)
+        assert line["calls"][2]["kept"] < len(first)  # The edited reply has no opening.
 
     terms = [
         -line["advantage"] * log_probs

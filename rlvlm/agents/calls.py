@@ -7,11 +7,14 @@ from typing import Any
 from rlvlm.redaction import redact
 from rlvlm.settings.data import DataSettings
 
-#: Its `content` is a list of texts and `StoredImage`s. Its calls' arguments are parsed.
+#: Its `content` is a list of texts and images, which reach the driver as `StoredImage`s. Its calls'
+#: arguments are parsed.
 Message = dict[str, Any]
 
 #: What the model is called. Libraries would read a provider or a known model into its real name.
 MODEL = "policy"
+#: Pickling and chat templates would run out of stack on far deeper values.
+DEEPEST_JSON = 64
 #: The codes of the errors that mean that an episode has reached one of the run's limits.
 CONTEXT_TOO_LONG, TOO_MANY_CALLS = "context_length_exceeded", "max_turns_exceeded"
 
@@ -103,5 +106,13 @@ class Outcome:
     timed_out: bool = False
     #: Its traceback, or the end of its output, if it failed.
     trace: str = ""
-    #: The type of what the function gave, if that is neither a number, text nor None.
-    unread_result: str | None = None
+    #: What it gave, or printed last, in place of a number. Anything but text is named by its type.
+    text: str | None = None
+    other_type: str | None = None
+
+
+def is_too_deep(value: Any, levels: int = DEEPEST_JSON) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return not levels or any(is_too_deep(item, levels - 1) for item in items)

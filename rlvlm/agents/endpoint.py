@@ -13,13 +13,19 @@ from rlvlm.agents.calls import MODEL, ChatCall, EndpointSetup, Refusal, Reply, T
 from rlvlm.agents.episodes import EXPIRED, Exchange, ServedEpisode
 from rlvlm.agents.images import ImageCache
 from rlvlm.agents.parameters import read_body, read_call
-from rlvlm.agents.responses import error_json, model_json, models_json
+from rlvlm.agents.responses import error_json, model_json, models_json, waiting_event
 
 #: A client that waits for its reply hears something this often, so that it doesn't time out.
 KEEP_ALIVE_S = 1.0
+#: How long a response waits to learn its status, if the client doesn't say when it would give up.
+STATUS_WAIT_S = 30.0
 #: All of a step's agents may connect at the same moment.
 _BACKLOG = 4096
 _JSON, _EVENTS = "application/json", "text/event-stream"
+_TOO_EARLY = (
+    "This key was read when the agent's libraries were imported, before any episode. Make the "
+    "client, and call the model, inside the agent's function."
+)
 
 
 class Endpoint:
@@ -79,8 +85,10 @@ class Endpoint:
         key = _key_of(request)
         episode = self._episodes.get(key)
         try:
-            if not episode and (key != self._setup.import_key or request.method != "GET"):
-                raise Refusal(EXPIRED, code="invalid_api_key", status=401)
+            is_import_key = key == self._setup.import_key
+            if not episode and not (is_import_key and request.method == "GET"):
+                message = _TOO_EARLY if is_import_key else EXPIRED
+                raise Refusal(message, code="invalid_api_key", status=401)
             return await handler(request)
         except Refusal as error:
             refusal = error
@@ -110,12 +118,14 @@ class Endpoint:
         exchange.waiting_requests += 1
         try:
             with suppress(ConnectionError):  # The client has gone, and may come back with a retry.
-                await _wait(exchange, request, response, b": waiting\n\n" if streams else b" ")
+                await _wait(exchange, request, response, streams)
                 if isinstance(answer := exchange.answer.result(), Refusal):
                     if not response.prepared:
                         raise Refusal(*answer.args)
-                    # Its episode has ended. A response that is cut off can't pass for a reply.
-                    if request.transport:
+                    episode.note_refusal(answer)
+                    if streams:
+                        await response.write_eof(b"data: %s\n\n" % error_json(answer))
+                    elif request.transport:  # The client retries, and then gets the status.
                         request.transport.abort()
                     return response
                 await response.prepare(request)
@@ -156,13 +166,20 @@ class Endpoint:
 
 
 async def _wait(
-    exchange: Exchange, request: web.Request, response: web.StreamResponse, filler: bytes
+    exchange: Exchange, request: web.Request, response: web.StreamResponse, streams: bool
 ) -> None:
-    """Until the answer is there. `filler` is what clients skip: a space, or a stream's comment."""
-    await exchange.accepted.wait()
+    """Until the answer is there. Meanwhile it sends what clients skip: spaces, or empty chunks.
+
+    That settles the status, so it begins once the call is accepted, or the client might give up.
+    """
+    wait_s = STATUS_WAIT_S
+    with suppress(KeyError, ValueError):
+        wait_s = min(wait_s, float(request.headers["x-stainless-read-timeout"]) / 2)
+    with suppress(TimeoutError):
+        await asyncio.wait_for(exchange.accepted.wait(), wait_s)
     while not exchange.answer.done():
         await response.prepare(request)
-        await response.write(filler)
+        await response.write(waiting_event(exchange.head) if streams else b" ")
         await asyncio.wait([exchange.answer], timeout=KEEP_ALIVE_S)
 
 

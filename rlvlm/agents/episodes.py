@@ -2,13 +2,14 @@
 
 import asyncio
 from dataclasses import dataclass, field
+from typing import Any
 
 from xxhash import xxh3_128_digest
 
 from rlvlm.agents.calls import CONTEXT_TOO_LONG, ChatCall, Refusal, Reply, Traffic
 from rlvlm.agents.images import ImageCache, ImageFile
 from rlvlm.agents.messages import ImageUrl
-from rlvlm.agents.responses import Completion
+from rlvlm.agents.responses import Completion, new_head
 from rlvlm.errors import TrainingError
 
 #: An agent whose calls are refused so often in a row is stuck in a loop.
@@ -24,7 +25,7 @@ class Exchange:
     """A call, which one request or several may wait for."""
 
     number: int
-    model: str
+    head: dict[str, Any]
     #: Held until it is answered, so that a data worker can still read them.
     images: list[ImageFile]
     #: Set once the call is known to be good, though its reply may still take long.
@@ -34,7 +35,7 @@ class Exchange:
 
     def settle(self, answer: Reply | Refusal) -> None:
         if not self.answer.done():
-            result = Completion(answer, self.model) if isinstance(answer, Reply) else answer
+            result = Completion(answer, self.head) if isinstance(answer, Reply) else answer
             self.answer.set_result(result)
         self.accepted.set()
         self.images = []
@@ -67,7 +68,7 @@ class ServedEpisode:
         if is_retry and equal:
             return (unanswered or equal)[-1]
         call.number = len(self.exchanges)
-        self.exchanges.append(exchange := Exchange(call.number, model, images))
+        self.exchanges.append(exchange := Exchange(call.number, new_head(model), images))
         equal.append(exchange)
         self.events.put_nowait(call)
         return exchange

@@ -11,7 +11,7 @@ from openai.types.chat import (
 )
 from pydantic import TypeAdapter, ValidationError
 
-from rlvlm.agents.calls import Message, Refusal
+from rlvlm.agents.calls import Message, Refusal, is_too_deep
 from rlvlm.data.messages import REASONING
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -59,6 +59,9 @@ def read_messages(given: Any) -> list[Message]:
             for _, original in originals:
                 if original["role"] == "assistant":
                     calls = original.get("tool_calls") or []
+    while [message["role"] for message in messages[:2]] == ["system", "system"]:
+        # Many templates have a place for only one.
+        messages[0]["content"] += ["\n\n", *messages.pop(1)["content"]]
     return messages
 
 
@@ -119,7 +122,7 @@ def _call(function: dict[str, str], param: str) -> dict[str, Any]:
         arguments = json.loads(function["arguments"] or "{}")
     except (ValueError, RecursionError):
         arguments = None
-    if not isinstance(arguments, dict):
+    if not isinstance(arguments, dict) or is_too_deep(arguments):
         raise Refusal(f"{param} must be a JSON object, as text.", param)
     return {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
 

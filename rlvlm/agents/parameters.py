@@ -7,14 +7,14 @@ from openai.types.chat import ChatCompletionFunctionToolParam
 from openai.types.chat.completion_create_params import CompletionCreateParamsBase
 from pydantic import TypeAdapter
 
-from rlvlm.agents.calls import ChatCall, Refusal
+from rlvlm.agents.calls import DEEPEST_JSON, ChatCall, Refusal, is_too_deep
 from rlvlm.agents.messages import read_messages, require_type
 
 MOST_STOP_STRINGS, LONGEST_STOP_STRING = 16, 256
 
 #: The run decides these, since the update must know the distribution that was sampled.
 _SAMPLING = {"temperature", "top_p", "top_k", "min_p", "seed"}
-_SAMPLING |= {"frequency_penalty", "presence_penalty", "repetition_penalty"}
+_SAMPLING |= {"frequency_penalty", "presence_penalty", "repetition_penalty", "verbosity"}
 #: These have no bearing on a reply.
 _BOOKKEEPING = {"model", "user", "metadata", "store", "service_tier", "safety_identifier"}
 _BOOKKEEPING |= {"prediction", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
@@ -29,7 +29,6 @@ _PLAIN_VALUES: dict[str, list[Any]] = {
     "top_logprobs": [0],
     "logit_bias": [{}],
     "modalities": [["text"]],
-    "verbosity": ["medium"],
     "skip_special_tokens": [False],
 }
 
@@ -47,6 +46,8 @@ def read_body(body: bytes) -> dict[str, Any]:
         raise Refusal(f"The body isn't valid JSON: {error}.", code="invalid_json") from None
     if not isinstance(given, dict):
         raise Refusal("The body must be a JSON object.", code="invalid_json")
+    if is_too_deep(given):
+        raise Refusal(f"The body is nested over {DEEPEST_JSON} deep.", code="invalid_json")
     given = {name: value for name, value in given.items() if value is not None}
     for name, value in given.items():
         if name in _PLAIN_VALUES and value not in _PLAIN_VALUES[name]:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rlvlm.agents.calls import ChatCall, Reply
+from rlvlm.agents.calls import ChatCall, Reply, is_too_deep
 from rlvlm.chat.calls import take_calls
 from rlvlm.chat.reasoning import MARKS
 
@@ -19,7 +19,9 @@ def read_reply(
     tool_calls: list[dict[str, Any]] = []
     if not truncated and call.most_tool_calls != 0:
         tools = call.template_options["tools"]
-        text, tool_calls = take_calls(text, prefix, tools, tokenizer, end, call.most_tool_calls)
+        rest, found = take_calls(text, prefix, tools, tokenizer, end, call.most_tool_calls)
+        if not is_too_deep(found):
+            text, tool_calls = rest, found
     reasoning, content = _split_reasoning(prefix + text)
     return Reply(content.strip() if tool_calls else content, reasoning, tool_calls, truncated)
 

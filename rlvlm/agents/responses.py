@@ -12,12 +12,19 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from rlvlm.agents.calls import Refusal, Reply
 
 
-class Completion:
-    """One reply. A retry gets the same ids for it and for its calls."""
+def new_head(model: str) -> dict[str, Any]:
+    """What all responses to one call have in common, those to its retries too."""
+    return {"id": f"chatcmpl-{uuid.uuid4().hex[:24]}", "created": int(time.time()), "model": model}
 
-    def __init__(self, reply: Reply, model: str) -> None:
-        name = uuid.uuid4().hex[:24]
-        self._head = {"id": f"chatcmpl-{name}", "created": int(time.time()), "model": model}
+
+def waiting_event(head: dict[str, Any]) -> bytes:
+    """A chunk with nothing in it. A comment wouldn't reset LangChain's limit between chunks."""
+    return _event(head, choices=[{"index": 0, "delta": {}, "finish_reason": None}])
+
+
+class Completion:
+    def __init__(self, reply: Reply, head: dict[str, Any]) -> None:
+        self._head, name = head, head["id"].removeprefix("chatcmpl-")
         self._content = reply.content or (None if reply.tool_calls else "")
         # Servers differ in what they call it.
         names = ("reasoning_content", "reasoning") if reply.reasoning else ()
@@ -42,12 +49,10 @@ class Completion:
 
     def as_events(self, with_usage: bool) -> bytes:
         """Server-sent events. The reply is whole by now, so no token can be lost on the way."""
-        head = self._head | {"object": "chat.completion.chunk"}
-        chunks = [head | {"choices": [choice]} for choice in self._choices()]
+        events = [_event(self._head, choices=[choice]) for choice in self._choices()]
         if with_usage:
-            chunks.append(head | {"choices": [], "usage": self._usage})
-        events = [*(_json(ChatCompletionChunk.model_validate(c)) for c in chunks), b"[DONE]"]
-        return b"".join(b"data: %s\n\n" % event for event in events)
+            events.append(_event(self._head, choices=[], usage=self._usage))
+        return b"".join([*events, b"data: [DONE]\n\n"])
 
     def _choices(self) -> Iterator[dict[str, Any]]:
         first = {"role": "assistant", "content": None if self._content is None else ""}
@@ -74,6 +79,11 @@ def error_json(refusal: Refusal) -> bytes:
     kind = "server_error" if refusal.status >= 500 else "invalid_request_error"
     error = ErrorObject(message=refusal.message, type=kind, param=refusal.param, code=refusal.code)
     return b'{"error":%s}' % _json(error)
+
+
+def _event(head: dict[str, Any], **fields: Any) -> bytes:
+    chunk = ChatCompletionChunk.model_validate(head | {"object": "chat.completion.chunk"} | fields)
+    return b"data: %s\n\n" % _json(chunk)
 
 
 def _function(call: dict[str, Any]) -> dict[str, str]:

@@ -35,6 +35,8 @@ from rlvlm.errors import UserError
 from rlvlm.plugins import files
 from rlvlm.plugins.calling import Stop, run_user_code, user_loop
 from rlvlm.plugins.signatures import parameters_of, takes_any
+from rlvlm.plugins.sources import file_path
+from rlvlm.seeds import derive_seed
 from rlvlm.settings.data import DataSettings
 
 TAIL_BYTES = 16_000
@@ -76,23 +78,26 @@ class Task:
 
 
 class FunctionAgent:
-    def __init__(self, plugin: Plugin, settings: DataSettings) -> None:
+    def __init__(self, plugin: Plugin, settings: DataSettings, access: Access) -> None:
         """Imports the user's code, so that its libraries are loaded before any episode forks."""
         self._plugin, self._settings = plugin, settings
         if inspect.isclass(function := plugin.load()) or inspect.isasyncgenfunction(function):
             raise UserError("env.agent must be a function that plays a whole episode, and returns.")
         self._function: Callable[..., Any] | None = None
         if "openai" in sys.modules:
-            _warm_up_openai()
-        self._generators = Generators()
+            _warm_up_openai(access)
+        #: Those that the libraries have made, and those of the user's files once they have run.
+        self._libraries_generators = self._generators = Generators()
 
     def run(self, task: Task) -> Outcome:
         task.access.export()
-        self._generators.seed(task.seed)
+        self._libraries_generators.seed(derive_seed(task.seed, "libraries"))
         with task.trace.open("w", buffering=1, errors="replace") as trace, _tracing(trace):
+            if not self._function:
+                self._function, self._generators = self._imported_again(), Generators()
+            self._generators.seed(task.seed)
             try:
-                function = self._function = self._function or self._imported_again()
-                result = run_user_code(function, **self._arguments(function, task))
+                result = run_user_code(self._function, **self._arguments(self._function, task))
             except SystemExit as error:
                 if error.code:
                     raise
@@ -102,17 +107,19 @@ class FunctionAgent:
     def _imported_again(self) -> Callable[..., Any]:
         """A client that the user's files make at import must get this episode's key."""
         files.drop_modules()
-        if isinstance(self._plugin.source, str):  # It may be an installed package's.
-            sys.modules.pop(self._plugin.module, None)
+        if not file_path(self._plugin.module):  # It may be an installed package.
+            package = self._plugin.module.partition(".")[0]
+            for name, module in [*sys.modules.items()]:
+                is_python = str(getattr(module, "__file__", "")).endswith(".py")
+                if is_python and name.partition(".")[0] == package != "rlvlm":
+                    del sys.modules[name]
         return self._plugin.load()
 
     def _arguments(self, function: Callable[..., Any], task: Task) -> dict[str, Any]:
         parameters = parameters_of(function)
         images = cache(lambda: [load_image(image, self._settings) for image in task.row.images])
-        no_images: dict[str, Any] = {
-            "images": [],
-            "image": None,
-        }  # For data that has text rows too.
+        # One agent may play rows with images and without.
+        no_images: dict[str, Any] = {"images": [], "image": None}
         given = {name: value for name, value in no_images.items() if name in parameters}
         given |= row_arguments(parameters, task.row, task.group_seed, images)
         access = vars(task.access).items()
@@ -131,19 +138,26 @@ class CommandAgent:
 
     def run(self, task: Task) -> Outcome:
         task.access.export()
-        with TemporaryFile() as row, TemporaryFile() as output, task.trace.open("w+b") as errors:
+        with TemporaryFile() as row, TemporaryFile() as output, task.trace.open("a+b") as errors:
             row.write(self._row_json(task))
             row.seek(0)
-            status = subprocess.call(self._command, stdin=row, stdout=output, stderr=errors)
-            printed, complained = tail(output), tail(errors)
+            program = subprocess.Popen(self._command, stdin=row, stdout=output, stderr=errors)
+            try:
+                status = program.wait()
+            finally:
+                printed, complained = tail(output), tail(errors)
+                errors.write(f"\nIts output:\n{printed}".encode())
+                errors.flush()
+                program.terminate()  # If this process is being stopped, it too gets to clean up.
+                program.wait()
         if status:
-            last_line = _last_line(complained)
-            said = next((s for s in reversed(complained.splitlines()) if "Error" in s), last_line)
+            lines = reversed(complained.splitlines())
+            said = next((line for line in lines if "Error" in line), _last_line(complained))
             cause = f"it exited with code {status}: {said.strip():.200}".removesuffix(": ")
-            return Outcome(failure=cause, trace=f"{complained}\nIts output:\n{printed}")
+            return Outcome(failure=cause)
         sys.stderr.write(complained)
         last_line = _last_line(printed)
-        return _outcome(float(last_line) if _NUMBER.fullmatch(last_line) else None)
+        return _outcome(float(last_line) if _NUMBER.fullmatch(last_line) else last_line)
 
     def _row_json(self, task: Task) -> bytes:
         row = task.row
@@ -154,14 +168,16 @@ class CommandAgent:
         return orjson.dumps(fields, default=str, option=options)
 
 
-def _warm_up_openai() -> None:
+def _warm_up_openai(access: Access) -> None:
     """Its client imports much on first use, which each episode would pay for in time and memory."""
-    with suppress(Exception), sys.modules["openai"].OpenAI(max_retries=0) as client:
-        client.chat.completions.create(model=MODEL, messages=[])  # It is refused, with this key.
+    with suppress(Exception):  # The call is refused, since this key is no episode's.
+        options = {"base_url": access.base_url, "api_key": access.api_key, "max_retries": 0}
+        with sys.modules["openai"].OpenAI(**options) as client:
+            client.chat.completions.create(model=MODEL, messages=[])
 
 
-def tail(file: IO[bytes]) -> str:
-    file.seek(max(file.seek(0, io.SEEK_END) - TAIL_BYTES, 0))
+def tail(file: IO[bytes], size: int = TAIL_BYTES) -> str:
+    file.seek(max(file.seek(0, io.SEEK_END) - size, 0))
     return file.read().decode(errors="replace")
 
 
@@ -177,9 +193,9 @@ def _data_url(image: Image.Image) -> str:
 def _outcome(result: Any) -> Outcome:
     """Text is an agent's answer, and never its reward."""
     if result is None or isinstance(result, str):
-        return Outcome()
+        return Outcome(text=result and result[:60])
     if not hasattr(result, "__float__"):
-        return Outcome(unread_result=type(result).__name__)
+        return Outcome(other_type=type(result).__name__)
     if not math.isfinite(reward := float(result)):
         return Outcome(failure=f"its reward is {reward}, not a finite number")
     return Outcome(reward)

@@ -37,7 +37,7 @@ def shaped_rewards(batch: TensorDict, settings: AlgorithmSettings, max_tokens: i
     """(B, n), with the penalty for length. An unscored episode's has no meaning."""
     rewards = batch["rewards"].double().nan_to_num(0.0)
     if buffer := settings.overlong_share * max_tokens:
-        excess = (batch["longest_branches"].double() - (max_tokens - buffer)).clamp(0, buffer)
+        excess = (batch["longest_branches"].double() - (max_tokens - buffer)).clamp(min=0)
         # A failure pays its group's largest penalty, or it would beat an answer that is long.
         excess = torch.where(batch["failed"], excess.amax(1, keepdim=True), excess)
         rewards = rewards - settings.overlong_penalty * excess / buffer

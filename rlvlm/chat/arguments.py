@@ -14,6 +14,8 @@ Schema = dict[str, Any]
 
 #: A definition may refer to itself, so values nested deeper than this are taken as written.
 _DEEPEST = 8
+_KEYWORDS: dict[str, Any] = dict.fromkeys(("anyOf", "oneOf", "prefixItems", "enum"), list)
+_KEYWORDS |= {"properties": dict, "type": (str, list)}
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _TYPES = {
     type(None): "null",
@@ -34,7 +36,7 @@ def typed_arguments(arguments: dict[str, Any], parameters: Schema, as_text: bool
     """
     typed = {}
     for name, value in arguments.items():
-        schema = _inlined(parameters.get("properties", {}).get(name, {}), parameters)
+        schema = _inlined(_well_formed(parameters).get("properties", {}).get(name), parameters)
         try:
             if as_text and isinstance(value, str):
                 typed[name] = _from_text(value, schema)
@@ -56,14 +58,19 @@ def _inlined(schema: Any, root: Schema, depth: int = 0) -> Schema:
             target = target.get(step) if isinstance(target, dict) else None
         return _inlined(target, root, depth + 1)
     inner = partial(_inlined, root=root, depth=depth + 1)
-    schema = dict(schema)
+    schema = _well_formed(schema)
     for key in schema.keys() & {"anyOf", "oneOf", "prefixItems"}:
         schema[key] = [*map(inner, schema[key])]
-    if isinstance(schema.get("properties"), dict):
+    if "properties" in schema:
         schema["properties"] = {name: inner(item) for name, item in schema["properties"].items()}
     for key in schema.keys() & {"items", "additionalProperties"}:
         schema[key] = inner(schema[key])
     return schema
+
+
+def _well_formed(schema: Schema) -> Schema:
+    """Without keywords whose value has the wrong kind, such as the null that Go writes for none."""
+    return {key: v for key, v in schema.items() if isinstance(v, _KEYWORDS.get(key, object))}
 
 
 def _from_text(text: str, schema: Schema) -> Any:
@@ -155,7 +162,7 @@ def _choices(schema: Schema) -> list[Schema]:
     if members := schema.get("anyOf") or schema.get("oneOf"):
         choices = [choice for member in members for choice in _choices(member)]
     elif isinstance(schema.get("type"), list):
-        choices = [schema | {"type": name, "nullable": False} for name in schema["type"]]
+        choices = [schema | {"type": str(name), "nullable": False} for name in schema["type"]]
     elif schema.get("type") in _TYPES.values():
         choices = [schema]
     else:

@@ -19,6 +19,8 @@ from rlvlm.models.spec import ModelSpec
 SEAM = "RlvlmSeam7f3a"
 #: Ordinary text, though SmolVLM, LLaVA and InternVL use them as placeholders.
 _TAGS = ("<image>", "<video>")
+#: Special tokens that mark reasoning or a call, as Gemma 4's do.
+_IN_A_TURN = re.compile("think|channel|tool_call", re.IGNORECASE)
 
 
 class Escaper:
@@ -58,7 +60,7 @@ class Escaper:
         special = (
             token.content for token in tokenizer.added_tokens_decoder.values() if token.special
         )
-        written = (token for token in special if token in template)
+        written = (token for token in special if token in template and not _IN_A_TURN.search(token))
         ends = tokenizer.convert_ids_to_tokens(self._spec.end_ids)
         return {*self._markers, *written, *filter(None, [*ends, tokenizer.bos_token]), SEAM}
 

@@ -12,7 +12,7 @@ from rlvlm.chat.conversation import Message, ToolResult, as_parts
 from rlvlm.chat.escaping import SEAM
 from rlvlm.chat.prompts import PromptEncoder, TooLong
 from rlvlm.chat.replies import earlier_reply_text
-from rlvlm.chat.template import open_block
+from rlvlm.chat.template import MARK, QUESTION, open_block
 from rlvlm.chat.tool_turns import joined, text_part
 from rlvlm.data.media.images import load_image, thumbnail
 from rlvlm.data.media.loading import Media
@@ -23,6 +23,7 @@ from rlvlm.episode import Segment
 from rlvlm.errors import BadRow
 from rlvlm.models.forward.pictures import per_token
 from rlvlm.models.spec import named_as
+from rlvlm.tree import common_length
 
 
 @dataclass
@@ -32,6 +33,8 @@ class Encoded:
     thumbnails: list[str]
     #: The start of the next turn that the template has written, such as an open `<think>`.
     prefix: str = ""
+    #: For a reply: how many of the last ids before it the template writes only before a new reply.
+    replaces_ids: int = 0
 
 
 class ObservationEncoder:
@@ -46,10 +49,13 @@ class ObservationEncoder:
         images = self._images(items)
         if self._is_far_over(items, max_tokens):
             return None
-        turns = [
-            r.message(self._escaped(r.observation, row.agent_options is not None and not r.tool))
-            for r in results
-        ]
+        row, turns = self._with_escaped_options(row), []
+        for result in results:
+            parts = self._escaped(
+                result.observation, row.agent_options is not None and not result.tool
+            )
+            name = result.tool and self.prompts.escaper.text(result.tool)
+            turns.append(replace(result, tool=name).message(parts))
         segment, prefix = self.encode_turns(row, turns, media := Media(images, []), last_id)
         if len(segment.ids) > max_tokens:
             return None
@@ -119,11 +125,44 @@ class ObservationEncoder:
         turn = prompts.escaper.reply(message | {"content": [text_part(text)]})
         text = earlier_reply_text(prompts.template, row, turn, prefix)
         ids = prompts.reply_ids(prompts.template.finished(row, None), text)
+        return Encoded(self._reply_segment(ids, text), [])
+
+    def agents_reply(self, row: Row, message: Message, prefix: str, is_answered: bool) -> Encoded:
+        """One that an agent has changed, as the template writes an earlier turn, and so as a
+        server would show it. `is_answered` says that a user's message comes somewhere after it."""
+        row, prompts = self._with_escaped_options(row), self.prompts
+        message = prompts.escaper.from_agent(message)
+        turn = message | {"content": [text_part("".join(message["content"]))]}
+        asked = prompts.plain_ids(prompts.template.finished(row, None))
+        whole = prompts.plain_ids(prompts.template.passed(row, turn, is_answered))
+        start = common_length(np.array(asked), np.array(whole))
+        ends = (n for n in range(start, len(whole)) if whole[n] in self.spec.end_ids)
+        ids, decode = whole[start : next(ends, start - 1) + 1], self.spec.tokenizer.decode
+        # Some templates write a turn's text after its results, or rewrite the question before it.
+        words = turn["content"][0]["text"].replace(SEAM, "").rpartition("</think>")[2].strip()
+        text, replaced = decode(ids), decode(asked[start:])
+        if ids and words in text and MARK not in text and QUESTION not in replaced:
+            return Encoded(self._reply_segment(ids, text), [], replaces_ids=len(asked) - start)
+        return self.reply(row, message, prefix)
+
+    def cut_short(self, encoded: Encoded, count: int) -> Encoded:
+        """Without its last ids, which open a new reply."""
+        segment = encoded.segment
+        last_ids, teachers = segment.ids[-count:], segment.for_teacher
+        segment = _without_last_ids(segment, count, self.spec.tokenizer.decode(last_ids.tolist()))
+        if teachers and np.array_equal(teachers.ids[-count:], last_ids):
+            segment.for_teacher = _without_last_ids(teachers, count, "")
+        return Encoded(segment, encoded.thumbnails)
+
+    def _reply_segment(self, ids: list[int], text: str) -> Segment:
         segment = Segment(np.array(ids, np.int32), text.replace(SEAM, ""))
-        if prompts.teacher:
-            ends = self.spec.ends_shared_with(prompts.teacher.spec)
+        if teacher := self.prompts.teacher:
+            ends = self.spec.ends_shared_with(teacher.spec)
             segment.for_teacher = Segment(np.array([*map(ends.for_teacher, ids)] if ends else ids))
-        return Encoded(segment, [])
+        return segment
+
+    def _with_escaped_options(self, row: Row) -> Row:
+        return replace(row, agent_options=self.prompts.escaper.from_agent(row.agent_options))
 
     def with_row_parts(self, row: Row, items: list[Any]) -> Observation:
         """Where a context has moved parts of the prompt behind a reply."""
@@ -141,9 +180,9 @@ class ObservationEncoder:
 
     def _row_of(self, row: Row, messages: list[Message]) -> Row:
         """The row with those messages and their media."""
-        made = replace(row, messages=[], images=[], image_options=[], videos=[])
+        made = self._with_escaped_options(row)
+        made = replace(made, messages=[], images=[], image_options=[], videos=[])
         escaper, is_agents = self.prompts.escaper, row.agent_options is not None
-        made = replace(made, agent_options=escaper.from_agent(row.agent_options))
         for message in messages:
             parts: list[dict[str, Any]] = []
             for is_rows, run in groupby(message["content"], lambda i: isinstance(i, RowPart)):
@@ -188,9 +227,19 @@ class ObservationEncoder:
 
 
 def _without_first_ids(segment: Segment, start: int) -> Segment:
-    """Without its first ids, which are text."""
-    media = {n: value[:, start:] if per_token(n) else value for n, value in segment.media.items()}
+    return _sliced(segment, slice(start, None))
+
+
+def _without_last_ids(segment: Segment, count: int, text: str) -> Segment:
+    positions = None if segment.positions is None else segment.positions[:-count]
+    shorter = _sliced(segment, slice(-count))
+    return replace(shorter, text=segment.text.removesuffix(text), positions=positions)
+
+
+def _sliced(segment: Segment, kept: slice) -> Segment:
+    """The ids that it leaves out must be text."""
+    media = {n: value[:, kept] if per_token(n) else value for n, value in segment.media.items()}
     raw = media if segment.raw_media is segment.media else segment.raw_media
     if raw and "ids" in raw:
-        raw = raw | {"ids": raw["ids"][start:]}
-    return replace(segment, ids=segment.ids[start:], media=media, raw_media=raw)
+        raw = raw | {"ids": raw["ids"][kept]}
+    return replace(segment, ids=segment.ids[kept], media=media, raw_media=raw)

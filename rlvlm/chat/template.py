@@ -23,8 +23,8 @@ from rlvlm.settings.data import DataSettings
 #: How a template that expects strings prints a list of parts.
 _PRINTED_PARTS = "{'type': '"
 MARK = "RlvlmMark7f3a"
-_QUESTION = "Go on."
-_ASKED = {"role": "user", "content": [text_part(_QUESTION)]}
+QUESTION = "Go on."
+_ASKED = {"role": "user", "content": [text_part(QUESTION)]}
 _SWITCH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _OURS = {"messages", "add_generation_prompt", "continue_final_message", "tokenize", "chat_template"}
 
@@ -83,7 +83,7 @@ class ChatTemplate:
             whole = self._render_first_accepted([_ASKED, turn], {"continue_final_message": False})
         except BadRow:
             return False
-        reply = whole.rpartition(_QUESTION)[2]
+        reply = whole.rpartition(QUESTION)[2]
         calls = read_calls(reply, "", [{"function": function}], self.spec.tokenizer)
         return calls == [ToolCall(**function)]
 
@@ -165,6 +165,18 @@ class ChatTemplate:
             turns, self.options(row) | {"continue_final_message": False}
         )
 
+    def passed(self, row: Row, turn: dict[str, Any], is_answered: bool) -> str:
+        """`finished`, once the conversation has gone on: with results, or with a user's answer."""
+        calls = [call | {"id": f"{n:09}"} for n, call in enumerate(turn.get("tool_calls", []))]
+        later: Messages = [
+            {"role": "tool", "name": call["function"]["name"], "tool_call_id": call["id"]}
+            for call in calls
+        ]
+        later += [{"role": "user"}] if is_answered or not calls else []
+        turns = [_ASKED, turn | {"tool_calls": calls} if calls else turn]
+        turns += [message | {"content": [text_part(MARK)]} for message in later]
+        return self._render_first_accepted(turns, self.options(row))
+
     def _render_first_accepted(self, turns: Messages, options: dict[str, Any]) -> str:
         """Renders the turns in the template's own form for tools, or else in plainer forms."""
         tries = [(form, options) for form in forms_of(turns, self.knows_results)]
@@ -209,7 +221,9 @@ class ChatTemplate:
             ]
             return self._apply(messages, options | changes)
 
-        text, written = rendered(turns), [str(options)]
+        parts = [part for turn in turns for part in turn["content"]]
+        text = rendered(turns)
+        written = "\n".join([str(options), *(p.get("text") or self._mark(p) for p in parts)])
         for i, turn in enumerate(turns):
             for j, call in enumerate(calls := turn.get("tool_calls", [])):
                 renamed = call | {"function": call["function"] | {"name": MARK}}
@@ -217,8 +231,9 @@ class ChatTemplate:
                 if rendered([*turns[:i], probe, *turns[i + 1 :]]) == text:
                     raise BadRow("the model's chat template leaves out its tool calls")
             for j, part in enumerate(turn["content"]):
-                written.append(part.get("text", ""))
-                if (part.get("text", "").strip() or self._mark(part)) not in text:
+                # By count, since another part may have the same placeholder or the same words.
+                sought = part.get("text", "").strip() or self._mark(part)
+                if sought and text.count(sought) < written.count(sought):
                     other = {"type": "text", "text": part["text"] + "?" if "text" in part else ""}
                     probe = turn | {
                         "content": [*turn["content"][:j], other, *turn["content"][j + 1 :]]
@@ -226,7 +241,7 @@ class ChatTemplate:
                     if rendered([*turns[:i], probe, *turns[i + 1 :]]) == text:
                         lost = f"its {turn['role']} {part['type']}"
                         raise BadRow(f"the model's chat template leaves out {lost}")
-        if any(typed) and text.count(_PRINTED_PARTS) > "".join(written).count(_PRINTED_PARTS):
+        if any(typed) and text.count(_PRINTED_PARTS) > written.count(_PRINTED_PARTS):
             raise BadRow("the model's chat template takes only text")
         if options.get("tools") and rendered(turns, tools=None) == text:
             raise BadRow("the model's chat template leaves out its tools")

@@ -110,7 +110,8 @@ def without_padding(message: dict[str, Any], tools: list[dict[str, Any]]) -> dic
     calls = []
     for call in message["tool_calls"]:
         name, arguments = call["function"]["name"], call["function"]["arguments"]
-        known = _parameters(tools, name).get("properties", arguments)
+        known = _parameters(tools, name).get("properties")
+        known = known if isinstance(known, dict) else arguments
         kept = {key: value for key, value in arguments.items() if value is not None or key in known}
         calls.append(call | {"function": {"name": name, "arguments": kept}})
     return message | {"tool_calls": calls}

@@ -41,3 +41,7 @@ class ToolError(Exception):
     def __init__(self, observation: list[Any]) -> None:
         super().__init__()
         self.observation = observation
+
+
+class ToolLost(Exception):
+    """What runs the tool has gone, so the episode can't go on."""

@@ -8,12 +8,19 @@ from contextlib import suppress
 from tempfile import TemporaryFile
 from typing import Any, TextIO
 
-from rlvlm.env.interface import DescribedTool, ToolError
+from rlvlm.env.interface import DescribedTool, ToolError, ToolLost
 from rlvlm.errors import UserError
 from rlvlm.plugins.calling import run_user_code
 
 try:
-    from mcp import Client, StdioServerParameters, stdio_client, types
+    from mcp import (
+        Client,
+        ConnectionClosedError,
+        SessionNotFoundError,
+        StdioServerParameters,
+        stdio_client,
+        types,
+    )
 except ImportError:
     raise UserError("env.tools=[mcp:...] needs MCP's SDK: pip install 'rlvlm[mcp]'.") from None
 
@@ -30,7 +37,10 @@ class McpTool(DescribedTool):
         }
 
     async def __call__(self, /, **arguments: Any) -> list[Any]:
-        result = await self._client.call_tool(self.schema["name"], arguments)
+        try:
+            result = await self._client.call_tool(self.schema["name"], arguments)
+        except (ConnectionClosedError, SessionNotFoundError) as error:
+            raise ToolLost(f"its MCP server has gone: {error}") from None
         observation = [*map(_as_observed, result.content)]
         if not observation and result.structured_content is not None:
             observation = [json.dumps(result.structured_content, ensure_ascii=False)]
@@ -101,13 +111,13 @@ class McpServer:
 
 
 def _as_observed(block: types.ContentBlock) -> Any:
-    """In a form that observations have. What the model can't be shown raises there."""
-    if isinstance(block, types.TextContent):
-        return block.text
+    """In a form that observations have."""
     if isinstance(block, types.ResourceLink):
         return f"{block.name}: {block.uri}"
-    if not isinstance(block, types.EmbeddedResource):
-        return {"type": block.type, "data": block.data}
-    if isinstance(block.resource, types.TextResourceContents):
-        return block.resource.text
-    return {"type": "image", "data": block.resource.blob}
+    content = block.resource if isinstance(block, types.EmbeddedResource) else block
+    if isinstance(content, types.TextContent | types.TextResourceContents):
+        return content.text
+    if not (kind := content.mime_type or "a file").startswith("image/"):
+        return f"[{kind}, which can't be shown]"
+    data = content.blob if isinstance(content, types.BlobResourceContents) else content.data
+    return {"type": "image", "data": data}

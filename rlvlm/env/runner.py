@@ -17,7 +17,7 @@ from rlvlm.data.rows import Row
 from rlvlm.env.catalogue import DEFAULT_ENV, Catalogue, EnvSpec
 from rlvlm.env.context import ContextCall, Message, Pixels
 from rlvlm.env.generators import Generators
-from rlvlm.env.interface import Checked, DescribedTool, InvalidAction, ToolError
+from rlvlm.env.interface import Checked, DescribedTool, InvalidAction, ToolError, ToolLost
 from rlvlm.env.loading import ZOOM, Code
 from rlvlm.env.observations import Observation, as_observation, without_info
 from rlvlm.env.row_arguments import row_arguments
@@ -96,7 +96,7 @@ class EnvRunner:
         try:
             result = run_user_code(self._tools[name], **arguments)
             return as_observation(result, self._settings), False
-        except Stop:
+        except (Stop, ToolLost):
             raise
         except ToolError as error:
             return as_observation(["Error:", *error.observation], self._settings), True

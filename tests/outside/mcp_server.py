@@ -19,6 +19,8 @@ class Point(BaseModel):
 @server.tool(structured_output=False)
 def look(at: Point) -> list:
     """Shows a place."""
+    if at.x > 255:
+        os._exit(1)
     if at.x < 0:
         raise ToolError("there is no such place")
     visited.append(at.x)

@@ -13,7 +13,7 @@ from tests.agent_programs import data_url, score
 set_default_openai_api("chat_completions")
 
 
-async def agent(prompt, image, model):
+async def agent(prompt, image):
     looked = []
 
     @function_tool
@@ -24,7 +24,7 @@ async def agent(prompt, image, model):
 
     parts = [{"type": "input_image", "image_url": data_url(image), "detail": "auto"}]
     question = [{"role": "user", "content": [*parts, {"type": "input_text", "text": prompt}]}]
-    player = Agent(name="Player", instructions="Be brief.", model=model, tools=[look])
+    player = Agent(name="Player", instructions="Be brief.", tools=[look])
     try:
         async for _ in Runner.run_streamed(player, question, max_turns=3).stream_events():
             pass

@@ -15,12 +15,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlvlm.agents import images
+from rlvlm.agents import endpoint, images
 from rlvlm.agents.calls import ChatCall, EndpointSetup, Refusal, Reply
 from rlvlm.agents.endpoint import Endpoint
 from rlvlm.agents.parameters import read_body, read_call
 from rlvlm.agents.replies import read_reply
-from rlvlm.agents.responses import Completion
+from rlvlm.agents.responses import Completion, new_head
 from rlvlm.env.stored_images import load
 from rlvlm.settings.data import DataSettings
 from rlvlm.trainer.playing.histories import message_key
@@ -37,6 +37,7 @@ class Served:
 
     def __init__(self, folder):
         self.data, self.calls = DataSettings(), []
+        self.answer, self.delay_s = REPLY, 0
         self.endpoint = Endpoint(EndpointSetup(1.0, self.data, folder, "import"))
         self.url = wait(self.endpoint.start())
         self.endpoint.open("key", 3)
@@ -51,7 +52,8 @@ class Served:
             self.shown = [
                 item for message in made.messages for item in load(message["content"], self.data)
             ]
-            self.endpoint.answer("key", made.number, REPLY)
+            await asyncio.sleep(self.delay_s)
+            self.endpoint.answer("key", made.number, self.answer)
 
     async def close(self):
         return self.endpoint.close("key")
@@ -89,6 +91,19 @@ def test_a_retry_gets_the_same_reply_and_a_repeat_another(served):
     assert first.id != again.id and retried == again and len(served.calls) == 2
     with ThreadPoolExecutor() as threads:
         assert len({*threads.map(lambda _: served.create().id, range(4))}) == 4
+
+
+def test_a_call_that_is_slow_to_be_accepted_still_gets_its_reply_or_its_error(served, monkeypatch):
+    monkeypatch.setattr(endpoint, "KEEP_ALIVE_S", 0.05)
+    served.delay_s, client = 1.2, served.client.with_options(timeout=1)
+    with client.chat.completions.stream(model="any", messages=HELLO) as stream:
+        message = stream.get_final_completion().choices[0].message
+    assert (message.role, message.content) == ("assistant", "Sure.")
+    served.answer = Refusal("Too long.")
+    with pytest.raises(openai.APIError, match="Too long"):
+        list(client.chat.completions.create(model="any", messages=HELLO, stream=True))
+    with pytest.raises(openai.BadRequestError, match="Too long"):
+        client.with_options(max_retries=1).chat.completions.create(model="a", messages=HELLO * 2)
 
 
 def test_keys_and_paths(served):
@@ -136,6 +151,11 @@ def called(arguments):
         ({"messages": [{"role": "user"}]}, "messages[0].content"),
         ({"messages": [HELLO[0] | {"images": ["abc"]}]}, "messages[0].images"),
         ({"messages": [HELLO[0] | {"content": [{"type": "file"}]}]}, "messages[0].content[0].type"),
+        ({"metadata": json.loads("[" * 99 + "]" * 99)}, None),
+        (
+            {"messages": called('{"a":' * 99 + "1" + "}" * 99)},
+            "messages[1].tool_calls[0].function.arguments",
+        ),
         ({"messages": called("{")}, "messages[1].tool_calls[0].function.arguments"),
         ({"messages": [user(screen(0)) | {"role": "assistant"}]}, "messages[0].content"),
         ({"messages": [user(*[screen(0)] * 4)]}, "messages"),
@@ -263,6 +283,20 @@ def test_a_turn_is_cut_into_parts_that_come_back_unchanged(prefix, text, most, e
     made = ChatCall([], {"tools": tools}, most_tool_calls=most)
     reply = read_reply(text, prefix, "", False, made, None)
     assert (reply.content, reply.reasoning, [c["arguments"] for c in reply.tool_calls]) == expected
-    sent = json.loads(Completion(reply, "any").as_json())["choices"][0]["message"]
+    sent = json.loads(Completion(reply, new_head("any")).as_json())["choices"][0]["message"]
     (back,) = read_call(read_body(json.dumps({"messages": [sent]}).encode())).messages
     assert message_key(back) == message_key(reply.as_message())
+
+
+@given(
+    keyword=st.sampled_from(
+        ["type", "enum", "anyOf", "items", "properties", "$ref", "prefixItems"]
+    ),
+    value=JSON,
+    is_inside=st.booleans(),
+    text=st.sampled_from([XML % "1", XML % "[1]", XML % '{"a": 1}', call("go", to=[{"a": "1"}])]),
+)
+def test_no_schema_keeps_a_call_from_being_read(keyword, value, is_inside, text):
+    parameters = {"properties": {"to": {keyword: value}}} if is_inside else {keyword: value}
+    made = ChatCall([], {"tools": [{"function": {"name": "go", "parameters": parameters}}]})
+    assert [c["name"] for c in read_reply(text, "", "", False, made, None).tool_calls] == ["go"]

@@ -23,6 +23,8 @@ import httpx2, openai
 from PIL import Image
 
 client = openai.OpenAI(max_retries=0)
+random.seed(0)
+RNG = random.Random(0)
 MODEL = client.models.list().data[0].id
 
 def ask(content="Hello.", client=client, **more):
@@ -129,13 +131,23 @@ def test_running_into_a_limit_never_pays(tiny, tmp_path, rewards):
     either = f"exec({greedy!r}) if random.random() < 0.5 else None; RETURN -2"
     run = ["env.max_turns=3", f"reward.functions={rewards}", "rollout.max_tokens=300"]
     with session_for(tiny, tmp_path, *run, "rollout.stop=[a,b,c,d,e,f,g,h,i,j,k,l]") as session:
-        fates = (greedy, wordy, either, "RETURN [status_of(ask) for _ in range(3)][-1]")
+        catching = "RETURN [status_of(ask) for _ in range(3)][-1]"
+        fates = (
+            greedy,
+            wordy,
+            either,
+            catching,
+            f"{catching}; RETURN None",
+            "try:\n while True: ask()\nexcept Exception: 1 / 0",
+        )
         groups = session.sample([text_row() | {"fate": fate} for fate in fates], n=6)
-    stopped, cut, _, graceful = (group.episodes[0] for group in groups)
+    stopped, cut, _, graceful, giving_up, buggy = (group.episodes[0] for group in groups)
     assert (stopped.turns, stopped.truncated, stopped.env_failure) == (3, False, None)
     assert (cut.turns, cut.truncated, cut.env_failure) == (1, True, None)
     # It is a failure only if nothing else can score it.
-    assert ("env.max_turns" in (stopped.penalty_cause or "")) == (rewards == "[]")
+    for episode in (stopped, giving_up):
+        assert ("env.max_turns" in (episode.penalty_cause or "")) == (rewards == "[]")
+    assert "ZeroDivisionError" in buggy.env_failure
     assert {episode.turns for episode in groups[2].episodes} == {1, 3}
     assert {episode.reward for episode in groups[2].episodes} == {-2}
     assert (graceful.turns, graceful.reward, graceful.penalty_cause) == (3, 400, None)
@@ -160,6 +172,23 @@ def test_a_slow_reply_is_waited_for_and_one_that_is_abandoned_is_not_trained(
         assert (episode.turns, episode.env_failure) == (2, None)
         assert episode.record.agent.abandoned == (episode is abandoning)
     assert "env/abandoned" in capsys.readouterr().out
+
+
+def test_each_episode_draws_its_own_numbers_whatever_the_import_seeds(tiny, tmp_path):
+    rows = [text_row() | {"fate": f"RETURN {name}.random()"} for name in ("random", "RNG")]
+    with session_for(tiny, tmp_path) as session:
+        groups = session.sample(rows)
+    assert len({episode.reward for group in groups for episode in group.episodes}) == 6
+
+
+def test_an_installed_agents_client_has_its_episodes_key(tiny, tmp_path, monkeypatch):
+    (package := tmp_path / "site-packages/installed").mkdir(parents=True)
+    (package / "__init__.py").write_text("from installed.loop import agent")
+    (package / "loop.py").write_text(AGENT)
+    monkeypatch.syspath_prepend(package.parent)
+    run = ["env.agent=installed:agent", "env.kwargs.folder=none"]
+    with rlvlm.Session(agent_session(tiny("llama"), tmp_path, *run)) as session:
+        assert meet(session, "ask()")[0].turns == 2
 
 
 def test_episodes_start_again_when_the_endpoint_dies(tiny, tmp_path):
@@ -196,7 +225,7 @@ def test_nothing_of_an_episode_is_left(tiny, tmp_path, monkeypatch, capsys):
 
 
 PROGRAM = """
-import json, os, sys, urllib.request
+import json, os, signal, sys, urllib.request
 
 row = json.load(sys.stdin)
 parts = [{"type": "image_url", "image_url": {"url": url}} for url in row["images"]]
@@ -218,14 +247,19 @@ def test_a_command_gets_its_row_and_prints_its_reward(tiny, tmp_path, monkeypatc
         "print(1); print('The answer is 42')": None,
         "print(1); raise KeyError('oops')": 0,
         "print('NaN')": 0,
+        f"signal.signal(15, lambda *_: open({str(tmp_path / 'closed')!r}, 'w')); "
+        "print('Stuck here', flush=True); signal.pause()": 0,
     }
     program = f"env.command=[{sys.executable},'{tmp_path}/my agent.py']"
-    with rlvlm.Session(agent_session(tiny("qwen3_vl"), tmp_path, program)) as session:
+    with rlvlm.Session(
+        agent_session(tiny("qwen3_vl"), tmp_path, program, "env.timeout_s=3")
+    ) as session:
         groups = session.sample([image_row() | {"ending": ending} for ending in endings], n=1)
     assert [group.episodes[0].reward for group in groups] == [*endings.values()]
     assert all(len(group.prompt.pictures) == 1 for group in groups)
     assert "exited with code 1: KeyError: 'oops'" in groups[3].episodes[0].env_failure
-    assert "Traceback" in (tmp_path / "run/logs/agent.log").read_text()
+    log = (tmp_path / "run/logs/agent.log").read_text()
+    assert "Traceback" in log and "Stuck here" in log and (tmp_path / "closed").exists()
 
 
 @pytest.mark.parametrize(

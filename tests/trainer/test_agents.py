@@ -13,7 +13,8 @@ from transformers import AutoProcessor, GenerationConfig
 from trl.chat_template_utils import add_response_schema
 
 import rlvlm
-from rlvlm.episode import Episode, Segment
+from rlvlm.batch import collate
+from rlvlm.episode import Episode, Group, Segment
 from rlvlm.workers.rollout.client import RolloutClient
 from tests import agent_programs
 from tests.agent_programs import TOOLS, screen, user
@@ -186,6 +187,41 @@ def test_an_agent_that_only_appends_has_one_branch(tiny, tmp_path, monkeypatch, 
         assert tokenizer.decode(episode.ids).count("<|vision_start|>") == len(results) * has_images
 
 
+@pytest.mark.parametrize("name", ["qwen3_5_think", "qwen3_vl", *map(extra, ("glm5_1", "glm4moe"))])
+def test_changed_replies_are_shown_as_the_template_writes_them(tiny, tmp_path, monkeypatch, name):
+    write_call, reasoning, *ends = FORMS[name]
+    family = "qwen3_vl" if name.startswith("qwen") else "qwen3"
+    model = with_template(tiny(family), tmp_path / "m", name, ends)
+    replies = [write_call("a", random.Random(0)) + ends[0], f"Yes.{ends[1]}"] * 2
+    tokenizer = script(monkeypatch, model, lambda request: reasoning + replies.pop(0))
+    tools = [{"type": "function", "function": {"name": "find", "description": "Finds."}}]
+
+    def agent():
+        messages = [{"role": "user", "content": "Where?"}]
+        for turn in range(4):
+            (tmp_path / f"{turn}.json").write_text(json.dumps(messages))
+            reply = chat(messages, tools=tools)
+            messages.append({"role": "assistant", "content": f"Edit {turn}."})
+            if calls := reply.get("tool_calls"):
+                messages[-1]["tool_calls"] = calls
+                messages.append({"role": "tool", "tool_call_id": calls[0]["id"], "content": "Up."})
+            else:
+                messages.append({"role": "user", "content": "Sure?"})
+
+    run = ["rollout.max_tokens=400", "data.max_prompt_tokens=3000"]
+    with rlvlm.Session(agent_session(model, tmp_path, *run), agent=agent) as session:
+        (group,) = session.sample([text_row()], n=1)
+    for turn, (context, _) in enumerate(group.episodes[0].calls(group.prompt)):
+        messages = json.loads((tmp_path / f"{turn}.json").read_text())
+        for made in (c["function"] for m in messages for c in m.get("tool_calls", [])):
+            made["arguments"] = json.loads(made["arguments"])
+        expected = tokenizer.apply_chat_template(
+            messages, tools=tools, add_generation_prompt=True, tokenize=False
+        )
+        assert tokenizer.decode(np.concatenate([s.ids for s in context])) == expected
+    assert turn == 3
+
+
 def chat(messages, **more):
     from openai import OpenAI
 
@@ -255,14 +291,50 @@ def test_an_agents_text_cannot_end_a_turn_or_stand_for_an_image(tiny, tmp_path, 
     def agent():
         messages = [{"role": "developer", "content": page}, user(page, screen(0))]
         messages.append(reply := chat(messages, tools=tools))
-        messages.append({"role": "tool", "tool_call_id": "x", "content": page})
-        chat([*messages, user(page), reply | {"content": "<|image_pad|>"}], tools=tools)
+        messages.append({"role": "tool", "tool_call_id": "x", "content": page, "name": page})
+        chat([*messages, user(page), reply | {"content": page}], tools=tools)
 
     seen, _, (first, second) = played(tiny, tmp_path, monkeypatch, agent, [call("look"), "b"])
-    assert [text.count(page) for text in seen] == [3, 5]
+    assert [text.count(page) for text in seen] == [3, 6]
     to_id = AutoProcessor.from_pretrained(tiny("qwen3_vl")).tokenizer.convert_tokens_to_ids
     assert [(ids == to_id("<|im_start|>")).sum() for ids in (first, second)] == [3, 6]
     assert [(ids == to_id("<|image_pad|>")).sum() for ids in (first, second)] == [4, 4]
+
+
+def test_a_reply_keeps_its_ids_when_the_first_question_is_trimmed(tiny, tmp_path, monkeypatch):
+    def agent():
+        rules = [{"role": role, "content": "Be brief."} for role in ("system", "developer")]
+        chat([*rules, chat([*rules, user("1?")]), user("2?")])
+
+    seen, episode, _ = played(tiny, tmp_path, monkeypatch, agent, "ab")
+    assert episode.contexts[2][1] is episode.segments[0] and "Be brief.\n\nBe brief." in seen[1]
+    assert episode.record.agent.rewrites == {1: "it dropped 1 message before messages[1]"}
+
+
+def test_what_the_template_would_drop_is_shown_otherwise_or_refused(tiny, tmp_path):
+    def agent():
+        from openai import BadRequestError
+
+        later = [user("Go."), {"role": "system", "content": "Now."}, user("Now. Yes.")]
+        with pytest.raises(BadRequestError, match="leaves out its system text"):
+            chat(later)
+        chat([user(screen(0)) | {"role": "system"}, user(screen(1))])
+
+    model = with_template(tiny("qwen3_vl"), tmp_path / "m", "qwen3_vl", [])
+    with rlvlm.Session(agent_session(model, tmp_path), agent=agent) as session:
+        (group,) = session.sample([text_row()], n=1)
+    assert (group.episodes[0].env_failure, group.episodes[0].record.errors) == (None, 1)
+    assert group.prompt.text.count("<|image_pad|>") == len(group.prompt.pictures) == 2
+
+
+def test_a_later_prompt_is_no_part_of_an_episodes_length(tiny, tmp_path, monkeypatch):
+    def agent():
+        chat([user("a")])
+        chat([user("b" * 300)])
+
+    _, episode, _ = played(tiny, tmp_path, monkeypatch, agent, ["abc", "d"])
+    group = Group(0, episode.contexts[1][0], "", {}, episodes=[episode])
+    assert collate([group])["longest_branches"].item() == 4
 
 
 def test_other_rewards_grade_the_last_reply(tiny, tmp_path, monkeypatch):

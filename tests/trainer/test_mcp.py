@@ -52,6 +52,17 @@ def test_an_episode_sees_an_mcp_tools_text_images_and_errors(tiny, tmp_path, mon
             assert not psutil.pid_exists(int(pid))
 
 
+@pytest.mark.extra
+def test_an_episode_fails_if_its_server_dies(tiny, tmp_path, monkeypatch):
+    follow(monkeypatch, lambda row, sample, turn: call("look", at={"x": 300 * sample}))
+    run = [f"env.tools=['mcp:{sys.executable} {SERVER}']", "rollout.max_tokens=90"]
+    with rlvlm.Session(
+        agent_session(tiny("qwen3_vl"), tmp_path, *run, "env.max_turns=2")
+    ) as session:
+        whole, lost = session.sample([text_row()], n=2)[0].episodes
+    assert whole.env_failure is None and "its MCP server has gone" in lost.penalty_cause
+
+
 def test_a_server_that_does_not_start_is_named_with_its_error(tiny, tmp_path):
     (tmp_path / "broken.py").write_text("raise SystemExit('no licence')")
     run = [f"env.tools=['mcp:{sys.executable} {tmp_path}/broken.py']"]

@@ -28,17 +28,20 @@ def episode_of(answered: list[Answered], delivered: set[int], row: Row, tokenize
     calls.sort(key=lambda done: done.turn.call.number)
     agent = AgentRecord()
     record = Record(agent=agent)
-    episode, extended = Episode([], record=record), list[Segment]()
+    episode = Episode([], record=record)
+    #: What a call sees if it only adds to the call before it. Any other context has to be stored.
+    extended: list[Segment] = []
     for number, (turn, reply, text, _) in enumerate(calls):
         assert turn.sampled
         context = turn.context.segments
         if number:
-            _add_observation(episode, record, turn)
+            _add_messages(record, turn)
+            if len(context) > 1:  # Otherwise it is a new prompt, with no observation after it.
+                episode.segments.append(context[-1])
+                extended.append(context[-1])
         else:
             episode.prompt, extended = context[0], context[:1]
             _add_prompt(record, agent, turn, row)
-        if number and len(context) > 1:
-            extended = [*extended, context[-1]]
         if shared_segments(context, extended) < max(len(context), len(extended)):
             episode.contexts[len(episode.segments)] = context
             if rewrite := rewrite_in(turn, [done.turn for done in calls[:number]]):
@@ -68,11 +71,9 @@ def _add_prompt(record: Record, agent: AgentRecord, turn: Turn, row: Row) -> Non
         record.add_images(turn.newest.thumbnails, turn.newest.segment)
 
 
-def _add_observation(episode: Episode, record: Record, turn: Turn) -> None:
+def _add_messages(record: Record, turn: Turn) -> None:
     """What the call has after its last reply. With no reply in it, that is all of it."""
     messages = turn.call.messages
-    if len(turn.context.segments) > 1:
-        episode.segments.append(turn.newest.segment)
     new = messages[_after_last_reply(messages) :]
     record.messages += map(_recorded, new)
     record.observed.append(content_digest(items := _newest(messages)))

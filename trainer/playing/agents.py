@@ -1,6 +1,7 @@
 """One episode of a user's own agent: the agent runs on a host, and this answers its calls."""
 
 import asyncio
+import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -21,6 +22,7 @@ from rlvlm.episode import Episode, Record, shared_segments
 from rlvlm.errors import TrainingError
 from rlvlm.seeds import derive_seed
 from rlvlm.settings import Sampling, Settings
+from rlvlm.trainer.inputs.preflight import Inputs
 from rlvlm.trainer.playing.agent_episodes import Answered, episode_of
 from rlvlm.trainer.playing.agent_notes import AgentNotes
 from rlvlm.trainer.playing.encodings import GroupEncodings
@@ -33,6 +35,8 @@ from rlvlm.workers.user_code.client import CallEnv
 
 #: If a reply takes longer, the endpoint begins its response, so that the client keeps waiting.
 PATIENCE_S = 0.5
+_ONLY_NUMBERS = "Only a number by itself counts as a reward."
+_STATUS = re.compile(r"(?i)(?:error|code|status):? 400\b|\b400 (?:bad|client)")
 
 
 class _EndpointDied(Exception):
@@ -52,8 +56,7 @@ class AgentPlayer:
     for_training: bool
     #: The episode's place in its group.
     index: int
-    #: Those of the chat template's variables that a call may set.
-    option_names: set[str]
+    inputs: Inputs
     notes: AgentNotes
 
     async def play(self) -> Episode:
@@ -141,7 +144,7 @@ class AgentPlayer:
                 f"The agent asks for {call.max_tokens} tokens, and gets at most "
                 f"{self.sampling.max_tokens} (rollout.max_tokens).",
             )
-        known = self.option_names | {"tools"}
+        known = self.inputs.encoder.template.option_names | {"tools"}
         if unread := sorted(call.template_options.keys() - known):
             text = f"The agent sets {', '.join(unread):.200}, which the chat template doesn't take."
             self.notes.warn_once("template", text)
@@ -161,8 +164,7 @@ class AgentPlayer:
         ids, text = sampled.id_array, before_stop(sampled.text, call.stop)
         # The text leaves out the end token, which may be what closes a call.
         end = spec.tokenizer.decode([token for token in ids[-1:].tolist() if token in spec.end_ids])
-        parsed = text, turn.context.prefix, end, sampled.truncated
-        reply = read_reply(*parsed, call, spec.tokenizer)
+        reply = read_reply(text, turn.context.prefix, end, sampled.truncated, call, spec.tokenizer)
         reply.prompt_tokens, reply.completion_tokens = turn.context.tokens, len(ids)
         self._history.add(turn, sampled, reply.as_message())
         self._answered.append(Answered(turn, reply, text, end))
@@ -197,17 +199,19 @@ class AgentPlayer:
         assert record and record.agent
         record.reward, record.errors = outcome.reward, traffic.refused_calls
         record.agent.abandoned = self._accepted_calls - episode.turns
-        is_at_limit = bool(refusal and refusal.is_limit and episode.turns)
-        if refusal and is_at_limit:
-            episode.truncated |= refusal.code == CONTEXT_TOO_LONG
-        if is_at_limit and outcome.failure:  # Most agents let the error end them.
-            record.agent.stopped_by = str(refusal)
+        name = f"{time.strftime('%Y-%m-%d %H:%M:%S')}, row {row.index}, episode {self.index}"
+        limit = refusal if refusal and refusal.is_limit and episode.turns else None
+        if limit and limit.code == CONTEXT_TOO_LONG:
+            episode.truncated = True
+        if limit and outcome.reward is None and _is_ended_by(limit, outcome):
+            record.agent.stopped_by = str(limit)
         elif outcome.failure or not episode.turns:
             outcome = replace(outcome, failure=_cause(outcome, refusal))
             record.failure = f"agent: {outcome.failure}"
-            record.timeouts += outcome.timed_out
-            record.errors += not (outcome.timed_out or refusal)
-            name = f"{time.strftime('%Y-%m-%d %H:%M:%S')}, row {row.index}, episode {self.index}"
+            if outcome.timed_out:
+                record.timeouts += 1
+            else:
+                record.errors = max(record.errors, 1)  # A refused call has been counted already.
             self.notes.log_failure(name, outcome)
         self._remark_on(record, outcome, traffic)
         return episode
@@ -224,9 +228,10 @@ class AgentPlayer:
                 f"On row {row.index}, the agent did not wait for a call's reply. Such a call is "
                 "not trained on, and is counted in env/abandoned.",
             )
-        if outcome.unread_result:
-            text = f"The agent gave a {outcome.unread_result}. Only a number counts as a reward."
-            warn_once("result", text)
+        if outcome.other_type:
+            warn_once("result", f"The agent gave a {outcome.other_type}. {_ONLY_NUMBERS}")
+        elif outcome.text and ("reward" in outcome.text.lower() or not self.inputs.scorer.rewards):
+            warn_once("result", f"The agent gave the text {outcome.text!r}. {_ONLY_NUMBERS}")
         messages = [message for done in self._answered for message in done.turn.call.messages]
         if row.images and messages and not any(images_in(m["content"]) for m in messages):
             warn_once(
@@ -239,6 +244,14 @@ class AgentPlayer:
         if isinstance(result := await self._call_host(method, *args), EndpointLost):
             raise _EndpointDied
         return result
+
+
+def _is_ended_by(limit: Refusal, outcome: Outcome) -> bool:
+    """Whether it gave up, or let the error through, and did not go on to fail in another way."""
+    if not outcome.failure:
+        return True
+    # Plain HTTP clients report only the status.
+    return limit.message[:30] in outcome.failure or bool(_STATUS.search(outcome.failure))
 
 
 def _cause(outcome: Outcome, refusal: Refusal | None) -> str:

@@ -42,7 +42,7 @@ class GroupEncodings:
         prefix = group.columns.get("completion_prefix", "")
         as_prepared = Encoded(group.prompt, [], prefix)
         self._results: dict[Hashable, Result] = {
-            ((_key(self.row_messages), True), None): as_prepared
+            ((_key(self.row_messages), True, 0), None): as_prepared
         }
         self._locks: dict[Hashable, asyncio.Lock] = {}
         self._for_agents: dict[str, Self] = {}
@@ -56,32 +56,48 @@ class GroupEncodings:
         return self._for_agents[key]
 
     async def prompt(
-        self, messages: list[Message], max_tokens: int | None, has_prefill: bool = True
+        self,
+        messages: list[Message],
+        max_tokens: int | None,
+        has_prefill: bool = True,
+        cut_ids: int = 0,
     ) -> Result:
-        """With no `max_tokens`, it must fit `data.max_prompt_tokens`."""
-        key = _key(messages), has_prefill
+        """With no `max_tokens`, it must fit `data.max_prompt_tokens`.
+
+        `cut_ids` is the `replaces_ids` of the reply that follows it.
+        """
+        key = _key(messages), has_prefill, cut_ids
         if isinstance(known := self._results.get((key, None)), Encoded):
             return known
-        arguments = self.row, messages, max_tokens, has_prefill
+        arguments = self.row, messages, max_tokens, has_prefill, cut_ids
         return await self._once((key, max_tokens), self.node, DataEngine.prompt, *arguments)
 
     async def observation(
-        self, messages: list[Message], last_id: int, max_tokens: int, keeps_files: bool
+        self,
+        messages: list[Message],
+        last_id: int,
+        max_tokens: int,
+        keeps_files: bool,
+        cut_ids: int = 0,
     ) -> Result:
         """The messages between two replies, of which the first ended in `last_id`."""
         results = [*map(_as_result, messages)]
         items = [item for result in results for item in result.observation]
         row = self.row if any(isinstance(item, RowPart) for item in items) else self._bare_row()
         # Only an end token changes what follows it.
-        key = _key(messages), last_id if last_id in self.spec.end_ids else None, max_tokens
+        key = _key(messages), last_id if last_id in self.spec.end_ids else None, max_tokens, cut_ids
         node = self.node if images_in(items) else None
-        arguments = row, results, last_id, max_tokens, keeps_files
+        arguments = row, results, last_id, max_tokens, cut_ids, keeps_files
         return await self._once(key, node, DataEngine.observation, *arguments)
 
     async def reply(self, message: Message, prefix: str) -> Result:
         """One that the policy didn't sample like this. The template has written `prefix`."""
         key = _key([message]), prefix
         return await self._once(key, None, DataEngine.reply, self._bare_row(), message, prefix)
+
+    async def agents_reply(self, message: Message, prefix: str, is_answered: bool) -> Result:
+        key, arguments = (_key([message]), prefix, is_answered), (message, prefix, is_answered)
+        return await self._once(key, None, DataEngine.agents_reply, self.row, *arguments)
 
     async def encoding_error(self, result: ToolResult, last_id: int, tokens: int) -> BadRow | None:
         """Why the model can't be shown this one result, if it can't."""

@@ -5,7 +5,9 @@ than were sampled, so a reply that comes back unchanged is looked up instead.
 """
 
 import json
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 from rlvlm.agents.calls import CONTEXT_TOO_LONG, ChatCall, Message, Refusal
@@ -74,63 +76,106 @@ class History:
         encodings = self._encodings.for_agent(call.template_options)
         messages, keys = call.messages, [*map(message_key, call.messages)]
         continued = (turn for turn in reversed(self._turns) if turn.is_continued_by(call, keys))
+        #: Encodes the end of the context so far. It takes `cut_ids`.
+        encode_newest: Callable[..., Awaitable[Result]]
         if parent := max(continued, key=lambda turn: len(turn.keys), default=None):
             start, context, shown = len(parent.keys), parent.context, [*parent.shown]
         else:
-            start, shown = self._prompt_length(keys), []
-            prompt = _with_call_ids(messages[:start])
-            newest = _unless_refused(await encodings.prompt(prompt, None, has_prefill=False))
+            start, shown = await self._prompt_length(call, keys, encodings), []
+            encode_newest = partial(encodings.prompt, _with_call_ids(messages[:start]), None, False)
+            newest = _unless_refused(await encode_newest())
             context = EMPTY.followed_by(newest)
             self._prompts.add(tuple(keys[:start]))
-        prompt_tokens = len(context.segments[0].ids)
-        most = min(prompt_tokens + self._tokens_after_prompt, encodings.spec.context_length)
         replies = [n for n in range(start, len(keys)) if keys[n].role == "assistant"]
         for number, following in zip(replies, [*replies[1:], len(keys)], strict=False):
             is_parents = parent and number == start
-            if turn := parent if is_parents else self._sampled_as(keys[number], context, shown):
+            if (
+                turn := parent
+                if is_parents
+                else self._sampled_as(keys[number], call, context, shown)
+            ):
                 shown.append(turn)
                 reply = Encoded(turn.segment, [])
             else:
-                reply = _unless_refused(await encodings.reply(messages[number], context.prefix))
+                is_answered = any(key.role == "user" for key in keys[number:])
+                afresh = encodings.agents_reply(messages[number], context.prefix, is_answered)
+                if (reply := _unless_refused(await afresh)).replaces_ids:
+                    shorter = _unless_refused(await encode_newest(cut_ids=reply.replaces_ids))
+                    segments = [*context.segments[:-1], shorter.segment]
+                    context = Context(segments, context.tokens - reply.replaces_ids, "")
             between, last_id = messages[number + 1 : following], int(reply.segment.ids[-1])
-            result = await encodings.observation(between, last_id, most, keeps_files=True)
-            if result is not None:
-                newest = _unless_refused(result)
-                context = context.followed_by(reply).followed_by(newest)
-            if result is None or context.tokens >= most:
-                limit = "the model's context"
-                if most < encodings.spec.context_length:
-                    limit = f"{prompt_tokens} before its first reply, and env.max_tokens"
-                raise _too_long(f"its maximum context length is {most} tokens ({limit})")
-        return Turn(call, keys, context, newest, most - context.tokens, shown)
+            most = self._most_tokens(context)
+            encode_newest = partial(encodings.observation, between, last_id, most, True)
+            if (result := await encode_newest()) is None:
+                raise self._over_the_limit(context)
+            newest = _unless_refused(result)
+            context = context.followed_by(reply).followed_by(newest)
+            if context.tokens >= most:
+                raise self._over_the_limit(context)
+        return Turn(call, keys, context, newest, self._most_tokens(context) - context.tokens, shown)
 
     def add(self, turn: Turn, sampled: Episode, reply: Message) -> None:
         turn.sampled, turn.reply_key = sampled, message_key(reply)
         self._turns.append(turn)
         self._by_reply.setdefault(turn.reply_key, []).append(turn)
 
-    def _sampled_as(self, key: MessageKey, context: Context, shown: list[Turn]) -> Turn | None:
-        """The turn that gave this reply, after the same start from the template.
+    def _sampled_as(
+        self, key: MessageKey, call: ChatCall, context: Context, shown: list[Turn]
+    ) -> Turn | None:
+        """The turn that gave this reply, if the template opened it as it would now.
 
-        Equal replies may have had other ids. Those that the history can still tell apart are kept.
+        Equal replies may have had other ids, so they are taken in the order of their calls.
         """
-        turns = [t for t in self._by_reply.get(key, ()) if t.context.prefix == context.prefix]
+        options = call.template_options | {"tools": None}
+        turns = [
+            turn
+            for turn in self._by_reply.get(key, ())
+            if turn.context.prefix == context.prefix
+            and turn.call.template_options | {"tools": None} == options
+        ]
         later = [turn for turn in turns if not shown or turn.call.number > shown[-1].call.number]
         return next(iter(later or turns), None)
 
-    def _prompt_length(self, keys: list[MessageKey]) -> int:
-        """How many messages come before the first reply. An agent's examples are no replies."""
-        roles, examples = [key.role for key in keys], len(keys)
+    async def _prompt_length(
+        self, call: ChatCall, keys: list[MessageKey], encodings: GroupEncodings
+    ) -> int:
+        """How many messages come before the first reply.
+
+        An agent's examples are no replies: all that it sends before it has had one, and whatever
+        a later call repeats of an earlier prompt.
+        """
+        roles, repeated = [key.role for key in keys], len(keys)
         if self._turns:
-            examples = max(common_length(prompt, keys) for prompt in self._prompts)
-        # Many templates can't render a conversation that has no user's message.
-        least = max(examples, roles.index("user") if "user" in roles else 0)
-        end = next((n for n in range(least, len(keys)) if roles[n] == "assistant"), len(keys))
-        while end and roles[end - 1] == "assistant":  # It would be taken for a prefill.
-            end -= 1
-        if not end:
-            raise Refusal("The first message can't be an assistant's, with no user's after it.")
-        return end
+            repeated = max(common_length(prompt, keys) for prompt in self._prompts)
+        end = _before_a_reply(roles, repeated)
+        if end and "user" in roles[:end]:
+            return end
+        # The agent has trimmed its first question away, which not every template can do without.
+        if end and end < len(keys) and keys[end] in self._by_reply:
+            prompt = _with_call_ids(call.messages[:end])
+            if isinstance(await encodings.prompt(prompt, None, False), Encoded):
+                return end
+        if end := _before_a_reply(roles, roles.index("user") if "user" in roles else repeated):
+            return end
+        raise Refusal("The first message can't be an assistant's, with no user's after it.")
+
+    def _most_tokens(self, context: Context) -> int:
+        longest = self._encodings.spec.context_length
+        return min(len(context.segments[0].ids) + self._tokens_after_prompt, longest)
+
+    def _over_the_limit(self, context: Context) -> Refusal:
+        most, limit = self._most_tokens(context), "the model's context"
+        if most < self._encodings.spec.context_length:
+            limit = f"{len(context.segments[0].ids)} before its first reply, and env.max_tokens"
+        return _too_long(f"its maximum context length is {most} tokens ({limit})")
+
+
+def _before_a_reply(roles: list[str], least: int) -> int:
+    """The end of a prompt that has about `least` messages or more."""
+    end = next((n for n in range(least, len(roles)) if roles[n] == "assistant"), len(roles))
+    while end and roles[end - 1] == "assistant":  # It would be taken for a prefill.
+        end -= 1
+    return end
 
 
 def message_key(message: Message) -> MessageKey:

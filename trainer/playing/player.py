@@ -147,8 +147,7 @@ class Player:
 
         def player(index: int) -> EpisodePlayer | AgentPlayer:
             if self.settings.env.has_agent:
-                option_names = self.inputs.encoder.template.option_names
-                return AgentPlayer(*shared, index, option_names, self._agent_notes)
+                return AgentPlayer(*shared, index, self.inputs, self._agent_notes)
             return EpisodePlayer(*shared, index)
 
         try:

@@ -32,7 +32,10 @@ def rewrite_in(turn: Turn, earlier: list[Turn]) -> str | None:
     # An edit leaves the next message in its place. Equal messages may come again later.
     is_edit = old[same].role == new[same].role and old[same + 1 : same + 2] == new[same + 1 :][:1]
     if not is_edit and new[same] in old[same:]:
-        return f"it dropped {old.index(new[same], same) - same} messages at messages[{same}]"
+        count = old.index(new[same], same) - same
+        return f"it dropped {count} message{'s' if count > 1 else ''} before messages[{same}]"
+    if not any(key.role == "assistant" for key in new[same:]) and same < len(nearest.keys):
+        return f"from messages[{same}] on, it is a new conversation"
     return f"in messages[{same}], {_change(old[same], new[same])}"
 
 

@@ -56,7 +56,7 @@ def settings_to_evaluate(folder: Path, overridden: set[str]) -> dict[str, Any]:
     if env := values.get("env"):
         start = origin.get("working_folder")
         env["agent"] = _anchored(env.get("agent"), start, "env")
-        env["command"] = [_anchored_word(word, start) for word in env.get("command", [])]
+        env["command"] = _anchored_command(env.get("command", []), start)
     reward = values["reward"]
     for options in reward["kwargs"].values() if JUDGE in reward["functions"] else ():
         for name in options.keys() & {"path", "prompt"} if isinstance(options, dict) else ():
@@ -74,9 +74,10 @@ def _anchored(value: Any, start: str | None, group: str) -> Any:
     if isinstance(value, dict):  # Of an entry of the data, only these two are paths.
         names = value.keys() & {"path", "prompt_template"} if group == "data" else value
         return value | {name: _anchored(value[name], start, group) for name in names}
-    if group == "env" and isinstance(value, str) and value.startswith(MCP) and "://" not in value:
+    if group == "env" and isinstance(value, str) and value.startswith(MCP):
         words = shlex.split(value.removeprefix(MCP))
-        return MCP + shlex.join(_anchored_word(word, start) for word in words)
+        anchored = _anchored_command(words, start)
+        return value if anchored == words else MCP + shlex.join(anchored)
     if not (start and value and isinstance(value, str)) or (
         group != "data" and ".py:" not in value
     ):
@@ -88,7 +89,11 @@ def _anchored(value: Any, start: str | None, group: str) -> Any:
     return str(Path(start, value)) if found else value
 
 
-def _anchored_word(word: str, start: str | None) -> str:
-    """The same for a word of a command, if it is the name of a file."""
-    is_path = start and ("/" in word or "." in word)
-    return str(path) if is_path and os.path.isfile(path := Path(str(start), word)) else word  # noqa: PTH113
+def _anchored_command(words: list[str], start: str | None) -> list[str]:
+    """The same for each word that names a file. A program's bare name is looked up in PATH."""
+    anchored = []
+    for number, word in enumerate(words):
+        path = Path(start or "", word)
+        is_file = start and (number or "/" in word) and os.path.isfile(path)  # noqa: PTH113
+        anchored.append(str(path) if is_file else word)
+    return anchored

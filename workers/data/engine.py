@@ -93,7 +93,13 @@ class DataEngine:
         return [answer[0] for answer in answers], *media
 
     def observation(
-        self, row: Row, results: list[ToolResult], last_id: int, max_tokens: int, keeps_files: bool
+        self,
+        row: Row,
+        results: list[ToolResult],
+        last_id: int,
+        max_tokens: int,
+        cut_ids: int,
+        keeps_files: bool,
     ) -> tuple[Any, ...]:
         """What follows a turn of the policy. Once it is encoded, its images' files can go."""
 
@@ -104,7 +110,7 @@ class DataEngine:
             ]
             return self.observations.encode_results(row, loaded, last_id, max_tokens)
 
-        encoded = self._encode(encode)
+        encoded = self._encode(encode, cut_ids)
         if isinstance(encoded[0], Encoded) and not keeps_files:
             self.delete([image for result in results for image in images_in(result.observation)])
         return encoded
@@ -114,22 +120,31 @@ class DataEngine:
     ) -> BadRow | None:
         """Why the model can't be shown this one result, if it can't."""
         loaded = replace(result, observation=self._load(result.observation))
-        outcome = self._encode(
-            self.observations.encode_results, row, [loaded], last_id, max_tokens
-        )[0]
-        return outcome if isinstance(outcome, BadRow) else None
+        encode = partial(self.observations.encode_results, row, [loaded], last_id, max_tokens)
+        return outcome if isinstance(outcome := self._encode(encode)[0], BadRow) else None
 
     def prompt(
-        self, row: Row, messages: list[Message], max_tokens: int | None, has_prefill: bool
+        self,
+        row: Row,
+        messages: list[Message],
+        max_tokens: int | None,
+        has_prefill: bool,
+        cut_ids: int,
     ) -> tuple[Any, ...]:
         def encode() -> Encoded | None:
             loaded = [message | {"content": self._load(message["content"])} for message in messages]
             return self.observations.prompt(row, loaded, max_tokens, has_prefill)
 
-        return self._encode(encode)
+        return self._encode(encode, cut_ids)
 
     def reply(self, row: Row, message: Message, prefix: str) -> tuple[Any, ...]:
-        return self._encode(self.observations.reply, row, message, prefix)
+        return self._encode(partial(self.observations.reply, row, message, prefix))
+
+    def agents_reply(
+        self, row: Row, message: Message, prefix: str, is_answered: bool
+    ) -> tuple[Any, ...]:
+        encode = partial(self.observations.agents_reply, row, message, prefix, is_answered)
+        return self._encode(encode)
 
     def delete(self, images: Sequence[StoredImage]) -> None:
         for image in images:
@@ -146,14 +161,16 @@ class DataEngine:
     def _load(self, items: Sequence[Any]) -> list[Any]:
         return load(items, self._settings.data)
 
-    def _encode(self, method: Callable[..., Encoded | None], *args: Any) -> tuple[Any, ...]:
-        """The result is an Encoded, a BadRow, or None for one that is too long."""
+    def _encode(self, encode: Callable[[], Encoded | None], cut_ids: int = 0) -> tuple[Any, ...]:
+        """The result is an Encoded without its last `cut_ids`, a BadRow, or None if too long."""
         try:
-            encoded = method(*args)
+            encoded = encode()
         except BadRow as error:
             return self._without_media(error)
         if encoded is None:
             return self._without_media(None)
+        if cut_ids:
+            encoded = self.observations.cut_short(encoded, cut_ids)
         return encoded, *self._detach_media(encoded.segment)
 
     def _without_media(self, result: Exception | None) -> tuple[Any, ...]:

@@ -20,7 +20,7 @@ def load(code: Code, settings: DataSettings, access: Access) -> Sources:
     access.export()
     try:
         if code.agent:
-            _agent = FunctionAgent(code.agent, settings)
+            _agent = FunctionAgent(code.agent, settings, access)
         else:
             _agent = CommandAgent(code.command, settings)
     except UserError:

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from rlvlm.agents.calls import ChatCall, EndpointSetup, Outcome, Refusal, Reply, Traffic
-from rlvlm.agents.running import Access, Task, tail
+from rlvlm.agents.running import TAIL_BYTES, Access, Task, tail
 from rlvlm.data.rows import Row
 from rlvlm.errors import UserError
 from rlvlm.workers.runtime.event_loop import cancel
@@ -116,7 +116,7 @@ class RunningAgent:
         self._tasks: list[asyncio.Task[None]] = []
         self._endpoint: UserProcess | None = None
         self._process: UserProcess | None = None
-        self._key, self._open_calls = "", 0
+        self._key, self._open_calls, self._has_called = "", 0, False
         #: Counts the time between two calls.
         self._watch: asyncio.Task[None] | None = None
         #: Why it was stopped, if it was.
@@ -180,9 +180,9 @@ class RunningAgent:
             outcome = await process.call(agent_calls.run, [task])
         except ProcessFailed as failed:
             outcome = self._stopped_by or Outcome(failure=str(failed))
-        if outcome.failure and not outcome.trace:
+        if outcome.failure:
             with suppress(OSError), self._trace.open("rb") as file:
-                outcome.trace = tail(file)
+                outcome.trace = tail(file, 2 * TAIL_BYTES)  # Its errors, and its output.
         self._events.put_nowait(outcome)
 
     async def _pass_on_calls(self) -> None:
@@ -191,6 +191,7 @@ class RunningAgent:
                 self._stop(Outcome(failure=f"its calls were refused again and again: {event}"))
             elif isinstance(event, ChatCall):
                 self._open_calls += 1
+                self._has_called = True
                 self._restart_watch()
                 self._events.put_nowait(event)
             else:
@@ -208,6 +209,8 @@ class RunningAgent:
         while await self._ask("is_storing"):
             await self._process.spend(self._timeout_s)
         cause = f"it neither called the model nor ended in {self._timeout_s:g} s (env.timeout_s)"
+        if not self._has_called:
+            cause += ", which includes its start"
         self._stop(Outcome(failure=cause, timed_out=True))
 
     def _stop(self, outcome: Outcome) -> None:

@@ -107,7 +107,9 @@ class Environments(AbstractContextManager):
             raise
         loaded_sources = self.local_host.pool.loaded
         sources |= loaded_sources
-        loaded_sources = loaded_sources | _scripts_in(code.command)
+        loaded_sources = loaded_sources | _scripts_in(
+            [*code.command, *" ".join(code.servers).split()]
+        )
         #: Of the user's source, if it is in files.
         self.digest = digest(loaded_sources) if loaded_sources else None
 

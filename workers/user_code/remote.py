@@ -61,7 +61,8 @@ class HostClient(Client[Any]):
             "num_cpus": 0,
             "resources": {name: n for name, n in wanted.items() if name not in _RAY_OPTIONS},
             "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False),
-            "max_concurrency": 3 * setup.env.concurrency + 1,  # A call, a release and a ping each.
+            # Each episode may have a long call open, and must still get its short ones through.
+            "max_concurrency": 3 * setup.env.concurrency + 1,
         }
         options |= {_RAY_OPTIONS[name]: n for name, n in wanted.items() if name in _RAY_OPTIONS}
         self.actor: Any = ray.remote(RemoteEnvHost).options(**options).remote(setup, log)
