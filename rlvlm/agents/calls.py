@@ -95,6 +95,8 @@ class Traffic:
     refusals: dict[str, Refusal] = field(default_factory=dict)
     #: That of the agent's last call, if it was refused.
     last_refusal: Refusal | None = None
+    #: Whether that came too late for a status, so that the agent saw only a broken response.
+    was_cut_off: bool = False
 
 
 @dataclass
@@ -104,6 +106,8 @@ class Outcome:
     reward: float | None = None
     failure: str | None = None
     timed_out: bool = False
+    #: The text of the errors that led to the one that ended it. For a program, all that it wrote.
+    causes: str = ""
     #: Its traceback, or the end of its output, if it failed.
     trace: str = ""
     #: What it gave, or printed last, in place of a number. Anything but text is named by its type.

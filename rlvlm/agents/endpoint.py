@@ -122,7 +122,7 @@ class Endpoint:
                 if isinstance(answer := exchange.answer.result(), Refusal):
                     if not response.prepared:
                         raise Refusal(*answer.args)
-                    episode.note_refusal(answer)
+                    episode.note_refusal(answer, is_cut_off=True)
                     if streams:
                         await response.write_eof(b"data: %s\n\n" % error_json(answer))
                     elif request.transport:  # The client retries, and then gets the status.

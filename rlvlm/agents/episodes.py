@@ -77,11 +77,13 @@ class ServedEpisode:
         self.traffic.delivered.add(exchange.number)
         self.traffic.last_refusal, self._refusals_in_a_row = None, 0
 
-    def note_refusal(self, refusal: Refusal) -> None:
+    def note_refusal(self, refusal: Refusal, is_cut_off: bool = False) -> None:
         refusal = Refusal(*refusal.args)  # Its traceback would keep the request's body in memory.
-        self.traffic.refused_calls += 1
+        last = self.traffic.last_refusal
+        if not (self.traffic.was_cut_off and last and last.args == refusal.args):  # Its retry.
+            self.traffic.refused_calls += 1
         self.traffic.refusals.setdefault(refusal.code, refusal)
-        self.traffic.last_refusal = refusal
+        self.traffic.last_refusal, self.traffic.was_cut_off = refusal, is_cut_off
         self._refusals_in_a_row += 1
         if self._refusals_in_a_row == MOST_REFUSALS:
             self.events.put_nowait(refusal)

@@ -107,12 +107,8 @@ class FunctionAgent:
     def _imported_again(self) -> Callable[..., Any]:
         """A client that the user's files make at import must get this episode's key."""
         files.drop_modules()
-        if not file_path(self._plugin.module):  # It may be an installed package.
-            package = self._plugin.module.partition(".")[0]
-            for name, module in [*sys.modules.items()]:
-                is_python = str(getattr(module, "__file__", "")).endswith(".py")
-                if is_python and name.partition(".")[0] == package != "rlvlm":
-                    del sys.modules[name]
+        if not file_path(self._plugin.module):
+            _drop_package(self._plugin.module)
         return self._plugin.load()
 
     def _arguments(self, function: Callable[..., Any], task: Task) -> dict[str, Any]:
@@ -154,7 +150,7 @@ class CommandAgent:
             lines = reversed(complained.splitlines())
             said = next((line for line in lines if "Error" in line), _last_line(complained))
             cause = f"it exited with code {status}: {said.strip():.200}".removesuffix(": ")
-            return Outcome(failure=cause)
+            return Outcome(failure=cause, causes=complained)
         sys.stderr.write(complained)
         last_line = _last_line(printed)
         return _outcome(float(last_line) if _NUMBER.fullmatch(last_line) else last_line)
@@ -166,6 +162,17 @@ class CommandAgent:
         fields["images"] = [_data_url(load_image(image, self._settings)) for image in row.images]
         options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS | orjson.OPT_APPEND_NEWLINE
         return orjson.dumps(fields, default=str, option=options)
+
+
+def _drop_package(module: str) -> None:
+    """Of an installed agent. If it has compiled code, which loads only once, just that module."""
+    package = module.partition(".")[0]
+    names = [name for name in sys.modules if name.partition(".")[0] == package]
+    paths = (getattr(sys.modules[name], "__file__", None) for name in names)
+    if package == "rlvlm" or any(path and not path.endswith(".py") for path in paths):
+        names = [module]
+    for name in names:
+        sys.modules.pop(name, None)
 
 
 def _warm_up_openai(access: Access) -> None:

@@ -3,7 +3,7 @@
 from copy import copy
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -12,7 +12,7 @@ from rlvlm.chat.conversation import Message, ToolResult, as_parts
 from rlvlm.chat.escaping import SEAM
 from rlvlm.chat.prompts import PromptEncoder, TooLong
 from rlvlm.chat.replies import earlier_reply_text
-from rlvlm.chat.template import MARK, QUESTION, open_block
+from rlvlm.chat.template import MARK, open_block
 from rlvlm.chat.tool_turns import joined, text_part
 from rlvlm.data.media.images import load_image, thumbnail
 from rlvlm.data.media.loading import Media
@@ -35,6 +35,17 @@ class Encoded:
     prefix: str = ""
     #: For a reply: how many of the last ids before it the template writes only before a new reply.
     replaces_ids: int = 0
+
+
+class ReplyPlace(NamedTuple):
+    """Where an earlier reply stands in an agent's call."""
+
+    #: The last ids of the segment before it, and its `Encoded.prefix`.
+    last_ids: tuple[int, ...]
+    prefix: str
+    follows_result: bool
+    #: Whether a user's message comes anywhere after it.
+    is_answered: bool
 
 
 class ObservationEncoder:
@@ -127,23 +138,26 @@ class ObservationEncoder:
         ids = prompts.reply_ids(prompts.template.finished(row, None), text)
         return Encoded(self._reply_segment(ids, text), [])
 
-    def agents_reply(self, row: Row, message: Message, prefix: str, is_answered: bool) -> Encoded:
+    def agents_reply(self, row: Row, message: Message, place: ReplyPlace) -> Encoded:
         """One that an agent has changed, as the template writes an earlier turn, and so as a
-        server would show it. `is_answered` says that a user's message comes somewhere after it."""
+        server would show it. Failing that, it is written as the start of a new turn would be."""
         row, prompts = self._with_escaped_options(row), self.prompts
         message = prompts.escaper.from_agent(message)
         turn = message | {"content": [text_part("".join(message["content"]))]}
-        asked = prompts.plain_ids(prompts.template.finished(row, None))
-        whole = prompts.plain_ids(prompts.template.passed(row, turn, is_answered))
-        start = common_length(np.array(asked), np.array(whole))
+        texts = prompts.template.before_and_after(
+            row, turn, place.follows_result, place.is_answered
+        )
+        before, whole = map(prompts.plain_ids, texts)
+        start = common_length(np.array(before), np.array(whole))
         ends = (n for n in range(start, len(whole)) if whole[n] in self.spec.end_ids)
-        ids, decode = whole[start : next(ends, start - 1) + 1], self.spec.tokenizer.decode
-        # Some templates write a turn's text after its results, or rewrite the question before it.
+        ids, replaced = whole[start : next(ends, start - 1) + 1], tuple(before[start:])
+        text = self.spec.tokenizer.decode(ids)
+        # Some templates write a turn's text after its results.
         words = turn["content"][0]["text"].replace(SEAM, "").rpartition("</think>")[2].strip()
-        text, replaced = decode(ids), decode(asked[start:])
-        if ids and words in text and MARK not in text and QUESTION not in replaced:
-            return Encoded(self._reply_segment(ids, text), [], replaces_ids=len(asked) - start)
-        return self.reply(row, message, prefix)
+        is_whole = ids and words in text and MARK not in text
+        if is_whole and (not replaced or place.last_ids[-len(replaced) :] == replaced):
+            return Encoded(self._reply_segment(ids, text), [], replaces_ids=len(replaced))
+        return self.reply(row, message, place.prefix)
 
     def cut_short(self, encoded: Encoded, count: int) -> Encoded:
         """Without its last ids, which open a new reply."""

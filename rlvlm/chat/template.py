@@ -2,7 +2,7 @@
 
 import re
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
@@ -23,8 +23,9 @@ from rlvlm.settings.data import DataSettings
 #: How a template that expects strings prints a list of parts.
 _PRINTED_PARTS = "{'type': '"
 MARK = "RlvlmMark7f3a"
-QUESTION = "Go on."
-_ASKED = {"role": "user", "content": [text_part(QUESTION)]}
+_ANCHOR = "RlvlmAnchor7f3a."
+_QUESTION = "Go on."
+_ASKED = {"role": "user", "content": [text_part(_QUESTION)]}
 _SWITCH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _OURS = {"messages", "add_generation_prompt", "continue_final_message", "tokenize", "chat_template"}
 
@@ -83,7 +84,7 @@ class ChatTemplate:
             whole = self._render_first_accepted([_ASKED, turn], {"continue_final_message": False})
         except BadRow:
             return False
-        reply = whole.rpartition(QUESTION)[2]
+        reply = whole.rpartition(_QUESTION)[2]
         calls = read_calls(reply, "", [{"function": function}], self.spec.tokenizer)
         return calls == [ToolCall(**function)]
 
@@ -165,17 +166,36 @@ class ChatTemplate:
             turns, self.options(row) | {"continue_final_message": False}
         )
 
-    def passed(self, row: Row, turn: dict[str, Any], is_answered: bool) -> str:
-        """`finished`, once the conversation has gone on: with results, or with a user's answer."""
-        calls = [call | {"id": f"{n:09}"} for n, call in enumerate(turn.get("tool_calls", []))]
-        later: Messages = [
-            {"role": "tool", "name": call["function"]["name"], "tool_call_id": call["id"]}
-            for call in calls
-        ]
-        later += [{"role": "user"}] if is_answered or not calls else []
-        turns = [_ASKED, turn | {"tool_calls": calls} if calls else turn]
-        turns += [message | {"content": [text_part(MARK)]} for message in later]
-        return self._render_first_accepted(turns, self.options(row))
+    def before_and_after(
+        self, row: Row, turn: dict[str, Any], follows_result: bool, is_answered: bool
+    ) -> tuple[str, str]:
+        """A dummy conversation's end, before this reply and once it has gone on past the reply.
+
+        Both start at the message before it, a tool's or a user's. Results come after it, and if it
+        `is_answered` a user's message. Templates write a reply otherwise in each of those places.
+        """
+
+        def with_results(reply: dict[str, Any], text: str, first_id: int) -> Messages:
+            listed = enumerate(reply.get("tool_calls", []), first_id)
+            calls = [call | {"id": f"{number:09}"} for number, call in listed]
+            results = [
+                {"role": "tool", "name": call["function"]["name"], "tool_call_id": call["id"]}
+                | {"content": [text_part(text)]}
+                for call in calls
+            ]
+            return [reply | {"tool_calls": calls} if calls else reply, *results]
+
+        before: Messages = [_ASKED | {"content": [text_part(_ANCHOR)]}]
+        if follows_result:
+            call = {"type": "function", "function": {"name": "probe", "arguments": {}}}
+            called = {"role": "assistant", "content": [text_part("")], "tool_calls": [call]}
+            before = [_ASKED, *with_results(called, _ANCHOR, 0)]
+        after = with_results(turn, MARK, 1)
+        if is_answered or len(after) == 1:
+            after.append(_ASKED | {"content": [text_part(MARK)]})
+        options = self.options(row)
+        short, long = (self._render_first_accepted(t, options) for t in (before, before + after))
+        return short[short.find(_ANCHOR) :], long[long.find(_ANCHOR) :]
 
     def _render_first_accepted(self, turns: Messages, options: dict[str, Any]) -> str:
         """Renders the turns in the template's own form for tools, or else in plainer forms."""
@@ -224,6 +244,13 @@ class ChatTemplate:
         parts = [part for turn in turns for part in turn["content"]]
         text = rendered(turns)
         written = "\n".join([str(options), *(p.get("text") or self._mark(p) for p in parts)])
+
+        @cache
+        def may_be_missing(sought: str) -> bool:
+            """By count, since another part may have the same placeholder or the same words."""
+            times = written.count(sought) if sought else 0
+            return sought not in text or (times > 1 and text.count(sought) < times)
+
         for i, turn in enumerate(turns):
             for j, call in enumerate(calls := turn.get("tool_calls", [])):
                 renamed = call | {"function": call["function"] | {"name": MARK}}
@@ -231,9 +258,7 @@ class ChatTemplate:
                 if rendered([*turns[:i], probe, *turns[i + 1 :]]) == text:
                     raise BadRow("the model's chat template leaves out its tool calls")
             for j, part in enumerate(turn["content"]):
-                # By count, since another part may have the same placeholder or the same words.
-                sought = part.get("text", "").strip() or self._mark(part)
-                if sought and text.count(sought) < written.count(sought):
+                if may_be_missing(part.get("text", "").strip() or self._mark(part)):
                     other = {"type": "text", "text": part["text"] + "?" if "text" in part else ""}
                     probe = turn | {
                         "content": [*turn["content"][:j], other, *turn["content"][j + 1 :]]

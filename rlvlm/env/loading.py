@@ -121,8 +121,10 @@ def list_code(settings: EnvSettings, given: FromPython) -> Code:
     tools = settings.tools if given.tools is None else given.tools
     for tool in tools:
         if isinstance(tool, str) and ":" not in tool and tool != ZOOM:
-            forms = f"file.py:name, module:name, {MCP}URL, {MCP}COMMAND, or {ZOOM}"
-            raise UserError(f"env.tools: '{tool}' should be {forms}.")
+            raise UserError(
+                f"env.tools: '{tool}' should be file.py:name, module:name, or {ZOOM}. "
+                f"An MCP server is {MCP}URL or {MCP}COMMAND."
+            )
     factory = settings.factory if given.factory is None else given.factory
     named = factory if isinstance(factory, Mapping) else {DEFAULT_ENV: factory} if factory else {}
     named = {str(name): entry for name, entry in named.items()}

@@ -141,11 +141,15 @@ def test_running_into_a_limit_never_pays(tiny, tmp_path, rewards):
             "try:\n while True: ask()\nexcept Exception: 1 / 0",
         )
         groups = session.sample([text_row() | {"fate": fate} for fate in fates], n=6)
+        wrappers = ("RuntimeError() from error", "ExceptionGroup('Subagents', [error])")
+        wrapping = "try:\n while True: ask()\nexcept Exception as error: raise "
+        wrapped = meet(session, *(wrapping + wrapper for wrapper in wrappers))
     stopped, cut, _, graceful, giving_up, buggy = (group.episodes[0] for group in groups)
     assert (stopped.turns, stopped.truncated, stopped.env_failure) == (3, False, None)
     assert (cut.turns, cut.truncated, cut.env_failure) == (1, True, None)
     # It is a failure only if nothing else can score it.
-    for episode in (stopped, giving_up):
+    for episode in (stopped, giving_up, *wrapped):
+        assert episode.env_failure is None
         assert ("env.max_turns" in (episode.penalty_cause or "")) == (rewards == "[]")
     assert "ZeroDivisionError" in buggy.env_failure
     assert {episode.turns for episode in groups[2].episodes} == {1, 3}
@@ -183,7 +187,10 @@ def test_each_episode_draws_its_own_numbers_whatever_the_import_seeds(tiny, tmp_
 
 def test_an_installed_agents_client_has_its_episodes_key(tiny, tmp_path, monkeypatch):
     (package := tmp_path / "site-packages/installed").mkdir(parents=True)
-    (package / "__init__.py").write_text("from installed.loop import agent")
+    (package / "parts").mkdir()
+    (package / "parts/more.py").touch()
+    start = "import installed.parts.more; installed.parts; from installed.loop import agent"
+    (package / "__init__.py").write_text(start)
     (package / "loop.py").write_text(AGENT)
     monkeypatch.syspath_prepend(package.parent)
     run = ["env.agent=installed:agent", "env.kwargs.folder=none"]

@@ -25,7 +25,7 @@ from tests.agents import (
     calls_log_probs,
     demanding_session,
 )
-from tests.conftest import extra
+from tests.conftest import cases, extra
 from tests.episodes import call
 from tests.oracle import relative_error
 from tests.rows import image_row, text_row, write_jsonl
@@ -187,9 +187,9 @@ def test_an_agent_that_only_appends_has_one_branch(tiny, tmp_path, monkeypatch, 
         assert tokenizer.decode(episode.ids).count("<|vision_start|>") == len(results) * has_images
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_think", "qwen3_vl", *map(extra, ("glm5_1", "glm4moe"))])
+@pytest.mark.parametrize("name", cases([*FORMS, "gemma4_v10"], "qwen3_5_think", "gemma4_v10"))
 def test_changed_replies_are_shown_as_the_template_writes_them(tiny, tmp_path, monkeypatch, name):
-    write_call, reasoning, *ends = FORMS[name]
+    write_call, reasoning, *ends = FORMS[name.removesuffix("_v10")]
     family = "qwen3_vl" if name.startswith("qwen") else "qwen3"
     model = with_template(tiny(family), tmp_path / "m", name, ends)
     replies = [write_call("a", random.Random(0)) + ends[0], f"Yes.{ends[1]}"] * 2
@@ -203,7 +203,7 @@ def test_changed_replies_are_shown_as_the_template_writes_them(tiny, tmp_path, m
             reply = chat(messages, tools=tools)
             messages.append({"role": "assistant", "content": f"Edit {turn}."})
             if calls := reply.get("tool_calls"):
-                messages[-1]["tool_calls"] = calls
+                messages[-1] |= {"tool_calls": calls} | ({"content": ""} if "gemma" in name else {})
                 messages.append({"role": "tool", "tool_call_id": calls[0]["id"], "content": "Up."})
             else:
                 messages.append({"role": "user", "content": "Sure?"})

@@ -60,7 +60,7 @@ def test_an_episode_fails_if_its_server_dies(tiny, tmp_path, monkeypatch):
         agent_session(tiny("qwen3_vl"), tmp_path, *run, "env.max_turns=2")
     ) as session:
         whole, lost = session.sample([text_row()], n=2)[0].episodes
-    assert whole.env_failure is None and "its MCP server has gone" in lost.penalty_cause
+    assert whole.env_failure is None and lost.penalty_cause.startswith("look: its MCP server has")
 
 
 def test_a_server_that_does_not_start_is_named_with_its_error(tiny, tmp_path):

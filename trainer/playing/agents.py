@@ -36,7 +36,7 @@ from rlvlm.workers.user_code.client import CallEnv
 #: If a reply takes longer, the endpoint begins its response, so that the client keeps waiting.
 PATIENCE_S = 0.5
 _ONLY_NUMBERS = "Only a number by itself counts as a reward."
-_STATUS = re.compile(r"(?i)(?:error|code|status):? 400\b|\b400 (?:bad|client)")
+_STATUS = re.compile(r"(?<![:\w.])(?<!line )400\b")
 
 
 class _EndpointDied(Exception):
@@ -203,8 +203,10 @@ class AgentPlayer:
         limit = refusal if refusal and refusal.is_limit and episode.turns else None
         if limit and limit.code == CONTEXT_TOO_LONG:
             episode.truncated = True
-        if limit and outcome.reward is None and _is_ended_by(limit, outcome):
+        if limit and outcome.reward is None and _is_ended_by(limit, outcome, traffic.was_cut_off):
             record.agent.stopped_by = str(limit)
+            if outcome.failure:
+                self.notes.log(f"{name}, at a limit", outcome)
         elif outcome.failure or not episode.turns:
             outcome = replace(outcome, failure=_cause(outcome, refusal))
             record.failure = f"agent: {outcome.failure}"
@@ -246,12 +248,12 @@ class AgentPlayer:
         return result
 
 
-def _is_ended_by(limit: Refusal, outcome: Outcome) -> bool:
+def _is_ended_by(limit: Refusal, outcome: Outcome, was_cut_off: bool) -> bool:
     """Whether it gave up, or let the error through, and did not go on to fail in another way."""
-    if not outcome.failure:
+    if not outcome.failure or (was_cut_off and outcome.causes):
         return True
     # Plain HTTP clients report only the status.
-    return limit.message[:30] in outcome.failure or bool(_STATUS.search(outcome.failure))
+    return limit.message[:30] in outcome.causes or bool(_STATUS.search(outcome.causes))
 
 
 def _cause(outcome: Outcome, refusal: Refusal | None) -> str:

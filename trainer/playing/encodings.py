@@ -9,7 +9,7 @@ from typing import Any, Self
 from xxhash import xxh3_128_digest
 
 from rlvlm.chat.conversation import Message, ToolResult
-from rlvlm.chat.observations import Encoded
+from rlvlm.chat.observations import Encoded, ReplyPlace
 from rlvlm.data.rows import Row
 from rlvlm.env.context import RowPart, row_items
 from rlvlm.env.stored_images import StoredImage, images_in
@@ -95,9 +95,9 @@ class GroupEncodings:
         key = _key([message]), prefix
         return await self._once(key, None, DataEngine.reply, self._bare_row(), message, prefix)
 
-    async def agents_reply(self, message: Message, prefix: str, is_answered: bool) -> Result:
-        key, arguments = (_key([message]), prefix, is_answered), (message, prefix, is_answered)
-        return await self._once(key, None, DataEngine.agents_reply, self.row, *arguments)
+    async def agents_reply(self, message: Message, place: ReplyPlace) -> Result:
+        key = _key([message]), place
+        return await self._once(key, None, DataEngine.agents_reply, self.row, message, place)
 
     async def encoding_error(self, result: ToolResult, last_id: int, tokens: int) -> BadRow | None:
         """Why the model can't be shown this one result, if it can't."""

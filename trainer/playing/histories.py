@@ -11,12 +11,15 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from rlvlm.agents.calls import CONTEXT_TOO_LONG, ChatCall, Message, Refusal
-from rlvlm.chat.observations import Encoded
+from rlvlm.chat.observations import Encoded, ReplyPlace
 from rlvlm.chat.prompts import TooLong
 from rlvlm.episode import Episode, Segment
 from rlvlm.errors import BadRow
 from rlvlm.trainer.playing.contexts import EMPTY, Context
 from rlvlm.trainer.playing.encodings import GroupEncodings, Result, content_key
+
+#: The most ids that a template writes only at the start of a new reply, such as `<think>`.
+_LONGEST_OPENING = 64
 
 
 class MessageKey(NamedTuple):
@@ -97,8 +100,7 @@ class History:
                 shown.append(turn)
                 reply = Encoded(turn.segment, [])
             else:
-                is_answered = any(key.role == "user" for key in keys[number:])
-                afresh = encodings.agents_reply(messages[number], context.prefix, is_answered)
+                afresh = encodings.agents_reply(messages[number], _place(context, keys, number))
                 if (reply := _unless_refused(await afresh)).replaces_ids:
                     shorter = _unless_refused(await encode_newest(cut_ids=reply.replaces_ids))
                     segments = [*context.segments[:-1], shorter.segment]
@@ -168,6 +170,12 @@ class History:
         if most < self._encodings.spec.context_length:
             limit = f"{len(context.segments[0].ids)} before its first reply, and env.max_tokens"
         return _too_long(f"its maximum context length is {most} tokens ({limit})")
+
+
+def _place(context: Context, keys: list[MessageKey], number: int) -> ReplyPlace:
+    last_ids = tuple(context.segments[-1].ids[-_LONGEST_OPENING:].tolist())
+    is_answered = any(key.role == "user" for key in keys[number:])
+    return ReplyPlace(last_ids, context.prefix, keys[number - 1].role == "tool", is_answered)
 
 
 def _before_a_reply(roles: list[str], least: int) -> int:

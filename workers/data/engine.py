@@ -10,7 +10,7 @@ import torch
 
 from rlvlm.chat.conversation import Message, ToolResult
 from rlvlm.chat.demonstrations import row_encoder
-from rlvlm.chat.observations import Encoded, ObservationEncoder
+from rlvlm.chat.observations import Encoded, ObservationEncoder, ReplyPlace
 from rlvlm.chat.prompts import PromptEncoder
 from rlvlm.data.rows import Row
 from rlvlm.env.catalogue import Catalogue
@@ -140,11 +140,8 @@ class DataEngine:
     def reply(self, row: Row, message: Message, prefix: str) -> tuple[Any, ...]:
         return self._encode(partial(self.observations.reply, row, message, prefix))
 
-    def agents_reply(
-        self, row: Row, message: Message, prefix: str, is_answered: bool
-    ) -> tuple[Any, ...]:
-        encode = partial(self.observations.agents_reply, row, message, prefix, is_answered)
-        return self._encode(encode)
+    def agents_reply(self, row: Row, message: Message, place: ReplyPlace) -> tuple[Any, ...]:
+        return self._encode(partial(self.observations.agents_reply, row, message, place))
 
     def delete(self, images: Sequence[StoredImage]) -> None:
         for image in images:

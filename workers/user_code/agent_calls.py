@@ -1,5 +1,7 @@
 """What a host calls in an agent's process."""
 
+from collections.abc import Iterator
+
 from rlvlm.agents.calls import Outcome
 from rlvlm.agents.running import Access, CommandAgent, FunctionAgent, Task
 from rlvlm.env.loading import Code
@@ -40,4 +42,12 @@ def run(task: Task) -> Outcome:
     except Stop:
         raise
     except BaseException as error:
-        return Outcome(failure=explain(error).cause)
+        return Outcome(failure=explain(error).cause, causes="\n".join(_causes(error)))
+
+
+def _causes(error: BaseException, depth: int = 10) -> Iterator[str]:
+    """An error that it was only handling is no cause: the handler has a fault of its own."""
+    yield f"{error!s:.1000}"
+    members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+    for cause in filter(None, (error.__cause__, *members)) if depth else ():
+        yield from _causes(cause, depth - 1)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from rlvlm.env.interface import ToolLost
 from rlvlm.env.loading import Code
 from rlvlm.env.runner import EnvRunner
 from rlvlm.env.stored_images import store
@@ -59,4 +60,4 @@ def loading_error(failure: Failure) -> UserError:
 
 
 def _failure(error: BaseException) -> Failure:
-    return Failure(str(error)) if isinstance(error, UserError) else explain(error)
+    return Failure(str(error)) if isinstance(error, UserError | ToolLost) else explain(error)
