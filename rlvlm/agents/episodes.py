@@ -51,7 +51,7 @@ class ServedEpisode:
         #: How many of its requests are having their images fetched or stored.
         self.storing = 0
         self._by_content: dict[bytes, list[Exchange]] = {}
-        self._refusals_in_a_row, self._is_closed = 0, False
+        self._refusals_in_a_row, self._calls_at_refusal, self._is_closed = 0, 0, False
 
     async def exchange_for(self, call: ChatCall, model: str, is_retry: bool) -> Exchange:
         """That of an equal call, if this repeats it, or else a new one for the driver to answer.
@@ -75,7 +75,9 @@ class ServedEpisode:
 
     def note_delivery(self, exchange: Exchange) -> None:
         self.traffic.delivered.add(exchange.number)
-        self.traffic.last_refusal, self._refusals_in_a_row = None, 0
+        self._refusals_in_a_row = 0
+        if exchange.number >= self._calls_at_refusal:  # Not for a subagent's slower, earlier call.
+            self.traffic.last_refusal, self.traffic.was_cut_off = None, False
 
     def note_refusal(self, refusal: Refusal, is_cut_off: bool = False) -> None:
         refusal = Refusal(*refusal.args)  # Its traceback would keep the request's body in memory.
@@ -84,6 +86,7 @@ class ServedEpisode:
             self.traffic.refused_calls += 1
         self.traffic.refusals.setdefault(refusal.code, refusal)
         self.traffic.last_refusal, self.traffic.was_cut_off = refusal, is_cut_off
+        self._calls_at_refusal = len(self.exchanges)
         self._refusals_in_a_row += 1
         if self._refusals_in_a_row == MOST_REFUSALS:
             self.events.put_nowait(refusal)

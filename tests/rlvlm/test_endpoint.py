@@ -27,6 +27,7 @@ from rlvlm.trainer.playing.histories import message_key
 from rlvlm.workers.runtime.event_loop import Job, wait
 from tests.agent_programs import TOOLS, data_url, screen, user
 from tests.episodes import call
+from tests.hosts import until
 
 HELLO = [{"role": "user", "content": "Hello."}]
 REPLY = Reply("Sure.", "So.", [{"name": "look", "arguments": {"place": 1, "à": None}}], False, 5, 3)
@@ -104,6 +105,17 @@ def test_a_call_that_is_slow_to_be_accepted_still_gets_its_reply_or_its_error(se
         list(client.chat.completions.create(model="any", messages=HELLO, stream=True))
     with pytest.raises(openai.BadRequestError, match="Too long"):
         client.with_options(max_retries=1).chat.completions.create(model="a", messages=HELLO * 2)
+
+
+def test_a_refusal_is_the_last_until_a_later_call_is_answered(served):
+    served.delay_s, traffic = 0.5, served.endpoint._episodes["key"].traffic
+    with ThreadPoolExecutor() as threads:
+        threads.submit(served.create)
+        until(lambda: served.calls)
+        served.post(json={"messages": HELLO, "n": 2})
+    assert traffic.delivered == {0} and traffic.last_refusal.param == "n"
+    served.create()
+    assert traffic.last_refusal is None
 
 
 def test_keys_and_paths(served):
