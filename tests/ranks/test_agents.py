@@ -25,7 +25,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_rank", "pooled")]
 @pytest.mark.parametrize(
     ("family", "overrides"),
     [
-        ("qwen3_vl", ["rollout=vllm"]),
+        extra("qwen3_vl", ["rollout=vllm"]),
         extra("qwen3_vl_moe", ["rollout=vllm", "actor.replay_routing=true"]),
         extra("qwen3_5", ["actor.context_parallel=2"]),
         extra("qwen3_vl", ["actor=megatron", "actor.tensor_parallel=2", "env.workers=2"]),

@@ -56,6 +56,7 @@ def training(tiny, folder):
     return [*run, "algorithm.kl_coef=0", "trainer.save_every=0", "env.max_turns=3"]
 
 
+@pytest.mark.extra
 def test_a_run_that_loses_a_host_in_mid_step_equals_the_unbroken_one(
     tiny, tmp_path, monkeypatch, capsys
 ):

@@ -12,6 +12,7 @@ import rlvlm
 from rlvlm.errors import UserError
 from rlvlm.workers.rollout.client import RolloutClient
 from tests.agents import agent_session
+from tests.conftest import extra
 from tests.rows import image_row, text_row, video_row
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local")]
@@ -123,7 +124,7 @@ def test_bad_calls_get_their_status_and_the_episodes_go_on(tiny, tmp_path, capsy
     assert "data.limits.pixels" in said and "env.max_request_mb" in said
 
 
-@pytest.mark.parametrize("rewards", ["[]", "[format]"])
+@pytest.mark.parametrize("rewards", ["[]", extra("[format]")])
 def test_running_into_a_limit_never_pays(tiny, tmp_path, rewards):
     greedy = "while True: ask()"
     history = "[{'role': r, 'content': 'a' * 400} for r in ('user', 'assistant') * 4]"
@@ -157,6 +158,7 @@ def test_running_into_a_limit_never_pays(tiny, tmp_path, rewards):
     assert (graceful.turns, graceful.reward, graceful.penalty_cause) == (3, 400, None)
 
 
+@pytest.mark.extra
 def test_a_slow_reply_is_waited_for_and_one_that_is_abandoned_is_not_trained(
     tiny, tmp_path, monkeypatch, capsys
 ):
@@ -178,6 +180,7 @@ def test_a_slow_reply_is_waited_for_and_one_that_is_abandoned_is_not_trained(
     assert "env/abandoned" in capsys.readouterr().out
 
 
+@pytest.mark.extra
 def test_each_episode_draws_its_own_numbers_whatever_the_import_seeds(tiny, tmp_path):
     rows = [text_row() | {"fate": f"RETURN {name}.random()"} for name in ("random", "RNG")]
     with session_for(tiny, tmp_path) as session:
@@ -185,6 +188,7 @@ def test_each_episode_draws_its_own_numbers_whatever_the_import_seeds(tiny, tmp_
     assert len({episode.reward for group in groups for episode in group.episodes}) == 6
 
 
+@pytest.mark.extra
 def test_an_installed_agents_client_has_its_episodes_key(tiny, tmp_path, monkeypatch):
     (package := tmp_path / "site-packages/installed").mkdir(parents=True)
     (package / "parts").mkdir()
@@ -198,6 +202,7 @@ def test_an_installed_agents_client_has_its_episodes_key(tiny, tmp_path, monkeyp
         assert meet(session, "ask()")[0].turns == 2
 
 
+@pytest.mark.extra
 def test_episodes_start_again_when_the_endpoint_dies(tiny, tmp_path):
     fate = "if not (done := pathlib.Path(folder, 'killed')).exists():\n done.touch()\n"
     fate += " import psutil\n port = client.base_url.port\n"
@@ -209,6 +214,7 @@ def test_episodes_start_again_when_the_endpoint_dies(tiny, tmp_path):
     assert (episode.turns, episode.reward) == (2, 0.5) and (tmp_path / "killed").exists()
 
 
+@pytest.mark.extra
 def test_nothing_of_an_episode_is_left(tiny, tmp_path, monkeypatch, capsys):
     for name in ("OPENAI_API_KEY", "OPENAI_API_BASE"):
         monkeypatch.setenv(name, "the user's own")

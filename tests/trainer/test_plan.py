@@ -101,6 +101,7 @@ def test_layers_that_would_break_the_graph_are_left_uncompiled(apart, tiny, fami
     assert any("Vision" in name for name in compiled) == (family in ("gemma4", "qwen3_5"))
 
 
+@pytest.mark.extra
 def test_the_suggested_changes_make_a_run_fit(plan, tmp_path):
     folder = write_config("Qwen/Qwen2.5-1.5B-Instruct", tmp_path, 2)
     tight = "recipe=gsm8k", "plan.gpu_gib=14", "actor.micro_batch_tokens=65536"
