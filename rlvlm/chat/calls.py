@@ -6,7 +6,7 @@ A call is JSON or Qwen3.5's XML between `<tool_call>` tags, or in the form that 
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -63,11 +63,7 @@ def without_calls(text: str, prefix: str, tools: Schemas, tokenizer: Any, end: s
     """
     if not tools:
         return text
-    turn, kept, position = prefix + text, [], len(prefix)
-    for span in _spans(turn + end, tokenizer):
-        kept.append(turn[position : span.start])
-        position = max(position, span.end)
-    return "".join(kept) + turn[position:]
+    return _without(_spans(prefix + text + end, tokenizer), text, prefix)
 
 
 def take_calls(
@@ -78,15 +74,23 @@ def take_calls(
     A call that can't be parsed stays in the text. An unknown tool or a wrong argument is passed
     on, since the agent decides what the model is told of it.
     """
-    turn, kept, position = prefix + text, [], len(prefix)
     calls: list[dict[str, Any]] = []
-    for span in _spans(turn + end, tokenizer):
+    taken = []
+    for span in _spans(prefix + text + end, tokenizer):
         found = [_for_agent(call, tools, span.as_text) for call in span.calls]
         if found and all(found) and (most is None or len(calls) + len(found) <= most):
             calls += found
-            kept.append(turn[position : span.start])
-            position = max(position, span.end)
-    return "".join(kept) + turn[position:], calls
+            taken.append(span)
+    return _without(taken, text, prefix), calls
+
+
+def _without(spans: Iterable[_Span], text: str, prefix: str) -> str:
+    """`text` without the spans, whose places count from the start of `prefix`."""
+    turn, kept, position = prefix + text, [], len(prefix)
+    for span in spans:
+        kept.append(turn[position : span.start])
+        position = max(position, span.end)
+    return "".join(kept) + turn[position:]
 
 
 def _for_agent(call: Any, tools: Schemas, as_text: bool) -> dict[str, Any]:

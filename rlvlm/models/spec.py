@@ -160,6 +160,10 @@ class ModelSpec:
         hidden = {*self.end_ids, self.tokenizer.pad_token_id}
         return self.tokenizer.decode([token for token in ids if token not in hidden])
 
+    def end_text(self, ids: list[int]) -> str:
+        """A completion's end token, if it has one. `decode` hides it, but it may close a call."""
+        return self.tokenizer.decode([token for token in ids[-1:] if token in self.end_ids])
+
     def _settle_tying(self) -> None:
         """A config from before transformers 5 says only in its text part that the head is apart.
 

@@ -8,7 +8,7 @@ its real path, so its tracebacks and the data files beside it are the user's own
 import importlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import spec_from_file_location
 from pathlib import Path
@@ -16,7 +16,7 @@ from types import CodeType, ModuleType
 from typing import Any
 from urllib.parse import unquote
 
-from rlvlm.plugins.sources import Sources, import_roots, is_library
+from rlvlm.plugins.sources import Sources, import_roots, is_library, read_sources
 
 __path__: list[str] = []
 _kept: Sources = {}
@@ -38,9 +38,16 @@ def forget() -> None:
         sys.meta_path.remove(_FINDER)
 
 
-def as_kept(sources: Sources) -> Sources:
-    """Keeps those that are new, and gives the kept version of each."""
-    return {path: _kept.setdefault(path, content) for path, content in sources.items()}
+def kept_sources(modules: Iterable[str]) -> Sources:
+    """The kept version of each file that the modules import. Any that is new is kept from now on.
+
+    Call it after they are imported, since one may have added a folder to `sys.path`.
+    """
+    return {
+        path: _kept.setdefault(path, content)
+        for module in modules
+        for path, content in read_sources(module).items()
+    }
 
 
 def exists(path: Path) -> bool:

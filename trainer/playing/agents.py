@@ -18,7 +18,7 @@ from rlvlm.agents.calls import (
 )
 from rlvlm.agents.replies import before_stop, read_reply
 from rlvlm.env.stored_images import images_in
-from rlvlm.episode import Episode, Record, shared_segments
+from rlvlm.episode import Episode, Record
 from rlvlm.errors import TrainingError
 from rlvlm.seeds import derive_seed
 from rlvlm.settings import Sampling, Settings
@@ -161,9 +161,8 @@ class AgentPlayer:
             await cancel([sampling])
         if sampled.env_failure:
             raise _EpisodeFailed(sampled.env_failure)
-        ids, text = sampled.id_array, before_stop(sampled.text, call.stop)
-        # The text leaves out the end token, which may be what closes a call.
-        end = spec.tokenizer.decode([token for token in ids[-1:].tolist() if token in spec.end_ids])
+        ids, text = sampled.ids, before_stop(sampled.text, call.stop)
+        end = spec.end_text(ids)
         reply = read_reply(text, turn.context.prefix, end, sampled.truncated, call, spec.tokenizer)
         reply.prompt_tokens, reply.completion_tokens = turn.context.tokens, len(ids)
         self._history.add(turn, sampled, reply.as_message())
@@ -176,10 +175,9 @@ class AgentPlayer:
         max_tokens = min(self.sampling.max_tokens, call.max_tokens or turn.room, turn.room)
         fields: dict[str, Any] = vars(self.sampling) | {"n": 1, "max_tokens": max_tokens}
         routes_from = 0
-        if turn.shown and (last := turn.shown[-1]).sampled and last.sampled.routes:
-            # Tokens that an earlier turn fed keep the routes that it gave them.
-            kept = segments[: shared_segments(segments, [*last.context.segments, last.segment])]
-            routes_from = min(last.sampled.routes[-1].end, sum(len(s.ids) for s in kept))
+        if turn.shown and (last := turn.shown[-1]).sampled:
+            earlier = [*last.context.segments, last.segment]
+            routes_from = turn.context.routed_tokens(earlier, last.sampled.routes)
         return Request(
             segments[0],
             SamplingWithStops(**fields, exact_stops=call.stop),

@@ -11,7 +11,7 @@ from rlvlm.chat.conversation import Message
 from rlvlm.chat.observations import Encoded
 from rlvlm.env.context import RowPart
 from rlvlm.env.stored_images import StoredImage, StoredObservation, images_in
-from rlvlm.episode import Segment
+from rlvlm.episode import Routes, Segment, shared_segments
 from rlvlm.errors import BadRow
 from rlvlm.settings import Settings
 from rlvlm.trainer.playing.encodings import GroupEncodings, Result
@@ -29,6 +29,13 @@ class Context(NamedTuple):
     def followed_by(self, encoded: Encoded) -> "Context":
         segments, tokens = [*self.segments, encoded.segment], len(encoded.segment.ids)
         return Context(segments, self.tokens + tokens, encoded.prefix)
+
+    def routed_tokens(self, earlier: list[Segment], routes: list[Routes]) -> int:
+        """How many of its first tokens keep the `routes` that they got as part of `earlier`."""
+        if not routes:
+            return 0
+        kept = self.segments[: shared_segments(self.segments, earlier)]
+        return min(routes[-1].end, sum(len(segment.ids) for segment in kept))
 
 
 EMPTY = Context([], 0, "")

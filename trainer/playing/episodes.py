@@ -120,11 +120,6 @@ class EpisodePlayer:
         """Adds the policy's next turn to the episode, and gives it as an episode of its own."""
         assert self.sampling.max_tokens
         max_tokens = min(self.sampling.max_tokens, self._conversation.most_tokens - context.tokens)
-        kept = context.segments[: shared_segments(context.segments, self._unchanged_context)]
-        routes_from = 0
-        if self.episode.routes:
-            # Tokens that an earlier turn fed keep the routes that it gave them.
-            routes_from = min(self.episode.routes[-1].end, sum(len(s.ids) for s in kept))
         prompt, *earlier = context.segments
         request = Request(
             prompt,
@@ -134,13 +129,14 @@ class EpisodePlayer:
             earlier=earlier,
             episode=key,
             for_training=self.for_training,
-            routes_from=routes_from,
+            routes_from=context.routed_tokens(self._unchanged_context, self.episode.routes),
             replica=key.group,  # Its caches hold what the group's turns share.
         )
         (turn,) = await self.roles.rollout.sample(request)
         if turn.env_failure:
             raise _EpisodeFailed(turn.env_failure)
-        if len(kept) < max(len(context.segments), len(self._unchanged_context)):
+        kept = shared_segments(context.segments, self._unchanged_context)
+        if kept < max(len(context.segments), len(self._unchanged_context)):
             self.episode.contexts[len(self.episode.segments)] = context.segments
         self._unchanged_context = context.segments + turn.segments
         self.episode.segments += turn.segments
@@ -182,10 +178,8 @@ class EpisodePlayer:
         self.record.last_turn, self.record.last_turn_prefix = turn.text, prefix
         if not self.env_spec.tools:
             return []
-        # `turn.text` leaves out the end token, which may be what closes a call.
-        end_ids = [token for token in turn.id_array[-1:].tolist() if token in self.spec.end_ids]
-        tokenizer = self.spec.tokenizer
-        turn_to_parse = turn.text, prefix, self.env_spec.tools, tokenizer, tokenizer.decode(end_ids)
+        end = self.spec.end_text(turn.ids)
+        turn_to_parse = turn.text, prefix, self.env_spec.tools, self.spec.tokenizer, end
         self.record.last_turn = without_calls(*turn_to_parse)
         return [] if turn.truncated else read_calls(*turn_to_parse)
 

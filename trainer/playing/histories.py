@@ -5,9 +5,10 @@ than were sampled, so a reply that comes back unchanged is looked up instead.
 """
 
 import json
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from rlvlm.agents.calls import CONTEXT_TOO_LONG, ChatCall, Message, Refusal
@@ -79,42 +80,25 @@ class History:
         encodings = self._encodings.for_agent(call.template_options)
         messages, keys = call.messages, [*map(message_key, call.messages)]
         continued = (turn for turn in reversed(self._turns) if turn.is_continued_by(call, keys))
-        #: Encodes the end of the context so far. It takes `cut_ids`.
-        encode_newest: Callable[..., Awaitable[Result]]
-        if parent := max(continued, key=lambda turn: len(turn.keys), default=None):
-            start, context, shown = len(parent.keys), parent.context, [*parent.shown]
+        parent = max(continued, key=lambda turn: len(turn.keys), default=None)
+        builder = _ContextBuilder(encodings, self._tokens_after_prompt)
+        if parent:
+            start, builder.context, shown = len(parent.keys), parent.context, [*parent.shown]
         else:
             start, shown = await self._prompt_length(call, keys, encodings), []
-            encode_newest = partial(encodings.prompt, _with_call_ids(messages[:start]), None, False)
-            newest = _unless_refused(await encode_newest())
-            context = EMPTY.followed_by(newest)
+            await builder.add_prompt(messages[:start])
             self._prompts.add(tuple(keys[:start]))
         replies = [n for n in range(start, len(keys)) if keys[n].role == "assistant"]
-        for number, following in zip(replies, [*replies[1:], len(keys)], strict=False):
-            is_parents = parent and number == start
-            if (
-                turn := parent
-                if is_parents
-                else self._sampled_as(keys[number], call, context, shown)
-            ):
+        for number, following in pairwise([*replies, len(keys)]):
+            turn = parent if number == start else None
+            if turn := turn or self._sampled_as(keys[number], call, builder.context, shown):
                 shown.append(turn)
                 reply = Encoded(turn.segment, [])
             else:
-                afresh = encodings.agents_reply(messages[number], _place(context, keys, number))
-                if (reply := _unless_refused(await afresh)).replaces_ids:
-                    shorter = _unless_refused(await encode_newest(cut_ids=reply.replaces_ids))
-                    segments = [*context.segments[:-1], shorter.segment]
-                    context = Context(segments, context.tokens - reply.replaces_ids, "")
-            between, last_id = messages[number + 1 : following], int(reply.segment.ids[-1])
-            most = self._most_tokens(context)
-            encode_newest = partial(encodings.observation, between, last_id, most, True)
-            if (result := await encode_newest()) is None:
-                raise self._over_the_limit(context)
-            newest = _unless_refused(result)
-            context = context.followed_by(reply).followed_by(newest)
-            if context.tokens >= most:
-                raise self._over_the_limit(context)
-        return Turn(call, keys, context, newest, self._most_tokens(context) - context.tokens, shown)
+                place = _place(builder.context, keys, number)
+                reply = await builder.render_reply(messages[number], place)
+            await builder.add_exchange(reply, messages[number + 1 : following])
+        return Turn(call, keys, builder.context, builder.newest, builder.room, shown)
 
     def add(self, turn: Turn, sampled: Episode, reply: Message) -> None:
         turn.sampled, turn.reply_key = sampled, message_key(reply)
@@ -148,7 +132,7 @@ class History:
         """
         roles, repeated = [key.role for key in keys], len(keys)
         if self._turns:
-            repeated = max(common_length(prompt, keys) for prompt in self._prompts)
+            repeated = max(shared_items(prompt, keys) for prompt in self._prompts)
         end = _before_a_reply(roles, repeated)
         if end and "user" in roles[:end]:
             return end
@@ -161,14 +145,58 @@ class History:
             return end
         raise Refusal("The first message can't be an assistant's, with no user's after it.")
 
-    def _most_tokens(self, context: Context) -> int:
-        longest = self._encodings.spec.context_length
-        return min(len(context.segments[0].ids) + self._tokens_after_prompt, longest)
 
-    def _over_the_limit(self, context: Context) -> Refusal:
-        most, limit = self._most_tokens(context), "the model's context"
+class _ContextBuilder:
+    """Builds one call's context from its start. Raises Refusal if the model can't be shown it."""
+
+    #: The end of the context: the messages after its last reply, or else its prompt.
+    newest: Encoded
+    #: Encodes that end again. It takes `cut_ids`.
+    _encode_newest: Callable[..., Awaitable[Result]]
+
+    def __init__(self, encodings: GroupEncodings, tokens_after_prompt: int) -> None:
+        self._encodings, self._tokens_after_prompt = encodings, tokens_after_prompt
+        self.context = EMPTY
+
+    @property
+    def room(self) -> int:
+        return self._most_tokens - self.context.tokens
+
+    async def add_prompt(self, messages: list[Message]) -> None:
+        self._encode_newest = partial(self._encodings.prompt, _with_call_ids(messages), None, False)
+        self.newest = _unless_refused(await self._encode_newest())
+        self.context = EMPTY.followed_by(self.newest)
+
+    async def render_reply(self, message: Message, place: ReplyPlace) -> Encoded:
+        """One that wasn't sampled like this. It may replace the opening at the context's end."""
+        reply = _unless_refused(await self._encodings.agents_reply(message, place))
+        if cut_ids := reply.replaces_ids:
+            shorter = _unless_refused(await self._encode_newest(cut_ids=cut_ids))
+            segments = [*self.context.segments[:-1], shorter.segment]
+            self.context = Context(segments, self.context.tokens - cut_ids, "")
+        return reply
+
+    async def add_exchange(self, reply: Encoded, messages: list[Message]) -> None:
+        """Adds a reply, and the messages from there to the next one."""
+        last_id, observation = int(reply.segment.ids[-1]), self._encodings.observation
+        self._encode_newest = partial(observation, messages, last_id, self._most_tokens, True)
+        if (result := await self._encode_newest()) is None:
+            raise self._over_the_limit()
+        self.newest = _unless_refused(result)
+        self.context = self.context.followed_by(reply).followed_by(self.newest)
+        if self.room <= 0:
+            raise self._over_the_limit()
+
+    @property
+    def _most_tokens(self) -> int:
+        longest = self._encodings.spec.context_length
+        return min(len(self.context.segments[0].ids) + self._tokens_after_prompt, longest)
+
+    def _over_the_limit(self) -> Refusal:
+        most, limit = self._most_tokens, "the model's context"
         if most < self._encodings.spec.context_length:
-            limit = f"{len(context.segments[0].ids)} before its first reply, and env.max_tokens"
+            prompt_tokens = len(self.context.segments[0].ids)
+            limit = f"{prompt_tokens} before its first reply, and env.max_tokens"
         return _too_long(f"its maximum context length is {most} tokens ({limit})")
 
 
@@ -196,7 +224,8 @@ def message_key(message: Message) -> MessageKey:
     return MessageKey(message["role"], content, message.get("reasoning_content"), tool)
 
 
-def common_length(one: Any, other: Any) -> int:
+def shared_items(one: Sequence[Any], other: Sequence[Any]) -> int:
+    """How many of their first items are equal."""
     pairs = enumerate(zip(one, other, strict=False))
     return next((place for place, (a, b) in pairs if a != b), min(len(one), len(other)))
 

@@ -1,6 +1,6 @@
 """Says where an agent's call stopped extending its earlier ones, so that tokens were fed again."""
 
-from rlvlm.trainer.playing.histories import MessageKey, Turn, common_length
+from rlvlm.trainer.playing.histories import MessageKey, Turn, shared_items
 
 
 def rewrite_in(turn: Turn, earlier: list[Turn]) -> str | None:
@@ -11,7 +11,7 @@ def rewrite_in(turn: Turn, earlier: list[Turn]) -> str | None:
         return [*other.keys, other.reply_key]
 
     def likeness(other: Turn) -> tuple[int, bool, bool, int]:
-        same = common_length(conversation(other), turn.keys)
+        same = shared_items(conversation(other), turn.keys)
         has_same_options = other.call.template_options == turn.call.template_options
         # An edited reply is compared with the one that was sampled, and not with another edit.
         return same, has_same_options, same == len(other.keys), other.call.number
@@ -52,6 +52,6 @@ def _change(old: MessageKey, new: MessageKey) -> str:
     if old.tool != new.tool:
         return "the reply's tool calls differ" if old.role == "assistant" else "the tool differs"
     was, now = ("".join(i for i in k.content if isinstance(i, str)) for k in (old, new))
-    start = max(common_length(was, now) - 10, 0)
+    start = max(shared_items(was, now) - 10, 0)
     whose = "the reply's" if old.role == "assistant" else "the"
     return f"{whose} text {was[start : start + 40]!r} became {now[start : start + 40]!r}"

@@ -8,7 +8,7 @@ from rlvlm.env.loading import Code
 from rlvlm.errors import UserError
 from rlvlm.plugins import files
 from rlvlm.plugins.calling import Stop
-from rlvlm.plugins.sources import Sources, read_sources
+from rlvlm.plugins.sources import Sources
 from rlvlm.settings.data import DataSettings
 from rlvlm.workers.user_code.child import before_exit
 from rlvlm.workers.user_code.surroundings import explain
@@ -29,10 +29,7 @@ def load(code: Code, settings: DataSettings, access: Access) -> Sources:
         raise
     except BaseException as error:
         raise UserError(f"Loading env.agent failed: {explain(error).cause}") from None
-    sources: Sources = {}
-    for module in code.modules:  # Read again, because a file may have added a folder to sys.path.
-        sources |= files.as_kept(read_sources(module))
-    return sources
+    return files.kept_sources(code.modules)
 
 
 def run(task: Task) -> Outcome:

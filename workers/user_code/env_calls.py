@@ -11,7 +11,7 @@ from rlvlm.env.stored_images import store
 from rlvlm.errors import UserError
 from rlvlm.plugins import files
 from rlvlm.plugins.calling import Stop
-from rlvlm.plugins.sources import Sources, read_sources
+from rlvlm.plugins.sources import Sources
 from rlvlm.rewards.results import Failure
 from rlvlm.settings.data import DataSettings
 from rlvlm.workers.user_code.child import before_exit
@@ -27,10 +27,7 @@ def load(code: Code, settings: DataSettings) -> Sources:
         _runner = EnvRunner(code, settings)
     except BaseException as error:
         raise loading_error(_failure(error)) from None
-    sources: Sources = {}
-    for module in code.modules:  # Read again, because a file may have added a folder to sys.path.
-        sources |= files.as_kept(read_sources(module))
-    return sources
+    return files.kept_sources(code.modules)
 
 
 def run(method: Callable[..., Any], args: tuple, image_folder: Path) -> Any:

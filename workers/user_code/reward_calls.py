@@ -13,7 +13,7 @@ from functools import cache
 from rlvlm.errors import UserError
 from rlvlm.plugins import files
 from rlvlm.plugins.calling import user_loop
-from rlvlm.plugins.sources import Sources, digest, read_sources
+from rlvlm.plugins.sources import Sources, digest
 from rlvlm.rewards import trial
 from rlvlm.rewards.building import build
 from rlvlm.rewards.conventions import Caller, MakeMessage, RewardRequest
@@ -40,11 +40,10 @@ def load(pickled: bytes) -> tuple[list[Reward], Sources]:
         raise UserError(f"Loading reward.functions failed: {explain(error).cause}") from None
     if any(isinstance(caller, Judge) for caller in _callers):
         importlib.import_module("openai.resources.chat")  # Or the first step would wait for it.
-    # The files are read again, because one may have added a folder to sys.path.
     all_sources: Sources = {}
     for reward in _rewards:
         if module := reward.module or reward.home:
-            sources = files.as_kept(read_sources(module))
+            sources = files.kept_sources([module])
             reward.digest = digest(sources)
             all_sources |= sources
     return _rewards, all_sources
