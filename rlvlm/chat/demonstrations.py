@@ -79,7 +79,7 @@ class DemonstrationEncoder(PromptEncoder):
 
     def _prompt(self, row: Row) -> Group:
         (given := copy(self)).max_tokens = 0  # Its answer needs room, and no sampled one.
-        return PromptEncoder.encode(given, row)
+        return given._as_prompt(row)
 
     def _windows(
         self, row: Row, replies: list[int], prompt: Segment, segments: list[Segment]

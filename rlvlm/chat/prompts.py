@@ -1,5 +1,6 @@
 """Turns a row into tokens and pixels, once, for every worker group."""
 
+from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
@@ -12,8 +13,9 @@ from rlvlm.chat.escaping import SEAM, Escaper
 from rlvlm.chat.lengths import Lengths
 from rlvlm.chat.resizing import resized_frame, resized_image
 from rlvlm.chat.template import ChatTemplate
+from rlvlm.chat.tool_turns import text_part
 from rlvlm.data.cells import stored_size
-from rlvlm.data.media.loading import Media, fitted_media
+from rlvlm.data.media.loading import Media, fitted_media, load_media
 from rlvlm.data.messages import REASONING
 from rlvlm.data.rows import Options, Row
 from rlvlm.env.catalogue import Catalogue
@@ -22,6 +24,8 @@ from rlvlm.errors import BadRow
 from rlvlm.models.forward.pictures import find_pictures, per_token
 from rlvlm.models.spec import ModelSpec, named_as
 from rlvlm.settings.data import DataSettings
+
+_STAND_IN = {"role": "user", "content": [text_part("(The agent writes the prompt.)")]}
 
 
 class TooLong(BadRow):
@@ -49,11 +53,28 @@ class PromptEncoder:
 
     def encode(self, row: Row) -> Group:
         """The row's group, with no episodes yet."""
+        return self._for_an_agent(row) if self._goes_to_an_agent(row) else self._as_prompt(row)
+
+    def _goes_to_an_agent(self, row: Row) -> bool:
+        has_agent = any(kind.is_agent for kind in (self.catalogue or {}).values())
+        return has_agent and not row.taught and row.agent_options is None
+
+    def _for_an_agent(self, row: Row) -> Group:
+        """The model sees only what the agent sends, so the row needn't do as a prompt."""
         self.check(row)
+        with suppress(BadRow):  # If it does, rewards get the sizes that its images have as sent.
+            return self._as_prompt(row)
+        group = self._as_prompt(replace(row, messages=[_STAND_IN], images=[], image_options=[]))
+        if images := load_media(row, self.settings).images:
+            group.columns["image_sizes"] = [image.size for image in images]
+        return replace(group, image_paths=_image_paths(row), messages=row.messages)
+
+    def _as_prompt(self, row: Row) -> Group:
+        self._check_prompt(row)
         fits = [self.fitted]
         if self.teacher:
             with named_as("teacher"):
-                self.teacher.check(row)
+                self.teacher._check_prompt(row)
             fits.append(named_as("teacher")(self.teacher.fitted))
         media = fitted_media(row, self.settings, fits)
         group = self._group(row, media[0])
@@ -95,8 +116,7 @@ class PromptEncoder:
             columns["completion_prefix"] = prefix.replace(SEAM, "")
         self._check_length(len(prompt.ids))
         self.locate_media(prompt, media)
-        paths = [image for image in row.images if isinstance(image, str)]
-        paths = paths if len(paths) == len(row.images) else []
+        paths = _image_paths(row)
         return Group(
             row.index, prompt, row.prompt, columns, image_paths=paths, messages=row.messages
         )
@@ -148,15 +168,20 @@ class PromptEncoder:
 
     def check(self, row: Row) -> None:
         """What can be known without decoding or tokenising."""
-        for kind, items in (("image", row.images), ("video", row.videos)):
-            if items and kind not in self.spec.adapter.modalities():
-                raise BadRow(f"it has {kind} input, which model.path={self.spec.path} can't take")
-        has_agent = any(kind.is_agent for kind in (self.catalogue or {}).values())
-        if row.videos and has_agent and not row.taught:
+        if not self._goes_to_an_agent(row):
+            self._check_prompt(row)
+        elif row.videos:
             raise BadRow(
                 "it has a video, and an agent can be given only images. Keep the video's path in "
                 "a column of another name, for the agent to take frames from"
             )
+        else:
+            self.template.options(row)
+
+    def _check_prompt(self, row: Row) -> None:
+        for kind, items in (("image", row.images), ("video", row.videos)):
+            if items and kind not in self.spec.adapter.modalities():
+                raise BadRow(f"it has {kind} input, which model.path={self.spec.path} can't take")
         self.spec.adapter.check_media(len(row.images), len(row.videos))
         options = self.template.options(row)
         characters = sum(map(_characters, row.messages)) + stored_size(options.get("tools", []))
@@ -253,6 +278,12 @@ class PromptEncoder:
         if not value.is_floating_point():
             return value
         return value.to(self.dtype) if value.ndim > 1 else value.to(self.dtype).float()
+
+
+def _image_paths(row: Row) -> list[str]:
+    """Empty unless every image is a file."""
+    paths = [image for image in row.images if isinstance(image, str)]
+    return paths if len(paths) == len(row.images) else []
 
 
 def _characters(turn: dict[str, Any]) -> int:

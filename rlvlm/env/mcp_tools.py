@@ -16,6 +16,7 @@ try:
     from mcp import (
         Client,
         ConnectionClosedError,
+        MCPError,
         SessionNotFoundError,
         StdioServerParameters,
         stdio_client,
@@ -41,6 +42,8 @@ class McpTool(DescribedTool):
             result = await self._client.call_tool(self.schema["name"], arguments)
         except (ConnectionClosedError, SessionNotFoundError) as error:
             raise ToolLost(f"its MCP server has gone: {error}") from None
+        except MCPError as error:
+            raise ToolError([str(error)]) from None
         observation = [*map(_as_observed, result.content)]
         if not observation and result.structured_content is not None:
             observation = [json.dumps(result.structured_content, ensure_ascii=False)]

@@ -5,6 +5,7 @@ import os
 import sys
 
 import PIL.Image
+from mcp import MCPError, types
 from mcp.server.mcpserver import Image, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from pydantic import BaseModel
@@ -21,6 +22,8 @@ def look(at: Point) -> list:
     """Shows a place."""
     if at.x > 255:
         os._exit(1)
+    if at.x < -255:
+        raise MCPError(types.INVALID_PARAMS, "far, " * 70 + "far away")
     if at.x < 0:
         raise ToolError("there is no such place")
     visited.append(at.x)

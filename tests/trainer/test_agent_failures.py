@@ -1,9 +1,11 @@
 """Agents that crash, hang, pass a limit or send nonsense, and programs in other languages."""
 
 import asyncio
+import gc
 import os
 import sys
 import time
+import weakref
 
 import psutil
 import pytest
@@ -13,7 +15,7 @@ from rlvlm.errors import UserError
 from rlvlm.workers.rollout.client import RolloutClient
 from tests.agents import agent_session
 from tests.conftest import extra
-from tests.rows import image_row, text_row, video_row
+from tests.rows import image_row, picture, text_row, video_row, write_jsonl
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local")]
 
@@ -122,6 +124,58 @@ def test_bad_calls_get_their_status_and_the_episodes_go_on(tiny, tmp_path, capsy
     assert [episode.record.errors for episode in episodes] == [0, 0] + [1] * (len(fates) - 1)
     said = capsys.readouterr().out
     assert "data.limits.pixels" in said and "env.max_request_mb" in said
+
+
+def test_no_group_waits_for_the_garbage_collector(tiny, tmp_path):
+    """Its segments hold the references that keep their media in Ray's object store."""
+    fate = "ask(png(32, 32)); status_of(lambda: ask('a' * 2000)); ask(); RETURN status_of(ask)"
+    with session_for(tiny, tmp_path, "env.max_turns=3") as session:
+        gc.disable()
+        try:
+            (group,) = session.sample([image_row() | {"fate": fate}], n=2)
+            assert [(e.reward, e.record.errors) for e in group.episodes] == [(400, 2)] * 2
+            segments = [*map(weakref.ref, group.all_segments())]
+            del group
+            meet(session)
+            assert not any(segment() for segment in segments)
+        finally:
+            gc.enable()
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", extra("llama")])
+def test_a_row_need_not_do_as_a_prompt(tiny, tmp_path, family):
+    def agent(images):
+        import openai
+
+        openai.OpenAI().chat.completions.create(
+            model="", messages=[{"role": "user", "content": "Hi"}]
+        )
+        return len(images)
+
+    def widths(completions, image_sizes):
+        return [sum(width for width, _ in sizes) for sizes in image_sizes]
+
+    pages = {"prompt": "Which page?", "images": [picture(n, (64, 64)) for n in range(30)]}
+    rows = [pages, image_row() | {"prompt": "Read this. " * 5000}]
+    data = f"data.train={write_jsonl(tmp_path / 'rows.jsonl', rows)}"
+    run = agent_session(tiny(family), tmp_path, data, "data.max_prompt_tokens=100")
+    with rlvlm.Session(run, agent=agent, rewards=[widths]) as session:
+        groups = session.sample(rows, n=2)
+        assert session.update(groups)["mismatch/mean_abs"] < 1e-4
+        (tmp_path / "broken.png").write_text("no image")
+        with pytest.raises(UserError, match="image 31"):
+            session.sample([pages | {"images": [*pages["images"], str(tmp_path / "broken.png")]}])
+    parts = [group.episodes[0].reward_parts for group in groups]
+    assert parts == [{"env": 30, "widths": 30 * 64}, {"env": 1, "widths": 48}]
+
+
+@pytest.mark.extra
+def test_an_agent_that_forgets_its_reward_is_told(tiny, tmp_path, capsys):
+    with session_for(tiny, tmp_path) as session:
+        meet(session, "1 / 0")
+        assert "gave no reward" not in capsys.readouterr().out
+        assert meet(session, "RETURN None")[0].reward is None
+    assert "the agent gave no reward" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("rewards", ["[]", extra("[format]")])

@@ -32,21 +32,23 @@ def over_http(cleanup):
 
 @pytest.mark.parametrize("way", ["command", extra("url")])
 def test_an_episode_sees_an_mcp_tools_text_images_and_errors(tiny, tmp_path, monkeypatch, way):
-    turns = [call("look", at={"x": x}) for x in (200, -1, 100)] + ["Done."]
+    turns = [call("look", at={"x": x}) for x in (200, -1, -300, 100)] + ["Done."]
     follow(monkeypatch, lambda row, sample, turn: turns[turn])
     with ExitStack() as cleanup:
         place = over_http(cleanup) if way == "url" else f"{sys.executable} {SERVER}"
         run = [f"env.tools=[zoom,'mcp:{place}']", "rollout.max_tokens=90", "rollout.n=2"]
         run = agent_session(tiny("qwen3_vl"), tmp_path, *run, "data.max_prompt_tokens=2000")
+        run.append("env.max_tokens=2000")
         with rlvlm.Session(run, rewards=[lambda completions, **_: [0, 1]]) as session:
             (group,) = session.sample([text_row()])
             assert session.update([group])["mismatch/mean_abs"] < 1e-4
     assert '"name": "look", "description": "Shows a place."' in group.prompt.text
     for episode in group.episodes:
-        first, error, second = (m for m in episode.record.messages if m["role"] == "tool")
+        first, error, refusal, second = (m for m in episode.record.messages if m["role"] == "tool")
         assert first["content"][1] == {"type": "image", "size": [32, 48]}
         assert error["content"].startswith("Error:") and "no such place" in error["content"]
-        assert episode.record.errors == 1 and len({*episode.record.image_digests}) == 2
+        assert refusal["content"].startswith("Error:") and refusal["content"].endswith("far away")
+        assert episode.record.errors == 2 and len({*episode.record.image_digests}) == 2
         if way == "command":  # Each episode has its own, which ends with it.
             pid = re.fullmatch(r"Visited \[200, 100\] as (\d+).", second["content"][0]["text"])[1]
             assert not psutil.pid_exists(int(pid))

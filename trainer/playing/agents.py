@@ -113,7 +113,7 @@ class AgentPlayer:
         try:
             answer = await self._reply(await self._accept(call))
         except Refusal as refusal:
-            answer = refusal
+            answer = Refusal(*refusal.args)  # Its traceback would tie the group into a cycle.
         await self._call(RunningAgent.answer, call.number, answer)
 
     async def _accept(self, call: ChatCall) -> Turn:
@@ -228,10 +228,19 @@ class AgentPlayer:
                 f"On row {row.index}, the agent did not wait for a call's reply. Such a call is "
                 "not trained on, and is counted in env/abandoned.",
             )
+        is_unscored = record.reward is None and not (
+            self.inputs.scorer.rewards or record.failure or record.agent.stopped_by
+        )
         if outcome.other_type:
             warn_once("result", f"The agent gave a {outcome.other_type}. {_ONLY_NUMBERS}")
         elif outcome.text and ("reward" in outcome.text.lower() or not self.inputs.scorer.rewards):
             warn_once("result", f"The agent gave the text {outcome.text!r}. {_ONLY_NUMBERS}")
+        elif is_unscored and self.settings.algorithm.uses_rewards:
+            warn_once(
+                "result",
+                f"On row {row.index}, the agent gave no reward, and reward.functions is empty. A "
+                "function must return a number, and a program print one as its last line.",
+            )
         messages = [message for done in self._answered for message in done.turn.call.messages]
         if row.images and messages and not any(images_in(m["content"]) for m in messages):
             warn_once(

@@ -52,7 +52,7 @@ class GroupEncodings:
         if (key := repr(template_options)) not in self._for_agents:
             made = self._for_agents[key] = copy(self)
             made.row = replace(self._bare_row(), agent_options=template_options)
-            made._results, made._locks = {}, {}
+            made._results, made._locks, made._for_agents = {}, {}, {}
         return self._for_agents[key]
 
     async def prompt(
