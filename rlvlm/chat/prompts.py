@@ -1,12 +1,12 @@
 """Turns a row into tokens and pixels, once, for every worker group."""
 
-from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from PIL import Image
 from xxhash import xxh3_64_digest
 
 from rlvlm.chat.escaping import SEAM, Escaper
@@ -15,7 +15,7 @@ from rlvlm.chat.resizing import resized_frame, resized_image
 from rlvlm.chat.template import ChatTemplate
 from rlvlm.chat.tool_turns import text_part
 from rlvlm.data.cells import stored_size
-from rlvlm.data.media.loading import Media, fitted_media, load_media
+from rlvlm.data.media.loading import Media, fitted_media, images_one_by_one
 from rlvlm.data.messages import REASONING
 from rlvlm.data.rows import Options, Row
 from rlvlm.env.catalogue import Catalogue
@@ -24,8 +24,6 @@ from rlvlm.errors import BadRow
 from rlvlm.models.forward.pictures import find_pictures, per_token
 from rlvlm.models.spec import ModelSpec, named_as
 from rlvlm.settings.data import DataSettings
-
-_STAND_IN = {"role": "user", "content": [text_part("(The agent writes the prompt.)")]}
 
 
 class TooLong(BadRow):
@@ -53,21 +51,37 @@ class PromptEncoder:
 
     def encode(self, row: Row) -> Group:
         """The row's group, with no episodes yet."""
-        return self._for_an_agent(row) if self._goes_to_an_agent(row) else self._as_prompt(row)
+        return self._for_an_agent(row) if self.goes_to_an_agent(row) else self._as_prompt(row)
 
-    def _goes_to_an_agent(self, row: Row) -> bool:
+    def goes_to_an_agent(self, row: Row) -> bool:
         has_agent = any(kind.is_agent for kind in (self.catalogue or {}).values())
         return has_agent and not row.taught and row.agent_options is None
 
     def _for_an_agent(self, row: Row) -> Group:
-        """The model sees only what the agent sends, so the row needn't do as a prompt."""
+        """The model sees only what the agent sends, so a short prompt stands in for the row's."""
         self.check(row)
-        with suppress(BadRow):  # If it does, rewards get the sizes that its images have as sent.
-            return self._as_prompt(row)
-        group = self._as_prompt(replace(row, messages=[_STAND_IN], images=[], image_options=[]))
-        if images := load_media(row, self.settings).images:
-            group.columns["image_sizes"] = [image.size for image in images]
+        group = self.without_prefill()._as_prompt(_stand_in(row))
+        sizes, as_seen = [], {}
+        for image in images_one_by_one(row, self.settings):  # They may be a whole book's pages.
+            sizes.append(image.size)
+            if image.size not in as_seen:
+                as_seen[image.size] = self._size_as_seen(_stand_in(row, image), image)
+        if sizes:
+            seen = [as_seen[size] for size in sizes] if all(as_seen.values()) else None
+            group.columns |= {"image_sizes": sizes, "model_image_sizes": seen}
         return replace(group, image_paths=_image_paths(row), messages=row.messages)
+
+    def _size_as_seen(self, row: Row, image: Image.Image) -> tuple[int, int] | None:
+        """After the processor's resize, if the model takes it. It is the row's only image."""
+        if "image" not in self.spec.adapter.modalities():
+            return None
+        try:
+            media = self.resized(Media([image], []), row)
+            inputs = self.segment(self.template.render(row)[0], media).media
+        except BadRow:  # The agent may send only crops of it.
+            return None
+        sizes = self.spec.adapter.image_sizes([media.images[0].size], inputs)
+        return sizes[0] if sizes else None
 
     def _as_prompt(self, row: Row) -> Group:
         self._check_prompt(row)
@@ -168,7 +182,7 @@ class PromptEncoder:
 
     def check(self, row: Row) -> None:
         """What can be known without decoding or tokenising."""
-        if not self._goes_to_an_agent(row):
+        if not self.goes_to_an_agent(row):
             self._check_prompt(row)
         elif row.videos:
             raise BadRow(
@@ -176,7 +190,7 @@ class PromptEncoder:
                 "a column of another name, for the agent to take frames from"
             )
         else:
-            self.template.options(row)
+            self.template.options(_stand_in(row))
 
     def _check_prompt(self, row: Row) -> None:
         for kind, items in (("image", row.images), ("video", row.videos)):
@@ -278,6 +292,17 @@ class PromptEncoder:
         if not value.is_floating_point():
             return value
         return value.to(self.dtype) if value.ndim > 1 else value.to(self.dtype).float()
+
+
+def _stand_in(row: Row, *images: Image.Image) -> Row:
+    parts = [*({"type": "image"} for _ in images), text_part("(The agent writes the prompt.)")]
+    return replace(
+        row,
+        messages=[{"role": "user", "content": parts}],
+        images=[*images],
+        image_options=[{} for _ in images],
+        agent_options={},
+    )
 
 
 def _image_paths(row: Row) -> list[str]:

@@ -3,12 +3,14 @@
 import threading
 import time
 
+import openai
 import pytest
 import ray
 
 import rlvlm
 from rlvlm.workers.rollout import client as rollout_client
 from rlvlm.workers.training import client as training_client
+from tests.agent_programs import user
 from tests.agents import (
     agent_session,
     assert_the_agents_step_equals_the_oracle,
@@ -16,7 +18,7 @@ from tests.agents import (
 )
 from tests.conftest import extra
 from tests.hosts import until
-from tests.rows import image_row
+from tests.rows import image_row, picture
 from tests.sessions import recorded_by
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_rank", "pooled")]
@@ -44,6 +46,22 @@ def test_an_agents_gradients_are_those_of_its_calls(
         assert_the_agents_step_equals_the_oracle(
             session, model, tmp_path, lambda: recorded_by(pool("actor", 2))
         )
+
+
+@pytest.mark.extra
+def test_vllms_limit_of_images_is_for_calls_and_not_for_rows(tiny, tmp_path):
+    def agent(images):
+        create = openai.OpenAI().chat.completions.create
+        with pytest.raises(openai.BadRequestError, match="3 images, over the 2 that vLLM"):
+            create(model="", messages=[user("Read.", *images[:3])])
+        create(model="", messages=[user("Read.", *images[:2])])
+        return len(images)
+
+    run = ["rollout=vllm", "+rollout.engine_kwargs.limit_mm_per_prompt={image:2,video:0}"]
+    pages = {"prompt": "Which page?", "images": [picture(n) for n in range(50)]}
+    with rlvlm.Session(agent_session(tiny("qwen3_vl"), tmp_path, *run), agent=agent) as session:
+        (group,) = session.sample([pages], n=2)
+    assert [(episode.reward, episode.turns) for episode in group.episodes] == [(50, 1)] * 2
 
 
 IMPATIENT = """

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import json
 import os
 import sys
 import time
@@ -11,7 +12,10 @@ import psutil
 import pytest
 
 import rlvlm
+from rlvlm.chat.prompts import PromptEncoder
+from rlvlm.data.readers.sources import open_rows
 from rlvlm.errors import UserError
+from rlvlm.models.spec import ModelSpec
 from rlvlm.workers.rollout.client import RolloutClient
 from tests.agents import agent_session
 from tests.conftest import extra
@@ -155,18 +159,32 @@ def test_a_row_need_not_do_as_a_prompt(tiny, tmp_path, family):
     def widths(completions, image_sizes):
         return [sum(width for width, _ in sizes) for sizes in image_sizes]
 
+    def seen(completions, model_image_sizes):
+        return [sizes and sizes[-1][0] for sizes in model_image_sizes]
+
     pages = {"prompt": "Which page?", "images": [picture(n, (64, 64)) for n in range(30)]}
-    rows = [pages, image_row() | {"prompt": "Read this. " * 5000}]
+    tool = {"name": "read", "description": "Reads. " * 5000, "parameters": {}}
+    rows = [
+        pages,
+        image_row(size=(53, 35)) | {"prompt": "Read this. " * 5000, "tools": json.dumps([tool])},
+    ]
     data = f"data.train={write_jsonl(tmp_path / 'rows.jsonl', rows)}"
     run = agent_session(tiny(family), tmp_path, data, "data.max_prompt_tokens=100")
-    with rlvlm.Session(run, agent=agent, rewards=[widths]) as session:
+    with rlvlm.Session(run, agent=agent, rewards=[widths, seen]) as session:
         groups = session.sample(rows, n=2)
         assert session.update(groups)["mismatch/mean_abs"] < 1e-4
         (tmp_path / "broken.png").write_text("no image")
         with pytest.raises(UserError, match="image 31"):
             session.sample([pages | {"images": [*pages["images"], str(tmp_path / "broken.png")]}])
     parts = [group.episodes[0].reward_parts for group in groups]
-    assert parts == [{"env": 30, "widths": 30 * 64}, {"env": 1, "widths": 48}]
+    assert [(part["env"], part["widths"]) for part in parts] == [(30, 30 * 64), (1, 53)]
+    if family == "qwen3_vl":
+        encoder = PromptEncoder(ModelSpec(session.settings.model), session.settings.data)
+        alone = open_rows(
+            [image_row(size=size) for size in ((64, 64), (53, 35))], session.settings.data, "rows"
+        )
+        expected = [encoder.encode(alone[n]).columns["model_image_sizes"][0][0] for n in (0, 1)]
+        assert [part["seen"] for part in parts] == expected != [64, 53]
 
 
 @pytest.mark.extra

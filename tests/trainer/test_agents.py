@@ -393,6 +393,7 @@ def test_check_plays_the_agent_and_names_its_rewrites(tiny, tmp_path, capsys):
     results = rlvlm.check(game_run(tiny, tmp_path, f"data.train={tmp_path}/rows.jsonl"))
     said = capsys.readouterr().out
     assert results["mismatch"]["text"] < 1e-4 and "12 calls of the agent, with the 10 diff" in said
+    assert "Prompt tokens" not in said and "The agent writes" not in said
     (line,) = [line for line in said.splitlines() if "rewrote" in line]
     assert line.startswith("--- call 3 rewrote the agent's history: in messages[0], an image was")
     # All from the dropped image to the end of the second reply.

@@ -4,14 +4,17 @@ import json
 import os
 import signal
 
+import openai
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import rlvlm
+from rlvlm.trainer.run import probe
 from rlvlm.workers.roles import Roles
 from rlvlm.workers.rollout.transformers_engine import TransformersEngine
 from rlvlm.workers.training.client import TrainingClient
+from tests.agent_programs import screen, user
 from tests.conftest import extra
 from tests.episodes import wandering
 from tests.rows import text_row, write_jsonl
@@ -113,6 +116,26 @@ def test_the_probe_works_where_reset_makes_the_prompts(run, tmp_path, monkeypatc
     with pytest.raises(rlvlm.TrainingError, match="log-probs differ"):
         rlvlm.train([*run, f"trainer.output_dir={tmp_path}/broken"])
     assert checkpoints(tmp_path / "broken") == [1]
+
+
+@pytest.mark.extra
+def test_the_probe_has_the_images_that_an_agent_sent(tiny, tmp_path, monkeypatch):
+    pictures, collate = [], probe.collate
+
+    def watched(groups):
+        pictures.extend(len(group.prompt.pictures) for group in groups)
+        return collate(groups)
+
+    def agent(seed):
+        messages = [user("What is this?", screen(seed))]
+        reply = openai.OpenAI().chat.completions.create(model="", messages=messages)
+        return len(set(reply.choices[0].message.content))
+
+    monkeypatch.setattr(probe, "collate", watched)
+    run = [*small_run(tiny("qwen3_vl"), tmp_path), "data.train=null", "reward.functions=[]"]
+    run += [*AHEAD, "trainer.steps=3", "actor.lr=1e-2"]
+    assert metrics(rlvlm.train(run, agent=agent))[-1]["mismatch/mean_abs"] > 0.01
+    assert set(pictures) == {1}
 
 
 def test_a_stop_for_mismatch_saves_every_good_step_and_not_the_faulty_one(

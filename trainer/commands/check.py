@@ -61,7 +61,8 @@ def run(
             _refuse_foreign_file(path)
             with naming(path), path.open("wb") as file:
                 file.writelines(_measure(dataset, inputs, groups, results["data"]))
-            say(f"  Each row, as the model sees it, is in {path}")
+            if dataset.supervised or not settings.env.has_agent:
+                say(f"  Each row, as the model sees it, is in {path}")
         inputs.settle_bad_rows()
         inputs.require_answers(settings.algorithm.uses_rewards)
         inputs.settle_rewards()
@@ -111,7 +112,7 @@ def _measure(
         "bad_rows": dict(dataset.bad),
         "most_prompt_tokens": max(lengths, default=0),
     }
-    if lengths:
+    if any(lengths):
         median = median_low(lengths.elements())
         say(f"  Prompt tokens: least {min(lengths)}, median {median}, most {max(lengths)}")
     unanswered = 0 if dataset.supervised else lengths.total() - dataset.answered

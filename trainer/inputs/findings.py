@@ -33,7 +33,7 @@ class Finding(NamedTuple):
     videos: int = 0
     answered: bool = False
     source: str = ""
-    #: For `check`: the prompt's length, and its line of rows.jsonl without `row`.
+    #: For `check`: the prompt's length, or 0 for an agent, and the rest of its rows.jsonl line.
     tokens: int = 0
     line: str = ""
 
@@ -62,13 +62,14 @@ def examine(
     found = Finding(*found[:5], images, videos, row.answer is not None, str(source or ""))
     if not measure:
         return found
+    prompt = None if encoder.goes_to_an_agent(row) else group.prompt
     line: dict[str, Any] = {
-        "prompt": group.prompt.text,
-        "prompt_tokens": len(group.prompt.ids),
+        "prompt": prompt and prompt.text,
+        "prompt_tokens": prompt and len(prompt.ids),
         "answer": row.answer,
         "modality": modality(images, videos),
     } | ({"completion": group.episodes[0].text} if group.episodes else {})
-    found = found._replace(tokens=len(group.prompt.ids), line=encoded(line).decode())
+    found = found._replace(tokens=line["prompt_tokens"] or 0, line=encoded(line).decode())
     return found._replace(stamp=None) if _has_url(found) else found
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from statistics import fmean
 from typing import Any, TypeVar
 
@@ -110,12 +111,14 @@ def _episode(line: Line) -> Line:
 def _media(row: Row, settings: DataSettings) -> list[list[str]]:
     """For each image its one picture, and for each video some of its frames."""
     try:
-        media = load_media(row, settings)
+        media = load_media(
+            replace(row, images=row.images[:IMAGES], videos=row.videos[:VIDEOS]), settings
+        )
     except BadRow:  # The file has gone since the step read it.
         return []
-    return [[thumbnail(image)] for image in media.images[:IMAGES]] + [
+    return [[thumbnail(image)] for image in media.images] + [
         [thumbnail(Image.fromarray(frame), FRAME_SIDE) for frame in _spread([*v.frames], FRAMES)]
-        for v in media.videos[:VIDEOS]
+        for v in media.videos
     ]
 
 

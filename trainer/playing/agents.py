@@ -120,6 +120,7 @@ class AgentPlayer:
         if self._accepted_calls == (most := self.settings.env.max_turns):
             message = f"The episode has made its {most} calls (env.max_turns)."
             raise Refusal(message, code=TOO_MANY_CALLS)
+        self._require_room_for_images(call)
         self._accepted_calls += 1  # Already now, since other calls may come while it is encoded.
         try:
             self._override(call)
@@ -127,6 +128,15 @@ class AgentPlayer:
         except Refusal:
             self._accepted_calls -= 1
             raise
+
+    def _require_room_for_images(self, call: ChatCall) -> None:
+        count = sum(len(images_in(message["content"])) for message in call.messages)
+        if (most := self.roles.rollout.media_limit("image")) is not None and count > most:
+            message = (
+                f"The call has {count} images, over the {most} that vLLM was started for "
+                "(rollout.engine_kwargs.limit_mm_per_prompt.image)."
+            )
+            raise Refusal(message, "messages", CONTEXT_TOO_LONG)
 
     def _override(self, call: ChatCall) -> None:
         """Takes out what the run decides, or the chat template has no use for, and says so."""
@@ -242,7 +252,8 @@ class AgentPlayer:
                 "function must return a number, and a program print one as its last line.",
             )
         messages = [message for done in self._answered for message in done.turn.call.messages]
-        if row.images and messages and not any(images_in(m["content"]) for m in messages):
+        could_send = row.images and "image" in self.encodings.spec.adapter.modalities()
+        if could_send and messages and not any(images_in(m["content"]) for m in messages):
             warn_once(
                 "images",
                 f"Row {row.index} has an image, but the agent sent none to the model. It gets "

@@ -7,7 +7,6 @@ from tensordict import TensorDict
 
 from rlvlm.batch import collate
 from rlvlm.episode import Group
-from rlvlm.errors import BadRow
 from rlvlm.seeds import derive_seed
 from rlvlm.settings import Settings
 from rlvlm.workers.roles import Roles
@@ -29,12 +28,10 @@ async def probe_mismatch(settings: Settings, roles: Roles, groups: Sequence[Grou
     sampling = replace(settings.rollout.train_sampling, n=SAMPLES, max_tokens=tokens)
 
     async def fresh(number: int) -> Group:
-        # The prompt is made again, since an environment may have cut a group's own prompt short.
-        group = await roles.data.wait_for_row(
-            roles.data.submit_row(groups[number % len(groups)].full_row)
-        )
-        if isinstance(group, BadRow):
-            raise group
+        played = groups[number % len(groups)]
+        # If `reset` or an agent made the prompt, the row alone would lack its images.
+        prompt = next((e.prompt for e in played.episodes if e.prompt), played.prompt)
+        group = replace(played, prompt=replace(prompt, features=None))
         seed = derive_seed(settings.trainer.seed, "probe", roles.actor.version, number)
         request = Request(
             group.prompt, sampling, seed, group.row, for_training=True, urgent=True, replica=number

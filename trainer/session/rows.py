@@ -79,18 +79,16 @@ def require_room_for_media(
     rows: Sequence[PreparedPrompt | ParsedRow], settings: Settings, roles: Roles
 ) -> None:
     """vLLM is started for at most so many images and videos in a prompt."""
-    if roles.rollout.role.engine != "vllm":
+    if settings.env.has_agent:  # Each of its calls is checked instead.
         return
-    stated = settings.rollout.engine_kwargs.get("limit_mm_per_prompt")
-    limits = stated or roles.rollout.role.setup.media_limits
     for number, parsed in enumerate(rows):
         if isinstance(parsed, PreparedPrompt):
             continue
         counts = {"image": len(parsed.row.images), "video": len(parsed.row.videos)}
         for kind, count in counts.items():
-            if isinstance(limits.get(kind), int) and count > limits[kind]:
+            if (most := roles.rollout.media_limit(kind)) is not None and count > most:
                 raise UserError(
-                    f"rows[{number}] has {count} {kind}s, and vLLM was started for {limits[kind]}. "
+                    f"rows[{number}] has {count} {kind}s, and vLLM was started for {most}. "
                     f"Set rollout.engine_kwargs.limit_mm_per_prompt.{kind}."
                 )
 

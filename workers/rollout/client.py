@@ -41,6 +41,14 @@ class RolloutClient(RoleClient[RolloutEngine]):
         #: Makes that task let go of the workers: nothing is left to sample, or new weights wait.
         self._pause = asyncio.Event()
 
+    def media_limit(self, kind: str) -> int | None:
+        """The most images or videos in one sequence that vLLM was started for."""
+        if self.role.engine != "vllm":
+            return None
+        setup = self.role.setup
+        limits = setup.rollout.engine_kwargs.get("limit_mm_per_prompt") or setup.media_limits
+        return most if isinstance(most := limits.get(kind), int) else None
+
     async def load(self) -> list[Call[Any]]:
         self._actor = cast(TrainingClient, self.supervisor.clients[str(self.role.weights_from)])
         self.sync, self._has_weights = WeightSync(self._actor, self), False

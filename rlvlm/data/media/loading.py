@@ -1,6 +1,6 @@
 """Decodes, or cheaply checks, all the images and video of a row."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -26,9 +26,14 @@ def load_media(row: Row, settings: DataSettings) -> Media:
     return fitted_media(row, settings, [unchanged])[0]
 
 
+def images_one_by_one(row: Row, settings: DataSettings) -> Iterator[Image.Image]:
+    for number, item in enumerate(row.images, 1):
+        yield named(f"image {number}", load_image, item, settings)
+
+
 def fitted_media(row: Row, settings: DataSettings, fits: Sequence[Fit]) -> list[Media]:
     """One for each way to fit a video's frames. They share the images, at their own size."""
-    images = _each("image", row.images, load_image, settings)
+    images = [*images_one_by_one(row, settings)]
     videos = _each("video", row.videos, partial(fitted_videos, fits=fits), settings)
     return [Media(images, [by_fit[index] for by_fit in videos]) for index in range(len(fits))]
 

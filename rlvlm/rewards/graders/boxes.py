@@ -86,7 +86,7 @@ def _relative(box: Box, space: str, sizes: dict[str, list[Size] | None]) -> Box:
         return tuple(value / _GRIDS[space] for value in box)
     known = sizes[space]
     if not known:
-        raise ValueError(f"the prompt has no image, so the '{space}' space has no size")
+        raise ValueError(f"the row has no image, so the size of the '{space}' space is unknown")
     return tuple(value / known[0][axis % 2] for axis, value in enumerate(box))
 
 
