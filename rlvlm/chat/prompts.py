@@ -61,6 +61,7 @@ class PromptEncoder:
         """The model sees only what the agent sends, so a short prompt stands in for the row's."""
         self.check(row)
         group = self.without_prefill()._as_prompt(_stand_in(row))
+        group.prompt.text = ""  # So that no record shows it.
         sizes, as_seen = [], {}
         for image in images_one_by_one(row, self.settings):  # They may be a whole book's pages.
             sizes.append(image.size)

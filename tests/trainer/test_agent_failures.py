@@ -105,6 +105,17 @@ def test_an_agent_that_crashes_hangs_or_never_calls(tiny, tmp_path):
     )
 
 
+def test_a_row_is_never_recorded_or_scored_as_an_agents_prompt(tiny, tmp_path):
+    with session_for(tiny, tmp_path) as session:
+        groups = session.sample([text_row() | {"fate": fate} for fate in ("pass", "silent")], n=2)
+        assert session.update(groups)["length/prompt_mean"] == len(groups[0].prompt.ids)
+        with pytest.raises(UserError, match="an agent wrote the prompts"):
+            session.log_probs(session.demonstrate([text_row()]), rows=[text_row()])
+    lines = (tmp_path / "run/rollouts/step_000001.jsonl").read_text().splitlines()
+    prompts = [json.loads(line)["prompt"] for line in lines]
+    assert "Hello." in prompts[0] and prompts[2:] == ["", ""]
+
+
 def test_bad_calls_get_their_status_and_the_episodes_go_on(tiny, tmp_path, capsys):
     post = "httpx2.post(f'{client.base_url}chat/completions', headers=client.auth_headers, json=1)"
     fates = {

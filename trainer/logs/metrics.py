@@ -124,6 +124,8 @@ class MetricsLog(AbstractContextManager):
         episodes = [(group, episode) for group in groups for episode in group.episodes]
         versions = {episode.version for _, episode in episodes}
         lengths = [*map(sampled_tokens, lines)]
+        # An episode that failed before its first turn may have no prompt yet.
+        prompt_lengths = [len((e.prompt or g.prompt).ids) for g, e in episodes if e.segments]
         metrics = {name: value for name, value in found.items() if name.startswith("reward/")} | {
             "reward/mean": found["reward"],
             "reward/unscored": sum(line["reward"] is None for line in lines),
@@ -131,7 +133,7 @@ class MetricsLog(AbstractContextManager):
             "length/mean": found["length"],
             "length/max": max(lengths),
             "length/truncated": found["truncated"],
-            "length/prompt_mean": fmean(len((e.prompt or g.prompt).ids) for g, e in episodes),
+            "length/prompt_mean": fmean(prompt_lengths),
             "groups/constant": fmean(not group.is_informative for group in groups),
             "tokens": sum(lengths),
             "rollout/staleness": max((step - 1 - v for v in versions if v is not None), default=0),

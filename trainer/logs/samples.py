@@ -56,7 +56,7 @@ def _sample(group: list[Line], media: list[list[str]]) -> Line:
     fields = ("reward", "reward_parts", "advantage", "truncated")
     return {
         "row": group[0]["row"],
-        "prompt": _shortened(group[0]["prompt"]),
+        "prompt": _shortened(next((line["prompt"] for line in group if line["prompt"]), "")),
         "answer": None if group[0]["answer"] is None else _shortened(str(group[0]["answer"])),
         "media": media,
         "completions": [

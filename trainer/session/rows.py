@@ -111,11 +111,10 @@ def with_prompts(groups: Sequence[Group], prompts: Sequence[PreparedPrompt]) -> 
     """The same episodes, after other prompts."""
     changed = []
     for number, (group, prompt) in enumerate(zip(groups, prompts, strict=True)):
-        records = [episode.record for episode in group.episodes if episode.record]
-        if any(record.opening or record.agent for record in records):
+        if any(episode.record and episode.record.opening for episode in group.episodes):
             raise UserError(
                 f"groups[{number}] can't be given another prompt, since its own holds what an "
-                "environment's `reset` gave, or an agent wrote."
+                "environment's `reset` gave."
             )
         new, episodes = prompt.group.prompt, []
         for episode in group.episodes:

@@ -274,6 +274,8 @@ class Session:
         with self._in_step() as steps:
             groups, model = arguments.checked_groups(groups), self._model(steps, role)
             if rows is not None:
+                if self.settings.env.has_agent:
+                    raise UserError("log_probs takes no rows here: an agent wrote the prompts.")
                 rows = arguments.listed("rows", rows, "dicts")
                 if len(rows) != len(groups):
                     raise UserError(f"There are {len(rows)} rows for {len(groups)} groups.")

@@ -46,8 +46,9 @@ class RolloutClient(RoleClient[RolloutEngine]):
         if self.role.engine != "vllm":
             return None
         setup = self.role.setup
-        limits = setup.rollout.engine_kwargs.get("limit_mm_per_prompt") or setup.media_limits
-        return most if isinstance(most := limits.get(kind), int) else None
+        limits = setup.rollout.engine_kwargs.get("limit_mm_per_prompt", setup.media_limits)
+        limit = limits.get(kind)  # A number, or a dict that may also hold sizes.
+        return limit.get("count") if isinstance(limit, dict) else limit
 
     async def load(self) -> list[Call[Any]]:
         self._actor = cast(TrainingClient, self.supervisor.clients[str(self.role.weights_from)])

@@ -86,7 +86,10 @@ def _relative(box: Box, space: str, sizes: dict[str, list[Size] | None]) -> Box:
         return tuple(value / _GRIDS[space] for value in box)
     known = sizes[space]
     if not known:
-        raise ValueError(f"the row has no image, so the size of the '{space}' space is unknown")
+        cause = (
+            "the model can't take its images whole" if sizes["image"] else "the row has no image"
+        )
+        raise ValueError(f"{cause}, so the size of the '{space}' space is unknown")
     return tuple(value / known[0][axis % 2] for axis, value in enumerate(box))
 
 

@@ -73,5 +73,7 @@ def test_iou_refuses_what_it_cannot_score():
         iou(["[0, 0, 1, 1]"], ["cat"])
     with pytest.raises(ValueError, match="no image"):
         iou(["[0, 0, 1, 1]"], [[0, 0, 1, 1]], completion_space="model")
+    with pytest.raises(ValueError, match="can't take its images whole"):
+        iou(["[0, 0, 1, 1]"], [[0, 0, 1, 1]], image_sizes=[[(9, 9)]], completion_space="model")
     with pytest.raises(ValueError, match="'pixels' should be"):
         iou(["[0, 0, 1, 1]"], [[0, 0, 1, 1]], answer_space="pixels")
