@@ -50,7 +50,7 @@ def test_an_agents_gradients_are_those_of_its_calls(
 
 @pytest.mark.extra
 @pytest.mark.parametrize("limit", ["2", "{count:2,width:64,height:64}"])
-def test_vllms_limit_of_images_is_for_calls_and_not_for_rows(tiny, tmp_path, limit):
+def test_vllms_limit_of_images_is_for_calls_and_not_for_rows(tiny, tmp_path, monkeypatch, limit):
     def agent(images):
         create = openai.OpenAI().chat.completions.create
         with pytest.raises(openai.BadRequestError, match="3 images, over the 2 that vLLM"):
@@ -58,6 +58,7 @@ def test_vllms_limit_of_images_is_for_calls_and_not_for_rows(tiny, tmp_path, lim
         create(model="", messages=[user("Read.", *images[:2])])
         return len(images)
 
+    monkeypatch.setitem(rollout_client.ENGINES, "vllm", "tests.vllm_engine:in_turn")
     run = ["rollout=vllm", f"+rollout.engine_kwargs.limit_mm_per_prompt={{image:{limit},video:0}}"]
     pages = {"prompt": "Which page?", "images": [picture(n) for n in range(50)]}
     with rlvlm.Session(agent_session(tiny("qwen3_vl"), tmp_path, *run), agent=agent) as session:
