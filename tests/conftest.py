@@ -21,6 +21,7 @@ os.environ.update(RAY_worker_niceness="0")  # The other test process would starv
 os.environ.update(RAY_ENABLE_AUTO_CONNECT="0")  # A stray call must not start Ray's own way.
 ROOT = Path(__file__).parent.parent
 _pools_end = ExitStack()
+_FAILED_ON_THE_POOL = pytest.StashKey[bool]()
 
 
 def extra(*values):
@@ -74,10 +75,16 @@ def one_rank():
     dist.destroy_process_group()
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def pool():
     """Gives Ray workers by role and count. They last until a file outside tests/ranks begins."""
     return _pool()
+
+
+@pytest.fixture(scope="module")
+def pools_ray():
+    """For a file that keeps workers of its own."""
+    _pool()
 
 
 @cache
@@ -94,10 +101,20 @@ def _pool():
     return Pool(_pools_end)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.failed and "pool" in item.fixturenames and _pool.cache_info().currsize:
+        report.sections.append(("stacks of the pool's workers", _pool().stacks()))
+        item.stash[_FAILED_ON_THE_POOL] = True
+    return report
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_runtest_teardown(item, nextitem):
-    """Even idle, the pool takes a tenth of two cores."""
-    if not nextitem or (nextitem.path != item.path and nextitem.path.parent.name != "ranks"):
+    """Even idle, the pool takes a tenth of two cores. After a failure, a worker may be stuck."""
+    leaves = not nextitem or (nextitem.path != item.path and nextitem.path.parent.name != "ranks")
+    if leaves or _FAILED_ON_THE_POOL in item.stash:
         _pools_end.close()
 
 

@@ -1,5 +1,11 @@
 """Ray workers that stay up between tests, since each takes seconds to import torch."""
 
+import signal
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
 import ray
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
@@ -13,19 +19,32 @@ PLACES["teacher"] = PLACES["reference"]
 
 class Pool:
     def __init__(self, cleanup):
-        self.cleanup, self.workers, self.worlds = cleanup, {}, {}
+        self.cleanup, self.workers, self.worlds, self.processes = cleanup, {}, {}, {}
 
     def __call__(self, role, count):
         places = PLACES[role][:count]
         new = [place for place in places if not self._alive(place)]
         self.workers |= dict(zip(new, start_local_workers(len(new), self.cleanup), strict=True))
         ray.get([self.workers[place].__ray_call__.remote(_share_gloo) for place in new])
+        for place in new:
+            self.processes[place] = psutil.Process(ray.get(self.workers[place].where.remote()).pid)
         workers = [self.workers[place] for place in places]
         trains = role in ("actor", "reference", "teacher")
         if trains and any(self.worlds.get(place) != workers for place in places):
             ray.get([worker.__ray_call__.remote(_leave_world) for worker in workers])
             self.worlds |= dict.fromkeys(places, workers)
         return workers
+
+    def stacks(self):
+        """What each worker is doing. It is asked by a signal, since it may answer no call."""
+        found = []
+        for place, process in self.processes.items():
+            with suppress(psutil.Error, OSError), Path(f"/proc/{process.pid}/fd/2").open() as log:
+                log.read()
+                process.send_signal(signal.SIGUSR1)
+                time.sleep(0.5)
+                found.append(f"Worker {place}, {process.status()}:\n{log.read()}")
+        return "\n".join(found)
 
     def _alive(self, place):
         try:
