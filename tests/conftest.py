@@ -82,8 +82,8 @@ def pool():
 
 
 @pytest.fixture(scope="module")
-def pools_ray():
-    """For a file that keeps workers of its own."""
+def running_ray():
+    """The pool's Ray, for a file that starts workers of its own."""
     _pool()
 
 

@@ -1,6 +1,5 @@
 """Ray workers that stay up between tests, since each takes seconds to import torch."""
 
-import signal
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +9,7 @@ import ray
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from rlvlm.workers.runtime.activity import dump_stacks
 from rlvlm.workers.runtime.placement import start_local_workers
 
 # The processes that each role takes, in order. No test needs both roles that share a number.
@@ -40,8 +40,8 @@ class Pool:
         found = []
         for place, process in self.processes.items():
             with suppress(psutil.Error, OSError), Path(f"/proc/{process.pid}/fd/2").open() as log:
-                log.read()
-                process.send_signal(signal.SIGUSR1)
+                log.read()  # Skips its earlier output.
+                dump_stacks(process.pid)
                 time.sleep(0.5)
                 found.append(f"Worker {place}, {process.status()}:\n{log.read()}")
         return "\n".join(found)

@@ -112,6 +112,7 @@ class Blocking:
 
 def start_groups(workers, *table, sync="auto"):
     """The clients of some roles, without a run around them."""
+    # Under the limit in scripts/test, so that a stuck worker fails its test and is named.
     settings = ClusterSettings(sync=sync, timeout_s=300)
     demands = {role.name: role.demand for role in table}
     placement = placement_on(workers)(Cluster(False, Hardware.detect()), demands, settings, None)

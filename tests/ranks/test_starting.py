@@ -21,7 +21,7 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def client(pools_ray, tmp_path_factory):
+def client(running_ray, tmp_path_factory):
     """One new worker, whose log is in a run's folder."""
     cluster, logs = Cluster(False, Hardware.detect()), tmp_path_factory.mktemp("run") / "logs"
     with ExitStack() as cleanup:
