@@ -35,6 +35,7 @@ TOKEN_FIELDS = {
     "old_log_probs": TokenField(torch.float32),
     # The actor's own, for a loss that needs all of an episode which spans micro-batches.
     "current_log_probs": TokenField(torch.float32),
+    "current_entropy": TokenField(torch.float32),
     "ref_log_probs": TokenField(torch.float32),
     "teacher_log_probs": TokenField(torch.float32),
     "advantages": TokenField(torch.float32),
@@ -105,6 +106,12 @@ def by_episode(batch: TensorDict, name: str = "completion_ids") -> list[list[tor
     return [list(values.split(lengths)) for values, lengths in pairs]
 
 
+def by_turn(episode: Episode, values: torch.Tensor) -> Iterator[torch.Tensor]:
+    """From a value for each of an episode's tokens, a view of each turn's."""
+    parts = values.split([len(segment.ids) for segment in episode.segments])
+    return (part for part, s in zip(parts, episode.segments, strict=False) if s.sampled)
+
+
 def tokens_in_loss(batch: TensorDict) -> torch.Tensor:
     """How many of each episode's tokens are in the loss, as (B, n)."""
     lengths, mask = batch["completion_lengths"], batch["loss_mask"].values().numpy()
@@ -157,10 +164,10 @@ def cut(batch: TensorDict, parts: Iterable[Leaves]) -> Iterator[list[BatchRow]]:
     )
 
 
-def merge_tokens(batch: TensorDict, parts: Iterable[tuple[Leaves, torch.Tensor]]) -> torch.Tensor:
-    """Undoes `cut` for flat per-token results, which are 0 where a part has predicted nothing."""
+def merge_tokens(batch: TensorDict, parts: Sequence[tuple[Leaves, torch.Tensor]]) -> torch.Tensor:
+    """Undoes `cut` for per-token results, which are 0 where a part has predicted nothing."""
     lengths, trees = batch["completion_lengths"], column(batch, "tree")
-    merged = torch.zeros(int(lengths.sum()))
+    merged = torch.zeros(int(lengths.sum()), *(parts[0][1].shape[1:] if parts else ()))
     episodes = merged.split(lengths.flatten().tolist())
     for part, values in parts:
         present = [

@@ -31,6 +31,7 @@ from rlvlm.workers.runtime.starting import gather_starting
 from rlvlm.workers.runtime.supervisor import Restarts, Role, Supervisor
 from rlvlm.workers.runtime.survey import Cluster, GpuNode, nodes_with
 from rlvlm.workers.runtime.timer import Timer
+from rlvlm.workers.table import REFERENCE_FIELD, reference_role
 from rlvlm.workers.training.client import TrainingClient
 from rlvlm.workers.user_code.client import EnvClient
 from rlvlm.workers.user_code.environments import Environments
@@ -69,9 +70,8 @@ class Roles(Supervisor):
         self.actor = cast(TrainingClient, self.clients["actor"])
         #: Supervised training has a rollout only to validate, and may have none.
         self.has_rollout = "rollout" in self.clients
-        #: The models that give frozen log-probs: the reference and the teacher.
-        self.frozen = [cast(TrainingClient, c) for c in self.clients.values() if c.role.fills]
-        #: Those of them that have GPUs of their own, and so work while the rollout samples.
+        self._settings = settings
+        #: Those of the `frozen` models that have GPUs of their own, and so work while the rollout samples.
         self.frozen_on_own_gpus = [
             model
             for model in self.frozen
@@ -108,9 +108,29 @@ class Roles(Supervisor):
         return cast(RolloutClient, self.clients["rollout"])
 
     @property
+    def frozen(self) -> list[TrainingClient]:
+        """The models that give frozen log-probs: the reference and the teacher."""
+        return [cast(TrainingClient, c) for c in self.clients.values() if c.role.fills]
+
+    @property
     def judges(self) -> dict[str, FindServer]:
         clients = self.clients.items()
         return {name: client.address for name, client in clients if isinstance(client, JudgeClient)}
+
+    async def reference(self) -> TrainingClient:
+        """A user's loop may be the first to need it. It then starts now, on the actor's GPUs."""
+        role = reference_role(self._settings, self.actor.role)
+        if role.name == self.actor.name:
+            self.actor.role = role
+        elif role.name not in self.clients:
+            if self.placement.has_gpus and not self.placement.shares_gpus:
+                raise UserError(
+                    "This session has no reference, and with cluster.placement=split it needs GPUs "
+                    "of its own from the start. Set reference.workers."
+                )
+            say("Starting the reference.")
+            await self.add(role, beside=self.actor.name)
+        return cast(TrainingClient, self.clients[role.name])
 
     async def pass_on_weights(self, will_sample: bool, timer: Timer) -> None:
         """After the actor's step. If no sampling is expected, the sync waits until it is needed."""
@@ -125,13 +145,19 @@ class Roles(Supervisor):
             self.rollout.mark_weights_outdated()
 
     async def with_log_probs(
-        self, batch: TensorDict, groups: Sequence[Group], timer: Timer | None = None
+        self,
+        batch: TensorDict,
+        groups: Sequence[Group],
+        timer: Timer | None = None,
+        skips_reference: bool = False,
     ) -> TensorDict:
         """Adds the frozen log-probs of each role that `fills` a field. `batch` is those groups."""
         episodes = [episode for group in groups for episode in group.episodes if episode.segments]
         for model in self.frozen:
             assert model.role.fills
             field, phase = model.role.fills
+            if skips_reference and field == REFERENCE_FIELD:
+                continue
             with (timer or Timer()).phase(phase):
                 if all(field in episode.frozen_log_probs for episode in episodes):
                     known = [episode.frozen_log_probs[field] for episode in episodes]

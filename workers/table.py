@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from rlvlm.algorithm.parts import needs_reference
 from rlvlm.errors import UserError, require
 from rlvlm.models.forward.routing import find_routers
 from rlvlm.models.spec import ModelSpec
@@ -23,6 +24,8 @@ from rlvlm.workers.training.engine import TrainingSetup
 from rlvlm.workers.training.megatron.families import check_supported
 from rlvlm.workers.training.sharing_check import require_splittable
 from rlvlm.workers.training.teacher import TeacherClient
+
+REFERENCE_FIELD = "ref_log_probs"
 
 
 def check_actor(s: Settings, spec: ModelSpec, trains: bool = True) -> None:
@@ -62,17 +65,23 @@ def role_table(
     actor = Role("actor", TrainingClient, s.actor.engine, training, ranks, stateful=True)
 
     table = [_rollout_role(s, spec, media, cluster, dtype), actor] if samples else [actor]
-    fills = ("ref_log_probs", "reference")
-    if trains and s.algorithm.kl_coef and s.model.lora.rank:
-        table[-1] = replace(actor, fills=fills)  # The actor as it began is the reference.
-    elif trains and s.algorithm.kl_coef:
-        frozen = replace(training, trains=False)
-        size = replace(ranks, workers=s.reference.workers or s.actor.workers)
-        table.append(Role("reference", TrainingClient, s.actor.engine, frozen, size, fills=fills))
+    if trains and (s.reference.workers or needs_reference(s.algorithm)):
+        reference = reference_role(s, actor)
+        table = [*(role for role in table if role.name != reference.name), reference]
     if trains and s.teacher.path:
         table.append(_teacher_role(s, spec, training))
     served = (judges or {}).items() if samples else ()
     return table + [_judge_role(name, judge, s, cluster) for name, judge in served]
+
+
+def reference_role(s: Settings, actor: Role) -> Role:
+    """With LoRA it is the actor's own role, since the actor as it began is the reference."""
+    fills = (REFERENCE_FIELD, "reference")
+    if s.model.lora.rank:
+        return replace(actor, fills=fills)
+    frozen = replace(actor.setup, trains=False)
+    size = replace(actor.demand, workers=s.reference.workers or s.actor.workers)
+    return Role("reference", TrainingClient, s.actor.engine, frozen, size, fills=fills)
 
 
 def _rollout_role(

@@ -1,13 +1,12 @@
 """The loss of one micro-batch. Every training engine calls this one."""
 
-import traceback
 from typing import Any
 
 import torch
 from tensordict import TensorDict
 
 from rlvlm.algorithm.losses import LOSSES, TOKEN_LOSSES, kl_estimate, rollout_weights
-from rlvlm.algorithm.parts import Loss, loss_function
+from rlvlm.algorithm.parts import LOSS_INPUTS, Loss, describe_error, inputs_named, loss_function
 from rlvlm.errors import TrainingError
 from rlvlm.settings.algorithm import AlgorithmSettings
 
@@ -24,6 +23,9 @@ class Objective:
     def __init__(self, settings: AlgorithmSettings, loss: Loss | None = None) -> None:
         self.settings, self.loss_name = settings, loss.name if loss else settings.loss
         self.policy_loss = loss_function(settings, loss)
+        self._inputs = inputs_named(self.policy_loss, LOSS_INPUTS)
+        #: Without it, the backward pass skips the entropy's part.
+        self.needs_entropy_gradient = settings.entropy_coef > 0 or "entropy" in self._inputs
         self._error: str | None = None
 
     def take_error(self) -> str | None:
@@ -59,6 +61,7 @@ class Objective:
         sampled, advantages = per_token("sampled"), per_token("advantages")
         if "current_log_probs" in batch:
             log_probs = torch.where(sampled, log_probs, per_token("current_log_probs"))
+            entropy = torch.where(sampled, entropy, per_token("current_entropy"))
         elif needs_whole_episodes(settings, self.loss_name) and (
             (batch["loss_mask"].values() & ~batch["sampled"].values()).any()
         ):
@@ -77,7 +80,9 @@ class Objective:
         if self.loss_name in LOSSES:
             result = self.policy_loss(log_probs, old, advantages, mask)
         else:
-            result = self._users_loss(log_probs, old, advantages, mask)
+            at_hand = {"entropy": entropy, "rollout_log_probs": rollout}
+            named = {n: at_hand[n] if n in at_hand else per_token(n) for n in self._inputs}
+            result = self._users_loss(log_probs, old, advantages, mask, named)
         losses, clipped = result if isinstance(result, tuple) else (result, torch.zeros_like(mask))
         if settings.rollout_correction != "none":
             limit = settings.rollout_correction_max
@@ -109,12 +114,13 @@ class Objective:
         old: torch.Tensor,
         advantages: torch.Tensor,
         mask: torch.Tensor,
+        named: dict[str, torch.Tensor],
     ) -> Any:
         """An error waits for the end of the pass, since the other ranks wait for this one."""
         if (advantages == advantages[:, :1])[mask].all():
             advantages = advantages[:, :1]  # (episodes, 1), unless they vary by token.
         try:
-            result = self.policy_loss(log_probs, old, advantages, mask)
+            result = self.policy_loss(log_probs, old, advantages, mask, **named)
             losses = result[0] if isinstance(result, tuple) else result
             torch.broadcast_shapes(losses.shape, mask.shape)
             if not losses.requires_grad:
@@ -122,10 +128,7 @@ class Objective:
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            where = "" if place.filename == __file__ else f" at {place.filename}:{place.lineno}"
-            cause = f"{type(error).__name__}{where}: {error}"
-            self._error = f"The loss {self.loss_name} failed with {cause}"
+            self._error = f"The loss {self.loss_name} failed with {describe_error(error)}"
             return 0 * log_probs
         return result
 

@@ -5,7 +5,8 @@ own, in which a turn's discounted return plays the part of the reward. That need
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -13,9 +14,11 @@ import torch
 from tensordict import TensorDict
 from torch.nn.utils.rnn import pad_sequence
 
+from rlvlm.algorithm.advantage_inputs import shaped_turn_rewards
+from rlvlm.algorithm.parts import ADVANTAGE_INPUTS, advantage_function, inputs_named
 from rlvlm.algorithm.updates import finite_advantages, shaped_rewards
-from rlvlm.batch import by_episode
-from rlvlm.episode import Episode, Group
+from rlvlm.batch import by_episode, by_turn
+from rlvlm.episode import Group
 from rlvlm.settings.algorithm import AlgorithmSettings
 
 
@@ -38,8 +41,7 @@ def add_turn_advantages(
         for episode, values, total in zip(group.episodes, advantages, totals[row], strict=False):
             if episode.reward is None or not episode.turns:
                 continue
-            rewards = episode.turn_rewards
-            rewards[-1] += total - episode.reward  # Any penalty for length.
+            rewards = shaped_turn_rewards(episode, total)
             returns = accumulate(reversed(rewards), lambda later, now: now + settings.gamma * later)
             observed = episode.record.observed if episode.record else [b""]
             played = map(_Turn, by_turn(episode, values), reversed([*returns]))
@@ -51,14 +53,10 @@ def add_turn_advantages(
             for turns in compared
         ]
         padded = pad_sequence(rows, batch_first=True, padding_value=torch.nan)
+        if inputs_named(advantage_function(settings), ADVANTAGE_INPUTS):
+            settings = replace(settings, advantage="grpo")  # What it names, only episodes have.
         relative = finite_advantages(settings, padded.nan_to_num(0.0), ~padded.isnan())
         for turns, of_turns in zip(compared, relative.tolist(), strict=True):
             for turn, advantage in zip(turns, of_turns, strict=False):
                 turn.advantages.add_(settings.turn_coef * advantage)
     return batch
-
-
-def by_turn(episode: Episode, values: torch.Tensor) -> Iterator[torch.Tensor]:
-    """From a value for each of an episode's tokens, a view of each turn's."""
-    parts = values.split([len(segment.ids) for segment in episode.segments])
-    return (part for part, s in zip(parts, episode.segments, strict=False) if s.sampled)

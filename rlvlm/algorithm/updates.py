@@ -9,25 +9,35 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 
+from rlvlm.algorithm.advantage_inputs import advantage_inputs
 from rlvlm.algorithm.losses import LOSSES
-from rlvlm.algorithm.parts import advantage_function
-from rlvlm.batch import by_episode, column, over_tokens, set_tokens, tokens_in_loss
+from rlvlm.algorithm.parts import ADVANTAGE_INPUTS, advantage_function, describe_error, inputs_named
+from rlvlm.batch import by_episode, by_turn, column, over_tokens, set_tokens, tokens_in_loss
 from rlvlm.episode import Group
 from rlvlm.errors import TrainingError, UserError
 from rlvlm.settings import ActorSettings
 from rlvlm.settings.algorithm import AlgorithmSettings
 
 
-def add_advantages(batch: TensorDict, settings: AlgorithmSettings, max_tokens: int) -> TensorDict:
-    """Gives each token its episode's advantage, and takes unscored episodes out of the loss."""
+def add_advantages(
+    batch: TensorDict, settings: AlgorithmSettings, max_tokens: int, groups: Sequence[Group] = ()
+) -> TensorDict:
+    """Gives each token its advantage, and takes unscored episodes out of the loss.
+
+    `groups` are the batch's. Only a user's own advantage needs them.
+    """
     lengths, known = batch["completion_lengths"], ~batch["rewards"].isnan()
     rewards = shaped_rewards(batch, settings, max_tokens)
-    advantages = finite_advantages(settings, rewards, known)
-    if not settings.uses_rewards:
+    if settings.uses_rewards:
+        advantages = finite_advantages(settings, rewards, known, groups)
+    else:
         known = lengths > 0  # No episode needs a reward to be in the loss.
         advantages = torch.full_like(rewards, 1.0 if settings.supervised else 0.0)
-    batch["episode_advantages"] = advantages
-    set_tokens(batch, "advantages", over_tokens(batch, advantages.float()))
+    if advantages.ndim == 3:
+        _set_turn_advantages(batch, groups, advantages)
+    else:
+        batch["episode_advantages"] = advantages
+        set_tokens(batch, "advantages", over_tokens(batch, advantages.float()))
     in_loss = known & ~batch["truncated"] if settings.mask_truncated else known
     set_tokens(batch, "loss_mask", over_tokens(batch, in_loss) & batch["sampled"].values().numpy())
     return batch
@@ -45,15 +55,51 @@ def shaped_rewards(batch: TensorDict, settings: AlgorithmSettings, max_tokens: i
 
 
 def finite_advantages(
-    settings: AlgorithmSettings, rewards: torch.Tensor, known: torch.Tensor
+    settings: AlgorithmSettings,
+    rewards: torch.Tensor,
+    known: torch.Tensor,
+    groups: Sequence[Group] = (),
 ) -> torch.Tensor:
-    advantages = advantage_function(settings)(rewards, known).masked_fill(~known, 0).detach()
+    """(B, n), or (B, n, turns) from a function that gives a value for each turn."""
+    function, name = advantage_function(settings), f"algorithm.advantage={settings.advantage}"
+    inputs = advantage_inputs(inputs_named(function, ADVANTAGE_INPUTS), groups, rewards)
+    try:
+        advantages = function(rewards, known, **inputs)
+    except Exception as error:
+        raise UserError(f"{name} failed with {describe_error(error)}") from error
+    mask, shape = known, getattr(advantages, "shape", ())
+    if len(shape) == 3 and groups:
+        mask = advantage_inputs(["turn_mask"], groups, rewards)["turn_mask"]
+    if not isinstance(advantages, torch.Tensor) or shape != mask.shape:
+        given = (
+            f"the shape {tuple(shape)}" if torch.is_tensor(advantages) else f"{advantages!r:.60}"
+        )
+        raise UserError(f"{name} gave {given}, not a tensor of the shape {tuple(mask.shape)}.")
+    advantages = advantages.detach().double().masked_fill(~mask, 0)
     if not advantages.float().isfinite().all():
+        gaps = [part for part, v in inputs.get("reward_parts", {}).items() if v.isnan().any()]
         raise TrainingError(
-            f"algorithm.advantage={settings.advantage} gave a non-finite value in float32, from "
-            f"rewards of up to {rewards.abs().max():.3g}."
+            f"{name} gave a non-finite value in float32, from rewards of up to "
+            f"{rewards.abs().max():.3g}."
+            + (f" The reward part {gaps[0]} is NaN where it doesn't apply." if gaps else "")
         )
     return advantages
+
+
+def _set_turn_advantages(
+    batch: TensorDict, groups: Sequence[Group], advantages: torch.Tensor
+) -> None:
+    """From (B, n, turns). An episode's own is the mean of its turns'."""
+    set_tokens(batch, "advantages", torch.zeros(int(batch["completion_lengths"].sum())))
+    turns = torch.ones(advantages.shape[:2])
+    views = by_episode(batch, "advantages")
+    for row, group in enumerate(groups):
+        for index, episode in enumerate(group.episodes):
+            turns[row, index] = max(episode.turns, 1)
+            of_turns = advantages[row, index].tolist()
+            for tokens, value in zip(by_turn(episode, views[row][index]), of_turns, strict=False):
+                tokens.fill_(value)
+    batch["episode_advantages"] = advantages.sum(2) / turns
 
 
 def add_given_advantages(

@@ -225,7 +225,7 @@ class ActorSettings:
 
 @dataclass
 class ReferenceSettings:
-    #: Ranks. Null is `actor.workers`.
+    #: Ranks. Null is `actor.workers`. In a loop of your own, a number also starts the reference.
     workers: OptionalCount = None
 
 
@@ -439,8 +439,6 @@ class Settings:
             nothing = "false, or algorithm.mask_truncated=true would leave nothing to train on"
             require("rollout.ignore_eos", "true", not rollout.ignore_eos, nothing)
         if workers := self.reference.workers:
-            unused = "null, since algorithm.kl_coef=0 starts no reference"
-            require("reference.workers", workers, algorithm.kl_coef > 0, unused)
             unused = "null, since with model.lora.rank above 0 the actor serves as the reference"
             require("reference.workers", workers, not self.model.lora.rank, unused)
 

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 from rlvlm.errors import require
 from rlvlm.settings.limits import (
+    FINITE,
     FRACTION,
-    POSITIVE,
     Count,
     Limit,
     Natural,
@@ -39,7 +39,7 @@ class AlgorithmSettings:
     clip_high: NonNegative = 0.2
     #: Caps the loss at this many times −A where A < 0 (Ye et al. 2020). Null is no cap.
     dual_clip: Annotated[float | None, Limit(lambda cap: cap > 1, "above 1")] = None
-    #: The weight of the KL term. 0 starts no reference.
+    #: The weight of the KL term. 0 starts no reference, unless the loss names `ref_log_probs`.
     kl_coef: NonNegative = 0.04
     #: `k1`, `k2` or `k3` (Schulman 2020). `k1` has the gradient of `k2`.
     kl_estimator: Annotated[str, one_of("k1", "k2", "k3")] = "k3"
@@ -65,7 +65,8 @@ class AlgorithmSettings:
     #: Train on the data's own answers, each token with an advantage of 1. Set by `algorithm=sft`.
     supervised: bool = False
     #: With `teacher.path`: the weight of its log-prob minus the student's, in each advantage.
-    distill_coef: Annotated[float, POSITIVE] = 1.0
+    #: 0 leaves the teacher to a loss of your own.
+    distill_coef: Annotated[float, at_least(0), FINITE] = 1.0
 
     @property
     def uses_rewards(self) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from pathlib import Path
 
-from rlvlm.algorithm.parts import try_parts
+from rlvlm.algorithm.parts import loss_inputs, needs_reference, try_parts
 from rlvlm.chat.demonstrations import row_encoder
 from rlvlm.chat.prompts import PromptEncoder
 from rlvlm.console import say, warn
@@ -148,7 +148,9 @@ def open_inputs(
     A user's `own_loop` trains with or without `data.train`, and may set the rewards itself.
     """
     cleanup.callback(files.forget)
-    algorithm_sources = try_parts(settings.algorithm)
+    algorithm_sources = try_parts(settings.algorithm, bool(settings.teacher.path))
+    if "data.train" in sources and not own_loop:
+        _refuse_unused_models(settings)
     resets = settings.env.makes_prompts
     if needs_no_rows := resets and sources.get("data.train", "") is None:
         sources = sources | {"data.train": _blank_rows(settings)}
@@ -207,6 +209,16 @@ def open_inputs(
         inputs.graders = grader_fingerprints(settings, scorer.rewards, functions)
         inputs.training = training_fingerprints(settings, spec.source)
     return inputs
+
+
+def _refuse_unused_models(settings: Settings) -> None:
+    """Only for a built-in loop, since a user's own may ask them for log-probs."""
+    algorithm, workers = settings.algorithm, settings.reference.workers
+    unused = "null, since algorithm.kl_coef=0 starts no reference"
+    require("reference.workers", workers, not workers or needs_reference(algorithm), unused)
+    is_read = algorithm.distill_coef > 0 or "teacher_log_probs" in loss_inputs(algorithm)
+    unused = "above 0, unless algorithm.loss names teacher_log_probs"
+    require("algorithm.distill_coef", algorithm.distill_coef, is_read, unused)
 
 
 def _blank_rows(settings: Settings) -> list[dict[str, str]]:

@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from tensordict import TensorDict
 
-from rlvlm.algorithm.turns import by_turn
-from rlvlm.batch import by_episode, tokens_in_loss
+from rlvlm.batch import by_episode, by_turn, tokens_in_loss
 from rlvlm.console import duration, say, warn
 from rlvlm.episode import Group
 from rlvlm.settings import Settings

@@ -178,7 +178,7 @@ def _run_episodes(engine: TrainingEngine, load: Load, gpu: FakeGpu) -> tuple[int
         largest.append(max(micros, key=lambda micro: tokens_fed(micro, packing.shared)))
     batch = from_rows([row for micro in largest for row in rows_of(micro)])
     if batch["loss_mask"].values().sum() > batch["sampled"].values().sum():
-        batch["current_log_probs"] = batch["ref_log_probs"]
+        batch["current_log_probs"] = batch["current_entropy"] = batch["ref_log_probs"]
     order = [[turn] * len(tree.leaves) for turn, tree in enumerate(column(batch, "tree"), 1)]
     _run(engine, batch, order, tokens_fed(largest[0], packing.shared), gpu)
     observations = (segment for segment in group.episodes[0].segments if segment.media)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from rlvlm.algorithm.parts import needs_reference
 from rlvlm.errors import UserError
 from rlvlm.models.forward.routing import route_bytes
 from rlvlm.models.forward.sharing.attention import NotShareable
@@ -191,7 +192,7 @@ def _step_flop(stages: list[Usage], s: Settings) -> dict[str, float]:
     update += forward if s.algorithm.epochs * s.algorithm.mini_batches > 1 else 0
     return {
         "rollout": 0 if s.algorithm.supervised else forward,
-        "reference": forward if s.algorithm.kl_coef else 0,
+        "reference": forward if needs_reference(s.algorithm) else 0,
         "update": update,
     }
 

@@ -97,7 +97,7 @@ class Losses:
     """Makes the `Loss` for each name or function that a loop gives."""
 
     def __init__(self, settings: Settings) -> None:
-        self._algorithm = settings.algorithm
+        self._algorithm, self._has_teacher = settings.algorithm, bool(settings.teacher.path)
         #: A file is read once, so an edit doesn't change a run that is under way.
         self._by_name: dict[str, Loss] = {}
 
@@ -112,7 +112,7 @@ class Losses:
         return self._tried(Loss(f"<python>:{name_of(loss)}", pickled_by_value(loss, "loss")))
 
     def _tried(self, loss: Loss) -> Loss:
-        try_loss("loss", loss_function(self._algorithm, loss))
+        try_loss("loss", loss_function(self._algorithm, loss), self._has_teacher)
         return loss
 
 

@@ -6,11 +6,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 import torch
 from tensordict import TensorDict
 
+from rlvlm.algorithm.parts import Loss, needs_reference
 from rlvlm.algorithm.turns import add_turn_advantages
 from rlvlm.algorithm.updates import add_advantages, add_given_advantages
 from rlvlm.batch import by_episode, collate, set_tokens
@@ -314,9 +315,7 @@ class Session:
             require("aggregation", aggregation, is_known, ", ".join(arguments.AGGREGATIONS))
             loss_override = self._losses.checked(loss)
             groups = arguments.checked_groups(groups)
-            batch = self._batch(
-                steps, groups, loss_override.name if loss_override else self.settings.algorithm.loss
-            )
+            batch = self._batch(steps, groups, loss_override)
             with self._run.signals.held(), steps.timer.phase("update"), steps.adding_gradients():
                 sums = wait(steps.actor.forward_backward(batch, loss_override, aggregation))
                 steps.note_trained(groups, batch)
@@ -343,7 +342,7 @@ class Session:
             if steps.step_groups:
                 raise UserError("update is a whole step, but forward_backward has left gradients.")
             groups = arguments.checked_groups(groups)
-            batch = self._batch(steps, groups, self.settings.algorithm.loss)
+            batch = self._batch(steps, groups)
             rates = self._rates(steps, lr)
             with steps.adding_gradients():
                 steps.note_trained(groups, batch)
@@ -433,16 +432,19 @@ class Session:
         self._calls_so_far[key] += 1
         return *key, self._calls_so_far[key] - 1
 
-    def _batch(self, steps: Steps, groups: list[Group], loss: str) -> TensorDict:
+    def _batch(self, steps: Steps, groups: list[Group], loss: Loss | None = None) -> TensorDict:
         """The groups with their advantages, and the reference's and the teacher's log-probs."""
-        arguments.require_trainable(groups, steps.actor.setup, loss, self.step)
         algorithm = self.settings.algorithm
+        loss_name = loss.name if loss else algorithm.loss
+        arguments.require_trainable(groups, steps.actor.setup, loss_name, self.step)
         if groups[0].sampling is None:  # A demonstration's advantage is 1.
             algorithm = replace(algorithm, supervised=True)
-        batch = add_advantages(collate(groups), algorithm, self.settings.longest_trained)
+        batch = add_advantages(collate(groups), algorithm, self.settings.longest_trained, groups)
         batch = add_turn_advantages(batch, groups, algorithm, self.settings.longest_trained)
         batch = add_given_advantages(batch, groups, algorithm)
-        return wait(steps.roles.with_log_probs(batch, groups, steps.timer))
+        if uses_reference := needs_reference(algorithm, loss):
+            self._model(steps, "reference")
+        return wait(steps.roles.with_log_probs(batch, groups, steps.timer, not uses_reference))
 
     def _rates(self, steps: Steps, lr: float | None) -> dict[str, float]:
         if lr is not None:
@@ -455,13 +457,12 @@ class Session:
     def _model(self, steps: Steps, role: str) -> TrainingClient:
         roles = ("actor", "reference", "teacher")
         require("role", role, role in roles, f"one of {', '.join(roles)}")
-        if role == "actor" or (role == "reference" and self.settings.model.lora.rank):
-            return steps.actor  # With LoRA, the reference is the actor as it began.
-        for model in steps.roles.frozen:
-            if model.name == role:
-                return model
-        needed = "algorithm.kl_coef above 0" if role == "reference" else "teacher.path"
-        raise UserError(f"This session has no {role}. It is started by {needed}.")
+        if role == "reference":
+            with steps.timer.phase("reference"):
+                return wait(steps.roles.reference())
+        if role not in steps.roles.clients:
+            raise UserError("This session has no teacher. It is started by teacher.path.")
+        return cast(TrainingClient, steps.roles.clients[role])
 
     def _require_demonstrations_to_fit(self, steps: Steps) -> None:
         actor = steps.actor.setup

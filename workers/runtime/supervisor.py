@@ -145,6 +145,21 @@ class Supervisor:
         workers = await self.placement.start(*(role.name for role in table))
         self.clients = {role.name: role.client(role, self, workers[role.name]) for role in table}
 
+    async def add(self, role: Role, beside: str) -> None:
+        """Starts one more role, in the slots of another that has as many workers."""
+        async with self.clients[beside].lock:
+            await self.make_room({})
+            self.placement.plan[role.name] = self.placement.plan[beside]
+            workers = (await self.placement.start(role.name))[role.name]
+            self.clients[role.name] = role.client(role, self, workers)
+            try:
+                await self.load(role.name)
+            except BaseException:
+                del self.clients[role.name]
+                for worker in workers:
+                    ray.kill(worker)
+                raise
+
     async def load(self, *names: str, beside: Sequence[Call[Any]] = ()) -> None:
         """Roles load side by side, after those that must start alone. `beside` is awaited too."""
         clients, loading = [self.clients[name] for name in names], []

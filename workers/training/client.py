@@ -114,11 +114,13 @@ class TrainingClient(RoleClient[TrainingEngine]):
         frozen: bool = False,
         group_indices: set[int] | None = None,
         isolate_groups: bool = False,
+        with_entropy: bool = False,
     ) -> torch.Tensor:
         """Flat, a value per token of the episodes. Other groups than `group_indices` get zeros.
 
         With `frozen`, LoRA has its starting weights, so this is the reference policy.
         With `isolate_groups`, no two groups share a micro-batch.
+        `with_entropy` makes it (tokens, 2), with each token's entropy second.
         """
         inputs = model_inputs(batch)
         if frozen:
@@ -126,7 +128,8 @@ class TrainingClient(RoleClient[TrainingEngine]):
         schedules = self._schedules(inputs, group_indices, isolate_groups)
 
         def send(worker: int, work: RankWork) -> Call[Any]:
-            return self.send(worker, TrainingEngine.log_probs, work.rows, frozen, work.schedule)
+            arguments = work.rows, frozen, work.schedule, with_entropy
+            return self.send(worker, TrainingEngine.log_probs, *arguments)
 
         results = await self.run(lambda: self._on_each_rank(inputs, schedules, send), WEIGHTS)
         masks = [micro_batch_of > 0 for micro_batch_of in schedules]
@@ -184,8 +187,9 @@ class TrainingClient(RoleClient[TrainingEngine]):
         batch = add_loss_weights(batch.copy(), aggregation, self.setup.max_tokens)
         schedules = self._schedules(batch, group_indices)
         if needs_whole_episodes(algorithm, loss_name) and splits_an_episode(batch, schedules):
-            current = await self.log_probs(batch, group_indices=group_indices)
-            set_tokens(batch, "current_log_probs", current)
+            current = await self.log_probs(batch, group_indices=group_indices, with_entropy=True)
+            set_tokens(batch, "current_log_probs", current[:, 0].contiguous())
+            set_tokens(batch, "current_entropy", current[:, 1].contiguous())
 
         def send(worker: int, work: RankWork) -> Call[dict[str, float]]:
             return self.send(worker, TrainingEngine.forward_backward, *work, loss)

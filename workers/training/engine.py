@@ -148,13 +148,21 @@ class TrainingEngine(ABC):
 
     @torch.no_grad()
     def log_probs(
-        self, batch: TensorDict | None, frozen: bool = False, schedule: Schedule = None
+        self,
+        batch: TensorDict | None,
+        frozen: bool = False,
+        schedule: Schedule = None,
+        with_entropy: bool = False,
     ) -> torch.Tensor | None:
-        """Flat, a value per episode token. None on a rank with no rows, or in an early stage."""
+        """Flat, a value per episode token. None on a rank with no rows, or in an early stage.
+
+        `with_entropy` makes it (tokens, 2), with each token's entropy second.
+        """
         masks, micros = self._micro_batches(batch, schedule)
         with self.lora.as_at_start() if frozen and self.lora else nullcontext():
             cache = FeatureCache(micros, self.device, trains=False)
-            values = [value.float().cpu() for value in self._forward(micros, cache)]
+            scores = self._forward(micros, cache)
+        values = [(pair.T if with_entropy else pair[0]).float().cpu() for pair in scores]
         if batch is None or not values:
             return None
         return merge_tokens(batch, list(zip(masks, values, strict=False)))
@@ -318,7 +326,7 @@ class TrainingEngine(ABC):
 
     @abstractmethod
     def _forward(self, micros: list[TensorDict], cache: FeatureCache) -> list[torch.Tensor]:
-        """Each micro-batch's log-probs, or nothing on a pipeline stage before the last."""
+        """Each micro-batch's log-probs and entropy (2, tokens). Nothing before the last stage."""
 
     @abstractmethod
     def _backward(

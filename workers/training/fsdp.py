@@ -211,14 +211,13 @@ class FsdpEngine(TrainingEngine):
         )
 
     def _forward(self, micros: list[TensorDict], cache: FeatureCache) -> list[torch.Tensor]:
-        values = [self._log_probs_and_entropy(self._layout(micro, cache))[0] for micro in micros]
+        values = [torch.stack(self._log_probs_and_entropy(self._layout(m, cache))) for m in micros]
         self._reshard()
         return values
 
     def _backward(
         self, micros: list[TensorDict], objective: Objective, cache: FeatureCache
     ) -> list[torch.Tensor]:
-        needs_entropy_gradient = self.setup.algorithm.entropy_coef > 0
         self._make_moments()  # So that a run too large for the memory fails at its first step.
         sums = []
         self._route_counts.zero_()
@@ -227,7 +226,7 @@ class FsdpEngine(TrainingEngine):
             layout = self._layout(micro, cache)
             self._images_in_inputs += layout.images_in_inputs
             loss, micro_sums = objective(
-                micro, *self._log_probs_and_entropy(layout, needs_entropy_gradient)
+                micro, *self._log_probs_and_entropy(layout, objective.needs_entropy_gradient)
             )
             (loss * dist.get_world_size()).backward()  # FSDP averages over ranks.
             sums.append(micro_sums)

@@ -127,7 +127,7 @@ class MegatronEngine(TrainingEngine):
         )
 
     def _forward(self, micros: list[TensorDict], cache: FeatureCache) -> list[torch.Tensor]:
-        return [scores[0] for scores in self._schedule(micros, cache, None)]
+        return self._schedule(micros, cache, None)
 
     def _backward(
         self, micros: list[TensorDict], objective: Objective, cache: FeatureCache
@@ -140,11 +140,15 @@ class MegatronEngine(TrainingEngine):
             loss, sums = objective(micro, scores[0], scores[1])
             return loss * scale, sums
 
-        sums = self._schedule(micros, cache, loss_of)
+        sums = self._schedule(micros, cache, loss_of, objective.needs_entropy_gradient)
         return sums if state.get_tensor_model_parallel_rank() == 0 else []
 
     def _schedule(
-        self, micros: list[TensorDict], cache: FeatureCache, loss_of: Callable[..., Any] | None
+        self,
+        micros: list[TensorDict],
+        cache: FeatureCache,
+        loss_of: Callable[..., Any] | None,
+        entropy_gradient: bool = False,
     ) -> list[Any]:
         """What the last stage made of each micro-batch. Other stages get an empty list."""
         self._marks.clear()
@@ -156,7 +160,8 @@ class MegatronEngine(TrainingEngine):
             if self.setup.actor.replay_routing and layout.routes is not None:
                 routes = Routes(layout.routes, self.stage.config, self.stage.tensor_group)
                 self._marks.append((routes.differs, routes.replayed))
-            return model(layout, routes), loss_of and (lambda scores: loss_of(micro, scores))
+            output = model(layout, routes, entropy_gradient)
+            return output, loss_of and (lambda scores: loss_of(micro, scores))
 
         return get_forward_backward_func()(
             forward_step_func=forward,

@@ -57,7 +57,7 @@ class Stage(GPTModel):
             columns[on_this_rank], setup.temperature, self.tensor_group, setup.truncation
         )
 
-    def forward(self, layout: Layout, routes: Routes | None) -> Tensor:
+    def forward(self, layout: Layout, routes: Routes | None, entropy_gradient: bool) -> Tensor:
         """Hidden states for the next stage; from the last, log-probs and entropy (2, tokens)."""
         inputs = self._padded(layout.inputs)
         trees, hidden, deepstack = inputs.pop("packed_trees"), None, []
@@ -81,7 +81,7 @@ class Stage(GPTModel):
         tied = self.share_embeddings_and_output_weights
         head = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
         log_probs, entropy = self.distribution.log_probs_and_entropy(features, layout.targets, head)
-        entropy = entropy if self.setup.algorithm.entropy_coef > 0 else entropy.detach()
+        entropy = entropy if entropy_gradient else entropy.detach()
         return torch.stack([layout.spread(log_probs), layout.spread(entropy)])
 
     def _padded(self, inputs: dict[str, Any]) -> dict[str, Any]:
