@@ -34,13 +34,14 @@ def train(
     tools: _Functions = None,
     environment_factory: _Factory = None,
     agent: _Agent = None,
+    callbacks: _Functions = None,
 ) -> Path:
     """Trains, and gives the run's folder.
 
     `overrides` are as on the command line, or a dict of the same keys. The data, a
     `datasets.Dataset` or a list of dicts, replaces `data.train` and `data.val`, and the others
-    replace `reward.functions`, `env.tools`, `env.factory` and `env.agent`. Raises UserError for a
-    mistake.
+    replace `reward.functions`, `env.tools`, `env.factory`, `env.agent` and `trainer.callbacks`.
+    Raises UserError for a mistake.
     """
     # Here, so that importing the core doesn't import the driver.
     from rlvlm.env.loading import FromPython
@@ -49,7 +50,7 @@ def train(
     from rlvlm.trainer.run.run import Given
 
     env = FromPython(tools, environment_factory, agent)
-    return run(compose(overrides), Given(train_data, val_data, rewards, env))
+    return run(compose(overrides), Given(train_data, val_data, rewards, env, callbacks))
 
 
 def evaluate(
@@ -61,10 +62,11 @@ def evaluate(
     tools: _Functions = None,
     environment_factory: _Factory = None,
     agent: _Agent = None,
+    callbacks: _Functions = None,
 ) -> dict[str, Any]:
     """`rlvlm eval`, with `train`'s arguments and `run=`. Gives what `results.json` holds.
 
-    Like `data.train` on the command line, `train_data` plays no part.
+    Like their settings on the command line, `train_data` and `callbacks` play no part.
     """
     from rlvlm.env.loading import FromPython
     from rlvlm.trainer.commands.evaluate import run
@@ -85,6 +87,7 @@ def check(
     tools: _Functions = None,
     environment_factory: _Factory = None,
     agent: _Agent = None,
+    callbacks: _Functions = None,
 ) -> dict[str, Any]:
     """`rlvlm check`, with `train`'s arguments. Gives what it measured, or raises as that does."""
     from rlvlm.env.loading import FromPython
@@ -92,4 +95,4 @@ def check(
     from rlvlm.trainer.inputs.composition import compose
 
     env = FromPython(tools, environment_factory, agent)
-    return run(compose(overrides), train_data, val_data, rewards, env)
+    return run(compose(overrides), train_data, val_data, rewards, env, callbacks)

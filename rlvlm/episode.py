@@ -151,6 +151,10 @@ class Record:
     failure: str | None = None
     #: The same for `close`, after which it keeps its score.
     close_failure: str | None = None
+    #: What its tools raised, each as `name: cause`. The model saw those, and the episode went on.
+    tool_errors: list[str] = field(default_factory=list)
+    #: For those and for its failures, by their text, where the user's code had raised.
+    tracebacks: dict[str, str] = field(default_factory=dict)
     #: The environment as it ended, pickled, if a reward function asks for it.
     environment: bytes | None = None
     #: What built-in rewards grade: the policy's last turn without its calls, and the start that

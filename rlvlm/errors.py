@@ -32,6 +32,10 @@ class Restarted(TrainingError):
     """A session lost a worker, and has gone back to its last checkpoint. It can be used again."""
 
 
+class Stopped(UserError):
+    """`session.stop()` was called, and the loop went on. It ends the session's block quietly."""
+
+
 def require(key: str, value: object, holds: bool, expected: str) -> None:
     if not holds:
         raise UserError(f"{key}={value} is not allowed: it must be {expected}.")

@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import NoReturn
 
 from rlvlm.errors import DISK_FULL, TrainingError, UserError
+from rlvlm.progress import doing
 from rlvlm.trainer.inputs.composition import compose_jobs
 
 # Each command, its module, and what it does.
@@ -68,7 +69,8 @@ def _imported(module: str) -> ModuleType:
         return sys.modules[module]
     gc.disable()
     try:
-        return importlib.import_module(module)
+        with doing("importing libraries"):
+            return importlib.import_module(module)
     finally:
         gc.freeze()
         gc.enable()

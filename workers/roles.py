@@ -16,6 +16,7 @@ from rlvlm.batch import require_declared, set_tokens
 from rlvlm.console import say
 from rlvlm.episode import Group
 from rlvlm.errors import UserError
+from rlvlm.progress import doing
 from rlvlm.settings import Settings, TeacherSettings
 from rlvlm.workers.data.client import DRIVERS_NODE, DataClient, data_workers
 from rlvlm.workers.data.client import ENGINE as DATA_ENGINE
@@ -66,12 +67,13 @@ class Roles(Supervisor):
             require_fit(node, table, cluster)
         _announce(table, placement)
         super().__init__(placement, restarts)
-        wait(self.start(table))
+        with doing("starting the workers"):
+            wait(self.start(table))
         self.actor = cast(TrainingClient, self.clients["actor"])
         #: Supervised training has a rollout only to validate, and may have none.
         self.has_rollout = "rollout" in self.clients
         self._settings = settings
-        #: Those of the `frozen` models that have GPUs of their own, and so work while the rollout samples.
+        #: The `frozen` models that have GPUs of their own, and so work while the rollout samples.
         self.frozen_on_own_gpus = [
             model
             for model in self.frozen
@@ -100,7 +102,8 @@ class Roles(Supervisor):
         if self.has_rollout:
             cleanup.callback(lambda: wait(self.rollout.stop()))
         loading = self.load(*self.clients, beside=self.data.each(self._start_data_engine))
-        wait(together([loading, hosts.start()] if hosts else [loading]))
+        with doing("loading the model"):
+            wait(together([loading, hosts.start()] if hosts else [loading]))
         restarts.started = True
 
     @property

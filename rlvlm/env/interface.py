@@ -39,7 +39,7 @@ class ToolError(Exception):
     """A tool's own account of an error, which the model sees whole."""
 
     def __init__(self, observation: list[Any]) -> None:
-        super().__init__()
+        super().__init__(" ".join(part for part in observation if isinstance(part, str)))
         self.observation = observation
 
 

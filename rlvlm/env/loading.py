@@ -10,7 +10,7 @@ from typing import Any
 from rlvlm.env.catalogue import DEFAULT_ENV
 from rlvlm.errors import UserError, require
 from rlvlm.plugins import import_source, load_function
-from rlvlm.plugins.sending import home_of, name_of, pickled
+from rlvlm.plugins.sending import home_of, label_of, name_of, pickled
 from rlvlm.plugins.signatures import parameters_of
 from rlvlm.plugins.sources import file_path
 from rlvlm.settings.env import EnvSettings
@@ -37,15 +37,15 @@ class FromPython:
         if self.tools is not None:
             if isinstance(self.tools, str) or not isinstance(self.tools, Sequence):
                 raise UserError(f"tools is {self.tools!r:.60}, but must be a list.")
-            settings.tools = [_label(tool) for tool in self.tools]
+            settings.tools = [label_of(tool) for tool in self.tools]
         if isinstance(self.factory, Mapping):
             settings.factory = {
-                str(name): _label(factory) for name, factory in self.factory.items()
+                str(name): label_of(factory) for name, factory in self.factory.items()
             }
         elif self.factory is not None:
-            settings.factory = _label(self.factory)
+            settings.factory = label_of(self.factory)
         if self.agent is not None:
-            settings.agent = _label(self.agent)
+            settings.agent = label_of(self.agent)
         settings.refuse_unfit_for_agent()
 
 
@@ -173,7 +173,3 @@ def _with_absolute_path(plugin: Plugin) -> Plugin:
     if isinstance(plugin.source, bytes) or not (path := file_path(plugin.module)):
         return plugin
     return replace(plugin, source=f"{path}:{plugin.source.rpartition(':')[2]}", module=str(path))
-
-
-def _label(entry: Given) -> str:
-    return entry if isinstance(entry, str) else f"<python>:{name_of(entry)}"

@@ -91,18 +91,20 @@ class EnvRunner:
             given.pop("environment", None)
         return self._optional_observation(without_info(run_user_code(reset, **given)))
 
-    def call_tool(self, name: str, arguments: dict[str, Any]) -> tuple[Observation, bool]:
-        """A tool's result, and whether that is an error for the model to read."""
+    def call_tool(
+        self, name: str, arguments: dict[str, Any]
+    ) -> tuple[Observation, BaseException | None]:
+        """A tool's result, or else its error: as the model reads it, and as it was raised."""
         try:
             result = run_user_code(self._tools[name], **arguments)
-            return as_observation(result, self._settings), False
+            return as_observation(result, self._settings), None
         except (Stop, ToolLost):
             raise
         except ToolError as error:
-            return as_observation(["Error:", *error.observation], self._settings), True
+            return as_observation(["Error:", *error.observation], self._settings), error
         except BaseException as error:  # Such as a sys.exit() in code that the tool ran.
             text = f"Error: {type(error).__name__}: {redact(str(error)):.{_ERROR_CHARACTERS}}"
-            return as_observation(text, self._settings), True
+            return as_observation(text, self._settings), error
 
     def step(self, text: str) -> tuple[Observation, float | None, bool, bool]:
         """The observation, the reward, whether the episode is over, and whether it is an error."""

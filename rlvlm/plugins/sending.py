@@ -28,6 +28,11 @@ def name_of(entry: Callable | str) -> str:
     return getattr(entry, "__name__", type(entry).__name__).strip("<>")
 
 
+def label_of(entry: Callable | str) -> str:
+    """What stands for it in the settings."""
+    return entry if isinstance(entry, str) else f"<python>:{name_of(entry)}"
+
+
 def _module(function: Callable[..., Any]) -> ModuleType | None:
     inner = function.func if isinstance(function, partial) else function
     return sys.modules.get(getattr(inner, "__module__", ""))

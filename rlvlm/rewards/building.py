@@ -65,6 +65,12 @@ def build(rewards: list[Reward], kwargs: Mapping[str, Any]) -> list[Caller]:
             if reward.convention == "native" and found.owner and found.method == "__call__":
                 reward.convention, reward.reason = "ms_swift", "it is a class"
         callers[reward.name] = caller
+    for reward in rewards:
+        if reward.scope == "step" and reward.is_independent:
+            raise UserError(
+                f"reward.scope: {reward.name} takes one completion at a time, so it can't be given "
+                "a whole step. Set its scope to group."
+            )
     return [callers[reward.name] for reward in rewards]
 
 

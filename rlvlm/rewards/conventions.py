@@ -5,7 +5,8 @@ import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 from rlvlm.plugins.calling import ending_forks
 from rlvlm.plugins.signatures import parameters_of, takes_any
@@ -78,6 +79,33 @@ class RewardRequest:
         return replace(self, **chosen)
 
 
+@dataclass
+class StepRequest(RewardRequest):
+    """Several groups for one call, with `reward.scope=step`. Its `row` is the first one's."""
+
+    groups: Sequence[RewardRequest] = ()
+
+    @classmethod
+    def of(cls, groups: Sequence[RewardRequest]) -> "StepRequest":
+        texts = [text for group in groups for text in group.completions]
+        return cls(groups[0].row, "", texts, [], {}, step_info=groups[0].step_info, groups=groups)
+
+    def select(self, indices: list[int]) -> "StepRequest":
+        wanted, kept, start = set(indices), [], 0
+        for group in self.groups:
+            if chosen := [i for i in range(len(group.completions)) if start + i in wanted]:
+                kept.append(group.select(chosen))
+            start += len(group.completions)
+        return StepRequest.of(kept)
+
+
+class _Arguments(NamedTuple):
+    """Of one call."""
+
+    named: dict[str, Any]
+    positional: tuple[Any, ...] = ()
+
+
 def is_builtin(function: Callable[..., Any]) -> bool:
     return (getattr(function, "__module__", None) or "").startswith("rlvlm.rewards.")
 
@@ -124,7 +152,16 @@ class Caller:
     def _outputs(
         self, convention: str, group: RewardRequest, make_message: MakeMessage, log: Log
     ) -> list[Any]:
-        """What the function gives for the group, or for each completion."""
+        """What the function gives for the request, or for each completion."""
+        if not isinstance(group, StepRequest):
+            return [*map(self._apply, self._calls(convention, group, make_message, log))]
+        parts = (replace(part, step_info=group.step_info) for part in group.groups)
+        calls = [self._calls(convention, part, make_message, log)[0] for part in parts]
+        return [self._apply(_joined(calls, [len(part.completions) for part in group.groups]))]
+
+    def _calls(
+        self, convention: str, group: RewardRequest, make_message: MakeMessage, log: Log
+    ) -> list[_Arguments]:
         wanted = self.wanted | ({*OBJECTS} if convention.startswith("trl") else set())
         wanted |= {"trainer_state"} if convention == "ms_swift" else set()
         wanted |= {"environments"} if any(group.environments) and "trl" in convention else set()
@@ -138,7 +175,7 @@ class Caller:
                 extras.pop(next(iter(self._parameters), ""), None)
             named |= extras
             first = () if by_name else (named.pop("completions"),)
-            return [self._apply(named, *first)]
+            return [_Arguments(named, first)]
         count = len(group.completions)
         extras |= {name: [group.columns[name]] * count for name in wanted - extras.keys()}
         each = [extras]
@@ -146,12 +183,13 @@ class Caller:
             each = [{k: v[i] if k in LISTS else v for k, v in extras.items()} for i in range(count)]
         if convention.startswith("verl"):
             calls = zip(self._verl_arguments(convention, group), each, strict=True)
-            return [self._apply(named | columns_of_one) for named, columns_of_one in calls]
+            return [_Arguments(named | columns_of_one) for named, columns_of_one in calls]
         inputs = _easyr1_inputs(group)
         batches = zip([inputs] if convention == "easyr1" else inputs, each, strict=True)
-        return [self._apply(columns_of_one, batch) for batch, columns_of_one in batches]
+        return [_Arguments(columns_of_one, (batch,)) for batch, columns_of_one in batches]
 
-    def _apply(self, named: dict[str, Any], *args: Any) -> Any:
+    def _apply(self, arguments: _Arguments) -> Any:
+        named, args = arguments
         if self._accepted is not None:
             named = {key: value for key, value in named.items() if key in self._accepted}
         with ending_forks():
@@ -218,6 +256,16 @@ class Caller:
                 [make_message(**turn) for turn in reply] for reply in group.replies()
             ]
         return named | {"prompts": prompts}
+
+
+def _joined(calls: list[_Arguments], counts: list[int]) -> _Arguments:
+    """Several groups' calls as one. Each list has an item for each completion, or gets None."""
+    named = {key: value for call in calls for key, value in call.named.items()}
+    for key in [key for key, value in named.items() if isinstance(value, list)]:
+        lists = (call.named.get(key, [None] * n) for call, n in zip(calls, counts, strict=True))
+        named[key] = [*chain.from_iterable(lists)]
+    positional = zip(*(call.positional for call in calls), strict=True)
+    return _Arguments(named, tuple([*chain.from_iterable(lists)] for lists in positional))
 
 
 async def _awaited(outputs: list[Any]) -> list[Any]:

@@ -29,6 +29,8 @@ class Reward:
     convention: str
     #: For a function from Python, the module or script that defines it.
     home: str = ""
+    #: As in `reward.scope`. None if it wasn't stated, which means `group`.
+    scope: str | None = None
     reason: str = "as stated"
     is_async: bool = False
     #: Whether a trial has yet to show if it wants strings or message lists.
@@ -52,7 +54,15 @@ class Reward:
         return self.source.rpartition(":")[0] if isinstance(self.source, str) else ""
 
     def describe(self) -> str:
-        return f"{self.name}: weight {self.weight:g}, {self.convention} convention ({self.reason})"
+        text = f"{self.name}: weight {self.weight:g}, {self.convention} convention ({self.reason})"
+        if self.is_independent or self.source in BUILT_IN:
+            return text
+        return f"{text}, called once for each {self.scope or 'group'}"
+
+    @property
+    def may_want_the_step(self) -> bool:
+        """Other trainers would give it a whole batch, and its user hasn't said what it needs."""
+        return not (self.scope or self.is_independent or self.source in BUILT_IN)
 
 
 def list_rewards(
@@ -62,7 +72,9 @@ def list_rewards(
     given = settings.functions if functions is None else functions
     if needed and not (given or beside_env):
         raise UserError("reward.functions: give at least one function, an env.factory or an agent.")
-    for key, values in (("weights", settings.weights), ("conventions", settings.conventions)):
+    lists: dict[str, list[Any]]
+    lists = {"weights": settings.weights, "conventions": settings.conventions}
+    for key, values in (lists | {"scope": settings.scope}).items():
         if values and len(values) != len(given):
             raise UserError(
                 f"reward.{key}: {len(values)} given for {len(given)} functions. Give one for each."
@@ -82,5 +94,6 @@ def list_rewards(
         source = entry if isinstance(entry, str) else pickled(entry, "reward.functions", name)
         weight = settings.weights[i] if settings.weights else 1.0
         convention = settings.conventions[i] if settings.conventions else "auto"
-        rewards.append(Reward(name, source, weight, convention, home_of(entry)))
+        scope = settings.scope[i] if settings.scope else None
+        rewards.append(Reward(name, source, weight, convention, home_of(entry), scope))
     return rewards

@@ -28,6 +28,8 @@ class Failure:
     blames_completion: bool = False
     #: What the function had logged for the completion's line, such as a judge's reply.
     extra: dict[str, Any] = field(default_factory=dict)
+    #: Through the user's code, if that raised.
+    traceback: str = ""
 
     @property
     def place(self) -> str:

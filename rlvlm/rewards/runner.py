@@ -43,12 +43,14 @@ class Runner:
                 return reply
         outcomes = [(await outcomes_of([index], self._timeout_s))[0] for index in everyone]
         innocent = [index for index in everyone if not isinstance(outcomes[index], Failure)]
+        # Such a function compares completions, so what it gave for one alone is no score.
+        needs_all = self.reward.scope == "step"
         if len(innocent) > 1 and not independent:
             # Together again, because a function may compare the completions of a group.
             again = await outcomes_of(innocent, self._timeout_s * len(innocent))
             if not failure_of(again):
                 self._has_scored_several = True
-            elif self._has_scored_several or innocent != everyone:
+            elif not needs_all and (self._has_scored_several or innocent != everyone):
                 # It fails by chance, and those that passed alone must not take the blame.
                 return outcomes
             for index, outcome in zip(innocent, again, strict=True):

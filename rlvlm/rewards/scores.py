@@ -50,6 +50,11 @@ class Scores:
     blamed: dict[tuple[int, int], Blame] = field(default_factory=dict)
 
 
+def is_to_blame(reward: Reward, failure: Failure) -> bool:
+    """Whether the completion is. A judge's outage is no completion's fault."""
+    return reward.source != JUDGE or failure.blames_completion
+
+
 def require_a_score(reward: Reward, groups: list[RewardRequest], found: list[Outcomes]) -> None:
     every = [(g.row, o) for g, outcomes in zip(groups, found, strict=True) for o in outcomes]
     failures = [(row, o) for row, o in every if isinstance(o, Failure) and not o.answered]
@@ -80,7 +85,7 @@ def combine(
                 if isinstance(outcome, Failure):
                     if reward.weight:
                         unknown.add((g, c))
-                    if reward.weight and (reward.source != JUDGE or outcome.blames_completion):
+                    if reward.weight and is_to_blame(reward, outcome):
                         blamed.setdefault((g, c), Blame()).causes[reward.name] = outcome.cause
                     if outcome.extra:
                         logged[g, c].append(Result(None, extra=outcome.extra))

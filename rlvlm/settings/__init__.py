@@ -297,12 +297,15 @@ class TrainerSettings:
     max_staleness: Natural = 0
     #: Any of `tensorboard`, `wandb` and `mlflow`.
     trackers: Annotated[list[str], TRACKER] = field(default_factory=list)
+    #: Functions, as `file.py:name` or `module:name`. Each is called with the session and the
+    #: metrics, after every step and validation.
+    callbacks: list[str] = field(default_factory=list)
     #: Write a torch profiler trace of this step, for the first worker of each group.
     profile_step: OptionalCount = None
     #: Validate before training, every so many steps, and at the end. 0 is never.
     val_every: Natural = 20
     #: A validation metric, such as `val/reward`. The model with its highest value is kept in
-    #: `best/`; with a minus sign before the name, that with its lowest.
+    #: `best/`; for `val/loss`, or with a minus sign before the name, that with its lowest.
     best: str | None = None
     #: Stop when `mismatch/mean_abs` passes this. `auto` follows the dtype; null is never.
     max_mismatch: Any = "auto"

@@ -93,7 +93,7 @@ class DataSettings:
     #: Columns and keys that stay out of the prompt, such as `system`, `tools` or `max_pixels`.
     ignore: list[str] = field(default_factory=list)
     #: The share of each step that each entry of `data.train` gets. Null joins them into one set.
-    weights: Annotated[list[float] | None, POSITIVE] = None
+    weights: Annotated[list[float] | None, at_least(0), FINITE] = None
     #: Stop drawing a row once all its completions were correct, with the best rewards that the run
     #: has seen, this many times in a row.
     drop_solved_after: OptionalCount = None
@@ -102,6 +102,8 @@ class DataSettings:
         for key, source in (("train", self.train), ("val", self.val)):
             named = not isinstance(source, int | float | dict)
             require(f"data.{key}", source, named, "a file, a glob, a folder, a Hub id or a list")
+        if self.weights:
+            require("data.weights", self.weights, any(self.weights), "above 0 for some entry")
         low, most, high = max(2, self.video.min_frames), self.video.max_frames, self.limits.frames
         bounds = f"from {low} (data.video.min_frames, and 2 or more) to {high} (data.limits.frames)"
         require("data.video.max_frames", most, low <= most <= high, bounds)

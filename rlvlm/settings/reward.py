@@ -26,6 +26,9 @@ class RewardSettings:
     #: How to call each function: `auto`, `native`, `trl`, `trl_chat`, `verl`, `verl_batch`,
     #: `easyr1`, `easyr1_single` or `ms_swift`. Empty is `auto` for all.
     conventions: Annotated[list[str], one_of("auto", *CONVENTIONS)] = field(default_factory=list)
+    #: What one call of each function gets: `group` is one prompt's completions, and `step` is all
+    #: of a step's, as in TRL and verl. Empty is `group` for all.
+    scope: Annotated[list[str], one_of("group", "step")] = field(default_factory=list)
     #: Seconds that a function may take for each completion before its process is killed.
     timeout_s: Annotated[float, POSITIVE] = 30.0
     #: Processes that run the functions. Null is half of the CPU cores, and at most 8.

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import product
@@ -14,6 +14,7 @@ from rlvlm.console import say, warn
 from rlvlm.env.loading import FromPython
 from rlvlm.episode import Group
 from rlvlm.errors import UserError, naming
+from rlvlm.progress import doing
 from rlvlm.rewards.loading import Functions
 from rlvlm.rewards.scores import Scores
 from rlvlm.settings import Settings
@@ -23,6 +24,8 @@ from rlvlm.trainer.inputs.datasets import Dataset
 from rlvlm.trainer.inputs.made_up_completions import NONSENSE, first_accepted, made_up_request
 from rlvlm.trainer.inputs.preflight import Inputs, open_inputs
 from rlvlm.trainer.playing.starting import start_player
+from rlvlm.trainer.run.best import require_known_metric
+from rlvlm.trainer.run.callbacks import Callback, load_callbacks, name_callbacks
 from rlvlm.trainer.storage.folder import claimed_folder
 from rlvlm.workers.runtime.event_loop import wait
 
@@ -42,18 +45,21 @@ def run(
     val_data: Any = None,
     rewards: Functions = None,
     env: FromPython | None = None,
+    callbacks: Sequence[Callback | str] | None = None,
 ) -> dict[str, Any]:
     (env := env or FromPython()).name_in(settings.env)
+    name_callbacks(settings.trainer, callbacks)
     sources = {
         "data.train": settings.data.train if train_data is None else train_data,
         "data.val": settings.data.val if val_data is None else val_data,
     }
     sources = {key: source for key, source in sources.items() if source is not None}
-    with ExitStack() as cleanup:
+    with doing("checking"), ExitStack() as cleanup:
         folder = cleanup.enter_context(claimed_folder(settings, "check"))
         inputs = open_inputs(
             settings, sources or {"data.train": None}, folder, cleanup, rewards, env
         )
+        load_callbacks(settings.trainer, callbacks)
         groups: list[Group] = []
         results: dict[str, Any] = {"folder": str(folder), "data": {}, "rewards": {}, "mismatch": {}}
         for dataset, name in zip(inputs.data.values(), ("rows", "rows_val"), strict=False):
@@ -66,6 +72,8 @@ def run(
         inputs.settle_bad_rows()
         inputs.require_answers(settings.algorithm.uses_rewards)
         inputs.settle_rewards()
+        if settings.trainer.best is not None and "data.val" in inputs.data:
+            require_known_metric(settings, inputs)
         scored = [group for group in groups if not group.episodes]
         can_score = (
             scored and inputs.scorer.rewards and not (inputs.env and inputs.env.keeps_copies)

@@ -16,6 +16,7 @@ from rlvlm.env.loading import FromPython
 from rlvlm.env.runner import EnvRunner
 from rlvlm.env.stored_images import StoredObservation, images_in, load
 from rlvlm.errors import UserError, require
+from rlvlm.progress import doing
 from rlvlm.rewards.results import Failure
 from rlvlm.seeds import derive_seed
 from rlvlm.settings import Settings
@@ -35,7 +36,7 @@ def run(settings: Settings) -> None:
     if (path := Path(name).expanduser()).exists():
         raise UserError(f"data.train={name} exists. Delete it, or name another file.")
     path.parent.mkdir(parents=True, exist_ok=True)
-    with Environments(settings, FromPython()) as environments:
+    with doing("playing the demonstrations"), Environments(settings, FromPython()) as environments:
         if not environments.catalogue[DEFAULT_ENV].has_step:
             raise UserError("env.factory has no `step`, to take a demonstration's replies.")
         if environments.catalogue[DEFAULT_ENV].has_context:

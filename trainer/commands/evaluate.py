@@ -10,11 +10,13 @@ from typing import Any
 from rlvlm.console import say, warn
 from rlvlm.env.loading import FromPython
 from rlvlm.errors import UserError
+from rlvlm.progress import doing
 from rlvlm.rewards.extras import StepInfo
 from rlvlm.rewards.loading import Functions
 from rlvlm.settings import Settings
 from rlvlm.trainer.inputs.preflight import open_inputs
 from rlvlm.trainer.logs.completions import graded_part, means
+from rlvlm.trainer.logs.failures import FailureLog
 from rlvlm.trainer.playing.starting import start_player
 from rlvlm.trainer.run.validation import by_source, validate
 from rlvlm.trainer.storage.folder import claimed_folder, replace_text, write_settings
@@ -31,7 +33,7 @@ def run(
     """Gives what `results.json` holds."""
     (env := env or FromPython()).name_in(settings.env)
     given = {"data.val": settings.data.val if val_data is None else val_data}
-    with ExitStack() as cleanup:
+    with doing("evaluating"), ExitStack() as cleanup:
         root = cleanup.enter_context(claimed_folder(settings, "eval"))
         # The results get a new folder, so that they can sit beside a run and earlier results.
         names = ("eval" if not count else f"eval-{count + 1}" for count in range(10**6))
@@ -43,6 +45,7 @@ def run(
         say(f"Sampling: rollout.val.n={val.n}, rollout.val.temperature={val.temperature:g}")
         # The actor only reads the weights, in any layout that transformers knows.
         player = start_player(settings, inputs, cleanup, trains=False)
+        player.on_failures = FailureLog(folder).add
         validate(player, folder / "completions.jsonl", StepInfo())
         write_settings(settings, folder)
     sources = by_source(folder / "completions.jsonl")
@@ -82,10 +85,12 @@ def summarise(lines: list[dict[str, Any]], part: str | None, threshold: float) -
         low, high = wilson_interval(value, len(groups))
         return {"value": value, "low": low, "high": high}
 
-    reward = means(lines)["reward"]
+    found = means(lines)
+    reward, names = found["reward"], dict.fromkeys(n for x in lines for n in x["reward_parts"])
     return {
         "prompts": len(groups),
         "reward": None if math.isnan(reward) else reward,
+        "reward_parts": {name: found.get(f"reward/{name}") for name in names},
         "unscored": scores.count(None),
         "failed": sum(line.get("failed") is not None for line in lines),
         "accuracy": estimate(1),
@@ -110,5 +115,10 @@ def _describe(result: dict[str, Any]) -> str:
     estimates = {"accuracy": result["accuracy"]}
     estimates |= {f"pass@{k}": estimate for k, estimate in result["pass@k"].items() if k > 1}
     shown = [f"{n} {e['value']:.3f} ({e['low']:.3f}-{e['high']:.3f})" for n, e in estimates.items()]
-    reward = "none" if result["reward"] is None else f"{result['reward']:.3f}"
-    return ", ".join([f"{result['prompts']} prompts", f"reward {reward}", *shown])
+    text = ", ".join([f"{result['prompts']} prompts", f"reward {_mean(result['reward'])}", *shown])
+    parts = ", ".join(f"{name} {_mean(mean)}" for name, mean in result["reward_parts"].items())
+    return f"{text}\n  Mean of each reward part: {parts or 'none'}"
+
+
+def _mean(value: float | None) -> str:
+    return "none" if value is None else f"{value:.3f}"

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rlvlm.console import say
+from rlvlm.progress import doing
 from rlvlm.settings import Settings
 from rlvlm.trainer.loops import grpo, sft
 from rlvlm.trainer.run import resume
@@ -26,6 +27,6 @@ def sweep(jobs: Sequence[Settings]) -> None:
 
 
 def run(settings: Settings, given: Given | None = None) -> Path:
-    with Session.for_built_in_loop(settings, given or Given()) as session:
+    with doing("training"), Session.for_built_in_loop(settings, given or Given()) as session:
         session.run(sft.train if settings.algorithm.supervised else grpo.train)
     return session.folder

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from rlvlm.chat.prompts import PromptEncoder
-from rlvlm.console import progress, say, warn
+from rlvlm.console import say, warn
 from rlvlm.data.entries import entries_of
 from rlvlm.data.readers import drawn
 from rlvlm.data.readers.sources import open_rows
 from rlvlm.errors import BadRow, UserError
+from rlvlm.progress import counting, doing
 from rlvlm.settings.data import DataSettings
 from rlvlm.trainer.inputs.findings import Finding, modality
 from rlvlm.trainer.inputs.scanner import Scanner
@@ -37,7 +38,8 @@ class Dataset:
             drawn.is_synthetic(e.path) for e in entries_of(source, settings, key)
         )
         self.key, self.settings, self.supervised = key, settings, supervised
-        self.rows = open_rows(source, settings, key, may_be_blank, supervised)
+        with doing(f"reading {key}"):
+            self.rows = open_rows(source, settings, key, may_be_blank, supervised)
         #: What its rows count under in the metrics, and the first row of each.
         self.sources: dict[str, int] = {}
         #: Each bad row's cause.
@@ -59,7 +61,7 @@ class Dataset:
         self._listing.unlink(missing_ok=True)
         tokenised = 0
         with (
-            progress(f"Checking {self.key}", len(self.rows)) as advance,
+            counting(f"checking {self.key}", len(self.rows), "rows") as advance,
             closing(scanner.scan(self.rows, seconds, measure, advance)) as chunks,
         ):
             for start, findings in chunks:

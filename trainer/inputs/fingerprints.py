@@ -40,6 +40,9 @@ def training_fingerprints(settings: Settings, model: ModelSource) -> dict[str, s
     for part, spec in (("advantage", algorithm.advantage), ("loss", algorithm.loss)):
         if source := spec.rpartition(":")[0]:
             found[f"the code of algorithm.{part}={spec}"] = digest(read_sources(source))
+    for spec in settings.trainer.callbacks:
+        if sources := read_sources(spec.rpartition(":")[0]) if ":" in spec else None:
+            found[f"the code of the callback {spec}"] = digest(sources)
     if path := settings.teacher.path:
         teacher = settings.teacher.model(settings.model)
         found[f"the teacher's weights, teacher.path={path}"] = _weights(teacher)

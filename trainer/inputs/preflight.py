@@ -20,6 +20,7 @@ from rlvlm.models.forward.lora import lora_config
 from rlvlm.models.spec import ModelSpec, named_as
 from rlvlm.plugins import files
 from rlvlm.plugins.sources import Sources
+from rlvlm.progress import doing
 from rlvlm.rewards.loading import Functions
 from rlvlm.settings import ModelSettings, Settings, TeacherSettings
 from rlvlm.trainer.inputs.datasets import Dataset
@@ -96,6 +97,11 @@ class Inputs:
                     "message. If it only counts messages, state trl_chat in reward.conventions. "
                     "If it wants strings, annotate `completions: list[str]`."
                 )
+        if names := [reward.name for reward in scorer.rewards if reward.may_want_the_step]:
+            say(
+                f"  A call of {', '.join(names)} gets one prompt's completions, where TRL and verl "
+                "give a whole batch. If it compares prompts, set its reward.scope to step."
+            )
 
     def most_media(self) -> dict[str, int]:
         """The most images and videos in one sequence, of the kinds that the model takes."""
@@ -157,12 +163,15 @@ def open_inputs(
     # Here, since a factory that comes from Python is not among the overrides.
     named = settings.data.columns.prompt != "" or resets
     require("data.columns.prompt", "''", named, "a column's name or null, without env.factory")
-    taught = "data.train" if settings.algorithm.supervised else None
+    trains = own_loop or "data.train" in sources
+    has_functions = bool(settings.reward.functions if functions is None else functions)
+    taught = ["data.train"] if settings.algorithm.supervised else []
+    if taught and trains and not (has_functions or resets):  # Nothing could score its samples.
+        taught.append("data.val")
     data = {
-        key: Dataset(key, source, settings.data, folder, resets and key != taught, key == taught)
-        for key, source in sources.items()
+        key: Dataset(key, rows, settings.data, folder, resets and key not in taught, key in taught)
+        for key, rows in sources.items()
     }
-    trains = own_loop or "data.train" in data
     if "data.train" in data:
         require_a_weight_each(settings.data, len(data["data.train"].rows.spans))
     if [dataset.is_synthetic for dataset in data.values()] == [False, True] and not needs_no_rows:
@@ -172,7 +181,10 @@ def open_inputs(
         )
     needs_rewards = (settings.algorithm.uses_rewards or not trains) and not own_loop
     scores_steps = trains and settings.algorithm.uses_rewards
-    scorer = Scorer(settings.reward, functions, resets, needs_rewards, settings.data, scores_steps)
+    with doing("loading the rewards"):
+        scorer = Scorer(
+            settings.reward, functions, resets, needs_rewards, settings.data, scores_steps
+        )
     cleanup.enter_context(scorer)
     spec, env = ModelSpec(settings.model), None
     spec.source.pin(settings.model)
@@ -196,7 +208,8 @@ def open_inputs(
             note += " Rewards are only logged: algorithm.advantage=grpo would add them."
         say(note)
     if settings.env.is_used:
-        env = cleanup.enter_context(Environments(settings, from_python or FromPython()))
+        with doing("loading the tools, environment or agent"):
+            env = cleanup.enter_context(Environments(settings, from_python or FromPython()))
         env.keeps_copies = any("environments" in reward.wanted for reward in scorer.rewards)
         if settings.env.has_agent:
             _describe_agent(settings, env)

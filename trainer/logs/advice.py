@@ -1,7 +1,7 @@
 """Notices the common ways in which a run stops learning, and says what to change."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from statistics import fmean
 from typing import Any
 
@@ -9,6 +9,28 @@ from rlvlm.settings import Settings
 
 #: Steps that a figure is averaged over, so that one odd batch raises no alarm.
 WINDOW = 5
+
+
+def missing_signal(line: Mapping[str, Any]) -> str | None:
+    """Why a step learnt nothing from its data. A KL or entropy term may still have a gradient."""
+    if line.get("grad_norm") == 0:
+        return "no gradient"
+    is_rewarded = line.get("reward/mean") is not None and "distill/kl" not in line
+    return "no advantage" if is_rewarded and line.get("groups/no_advantage") == 1 else None
+
+
+def no_gradient_warning(lines: Iterable[Mapping[str, Any]]) -> str | None:
+    """For a whole run, however short."""
+    steps = [line for line in lines if "grad_norm" in line]
+    if not (steps and all(map(missing_signal, steps))):
+        return None
+    if not all(line.get("groups/no_advantage", line.get("groups/constant")) == 1 for line in steps):
+        return "This run had no gradient in any step, so it has learnt nothing. Look at its loss."
+    return (
+        "This run had no gradient from its rewards in any step, so it has learnt nothing from "
+        "them: every advantage was 0, as when all completions of a prompt get the same reward. "
+        "The task may be too easy or too hard, or the reward broken. Look at the report's groups."
+    )
 
 
 class Advisor:

@@ -18,7 +18,7 @@ from rlvlm.console import duration, say, warn
 from rlvlm.episode import Group
 from rlvlm.settings import Settings
 from rlvlm.trainer.inputs.datasets import Dataset
-from rlvlm.trainer.logs.advice import Advisor
+from rlvlm.trainer.logs.advice import Advisor, missing_signal, no_gradient_warning
 from rlvlm.trainer.logs.completions import (
     FOR_THE_REPORT,
     completion_lines,
@@ -27,6 +27,7 @@ from rlvlm.trainer.logs.completions import (
     sampled_tokens,
     with_logged,
 )
+from rlvlm.trainer.logs.failures import FailureLog
 from rlvlm.trainer.logs.report import write_report
 from rlvlm.trainer.logs.samples import training_samples, validation_samples
 from rlvlm.trainer.logs.trackers import Trackers
@@ -36,7 +37,7 @@ REPORT_EVERY_S = 30
 STEP_FOLDERS = ("rollouts", "validation", "samples/train", "samples/validation")
 #: These have no meaning for demonstrations.
 SAMPLED = {"reward/mean", "reward/unscored", "groups/constant", "rollout/staleness"}
-SAMPLED |= {"mismatch/mean_abs", "length/truncated", "reward/failed"}
+SAMPLED |= {"mismatch/mean_abs", "length/truncated", "reward/failed", "groups/no_advantage"}
 
 
 class TrainedGroup(NamedTuple):
@@ -46,6 +47,8 @@ class TrainedGroup(NamedTuple):
     in_loss: list[bool]
     #: For each episode and turn, the mean advantage of its tokens.
     turn_advantages: list[list[float]]
+    #: Whether any token in the loss has an advantage other than 0.
+    has_advantage: bool
 
 
 def trained_groups(groups: list[Group], batch: TensorDict) -> list[TrainedGroup]:
@@ -54,7 +57,9 @@ def trained_groups(groups: list[Group], batch: TensorDict) -> list[TrainedGroup]
     episodes = batch["episode_advantages"].tolist()
     rows = zip(groups, episodes, all_in_loss, by_episode(batch, "advantages"), strict=True)
     trained = []
-    for group, advantages, in_loss, by_token in rows:
+    for (group, advantages, in_loss, by_token), masks in zip(
+        rows, by_episode(batch, "loss_mask"), strict=True
+    ):
         count = len(group.episodes)
         # A copy, since a loop may go on to change the group's list of episodes.
         copy = replace(group, episodes=[*group.episodes])
@@ -62,15 +67,21 @@ def trained_groups(groups: list[Group], batch: TensorDict) -> list[TrainedGroup]
             [float(turn.numpy().mean(dtype=np.float64)) for turn in by_turn(episode, values)]
             for episode, values in zip(group.episodes, by_token, strict=False)
         ]
-        trained.append(TrainedGroup(copy, advantages[:count], in_loss[:count], turns))
+        pairs = zip(by_token, masks, strict=True)
+        is_moved = any(values.numpy()[mask.numpy()].any() for values, mask in pairs)
+        trained.append(TrainedGroup(copy, advantages[:count], in_loss[:count], turns, is_moved))
     return trained
+
+
+def is_validated(line: Mapping[str, Any]) -> bool:
+    return "val/reward" in line or "val/loss" in line
 
 
 class MetricsLog(AbstractContextManager):
     def __init__(self, folder: Path, settings: Settings, data: Mapping[str, Dataset]) -> None:
         self.folder, self.settings, self.data = folder, settings, data
         self.metrics, self.warnings = folder / "metrics.jsonl", folder / "warnings.jsonl"
-        self.trackers = Trackers(settings, folder)
+        self.trackers, self.failures = Trackers(settings, folder), FailureLog(folder)
         self._step_times: deque[float] = deque(maxlen=20)
         self._reported_at: float | None = None
 
@@ -94,6 +105,8 @@ class MetricsLog(AbstractContextManager):
         self.advisor, line = Advisor(self.settings), dict[str, Any]()
         for line in read_lines(self.metrics):
             self.advisor.observe(line)
+            self._step_times.extend([line["time/step"]] if "time/step" in line else [])
+        self.failures.rewind(last, is_validated(line))
         self.trackers.open(last + 1)
         self._reported_at = 0.0
         return line
@@ -134,6 +147,7 @@ class MetricsLog(AbstractContextManager):
             "length/truncated": found["truncated"],
             "length/prompt_mean": fmean(prompt_lengths),
             "groups/constant": fmean(not group.is_informative for group in groups),
+            "groups/no_advantage": fmean(not item.has_advantage for item in trained),
             "tokens": sum(lengths),
             "rollout/staleness": max((step - 1 - v for v in versions if v is not None), default=0),
             "data/skipped_rows": len(data.bad) if data else 0,
@@ -166,25 +180,40 @@ class MetricsLog(AbstractContextManager):
                 metrics[f"source/{name}/reward"] = fmean(rewards)
         return metrics
 
-    def write(self, step: int, steps: int | None, metrics: dict[str, float]) -> None:
+    def write(self, step: int, steps: int | None, metrics: dict[str, float]) -> dict[str, float]:
+        """Gives the line that it wrote."""
         line = {"step": step} | metrics
         line["time/tokens_per_s"] = line["tokens"] / line["time/step"]
         write_lines(self.metrics, [line], "a")
         self._step_times.append(line["time/step"])
         facts = [f"Step {step}", self.headline(line), f"length {line['length/mean']:.1f}"]
+        if missing := missing_signal(line):
+            facts.append(missing)
         if "mismatch/mean_abs" in line:
             facts.append(f"mismatch {line['mismatch/mean_abs']:.1e}")
         facts.append(f"{line['time/step']:.1f} s")
         if steps and step <= steps:
             facts[0] += f"/{steps}"
-            facts.append(f"{duration((steps - step) * fmean(self._step_times))} left")
+            facts.append(f"{duration(self.seconds_for(steps - step) or 0)} left")
         say("  ".join(facts))
         if line["updates/skipped"]:
             warn(f"Step {step} skipped an update whose loss or gradient was not finite.")
         for advice in self.advisor.observe(line):
-            warn(advice)
-            write_lines(self.warnings, [{"step": step, "text": advice}], "a")
+            self._warn(step, advice)
         self._publish(step, line)
+        return line
+
+    def seconds_for(self, steps: int) -> float | None:
+        """At the pace of the latest steps. None before the first has ended."""
+        return steps * fmean(self._step_times) if self._step_times else None
+
+    def warn_if_nothing_was_learnt(self, step: int) -> None:
+        if text := no_gradient_warning(read_lines(self.metrics)):
+            self._warn(step, text)
+
+    def _warn(self, step: int, text: str) -> None:
+        warn(text)
+        write_lines(self.warnings, [{"step": step, "text": text}], "a")
 
     def headline(self, line: dict[str, float]) -> str:
         """What the run is trying to move."""
@@ -203,8 +232,12 @@ class MetricsLog(AbstractContextManager):
 
     def _publish(self, step: int, line: dict[str, float]) -> None:
         if "time/validation" in line:
-            failed = f"  failed {line['val/failed']:.0%}" if line.get("val/failed") else ""
-            say(f"Validation at step {step}: reward {line['val/reward']:.3f}{failed}", "bold")
+            facts = [
+                f"{n} {line[f'val/{n}']:.3f}" for n in ("reward", "loss") if f"val/{n}" in line
+            ]
+            facts += [f"failed {line['val/failed']:.0%}"] if line.get("val/failed") else []
+            say(f"Validation at step {step}: {'  '.join(facts)}", "bold")
+        if "time/validation" in line and "val/reward" in line:
             lines = read_lines(step_file(self.folder, "validation", step))
             self._keep("validation", step, validation_samples(lines, self.data["data.val"]))
         self.trackers.log("scalars", step, line)

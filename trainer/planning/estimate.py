@@ -68,7 +68,10 @@ class Estimator:
 
     def __call__(self, s: Settings) -> Estimate:
         cluster = Cluster(True, Hardware("cuda", bf16=True, vllm=True))
-        samples = not s.algorithm.supervised or bool(s.data.val and s.trainer.val_every)
+        is_scored = s.reward.functions or s.env.makes_prompts
+        samples = not s.algorithm.supervised or bool(
+            s.data.val and s.trainer.val_every and is_scored
+        )
         rewards = list_rewards(s.reward, None) if JUDGE in s.reward.functions else []
         judges = judges_among(rewards, s.reward.kwargs)
         served = {name: judge for name, judge in judges.items() if judge.path}

@@ -20,11 +20,13 @@ from rlvlm.agents.replies import before_stop, read_reply
 from rlvlm.env.stored_images import images_in
 from rlvlm.episode import Episode, Record
 from rlvlm.errors import TrainingError
+from rlvlm.redaction import redact
 from rlvlm.seeds import derive_seed
 from rlvlm.settings import Sampling, Settings
 from rlvlm.trainer.inputs.preflight import Inputs
 from rlvlm.trainer.playing.agent_episodes import Answered, episode_of
 from rlvlm.trainer.playing.agent_notes import AgentNotes
+from rlvlm.trainer.playing.counts import PlayCounts
 from rlvlm.trainer.playing.encodings import GroupEncodings
 from rlvlm.trainer.playing.histories import History, Turn
 from rlvlm.workers.roles import Roles
@@ -54,6 +56,7 @@ class AgentPlayer:
     encodings: GroupEncodings
     sampling: Sampling
     for_training: bool
+    counts: PlayCounts
     #: The episode's place in its group.
     index: int
     inputs: Inputs
@@ -171,6 +174,7 @@ class AgentPlayer:
             await cancel([sampling])
         if sampled.env_failure:
             raise _EpisodeFailed(sampled.env_failure)
+        self.counts.add_turn(turn.context.segments, sampled.segments[0])
         ids, text = sampled.ids, before_stop(sampled.text, call.stop)
         end = spec.end_text(ids)
         reply = read_reply(text, turn.context.prefix, end, sampled.truncated, call, spec.tokenizer)
@@ -218,6 +222,7 @@ class AgentPlayer:
         elif outcome.failure or not episode.turns:
             outcome = replace(outcome, failure=_cause(outcome, refusal))
             record.failure = f"agent: {outcome.failure}"
+            record.tracebacks[record.failure] = redact(outcome.trace)
             if outcome.timed_out:
                 record.timeouts += 1
             else:

@@ -18,6 +18,7 @@ from rlvlm.rewards.results import Failure
 from rlvlm.seeds import derive_seed
 from rlvlm.settings import Sampling, Settings
 from rlvlm.trainer.playing.contexts import Context, Conversation
+from rlvlm.trainer.playing.counts import PlayCounts
 from rlvlm.trainer.playing.encodings import GroupEncodings, content_digest
 from rlvlm.workers.roles import Roles
 from rlvlm.workers.rollout.engine import EpisodeKey, Request
@@ -38,12 +39,14 @@ class EpisodePlayer:
         encodings: GroupEncodings,
         sampling: Sampling,
         for_training: bool,
+        counts: PlayCounts,
         index: int,
     ) -> None:
         """`index` is the episode's place in its group."""
         assert roles.env
         self.settings, self.roles, self.env, self.encodings = settings, roles, roles.env, encodings
         self.sampling, self.for_training, self.index = sampling, for_training, index
+        self.counts = counts
         self.group, self.spec, self.row = encodings.group, encodings.spec, encodings.row
         catalogue = self.env.environments.catalogue
         self.env_name = env_name(catalogue, self.row.columns)
@@ -135,6 +138,7 @@ class EpisodePlayer:
         (turn,) = await self.roles.rollout.sample(request)
         if turn.env_failure:
             raise _EpisodeFailed(turn.env_failure)
+        self.counts.add_turn(context.segments, turn.segments[0])
         kept = shared_segments(context.segments, self._unchanged_context)
         if kept < max(len(context.segments), len(self._unchanged_context)):
             self.episode.contexts[len(self.episode.segments)] = context.segments
@@ -186,15 +190,18 @@ class EpisodePlayer:
     async def _call_tool(self, call: ToolCall, index: int) -> ToolResult:
         observation: StoredObservation
         method_and_args = EnvRunner.call_tool, call.name, call.arguments
+        raised: Failure | None = None
         if call.error:
-            observation, is_error = [call.error], True
+            observation = [call.error]
         elif self.env_spec.stateful:
-            observation, is_error = await self._call_in_env(call.name, *method_and_args)
+            observation, raised = await self._call_in_env(call.name, *method_and_args)
         else:
             async with self._lease_and_reset(seed_parts=(self.episode.turns, index)):
-                observation, is_error = await self._call_in_env(call.name, *method_and_args)
+                observation, raised = await self._call_in_env(call.name, *method_and_args)
         self.encodings.images_to_delete += images_in(observation)
-        if is_error:
+        if raised:
+            self.record.tool_errors.append(self._described(call.name, raised))
+        if raised or call.error:
             self.record.errors += 1
         return ToolResult(observation, call.name or "error")
 
@@ -263,7 +270,13 @@ class EpisodePlayer:
             self.record.timeouts += 1
         else:
             self.record.errors += 1
-        raise _EpisodeFailed(f"{label}: {reply.cause}")
+        raise _EpisodeFailed(self._described(label, reply))
+
+    def _described(self, label: str, failure: Failure) -> str:
+        """Also keeps its traceback, under that text."""
+        text = f"{label}: {failure.cause}"
+        self.record.tracebacks[text] = failure.traceback
+        return text
 
     def _add_reward(self, reward: float | None) -> None:
         if reward is not None:

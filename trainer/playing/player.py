@@ -4,17 +4,19 @@ import asyncio
 import itertools
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from rlvlm.episode import Group
+from rlvlm.episode import Episode, Group
 from rlvlm.rewards.extras import StepInfo
 from rlvlm.settings import Sampling, Settings
 from rlvlm.trainer.inputs.preflight import Inputs
+from rlvlm.trainer.logs.failures import Incident
 from rlvlm.trainer.playing.agent_notes import AgentNotes
 from rlvlm.trainer.playing.agents import AgentPlayer
+from rlvlm.trainer.playing.counts import PlayCounts
 from rlvlm.trainer.playing.encodings import GroupEncodings
 from rlvlm.trainer.playing.episodes import EpisodePlayer
-from rlvlm.trainer.playing.scoring import review_batch, score_group
+from rlvlm.trainer.playing.scoring import call_group_rewards, finish_scoring
 from rlvlm.trainer.sources.prompts import PromptStream
 from rlvlm.workers.roles import Roles
 from rlvlm.workers.rollout.engine import Request
@@ -35,11 +37,14 @@ class PlayOptions:
     step_info: StepInfo = StepInfo()
     #: Whether they may be trained on, and so need frozen log-probs, routes and features.
     for_training: bool = False
+    counts: PlayCounts = field(default_factory=PlayCounts)
 
 
 class Player:
     def __init__(self, settings: Settings, inputs: Inputs, roles: Roles) -> None:
         self.settings, self.inputs, self.roles = settings, inputs, roles
+        #: Gets each batch's step, its failures, and whether it is a validation's.
+        self.on_failures: Callable[[int, list[Incident], bool], None] = lambda *_: None
         self._group_numbers = itertools.count()
         self._agent_notes = AgentNotes(roles.placement.log_folder)
 
@@ -51,12 +56,12 @@ class Player:
         on_sampled: Callable[[Group], None],
         replica_fraction: float = 0.0,
     ) -> Graded | None:
-        """Samples and scores the group. In split placement, frozen models run beside rewards."""
+        """Samples the group, and calls its rewards. If split, frozen models run beside those."""
         try:
             await self.sample(group, options, replica_fraction)
         finally:
             on_sampled(group)
-        scoring = score_group(group, self.inputs.scorer, columns, options.step_info)
+        scoring = call_group_rewards(group, self.inputs.scorer, columns, options.step_info)
         frozen_models = self.roles.frozen_on_own_gpus if options.for_training else []
         graded, *_ = await together(
             [scoring, *(model.add_frozen_log_probs(group) for model in frozen_models)]
@@ -76,6 +81,9 @@ class Player:
         request = Request(group.prompt, options.sampling, group.seed, group.row)
         request.for_training = options.for_training
         group.episodes = await self.roles.rollout.sample(request, replica_fraction)
+        options.counts.episodes += len(group.episodes)
+        for episode in group.episodes:
+            options.counts.add_turn([group.prompt], episode.segments[0])
 
     async def play_batch(
         self,
@@ -86,7 +94,7 @@ class Player:
         """Plays the groups side by side, so that one is scored while others are still sampled."""
         columns = _columns_of(groups)
         results = await together(self.play(group, options, columns, on_sampled) for group in groups)
-        await review_batch(groups, results, self.inputs.scorer, is_validation=False)
+        await self._finish(groups, results, options, is_validation=False)
         return groups
 
     async def play_stream(
@@ -133,7 +141,7 @@ class Player:
                 results = await together(tasks)
                 playing.difference_update(tasks)
                 # The last batch may be a single completion, whose failure shouldn't end a run.
-                await review_batch(groups, results, self.inputs.scorer, is_validation=True)
+                await self._finish(groups, results, options, is_validation=True)
                 on_batch(groups)
 
         try:
@@ -141,17 +149,33 @@ class Player:
         finally:
             await cancel(playing)
 
+    async def _finish(
+        self,
+        groups: list[Group],
+        results: list[Graded | None],
+        options: PlayOptions,
+        is_validation: bool,
+    ) -> None:
+        def record(incidents: list[Incident]) -> None:
+            self.on_failures(options.step_info.step, incidents, is_validation)
+
+        await finish_scoring(groups, results, self.inputs.scorer, record, is_validation)
+
     async def _play_episodes(self, group: Group, number: int, options: PlayOptions) -> None:
         encodings = GroupEncodings(group, number, self.roles, self.inputs.spec)
-        shared = self.settings, self.roles, encodings, options.sampling, options.for_training
+        sampling, counts = options.sampling, options.counts
+        shared = self.settings, self.roles, encodings, sampling, options.for_training, counts
 
-        def player(index: int) -> EpisodePlayer | AgentPlayer:
+        async def play(index: int) -> Episode:
             if self.settings.env.has_agent:
-                return AgentPlayer(*shared, index, self.inputs, self._agent_notes)
-            return EpisodePlayer(*shared, index)
+                episode = await AgentPlayer(*shared, index, self.inputs, self._agent_notes).play()
+            else:
+                episode = await EpisodePlayer(*shared, index).play()
+            counts.episodes += 1
+            return episode
 
         try:
-            group.episodes = await together(player(n).play() for n in range(options.sampling.n))
+            group.episodes = await together(map(play, range(sampling.n)))
         finally:
             encodings.delete_images()
         _share_the_prompt(group)

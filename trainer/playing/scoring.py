@@ -1,8 +1,7 @@
 """Gives played groups their rewards."""
 
 from array import array
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from rlvlm.console import warn
 from rlvlm.episode import Episode, Group
@@ -11,47 +10,66 @@ from rlvlm.rewards.conventions import RewardRequest
 from rlvlm.rewards.extras import StepInfo
 from rlvlm.rewards.failures import Failed, apply_on_failure
 from rlvlm.rewards.loading import ENV_PART
-from rlvlm.rewards.scores import Scores, problems_in
+from rlvlm.rewards.results import Failure
+from rlvlm.rewards.scores import Scores, is_to_blame, problems_in
+from rlvlm.trainer.logs.failures import Incident, by_kind
 from rlvlm.workers.user_code.scorer import Graded, Scorer
 
 SHOWN_FAILURES = 5
+_PENALISED, _UNSCORED = "gets reward.on_failure", "is unscored"
 
 
-async def score_group(
+async def call_group_rewards(
     group: Group, scorer: Scorer, columns: Iterable[str], step_info: StepInfo
 ) -> Graded | None:
-    """Sets each episode's reward. The result is for `review_batch`.
+    """The result is for `finish_scoring`. It is None if every episode failed in play.
 
     As in a table, those of `columns` that the row lacks are None for the reward functions.
     """
-    graded, failures = None, []
+    if not _without_env_failure(group):
+        return None
+    request = _request(group, scorer)
+    request.columns, request.step_info = dict.fromkeys(columns) | group.columns, step_info
+    return await scorer.call_rewards(request)
+
+
+async def finish_scoring(
+    groups: Sequence[Group],
+    results: Sequence[Graded | None],
+    scorer: Scorer,
+    record: Callable[[list[Incident]], None],
+    is_validation: bool,
+) -> None:
+    """Calls the functions that want the whole batch, and sets each episode's reward.
+
+    Then it sums up the failures, and finds functions that are broken.
+    """
+    batch = [graded for graded in results if graded]
+    await scorer.call_step_rewards(batch)
+    for group, graded in zip(groups, results, strict=True):
+        _score(group, graded, scorer)
+    in_play = [*_play_failures(groups)]
+    record([*in_play, *_tool_errors(groups), *_reward_failures(batch, scorer)])
+    await scorer.check_for_broken_rewards(batch, is_validation)
+    for first, *others in by_kind(in_play)[:SHOWN_FAILURES]:
+        count = f" ({len(others) + 1} in all)" if others else ""
+        warn(f"An episode of row {first.row}{count} failed, and {first.effect}: {first.cause}")
+    requests = [graded.request for graded in batch]
+    for problem in problems_in(scorer.rewards, requests, scorer.by_function(batch)):
+        warn(problem)
+    _give_all_the_same_parts(groups)
+
+
+def _score(group: Group, graded: Graded | None, scorer: Scorer) -> None:
     parts = [reward.name for reward in scorer.rewards]
     if any(_env_reward(episode) is not None for episode in group.episodes):
         parts.append(ENV_PART)
     for episode in group.episodes:
         episode.reward_parts = dict.fromkeys(parts)
-    if _without_env_failure(group):
-        request = _request(group, scorer)
-        request.columns, request.step_info = dict.fromkeys(columns) | group.columns, step_info
-        graded = await scorer.call_rewards(request)
-        failures = _set_rewards(group, scorer.combine([graded]))
+    failures = _set_rewards(group, scorer.combine([graded])) if graded else []
     failures += _failed_in_play(group) + _stopped_short(group)
     weights = {reward.name: reward.weight for reward in scorer.rewards}
     apply_on_failure(group.episodes, failures, scorer.on_failure, weights)
-    return graded
-
-
-async def review_batch(
-    groups: Sequence[Group], results: Sequence[Graded | None], scorer: Scorer, is_validation: bool
-) -> None:
-    """The checks that need a whole batch: finds broken functions, and sums up the failures."""
-    batch = [graded for graded in results if graded]
-    await scorer.check_for_broken_rewards(batch, is_validation)
-    requests = [graded.request for graded in batch]
-    problems = problems_in(scorer.rewards, requests, scorer.by_function(batch))
-    for problem in (*_play_problems(groups), *problems):
-        warn(problem)
-    _give_all_the_same_parts(groups)
 
 
 def _set_rewards(group: Group, scores: Scores) -> list[Failed]:
@@ -137,24 +155,34 @@ def _without_env_failure(group: Group) -> list[Episode]:
     return [episode for episode in group.episodes if not episode.env_failure]
 
 
-def _play_problems(groups: Iterable[Group]) -> list[str]:
-    """A line for each place, since an exception's text often differs with each episode."""
-    found = defaultdict(list)
+def _play_failures(groups: Iterable[Group]) -> Iterator[Incident]:
     for group in groups:
         for episode in group.episodes:
             if not (record := episode.record):
                 continue
             for cause, effect in (
-                (record.failure, "gets reward.on_failure" if episode.turns else "is unscored"),
+                (record.failure, _PENALISED if episode.turns else _UNSCORED),
                 (record.close_failure, "is kept"),
             ):
                 if cause:
-                    found[*cause.split(": ")[:2], effect].append((group.row, cause, effect))
-    lines = []
-    for (row, cause, effect), *others in found.values():
-        count = f" ({len(others) + 1} in all)" if others else ""
-        lines.append(f"An episode of row {row}{count} failed, and {effect}: {cause}")
-    return lines[:SHOWN_FAILURES]
+                    yield Incident(cause, effect, group.row, record.tracebacks.get(cause, ""))
+
+
+def _tool_errors(groups: Iterable[Group]) -> Iterator[Incident]:
+    for group in groups:
+        for record in (episode.record for episode in group.episodes if episode.record):
+            for cause in record.tool_errors:
+                yield Incident(cause, "goes on", group.row, record.tracebacks[cause])
+
+
+def _reward_failures(batch: Iterable[Graded], scorer: Scorer) -> Iterator[Incident]:
+    for request, by_function in batch:
+        for reward, outcomes in zip(scorer.rewards, by_function, strict=True):
+            for failure in (outcome for outcome in outcomes if isinstance(outcome, Failure)):
+                effect = _PENALISED if is_to_blame(reward, failure) else _UNSCORED
+                cause = f"{reward.name}: {failure.cause}"
+                effect = effect if reward.weight else "is kept"
+                yield Incident(cause, effect, request.row, failure.traceback)
 
 
 def _request(group: Group, scorer: Scorer) -> RewardRequest:

@@ -3,14 +3,16 @@
 import itertools
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
 
 from rlvlm.console import say, warn
 from rlvlm.errors import UserError
+from rlvlm.rewards.loading import BUILT_IN, ENV_PART
 from rlvlm.settings import Settings
+from rlvlm.trainer.inputs.preflight import Inputs
 from rlvlm.trainer.run.conditions import Conditions
 from rlvlm.trainer.storage.folder import (
     BEST,
@@ -35,6 +37,38 @@ def require_room(run: Path, validates: bool) -> None:
         raise UserError(f"trainer.best would overwrite {run / BEST}. Move it away.")
 
 
+def require_known_metric(settings: Settings, inputs: Inputs) -> None:
+    """Where only a reward's own results can tell, the first validation decides."""
+    data, rewards = inputs.data["data.val"], inputs.scorer.rewards
+    name = _metric_name(str(settings.trainer.best))
+    known = ["val/loss"] if settings.algorithm.supervised else []
+    if not data.supervised:
+        names = ["reward", "length", "truncated", "failed", "unscored"]
+        names += [f"reward/{reward.name}" for reward in rewards]
+        names += [f"source/{source}" for source in data.sources if len(data.sources) > 1]
+        if settings.env.makes_prompts:
+            names += [f"reward/{ENV_PART}"]
+        if settings.env.is_used:
+            names += ["env/turns", "env/errors", "env/timeouts", "env/abandoned"]
+        known += [f"val/{each}" for each in names]
+        # A user's function may give a dict of parts, or log numbers under any name.
+        starts = [f"val/reward/{r.name}/" for r in rewards if r.source not in BUILT_IN]
+        if name.startswith((*starts, "val/source/unnamed")) or inputs.scorer.may_log_metrics:
+            return
+    if name not in known:
+        raise _unknown_metric(settings.trainer.best, known)
+
+
+def _metric_name(setting: str) -> str:
+    return f"val/{setting.removeprefix('-').removeprefix('val/')}"
+
+
+def _unknown_metric(setting: str | None, known: Iterable[str]) -> UserError:
+    return UserError(
+        f"trainer.best={setting} is not a validation metric. They are {', '.join(sorted(known))}."
+    )
+
+
 class Best:
     """A kept model is deleted only for one that did better under the same conditions."""
 
@@ -43,8 +77,8 @@ class Best:
         self.run, self.folder, self.conditions = run, run / BEST, conditions
         self.setting, self.max_unscored = str(settings.trainer.best), settings.trainer.max_unscored
         self.on_failure = settings.reward.on_failure
-        self.sign = -1 if self.setting.startswith("-") else 1
-        self.name = f"val/{self.setting.removeprefix('-').removeprefix('val/')}"
+        self.name = _metric_name(self.setting)
+        self.sign = -1 if self.setting.startswith("-") or self.name == "val/loss" else 1
         self.metric = f"-{self.name}" if self.sign < 0 else self.name
         recover(self.folder)
         self.record = read_best(run)
@@ -57,23 +91,22 @@ class Best:
         self, step: int, metrics: Mapping[str, float], save: Callable[[Path], None]
     ) -> None:
         """Of equals, the first is kept."""
-        if metrics["val/unscored"] > self.max_unscored:  # The mean of the rest may be anything.
+        is_sampled = self.name != "val/loss"
+        # The mean of the rest may be anything.
+        if is_sampled and metrics["val/unscored"] > self.max_unscored:
             warn(
                 f"The validation of step {step} doesn't count for trainer.best, since "
                 f"{metrics['val/unscored']:.0%} of it is unscored, over trainer.max_unscored."
             )
             return
-        if metrics.get("val/failed") and self._gains_by_failing(step):
+        if is_sampled and metrics.get("val/failed") and self._gains_by_failing(step):
             warn(
                 f"The validation of step {step} doesn't count for trainer.best, since its failures "
                 "raise its mean. Set reward.on_failure to a number below all your rewards."
             )
             return
         if self.name not in metrics and not self.record:
-            raise UserError(
-                f"trainer.best={self.setting} is not a validation metric. "
-                f"They are {', '.join(sorted(metrics))}."
-            )
+            raise _unknown_metric(self.setting, metrics)
         value = metrics.get(self.name, math.nan)
         if self.sign * value > (self.sign * self.record["value"] if self.record else -math.inf):
             record = {"step": step, "metric": self.metric, "value": value}

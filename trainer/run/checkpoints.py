@@ -9,6 +9,7 @@ from typing import Any
 
 from rlvlm.console import say, warn
 from rlvlm.errors import UserError
+from rlvlm.progress import doing
 from rlvlm.redaction import redact_settings
 from rlvlm.settings import NO_TRUNCATION, Settings
 from rlvlm.trainer.inputs.preflight import Inputs
@@ -17,11 +18,13 @@ from rlvlm.trainer.run.resume import REVISIONS, changes
 from rlvlm.trainer.storage.checkpoint_format import (
     LOOP_STATE,
     Damaged,
+    LoopState,
     Progress,
     State,
     moved_position,
     read_state,
     saved,
+    unpickling,
     verify,
 )
 from rlvlm.trainer.storage.folder import flush, replace_bytes, whole_or_absent
@@ -43,9 +46,15 @@ class Checkpoints:
         self.rows = rows = len(self.data.rows) if self.data else 0
         #: The last whole checkpoint.
         self.last: tuple[Path, State] | None = None
-        self._find_last()
+        #: That checkpoint's.
+        self.loop_state = LoopState()
+        with doing("checking the checkpoint"):
+            self._find_last()
         if self.last:
             folder, state = self.last
+            self.loop_state = LoopState.read(folder)
+            if state.settings["data"].get("weights") != settings.data.weights:
+                self.loop_state = replace(self.loop_state, weights=None)  # The user's edit wins.
             if self.data:
                 self.data.recheck(inputs.encoder, [row for row in state.bad_rows if row < rows])
             for change in changes(state.settings, settings).values():
@@ -71,24 +80,28 @@ class Checkpoints:
     def restore(self, actor: TrainingClient) -> None:
         if self.last:
             say(f"Resuming after step {self.progress.step}, from {self.last[0]}")
-            wait(actor.load_checkpoint(self.last[0] / "actor", self.progress.step))
+            with doing("loading the checkpoint"):
+                wait(actor.load_checkpoint(self.last[0] / "actor", self.progress.step))
 
-    def loop_state(self) -> Any:
-        """What a user's loop saved with the last checkpoint, or None."""
-        path = self.last[0] / LOOP_STATE if self.last else None
-        if not (path and path.exists()):
+    def users_state(self) -> Any:
+        """What `session.state` was at the last checkpoint."""
+        if not (self.last and self.loop_state.pickled):
             return None
-        try:
-            return pickle.loads(path.read_bytes())
-        except Exception as error:  # Unpickling may raise anything.
-            raise UserError(f"{path} can't be read: {type(error).__name__}: {error}") from error
+        with unpickling(self.last[0] / LOOP_STATE):
+            return pickle.loads(self.loop_state.pickled)
 
-    def save(self, progress: Progress, actor: TrainingClient, loop_state: bytes = b"") -> None:
-        """`loop_state` is what a user's loop has to keep, pickled."""
-        if self.last and progress.step == self.progress.step:  # The weights are there already.
-            if loop_state:
-                replace_bytes(self.last[0] / LOOP_STATE, [loop_state])
-            return
+    def has_step(self, step: int) -> bool:
+        return self.last is not None and self.progress.step == step
+
+    def save(self, progress: Progress, actor: TrainingClient, loop_state: LoopState) -> None:
+        if not self.has_step(progress.step):
+            with doing("saving a checkpoint"):
+                self._write(progress, actor, loop_state)
+        elif self.last and loop_state != self.loop_state:  # The weights are there already.
+            replace_bytes(self.last[0] / LOOP_STATE, [loop_state.encoded()])
+        self.loop_state = loop_state
+
+    def _write(self, progress: Progress, actor: TrainingClient, loop_state: LoopState) -> None:
         start, folder = time.monotonic(), self.run / f"checkpoints/step_{progress.step:06d}"
         if (metrics := self.run / "metrics.jsonl").exists():
             flush(metrics)  # So that the metrics reach the disk first.
@@ -104,8 +117,8 @@ class Checkpoints:
                 files=wait(actor.save_checkpoint(partial / "actor")),
             )
             record_inputs(partial, self.inputs)
-            if loop_state:
-                (partial / LOOP_STATE).write_bytes(loop_state)
+            if loop_state != LoopState():
+                (partial / LOOP_STATE).write_bytes(loop_state.encoded())
             state.write(partial)
         self.last = folder, state
         say(f"Saved {folder} in {time.monotonic() - start:.1f} s")

@@ -25,7 +25,9 @@ OPERATIONAL = re.compile(
     r"|(env|reward)\.concurrency$|env\.resources\.|env\.max_request_mb$"
 )
 OUTPUTS = ("model", "adapter", "checkpoints", "rollouts", "validation", "samples", "report.html")
-RECORDS = ("config.yaml", "metrics.jsonl", "warnings.jsonl", "origin.json")
+RECORDS = ("config.yaml", "metrics.jsonl", "warnings.jsonl", "failures.jsonl", "origin.json")
+#: Beside `model/`, it says that `session.stop()` ended the run early, and so it may go on.
+STOPPED = "stopped"
 REVISIONS = ("revision", "base_revision")
 
 
@@ -92,7 +94,7 @@ def require_resumable(folder: Path, settings: Settings, own_loop: bool = False) 
                 )
         return
     changed = changes(earlier, settings)
-    if (folder / "model").exists():
+    if (folder / "model").exists() and not (saved(folder) and (folder / STOPPED).exists()):
         # Only a user's own loop knows how long it is.
         if not (saved(folder) and (own_loop or _only_longer(earlier, settings, changed))):
             raise UserError(
@@ -122,6 +124,7 @@ def keep_finished_model(folder: Path) -> None:
         for name in ("adapter", "model"):
             if (folder / name).exists():
                 (folder / name).rename(kept / name)
+        (folder / STOPPED).unlink(missing_ok=True)
         say(f"This run had finished. Its model is kept in {kept}")
 
 

@@ -4,6 +4,7 @@ import gc
 import signal
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 from rlvlm.console import duration, say, warn
 from rlvlm.env.loading import FromPython
 from rlvlm.errors import TrainingError, UserError
+from rlvlm.progress import doing, headline
 from rlvlm.rewards.loading import Functions
 from rlvlm.settings import Settings
 from rlvlm.trainer.inputs.preflight import open_inputs
@@ -19,7 +21,9 @@ from rlvlm.trainer.logs.metrics import MetricsLog
 from rlvlm.trainer.logs.trackers import require_installed
 from rlvlm.trainer.playing.player import Player
 from rlvlm.trainer.run import resume
-from rlvlm.trainer.run.best import Best, require_room
+from rlvlm.trainer.run.best import Best, require_known_metric, require_room
+from rlvlm.trainer.run.callbacks import KEY as CALLBACKS
+from rlvlm.trainer.run.callbacks import Callback, CallbackRunner, load_callbacks, name_callbacks
 from rlvlm.trainer.run.checkpoints import Checkpoints
 from rlvlm.trainer.run.conditions import Conditions
 from rlvlm.trainer.run.signals import StopSignals
@@ -56,11 +60,12 @@ class Given:
     val_data: Any = None
     rewards: Functions = None
     env: FromPython = field(default_factory=FromPython)
+    callbacks: Sequence[Callback | str] | None = None
 
     @property
     def keys(self) -> list[str]:
         values = {"data.train": self.train_data, "data.val": self.val_data}
-        values |= {"reward.functions": self.rewards}
+        values |= {"reward.functions": self.rewards, CALLBACKS: self.callbacks}
         values |= self.env.by_key
         return [key for key, value in values.items() if value is not None]
 
@@ -77,12 +82,15 @@ class Run:
         self._checkpoints: Checkpoints | None = None
         self._has_claimed_outputs = False
         try:
-            self._open_inputs()
-            self._connect()
-            try:
-                self._start_workers()
-            except WorkerLost as lost:
-                self.restart(lost)
+            with headline(lambda: f"starting ({duration(time.monotonic() - self._began)})"):
+                with doing("checking the inputs"):
+                    self._open_inputs()
+                with doing("looking at the cluster"):
+                    self._connect()
+                try:
+                    self._start_workers()
+                except WorkerLost as lost:
+                    self.restart(lost)
         except BaseException as error:
             self.stop(error)
             raise
@@ -114,7 +122,7 @@ class Run:
             write_origin(self.folder, self.given.keys)
             self._has_claimed_outputs = True
 
-    def finish(self) -> None:
+    def finish(self, is_stopped: bool) -> None:
         """Saves the model, ends the workers, and says where the results are."""
         steps = self.steps
         assert steps
@@ -124,11 +132,15 @@ class Run:
             if self.settings.algorithm.uses_rewards and not self.own_loop:
                 steps.guards.require_a_reward(read_lines(self.logs.metrics))
             self.signals.defer()  # The run is ending anyway.
+            (self.folder / resume.STOPPED).unlink(missing_ok=True)
+            if is_stopped and steps.steps_done != steps.total:
+                (self.folder / resume.STOPPED).write_text(f"After step {steps.steps_done}\n")
             for name in ("adapter", "model") if self.settings.model.lora.rank else ("model",):
-                with whole_or_absent(self.folder / name) as partial:
+                with doing(f"saving the {name}"), whole_or_absent(self.folder / name) as partial:
                     wait(steps.actor.save_model(partial, adapter_only=name == "adapter"))
         self.steps = None
-        self._cleanup.close()
+        with doing("ending the run"):
+            self._cleanup.close()
         if has_trained:
             self._summarise()
 
@@ -142,7 +154,8 @@ class Run:
                 step = self._checkpoints.progress.step
                 say(f"With trainer.output_dir={self.folder}, the run resumes after step {step}.")
         finally:
-            self._cleanup.__exit__(type(cause), cause, cause.__traceback__)
+            with doing("ending the run"):
+                self._cleanup.__exit__(type(cause), cause, cause.__traceback__)
         received = self.signals.received
         # Ctrl-C stays a KeyboardInterrupt, so that a notebook's cell stops and its kernel goes on.
         if isinstance(cause, KeyboardInterrupt) and received and received != signal.SIGINT:
@@ -152,6 +165,7 @@ class Run:
     def _open_inputs(self) -> None:
         settings, given, trainer = self.settings, self.given, self.settings.trainer
         given.env.name_in(settings.env)
+        name_callbacks(trainer, given.callbacks)
         if not trainer.output_dir:
             trainer.output_dir = self._default_folder()
         sources = self._data_sources()
@@ -165,6 +179,7 @@ class Run:
         self.inputs = inputs = open_inputs(
             settings, sources, folder, self._cleanup, given.rewards, given.env, self.own_loop
         )
+        self._callbacks = load_callbacks(trainer, given.callbacks)
         inputs.scan(settings.check.scan_s)
         inputs.require_answers(settings.algorithm.uses_rewards and not self.own_loop)
         inputs.settle_rewards()
@@ -173,6 +188,7 @@ class Run:
         self._checkpoints = Checkpoints(folder, settings, inputs, self.own_loop)
         self._best = None
         if trainer.best is not None:
+            require_known_metric(settings, inputs)
             self._best = Best(folder, settings, Conditions.of(settings, inputs))
         self.logs = self._cleanup.enter_context(MetricsLog(folder, settings, inputs.data))
 
@@ -205,12 +221,14 @@ class Run:
         settings, inputs = self.settings, self.inputs
         self._cleanup.enter_context(connected())
         self._cluster = Cluster.survey(settings.cluster.wait_s)
+        validation = inputs.data.get("data.val")
         self._table = role_table(
             settings,
             inputs.spec,
             self._media_limits(),
             self._cluster,
-            samples="data.val" in inputs.data or not settings.algorithm.supervised,
+            samples=not settings.algorithm.supervised
+            or bool(validation and not validation.supervised),
             judges=inputs.scorer.served,
             loss_sources=inputs.algorithm_sources,
         )
@@ -235,17 +253,25 @@ class Run:
         return limits
 
     def _start_workers(self) -> None:
-        settings, inputs, checkpoints = self.settings, self.inputs, self.checkpoints
-        roles = Roles(
+        with doing("placing the workers"):
+            roles = self._new_roles()
+        with doing("preparing the first step"):
+            self._start_steps(roles)
+
+    def _new_roles(self) -> Roles:
+        return Roles(
             self._table,
             self._cluster,
-            settings,
+            self.settings,
             self._workers,
             self.restarts,
             self.folder,
             saves=True,
-            environments=inputs.env,
+            environments=self.inputs.env,
         )
+
+    def _start_steps(self, roles: Roles) -> None:
+        settings, inputs, checkpoints = self.settings, self.inputs, self.checkpoints
         wait(inputs.scorer.use_servers(roles.judges))
         # A user's loop may open a finished run only to look at it.
         if not (self.own_loop and resume.ends_at(self.folder, checkpoints.progress.step)):
@@ -254,9 +280,12 @@ class Run:
         checkpoints.restore(roles.actor)
         row_source = None
         if "data.train" in inputs.data:
-            row_source = RowSource(settings, inputs, roles.data, checkpoints.progress)
-        player = Player(settings, inputs, roles)
-        self.steps = Steps(player, row_source, self.logs, checkpoints, self._best, self.signals)
+            start = checkpoints.progress, checkpoints.loop_state.weights
+            row_source = RowSource(settings, inputs, roles.data, *start)
+        player, callbacks = Player(settings, inputs, roles), CallbackRunner(self._callbacks)
+        self.steps = Steps(
+            player, row_source, self.logs, checkpoints, self._best, self.signals, callbacks
+        )
         self.steps.open(self._workers)
 
     def _end_workers(self, cause: BaseException) -> None:
@@ -268,9 +297,10 @@ class Run:
     def _summarise(self) -> None:
         folder = self.folder
         say(f"Finished in {duration(time.monotonic() - self._began)}.", "bold")
-        figures = [line.get("val/reward") for line in read_lines(folder / "metrics.jsonl")]
-        if len(known := [figure for figure in figures if figure is not None]) > 1:
-            say(f"Validation reward went from {known[0]:.3f} to {known[-1]:.3f}.")
+        for name in ("reward", "loss"):
+            figures = [line.get(f"val/{name}") for line in read_lines(folder / "metrics.jsonl")]
+            if len(known := [figure for figure in figures if figure is not None]) > 1:
+                say(f"Validation {name} went from {known[0]:.3f} to {known[-1]:.3f}.")
         if kept := read_best(folder):
             say(f"Best:   {folder / BEST} (step {kept['step']})")
         say(f"Model:  {folder / 'model'}\nReport: {folder / 'report.html'}")

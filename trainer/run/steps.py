@@ -1,6 +1,7 @@
 """What surrounds each training step: its guards, its records, validation and checkpoints."""
 
 import itertools
+import math
 import time
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,22 +12,25 @@ from typing import Any
 from tensordict import TensorDict
 
 from rlvlm.algorithm.updates import learning_rates
-from rlvlm.console import progress, say, warn
+from rlvlm.console import duration, say, warn
 from rlvlm.episode import Episode, Group
 from rlvlm.errors import TrainingError, UserError
+from rlvlm.progress import doing, headline
 from rlvlm.rewards.extras import StepInfo, TrainerState
-from rlvlm.trainer.logs.metrics import MetricsLog, TrainedGroup, trained_groups
+from rlvlm.trainer.logs.failures import Incident
+from rlvlm.trainer.logs.metrics import MetricsLog, TrainedGroup, is_validated, trained_groups
 from rlvlm.trainer.logs.profiling import profiled
 from rlvlm.trainer.playing.player import Player
 from rlvlm.trainer.run.best import Best
+from rlvlm.trainer.run.callbacks import CallbackRunner
 from rlvlm.trainer.run.checkpoints import Checkpoints
 from rlvlm.trainer.run.guards import Guards, Tally, may_be_ruined, no_update_error
 from rlvlm.trainer.run.probe import probe_mismatch
 from rlvlm.trainer.run.signals import StopSignals, mute_closed_output
-from rlvlm.trainer.run.validation import validate
+from rlvlm.trainer.run.validation import validate, validation_loss
 from rlvlm.trainer.sources.mixture import DataPosition
 from rlvlm.trainer.sources.row_source import RowSource
-from rlvlm.trainer.storage.checkpoint_format import Progress
+from rlvlm.trainer.storage.checkpoint_format import LoopState, Progress
 from rlvlm.trainer.storage.folder import step_file
 from rlvlm.workers.runtime.event_loop import wait
 from rlvlm.workers.runtime.faults import WorkerLost
@@ -47,6 +51,7 @@ class Steps:
     checkpoints: Checkpoints
     best: Best | None
     signals: StopSignals
+    callbacks: CallbackRunner
 
     def __post_init__(self) -> None:
         self.settings, self.roles = self.player.settings, self.player.roles
@@ -71,7 +76,13 @@ class Steps:
         self._without_reward: list[Episode] = []
         self._tally = Tally(0, 0)
         self._validated_step: int | None = None
-        self._advance_bar: Callable[..., None] = lambda **_: None
+        self._has_named_rows_without_loss = False
+        #: The last step's reward or loss, in words.
+        self._last_result = ""
+        #: What goes into a checkpoint of the last step, and of the last that changed the weights.
+        self._loop_states = {self.checkpoints.progress.step: self.checkpoints.loop_state}
+        self._pickled_state = self.checkpoints.loop_state.pickled
+        self.player.on_failures = self.logs.failures.add
 
     @property
     def steps_done(self) -> int:
@@ -79,11 +90,18 @@ class Steps:
 
     def open(self, cleanup: ExitStack) -> None:
         """Forgets the records that are newer than the checkpoint, and validates if that is due."""
-        if "val/reward" in self.logs.rewind(self.steps_done):
+        cleanup.enter_context(headline(self._headline))
+        line = self.logs.rewind(self.steps_done)
+        for lost in self.roles.restarts.take_losses():  # The rewind would have dropped them.
+            self._log_loss(self.steps_done, lost)
+        if is_validated(line):
             self._validated_step = self.steps_done
         elif self._is_due(self.settings.trainer.val_every):
-            self.logs.amend(self.steps_done, self._validate())
-        self._advance_bar = cleanup.enter_context(progress("Training", self.total, self.steps_done))
+            self.logs.amend(self.steps_done, validation := self._validate())
+            line |= validation
+        if line and (self.checkpoints.loop_state.callbacks_due or not self.checkpoints.last):
+            # JSON has null for NaN.
+            self._owe_callbacks({name: math.nan if v is None else v for name, v in line.items()})
 
     def step_info(self, step: int) -> StepInfo:
         """What reward functions are told, for a group that this step will train on."""
@@ -95,6 +113,7 @@ class Steps:
         """Called before any work for the next step. It starts that step's timer once."""
         if self._unlogged_metrics:  # The loop has not logged the last step.
             self.log({})
+        self.run_callbacks()
         if self._started_at is None:
             self._start(self.steps_done + 1)
 
@@ -115,6 +134,8 @@ class Steps:
     @contextmanager
     def adding_gradients(self) -> Iterator[None]:
         """After an error or an interrupt inside, none of the step's gradients is ever applied."""
+        if self.callbacks.are_running:
+            raise UserError("A callback can't train. Write a loop of your own, on rlvlm.Session.")
         if self._has_stray_gradients:
             wait(self.actor.discard_gradients())
             self._has_stray_gradients = False
@@ -166,6 +187,7 @@ class Steps:
         )
         if self.actor.optimizer_steps > applied_before:
             self._last_applied = self._last_finished
+        self._owe_callbacks(line)
         self.total = self._expected_total()  # Last, since it reads a row and so may raise.
         if self.actor.skipped_in_a_row:
             self._after_skipping()
@@ -174,7 +196,7 @@ class Steps:
         return dict(line)
 
     def log(self, metrics: dict[str, float]) -> None:
-        """Writes the last step's line with these too, and validates and saves if that is due."""
+        """Writes the last step's line with these too. It validates, calls back and saves as due."""
         if not self._unlogged_metrics:
             self.signals.check()
             self.logs.amend(self.steps_done, metrics)
@@ -185,11 +207,23 @@ class Steps:
             self.guards.check_rewards(self.steps_done, self._tally, self.steps_done == self.total)
         if self._is_due(self.settings.trainer.val_every):
             self._unlogged_metrics |= self._validate()
-        self._advance_bar(note=f"({self.logs.headline(self._unlogged_metrics)})", total=self.total)
+        self._record(save=False)
+        self.run_callbacks()
         self._record(save=self._is_due(self.settings.trainer.save_every))
 
-    def save(self, loop_state: bytes) -> None:
-        """A checkpoint that the loop has asked for, perhaps because it is being stopped."""
+    def run_callbacks(self) -> None:
+        """If they have yet to see the last step. A checkpoint of it gets what they decide."""
+        if not self._unlogged_metrics and (pickled := self.callbacks.run()) is not None:
+            self._pickled_state = pickled
+            self._note_loop_state()
+            if self._last_finished and self.checkpoints.has_step(self.steps_done):
+                self._save(self._last_finished)
+
+    def save(self, pickled_state: bytes) -> None:
+        """A checkpoint that the loop has asked for, perhaps because it is being stopped.
+
+        One that a callback asks for gets the state only once all callbacks have returned.
+        """
         is_stopping = self.signals.has_interrupted
         if is_stopping:
             self._record(save=False, then_stop=False)
@@ -199,17 +233,25 @@ class Steps:
             raise TrainingError(
                 f"Step {self.steps_done} can't be saved, since its update went wrong."
             )
+        if not self.callbacks.are_running:
+            self._pickled_state = pickled_state
+            self._note_loop_state()
         with self.signals.held(then_stop=not is_stopping):
-            self.checkpoints.save(self._last_finished, self.actor, loop_state)
+            self._save(self._last_finished)
 
     def finish(self) -> None:
         """After the loop's last step, which only the loop may have known to be the last."""
         if self._unlogged_metrics:
             self.log({})
+        self.run_callbacks()
         if self.step_groups:
             warn("The last gradients were not applied, since no optim_step followed them.")
         if self.settings.trainer.val_every and self._validated_step != self.steps_done:
-            self.logs.amend(self.steps_done, self._validate())
+            self.logs.amend(self.steps_done, validation := self._validate())
+            if validation:
+                self._owe_callbacks(validation)
+                self.run_callbacks()
+        self.logs.warn_if_nothing_was_learnt(self.steps_done)
         self._last_applied = self._last_finished
         self._record(save=self.settings.trainer.save_every > 0)
 
@@ -222,6 +264,36 @@ class Steps:
             self._record(save=not (is_impatient or is_actor_lost), then_stop=False)
         except Exception as error:  # It would hide the cause of the stop.
             warn(f"Step {self.steps_done} could not be saved: {error}")
+
+    def _headline(self) -> str:
+        is_in_step = self._started_at is not None
+        text = f"step {self.steps_done + 1}" if is_in_step else f"after step {self.steps_done}"
+        facts = [self._last_result] if self._last_result else []
+        if self.total:
+            text += f"/{self.total}"
+            if seconds := self.logs.seconds_for(max(self.total - self.steps_done, 0)):
+                spent = time.perf_counter() - (self._started_at or time.perf_counter())
+                spent = min(spent, self.logs.seconds_for(1) or 0)
+                facts.append(f"{duration(seconds - spent)} left")
+        return f"{text} ({', '.join(facts)})" if facts else text
+
+    def _owe_callbacks(self, metrics: dict[str, float]) -> None:
+        self.callbacks.owe({"step": self.steps_done} | metrics)
+        self._note_loop_state()
+
+    def _note_loop_state(self) -> None:
+        weights = self.row_source.mixture.chosen_weights if self.row_source else None
+        applied = self._last_applied and self._last_applied.step
+        self._loop_states = {step: s for step, s in self._loop_states.items() if step == applied}
+        state = LoopState(self._pickled_state, weights, self.callbacks.are_due)
+        self._loop_states[self.steps_done] = state
+
+    def _save(self, progress: Progress) -> None:
+        self.checkpoints.save(progress, self.actor, self._loop_states[progress.step])
+
+    def _log_loss(self, step: int, lost: WorkerLost) -> None:
+        incident = Incident(f"{lost.role}: a worker was lost", "It was replaced", None, str(lost))
+        self.logs.failures.add(step, [incident])
 
     def _start(self, step: int) -> None:
         if step == self.settings.trainer.profile_step:
@@ -270,6 +342,8 @@ class Steps:
         line |= {"time/reference": 0.0} | self.timer.take()
         line["time/step"] = time.perf_counter() - self._started_at
         self._profile.close()
+        for lost in self.roles.restarts.take_losses():
+            self._log_loss(step, lost)
         self._tally = Tally(0, 0)
         if self.settings.algorithm.uses_rewards and self.player.inputs.has_rewards:
             # A loop may have given them a reward or an advantage by now.
@@ -295,14 +369,15 @@ class Steps:
         with self.signals.held(then_stop):
             line, self._unlogged_metrics = self._unlogged_metrics, {}
             if line:
-                self.logs.write(self.steps_done, self.total, line)
+                self._last_result = self.logs.headline(line).replace("  ", ", ")
+                self._owe_callbacks(self.logs.write(self.steps_done, self.total, line))
             if (
                 not (save and self._last_applied)
                 or self._last_applied.step == self.checkpoints.progress.step
             ):
                 return
             if self.saves_by_itself:
-                self.checkpoints.save(self._last_applied, self.actor)
+                self._save(self._last_applied)
             elif not self.checkpoints.last:
                 say("This loop uses session.state, so only session.save() writes a checkpoint.")
 
@@ -311,15 +386,29 @@ class Steps:
             return {}
         timer = Timer()
         with timer.phase("validation"):
-            path = step_file(self.logs.folder, "validation", self.steps_done)
-            metrics = validate(self.player, path, self.step_info(self.steps_done))
+            metrics = self._validation_loss() if self.settings.algorithm.supervised else {}
+            if self.roles.has_rollout:
+                path = step_file(self.logs.folder, "validation", self.steps_done)
+                metrics |= validate(self.player, path, self.step_info(self.steps_done))
             if self.best and self._last_applied and self._last_applied.step == self.steps_done:
-                with self.signals.held():  # The ranks must finish this save before a stop's.
+                # The ranks must finish this save before a stop's.
+                with self.signals.held(), doing("saving the best model"):
                     self.best.consider(
                         self.steps_done, metrics, lambda to: wait(self.actor.save_model(to))
                     )
         self._validated_step = self.steps_done
         return metrics | timer.take()
+
+    def _validation_loss(self) -> dict[str, float]:
+        metrics, left_out = validation_loss(self.player)
+        if left_out and not self._has_named_rows_without_loss:
+            self._has_named_rows_without_loss = True
+            row, cause = next(iter(left_out.items()))
+            say(
+                f"val/loss leaves out {len(left_out)} rows of data.val, which can't be read as "
+                f"demonstrations. Row {row}: {cause}"
+            )
+        return metrics
 
     def _is_due(self, every: int) -> bool:
         return every > 0 and (self.steps_done % every == 0 or self.steps_done == self.total)

@@ -12,7 +12,7 @@ from rlvlm.algorithm.losses import LOSSES
 from rlvlm.algorithm.parts import Loss, loss_function, sources_of, try_loss
 from rlvlm.episode import Episode, Group
 from rlvlm.errors import UserError, require
-from rlvlm.plugins.sending import name_of, pickled_by_value
+from rlvlm.plugins.sending import label_of, pickled_by_value
 from rlvlm.settings import Sampling, Settings
 from rlvlm.settings.limits import check_limits
 from rlvlm.workers.training.engine import TrainingSetup
@@ -109,7 +109,7 @@ class Losses:
                 self._by_name[loss] = self._tried(Loss(loss, sources=sources_of(loss)))
             return self._by_name[loss]
         require("loss", f"{loss!r:.60}", callable(loss), "a name or a function")
-        return self._tried(Loss(f"<python>:{name_of(loss)}", pickled_by_value(loss, "loss")))
+        return self._tried(Loss(label_of(loss), pickled_by_value(loss, "loss")))
 
     def _tried(self, loss: Loss) -> Loss:
         try_loss("loss", loss_function(self._algorithm, loss), self._has_teacher)
@@ -131,6 +131,18 @@ def pickled_state(state: Any) -> bytes:
         return b"" if state is None else cloudpickle.dumps(state)
     except Exception as error:
         raise UserError(f"The state can't be saved, since it can't be pickled: {error}") from error
+
+
+def checked_weights(weights: Any, settings: Settings) -> list[float]:
+    if not (entries := len(settings.data.weights or ())):
+        raise UserError(
+            "set_weights needs data.weights, with a number for each entry of data.train."
+        )
+    given = enumerate(listed("weights", weights, "numbers"))
+    numbers = [finite_number(f"weights[{index}]", weight) for index, weight in given]
+    is_valid = len(numbers) == entries and min(numbers) >= 0 and any(numbers)
+    require("weights", numbers, is_valid, f"{entries} numbers of 0 or more, and not all 0")
+    return numbers
 
 
 def finite_number(name: str, value: Any) -> float:

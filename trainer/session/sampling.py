@@ -33,6 +33,7 @@ class PendingGroups:
         """`recovering` wraps each wait. This object is in `unfinished` until taken or cancelled."""
         self._steps, self._recovering, self._on_result = steps, recovering, on_result
         self._are_sampled = asyncio.Event()
+        self._activity = options.counts.activity("rollout", len(rows) * options.sampling.n)
         self._groups: list[Group] | None = None
         self._error: BaseException | None = None
         self._job = Job(self._play(rows, options, seed_parts))
@@ -48,7 +49,7 @@ class PendingGroups:
         """Waits for the groups."""
         with self._waiting():
             if self._groups is None:
-                with self._steps.timer.phase("rollout"):
+                with self._steps.timer.phase("rollout", self._activity):
                     wait(self._are_sampled.wait())
                 with self._steps.timer.phase("reward"):
                     self._accept(self._job.result())

@@ -17,12 +17,13 @@ from rlvlm.algorithm.updates import add_advantages, add_given_advantages
 from rlvlm.batch import by_episode, collate, set_tokens
 from rlvlm.env.loading import FromPython
 from rlvlm.episode import Group
-from rlvlm.errors import BadRow, Restarted, UserError, require
+from rlvlm.errors import BadRow, Restarted, Stopped, UserError, require
 from rlvlm.rewards.loading import Functions
 from rlvlm.seeds import derive_seed
 from rlvlm.settings import NO_TRUNCATION, Settings
 from rlvlm.trainer.inputs.composition import compose
 from rlvlm.trainer.playing.player import PlayOptions
+from rlvlm.trainer.run.callbacks import Callback
 from rlvlm.trainer.run.run import Given, Run
 from rlvlm.trainer.run.steps import Steps
 from rlvlm.trainer.session import arguments
@@ -73,8 +74,10 @@ class Session:
         tools: Any = None,
         environment_factory: Any = None,
         agent: Any = None,
+        callbacks: Sequence[Callback | str] | None = None,
     ) -> None:
-        given = Given(train_data, val_data, rewards, FromPython(tools, environment_factory, agent))
+        env = FromPython(tools, environment_factory, agent)
+        given = Given(train_data, val_data, rewards, env, callbacks)
         self._open(compose(overrides), given, own_loop=True)
 
     @classmethod
@@ -87,11 +90,12 @@ class Session:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: Any) -> None:
-        if error is None:
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: Any) -> bool:
+        if error is None or isinstance(error, Stopped):
             self.close()
         else:
             self._stop(error)
+        return isinstance(error, Stopped)
 
     # The run
 
@@ -116,22 +120,28 @@ class Session:
 
     @property
     def finished(self) -> bool:
-        return self.total_steps is not None and self.step >= self.total_steps
+        return self._is_stopped or (self.total_steps is not None and self.step >= self.total_steps)
 
     @property
     def state(self) -> Any:
-        """What the loop last gave to `save`, also before a resume. At first it is None.
+        """Anything of yours that a checkpoint is to keep. At first it is None.
 
-        Only the loop knows when its state goes with a step. So once it has used this, checkpoints
-        are written only by `save`.
+        What callbacks leave here goes into every checkpoint. But only a loop knows when its own
+        state goes with a step, so once a loop has used this, only `save` writes checkpoints.
         """
         self._use_state()
         return self._state
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        self._use_state()
+        self._state = state
 
     def run(self, loop: Callable[[Self], T]) -> T:
         """Calls `loop(session)`, and again whenever a lost worker sends the session back."""
         while True:
             try:
+                self._run_callbacks()
                 return loop(self)
             except Restarted:
                 continue
@@ -152,6 +162,12 @@ class Session:
             if state is not None:
                 self._state = state
 
+    def stop(self) -> None:
+        """Saves a checkpoint, and ends the run as if the last step had been its last."""
+        if self.step:
+            self.save()
+        self._is_stopped = True
+
     def close(self) -> None:
         """Validates, saves a checkpoint and `model/`, and ends the workers."""
         while not self._is_closed:
@@ -159,7 +175,7 @@ class Session:
             try:
                 self._cancel_sampling(UserError("The session was closed."))
                 with self._recovering():
-                    self._run.finish()
+                    self._run.finish(self._is_stopped)
                 self._is_closed = True
             except BaseException as error:
                 if not (isinstance(error, Restarted) and self.step == step):
@@ -170,6 +186,7 @@ class Session:
 
     def batches(self) -> Iterator[list[DrawnRow]]:
         """Batches of `trainer.prompts_per_step` rows of `data.train`, until it is `finished`."""
+        self._run_callbacks()
         while not self.finished and (rows := self.draw()):
             yield rows
 
@@ -182,6 +199,14 @@ class Session:
             if steps.row_source is None:
                 raise UserError("data.train is not set, so there are no rows to draw.")
             return wait(steps.row_source.draw(replacing))
+
+    def set_weights(self, weights: Sequence[float]) -> None:
+        """Replaces `data.weights` from the next draw on. Checkpoints keep them."""
+        with self._recovering() as steps:
+            checked = arguments.checked_weights(weights, self.settings)
+            if steps.row_source is None:
+                raise UserError("data.train is not set, so there is nothing to weigh.")
+            steps.row_source.mixture.chosen_weights = checked
 
     def count_as_spare(self, groups: Sequence[Group]) -> None:
         """These were sampled only to replace others, and so take up no share of `data.weights`."""
@@ -210,7 +235,7 @@ class Session:
         with self._in_step() as steps:
             if not steps.roles.has_rollout:
                 raise UserError(
-                    "algorithm=sft starts no rollout without data.val, so it can't sample."
+                    "Without data.val and a reward, algorithm=sft starts no rollout to sample."
                 )
             chosen_sampling = arguments.checked_sampling(self.settings, n, sampling)
             rows = arguments.listed("rows", rows, "dicts")
@@ -349,7 +374,7 @@ class Session:
                 return steps.run_step(partial(steps.actor.update, batch), rates)
 
     def _open(self, settings: Settings, given: Given, own_loop: bool) -> None:
-        self._is_closed = self._uses_state = False
+        self._is_closed = self._is_stopped = self._uses_state = False
         self._pending: set[PendingGroups] = set()
         self._losses = arguments.Losses(settings)
         self._episode_checks = EpisodeChecks(settings.trainer.prompts_per_step)
@@ -366,12 +391,20 @@ class Session:
         #: Kept after the close, so that `step` and `total_steps` still work.
         self._steps = self._run.steps
         self._calls_so_far = Counter[tuple[int, ...]]()
-        self._state = self._run.checkpoints.loop_state()
+        self._state = self._run.checkpoints.users_state()
+        self._steps.callbacks.session = self
+        self._steps.callbacks.pickled_state = lambda: arguments.pickled_state(self._state)
         if self._uses_state:
             self._use_state()
 
     def _use_state(self) -> None:
-        self._uses_state, self._steps.saves_by_itself = True, False
+        if not self._steps.callbacks.are_running:
+            self._uses_state, self._steps.saves_by_itself = True, False
+
+    def _run_callbacks(self) -> None:
+        """Those that are due from the first validation, or from before a resume."""
+        with self._recovering() as steps:
+            steps.run_callbacks()
 
     @contextmanager
     def _recovering(self, checks_signals: bool = True) -> Iterator[Steps]:
@@ -401,6 +434,8 @@ class Session:
         """Surrounds each call that is part of a step."""
         with self._recovering() as steps:
             steps.begin()
+            if self._is_stopped and not (steps.callbacks.are_running or steps.step_groups):
+                raise Stopped("The session was stopped, and takes no more steps.")
             yield steps
 
     def _stop(self, cause: BaseException) -> None:

@@ -20,7 +20,8 @@ from rlvlm.workers.data.client import DataClient
 def next_entry(shares: Sequence[float], counts: Sequence[int]) -> int:
     """The one that is furthest behind its share. The shares add up to 1."""
     total = sum(counts) + 1
-    return max(range(len(shares)), key=lambda entry: shares[entry] * total - counts[entry])
+    entries = (entry for entry, share in enumerate(shares) if share)
+    return max(entries, key=lambda entry: shares[entry] * total - counts[entry])
 
 
 def entries_of_groups(groups: Sequence[Group]) -> list[int]:
@@ -48,12 +49,19 @@ class Mixture:
     """With `data.weights`, each entry has a stream of its own. Otherwise they share one."""
 
     def __init__(
-        self, settings: Settings, inputs: Inputs, workers: DataClient, start: Progress
+        self,
+        settings: Settings,
+        inputs: Inputs,
+        workers: DataClient,
+        start: Progress,
+        chosen_weights: list[float] | None = None,
     ) -> None:
         data = inputs.data["data.train"]
         trainer = settings.trainer
         self.size = trainer.prompts_per_step
-        self.weights = settings.data.weights
+        #: What a loop or a callback has put in the place of `data.weights`, from the next draw on.
+        self.chosen_weights = chosen_weights
+        self.weights = chosen_weights or settings.data.weights
         weights = self.weights or [1]
         self.spans = data.rows.spans if self.weights else [range(len(data.rows))]
         self.shares = [weight / sum(weights) for weight in weights]
@@ -82,8 +90,7 @@ class Mixture:
                 )
             seed = derive_seed(trainer.seed, "entry", entry) if self.weights else trainer.seed
             order = row_order(span, epochs, seed if settings.data.shuffle else None)
-            ready = math.ceil(self.shares[entry] * self.size)
-            self.streams.append(PromptStream(data, order, workers, ready, position))
+            self.streams.append(PromptStream(data, order, workers, self._ready(entry), position))
         self.solved = Solved(
             settings, data, inputs.scorer, kept.get("solved"), self.spans, self.streams
         )
@@ -113,6 +120,8 @@ class Mixture:
 
     async def take(self) -> list[PreparedPrompt]:
         """A row that is passed over is replaced from its own entry, so the shares hold."""
+        if self.chosen_weights and self.chosen_weights != self.weights:
+            self._change_weights(self.chosen_weights)
         return await self._draw(self.shares, self._without_spares(self.counts))
 
     async def take_from(self, wanted: Counter[int]) -> list[PreparedPrompt]:
@@ -124,6 +133,17 @@ class Mixture:
         """These only replace groups of their own entries, so later draws make up for them."""
         for entry in entries_of_groups(groups) if self.weights else ():
             self._spare[entry] += 1
+
+    def _change_weights(self, weights: list[float]) -> None:
+        """The counts start again, or an entry would have to make up for the steps before."""
+        self.weights, self.shares = weights, [weight / sum(weights) for weight in weights]
+        self.counts, self._spare = [0] * len(weights), [0] * len(weights)
+        for entry, stream in enumerate(self.streams):
+            stream.size = self._ready(entry)
+
+    def _ready(self, entry: int) -> int:
+        """How many of its rows are prepared ahead."""
+        return max(math.ceil(self.shares[entry] * self.size), 1)
 
     def _without_spares(self, counts: Sequence[int]) -> list[int]:
         return [count - spare for count, spare in zip(counts, self._spare, strict=True)]

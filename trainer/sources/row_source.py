@@ -61,10 +61,15 @@ class RowSource:
     """
 
     def __init__(
-        self, settings: Settings, inputs: Inputs, workers: DataClient, start: Progress
+        self,
+        settings: Settings,
+        inputs: Inputs,
+        workers: DataClient,
+        start: Progress,
+        chosen_weights: list[float] | None = None,
     ) -> None:
         self.trainer, self.data = settings.trainer, inputs.data["data.train"]
-        self.mixture = Mixture(settings, inputs, workers, start)
+        self.mixture = Mixture(settings, inputs, workers, start, chosen_weights)
         #: Metrics on the rows that were dropped as solved.
         self.metrics: dict[str, float] = {}
         #: The positions after the last batch that was drawn, and after the last that was used.

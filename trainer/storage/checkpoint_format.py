@@ -1,12 +1,15 @@
 """One checkpoint on disk: `actor/` holds the engine's files, and `state.json` the driver's state.
 
-A user's own loop may add its state, as `loop_state.pkl`.
+What a user's own loop or callbacks have to keep is in `loop_state.pkl`.
 """
 
 import json
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from rlvlm.checksums import checksums
 from rlvlm.errors import UserError
@@ -44,6 +47,35 @@ class State(Progress):
     def write(self, folder: Path) -> None:
         fields = {"format_version": FORMAT_VERSION} | asdict(self)
         (folder / "state.json").write_text(json.dumps(fields, indent=1))
+
+
+@dataclass(frozen=True)
+class LoopState:
+    """What a user's own loop or callbacks had decided by the end of a step."""
+
+    #: `session.state`.
+    pickled: bytes = b""
+    #: From `session.set_weights`.
+    weights: list[float] | None = None
+    #: Whether the step was saved before its callbacks had run, so that a resume must call them.
+    callbacks_due: bool = False
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        path = folder / LOOP_STATE
+        with unpickling(path):
+            return cls(**pickle.loads(path.read_bytes())) if path.exists() else cls()
+
+    def encoded(self) -> bytes:
+        return pickle.dumps(asdict(self))
+
+
+@contextmanager
+def unpickling(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # It may raise anything.
+        raise UserError(f"{path} can't be read: {type(error).__name__}: {error}") from error
 
 
 def moved_position(position: int, earlier: int, rows: int) -> int:

@@ -39,11 +39,12 @@ def settings_to_evaluate(folder: Path, overridden: set[str]) -> dict[str, Any]:
             "with `rlvlm export`, and add model.path=THAT_FOLDER."
         )
     origin = json.loads((folder / FILE).read_bytes()) if (folder / FILE).exists() else {}
-    for key in sorted({*origin.get("from_python", ())} - {"data.train"} - overridden):
+    unused = {"data.train", "trainer.callbacks"}
+    for key in sorted({*origin.get("from_python", ())} - unused - overridden):
         raise UserError(f"run={folder} got {key} from Python, so it isn't stored. Add {key}=...")
     for key, value in flat(values):
         is_given = any(f"{key}.".startswith(f"{given}.") for given in overridden)
-        is_used = not key.startswith(("data.train", "algorithm.", "teacher."))
+        is_used = not key.startswith(("data.train", "algorithm.", "teacher.", "trainer."))
         if REDACTED in str(value) and is_used and not is_given:
             raise UserError(
                 f"run={folder} had a secret in {key}, which isn't stored. Add {key}=..."

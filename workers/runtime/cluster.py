@@ -19,6 +19,7 @@ from rlvlm.compat.ray import (
     read_ray_address,
 )
 from rlvlm.errors import UserError
+from rlvlm.progress import doing
 from rlvlm.workers.runtime.sockets import LONGEST_RAY_ROOT, short_path
 
 # For the private Ray only. On a real cluster these would cut the nodes off from each other.
@@ -46,7 +47,8 @@ def connected() -> Iterator[None]:
     try:
         if not ray.is_initialized():
             _connection.close()  # The user may have shut Ray down under an open session.
-            _connection.enter_context(_new_connection())
+            with doing("starting Ray"):
+                _connection.enter_context(_new_connection())
         yield
     finally:
         _callers -= 1

@@ -3,7 +3,7 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 import ray
@@ -114,6 +114,12 @@ class Restarts:
     total = _in_a_row = _furthest = 0
     #: Whether the workers have all come up once.
     started = False
+    _losses: list[WorkerLost] = field(default_factory=list)
+
+    def take_losses(self) -> list[WorkerLost]:
+        """Those that were recovered from since the last time."""
+        losses, self._losses = self._losses, []
+        return losses
 
     def reached(self, step: int) -> None:
         """Only a new step counts, or a fault that returns at one step would repeat for ever."""
@@ -129,6 +135,7 @@ class Restarts:
                 f"{lost}\nGiving up after {self.limit} restarts with no new step "
                 "(cluster.max_restarts). The same command resumes from the last checkpoint."
             ) from lost
+        self._losses.append(lost.with_traceback(None))
         self.total += 1
         self._in_a_row += 1
         warn(f"{lost}\n{remedy}")

@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from rlvlm.progress import Activity, doing
+
 
 class Timer:
     def __init__(self) -> None:
@@ -12,11 +14,15 @@ class Timer:
         self._running = False
 
     @contextmanager
-    def phase(self, name: str) -> Iterator[None]:
-        """A phase inside another counts towards the outer one, as sampling does in validation."""
+    def phase(self, name: str, shown: Activity | None = None) -> Iterator[None]:
+        """A phase inside another counts towards the outer one, as sampling does in validation.
+
+        The user sees its name meanwhile, or else `shown`.
+        """
         nested, self._running, start = self._running, True, time.perf_counter()
         try:
-            yield
+            with doing(shown or name):
+                yield
         finally:
             self._running = nested
             if not nested:

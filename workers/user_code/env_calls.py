@@ -44,7 +44,10 @@ def run(method: Callable[..., Any], args: tuple, image_folder: Path) -> Any:
         return _failure(error)
     if method is EnvRunner.reset:
         return store(result, image_folder)
-    if method in (EnvRunner.call_tool, EnvRunner.step):
+    if method is EnvRunner.call_tool:
+        observation, raised = result
+        return store(observation, image_folder), None if raised is None else explain(raised)
+    if method is EnvRunner.step:
         observation, *rest = result
         return store(observation, image_folder), *rest
     return result

@@ -19,7 +19,7 @@ from rlvlm.episode import Group
 from rlvlm.plugins.sources import Sources, read_sources, with_neighbours
 from rlvlm.rewards import trial
 from rlvlm.rewards.building import build
-from rlvlm.rewards.conventions import RewardRequest
+from rlvlm.rewards.conventions import RewardRequest, StepRequest
 from rlvlm.rewards.extras import PICTURES, Pictures, Server
 from rlvlm.rewards.health import has_failed
 from rlvlm.rewards.judge_settings import judges_among
@@ -120,16 +120,42 @@ class Scorer(AbstractContextManager):
             extras["turns"] = [*map(plain, group.messages)]
         return extras
 
+    @property
+    def may_log_metrics(self) -> bool:
+        """Also through a helper, which a function may hand its `**kwargs` to."""
+        pickles = (reward.source for reward in self.rewards if isinstance(reward.source, bytes))
+        code = (*self._pool.surroundings.sources.values(), *pickles)
+        return "log_metric" in self.wanted or any(b"log_metric" in text for text in code)
+
     def digests(self) -> dict[str, str]:
         """For each reward from a file or module, a hash of the source that it started with."""
         return {reward.name: reward.digest for reward in self.rewards if reward.digest}
 
     async def call_rewards(self, request: RewardRequest) -> Graded:
-        """Calls every function on one group. Raises UserError if one has stopped answering."""
-        number, functions = next(self._group_numbers), range(len(self.rewards))
-        return Graded(
-            request, await together(self._call_reward(i, number, request) for i in functions)
-        )
+        """Calls the functions on one group. Raises UserError if one has stopped answering.
+
+        Those that want a whole step have no outcomes until `call_step_rewards`.
+        """
+        number = next(self._group_numbers)
+
+        async def outcomes_of(index: int) -> Outcomes:
+            wants_the_step = self.rewards[index].scope == "step"
+            return [] if wants_the_step else await self._call_reward(index, number, request)
+
+        return Graded(request, await together(map(outcomes_of, range(len(self.rewards)))))
+
+    async def call_step_rewards(self, batch: Sequence[Graded]) -> None:
+        """Adds the outcomes of each function whose scope is `step`, from one call on the batch."""
+
+        async def call(index: int) -> None:
+            request = StepRequest.of([graded.request for graded in batch])
+            outcomes = iter(await self._call_reward(index, next(self._group_numbers), request))
+            for request_of_group, by_function in batch:
+                count = len(request_of_group.completions)
+                by_function[index] = [*itertools.islice(outcomes, count)]
+
+        if batch:
+            await together(call(i) for i, r in enumerate(self.rewards) if r.scope == "step")
 
     async def check_for_broken_rewards(
         self, batch: Sequence[Graded], is_validation: bool = False
@@ -169,6 +195,7 @@ class Scorer(AbstractContextManager):
         blanks = dict.fromkeys(name for request in requests for name in request.columns)
         filled = [replace(request, columns=blanks | request.columns) for request in requests]
         batch = await together(map(self.call_rewards, filled))
+        await self.call_step_rewards(batch)
         await self.check_for_broken_rewards(batch, is_validation)
         return self.combine(batch)
 

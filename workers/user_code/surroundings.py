@@ -4,6 +4,7 @@ import os
 import pickle
 import sys
 import traceback
+from bdb import BdbQuit
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +17,7 @@ from rlvlm.rewards.results import Failure
 from rlvlm.rewards.swift import stand_in_for_swift
 from rlvlm.workers.runtime.sockets import shorten_temporary_folders
 
+TRACEBACK_CHARACTERS = 8000
 _SOURCES_FILE = "RLVLM_SOURCES_FILE"
 _PACKAGE = Path(files.__file__).parents[1]
 
@@ -50,7 +52,22 @@ def explain(error: BaseException) -> Failure:
     frames = [frame for frame in frames if not is_library(frame.filename)] or frames
     frames = [frame for frame in frames if not frame.filename.endswith("/contextlib.py")]
     place = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
-    return Failure(f"{type(error).__name__}{place}: {' '.join(redact(str(error)).split()):.200}")
+    message = " ".join(redact(str(error)).split())
+    if isinstance(error, BdbQuit):
+        message = "breakpoint() works only in `rlvlm play`"
+    return Failure(f"{type(error).__name__}{place}: {message:.200}", traceback=_traceback(error))
+
+
+def _traceback(error: BaseException) -> str:
+    """From the first line that isn't rlvlm's."""
+    start = error.__traceback__
+    while start and _PACKAGE in Path(start.tb_frame.f_code.co_filename).parents:
+        start = start.tb_next
+    text = "".join(traceback.format_exception(type(error), error, start))
+    if len(text := redact(text)) <= TRACEBACK_CHARACTERS:
+        return text
+    half = TRACEBACK_CHARACTERS // 2
+    return f"{text[:half]}\n[{len(text) - 2 * half} characters left out]\n{text[-half:]}"
 
 
 def _prepare_imports() -> None:

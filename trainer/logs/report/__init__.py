@@ -5,6 +5,7 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import asdict
 from importlib import resources
 from pathlib import Path
 from statistics import fmean
@@ -12,12 +13,17 @@ from typing import Any
 
 import jinja2
 
+from rlvlm.redaction import redact_settings
+from rlvlm.settings import Settings, flat
+from rlvlm.trainer.logs import failures
 from rlvlm.trainer.storage.folder import read_lines, read_settings, replace_text
 
 #: The most bytes of sample groups in a page, shared among its runs.
 SAMPLE_BYTES = 14 * 10**6
 #: The most points in a chart, shared among its runs. Longer curves are averaged down.
 POINTS = 2000
+#: The most kinds of failure that are shown for a run.
+FAILURE_KINDS = 50
 MARK = "<!-- An rlvlm report. -->"
 
 
@@ -25,6 +31,8 @@ def write_report(runs: Sequence[Path], page: Path) -> None:
     runs = [run.resolve() for run in runs]
     parent = os.path.commonpath([run.parent for run in runs])
     data = [_run(run, str(run.relative_to(parent)), len(runs)) for run in runs]
+    for run, settings in zip(data, _differences(runs), strict=True):
+        run["settings"] = settings
     files = resources.files(__name__)
     parts = {name: (files / f"page.{name}").read_text("utf-8") for name in ("html", "css", "js")}
     template = jinja2.Template(parts.pop("html"), autoescape=True)
@@ -40,6 +48,7 @@ def _run(folder: Path, name: str, runs: int) -> dict[str, Any]:
             if isinstance(value, int | float):
                 curves[metric].append((line["step"], value))
     steps = curves.pop("step", [(0, 0)])
+    kinds = failures.totals(folder)
     validation = _within(folder / "samples/validation", budget // 4)
     return {
         "name": name,
@@ -48,9 +57,24 @@ def _run(folder: Path, name: str, runs: int) -> dict[str, Any]:
         "seconds": sum(value for _, value in curves.get("time/step", ())),
         "curves": {metric: _thinned(curve, POINTS // runs) for metric, curve in curves.items()},
         "warnings": list(read_lines(folder / "warnings.jsonl")),
+        "failures": kinds[:FAILURE_KINDS],
+        "other_failures": sum(kind["count"] for kind in kinds[FAILURE_KINDS:]),
         "validation": validation,
         "train": _within(folder / "samples/train", budget - _size(validation)),
     }
+
+
+def _differences(runs: Sequence[Path]) -> list[dict[str, str]]:
+    """Each run's values of the settings that differ. One that is new to rlvlm had its default."""
+    defaults = dict(flat(asdict(Settings())))
+    every = [defaults | dict(flat(redact_settings(read_settings(run) or {}))) for run in runs]
+    keys = dict.fromkeys(key for settings in every for key in settings)
+    del keys["trainer.output_dir"]
+    differing = [key for key in keys if any(s.get(key) != every[0].get(key) for s in every)]
+    return [
+        {key: json.dumps(settings.get(key), ensure_ascii=False, default=str) for key in differing}
+        for settings in every
+    ]
 
 
 def _thinned(curve: list[tuple[int, float]], points: int) -> list[tuple[int, float]]:

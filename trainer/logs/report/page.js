@@ -14,6 +14,7 @@ const TITLES = {
   "val/failed": "Failed in validation",
   "reward/unscored": "Unscored episodes",
   "loss": "Loss",
+  "val/loss": "Validation loss",
   "distill/kl": "KL to the teacher",
   "kl": "KL",
   "entropy": "Entropy",
@@ -50,11 +51,11 @@ function number(value) {
 }
 
 function heading(run, index) {
-  const validation = run.curves["val/reward"] ?? [];
   const time = run.seconds < 5400 ? `${number(run.seconds / 60)} min` : `${number(run.seconds / 3600)} h`;
   const facts = [run.model, `${run.steps} steps in ${time}`];
-  if (validation.length > 1) {
-    facts.push(`validation reward ${number(validation[0][1])} → ${number(validation.at(-1)[1])}`);
+  for (const name of ["reward", "loss"]) {
+    const curve = run.curves[`val/${name}`] ?? [];
+    if (curve.length > 1) facts.push(`validation ${name} ${number(curve[0][1])} → ${number(curve.at(-1)[1])}`);
   }
   const title = make("h1", {}, runs.length > 1 ? key(index) : null, run.name);
   return [title, make("p", { class: "note" }, facts.filter(Boolean).join(" · "))];
@@ -100,8 +101,9 @@ function chart(metric, title) {
   return make("div", { class: "card", "data-metric": metric }, make("h3", {}, title, readout), svg);
 }
 
-function charts() {
-  const metrics = [...new Set(runs.flatMap((run) => Object.keys(run.curves)))];
+const metrics = [...new Set(runs.flatMap((run) => Object.keys(run.curves)))];
+
+function mainCharts() {
   const parts = (prefix, title) => {
     const own = metrics.filter((m) => m.startsWith(prefix) && !(m in TITLES));
     // A single part would only repeat the total's chart.
@@ -111,7 +113,28 @@ function charts() {
   const all = [reward, ...parts("reward/", "Reward"), validation, ...parts("val/reward/", "Validation")];
   const sources = metrics.filter((m) => /^source\/.*\/reward$/.test(m)).map((m) => [m, `Reward: ${m.slice(7, -7)}`]);
   all.push(...sources, ...parts("val/source/", "Validation"), ...rest);
-  return all.map(([metric, title]) => chart(metric, title)).filter(Boolean);
+  return all;
+}
+
+const charts = (titled) => titled.map(([metric, title]) => chart(metric, title)).filter(Boolean);
+
+function differences() {
+  const keys = Object.keys(runs[0].settings);
+  if (!keys.length) return note("None.");
+  const row = (name) => make("tr", {}, make("th", {}, name), runs.map((run) => make("td", {}, make("pre", {}, run.settings[name]))));
+  const names = runs.map((run, index) => make("th", {}, key(index), run.name));
+  return make("table", {}, make("tr", {}, make("th", {}), names), keys.map(row));
+}
+
+function failures(run) {
+  const start = runs.length > 1 ? `${run.name}: ` : "";
+  const cards = run.failures.map(({ kind, count, cause, effect, row, step, last, traceback }) => {
+    const steps = last > step ? `Steps ${step} to ${last}` : `Step ${step}`;
+    const fate = row === null ? effect : `The episode ${effect}. The first was on row ${row}`;
+    return make("div", { class: "card failure" },
+      make("div", {}, make("b", {}, `${start}${count} × `), kind), note(`${steps}. ${fate}:`), make("pre", {}, traceback || cause));
+  });
+  return run.other_failures ? [...cards, note(`${start}${run.other_failures} more, of other kinds, are in failures.jsonl.`)] : cards;
 }
 
 function phases(run) {
@@ -214,7 +237,15 @@ function browser(id, kind, render) {
 byId("runs").append(...runs.flatMap(heading));
 byId("warnings").append(...runs.flatMap((run) => run.warnings.map(({ step, text }) =>
   make("div", { class: "card warning" }, make("b", {}, `${runs.length > 1 ? `${run.name}, step` : "Step"} ${step}: `), text))));
-byId("curves").append(...charts());
+byId("differences").hidden = runs.length === 1;
+byId("settings").append(differences());
+const main = new Map(mainCharts());
+byId("curves").append(...charts([...main]));
+byId("more").addEventListener("toggle", () => {
+  byId("other-curves").append(...charts(metrics.filter((m) => !main.has(m)).sort().map((m) => [m, m])));
+}, { once: true });
+byId("failures").hidden = !runs.some((run) => run.failures.length);
+byId("failures").append(...runs.flatMap(failures));
 byId("phases").append(...runs.map(phases));
 byId("before-after").hidden = !runs.some((run) => Object.keys(run.validation).length);
 browser("validation", "validation", validationPairs);
