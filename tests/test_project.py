@@ -19,7 +19,7 @@ from mypy.options import Options
 from packaging.specifiers import SpecifierSet
 
 from rlvlm.settings import Settings
-from rlvlm.trainer.commands import check, evaluate, plan, train
+from rlvlm.trainer.commands import check, evaluate, plan, play, train
 from rlvlm.trainer.inputs.composition import compose
 from rlvlm.trainer.storage.folder import write_settings
 from scripts.settings_page import entries, page
@@ -39,7 +39,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 PYTHONS = list(SpecifierSet(PROJECT["requires-python"]).filter(f"3.{n}" for n in range(8, 30)))
 # What each of these runs is an rlvlm command.
 LAUNCHERS = (
-    r"(?:\brlvlm|scripts/submit) (?=(?:train|eval|check|plan|export|report)\b)|slurm\.sbatch "
+    r"(?:\brlvlm|scripts/submit) (?=(?:train|eval|check|play|plan|export|report)\b)|slurm\.sbatch "
 )
 
 
@@ -57,7 +57,7 @@ def commands():
 def test_each_command_in_the_manual_composes(words, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(os, "environ", dict(os.environ))  # `plan` hides the GPUs.
-    for module in (train, evaluate, check, plan):
+    for module in (train, evaluate, check, plan, play):
         monkeypatch.setattr(module, "run", mock.Mock())
     if "run=runs/mine" in words:
         (tmp_path / "runs/mine/model").mkdir(parents=True)

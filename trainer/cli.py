@@ -18,6 +18,7 @@ COMMANDS = {
     "train": ("train", "Train a model"),
     "eval": ("evaluate", "Measure a model's accuracy and pass@k on data.val"),
     "check": ("check", "Check the settings, every row, the rewards and the engines"),
+    "play": ("play", "Play one row in this process, where breakpoint() works, and print it"),
     "plan": ("plan", "Say whether a run fits its GPUs, with no GPU, weights or data"),
     "demonstrate": ("demonstrate", "Write data.train for SFT, with an environment's own script"),
     "export": ("export", "Turn a checkpoint into a transformers folder"),
@@ -44,7 +45,7 @@ def main() -> None:
         if command in PATH_COMMANDS:
             _imported(module).main(arguments)
             return
-        jobs, sweeping = compose_jobs(arguments, takes_run=command == "eval")
+        jobs, sweeping = compose_jobs(arguments, takes_run=command in ("eval", "play"))
         # The module is imported once the settings hold, since torch takes seconds to load.
         if sweeping and command == "train":
             _imported(module).sweep(jobs)
@@ -81,8 +82,8 @@ def _usage() -> str:
     recipes = sorted(file.name.removesuffix(".yaml") for file in files)
     return "\n".join(
         [
-            "Usage: rlvlm train|eval|check|plan [recipe=NAME] [KEY=VALUE ...] [Hydra's flags]",
-            "       rlvlm eval run=RUN [KEY=VALUE ...]",
+            "Usage: rlvlm train|eval|check|play|plan [recipe=NAME] [KEY=VALUE ...] [Hydra's flags]",
+            "       rlvlm eval|play run=RUN [KEY=VALUE ...]",
             "       rlvlm demonstrate [recipe=NAME] [KEY=VALUE ...]",
             "       rlvlm export CHECKPOINT DESTINATION",
             "       rlvlm report RUN... [--output FILE]\n\nCommands:",

@@ -1,12 +1,15 @@
 """One problem, in the form that every schema is read into."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
 #: An absolute path, a URL, the bytes of a file, or a PIL image.
 Reference = str | bytes | Image.Image
+#: Where relative media paths start: a local folder, or an address.
+Folder = Path | str
 #: A row's own numbers for one image or video, such as `max_pixels` and `fps`.
 Options = dict[str, float]
 

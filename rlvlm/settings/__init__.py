@@ -289,6 +289,11 @@ class TrainerSettings:
     seed: int = 0
     #: Where the run is written, and resumed from. Null is a folder under `runs/`.
     output_dir: str | None = None
+    #: An `s3://`, `gs://` or other fsspec address, or a path, that keeps a copy of the run's
+    #: folder. The same command resumes from it, on any machine.
+    storage: str | None = None
+    #: When a run ends and its last upload keeps failing, it gives up after this long.
+    storage_wait_s: NonNegative = 600.0
     #: Save a checkpoint every so many steps, and at the end. 0 saves one only to stop early.
     save_every: Natural = 20
     #: Older checkpoints are deleted once a new one is whole. Null keeps all.
@@ -342,6 +347,15 @@ class EvalSettings:
 
 
 @dataclass
+class PlaySettings:
+    #: The row that `rlvlm play` plays, from 0, as in `rollouts/` and `validation/`.
+    row: Natural = 0
+    #: Where that row is: `train` or `val`, each with its own sampling. Null is `train`, unless only
+    #: `data.val` is set.
+    data: Annotated[str | None, one_of("train", "val")] = None
+
+
+@dataclass
 class PlanSettings:
     #: The machines that `rlvlm plan` plans for.
     nodes: Count = 1
@@ -368,6 +382,7 @@ class Settings:
     trainer: TrainerSettings = field(default_factory=TrainerSettings)
     check: CheckSettings = field(default_factory=CheckSettings)
     eval: EvalSettings = field(default_factory=EvalSettings)
+    play: PlaySettings = field(default_factory=PlaySettings)
     plan: PlanSettings = field(default_factory=PlanSettings)
 
     @property

@@ -54,8 +54,9 @@ class LimitSettings:
 @dataclass
 class DataSettings:
     #: The training rows: a file, a glob, a saved dataset, `org/name@split`, a `drawn:` set,
-    #: or a list of them. An entry may be `{path: ..., name: ..., prompt_template: ...,
-    #: system_prompt: ..., max_pixels: ...}`.
+    #: or a list of them. The first three may be at an address such as `s3://bucket/train.parquet`.
+    #: An entry may be `{path: ..., name: ..., prompt_template: ..., system_prompt: ...,
+    #: max_pixels: ...}`.
     train: Any = None
     #: The validation rows, in the same forms.
     val: Any = None
@@ -69,9 +70,11 @@ class DataSettings:
     prompt_template: str | None = None
     #: Jinja text that gives each row's image from its columns, as in `images/{{ id }}.png`.
     image_path: str | None = None
-    #: The folder that relative media paths start from. Null is the data file's, or the working one.
+    #: The folder or address that relative media paths start from. Null is the data file's folder,
+    #: or the working one.
     media_dir: str | None = None
-    #: Whether http and https addresses in the data are fetched.
+    #: Whether http, https, s3 and gs addresses in the rows are fetched. Those in the data file's
+    #: own bucket always are.
     allow_urls: bool = False
     #: How frames are sampled. A row's own `fps`, `nframes` and frame limits come first.
     video: VideoSettings = field(default_factory=VideoSettings)
@@ -112,7 +115,7 @@ class DataSettings:
             codecs.lookup(self.encoding)
         except LookupError:
             require("data.encoding", self.encoding, False, "an encoding, such as utf-8 or cp1252")
-        if self.media_dir is not None:
+        if self.media_dir is not None and "://" not in self.media_dir:
             exists = Path(self.media_dir).expanduser().is_dir()
             require("data.media_dir", self.media_dir, exists, "a folder that exists")
         if self.image_path is not None and self.columns.images:

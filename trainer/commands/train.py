@@ -9,7 +9,9 @@ from rlvlm.settings import Settings
 from rlvlm.trainer.loops import grpo, sft
 from rlvlm.trainer.run import resume
 from rlvlm.trainer.run.run import Given
+from rlvlm.trainer.run.storage import Storage
 from rlvlm.trainer.session.session import Session
+from rlvlm.trainer.storage.folder import claimed_folder
 from rlvlm.trainer.storage.paths import local_path
 
 
@@ -20,6 +22,9 @@ def sweep(jobs: Sequence[Settings]) -> None:
         settings.trainer.output_dir = str(folder)
     for settings in jobs:
         folder = local_path(str(settings.trainer.output_dir), "trainer.output_dir")
+        if settings.trainer.storage:  # Another machine may have finished it.
+            with claimed_folder(settings, "train") as folder:
+                Storage(folder, settings.trainer)
         if resume.is_finished(folder, settings):
             say(f"Skipping {folder}, which has finished.")
         else:

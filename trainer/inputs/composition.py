@@ -28,6 +28,7 @@ from rlvlm.errors import UserError
 from rlvlm.settings import ModelSettings, Settings, flat
 from rlvlm.trainer.inputs.suggestions import meant_key
 from rlvlm.trainer.storage.origin import settings_to_evaluate
+from rlvlm.trainer.storage.paths import local_path
 
 CONFIGS, PRIMARY = "rlvlm.configs", "rlvlm"
 # Keys under these are the user's to choose, so they need no `+`.
@@ -111,7 +112,7 @@ def stored_model_settings(values: Mapping[str, Any]) -> ModelSettings:
 
 def _store_run(argument: str, others: Sequence[str]) -> str:
     """Makes a run's settings the config that overrides start from, and gives that config's name."""
-    folder = Path(argument.removeprefix("run=").strip("'\"")).expanduser().absolute()
+    folder = local_path(argument.removeprefix("run=").strip("'\""), "run").absolute()
     overridden = {text.partition("=")[0].lstrip("+") for text in others}
     groups = [{name: None} for name in ("algorithm", "rollout", "actor", "recipe")]
     values = _escaped(settings_to_evaluate(folder, overridden))
@@ -144,6 +145,9 @@ def _job_settings(about: Any, config: DictConfig) -> Settings:
     folder, sweeping = settings.trainer.output_dir, about.mode == RunMode.MULTIRUN
     if folder and sweeping and not OmegaConf.is_interpolation(config.trainer, "output_dir"):
         settings.trainer.output_dir = str(Path(folder, str(about.job.num)))
+    storage = settings.trainer.storage
+    if storage and sweeping and not OmegaConf.is_interpolation(config.trainer, "storage"):
+        settings.trainer.storage = f"{storage.rstrip('/')}/{about.job.num}"
     return settings
 
 

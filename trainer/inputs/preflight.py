@@ -148,10 +148,12 @@ def open_inputs(
     functions: Functions = None,
     from_python: FromPython | None = None,
     own_loop: bool = False,
+    in_this_process: bool = False,
 ) -> Inputs:
     """`sources` has the rows, or their names, by key: `data.train`, `data.val` or both.
 
     A user's `own_loop` trains with or without `data.train`, and may set the rewards itself.
+    `in_this_process` is where the user's code then runs, in place of processes of its own.
     """
     cleanup.callback(files.forget)
     algorithm_sources = try_parts(settings.algorithm, bool(settings.teacher.path))
@@ -183,7 +185,13 @@ def open_inputs(
     scores_steps = trains and settings.algorithm.uses_rewards
     with doing("loading the rewards"):
         scorer = Scorer(
-            settings.reward, functions, resets, needs_rewards, settings.data, scores_steps
+            settings.reward,
+            functions,
+            resets,
+            needs_rewards,
+            settings.data,
+            scores_steps,
+            in_this_process,
         )
     cleanup.enter_context(scorer)
     spec, env = ModelSpec(settings.model), None
@@ -209,7 +217,9 @@ def open_inputs(
         say(note)
     if settings.env.is_used:
         with doing("loading the tools, environment or agent"):
-            env = cleanup.enter_context(Environments(settings, from_python or FromPython()))
+            env = cleanup.enter_context(
+                Environments(settings, from_python or FromPython(), in_this_process)
+            )
         env.keeps_copies = any("environments" in reward.wanted for reward in scorer.rewards)
         if settings.env.has_agent:
             _describe_agent(settings, env)

@@ -15,6 +15,7 @@ from rlvlm.settings import NO_TRUNCATION, Settings
 from rlvlm.trainer.inputs.preflight import Inputs
 from rlvlm.trainer.run.drift import drift, record_inputs
 from rlvlm.trainer.run.resume import REVISIONS, changes
+from rlvlm.trainer.run.storage import Storage
 from rlvlm.trainer.storage.checkpoint_format import (
     LOOP_STATE,
     Damaged,
@@ -37,10 +38,16 @@ BINDING = ("model.lora.", "model.freeze_vision", "actor.engine", "trainer.seed",
 
 class Checkpoints:
     def __init__(
-        self, run: Path, settings: Settings, inputs: Inputs, own_loop: bool = False
+        self,
+        run: Path,
+        settings: Settings,
+        inputs: Inputs,
+        own_loop: bool = False,
+        storage: Storage | None = None,
     ) -> None:
         """Raises UserError if the run's last checkpoint doesn't go with these settings."""
         self.run, self.settings, self.own_loop = run, settings, own_loop
+        self._storage = storage
         self.inputs, self.model = inputs, inputs.spec.source.fingerprint()
         self.data = inputs.data.get("data.train")
         self.rows = rows = len(self.data.rows) if self.data else 0
@@ -100,6 +107,18 @@ class Checkpoints:
         elif self.last and loop_state != self.loop_state:  # The weights are there already.
             replace_bytes(self.last[0] / LOOP_STATE, [loop_state.encoded()])
         self.loop_state = loop_state
+        if self._storage:
+            self._storage.upload_soon()
+
+    def prune(self) -> None:
+        """One that is being uploaded stays, or a slow upload might never finish any."""
+        in_use = self._storage and self._storage.checkpoint_in_use
+        if keep := self.settings.trainer.keep_checkpoints:
+            for old in saved(self.run)[keep:]:
+                if old != in_use:  # Renamed first, so that no half is left in view.
+                    old.rename(old.with_name(f".{old.name}.partial"))
+        for leftover in self.run.glob("checkpoints/.step_*.partial"):
+            shutil.rmtree(leftover, ignore_errors=True)
 
     def _write(self, progress: Progress, actor: TrainingClient, loop_state: LoopState) -> None:
         start, folder = time.monotonic(), self.run / f"checkpoints/step_{progress.step:06d}"
@@ -122,11 +141,7 @@ class Checkpoints:
             state.write(partial)
         self.last = folder, state
         say(f"Saved {folder} in {time.monotonic() - start:.1f} s")
-        if keep := self.settings.trainer.keep_checkpoints:
-            for old in saved(self.run)[keep:]:  # Renamed first, so that no half is left in view.
-                old.rename(old.with_name(f".{old.name}.partial"))
-        for leftover in folder.parent.glob(".step_*.partial"):
-            shutil.rmtree(leftover, ignore_errors=True)
+        self.prune()
 
     def _find_last(self) -> None:
         damaged: dict[Path, Damaged] = {}

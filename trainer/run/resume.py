@@ -19,15 +19,16 @@ from rlvlm.trainer.storage.folder import read_lines, read_settings
 
 # Settings that say where and how a run is carried out, but not what it computes.
 OPERATIONAL = re.compile(
-    r"(cluster|check|eval|plan)\.|\w+\.(workers|\w+_parallel|shard_size|bucket_mb|gpu_memory_share)$"
+    r"(cluster|check|eval|plan|play)\.|\w+\.(workers|\w+_parallel|shard_size|bucket_mb|gpu_memory_share)$"
     r"|actor\.(micro_batch_tokens|gradient_checkpointing|share_prefix|compile)$"
     r"|trainer\.(output_dir|save_every|keep_checkpoints|trackers|profile_step|max_unscored)$"
+    r"|trainer\.storage(_wait_s)?$"
     r"|(env|reward)\.concurrency$|env\.resources\.|env\.max_request_mb$"
 )
 OUTPUTS = ("model", "adapter", "checkpoints", "rollouts", "validation", "samples", "report.html")
 RECORDS = ("config.yaml", "metrics.jsonl", "warnings.jsonl", "failures.jsonl", "origin.json")
-#: Beside `model/`, it says that `session.stop()` ended the run early, and so it may go on.
-STOPPED = "stopped"
+#: It has the step at which `session.stop()` ended the run early. Such a run may go on.
+STOPPED = "stopped_at"
 REVISIONS = ("revision", "base_revision")
 
 
@@ -94,7 +95,7 @@ def require_resumable(folder: Path, settings: Settings, own_loop: bool = False) 
                 )
         return
     changed = changes(earlier, settings)
-    if (folder / "model").exists() and not (saved(folder) and (folder / STOPPED).exists()):
+    if (folder / "model").exists() and not _was_stopped(folder):
         # Only a user's own loop knows how long it is.
         if not (saved(folder) and (own_loop or _only_longer(earlier, settings, changed))):
             raise UserError(
@@ -124,8 +125,12 @@ def keep_finished_model(folder: Path) -> None:
         for name in ("adapter", "model"):
             if (folder / name).exists():
                 (folder / name).rename(kept / name)
-        (folder / STOPPED).unlink(missing_ok=True)
         say(f"This run had finished. Its model is kept in {kept}")
+
+
+def _was_stopped(folder: Path) -> bool:
+    path = folder / STOPPED
+    return bool(saved(folder)) and path.exists() and path.read_text() == str(_last_step(folder))
 
 
 def _default_name(settings: Settings, script: Path | None) -> str:

@@ -17,6 +17,7 @@ from rlvlm.progress import doing, headline
 from rlvlm.rewards.loading import Functions
 from rlvlm.settings import Settings
 from rlvlm.trainer.inputs.preflight import open_inputs
+from rlvlm.trainer.logs.failures import Incident
 from rlvlm.trainer.logs.metrics import MetricsLog
 from rlvlm.trainer.logs.trackers import require_installed
 from rlvlm.trainer.playing.player import Player
@@ -28,6 +29,7 @@ from rlvlm.trainer.run.checkpoints import Checkpoints
 from rlvlm.trainer.run.conditions import Conditions
 from rlvlm.trainer.run.signals import StopSignals
 from rlvlm.trainer.run.steps import Steps
+from rlvlm.trainer.run.storage import Storage
 from rlvlm.trainer.sources.row_source import RowSource
 from rlvlm.trainer.storage.folder import (
     BEST,
@@ -80,6 +82,7 @@ class Run:
         self._began = time.monotonic()
         self._cleanup, self._workers = ExitStack(), ExitStack()
         self._checkpoints: Checkpoints | None = None
+        self.storage: Storage | None = None
         self._has_claimed_outputs = False
         try:
             with headline(lambda: f"starting ({duration(time.monotonic() - self._began)})"):
@@ -121,6 +124,9 @@ class Run:
             write_settings(self.settings, self.folder)
             write_origin(self.folder, self.given.keys)
             self._has_claimed_outputs = True
+            if self.storage:
+                self.storage.on_failure = self._log_failed_upload
+                self.storage.start()
 
     def finish(self, is_stopped: bool) -> None:
         """Saves the model, ends the workers, and says where the results are."""
@@ -132,9 +138,8 @@ class Run:
             if self.settings.algorithm.uses_rewards and not self.own_loop:
                 steps.guards.require_a_reward(read_lines(self.logs.metrics))
             self.signals.defer()  # The run is ending anyway.
-            (self.folder / resume.STOPPED).unlink(missing_ok=True)
             if is_stopped and steps.steps_done != steps.total:
-                (self.folder / resume.STOPPED).write_text(f"After step {steps.steps_done}\n")
+                (self.folder / resume.STOPPED).write_text(str(steps.steps_done))
             for name in ("adapter", "model") if self.settings.model.lora.rank else ("model",):
                 with doing(f"saving the {name}"), whole_or_absent(self.folder / name) as partial:
                     wait(steps.actor.save_model(partial, adapter_only=name == "adapter"))
@@ -172,6 +177,9 @@ class Run:
         require_installed(trainer.trackers)
         resume.require_secrets(settings)
         self.folder = folder = self._cleanup.enter_context(claimed_folder(settings, "train"))
+        if trainer.storage:
+            self.storage = Storage(folder, trainer)
+            self._cleanup.push(self._finish_uploads)  # After the logs have written the report.
         resume.require_resumable(folder, settings, self.own_loop)
         resume.keep_revisions(folder, settings)
         if trainer.best is not None:
@@ -185,12 +193,33 @@ class Run:
         inputs.settle_rewards()
         if (note := settings.algorithm.idle_clip()) and not self.own_loop:
             say(note)
-        self._checkpoints = Checkpoints(folder, settings, inputs, self.own_loop)
+        self._checkpoints = Checkpoints(folder, settings, inputs, self.own_loop, self.storage)
         self._best = None
         if trainer.best is not None:
             require_known_metric(settings, inputs)
             self._best = Best(folder, settings, Conditions.of(settings, inputs))
         self.logs = self._cleanup.enter_context(MetricsLog(folder, settings, inputs.data))
+
+    def _log_failed_upload(self, cause: str) -> None:
+        steps = self.steps
+        step = steps.steps_done if steps else self.checkpoints.progress.step
+        incident = Incident(f"trainer.storage: an upload failed: {cause}", "It was tried again")
+        self.logs.failures.add(step, [incident])
+
+    def _finish_uploads(self, kind: object, cause: BaseException | None, traceback: object) -> None:
+        """Also after a stop, which is a spot machine's last chance. A second Ctrl-C skips it."""
+        assert self.storage
+        is_impatient = isinstance(cause, KeyboardInterrupt) and not self.signals.wants_save
+        try:
+            with self.signals.listening():
+                self.storage.finish(waits=not is_impatient)
+        except TrainingError as error:
+            if cause is None:
+                raise
+            if error is not cause:  # It would hide the cause of the stop.
+                warn(str(error))
+        if self._checkpoints and self._has_claimed_outputs:
+            self._checkpoints.prune()
 
     def _default_folder(self) -> str | None:
         """One that the same command finds again. None is a new one."""

@@ -31,7 +31,7 @@ def read_rows(
     """A row that the session has drawn is ready. A dict is read as a data file's row would be."""
 
     def is_ready(row: Any) -> bool:
-        is_unchanged = isinstance(row, DrawnRow) and not row.changes
+        is_unchanged = isinstance(row, DrawnRow) and not row.is_changed
         return is_unchanged and as_demonstrations == row.row_source.data.supervised
 
     for number, row in enumerate(rows):

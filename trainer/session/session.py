@@ -434,6 +434,8 @@ class Session:
         """Surrounds each call that is part of a step."""
         with self._recovering() as steps:
             steps.begin()
+            if self._run.storage:
+                self._run.storage.check()
             if self._is_stopped and not (steps.callbacks.are_running or steps.step_groups):
                 raise Stopped("The session was stopped, and takes no more steps.")
             yield steps

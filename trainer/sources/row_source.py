@@ -7,8 +7,12 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from PIL import Image
+
+from rlvlm.data.media.images import load_image
 from rlvlm.data.rows import Row
 from rlvlm.episode import Group
+from rlvlm.errors import UserError
 from rlvlm.settings import Settings
 from rlvlm.trainer.inputs.preflight import Inputs
 from rlvlm.trainer.sources.mixture import DataPosition, Mixture, entries_of_groups
@@ -27,6 +31,8 @@ class DrawnRow(Mapping[str, Any]):
     data_position: DataPosition
     #: What the loop has replaced, with `row | changes`.
     changes: dict[str, Any] = field(default_factory=dict)
+    #: The same, with `with_images`.
+    new_images: list[Image.Image] = field(default_factory=list)
 
     def __getitem__(self, column: str) -> Any:
         return self._record[column]
@@ -43,11 +49,28 @@ class DrawnRow(Mapping[str, Any]):
     def __or__(self, changes: Mapping[str, Any]) -> "DrawnRow":
         return replace(self, changes={**self.changes, **changes})
 
+    def images(self) -> list[Image.Image]:
+        """Decoded, in the prompt's order, however the file stores or names them."""
+        data = self.row_source.data
+        return [load_image(image, data.settings) for image in self.read(data.supervised).images]
+
+    def with_images(self, images: Sequence[Image.Image]) -> "DrawnRow":
+        """The same row with others in their places, one for each."""
+        if len(images) != (count := len(self.read(self.row_source.data.supervised).images)):
+            raise UserError(f"with_images got {len(images)} images, and the row has {count}.")
+        if not all(isinstance(image, Image.Image) for image in images):
+            raise UserError("with_images takes a list of PIL images.")
+        return replace(self, new_images=[*images])
+
+    @property
+    def is_changed(self) -> bool:
+        return bool(self.changes or self.new_images)
+
     def read(self, as_demonstration: bool) -> Row:
         """As its file's rows are read, so that relative paths start from that file's folder."""
-        return self.row_source.data.rows.read_as(
-            self.prompt.group.row, self._record, as_demonstration
-        )
+        rows = self.row_source.data.rows
+        row = rows.read_as(self.prompt.group.row, self._record, as_demonstration)
+        return replace(row, images=[*self.new_images]) if self.new_images else row
 
     @cached_property
     def _record(self) -> dict[str, Any]:

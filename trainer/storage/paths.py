@@ -17,9 +17,10 @@ def local_path(given: str | os.PathLike[str], key: str) -> Path:
     """
     text = os.fspath(given)
     if _ADDRESS.match(text):
+        hint = " To keep a copy there, add trainer.storage." if key == "trainer.output_dir" else ""
         raise UserError(
-            f"{key}={text} is an address, and rlvlm writes only to a file system. "
-            "Give a local path, or that of a mounted volume or bucket."
+            f"{key}={text} is an address, but must be on a file system. "
+            f"Give a local path, or that of a mounted volume or bucket.{hint}"
         )
     if text.startswith("$"):
         raise UserError(f"{key}={text} starts with a variable that no shell has expanded.")

@@ -7,15 +7,18 @@ caller's thread, and episodes go on while the caller is busy.
 import asyncio
 import concurrent.futures
 import os
+import queue
 import threading
-from collections.abc import Awaitable, Collection, Coroutine, Iterable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
 _loop: asyncio.AbstractEventLoop | None = None
 _lock = threading.Lock()
+#: Inside `lending_this_thread`: the calls that the loop wants made on the thread that waits for it.
+_handed_over: queue.SimpleQueue[Callable[[], None]] | None = None
 
 
 class Job(Generic[T]):
@@ -42,6 +45,7 @@ class Job(Generic[T]):
     def result(self) -> T:
         """Waits for it. An interrupt, such as Ctrl-C, cancels it."""
         try:
+            self._lend_this_thread()
             return self._outcome.result()
         finally:
             self.cancel()
@@ -50,6 +54,7 @@ class Job(Generic[T]):
         """`start` and `result`, with no gap in which an interrupt would leave it running."""
         try:
             self.start()
+            self._lend_this_thread()
             return self._outcome.result()
         finally:
             self.cancel()
@@ -65,10 +70,17 @@ class Job(Generic[T]):
         """Returns once the coroutine has cleaned up."""
         if not self._outcome.done():
             self.cancel_soon()
+            self._lend_this_thread()
             concurrent.futures.wait([self._outcome])
 
     def cancel_soon(self) -> None:
         _driver_loop().call_soon_threadsafe(self._cancel_task)
+
+    def _lend_this_thread(self) -> None:
+        if calls := _handed_over:
+            self._outcome.add_done_callback(lambda _: calls.put(lambda: None))
+            while not self._outcome.done():
+                calls.get()()
 
     def _start(self) -> None:
         if not self._outcome.done():
@@ -98,6 +110,33 @@ class Job(Generic[T]):
 def wait(coroutine: Coroutine[Any, Any, T]) -> T:
     """Runs a coroutine on the driver's loop, from any other thread."""
     return Job(coroutine).run()
+
+
+@contextmanager
+def lending_this_thread() -> Iterator[None]:
+    """Inside, this thread makes the calls of `on_waiting_thread` while it waits for the loop."""
+    global _handed_over
+    _handed_over = queue.SimpleQueue()
+    try:
+        yield
+    finally:
+        _handed_over = None
+
+
+async def on_waiting_thread(function: Callable[[], T]) -> T:
+    """For code that needs the main thread, as signals and a debugger do."""
+    assert _handed_over
+    outcome = concurrent.futures.Future[T]()
+
+    def call() -> None:
+        if outcome.set_running_or_notify_cancel():
+            try:
+                outcome.set_result(function())
+            except Exception as error:
+                outcome.set_exception(error)
+
+    _handed_over.put(call)
+    return await asyncio.wrap_future(outcome)
 
 
 async def together(awaitables: Iterable[Awaitable[T]]) -> list[T]:

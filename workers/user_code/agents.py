@@ -16,6 +16,7 @@ from rlvlm.errors import UserError
 from rlvlm.workers.runtime.event_loop import cancel
 from rlvlm.workers.user_code import agent_calls, endpoint_calls
 from rlvlm.workers.user_code.env_setup import EnvSetup
+from rlvlm.workers.user_code.inline import pool_class
 from rlvlm.workers.user_code.pool import ProcessPool
 from rlvlm.workers.user_code.process import ProcessFailed, UserProcess
 from rlvlm.workers.user_code.surroundings import Surroundings
@@ -42,7 +43,9 @@ class AgentHost:
         load = partial(agent_calls.load, setup.code, setup.data, self._import_access)
         name = "env.agent" if setup.code.agent else "env.command"
         most_idle = env.concurrency if env.reuse_processes else 0
-        self.pool = ProcessPool(name, setup.surroundings, load, most_idle, forks=True)
+        self.pool = pool_class(setup.in_this_process)(
+            name, setup.surroundings, load, most_idle, forks=True
+        )
         served = EndpointSetup(
             env.max_request_mb,
             setup.data,

@@ -30,7 +30,8 @@ from rlvlm.workers.user_code.messages import HEADER, HEARTBEAT, framed
 #: While it has `async` calls, the driver hears from a process about this often.
 HEARTBEAT_S = 0.25
 
-_server: "_Server"
+#: None in the driver, where `rlvlm play` runs the user's code.
+_server: "_Server | None" = None
 #: The socket on which the driver passes the sockets for each fork.
 _handover: socket.socket
 
@@ -49,7 +50,7 @@ def main() -> NoReturn:
     faulthandler.enable()
     _handover = socket.socket(fileno=handover)
     _handover.set_inheritable(False)
-    os.register_at_fork(after_in_child=lambda: _server.disconnect())
+    os.register_at_fork(after_in_child=lambda: _server.disconnect() if _server else None)
     _serve(calls)
 
 
@@ -73,6 +74,9 @@ def fork() -> int:
 
 def before_exit(action: Callable[[], None]) -> None:
     """From now on a stop breaks into the running call, and `action` gets `GRACE_S` to run."""
+    if not _server:
+        exit_actions.append(action)
+        return
     pid = os.getpid()
 
     def interrupt(*_: object) -> NoReturn:
@@ -86,7 +90,8 @@ def before_exit(action: Callable[[], None]) -> None:
 
 def show_life() -> None:
     """Tells the driver that the event loop is not blocked for good."""
-    _server.send_heartbeat()
+    if _server:
+        _server.send_heartbeat()
 
 
 @cache

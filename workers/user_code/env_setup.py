@@ -14,3 +14,5 @@ class EnvSetup:
     surroundings: Surroundings
     env: EnvSettings
     data: DataSettings
+    #: For `rlvlm play`.
+    in_this_process: bool = False

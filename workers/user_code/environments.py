@@ -20,7 +20,8 @@ from rlvlm.workers.runtime.event_loop import wait
 from rlvlm.workers.user_code import env_calls
 from rlvlm.workers.user_code.agents import AgentHost
 from rlvlm.workers.user_code.env_setup import EnvSetup
-from rlvlm.workers.user_code.pool import LOAD_TIMEOUT_S, ProcessPool
+from rlvlm.workers.user_code.inline import pool_class
+from rlvlm.workers.user_code.pool import LOAD_TIMEOUT_S
 from rlvlm.workers.user_code.process import ProcessFailed, UserProcess
 from rlvlm.workers.user_code.surroundings import Surroundings
 
@@ -39,7 +40,7 @@ class EnvHost:
         self._settings = env = setup.env
         load = partial(env_calls.load, setup.code, setup.data)
         most_idle = env.concurrency if env.reuse_processes else IDLE_TOOL_PROCESSES
-        self.pool = ProcessPool(
+        self.pool = pool_class(setup.in_this_process)(
             "env.tools and env.factory", setup.surroundings, load, most_idle, forks=True
         )
         self._leases: dict[int, asyncio.Task[UserProcess]] = {}
@@ -90,7 +91,9 @@ def new_host(setup: EnvSetup) -> EnvHost | AgentHost:
 
 
 class Environments(AbstractContextManager):
-    def __init__(self, settings: Settings, given: FromPython) -> None:
+    def __init__(
+        self, settings: Settings, given: FromPython, in_this_process: bool = False
+    ) -> None:
         """Loads the user's code on the driver's node, and raises UserError for a mistake in it."""
         self.settings = settings.env
         #: Whether a reward function reads the finished environments.
@@ -98,7 +101,9 @@ class Environments(AbstractContextManager):
         code, sources = list_code(settings.env, given), Sources()
         for module in code.modules:
             sources |= with_neighbours(read_sources(module))
-        self.setup = EnvSetup(code, Surroundings(sources), settings.env, settings.data)
+        self.setup = EnvSetup(
+            code, Surroundings(sources), settings.env, settings.data, in_this_process
+        )
         self.local_host = new_host(self.setup)
         try:
             self.catalogue = wait(self._describe())

@@ -32,7 +32,7 @@ from rlvlm.settings.reward import RewardSettings
 from rlvlm.workers.runtime.event_loop import together, wait
 from rlvlm.workers.runtime.slots import even_share
 from rlvlm.workers.user_code import reward_calls
-from rlvlm.workers.user_code.pool import ProcessPool
+from rlvlm.workers.user_code.inline import pool_class
 from rlvlm.workers.user_code.process import ProcessFailed
 from rlvlm.workers.user_code.surroundings import Surroundings
 
@@ -56,6 +56,7 @@ class Scorer(AbstractContextManager):
         needed: bool = True,
         data: DataSettings | None = None,
         trains: bool = False,
+        in_this_process: bool = False,
     ) -> None:
         """Loads the functions. `trains` says that steps will be scored, not only validations."""
         self.rewards = list_rewards(settings, functions, beside_env, needed)
@@ -72,9 +73,10 @@ class Scorer(AbstractContextManager):
             sources |= with_neighbours(read_sources(module))
         processes = settings.processes or max(1, min(8, (os.cpu_count() or 1) // 2))
         load = partial(reward_calls.load, cloudpickle.dumps((self.rewards, settings.kwargs)))
-        self._pool = ProcessPool(
+        self._pool = pool_class(in_this_process)(
             "reward.functions", Surroundings(sources), load, most_idle=processes
         )
+        self._in_this_process = in_this_process
         self._free_processes = asyncio.Semaphore(processes)
         self._async_groups = asyncio.Semaphore(settings.concurrency)
         #: How many groups each of the processes for `async` functions is scoring.
@@ -207,7 +209,7 @@ class Scorer(AbstractContextManager):
             self.rewards, sources = self._pool.loaded
             self._pool.surroundings.sources |= sources
         for reward in self.rewards:
-            if reward.is_async:  # Its process starts while the model loads.
+            if reward.is_async and not self._in_this_process:  # It starts while the model loads.
                 self._pool.start_shared(JUDGE if reward.source == JUDGE else 0)
 
     async def _call_reward(self, index: int, number: int, request: RewardRequest) -> Outcomes:
@@ -238,7 +240,7 @@ class Scorer(AbstractContextManager):
     @asynccontextmanager
     async def _calling(self, index: int) -> AsyncIterator[Call]:
         """Waits until one more group may be scored, and gives the way to call the function."""
-        if not self.rewards[index].is_async:
+        if self._in_this_process or not self.rewards[index].is_async:
             async with self._free_processes:
                 yield partial(self._call_alone, index)
             return

@@ -5,6 +5,7 @@ import http.client
 import io
 import math
 import os
+import posixpath
 import re
 import stat
 import urllib.parse
@@ -15,10 +16,11 @@ from typing import Any, BinaryIO, TypeVar
 
 from PIL import Image
 
+from rlvlm.addresses import PATIENCE_S, explained, locate, may_pass, patiently
 from rlvlm.data.cells import is_empty, is_padding, unpacked
 from rlvlm.data.extras import unread
-from rlvlm.data.rows import Options, Reference, VideoReference
-from rlvlm.errors import BadRow
+from rlvlm.data.rows import Folder, Options, Reference, VideoReference
+from rlvlm.errors import BadRow, TrainingError, UserError
 from rlvlm.settings.data import DataSettings
 
 T = TypeVar("T")
@@ -32,7 +34,13 @@ _LIKE_AN_OPTION = re.compile(r"pixels|resize|fps|frames|crop|(^|_)(start|end)($|
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".avif")
 VIDEO_SUFFIXES = (".mp4", ".mov", ".mkv", ".webm", ".avi")
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
+_BUCKETS = ("s3://", "gs://")
 _TIMEOUT_S = 30
+_WHERE_PATHS_START = "Relative paths start from the data file's folder, or from data.media_dir"
+
+
+class InStorage(str):
+    """The address of media in the same bucket or on the same server as its data, and so trusted."""
 
 
 def payload(value: Any) -> Any:
@@ -65,7 +73,7 @@ def _is_frame(value: Any) -> bool:
     return isinstance(value, Image.Image)
 
 
-def reference(value: Any, folder: Path) -> Reference:
+def reference(value: Any, folder: Folder) -> Reference:
     """Converts one image or file in the data to a Reference. Relative paths start at `folder`."""
     media = payload(value)
     if isinstance(media, bytes | Image.Image):
@@ -81,6 +89,13 @@ def reference(value: Any, folder: Path) -> Reference:
             return base64.b64decode(text.partition(";base64,")[2])
         except ValueError as error:
             raise BadRow(f"a data URI isn't valid base64: {error}") from None
+    if isinstance(folder, str):
+        if text.startswith("/".join(folder.split("/")[:3]) + "/"):
+            return InStorage(text)
+        if not (_URL.match(text) or text.startswith(("/", "~"))):
+            scheme, _, start = folder.partition("://")
+            path = posixpath.join(start, text.replace("\\", "/"))
+            return InStorage(f"{scheme}://{posixpath.normpath(path)}")
     if text.startswith("file://"):
         text = text.removeprefix("file://")
         spellings = [text, urllib.parse.unquote(text)]
@@ -88,13 +103,13 @@ def reference(value: Any, folder: Path) -> Reference:
         return text
     else:
         spellings = [text, text.replace("\\", "/")]  # The data may have Windows paths.
-    paths = [(folder / os.path.expanduser(name)).absolute() for name in spellings]  # noqa: PTH111
+    paths = [Path(folder, os.path.expanduser(name)).absolute() for name in spellings]  # noqa: PTH111
     if paths[0] != paths[1] and not os.path.exists(paths[0]):  # noqa: PTH110 (never raises)
         return str(paths[1])
     return str(paths[0])
 
 
-def video_reference(value: Any, part: dict, ignored: list[str], folder: Path) -> VideoReference:
+def video_reference(value: Any, part: dict, ignored: list[str], folder: Folder) -> VideoReference:
     options = options_of("video", value, part, ignored)
     if isinstance(source := payload(value), list | tuple):
         return VideoReference([reference(frame, folder) for frame in source], options)
@@ -136,6 +151,8 @@ def named(label: str, read: Callable[..., T], item: Any, settings: DataSettings)
 def open_reference(source: str | bytes, settings: DataSettings) -> BinaryIO:
     if isinstance(source, bytes):
         return io.BytesIO(source)
+    if isinstance(source, InStorage) or (settings.allow_urls and source.startswith(_BUCKETS)):
+        return io.BytesIO(_read_from_storage(source, settings))
     if _URL.match(source):
         return io.BytesIO(_download(source, settings))
     try:
@@ -143,15 +160,16 @@ def open_reference(source: str | bytes, settings: DataSettings) -> BinaryIO:
             raise BadRow("isn't a file")
         return Path(source).open("rb")
     except (FileNotFoundError, ValueError):
-        start = "Relative paths start from the data file's folder, or from data.media_dir"
-        raise BadRow(f"doesn't exist. {start}") from None
+        raise BadRow(f"doesn't exist. {_WHERE_PATHS_START}") from None
     except OSError as error:
         raise BadRow(f"can't be opened: {error.strerror}") from None
 
 
 def _download(url: str, settings: DataSettings) -> bytes:
-    if not url.lower().startswith(("http://", "https://")):
-        raise BadRow("is a URL that isn't http or https. Copy the file here and give its path")
+    if not url.lower().startswith(("http://", "https://", *_BUCKETS)):
+        raise BadRow(
+            "is a URL that isn't http, https, s3 or gs. Copy the file here and give its path"
+        )
     if not settings.allow_urls:
         raise BadRow("is a URL. Set data.allow_urls=true to fetch it")
     try:
@@ -163,3 +181,26 @@ def _download(url: str, settings: DataSettings) -> bytes:
     if cause := settings.limits.check_bytes(len(content)):
         raise BadRow(cause)
     return content
+
+
+def _read_from_storage(address: str, settings: DataSettings) -> bytes:
+    """An outage is waited for. It must not make a row bad, which could then be skipped."""
+
+    def read() -> bytes:
+        system, path = locate(address)
+        with system.open_input_file(path) as file:
+            if cause := settings.limits.check_bytes(file.size()):
+                raise BadRow(cause)
+            return file.read()
+
+    try:
+        return patiently(read)
+    except BadRow:
+        raise
+    except FileNotFoundError:
+        raise BadRow(f"doesn't exist. {_WHERE_PATHS_START}") from None
+    except (OSError, UserError) as error:
+        if may_pass(error):
+            waited = f"{address} could not be read for {PATIENCE_S:g} s"
+            raise TrainingError(f"{waited}: {explained(error)}") from None
+        raise BadRow(f"can't be read: {explained(error)}") from None

@@ -3,14 +3,13 @@
 import pickle
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from xxhash import xxh3_128_digest
 
 from rlvlm.data.readers.schemas import RowBuilder
 from rlvlm.data.readers.tables import Table, as_record
-from rlvlm.data.rows import Row
+from rlvlm.data.rows import Folder, Row
 
 _FEWEST_ROWS, _MOST_ROWS, _MOST_BYTES = 32, 1024, 4 << 20
 
@@ -22,7 +21,7 @@ class RowReader:
     parse: Callable[[Any], Any] | None
     builder: RowBuilder
     #: Where relative media paths start.
-    folder: Path
+    folder: Folder
 
     def row(self, index: int, pickled: bytes) -> Row:
         return self.builder.build(index, as_record(pickle.loads(pickled), self.parse), self.folder)
@@ -39,7 +38,7 @@ class Chunk:
     content: bytes
 
 
-def chunks_of(table: Table, start: int, builder: RowBuilder, folder: Path) -> Iterator[Chunk]:
+def chunks_of(table: Table, start: int, builder: RowBuilder, folder: Folder) -> Iterator[Chunk]:
     """A row's own hash ends a chunk, so adding or removing a row leaves later chunks alone."""
     reader = RowReader(table.parse, builder, folder)
     template = builder.template and builder.template.text  # The setting may only name its file.

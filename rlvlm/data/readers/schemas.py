@@ -1,7 +1,6 @@
 """Turns a record of any recognised schema into a Row."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from rlvlm.data import alpaca, extras, loss_marks, targets
@@ -18,7 +17,7 @@ from rlvlm.data.messages import (
     slots_of,
     to_messages,
 )
-from rlvlm.data.rows import Options, Row
+from rlvlm.data.rows import Folder, Options, Row
 from rlvlm.data.tool_calls import with_calls, with_results_in_order
 from rlvlm.errors import BadRow
 from rlvlm.settings.data import DataSettings
@@ -47,7 +46,7 @@ class RowBuilder:
         self.has_classes = has_classes
         self.template, self.image_path = self.settings.templates()
 
-    def build(self, index: int, record: dict[str, Any], folder: Path) -> Row:
+    def build(self, index: int, record: dict[str, Any], folder: Folder) -> Row:
         """`folder` is where the record's relative paths start."""
         if cause := self.settings.limits.check_bytes(stored_size(record)):
             raise BadRow(f"the row {cause}")

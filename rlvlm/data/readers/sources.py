@@ -10,6 +10,7 @@ from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
+from rlvlm.addresses import is_address
 from rlvlm.data.entries import entries_of, is_named, labels_of
 from rlvlm.data.loss_marks import labels_are_classes
 from rlvlm.data.readers import drawn
@@ -18,9 +19,10 @@ from rlvlm.data.readers.chunks import Chunk, chunks_of
 from rlvlm.data.readers.csv_files import read_csv
 from rlvlm.data.readers.describing import describe, sample_of
 from rlvlm.data.readers.json_files import read_json
+from rlvlm.data.readers.remote_files import local_copies
 from rlvlm.data.readers.schemas import RowBuilder
 from rlvlm.data.readers.tables import Spool, Table, about
-from rlvlm.data.rows import Row
+from rlvlm.data.rows import Folder, Row
 from rlvlm.errors import UserError
 from rlvlm.settings.data import DataSettings
 
@@ -49,7 +51,9 @@ class Rows:
         #: Each entry's name in the metrics.
         self.labels = labels
         media_dir = builders[0].settings.media_dir
-        self._media_dir = Path(media_dir).expanduser().absolute() if media_dir else None
+        self._media_dir: Folder | None = media_dir
+        if media_dir and not is_address(media_dir):
+            self._media_dir = Path(media_dir).expanduser().absolute()
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -147,9 +151,14 @@ def _tables(source: Any, spool: Spool, settings: DataSettings, key: str) -> list
 
 
 def _named(name: str, spool: Spool, settings: DataSettings) -> Iterator[Table]:
-    """Opens a path, a glob, `folder@split`, or `org/name[:config]@split` on the Hub."""
+    """Opens a path, a glob or `folder@split`, here or at an address, or a split on the Hub."""
     if not name.strip():
         raise UserError("the name is empty.")
+    if is_address(name):
+        for local in local_copies(name):
+            table = _read(local.path, local.split, local.address, spool, settings)
+            yield replace(table, folder=local.folder)
+        return
     path, (stem, _, split) = Path(name).expanduser(), name.rpartition("@")
     hub, suffixes = _HUB_ID.fullmatch(name), tuple(_READERS)
     # A path that exists is meant literally, even if it holds `[` or `@`.

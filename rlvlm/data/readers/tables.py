@@ -11,6 +11,7 @@ from itertools import pairwise, starmap
 from pathlib import Path
 from typing import Any
 
+from rlvlm.data.rows import Folder
 from rlvlm.errors import BadRow, UserError, naming
 
 
@@ -23,7 +24,7 @@ class Table:
     lines: Sequence[int] = ()
     name: str = ""
     #: Where relative media paths start.
-    folder: Path = field(default_factory=Path.cwd)
+    folder: Folder = field(default_factory=Path.cwd)
 
     def __len__(self) -> int:
         return len(self.entries)

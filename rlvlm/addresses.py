@@ -1,0 +1,114 @@
+"""Files at an address such as `s3://bucket/key`: pyarrow reads S3 and GCS, and fsspec the rest.
+
+Both clouds' libraries ask a metadata server for credentials if they find none. That happens here
+only if the user has asked for it, with that library's own variable.
+"""
+
+import os
+import re
+import shutil
+from collections.abc import Callable
+from datetime import timedelta
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+from unittest import mock
+
+from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_exponential
+
+from rlvlm.errors import UserError
+
+T = TypeVar("T")
+
+#: How long a read waits for a server that has stopped answering.
+PATIENCE_S = 600.0
+_ADDRESS = re.compile(r"([a-z][\w+.-]*::)*[a-z][\w+.-]*://", re.IGNORECASE)
+_BUCKET = re.compile(r"(?P<scheme>s3a?|gs|gcs)://(?P<path>(?P<bucket>[^/]*).*)", re.IGNORECASE)
+_DENIED = re.compile(
+    r"ACCESS_DENIED|INVALID_ACCESS_KEY|SIGNATURE_DOES|PERMISSION_DENIED|UNAUTHENTICATED"
+    r"|status 40[13]"
+)
+_CREDENTIALS = (
+    "S3 takes AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, a profile, or with "
+    "AWS_EC2_METADATA_DISABLED=false the machine's role. GCS takes GOOGLE_APPLICATION_CREDENTIALS, "
+    "gcloud's login, or with GCE_METADATA_ROOT=metadata.google.internal the machine's account."
+)
+
+
+def is_address(text: object) -> bool:
+    return isinstance(text, str) and bool(_ADDRESS.match(text))
+
+
+def locate(address: str) -> tuple[Any, str]:
+    """Its `pyarrow.fs.FileSystem`, and its path there. A local path counts as an address."""
+    if found := _BUCKET.fullmatch(address):
+        if not re.fullmatch(r"[\w.-]+", found["bucket"]):
+            raise UserError(f"it must start with a bucket's name, and hold no key. {_CREDENTIALS}")
+        if found["scheme"].lower().startswith("s3"):
+            variables = frozenset(pair for pair in os.environ.items() if pair[0].startswith("AWS_"))
+            return _s3(found["bucket"], variables), found["path"].rstrip("/")
+        return _gcs(), found["path"].rstrip("/")
+    import fsspec
+    from pyarrow import fs
+
+    try:
+        system, path = fsspec.url_to_fs(address, use_listings_cache=False)
+    except (ImportError, ValueError) as error:
+        raise UserError(f"fsspec can't open it: {error}") from None
+    return fs.PyFileSystem(fs.FSSpecHandler(system)), path
+
+
+def download(system: Any, path: str, to: Path) -> None:
+    def once() -> None:
+        with system.open_input_stream(path, compression=None) as source, to.open("wb") as file:
+            shutil.copyfileobj(source, file, 2**25)
+
+    to.parent.mkdir(parents=True, exist_ok=True)
+    patiently(once)
+
+
+def patiently(read: Callable[[], T]) -> T:
+    """Tries again for `PATIENCE_S`, unless the error is one that will not pass."""
+    retry, wait = retry_if_exception(may_pass), wait_exponential(max=15)
+    return Retrying(retry=retry, wait=wait, stop=stop_after_delay(PATIENCE_S), reraise=True)(read)
+
+
+def may_pass(error: BaseException) -> bool:
+    """Whether it is the network's or the server's. The local disk's errors have a number."""
+    if isinstance(error, ConnectionError | TimeoutError):
+        return True
+    is_final = isinstance(error, FileNotFoundError | PermissionError) or _DENIED.search(str(error))
+    return isinstance(error, OSError) and error.errno is None and not is_final
+
+
+def explained(error: BaseException) -> str:
+    text = str(error).rstrip(". ") or type(error).__name__
+    return f"{text}. {_CREDENTIALS}" if _DENIED.search(text) else f"{text}."
+
+
+@cache
+def _s3(bucket: str, variables: frozenset[tuple[str, str]]) -> Any:
+    from pyarrow import fs
+
+    given = dict(variables)
+    endpoint = given.get("AWS_ENDPOINT_URL_S3") or given.get("AWS_ENDPOINT_URL")
+    # Only for now, since the user's own code may count on the default.
+    with mock.patch.dict(os.environ, {"AWS_EC2_METADATA_DISABLED": "true"} | given):
+        region = given.get("AWS_REGION") or given.get("AWS_DEFAULT_REGION")
+        return fs.S3FileSystem(
+            endpoint_override=endpoint,
+            region=region if endpoint else fs.resolve_s3_region(bucket),
+            connect_timeout=10,
+            request_timeout=30,  # The default, 3 s, is too short for a busy server.
+            allow_delayed_open=True,  # A small file is then one request, and not three.
+        )
+
+
+@cache
+def _gcs() -> Any:
+    from pyarrow import fs
+
+    login = Path("~/.config/gcloud/application_default_credentials.json").expanduser()
+    is_stated = {"GOOGLE_APPLICATION_CREDENTIALS", "GCE_METADATA_ROOT"} & os.environ.keys()
+    limit = timedelta(seconds=30)
+    return fs.GcsFileSystem(anonymous=not (is_stated or login.exists()), retry_time_limit=limit)

@@ -1,0 +1,108 @@
+"""`trainer.callbacks`, `session.stop()` and `session.set_weights`."""
+
+import os
+import signal
+
+import pytest
+
+import rlvlm
+from rlvlm.errors import UserError
+from rlvlm.trainer.run import steps as steps_module
+from rlvlm.workers.training.client import TrainingClient
+from tests.rows import text_row
+from tests.runs import before_call, comparable, metrics, text_run
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local")]
+
+
+@pytest.fixture
+def run(tiny, tmp_path):
+    run = [*text_run(tiny, tmp_path), f"data.val={tmp_path}/rows.jsonl"]
+    return [*run, "trainer.steps=4", "trainer.val_every=2"]
+
+
+def remembering(session, metrics):
+    """Its state is what it has been called with."""
+    seen = metrics["step"], "reward/mean" in metrics, "val/reward" in metrics
+    session.state = [*(session.state or []), seen]
+    session.log({"calls": len(session.state)})
+    remembering.last = session.state
+
+
+EVERY_CALL = [(0, 0, 1), (1, 1, 0), (2, 1, 1), (3, 1, 0), (4, 1, 1)]
+
+
+@pytest.mark.parametrize("moment", ["update", "validation", "callback"])
+def test_each_step_reaches_the_state_once_wherever_the_run_is_stopped(run, monkeypatch, moment):
+    has_stopped = []
+
+    def stop_once():
+        has_stopped.append(True)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    def saving(session, metrics):
+        if moment == "callback" and session.step == 2 and not has_stopped:
+            session.save()
+            stop_once()
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        if moment == "update":
+            before_call(patch, TrainingClient, "update", 2, stop_once)
+        elif moment == "validation":
+            before_call(patch, steps_module, "validate", 2, stop_once)
+        rlvlm.train(run, callbacks=[remembering, saving])
+    folder = rlvlm.train(run, callbacks=[remembering, saving])
+    assert remembering.last == EVERY_CALL
+    assert [line["calls"] for line in metrics(folder)] == [1, 2, 3, 4, 5]
+    assert sorted(path.name[-1] for path in (folder / "checkpoints").iterdir()) == ["2", "4"]
+
+
+def test_stop_saves_and_ends_the_run_and_the_same_command_goes_on(run, tmp_path):
+    def stopping(session, metrics):
+        session.sample([text_row()])  # Looking at samples changes nothing.
+        if session.step == 1:
+            session.stop()
+
+    folder = rlvlm.train([*run, "trainer.save_every=0"], callbacks=[stopping])
+    assert [(line["step"], "val/reward" in line) for line in metrics(folder)] == [(0, 1), (1, 1)]
+    assert (folder / "model").exists() and (folder / "checkpoints/step_000001").exists()
+    assert rlvlm.evaluate([f"run={folder}"])["overall"]["reward_parts"].keys() == {"checksum"}
+    rlvlm.train(run)
+    unbroken = rlvlm.train([*run, f"trainer.output_dir={tmp_path}/unbroken"])
+    assert comparable(metrics(folder))[2:] == comparable(metrics(unbroken))[2:]
+    with pytest.raises(UserError, match="already holds a finished run"):
+        rlvlm.train(run)
+
+
+def test_stop_ends_a_loop_that_does_not_ask_whether_it_is_finished(tiny, tmp_path):
+    def stopping(session, metrics):
+        with pytest.raises(UserError, match="A callback can't train"):
+            session.update(session.sample([text_row()]))
+        with pytest.raises(UserError, match="set_weights needs data.weights"):
+            session.set_weights([1])
+        session.stop()
+
+    with rlvlm.Session(text_run(tiny, tmp_path), callbacks=[stopping]) as session:
+        for _ in range(3):
+            session.update(session.sample([text_row()]))
+    assert session.step == 1 and (session.folder / "model").exists()
+
+
+async def later(session, metrics):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("callbacks", "message"),
+    [
+        ([later], "neither async nor a class"),
+        ([lambda metrics: None], r"function of \(session, metrics\): too many"),
+        ([3], "not a callable"),
+        (["missing.py:f"], "trainer.callbacks: the file missing.py does not exist"),
+        (remembering, "must be a list"),
+    ],
+)
+def test_a_wrong_callback_is_refused_before_the_workers_start(run, capsys, callbacks, message):
+    with pytest.raises(UserError, match=message):
+        rlvlm.train(run, callbacks=callbacks)
+    assert "Workers on" not in capsys.readouterr().out
