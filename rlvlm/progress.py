@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 from rich.live import Live
 from rich.text import Text
@@ -29,6 +28,8 @@ class Activity:
     done: Callable[[], int] = lambda: 0
     facts: Callable[[], list[str]] = list
     began: float = field(default_factory=time.monotonic)
+    #: A user's code may stop at a breakpoint, so the terminal is left to it. A log gets its line.
+    is_users: bool = False
 
     def describe(self) -> str:
         seconds, done = time.monotonic() - self.began, self.done()
@@ -46,18 +47,11 @@ class _Headline:
     text: Callable[[], str]
 
 
-class _Pause:
-    pass
-
-
-_Item = TypeVar("_Item", Activity, _Headline, _Pause)
-
-
 class _Display:
     """It shows the innermost activity after the innermost headline, and is off without one."""
 
     def __init__(self) -> None:
-        self._items: list[Activity | _Headline | _Pause] = []
+        self._items: list[Activity | _Headline] = []
         self._lock = threading.RLock()
         self._live: Live | None = None
         #: Ends the thread, if there is one.
@@ -65,7 +59,7 @@ class _Display:
         self._logged_at = 0.0
 
     @contextmanager
-    def showing(self, item: _Item) -> Iterator[None]:
+    def showing(self, item: Activity | _Headline) -> Iterator[None]:
         try:
             with self._lock:
                 if not self._items:
@@ -79,8 +73,8 @@ class _Display:
                 self._switch()
 
     def _current(self) -> Activity | None:
-        last = next((i for i in reversed(self._items) if not isinstance(i, _Headline)), None)
-        return last if isinstance(last, Activity) else None
+        last = next((item for item in reversed(self._items) if isinstance(item, Activity)), None)
+        return None if last and last.is_users and terminal.is_terminal else last
 
     def _line(self) -> str:
         headlines = [item.text() for item in self._items if isinstance(item, _Headline)]
@@ -124,11 +118,6 @@ def doing(activity: Activity | str) -> AbstractContextManager[None]:
 def headline(text: Callable[[], str]) -> AbstractContextManager[None]:
     """What stands before the activities inside, such as the step that they belong to."""
     return _display.showing(_Headline(text))
-
-
-def paused() -> AbstractContextManager[None]:
-    """Leaves the terminal to a user's code, which may stop at a breakpoint."""
-    return _display.showing(_Pause())
 
 
 @contextmanager

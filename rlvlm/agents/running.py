@@ -227,7 +227,7 @@ def _tracing(trace: IO[str]) -> Iterator[None]:
         raise
     finally:
         faulthandler.unregister(signal.SIGTERM)
-        faulthandler.enable()
+        faulthandler.enable(sys.__stderr__ or trace)
 
 
 def _awaiting(coroutine: Any) -> Iterator[FrameType]:

@@ -136,7 +136,7 @@ def test_dpo_equals_trls_trainer(tiny, tmp_path, found):
     processor = tf.AutoProcessor.from_pretrained(model)
     # rlvlm learns a turn up to its end token, and TRL also the line break after it.
     processor.chat_template = processor.chat_template.replace(
-        "<|im_end|>\n", "<|im_end|>{{ '' if message.role == 'assistant' else '\\n' }}"
+        "<|im_end|>\n", "<|im_end|>{{ '' if m.role == 'assistant' else '\\n' }}"
     )
     oracle = Oracle(session.folder / "finished/step_000001/model")
     options = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": []}

@@ -42,7 +42,8 @@ async def reward(completions, **columns):
 
 def agent(base_url, api_key):
     breakpoint()
-    body = json.dumps({"messages": [{"role": "user", "content": "Hello from the agent"}]}).encode()
+    messages = [{"role": "user", "content": "Hello from the agent"}]
+    body = json.dumps({"model": "any", "messages": messages}).encode()
     headers = {"Authorization": f"Bearer {api_key}", "Content-Type": "application/json"}
     urllib.request.urlopen(urllib.request.Request(f"{base_url}/chat/completions", body, headers))
     return 2

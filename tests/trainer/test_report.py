@@ -159,3 +159,45 @@ def test_a_report_replaces_no_other_file(tmp_path):
     write_lines(tmp_path / "metrics.jsonl", [{"step": 1}])
     assert command("report", tmp_path, "-o", tmp_path / "metrics.jsonl") == 2
     assert metrics(tmp_path) == [{"step": 1}]
+
+
+FAULTY = """
+def lookup(key: str) -> str:
+    '''Looks a key up.
+
+    Args:
+        key: Its name.
+    '''
+    return {}["<b>" + key]
+
+def picky(completions: list[str], prompt, **columns):
+    if "1" in prompt[0]:
+        raise ValueError("no ones, postgres://me:hunter2hunter2@db")
+    return [1] * len(completions)
+"""
+
+
+def test_each_kind_of_failure_has_its_count_and_a_traceback_and_runs_are_compared(
+    tiny, tmp_path, local, monkeypatch
+):
+    (tmp_path / "faulty.py").write_text(FAULTY)
+    follow(monkeypatch, lambda row, sample, turn: "Done." if turn else call("lookup", key="a"))
+    run = [*text_run(tiny, tmp_path), f"env.tools=[{tmp_path}/faulty.py:lookup]", "rollout.n=2"]
+    run += [f"reward.functions=[{tmp_path}/faulty.py:picky]", "rollout.max_tokens=90"]
+    run += ["trainer.save_every=1", "trainer.prompts_per_step=3", "data.max_prompt_tokens=2000"]
+    folder = rlvlm.train(run)
+    for name in ("model", "checkpoints/step_000002"):  # So that step 2 is done, and counted, again.
+        shutil.rmtree(folder / name)
+    other = shutil.copytree(rlvlm.train(run), tmp_path / "other")
+    text = (other / "config.yaml").read_text()
+    (other / "config.yaml").write_text(text.replace("  lr: 0.001", "  lr: 0.5"))
+    assert command("report", folder, other, "--output", tmp_path / "both.html") == 0
+    with opened(tmp_path / "both.html") as page:
+        tool, reward, *_ = page.locator(".failure").all_inner_texts()
+        assert "12 × lookup: KeyError at" in tool and 'return {}["<b>" + key]' in tool
+        assert "4 × picky: ValueError at" in reward and "Steps 1 to 2" in reward
+        assert "Traceback" in reward and "hunter2" not in page.content()
+        assert page.inner_text("#settings").split() == ["run", "other", "actor.lr", "0.001", "0.5"]
+        assert "no gradient" in page.inner_text("#warnings")
+        page.click("#more summary")
+        page.wait_for_selector("[data-metric='length/max']")

@@ -83,6 +83,7 @@ class MetricsLog(AbstractContextManager):
         self.metrics, self.warnings = folder / "metrics.jsonl", folder / "warnings.jsonl"
         self.trackers, self.failures = Trackers(settings, folder), FailureLog(folder)
         self._step_times: deque[float] = deque(maxlen=20)
+        self._written_at = 0.0
         self._reported_at: float | None = None
 
     def __exit__(self, failure: type | None, *_: object) -> None:
@@ -108,7 +109,7 @@ class MetricsLog(AbstractContextManager):
             self._step_times.extend([line["time/step"]] if "time/step" in line else [])
         self.failures.rewind(last, is_validated(line))
         self.trackers.open(last + 1)
-        self._reported_at = 0.0
+        self._reported_at = self._written_at = 0.0
         return line
 
     def write_rollouts(
@@ -185,7 +186,9 @@ class MetricsLog(AbstractContextManager):
         line = {"step": step} | metrics
         line["time/tokens_per_s"] = line["tokens"] / line["time/step"]
         write_lines(self.metrics, [line], "a")
-        self._step_times.append(line["time/step"])
+        # By the clock, so that the time left counts validations, saves and callbacks too.
+        before, self._written_at = self._written_at, time.monotonic()
+        self._step_times.append(self._written_at - before if before else line["time/step"])
         facts = [f"Step {step}", self.headline(line), f"length {line['length/mean']:.1f}"]
         if missing := missing_signal(line):
             facts.append(missing)

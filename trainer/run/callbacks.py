@@ -7,7 +7,7 @@ from typing import Any
 from rlvlm.errors import UserError
 from rlvlm.plugins import load_function
 from rlvlm.plugins.sending import label_of
-from rlvlm.progress import paused
+from rlvlm.progress import Activity, doing
 from rlvlm.settings import TrainerSettings
 
 KEY = "trainer.callbacks"
@@ -64,7 +64,7 @@ class CallbackRunner:
             return None
         self.are_running = True
         try:
-            with paused():
+            with doing(Activity("callbacks", is_users=True)):
                 for callback in self._callbacks:
                     callback(self.session, dict(self._owed))
         finally:

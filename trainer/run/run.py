@@ -209,7 +209,7 @@ class Run:
     def _finish_uploads(self, kind: object, cause: BaseException | None, traceback: object) -> None:
         """Also after a stop, which is a spot machine's last chance. A second Ctrl-C skips it."""
         assert self.storage
-        is_impatient = isinstance(cause, KeyboardInterrupt) and not self.signals.wants_save
+        is_impatient = self.signals.received and not self.signals.wants_save
         try:
             with self.signals.listening():
                 self.storage.finish(waits=not is_impatient)

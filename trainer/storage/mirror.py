@@ -54,8 +54,6 @@ class Mirror:
         self._uploaded: dict[str, Stamp] = ledger.get("files", {}) if is_ours else {}
         #: The checkpoint that is being uploaded, which must not be deleted meanwhile.
         self.in_use: Path | None = None
-        #: Whether a new checkpoint has come since the old ones were last deleted.
-        self._may_prune = False
         self._saved_ledger = ""
         self._list()
 
@@ -117,10 +115,9 @@ class Mirror:
         self._upload_folder(BEST)
         for folder in checkpoints:
             self.in_use = self.folder / folder
-            if self._upload_folder(folder) and folder == checkpoints[0]:
-                self._may_prune = True
-        if checkpoints and self._may_prune and self.is_stored(checkpoints[0]):
-            self._prune(checkpoints[0], keep)
+            is_new = self._upload_folder(folder)
+            if folder == checkpoints[0] and self.is_stored(folder):
+                self._prune(folder, keep, is_new)
         for folder in reversed(_OF_A_FINISHED_RUN) if has_model else ():
             self._upload_folder(folder)
 
@@ -169,14 +166,14 @@ class Mirror:
             self.remote.upload(self.folder / name, place or name)
             self._note(place or name, stamp)
 
-    def _prune(self, newest: str, keep: int | None) -> None:
-        """Any that is later than the newest was damaged, or is of steps that were done again."""
+    def _prune(self, newest: str, keep: int | None, is_new: bool) -> None:
+        """One that is later than `newest` was damaged, here or there. Only a new one ousts it."""
         whole = self.stored_checkpoints()
-        kept = whole[whole.index(newest) :][:keep]
+        later, others = whole[: whole.index(newest)], whole[whole.index(newest) :]
+        kept = others[:keep] + ([] if is_new else later)
         stored = {_folder_of(name) for name in self._stored if name.startswith("checkpoints/")}
         for folder in stored - {"", *kept}:
             self._delete_folder(folder)
-        self._may_prune = False
 
     def _delete_folder(self, folder: str) -> None:
         for place in (folder, _second_name(folder)):

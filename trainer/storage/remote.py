@@ -56,6 +56,8 @@ class RemoteFolder:
 
     def _put(self, name: str, source: BinaryIO) -> None:
         """A reader finds the old file or the new."""
+        if self.cancelled.is_set():
+            raise CancelledError
         path = target = self._path(name)
         if not self._is_object_store:
             folder, _, last = path.rpartition("/")

@@ -17,7 +17,7 @@ from unittest import mock
 
 from rlvlm.plugins import files
 from rlvlm.plugins.calling import Stop, exit_actions, user_loop
-from rlvlm.progress import paused
+from rlvlm.progress import Activity, doing
 from rlvlm.rewards.swift import stand_in_for_swift
 from rlvlm.workers.runtime.event_loop import on_waiting_thread
 from rlvlm.workers.user_code.pool import ProcessPool
@@ -54,7 +54,7 @@ class InlineProcess(UserProcess):
             raise Stop
 
         with ExitStack() as stack:
-            stack.enter_context(paused())
+            stack.enter_context(doing(Activity("in your code", is_users=True)))
             stack.enter_context(mock.patch.dict(os.environ, self._environment, clear=True))
             if threading.current_thread() is threading.main_thread():
                 stack.callback(
