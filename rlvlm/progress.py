@@ -62,8 +62,6 @@ class _Display:
     def showing(self, item: Activity | _Headline) -> Iterator[None]:
         try:
             with self._lock:
-                if not self._items:
-                    self._logged_at = time.monotonic()
                 self._items.append(item)
                 self._switch()
             yield
@@ -83,27 +81,28 @@ class _Display:
         return line[:1].upper() + line[1:]
 
     def _switch(self) -> None:
-        if self._current() and not self._stop:
-            if terminal.is_terminal and not terminal.is_dumb_terminal:
+        """Starts or stops the thread and the live line, as the items now call for."""
+        if self._items and not self._stop:
+            self._stop, self._logged_at = threading.Event(), time.monotonic()
+            threading.Thread(target=self._tick, args=[self._stop], daemon=True).start()
+        elif self._stop and not self._items:
+            self._stop.set()
+            self._stop = None
+        is_live = self._current() and terminal.is_terminal and not terminal.is_dumb_terminal
+        with suppress(OSError):  # The terminal may have closed.
+            if is_live and not self._live:
                 self._live = Live(Text(), console=terminal, auto_refresh=False, transient=True)
                 self._live.start()
-            self._stop = threading.Event()
-            threading.Thread(target=self._tick, args=[self._stop], daemon=True).start()
-        elif self._stop and not self._current():
-            self._stop.set()
-            live, self._stop, self._live = self._live, None, None
-            if live:
-                with suppress(OSError):  # The terminal may have closed.
-                    live.stop()
+            elif self._live and not is_live:
+                live, self._live = self._live, None
+                live.stop()
 
     def _tick(self, stop: threading.Event) -> None:
         while not stop.wait(REFRESH_S):
             with self._lock, suppress(OSError):
-                if stop.is_set():
-                    return
                 if self._live:
                     self._live.update(Text(self._line(), "cyan", no_wrap=False), refresh=True)
-                elif time.monotonic() - self._logged_at >= LOG_EVERY_S:
+                elif self._current() and time.monotonic() - self._logged_at >= LOG_EVERY_S:
                     self._logged_at = time.monotonic()
                     say(self._line())
 

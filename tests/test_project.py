@@ -49,7 +49,8 @@ def commands():
         for found in re.finditer(rf"({LAUNCHERS})([^`\n]*)", text):
             words = shlex.split(found[2], comments=True)
             words = ["train", *words] if "slurm" in found[1] else words
-            if words[1:] and "$@" not in words:  # Otherwise it is only the command's name.
+            # Without arguments it is only a name. test_guides.py runs those with a user's recipe.
+            if words[1:] and not {"$@", "--config-dir"} & {*words}:
                 yield words
 
 

@@ -147,7 +147,7 @@ def test_an_unknown_metric_or_a_folder_in_the_way_is_refused(run, tmp_path, caps
     assert command("train", *run, "trainer.best=val/accuracy") == 2
     assert "trainer.best=val/accuracy is not" in (said := capsys.readouterr().err)
     assert "val/reward/by_step" in said
-    (tmp_path / "run/best").mkdir()
+    (tmp_path / "run/best").mkdir(parents=True)
     with pytest.raises(UserError, match="trainer.best would overwrite"):
         rlvlm.train([*run, "trainer.best=val/reward"])
 

@@ -1,6 +1,5 @@
 """`trainer.callbacks`, `session.stop()` and `session.set_weights`."""
 
-import os
 import signal
 
 import pytest
@@ -38,7 +37,7 @@ def test_each_step_reaches_the_state_once_wherever_the_run_is_stopped(run, monke
 
     def stop_once():
         has_stopped.append(True)
-        os.kill(os.getpid(), signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
 
     def saving(session, metrics):
         if moment == "callback" and session.step == 2 and not has_stopped:

@@ -16,9 +16,9 @@ from rlvlm.rewards.loading import Functions
 from rlvlm.settings import Settings
 from rlvlm.trainer.inputs.preflight import open_inputs
 from rlvlm.trainer.logs.completions import graded_part, means
-from rlvlm.trainer.logs.failures import FailureLog
 from rlvlm.trainer.playing.starting import start_player
 from rlvlm.trainer.run.validation import by_source, validate
+from rlvlm.trainer.storage.failures import FailureLog
 from rlvlm.trainer.storage.folder import claimed_folder, replace_text, write_settings
 
 Z_95 = 1.959964

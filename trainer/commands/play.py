@@ -17,11 +17,11 @@ from rlvlm.settings import Settings, TeacherSettings
 from rlvlm.settings.algorithm import AlgorithmSettings
 from rlvlm.trainer.inputs.datasets import Dataset
 from rlvlm.trainer.inputs.preflight import open_inputs
-from rlvlm.trainer.logs.failures import Incident
 from rlvlm.trainer.playing.counts import PlayCounts
 from rlvlm.trainer.playing.player import PlayOptions
 from rlvlm.trainer.playing.starting import start_player
 from rlvlm.trainer.sources.prompts import PromptStream
+from rlvlm.trainer.storage.failures import Incident
 from rlvlm.workers.runtime.event_loop import lending_this_thread, wait
 
 

@@ -27,10 +27,10 @@ from rlvlm.trainer.logs.completions import (
     sampled_tokens,
     with_logged,
 )
-from rlvlm.trainer.logs.failures import FailureLog
 from rlvlm.trainer.logs.report import write_report
 from rlvlm.trainer.logs.samples import training_samples, validation_samples
 from rlvlm.trainer.logs.trackers import Trackers
+from rlvlm.trainer.storage.failures import FailureLog
 from rlvlm.trainer.storage.folder import read_lines, replace_lines, step_file, write_lines
 
 REPORT_EVERY_S = 30

@@ -10,7 +10,6 @@ from rlvlm.episode import Episode, Group
 from rlvlm.rewards.extras import StepInfo
 from rlvlm.settings import Sampling, Settings
 from rlvlm.trainer.inputs.preflight import Inputs
-from rlvlm.trainer.logs.failures import Incident
 from rlvlm.trainer.playing.agent_notes import AgentNotes
 from rlvlm.trainer.playing.agents import AgentPlayer
 from rlvlm.trainer.playing.counts import PlayCounts
@@ -18,6 +17,7 @@ from rlvlm.trainer.playing.encodings import GroupEncodings
 from rlvlm.trainer.playing.episodes import EpisodePlayer
 from rlvlm.trainer.playing.scoring import call_group_rewards, finish_scoring
 from rlvlm.trainer.sources.prompts import PromptStream
+from rlvlm.trainer.storage.failures import Incident
 from rlvlm.workers.roles import Roles
 from rlvlm.workers.rollout.engine import Request
 from rlvlm.workers.rollout.replica import fraction_of_replica

@@ -12,7 +12,7 @@ from rlvlm.rewards.failures import Failed, apply_on_failure
 from rlvlm.rewards.loading import ENV_PART
 from rlvlm.rewards.results import Failure
 from rlvlm.rewards.scores import Scores, is_to_blame, problems_in
-from rlvlm.trainer.logs.failures import Incident, by_kind
+from rlvlm.trainer.storage.failures import Incident, by_kind
 from rlvlm.workers.user_code.scorer import Graded, Scorer
 
 SHOWN_FAILURES = 5

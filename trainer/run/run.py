@@ -17,7 +17,6 @@ from rlvlm.progress import doing, headline
 from rlvlm.rewards.loading import Functions
 from rlvlm.settings import Settings
 from rlvlm.trainer.inputs.preflight import open_inputs
-from rlvlm.trainer.logs.failures import Incident
 from rlvlm.trainer.logs.metrics import MetricsLog
 from rlvlm.trainer.logs.trackers import require_installed
 from rlvlm.trainer.playing.player import Player
@@ -31,6 +30,7 @@ from rlvlm.trainer.run.signals import StopSignals
 from rlvlm.trainer.run.steps import Steps
 from rlvlm.trainer.run.storage import Storage
 from rlvlm.trainer.sources.row_source import RowSource
+from rlvlm.trainer.storage.failures import Incident
 from rlvlm.trainer.storage.folder import (
     BEST,
     claimed_folder,

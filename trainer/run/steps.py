@@ -17,7 +17,6 @@ from rlvlm.episode import Episode, Group
 from rlvlm.errors import TrainingError, UserError
 from rlvlm.progress import doing, headline
 from rlvlm.rewards.extras import StepInfo, TrainerState
-from rlvlm.trainer.logs.failures import Incident
 from rlvlm.trainer.logs.metrics import MetricsLog, TrainedGroup, is_validated, trained_groups
 from rlvlm.trainer.logs.profiling import profiled
 from rlvlm.trainer.playing.player import Player
@@ -31,6 +30,7 @@ from rlvlm.trainer.run.validation import validate, validation_loss
 from rlvlm.trainer.sources.mixture import DataPosition
 from rlvlm.trainer.sources.row_source import RowSource
 from rlvlm.trainer.storage.checkpoint_format import LoopState, Progress
+from rlvlm.trainer.storage.failures import Incident
 from rlvlm.trainer.storage.folder import step_file
 from rlvlm.workers.runtime.event_loop import wait
 from rlvlm.workers.runtime.faults import WorkerLost

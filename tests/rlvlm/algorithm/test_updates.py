@@ -172,4 +172,4 @@ def test_a_mistake_in_a_part_is_named_before_the_run(tmp_path, settings, message
     file.write_text("def scalar(log_probs, old, advantages, mask): return log_probs.sum()")
     settings = {k: v.format(file) if isinstance(v, str) else v for k, v in settings.items()}
     with pytest.raises(UserError, match=message):
-        try_parts(AlgorithmSettings(**settings))
+        try_parts(AlgorithmSettings(**settings), has_teacher=False)

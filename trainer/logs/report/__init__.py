@@ -15,7 +15,7 @@ import jinja2
 
 from rlvlm.redaction import redact_settings
 from rlvlm.settings import Settings, flat
-from rlvlm.trainer.logs import failures
+from rlvlm.trainer.storage import failures
 from rlvlm.trainer.storage.folder import read_lines, read_settings, replace_text
 
 #: The most bytes of sample groups in a page, shared among its runs.
