@@ -22,8 +22,10 @@ def move_up(session: rlvlm.Session, metrics: dict[str, float]) -> None:
     level, rewards = session.state or (0, [])
     session.log({"level": level})
     levels = len(session.settings.data.weights)
-    rewards = [*rewards, metrics["reward/mean"]][-STEPS:]
-    if len(rewards) == STEPS and fmean(rewards) >= TARGET and level + 1 < levels:
+    # A run that samples ahead has already drawn its next few steps from the level before.
+    wait = STEPS + session.settings.trainer.max_staleness
+    rewards = [*rewards, metrics["reward/mean"]][-wait:]
+    if len(rewards) == wait and fmean(rewards[-STEPS:]) >= TARGET and level + 1 < levels:
         level, rewards = level + 1, []
         session.set_weights([REVIEW] * level + [1] + [0] * (levels - level - 1))
     session.state = level, rewards

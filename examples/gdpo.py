@@ -11,20 +11,16 @@ from torch import Tensor
 
 
 def advantage(
-    rewards: Tensor,
-    mask: Tensor,
-    reward_parts: dict[str, Tensor],
-    part_weights: dict[str, float] | None = None,
+    rewards: Tensor, mask: Tensor, reward_parts: dict[str, Tensor], reward_weights: dict[str, float]
 ) -> Tensor:
-    """The tensors are (prompts, n). `reward_parts` is given because it is named.
+    """The tensors are (prompts, n). The last two arguments are given because they are named.
 
-    The parts come unweighted, so weigh them here, as in algorithm.kwargs.part_weights.format=0.5.
+    It uses only the parts, so algorithm.overlong_share and a number in reward.on_failure, which
+    change only the total, have no effect. A failure still has its group's lowest parts.
     """
     total = torch.zeros_like(rewards)
     for name, part in reward_parts.items():
-        if "/" not in name:  # The others are the extra numbers of a function that gives a dict.
-            weight = (part_weights or {}).get(name, 1.0)
-            total += weight * normalised(part, mask & ~part.isnan())
+        total += reward_weights[name] * normalised(part, mask & ~part.isnan())
     # Over the whole batch too, so that the advantages don't grow with the number of rewards.
     return normalised(total.view(1, -1), mask.view(1, -1)).view_as(total)
 

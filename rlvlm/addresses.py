@@ -6,22 +6,31 @@ only if the user has asked for it, with that library's own variable.
 
 import os
 import re
-import shutil
+import threading
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 from unittest import mock
 
-from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_exponential
+from tenacity import (
+    Retrying,
+    retry_if_exception,
+    stop_after_delay,
+    stop_when_event_set,
+    wait_exponential,
+)
 
+from rlvlm.console import warn
 from rlvlm.errors import UserError
 
 T = TypeVar("T")
 
 #: How long a read waits for a server that has stopped answering.
 PATIENCE_S = 600.0
+_NEVER = threading.Event()
 _ADDRESS = re.compile(r"([a-z][\w+.-]*::)*[a-z][\w+.-]*://", re.IGNORECASE)
 _BUCKET = re.compile(r"(?P<scheme>s3a?|gs|gcs)://(?P<path>(?P<bucket>[^/]*).*)", re.IGNORECASE)
 _DENIED = re.compile(
@@ -48,6 +57,8 @@ def locate(address: str) -> tuple[Any, str]:
             variables = frozenset(pair for pair in os.environ.items() if pair[0].startswith("AWS_"))
             return _s3(found["bucket"], variables), found["path"].rstrip("/")
         return _gcs(), found["path"].rstrip("/")
+    if re.search(r"::(s3a?|gs|gcs)://", address, re.IGNORECASE):
+        raise UserError("an s3:// or gs:// address can't be part of a chain. Give it by itself.")
     import fsspec
     from pyarrow import fs
 
@@ -58,19 +69,29 @@ def locate(address: str) -> tuple[Any, str]:
     return fs.PyFileSystem(fs.FSSpecHandler(system)), path
 
 
-def download(system: Any, path: str, to: Path) -> None:
+def download(system: Any, path: str, to: Path, cancelled: threading.Event = _NEVER) -> None:
     def once() -> None:
         with system.open_input_stream(path, compression=None) as source, to.open("wb") as file:
-            shutil.copyfileobj(source, file, 2**25)
+            while block := source.read(2**25):
+                if cancelled.is_set():
+                    raise CancelledError
+                file.write(block)
 
     to.parent.mkdir(parents=True, exist_ok=True)
-    patiently(once)
+    patiently(once, cancelled)
 
 
-def patiently(read: Callable[[], T]) -> T:
-    """Tries again for `PATIENCE_S`, unless the error is one that will not pass."""
+def patiently(read: Callable[[], T], cancelled: threading.Event = _NEVER) -> T:
+    """After a failure that may pass, it tries again for `PATIENCE_S`."""
+    try:
+        return read()
+    except OSError as error:
+        if not may_pass(error):
+            raise
+        warn(f"A read failed, and is tried again for {PATIENCE_S:g} s: {explained(error)}")
+    stop = stop_after_delay(PATIENCE_S) | stop_when_event_set(cancelled)
     retry, wait = retry_if_exception(may_pass), wait_exponential(max=15)
-    return Retrying(retry=retry, wait=wait, stop=stop_after_delay(PATIENCE_S), reraise=True)(read)
+    return Retrying(retry=retry, wait=wait, stop=stop, reraise=True)(read)
 
 
 def may_pass(error: BaseException) -> bool:
@@ -92,8 +113,9 @@ def _s3(bucket: str, variables: frozenset[tuple[str, str]]) -> Any:
 
     given = dict(variables)
     endpoint = given.get("AWS_ENDPOINT_URL_S3") or given.get("AWS_ENDPOINT_URL")
+    is_wanted = given.get("AWS_EC2_METADATA_DISABLED", "").lower() == "false"
     # Only for now, since the user's own code may count on the default.
-    with mock.patch.dict(os.environ, {"AWS_EC2_METADATA_DISABLED": "true"} | given):
+    with mock.patch.dict(os.environ, AWS_EC2_METADATA_DISABLED="false" if is_wanted else "true"):
         region = given.get("AWS_REGION") or given.get("AWS_DEFAULT_REGION")
         return fs.S3FileSystem(
             endpoint_override=endpoint,
@@ -109,6 +131,6 @@ def _gcs() -> Any:
     from pyarrow import fs
 
     login = Path("~/.config/gcloud/application_default_credentials.json").expanduser()
-    is_stated = {"GOOGLE_APPLICATION_CREDENTIALS", "GCE_METADATA_ROOT"} & os.environ.keys()
+    is_stated = any(map(os.environ.get, ("GOOGLE_APPLICATION_CREDENTIALS", "GCE_METADATA_ROOT")))
     limit = timedelta(seconds=30)
     return fs.GcsFileSystem(anonymous=not (is_stated or login.exists()), retry_time_limit=limit)

@@ -1,28 +1,38 @@
 """What a user's advantage gets if it names it. Each tensor starts with (prompts, n)."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from rlvlm.episode import Episode, Group
 
 
-def advantage_inputs(
-    names: Sequence[str], groups: Sequence[Group], rewards: torch.Tensor
-) -> dict[str, Any]:
+class Played(NamedTuple):
+    """What a batch was made from."""
+
+    groups: Sequence[Group] = ()
+    #: Each reward function's, by its name.
+    weights: Mapping[str, float] = {}
+
+
+def advantage_inputs(names: Sequence[str], played: Played, rewards: torch.Tensor) -> dict[str, Any]:
     """`rewards` have any penalty for length. Like them, an unscored episode's values are 0."""
+    groups = played.groups
 
     def table(value_of: Callable[[Episode], float]) -> torch.Tensor:
         rows = ([*map(value_of, group.episodes)] for group in groups)
         padded = [row + [0.0] * (rewards.shape[1] - len(row)) for row in rows]
         return torch.tensor(padded, dtype=torch.float64)
 
-    def reward_parts() -> dict[str, torch.Tensor]:
-        parts = (name for group in groups for e in group.episodes for name in e.reward_parts)
-        return {name: table(partial(_part, name)) for name in dict.fromkeys(parts)}
+    def parts() -> Iterable[str]:
+        return dict.fromkeys(name for g in groups for e in g.episodes for name in e.reward_parts)
+
+    def reward_weights() -> dict[str, float]:
+        """An environment's part weighs 1. The other numbers of a dict are only logged."""
+        return {name: played.weights.get(name, 0.0 if "/" in name else 1.0) for name in parts()}
 
     def turn_mask() -> torch.Tensor:
         turns = table(lambda episode: 0 if episode.reward is None else episode.turns)
@@ -44,7 +54,8 @@ def advantage_inputs(
 
     makers: dict[str, Callable[[], Any]] = {
         "lengths": lambda: table(lambda e: 0 if e.reward is None else int(e.sampled_mask.sum())),
-        "reward_parts": reward_parts,
+        "reward_parts": lambda: {name: table(partial(_part, name)) for name in parts()},
+        "reward_weights": reward_weights,
         "turn_rewards": turn_rewards,
         "turn_mask": turn_mask,
         "columns": columns,

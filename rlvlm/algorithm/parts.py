@@ -20,7 +20,14 @@ from rlvlm.settings.algorithm import AlgorithmSettings
 
 #: What a user's function gets, beside its positional arguments, if it has a parameter of that name.
 LOSS_INPUTS = ("entropy", "ref_log_probs", "teacher_log_probs", "rollout_log_probs")
-ADVANTAGE_INPUTS = ("lengths", "reward_parts", "turn_rewards", "turn_mask", "columns")
+ADVANTAGE_INPUTS = (
+    "lengths",
+    "reward_parts",
+    "reward_weights",
+    "turn_rewards",
+    "turn_mask",
+    "columns",
+)
 
 
 @dataclass(frozen=True)

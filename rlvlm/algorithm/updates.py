@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 
-from rlvlm.algorithm.advantage_inputs import advantage_inputs
+from rlvlm.algorithm.advantage_inputs import Played, advantage_inputs
 from rlvlm.algorithm.losses import LOSSES
 from rlvlm.algorithm.parts import ADVANTAGE_INPUTS, advantage_function, describe_error, inputs_named
 from rlvlm.batch import by_episode, by_turn, column, over_tokens, set_tokens, tokens_in_loss
@@ -18,23 +18,25 @@ from rlvlm.errors import TrainingError, UserError
 from rlvlm.settings import ActorSettings
 from rlvlm.settings.algorithm import AlgorithmSettings
 
+NOT_GIVEN = Played()
+
 
 def add_advantages(
-    batch: TensorDict, settings: AlgorithmSettings, max_tokens: int, groups: Sequence[Group] = ()
+    batch: TensorDict, settings: AlgorithmSettings, max_tokens: int, played: Played = NOT_GIVEN
 ) -> TensorDict:
     """Gives each token its advantage, and takes unscored episodes out of the loss.
 
-    `groups` are the batch's. Only a user's own advantage needs them.
+    Only a user's own advantage needs `played`.
     """
     lengths, known = batch["completion_lengths"], ~batch["rewards"].isnan()
     rewards = shaped_rewards(batch, settings, max_tokens)
     if settings.uses_rewards:
-        advantages = finite_advantages(settings, rewards, known, groups)
+        advantages = finite_advantages(settings, rewards, known, played)
     else:
         known = lengths > 0  # No episode needs a reward to be in the loss.
         advantages = torch.full_like(rewards, 1.0 if settings.supervised else 0.0)
     if advantages.ndim == 3:
-        _set_turn_advantages(batch, groups, advantages)
+        _set_turn_advantages(batch, played.groups, advantages)
     else:
         batch["episode_advantages"] = advantages
         set_tokens(batch, "advantages", over_tokens(batch, advantages.float()))
@@ -58,18 +60,18 @@ def finite_advantages(
     settings: AlgorithmSettings,
     rewards: torch.Tensor,
     known: torch.Tensor,
-    groups: Sequence[Group] = (),
+    played: Played = NOT_GIVEN,
 ) -> torch.Tensor:
     """(B, n), or (B, n, turns) from a function that gives a value for each turn."""
     function, name = advantage_function(settings), f"algorithm.advantage={settings.advantage}"
-    inputs = advantage_inputs(inputs_named(function, ADVANTAGE_INPUTS), groups, rewards)
+    inputs = advantage_inputs(inputs_named(function, ADVANTAGE_INPUTS), played, rewards)
     try:
         advantages = function(rewards, known, **inputs)
     except Exception as error:
         raise UserError(f"{name} failed with {describe_error(error)}") from error
     mask, shape = known, getattr(advantages, "shape", ())
-    if len(shape) == 3 and groups:
-        mask = advantage_inputs(["turn_mask"], groups, rewards)["turn_mask"]
+    if len(shape) == 3 and played.groups:
+        mask = advantage_inputs(["turn_mask"], played, rewards)["turn_mask"]
     if not isinstance(advantages, torch.Tensor) or shape != mask.shape:
         given = (
             f"the shape {tuple(shape)}" if torch.is_tensor(advantages) else f"{advantages!r:.60}"

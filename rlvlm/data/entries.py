@@ -8,6 +8,7 @@ from typing import Any
 
 from rlvlm.data.columns import ABSENT, lookup, names_for
 from rlvlm.errors import UserError, require
+from rlvlm.redaction import redact
 from rlvlm.settings.data import DataSettings
 
 
@@ -46,7 +47,7 @@ def entries_of(source: Any, settings: DataSettings, key: str) -> list[Entry]:
 
 def labels_of(entries: Sequence[Entry]) -> list[str]:
     """What to call each in the metrics: its name, its file's, or if those repeat its path."""
-    paths = [str(e.path if is_named(e.path) else i) for i, e in enumerate(entries)]
+    paths = [redact(str(e.path if is_named(e.path) else i)) for i, e in enumerate(entries)]
     stems = [Path(path).stem for path in paths]
     return [
         entry.name or (stem if stems.count(stem) == 1 and "*" not in stem else path)

@@ -13,6 +13,7 @@ from rlvlm.plugins import import_source, load_function
 from rlvlm.plugins.sending import home_of, label_of, name_of, pickled
 from rlvlm.plugins.signatures import parameters_of
 from rlvlm.plugins.sources import file_path
+from rlvlm.redaction import remember_secrets
 from rlvlm.settings.env import EnvSettings
 
 ZOOM = "zoom"
@@ -59,6 +60,7 @@ class Plugin:
     kwargs: dict[str, Any] = field(default_factory=dict)
 
     def load(self) -> Callable[..., Any]:
+        remember_secrets(self.kwargs)
         if isinstance(self.source, bytes):
             function = pickle.loads(self.source)
         else:
@@ -83,6 +85,7 @@ class GymPlugin(Plugin):
 
     def load(self) -> Callable[..., Any]:
         assert isinstance(self.source, str)
+        remember_secrets(self.kwargs)
         gym_factory = load_function("rlvlm.screens.gym:gym_factory", self.key)
         if self.module:
             import_source(self.module, self.key)

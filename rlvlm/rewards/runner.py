@@ -35,16 +35,20 @@ class Runner:
             reply = await self._call(call, request.select(indices), timeout_s)
             return [reply] * len(indices) if isinstance(reply, Failure) else [*reply]
 
+        # Such a function compares completions, so what it gives for one alone is no score.
+        needs_all, failure = self.reward.scope == "step", None
         # The process of an `async` function makes the calls for single completions side by side.
         if len(everyone) > 1 and (self.reward.is_async or not independent):
             timeout_s = self._timeout_s if independent else self.health.deadline(len(everyone))
-            if not isinstance(reply := await self._call(call, request, timeout_s), Failure):
-                self._has_scored_several = True
-                return reply
+            for _ in range(2 if needs_all else 1):  # One passing fault must not cost a whole step.
+                if not isinstance(reply := await self._call(call, request, timeout_s), Failure):
+                    self._has_scored_several = True
+                    return reply
+                failure = reply
         outcomes = [(await outcomes_of([index], self._timeout_s))[0] for index in everyone]
         innocent = [index for index in everyone if not isinstance(outcomes[index], Failure)]
-        # Such a function compares completions, so what it gave for one alone is no score.
-        needs_all = self.reward.scope == "step"
+        if needs_all and failure and len(innocent) < 2:  # It may just be unable to take one alone.
+            return [failure] * len(everyone)
         if len(innocent) > 1 and not independent:
             # Together again, because a function may compare the completions of a group.
             again = await outcomes_of(innocent, self._timeout_s * len(innocent))

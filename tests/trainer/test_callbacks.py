@@ -9,7 +9,7 @@ from rlvlm.errors import UserError
 from rlvlm.trainer.run import steps as steps_module
 from rlvlm.workers.training.client import TrainingClient
 from tests.rows import text_row
-from tests.runs import before_call, comparable, metrics, text_run
+from tests.runs import before_call, comparable, interrupt, metrics, rollouts, text_run
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local")]
 
@@ -85,6 +85,38 @@ def test_stop_ends_a_loop_that_does_not_ask_whether_it_is_finished(tiny, tmp_pat
         for _ in range(3):
             session.update(session.sample([text_row()]))
     assert session.step == 1 and (session.folder / "model").exists()
+
+
+def test_a_stop_outlasts_a_kill_before_the_model_is_saved(run, monkeypatch):
+    callbacks = [lambda session, metrics: "reward/mean" in metrics and session.stop()]
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        before_call(patch, steps_module, "validate", 2, interrupt)
+        rlvlm.train(run, callbacks=callbacks)
+    folder = rlvlm.train(run, callbacks=callbacks)
+    assert metrics(folder)[-1]["step"] == 1 and (folder / "model").exists()
+
+
+@pytest.mark.parametrize("ahead", [0, 1])
+def test_weights_that_a_loop_sets_apply_to_the_same_rows_after_a_resume(tiny, tmp_path, ahead):
+    def loop(name, dies):
+        run = [*text_run(tiny, tmp_path), f"trainer.output_dir={tmp_path / name}"]
+        run += ["data.train=null", "data.weights=[1,0]", "trainer.steps=3", "trainer.save_every=1"]
+        with rlvlm.Session(run, train_data=[[text_row()] * 9, [text_row()] * 9]) as session:
+            queue = [session.draw() for _ in range(ahead)]
+            while not session.finished:
+                queue.append(session.draw())
+                session.log(session.update(session.sample(queue.pop(0))))
+                if session.step == 1:
+                    session.set_weights([0, 1])
+                    if dies:
+                        raise KeyboardInterrupt
+        return [[line["row"] for line in rollouts(session.folder, step)] for step in (2, 3)]
+
+    with pytest.raises(KeyboardInterrupt):
+        loop("broken", dies=True)
+    second, third = unbroken = loop("unbroken", dies=False)
+    assert loop("broken", dies=False) == unbroken
+    assert {row // 9 for row in second} == {1 - ahead} and {row // 9 for row in third} == {1}
 
 
 async def later(session, metrics):

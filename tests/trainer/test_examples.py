@@ -78,8 +78,8 @@ def test_gdpo(tiny, one_step, found):
         return [ids[0] % 5 / 50 if image_sizes[0] else None for ids in completion_ids]
 
     run = [*one_step, f"algorithm.advantage={EXAMPLES}/gdpo.py:advantage"]
-    run += ["algorithm.kwargs.part_weights.narrow=2"]
-    lines = rollouts(rlvlm.train(run, rewards=[wide, narrow]), 1)
+    run += ["reward.weights=[1,2,0]"]
+    lines = rollouts(rlvlm.train(run, rewards=[wide, narrow, wide]), 1)
     total = 0
     for name, weight in (("wide", 1), ("narrow", 2)):
         part = by_group(lines, lambda line, name=name: line["reward_parts"][name] or 0)

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import rlvlm
+from rlvlm.algorithm.advantage_inputs import Played
 from rlvlm.algorithm.updates import add_advantages
 from rlvlm.batch import by_episode, collate
 from rlvlm.episode import Episode, Group, Record, Segment
@@ -126,7 +127,7 @@ def advantages_of(name, mine, **settings):
     columns = [{"level": 1}, {"kind": "x"}]
     groups = [Group(n, prompt, "", columns[n], episodes=episodes[n]) for n in range(2)]
     algorithm = AlgorithmSettings(advantage=f"{mine}:{name}", **settings)
-    return add_advantages(collate(groups), algorithm, 8, groups)
+    return add_advantages(collate(groups), algorithm, 8, Played(groups))
 
 
 def test_an_advantage_gets_what_it_names_and_may_answer_for_each_turn(mine):

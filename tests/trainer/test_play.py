@@ -93,3 +93,12 @@ def test_a_failure_has_its_traceback_and_a_wrong_row_is_refused(tiny, tmp_path, 
     assert 'return {}["board"]' in said.out and "The episode failed in step: KeyError" in said.err
     assert command("play", *run, "play.row=3") == 2
     assert "play.row=3 is not allowed: it must be below 3" in capsys.readouterr().err
+
+
+def test_quitting_the_debugger_ends_the_command(tiny, tmp_path, mine, monkeypatch, capsys):
+    debugger = pdb.Pdb(stdin=io.StringIO("quit\n"), stdout=sys.stdout, nosigint=True, readrc=False)
+    monkeypatch.setattr(sys, "breakpointhook", lambda: debugger.set_trace(sys._getframe(1)))
+    assert (
+        command("play", *small_run(tiny("qwen3_vl"), tmp_path), f"env.factory={mine}:Game") == 130
+    )
+    assert f"close {HERE}" in capsys.readouterr().out

@@ -170,6 +170,13 @@ def lookup(key: str) -> str:
     '''
     return {}["<b>" + key]
 
+class Leaky:
+    def __init__(self, api_key):
+        self.key = api_key
+
+    def step(self, text):
+        raise RuntimeError("no board") from ValueError(f"{self.key} was refused")
+
 def picky(completions: list[str], prompt, **columns):
     if "1" in prompt[0]:
         raise ValueError("no ones, postgres://me:hunter2hunter2@db")
@@ -201,3 +208,12 @@ def test_each_kind_of_failure_has_its_count_and_a_traceback_and_runs_are_compare
         assert "no gradient" in page.inner_text("#warnings")
         page.click("#more summary")
         page.wait_for_selector("[data-metric='length/max']")
+
+
+def test_a_run_in_which_everything_fails_leaves_its_traceback_and_no_secret(tiny, tmp_path, local):
+    (tmp_path / "faulty.py").write_text(FAULTY)
+    run = [*text_run(tiny, tmp_path), f"env.factory={tmp_path}/faulty.py:Leaky"]
+    assert command("train", *run, "env.kwargs.api_key=Zq81Lm27Xp") == 2
+    for name in ("failures.jsonl", "report.html"):
+        text = (tmp_path / "run" / name).read_text()
+        assert "was refused" in text and "Zq81Lm27Xp" not in text

@@ -50,6 +50,21 @@ def test_each_convention_gets_the_whole_step_and_a_failure_costs_only_its_comple
         assert [*scores.blamed] == [(1, 0)]
 
 
+def test_a_function_that_needs_several_is_tried_again_and_its_own_error_is_named():
+    calls = []
+
+    def spread(completions: list[str], **columns):
+        calls.append(len(completions))
+        if len(calls) == 1 or ("down" in completions and len(completions) > 1):
+            raise ConnectionError("the server is down")
+        return [1 / (len(completions) - 1)] * len(completions)
+
+    with Scorer(RewardSettings(processes=1, scope=["step"]), [spread]) as scorer:
+        assert scorer.score(requests(["a", "b"], ["c"])).total == [[0.5, 0.5], [0.5]]
+        (problem,) = scorer.score(requests(["a", "b"], ["down"])).problems
+        assert "3 completions in all" in problem and "the server is down" in problem
+
+
 def test_a_function_of_one_completion_has_no_step():
     with pytest.raises(UserError, match="reward.scope: .* takes one completion at a time"):
         Scorer(RewardSettings(scope=["step"]), [lambda solution_str, ground_truth: 1])

@@ -117,7 +117,7 @@ def test_each_mistake_raises_and_changes_nothing(text, tmp_path):
         "takes no temp": lambda: session.sample(rows, temp=2),
         "max_tokens=7": lambda: session.sample(rows, max_tokens=7),
         "another temperature": lambda: session.forward_backward(session.sample(rows, top_k=2)),
-        "has no reference": lambda: session.log_probs(groups, "reference"),
+        "has no teacher": lambda: session.log_probs(groups, "teacher"),
         "role=critic": lambda: session.log_probs(groups, "critic"),
         "1 rows for 2 groups": lambda: session.log_probs(groups, rows=rows[:1]),
         "prompts differ": lambda: session.demonstrate([[*taught, text_row()]]),

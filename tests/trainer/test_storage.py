@@ -3,6 +3,7 @@
 import itertools
 import json
 import shutil
+from contextlib import suppress
 
 import fsspec
 import pytest
@@ -15,6 +16,7 @@ from rlvlm.errors import BadRow, TrainingError, UserError
 from rlvlm.settings import Settings, TrainerSettings
 from rlvlm.settings.data import DataSettings
 from rlvlm.trainer.run import storage as storage_module
+from rlvlm.trainer.run.resume import keep_finished_model
 from rlvlm.trainer.run.storage import Storage
 from rlvlm.trainer.storage.checkpoint_format import State, saved
 from rlvlm.trainer.storage.folder import whole_or_absent, write_settings
@@ -71,9 +73,10 @@ def advance(run, step, finishes=False):
                 (folder / file).write_text(str(step))
 
 
-def fetched(bucket, folder):
+def fetched(bucket, folder, **changes):
     folder.mkdir(exist_ok=True)
-    Storage(folder, TrainerSettings(storage=str(bucket)))
+    settings = Settings(trainer=TrainerSettings(storage=str(bucket), **changes))
+    Storage(folder, settings, may_differ=not changes)
     return folder
 
 
@@ -122,9 +125,43 @@ def test_the_machine_that_is_further_on_wins_and_the_other_stops_writing(tmp_pat
     assert sorted(path.name[-1] for path in saved(bucket)) == ["1", "5"]
     assert saved(fetched(bucket, first))[0].name == "step_000005" and len(metrics(first)) == 5
     assert not (bucket / ".env").exists()
+    (first / "checkpoints/step_000005/actor/a").write_text("damaged here")
+    assert (saved(fetched(bucket, first))[0] / "actor/a").read_text() == "5"
 
     (bucket / "checkpoints/step_000005/actor/a").write_text("6")
     assert saved(fetched(bucket, tmp_path / "third"))[0].name == "step_000001"
+
+
+def test_a_checkpoint_that_the_last_machine_finishes_during_a_takeover_stays(tmp_path):
+    advance(first := tmp_path / "first", 1)
+    (old := Mirror(first, RemoteFolder(str(bucket := tmp_path / "bucket")))).upload(1)
+    advance(first, 2)
+    with pytest.raises(Killed):
+        Mirror(first, Dying(bucket, 14)).upload(1)
+    assert (bucket / "checkpoints/step_000002/actor").exists()
+    new = Mirror(fetched(bucket, tmp_path / "second"), RemoteFolder(str(bucket)))
+    assert new.stored_checkpoints() == ["checkpoints/step_000001"]
+    old._is_listed = False
+    old.upload(1)
+    new.upload(1)
+    assert saved(fetched(bucket, tmp_path / "third"))[0].name == "step_000002"
+
+
+def test_a_run_that_went_on_never_shows_its_earlier_model_as_its_last(tmp_path):
+    advance(run := tmp_path / "run", 1, finishes=True)
+    Mirror(run, RemoteFolder(str(tmp_path / "bucket"))).upload(1)
+    keep_finished_model(run)
+    advance(run, 2, finishes=True)
+    for changes in range(0, 40, 2):
+        here, there = (
+            shutil.copytree(tmp_path / name, tmp_path / f"{name}{changes}")
+            for name in ("run", "bucket")
+        )
+        with suppress(Killed):
+            Mirror(here, Dying(there, changes)).upload(1)
+        if (there / "model/config.json").exists():
+            assert contents(there / "model") == [str(len(metrics(there)))] * 3
+    assert contents(there / "model") == ["2"] * 3
 
 
 def test_what_is_not_this_run_is_never_replaced(tmp_path):
@@ -144,6 +181,8 @@ def test_what_is_not_this_run_is_never_replaced(tmp_path):
     ):
         with pytest.raises(UserError, match=message):
             fetched(address, tmp_path / "other")
+    with pytest.raises(UserError, match="a run with other settings .trainer.steps was None"):
+        fetched(tmp_path / "bucket", tmp_path / "empty", steps=9)
 
 
 @pytest.mark.slow
@@ -198,7 +237,10 @@ def test_data_and_its_images_are_read_from_an_address(tmp_path, uploaded):
     (tmp_path / "parts").mkdir()
     write_jsonl(tmp_path / "parts/a.jsonl", [image_row(1)])
     picture(2).save(tmp_path / "two 2.png")
-    rows = [{"prompt": "Q", "images": [name]} for name in ("../two 2.png", "no.png", "s3://x/y")]
+    rows = [
+        {"prompt": "Q", "images": [name]}
+        for name in ("../two 2.png", "no.png", "s3://x/y", "../../../y")
+    ]
     (tmp_path / "parts/b.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     rows = datasets.Dataset.from_list([{"prompt": "Saved"}])
     datasets.DatasetDict(train=rows).save_to_disk(tmp_path / "saved")
@@ -210,7 +252,7 @@ def test_data_and_its_images_are_read_from_an_address(tmp_path, uploaded):
     rows = opened("parts/*.jsonl")
     for index, seed in ((0, 1), (1, 2)):
         assert load_media(rows[index], settings).images[0].tobytes() == picture(seed).tobytes()
-    for index, cause in ((2, "parts/no.png.* doesn't exist"), (3, "data.allow_urls")):
+    for index, cause in ((2, "parts/no.png.* doesn't exist"), (3, "data.allow_urls"), (4, "URL")):
         with pytest.raises(BadRow, match=cause):
             load_media(rows[index], settings)
     assert rows.where(1) == f"row 1 ({address}/parts/b.jsonl, line 1)"

@@ -24,7 +24,7 @@ def sweep(jobs: Sequence[Settings]) -> None:
         folder = local_path(str(settings.trainer.output_dir), "trainer.output_dir")
         if settings.trainer.storage:  # Another machine may have finished it.
             with claimed_folder(settings, "train") as folder:
-                Storage(folder, settings.trainer)
+                Storage(folder, settings, may_differ=not any(settings is job for job in unnamed))
         if resume.is_finished(folder, settings):
             say(f"Skipping {folder}, which has finished.")
         else:

@@ -14,6 +14,7 @@ from rlvlm.chat.prompts import PromptEncoder
 from rlvlm.data.media.loading import probe_media
 from rlvlm.data.rows import Reference, Row
 from rlvlm.errors import BadRow
+from rlvlm.redaction import redact
 from rlvlm.trainer.storage.folder import encoded
 
 
@@ -47,7 +48,7 @@ def examine(
     try:
         row = read()
         media = row.media
-        files = [item for item in media if isinstance(item, str)]
+        files = [f if f.startswith("/") else redact(f) for f in media if isinstance(f, str)]
         stamped = stamp(files, home)
         found = Finding(_digests(row, media), files, stamped, in_full)  # Even if it turns out bad.
         encoder.check(row)

@@ -20,7 +20,6 @@ from rlvlm.agents.replies import before_stop, read_reply
 from rlvlm.env.stored_images import images_in
 from rlvlm.episode import Episode, Record
 from rlvlm.errors import TrainingError
-from rlvlm.redaction import redact
 from rlvlm.seeds import derive_seed
 from rlvlm.settings import Sampling, Settings
 from rlvlm.trainer.inputs.preflight import Inputs
@@ -222,7 +221,7 @@ class AgentPlayer:
         elif outcome.failure or not episode.turns:
             outcome = replace(outcome, failure=_cause(outcome, refusal))
             record.failure = f"agent: {outcome.failure}"
-            record.tracebacks[record.failure] = redact(outcome.trace)
+            record.tracebacks[record.failure] = outcome.trace
             if outcome.timed_out:
                 record.timeouts += 1
             else:

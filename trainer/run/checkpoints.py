@@ -59,9 +59,7 @@ class Checkpoints:
             self._find_last()
         if self.last:
             folder, state = self.last
-            self.loop_state = LoopState.read(folder)
-            if state.settings["data"].get("weights") != settings.data.weights:
-                self.loop_state = replace(self.loop_state, weights=None)  # The user's edit wins.
+            self.loop_state = self._resumed_loop_state(folder, state)
             if self.data:
                 self.data.recheck(inputs.encoder, [row for row in state.bad_rows if row < rows])
             for change in changes(state.settings, settings).values():
@@ -142,6 +140,16 @@ class Checkpoints:
         self.last = folder, state
         say(f"Saved {folder} in {time.monotonic() - start:.1f} s")
         self.prune()
+
+    def _resumed_loop_state(self, folder: Path, state: State) -> LoopState:
+        stored = LoopState.read(folder)
+        weights = tuple((moved_position(at, state.rows, self.rows), w) for at, w in stored.weights)
+        if state.settings["data"].get("weights") != self.settings.data.weights:
+            weights = ()  # The user's edit wins.
+        # A run that was stopped first gets its model. Starting it after that means to go on.
+        models = self.run / "model", self.run / "finished" / folder.name
+        is_stopped = stored.is_stopped and not any(path.exists() for path in models)
+        return replace(stored, weights=weights, is_stopped=is_stopped)
 
     def _find_last(self) -> None:
         damaged: dict[Path, Damaged] = {}

@@ -12,7 +12,7 @@ from typing import Any
 
 from rlvlm.console import say
 from rlvlm.errors import UserError
-from rlvlm.redaction import REDACTED, redact_settings
+from rlvlm.redaction import REDACTED, redact, redact_settings
 from rlvlm.settings import Settings, flat
 from rlvlm.trainer.storage.checkpoint_format import saved
 from rlvlm.trainer.storage.folder import read_lines, read_settings
@@ -56,7 +56,8 @@ def default_folders(jobs: Sequence[Settings], script: Path | None = None) -> lis
         for name in names:
             used[name] += 1
             folders.append(Path("runs", f"{name}-{used[name]}" if used[name] > 1 else name))
-        if not all((folder / "model").exists() for folder in folders):
+        # An address keeps one run, so its folder is always the same.
+        if jobs[0].trainer.storage or not all((folder / "model").exists() for folder in folders):
             return folders
 
 
@@ -86,6 +87,9 @@ def require_secrets(settings: Settings) -> None:
 def require_resumable(folder: Path, settings: Settings, own_loop: bool = False) -> None:
     """Refuses a folder in which this run would replace anything but its own unfinished work."""
     earlier, key = read_settings(folder), f"trainer.output_dir={folder}"
+    another = "another folder" + (
+        " and another trainer.storage" if settings.trainer.storage else ""
+    )
     if earlier is None:
         for name in (*OUTPUTS, *RECORDS):
             if (folder / name).exists():
@@ -99,13 +103,13 @@ def require_resumable(folder: Path, settings: Settings, own_loop: bool = False) 
         # Only a user's own loop knows how long it is.
         if not (saved(folder) and (own_loop or _only_longer(earlier, settings, changed))):
             raise UserError(
-                f"{key} already holds a finished run. Choose another folder"
+                f"{key} already holds a finished run. Choose {another}"
                 + (", or change nothing but its length to go on." if saved(folder) else ".")
             )
     elif changed and not saved(folder) and _last_step(folder):
         raise UserError(
             f"{key} already holds a run with other settings ({'; '.join(changed.values())}) "
-            "and no checkpoint. Choose another folder, or delete it."
+            f"and no checkpoint. Choose {another}, or delete it."
         )
 
 
@@ -140,6 +144,8 @@ def _default_name(settings: Settings, script: Path | None) -> str:
         pair for pair in sorted(flat(redact_settings(asdict(settings)))) if pair[0] in changed
     ]
     name = Path(str(settings.model.path)).name
+    if storage := settings.trainer.storage:
+        chosen.append(("trainer.storage", redact(storage)))
     if script:
         name = f"{script.stem}-{name}"
         chosen.append(("script", str(script.resolve())))

@@ -128,7 +128,7 @@ class Run:
                 self.storage.on_failure = self._log_failed_upload
                 self.storage.start()
 
-    def finish(self, is_stopped: bool) -> None:
+    def finish(self) -> None:
         """Saves the model, ends the workers, and says where the results are."""
         steps = self.steps
         assert steps
@@ -138,7 +138,7 @@ class Run:
             if self.settings.algorithm.uses_rewards and not self.own_loop:
                 steps.guards.require_a_reward(read_lines(self.logs.metrics))
             self.signals.defer()  # The run is ending anyway.
-            if is_stopped and steps.steps_done != steps.total:
+            if steps.is_stopped and steps.steps_done != steps.total:
                 (self.folder / resume.STOPPED).write_text(str(steps.steps_done))
             for name in ("adapter", "model") if self.settings.model.lora.rank else ("model",):
                 with doing(f"saving the {name}"), whole_or_absent(self.folder / name) as partial:
@@ -171,14 +171,14 @@ class Run:
         settings, given, trainer = self.settings, self.given, self.settings.trainer
         given.env.name_in(settings.env)
         name_callbacks(trainer, given.callbacks)
-        if not trainer.output_dir:
+        if not (is_named := bool(trainer.output_dir)):
             trainer.output_dir = self._default_folder()
         sources = self._data_sources()
         require_installed(trainer.trackers)
         resume.require_secrets(settings)
         self.folder = folder = self._cleanup.enter_context(claimed_folder(settings, "train"))
         if trainer.storage:
-            self.storage = Storage(folder, trainer)
+            self.storage = Storage(folder, settings, may_differ=is_named)
             self._cleanup.push(self._finish_uploads)  # After the logs have written the report.
         resume.require_resumable(folder, settings, self.own_loop)
         resume.keep_revisions(folder, settings)

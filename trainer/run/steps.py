@@ -82,6 +82,8 @@ class Steps:
         #: What goes into a checkpoint of the last step, and of the last that changed the weights.
         self._loop_states = {self.checkpoints.progress.step: self.checkpoints.loop_state}
         self._pickled_state = self.checkpoints.loop_state.pickled
+        #: Whether `session.stop()` has made the last step the run's last.
+        self.is_stopped = self.checkpoints.loop_state.is_stopped
         self.player.on_failures = self.logs.failures.add
 
     @property
@@ -212,9 +214,14 @@ class Steps:
         self._record(save=self._is_due(self.settings.trainer.save_every))
 
     def run_callbacks(self) -> None:
-        """If they have yet to see the last step. A checkpoint of it gets what they decide."""
+        """If they have yet to see the last step."""
         if not self._unlogged_metrics and (pickled := self.callbacks.run()) is not None:
             self._pickled_state = pickled
+            self.keep_decisions()
+
+    def keep_decisions(self) -> None:
+        """Puts what the loop or the callbacks have decided into the last step's checkpoint."""
+        if not self.callbacks.are_running:
             self._note_loop_state()
             if self._last_finished and self.checkpoints.has_step(self.steps_done):
                 self._save(self._last_finished)
@@ -282,10 +289,10 @@ class Steps:
         self._note_loop_state()
 
     def _note_loop_state(self) -> None:
-        weights = self.row_source.mixture.chosen_weights if self.row_source else None
+        weights = self.row_source.mixture.weight_changes if self.row_source else ()
         applied = self._last_applied and self._last_applied.step
         self._loop_states = {step: s for step, s in self._loop_states.items() if step == applied}
-        state = LoopState(self._pickled_state, weights, self.callbacks.are_due)
+        state = LoopState(self._pickled_state, weights, self.callbacks.are_due, self.is_stopped)
         self._loop_states[self.steps_done] = state
 
     def _save(self, progress: Progress) -> None:
@@ -379,7 +386,10 @@ class Steps:
             if self.saves_by_itself:
                 self._save(self._last_applied)
             elif not self.checkpoints.last:
-                say("This loop uses session.state, so only session.save() writes a checkpoint.")
+                warn(
+                    "This loop uses session.state, so only session.save() writes a checkpoint. "
+                    "If the state is a callback's, read and set it only in that callback."
+                )
 
     def _validate(self) -> dict[str, float]:
         if "data.val" not in self.player.inputs.data:

@@ -7,12 +7,15 @@ import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
+
+import yaml
 
 from rlvlm.addresses import explained, is_address
 from rlvlm.console import duration, say, warn
 from rlvlm.errors import TrainingError, UserError
 from rlvlm.progress import doing
-from rlvlm.settings import TrainerSettings
+from rlvlm.settings import Settings
 from rlvlm.trainer.run import resume
 from rlvlm.trainer.storage.checkpoint_format import Damaged, read_state, saved, verify
 from rlvlm.trainer.storage.folder import SETTINGS_HEADER, read_settings
@@ -27,10 +30,13 @@ _SETTINGS = "config.yaml"
 
 
 class Storage:
-    def __init__(self, folder: Path, settings: TrainerSettings) -> None:
-        """Makes the local folder hold the run as far as it has come, or raises UserError."""
-        self._folder, self._settings = folder, settings
-        self._name = f"trainer.storage={settings.storage}"
+    def __init__(self, folder: Path, settings: Settings, may_differ: bool = True) -> None:
+        """Makes the local folder hold the run as far as it has come, or raises UserError.
+
+        A stored run `may_differ` from the settings if the user has named the folder to go on in.
+        """
+        self._folder, self._settings = folder, settings.trainer
+        self._name = f"trainer.storage={settings.trainer.storage}"
         #: Gets the cause of each upload that fails.
         self.on_failure: Callable[[str], None] = lambda _: None
         self._thread: threading.Thread | None = None
@@ -46,7 +52,13 @@ class Storage:
                 remote.write(probe := f".probe-{uuid.uuid4().hex}", b"")
                 remote.delete(probe)
                 self._mirror = Mirror(folder, remote)
-                is_further_on = self._holds_this_run() and self._is_further_on()
+                stored = self._stored_settings()
+                is_further_on = stored is not None and self._is_further_on()
+            if stored and not may_differ and (changed := resume.changes(stored, settings)):
+                raise UserError(
+                    f"it holds a run with other settings ({'; '.join(changed.values())}). Change "
+                    "the address, or to go on with that run, add trainer.output_dir."
+                )
             if is_further_on:
                 with doing("downloading the run"):
                     self._download()
@@ -144,12 +156,13 @@ class Storage:
             raise UserError(f"{self._name} and trainer.output_dir={self._folder} overlap.")
         return str(path)
 
-    def _holds_this_run(self) -> bool:
-        """False if it holds nothing. It never replaces, on either side, what isn't this run's."""
+    def _stored_settings(self) -> dict[str, Any] | None:
+        """None if it holds no run yet. Nothing but this run's is ever replaced, on either side."""
         mirror = self._mirror
         if not mirror.stored_files:
-            return False
-        has_settings = (self._remote.read(_SETTINGS) or b"").startswith(SETTINGS_HEADER.encode())
+            return None
+        text = self._remote.read(_SETTINGS) or b""
+        has_settings = text.startswith(SETTINGS_HEADER.encode())
         if not (has_settings or mirror.owner):
             raise UserError(
                 f"it holds other files, such as {mirror.stored_files[0]}. Give each run a folder "
@@ -162,11 +175,13 @@ class Storage:
                 "stored run, give an empty trainer.output_dir. For this one, change the address."
             )
         mirror.run_id = mirror.owner.get("run")
-        return has_settings
+        return yaml.safe_load(text) if has_settings else None
 
     def _is_further_on(self) -> bool:
         stored = [*map(step_of, self._mirror.stored_checkpoints()), -1][0]
         local = [*(step_of(path.name) for path in saved(self._folder)), -1][0]
+        if local == stored >= 0 and _damage(saved(self._folder)[0]):
+            return True
         is_finished = (self._folder / "model").exists()
         is_ahead = (stored, self._mirror.is_stored("model")) > (local, is_finished)
         return is_ahead or read_settings(self._folder) is None
@@ -179,18 +194,22 @@ class Storage:
             resume.keep_finished_model(self._folder)
             (self._folder / _SETTINGS).unlink()
         mirror.download_results(last=[_SETTINGS])
-        causes = []
-        for name in mirror.stored_checkpoints():
+        for name in (checkpoints := mirror.stored_checkpoints()):
             mirror.download_folder(name)
-            try:
-                verify(self._folder / name, read_state(self._folder / name))
+            if not (damage := _damage(self._folder / name)):
                 break
-            except Damaged as error:
-                shutil.rmtree(self._folder / name)
-                causes.append(f"{error} It is so in {self._name} too.")
-                warn(causes[-1])
-        if causes and not saved(self._folder):
+            shutil.rmtree(self._folder / name)
+            warn(f"{damage} It is so in {self._name} too.")
+        if checkpoints and not saved(self._folder):
             raise UserError("no whole checkpoint is left there. Change the address to start again.")
         for name in ("adapter", "model"):
             mirror.download_folder(name)
         mirror.download_files([_SETTINGS])
+
+
+def _damage(checkpoint: Path) -> Damaged | None:
+    try:
+        verify(checkpoint, read_state(checkpoint))
+    except Damaged as error:
+        return error
+    return None

@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar, cast
 import torch
 from tensordict import TensorDict
 
+from rlvlm.algorithm.advantage_inputs import Played
 from rlvlm.algorithm.parts import Loss, needs_reference
 from rlvlm.algorithm.turns import add_turn_advantages
 from rlvlm.algorithm.updates import add_advantages, add_given_advantages
@@ -120,7 +121,8 @@ class Session:
 
     @property
     def finished(self) -> bool:
-        return self._is_stopped or (self.total_steps is not None and self.step >= self.total_steps)
+        is_done = self.total_steps is not None and self.step >= self.total_steps
+        return is_done or self._steps.is_stopped
 
     @property
     def state(self) -> Any:
@@ -164,9 +166,9 @@ class Session:
 
     def stop(self) -> None:
         """Saves a checkpoint, and ends the run as if the last step had been its last."""
+        self._steps.is_stopped = True
         if self.step:
             self.save()
-        self._is_stopped = True
 
     def close(self) -> None:
         """Validates, saves a checkpoint and `model/`, and ends the workers."""
@@ -175,7 +177,7 @@ class Session:
             try:
                 self._cancel_sampling(UserError("The session was closed."))
                 with self._recovering():
-                    self._run.finish(self._is_stopped)
+                    self._run.finish()
                 self._is_closed = True
             except BaseException as error:
                 if not (isinstance(error, Restarted) and self.step == step):
@@ -206,7 +208,8 @@ class Session:
             checked = arguments.checked_weights(weights, self.settings)
             if steps.row_source is None:
                 raise UserError("data.train is not set, so there is nothing to weigh.")
-            steps.row_source.mixture.chosen_weights = checked
+            steps.row_source.mixture.set_weights(checked)
+            steps.keep_decisions()
 
     def count_as_spare(self, groups: Sequence[Group]) -> None:
         """These were sampled only to replace others, and so take up no share of `data.weights`."""
@@ -374,7 +377,7 @@ class Session:
                 return steps.run_step(partial(steps.actor.update, batch), rates)
 
     def _open(self, settings: Settings, given: Given, own_loop: bool) -> None:
-        self._is_closed = self._is_stopped = self._uses_state = False
+        self._is_closed = self._uses_state = False
         self._pending: set[PendingGroups] = set()
         self._losses = arguments.Losses(settings)
         self._episode_checks = EpisodeChecks(settings.trainer.prompts_per_step)
@@ -436,7 +439,7 @@ class Session:
             steps.begin()
             if self._run.storage:
                 self._run.storage.check()
-            if self._is_stopped and not (steps.callbacks.are_running or steps.step_groups):
+            if steps.is_stopped and not (steps.callbacks.are_running or steps.step_groups):
                 raise Stopped("The session was stopped, and takes no more steps.")
             yield steps
 
@@ -476,8 +479,10 @@ class Session:
         arguments.require_trainable(groups, steps.actor.setup, loss_name, self.step)
         if groups[0].sampling is None:  # A demonstration's advantage is 1.
             algorithm = replace(algorithm, supervised=True)
-        batch = add_advantages(collate(groups), algorithm, self.settings.longest_trained, groups)
-        batch = add_turn_advantages(batch, groups, algorithm, self.settings.longest_trained)
+        longest, rewards = self.settings.longest_trained, self._run.inputs.scorer.rewards
+        played = Played(groups, {reward.name: reward.weight for reward in rewards})
+        batch = add_advantages(collate(groups), algorithm, longest, played)
+        batch = add_turn_advantages(batch, groups, algorithm, longest)
         batch = add_given_advantages(batch, groups, algorithm)
         if uses_reference := needs_reference(algorithm, loss):
             self._model(steps, "reference")

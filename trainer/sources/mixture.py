@@ -13,7 +13,7 @@ from rlvlm.settings import Settings
 from rlvlm.trainer.inputs.preflight import Inputs
 from rlvlm.trainer.sources.prompts import PreparedPrompt, PromptStream, row_order
 from rlvlm.trainer.sources.solved import Solved
-from rlvlm.trainer.storage.checkpoint_format import Progress, moved_position
+from rlvlm.trainer.storage.checkpoint_format import Progress, WeightChanges, moved_position
 from rlvlm.workers.data.client import DataClient
 
 
@@ -54,14 +54,14 @@ class Mixture:
         inputs: Inputs,
         workers: DataClient,
         start: Progress,
-        chosen_weights: list[float] | None = None,
+        weight_changes: WeightChanges = (),
     ) -> None:
         data = inputs.data["data.train"]
         trainer = settings.trainer
         self.size = trainer.prompts_per_step
-        #: What a loop or a callback has put in the place of `data.weights`, from the next draw on.
-        self.chosen_weights = chosen_weights
-        self.weights = chosen_weights or settings.data.weights
+        self.weight_changes = weight_changes
+        # Those of the last batch before the start, which `counts` below are of.
+        self.weights = self._weights_at(start.position - 1) or settings.data.weights
         weights = self.weights or [1]
         self.spans = data.rows.spans if self.weights else [range(len(data.rows))]
         self.shares = [weight / sum(weights) for weight in weights]
@@ -120,8 +120,8 @@ class Mixture:
 
     async def take(self) -> list[PreparedPrompt]:
         """A row that is passed over is replaced from its own entry, so the shares hold."""
-        if self.chosen_weights and self.chosen_weights != self.weights:
-            self._change_weights(self.chosen_weights)
+        if (weights := self._weights_at(self.position)) and weights != self.weights:
+            self._change_weights(weights)
         return await self._draw(self.shares, self._without_spares(self.counts))
 
     async def take_from(self, wanted: Counter[int]) -> list[PreparedPrompt]:
@@ -129,10 +129,20 @@ class Mixture:
         shares = [wanted[entry] / wanted.total() for entry in range(len(self.streams))]
         return await self._draw(shares, [0] * len(shares))
 
+    def set_weights(self, weights: list[float]) -> None:
+        """From the next draw on. What was drawn ahead keeps the old ones, after a resume too."""
+        earlier = tuple(change for change in self.weight_changes if change[0] < self.position)
+        is_new = not earlier or earlier[-1][1] != weights
+        self.weight_changes = (*earlier, (self.position, weights)) if is_new else earlier
+
     def count_as_spare(self, groups: Sequence[Group]) -> None:
         """These only replace groups of their own entries, so later draws make up for them."""
         for entry in entries_of_groups(groups) if self.weights else ():
             self._spare[entry] += 1
+
+    def _weights_at(self, position: int) -> list[float] | None:
+        changes = reversed(self.weight_changes)
+        return next((weights for start, weights in changes if start <= position), None)
 
     def _change_weights(self, weights: list[float]) -> None:
         """The counts start again, or an entry would have to make up for the steps before."""

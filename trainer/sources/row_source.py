@@ -17,7 +17,7 @@ from rlvlm.settings import Settings
 from rlvlm.trainer.inputs.preflight import Inputs
 from rlvlm.trainer.sources.mixture import DataPosition, Mixture, entries_of_groups
 from rlvlm.trainer.sources.prompts import PreparedPrompt
-from rlvlm.trainer.storage.checkpoint_format import Progress
+from rlvlm.trainer.storage.checkpoint_format import Progress, WeightChanges
 from rlvlm.workers.data.client import DataClient
 
 
@@ -89,10 +89,10 @@ class RowSource:
         inputs: Inputs,
         workers: DataClient,
         start: Progress,
-        chosen_weights: list[float] | None = None,
+        weight_changes: WeightChanges = (),
     ) -> None:
         self.trainer, self.data = settings.trainer, inputs.data["data.train"]
-        self.mixture = Mixture(settings, inputs, workers, start, chosen_weights)
+        self.mixture = Mixture(settings, inputs, workers, start, weight_changes)
         #: Metrics on the rows that were dropped as solved.
         self.metrics: dict[str, float] = {}
         #: The positions after the last batch that was drawn, and after the last that was used.

@@ -16,6 +16,8 @@ from rlvlm.errors import UserError
 
 FORMAT_VERSION = 2
 LOOP_STATE = "loop_state.pkl"
+#: New `data.weights`, in order, each after the position in the data from which it applies.
+WeightChanges = tuple[tuple[int, list[float]], ...]
 
 
 class Damaged(UserError):
@@ -56,9 +58,11 @@ class LoopState:
     #: `session.state`.
     pickled: bytes = b""
     #: From `session.set_weights`.
-    weights: list[float] | None = None
+    weights: WeightChanges = ()
     #: Whether the step was saved before its callbacks had run, so that a resume must call them.
     callbacks_due: bool = False
+    #: Whether `session.stop()` has made it the last step.
+    is_stopped: bool = False
 
     @classmethod
     def read(cls, folder: Path) -> Self:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rlvlm.redaction import redact
 from rlvlm.trainer.storage.folder import read_lines, replace_lines, write_lines
 
 FILE = "failures.jsonl"
@@ -41,6 +42,8 @@ class FailureLog:
 
     def add(self, step: int, incidents: Iterable[Incident], is_validation: bool = False) -> None:
         for first, *others in by_kind(incidents):
+            # The process that raised may not know every secret that the driver does.
+            first = first._replace(cause=redact(first.cause), traceback=redact(first.traceback))
             line = {"step": step, "validation": is_validation, "kind": first.kind}
             line |= {"count": 1 + len(others)} | first._asdict()
             if (first.kind, first.effect) in self._traced:

@@ -50,10 +50,13 @@ class Mirror:
         self.run_id: str | None = ledger.get("run")
         self._writer: str = ledger.get("writer") or uuid.uuid4().hex
         self.owner = self._read_owner()
-        is_ours = self.owner.get("writer") == self._writer
+        # What it says of the stored files holds only if nobody else has written since.
+        is_ours = self.owner.get("writer") == self._writer or self.owner == ledger.get("owner")
         self._uploaded: dict[str, Stamp] = ledger.get("files", {}) if is_ours else {}
         #: The checkpoint that is being uploaded, which must not be deleted meanwhile.
         self.in_use: Path | None = None
+        #: Files that were stored, and that the last writer has deleted since.
+        self._lost: dict[str, Stamp] = {}
         self._saved_ledger = ""
         self._list()
 
@@ -93,25 +96,33 @@ class Mirror:
             self._save_ledger()
             self.remote.write(OWNER, json.dumps(ours).encode())
         self.owner = ours
-        if not (owner and self._is_listed):
+        if owner != ours or not self._is_listed:  # The last writer may have gone on meanwhile.
             self._list()
+
+    def _require_claim(self) -> None:
+        """Before a step that would harm a machine which has taken over during a long upload."""
+        if self._read_owner() not in (self.owner, {}):
+            raise TakenOver
 
     def _upload_changes(self, keep: int | None) -> None:
         """In such an order that what a checkpoint needs beside it is there before it is."""
         # Looked at first, so that the files that are listed below hold all of their steps.
         has_model = (self.folder / "model").exists()
         checkpoints = [f"checkpoints/{path.name}" for path in saved(self.folder)][:keep]
+        self.in_use = self.folder / checkpoints[0] if checkpoints else None
         by_folder = defaultdict(list)
         for name in self._local_files():
             by_folder[_folder_of(name)].append(name)
         for folder in by_folder:
             if folder.startswith(("finished/", "earlier_best/")):
                 self._upload_folder(folder)
-        if not has_model and (self.folder / "finished").exists():
-            for folder in _OF_A_FINISHED_RUN:
-                if folder not in by_folder:
-                    self._delete_folder(folder)
-        _each(self._upload_file, [name for name in by_folder[""] if self._has_changed(name)])
+        # A run that has gone on must not seem to have ended with the model of its earlier end.
+        for folder in _OF_A_FINISHED_RUN if (self.folder / "finished").exists() else ():
+            if folder not in by_folder or any(map(self._has_changed, by_folder[folder])):
+                self._delete_place(_second_name(folder), folder)
+                if self._is_whole(folder, folder):
+                    self._delete_place(folder, folder)
+        self._each(self._upload_file, [name for name in by_folder[""] if self._has_changed(name)])
         self._upload_folder(BEST)
         for folder in checkpoints:
             self.in_use = self.folder / folder
@@ -122,7 +133,7 @@ class Mirror:
             self._upload_folder(folder)
 
     def _upload_folder(self, folder: str) -> bool:
-        """Gives whether anything had changed. A folder that isn't here is left as it is stored."""
+        """Gives whether any of it is new. A folder that isn't here is left as it is stored."""
         stamps = {name: _stamp(self.folder / name) for name in self._local_files(folder)}
         marker, second = _marker(folder, folder), _second_name(folder)
         if marker not in stamps:
@@ -143,7 +154,7 @@ class Mirror:
                     raise
                 return False  # The run has replaced it meanwhile, and the next upload takes that.
         self._delete_place(second, folder)
-        return bool(changed)
+        return any(stamps[name] != self._lost.get(name) for name in changed)
 
     def _upload_to(self, place: str, folder: str, stamps: dict[str, Stamp | None]) -> None:
         """`place` is the folder's own name, or its second. It has no marker yet."""
@@ -152,10 +163,11 @@ class Mirror:
         for name in set(self._stored_in(place)) - set(places.values()):  # Of an earlier try.
             self._delete_file(name)
         missing = (n for n in stamps if n != marker and self._uploaded.get(places[n]) != stamps[n])
-        _each(lambda name: self._upload_file(name, places[name]), [*missing])
+        self._each(lambda name: self._upload_file(name, places[name]), [*missing])
         content = (self.folder / marker).read_bytes()
         if not self._is_unchanged(stamps):
             raise FileNotFoundError(folder)
+        self._require_claim()
         self.remote.write(places[marker], content)
         self._note(places[marker], stamps[marker])
 
@@ -167,20 +179,18 @@ class Mirror:
             self._note(place or name, stamp)
 
     def _prune(self, newest: str, keep: int | None, is_new: bool) -> None:
-        """One that is later than `newest` was damaged, here or there. Only a new one ousts it."""
+        """One that is later than `newest` is damaged or another machine's. A new one ousts it."""
         whole = self.stored_checkpoints()
-        later, others = whole[: whole.index(newest)], whole[whole.index(newest) :]
-        kept = others[:keep] + ([] if is_new else later)
+        kept = whole[whole.index(newest) :][:keep]
         stored = {_folder_of(name) for name in self._stored if name.startswith("checkpoints/")}
         for folder in stored - {"", *kept}:
-            self._delete_folder(folder)
-
-    def _delete_folder(self, folder: str) -> None:
-        for place in (folder, _second_name(folder)):
-            self._delete_place(place, folder)
+            if is_new or step_of(folder) < step_of(newest):
+                self._delete_place(folder, folder)
+                self._delete_place(_second_name(folder), folder)
 
     def _delete_place(self, place: str, folder: str) -> None:
         if self._stored_in(place):
+            self._require_claim()
             self._delete_file(_marker(place, folder))
             self.remote.delete_folder(place)
             for name in self._stored_in(place):
@@ -208,7 +218,7 @@ class Mirror:
             self.remote.download(name, partial := path.with_name(f".{path.name}.partial"))
             self._note(name, _stamp(partial.replace(path)))
 
-        _each(download, [name for name in names if name in self._stored])
+        self._each(download, [name for name in names if name in self._stored])
         self._save_ledger()
 
     def download_folder(self, folder: str) -> None:
@@ -219,17 +229,28 @@ class Mirror:
         names = [name.removeprefix(f"{place}/") for name in self._stored_in(place)]
         names = [name for name in names if _is_kept(name)]
         with whole_or_absent(self.folder / folder) as partial:
-            _each(lambda name: self.remote.download(f"{place}/{name}", partial / name), names)
+            self._each(lambda name: self.remote.download(f"{place}/{name}", partial / name), names)
         for name in names:
             self._note(f"{place}/{name}", _stamp(self.folder / folder / name))
         self._save_ledger()
 
     # What is where
 
+    def _each(self, transfer: Callable[[str], None], names: Collection[str]) -> None:
+        """Side by side. After an error, those that have not begun are dropped."""
+        with ThreadPoolExecutor(FILES_AT_ONCE) as threads:
+            try:
+                for _ in threads.map(transfer, names):
+                    pass
+            except KeyboardInterrupt:
+                self.remote.cancelled.set()
+                raise
+
     def _list(self) -> None:
         self._stored, self._is_listed = self.remote.sizes(), True
         known = self._uploaded.items()
         self._uploaded = {name: s for name, s in known if self._stored.get(name) == s[0]}
+        self._lost |= {name: s for name, s in known if name not in self._stored}
 
     def _read_owner(self) -> dict[str, str]:
         return json.loads(self.remote.read(OWNER) or "{}")
@@ -264,8 +285,8 @@ class Mirror:
         self._uploaded.pop(name, None)
 
     def _save_ledger(self) -> None:
-        ledger = {"run": self.run_id, "writer": self._writer, "files": self._uploaded}
-        if (text := json.dumps(ledger)) != self._saved_ledger:
+        ledger = {"run": self.run_id, "writer": self._writer, "owner": self.owner}
+        if (text := json.dumps(ledger | {"files": self._uploaded})) != self._saved_ledger:
             replace_text(self.folder / LEDGER, [text])
             self._saved_ledger = text
 
@@ -303,10 +324,3 @@ def _stamp(path: Path) -> Stamp | None:
     except FileNotFoundError:
         return None
     return [seen.st_size, seen.st_mtime_ns]
-
-
-def _each(action: Callable[[str], None], names: Collection[str]) -> None:
-    """Side by side. After an error, those that have not begun are dropped."""
-    with ThreadPoolExecutor(FILES_AT_ONCE) as threads:
-        for _ in threads.map(action, names):
-            pass

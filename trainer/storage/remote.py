@@ -18,7 +18,7 @@ class RemoteFolder:
         self._system, self._root = locate(address)
         #: Such a store has no folders, and shows a file only once all of it has come.
         self._is_object_store = self._system.type_name in ("s3", "gcs")
-        #: Ends the uploads that are under way.
+        #: Ends the transfers that are under way.
         self.cancelled = threading.Event()
 
     def sizes(self) -> dict[str, int]:
@@ -37,7 +37,7 @@ class RemoteFolder:
             return None
 
     def download(self, name: str, to: Path) -> None:
-        download(self._system, self._path(name), to)
+        download(self._system, self._path(name), to, self.cancelled)
 
     def write(self, name: str, content: bytes) -> None:
         self._put(name, io.BytesIO(content))

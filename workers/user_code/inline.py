@@ -22,6 +22,7 @@ from rlvlm.rewards.swift import stand_in_for_swift
 from rlvlm.workers.runtime.event_loop import on_waiting_thread
 from rlvlm.workers.user_code.pool import ProcessPool
 from rlvlm.workers.user_code.process import UserProcess
+from rlvlm.workers.user_code.surroundings import debugger_quit
 
 
 class InlineProcess(UserProcess):
@@ -46,8 +47,9 @@ class InlineProcess(UserProcess):
         await asyncio.Event().wait()
 
     def _run(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
-        """Ctrl-C ends the command, though what calls the user's code turns errors into results."""
+        """Ctrl-C or a debugger's `quit` ends the command, though other errors become results."""
         interrupts = []
+        debugger_quit.clear()
 
         def interrupt(*_: object) -> None:
             interrupts.append(True)
@@ -65,7 +67,7 @@ class InlineProcess(UserProcess):
             if inspect.isawaitable(result):
                 result = user_loop().run_until_complete(result)
             self._environment = dict(os.environ)
-        if interrupts:
+        if interrupts or debugger_quit.is_set():
             raise KeyboardInterrupt
         return result
 

@@ -3,6 +3,7 @@
 import os
 import pickle
 import sys
+import threading
 import traceback
 from bdb import BdbQuit
 from contextlib import suppress
@@ -19,6 +20,8 @@ from rlvlm.workers.runtime.sockets import shorten_temporary_folders
 
 TRACEBACK_CHARACTERS = 8000
 _SOURCES_FILE = "RLVLM_SOURCES_FILE"
+#: In `rlvlm play`, that ends the command. Elsewhere a debugger quits for want of a terminal.
+debugger_quit = threading.Event()
 _PACKAGE = Path(files.__file__).parents[1]
 
 
@@ -54,6 +57,7 @@ def explain(error: BaseException) -> Failure:
     place = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
     message = " ".join(redact(str(error)).split())
     if isinstance(error, BdbQuit):
+        debugger_quit.set()
         message = "breakpoint() works only in `rlvlm play`"
     return Failure(f"{type(error).__name__}{place}: {message:.200}", traceback=_traceback(error))
 

@@ -16,7 +16,7 @@ from typing import Any, BinaryIO, TypeVar
 
 from PIL import Image
 
-from rlvlm.addresses import PATIENCE_S, explained, locate, may_pass, patiently
+from rlvlm.addresses import explained, locate, patiently
 from rlvlm.data.cells import is_empty, is_padding, unpacked
 from rlvlm.data.extras import unread
 from rlvlm.data.rows import Folder, Options, Reference, VideoReference
@@ -40,7 +40,7 @@ _WHERE_PATHS_START = "Relative paths start from the data file's folder, or from 
 
 
 class InStorage(str):
-    """The address of media in the same bucket or on the same server as its data, and so trusted."""
+    """The address of media in the same bucket as its data, and so trusted."""
 
 
 def payload(value: Any) -> Any:
@@ -89,13 +89,14 @@ def reference(value: Any, folder: Folder) -> Reference:
             return base64.b64decode(text.partition(";base64,")[2])
         except ValueError as error:
             raise BadRow(f"a data URI isn't valid base64: {error}") from None
-    if isinstance(folder, str):
-        if text.startswith("/".join(folder.split("/")[:3]) + "/"):
-            return InStorage(text)
-        if not (_URL.match(text) or text.startswith(("/", "~"))):
-            scheme, _, start = folder.partition("://")
+    if isinstance(folder, str) and not text.startswith(("/", "~")):
+        scheme, _, start = folder.partition("://")
+        if not _URL.match(text):
             path = posixpath.join(start, text.replace("\\", "/"))
-            return InStorage(f"{scheme}://{posixpath.normpath(path)}")
+            text = f"{scheme}://{posixpath.normpath(path)}"
+        # A web server's files are fetched as those of any other URL are.
+        if text.startswith(f"{scheme}://{start.partition('/')[0]}/") and "http" not in scheme:
+            return InStorage(text)
     if text.startswith("file://"):
         text = text.removeprefix("file://")
         spellings = [text, urllib.parse.unquote(text)]
@@ -184,7 +185,7 @@ def _download(url: str, settings: DataSettings) -> bytes:
 
 
 def _read_from_storage(address: str, settings: DataSettings) -> bytes:
-    """An outage is waited for. It must not make a row bad, which could then be skipped."""
+    """An outage or an expired key must not make a row bad, which could then be skipped."""
 
     def read() -> bytes:
         system, path = locate(address)
@@ -199,8 +200,7 @@ def _read_from_storage(address: str, settings: DataSettings) -> bytes:
         raise
     except FileNotFoundError:
         raise BadRow(f"doesn't exist. {_WHERE_PATHS_START}") from None
-    except (OSError, UserError) as error:
-        if may_pass(error):
-            waited = f"{address} could not be read for {PATIENCE_S:g} s"
-            raise TrainingError(f"{waited}: {explained(error)}") from None
-        raise BadRow(f"can't be read: {explained(error)}") from None
+    except UserError as error:
+        raise BadRow(f"can't be read: {error}") from None
+    except OSError as error:
+        raise TrainingError(f"{address} can't be read: {explained(error)}") from None

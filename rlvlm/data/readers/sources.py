@@ -24,6 +24,7 @@ from rlvlm.data.readers.schemas import RowBuilder
 from rlvlm.data.readers.tables import Spool, Table, about
 from rlvlm.data.rows import Folder, Row
 from rlvlm.errors import UserError
+from rlvlm.redaction import redact
 from rlvlm.settings.data import DataSettings
 
 _READERS = {".parquet": read_parquet, ".csv": read_csv, ".tsv": read_csv}
@@ -156,7 +157,10 @@ def _named(name: str, spool: Spool, settings: DataSettings) -> Iterator[Table]:
         raise UserError("the name is empty.")
     if is_address(name):
         for local in local_copies(name):
-            table = _read(local.path, local.split, local.address, spool, settings)
+            try:
+                table = _read(local.path, local.split, redact(local.address), spool, settings)
+            except UserError as error:
+                raise UserError(str(error).replace(str(local.path), local.address)) from None
             yield replace(table, folder=local.folder)
         return
     path, (stem, _, split) = Path(name).expanduser(), name.rpartition("@")
