@@ -7,13 +7,13 @@ only if the user has asked for it, with that library's own variable.
 import os
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
-from unittest import mock
 
 from tenacity import (
     Retrying,
@@ -31,6 +31,7 @@ T = TypeVar("T")
 #: How long a read waits for a server that has stopped answering.
 PATIENCE_S = 600.0
 _NEVER = threading.Event()
+_NO_METADATA, _changing_variables = "AWS_EC2_METADATA_DISABLED", threading.Lock()
 _ADDRESS = re.compile(r"([a-z][\w+.-]*::)*[a-z][\w+.-]*://", re.IGNORECASE)
 _BUCKET = re.compile(r"(?P<scheme>s3a?|gs|gcs)://(?P<path>(?P<bucket>[^/]*).*)", re.IGNORECASE)
 _DENIED = re.compile(
@@ -113,9 +114,7 @@ def _s3(bucket: str, variables: frozenset[tuple[str, str]]) -> Any:
 
     given = dict(variables)
     endpoint = given.get("AWS_ENDPOINT_URL_S3") or given.get("AWS_ENDPOINT_URL")
-    is_wanted = given.get("AWS_EC2_METADATA_DISABLED", "").lower() == "false"
-    # Only for now, since the user's own code may count on the default.
-    with mock.patch.dict(os.environ, AWS_EC2_METADATA_DISABLED="false" if is_wanted else "true"):
+    with _metadata_only_if_asked():
         region = given.get("AWS_REGION") or given.get("AWS_DEFAULT_REGION")
         return fs.S3FileSystem(
             endpoint_override=endpoint,
@@ -124,6 +123,20 @@ def _s3(bucket: str, variables: frozenset[tuple[str, str]]) -> Any:
             request_timeout=30,  # The default, 3 s, is too short for a busy server.
             allow_delayed_open=True,  # A small file is then one request, and not three.
         )
+
+
+@contextmanager
+def _metadata_only_if_asked() -> Iterator[None]:
+    """The variable is put back, since the user's own code may count on the default."""
+    with _changing_variables:
+        before = os.environ.get(_NO_METADATA)
+        os.environ[_NO_METADATA] = "false" if str(before).lower() == "false" else "true"
+        try:
+            yield
+        finally:
+            del os.environ[_NO_METADATA]
+            if before is not None:
+                os.environ[_NO_METADATA] = before
 
 
 @cache
