@@ -7,7 +7,7 @@ own, in which a turn's discounted return plays the part of the reward. That need
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, repeat
 from typing import NamedTuple
 
 import torch
@@ -26,10 +26,16 @@ class _Turn(NamedTuple):
     #: A view of its tokens' advantages in the batch.
     advantages: torch.Tensor
     discounted_return: float
+    #: Whether it is of a failed episode, which must not gain by the losses that it was spared.
+    ranks_last: bool
 
 
 def add_turn_advantages(
-    batch: TensorDict, groups: Sequence[Group], settings: AlgorithmSettings, max_tokens: int
+    batch: TensorDict,
+    groups: Sequence[Group],
+    settings: AlgorithmSettings,
+    max_tokens: int,
+    on_failure: str | float,
 ) -> TensorDict:
     """Adds to the advantages that `add_advantages` gave. A turn with no peer gets nothing."""
     if not (settings.turn_coef and settings.uses_rewards):
@@ -44,15 +50,12 @@ def add_turn_advantages(
             rewards = shaped_turn_rewards(episode, total)
             returns = accumulate(reversed(rewards), lambda later, now: now + settings.gamma * later)
             observed = episode.record.observed if episode.record else [b""]
-            played = map(_Turn, by_turn(episode, values), reversed([*returns]))
+            ranks_last = repeat(on_failure == "lowest" and episode.penalty_cause is not None)
+            played = map(_Turn, by_turn(episode, values), reversed([*returns]), ranks_last)
             for observation, turn in zip(observed, played, strict=False):
                 peers[row, observation].append(turn)
     if compared := [turns for turns in peers.values() if len(turns) > 1]:
-        rows = [
-            torch.tensor([t.discounted_return for t in turns], dtype=torch.float64)
-            for turns in compared
-        ]
-        padded = pad_sequence(rows, batch_first=True, padding_value=torch.nan)
+        padded = pad_sequence([*map(_returns, compared)], batch_first=True, padding_value=torch.nan)
         if inputs_named(advantage_function(settings), ADVANTAGE_INPUTS):
             settings = replace(settings, advantage="grpo")  # What it names, only episodes have.
         relative = finite_advantages(settings, padded.nan_to_num(0.0), ~padded.isnan())
@@ -60,3 +63,9 @@ def add_turn_advantages(
             for turn, advantage in zip(turns, of_turns, strict=False):
                 turn.advantages.add_(settings.turn_coef * advantage)
     return batch
+
+
+def _returns(peers: list[_Turn]) -> torch.Tensor:
+    lowest = min(turn.discounted_return for turn in peers)
+    returns = [lowest if turn.ranks_last else turn.discounted_return for turn in peers]
+    return torch.tensor(returns, dtype=torch.float64)

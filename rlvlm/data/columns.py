@@ -23,9 +23,16 @@ def folded(name: object) -> str:
     return "_".join(str(name).lower().replace("-", " ").split())
 
 
+def stated_names(role: str, settings: ColumnSettings) -> list[str] | None:
+    """The columns that the user has named for a role. Only media can have several."""
+    if (stated := getattr(settings, role)) is None:
+        return None
+    return [str(name) for name in (stated if isinstance(stated, list) else [stated]) if name != ""]
+
+
 def names_for(role: str, settings: ColumnSettings) -> list[str]:
-    if (stated := getattr(settings, role)) is not None:
-        return [stated] if stated else []
+    if (stated := stated_names(role, settings)) is not None:
+        return stated
     names = [name for group in _NAMES[role] for name in group]
     return [*names, INSTRUCTION] if role == "prompt" else names
 
@@ -58,7 +65,7 @@ def find_columns(
 
     `output` is the answer that goes with an instruction, though the row may have another to grade.
     """
-    names = {role: _find(record, role, getattr(settings, role)) for role in _NAMES}
+    names = {role: _find(record, role, stated_names(role, settings)) for role in _NAMES}
     names["output"] = None
     has_other_prompt = names["prompt"] and folded(names["prompt"]) not in (INSTRUCTION, *INPUTS)
     if has_other_prompt or lookup(record, INSTRUCTION) is ABSENT:
@@ -79,8 +86,8 @@ def _first_filled(record: dict[str, Any], names: tuple[str, ...]) -> str | None:
     return next((name for name, cell in cells if not (cell is ABSENT or is_empty(cell))), None)
 
 
-def _find(record: dict[str, Any], role: str, stated: str | None) -> str | None:
-    for group in _NAMES[role] if stated is None else [(stated,)] if stated else []:
+def _find(record: dict[str, Any], role: str, stated: list[str] | None) -> str | None:
+    for group in _NAMES[role] if stated is None else [(name,) for name in stated]:
         values = {name: value for name in group if (value := lookup(record, name)) is not ABSENT}
         filled = [name for name, value in values.items() if not is_empty(value)]
         if len(filled) > 1 and not _same(values[filled[0]], values[filled[1]]):

@@ -49,7 +49,10 @@ def refuse_unread(extras: dict[str, Any], turns: list[Turn], ignored: list[str])
     for name, value in extras.items():
         is_label = isinstance(value, int | float) or re.fullmatch(r"[\w ,-]+", str(value)[:200])
         if name.startswith(("audio", "image", "video")) and not is_label:
-            raise unread(name, f"its column {name} seems to hold media, which rlvlm wouldn't read")
+            cause = f"its column {name} seems to hold media, which rlvlm wouldn't read"
+            if not name.startswith("audio"):
+                cause += f" unless data.columns.{name[:5]}s lists it with any others"
+            raise unread(name, cause)
         if name in SYSTEM and isinstance(value, list | dict):
             raise unread(name, f"its column {name} isn't text, so it can't be the system prompt")
     for turn in turns:

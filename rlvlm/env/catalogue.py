@@ -23,6 +23,8 @@ class EnvSpec:
     gives_reward: bool = False
     #: Whether its `context` chooses what each turn sees.
     has_context: bool = False
+    #: Whether its `reset` names `seed`.
+    takes_seed: bool = False
     #: Whether it is the user's own agent, which brings its own messages and tools.
     is_agent: bool = False
 

@@ -68,7 +68,12 @@ class EnvRunner:
             gives_reward = has_step or bool(self._method("get_reward"))
             has_context = bool(self._method("context"))
             stateful = bool(self._factories or self._servers)
-            catalogue[name] = EnvSpec(tools, stateful, has_step, gives_reward, has_context)
+            takes_seed = (
+                "seed" in parameters_of(reset) if (reset := self._method("reset")) else False
+            )
+            catalogue[name] = EnvSpec(
+                tools, stateful, has_step, gives_reward, has_context, takes_seed
+            )
             if blank is None:
                 with suppress(Exception):  # It may count on what `reset` opens.
                     self.close()

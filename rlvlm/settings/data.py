@@ -14,10 +14,10 @@ from rlvlm.settings.templates import Template
 class ColumnSettings:
     #: The column of prompts, as text or messages. Null recognises the usual names; '' reads none.
     prompt: str | None = None
-    #: The column of images. Null recognises the usual names; '' reads none.
-    images: str | None = None
-    #: The column of videos. Null recognises the usual names; '' reads none.
-    videos: str | None = None
+    #: The column of images, or a list of columns. Null recognises the usual names; '' reads none.
+    images: Any = None
+    #: The same for videos.
+    videos: Any = None
     #: The column of answers; a dot goes inside one, as in `meta.label`. '' reads none.
     answer: str | None = None
 
@@ -105,6 +105,11 @@ class DataSettings:
         for key, source in (("train", self.train), ("val", self.val)):
             named = not isinstance(source, int | float | dict)
             require(f"data.{key}", source, named, "a file, a glob, a folder, a Hub id or a list")
+        for key in ("images", "videos"):
+            value = getattr(self.columns, key)
+            names = value if isinstance(value, list) else [value]
+            are_names = value is None or all(isinstance(name, str | int) for name in names)
+            require(f"data.columns.{key}", value, are_names, "a column's name, or a list of them")
         if self.weights:
             require("data.weights", self.weights, any(self.weights), "above 0 for some entry")
         low, most, high = max(2, self.video.min_frames), self.video.max_frames, self.limits.frames

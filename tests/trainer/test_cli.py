@@ -300,6 +300,22 @@ def test_cfg_job_prints_the_settings_with_a_recipe_of_the_users(run, tmp_path, c
     assert (printed["rollout"]["n"], printed["model"]["processor"]) == (5, {"max_pixels": 9})
 
 
+def test_python_takes_a_recipe_of_the_users_too(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my conf/recipe").mkdir(parents=True)
+    text = "# @package _global_\ndefaults: [cpu, _self_]\nrollout: {n: 5}"
+    (tmp_path / "my conf/recipe/own.yaml").write_text(text)
+    for overrides in (
+        ["recipe=own", "--config-dir", "my conf"],
+        ["--config-dir=my conf", "recipe=own"],
+        {"recipe": "own", "--config-dir": tmp_path / "my conf"},
+    ):
+        assert compose(overrides).rollout.n == 5
+    for flags, message in ((["--config-dir", "none"], "a folder that"), (["-m"], "command line")):
+        with pytest.raises(UserError, match=message):
+            compose(["recipe=cpu", *flags])
+
+
 def test_multirun_gives_each_job_its_own_folder(run, tmp_path, monkeypatch):
     jobs = []
     monkeypatch.setattr(train, "run", lambda s: jobs.append((s.trainer.seed, s.trainer.output_dir)))

@@ -486,6 +486,34 @@ def test_gigpos_advantages_equal_a_plain_oracles(tiny, tmp_path):
     assert credited > 10
 
 
+class Trap:
+    """Its first turn may gain or lose. Its second always loses, or crashes."""
+
+    def reset(self):
+        self.turn = 0
+        return "Go."
+
+    def step(self, text):
+        self.turn += 1
+        is_odd = sum(text.encode()) % 2
+        if self.turn == 1:
+            self.is_doomed = is_odd
+            return "The same screen.", -2.0 if is_odd else 2.0, False
+        if self.is_doomed:
+            raise ConnectionError
+        return "The end.", -1.0, True
+
+
+def test_a_turn_never_gains_by_the_losses_that_a_failure_spared_it(tiny, tmp_path):
+    run = [*tiny_session(tiny("qwen3_vl"), tmp_path), "algorithm=gigpo", "algorithm.kl_coef=0"]
+    with rlvlm.Session([*run, "rollout.n=8"], environment_factory=Trap) as session:
+        session.log(session.update(session.sample([text_row()])))
+    lines = rollouts(tmp_path / "run", 1)
+    assert {line["turn_rewards"][1] for line in lines} == {0, -1}
+    for line in lines:
+        assert line["turn_advantages"][1] == pytest.approx(line["advantage"], abs=1e-5)
+
+
 def test_check_shows_what_each_turn_saw(tiny, tmp_path, capsys):
     run = [*small_run(tiny("qwen3_vl"), tmp_path, ""), "algorithm.kl_coef=0", "env.keep_images=2"]
     assert command("check", *run, f"env.factory={Summarising.__module__}:Summarising") == 0

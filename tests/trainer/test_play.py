@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.runs import command, small_run, text_run
+from tests.runs import command, rollouts, small_run, text_run
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local")]
 
@@ -31,6 +31,13 @@ class Game:
 
     def close(self):
         where("close")
+
+class Lottery(Game):
+    def reset(self, seed):
+        return f"Your number is {seed}."
+
+    def step(self, text):
+        return "", 0, True
 
 class Broken(Game):
     def step(self, text):
@@ -74,6 +81,7 @@ def test_it_stops_at_breakpoints_and_prints_each_context(tiny, tmp_path, mine, c
     assert "What is this?" in first and "images: 2" in first and f"the debugger {HERE}" in first
     assert all(text in second for text in ("What is this?", "[image omitted]", "Screen 1"))
     assert said.count(f"the debugger {HERE}") == 2 and f"close {HERE}" in second
+    assert "each turn's reward: 0.25, 1.25" in second
     assert "reward: 1.5 (reward 1.0, env 0.5)" in second
     assert not (tmp_path / "run").exists()
 
@@ -102,3 +110,15 @@ def test_quitting_the_debugger_ends_the_command(tiny, tmp_path, mine, monkeypatc
         command("play", *small_run(tiny("qwen3_vl"), tmp_path), f"env.factory={mine}:Game") == 130
     )
     assert f"close {HERE}" in capsys.readouterr().out
+
+
+def test_the_problem_of_a_later_step_can_be_played_again(tiny, tmp_path, mine, capsys):
+    run = [*text_run(tiny, tmp_path), f"env.factory={mine}:Lottery", "data.train=null"]
+    run += ["reward.functions=[]", "trainer.steps=2"]
+    assert command("train", *run) == 0
+    line = rollouts(tmp_path / "run", 2)[-1]
+    again = [f"run={tmp_path / 'run'}", f"play.row={line['row']}"]
+    for seed, is_same in (("null", False), (line["group_seed"], True)):
+        capsys.readouterr()
+        assert command("play", *again, f"play.seed={seed}") == 0
+        assert (line["messages"][0]["content"] in capsys.readouterr().out) == is_same

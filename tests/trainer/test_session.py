@@ -198,6 +198,20 @@ def test_log_probs_of_each_role_and_after_other_prompts(tiny, tmp_path):
         assert gap(rows) > 0.01 and gap(others, "reference", others) < 1e-5
 
 
+def test_demonstrations_beside_samples_are_no_constant_groups(tiny, tmp_path):
+    with rlvlm.Session(tiny_session(tiny("qwen3_vl"), tmp_path)) as session:
+        (group,) = session.sample([text_row()])
+        for number, episode in enumerate(group.episodes):
+            episode.reward = number
+        session.forward_backward([group])
+        session.forward_backward(taught := session.demonstrate([text_row()]), "likelihood")
+        metrics = session.optim_step()
+    lengths = [len(episode.ids) for episode in group.episodes]
+    assert metrics["groups/constant"] == metrics["reward/unscored"] == 0
+    assert metrics["length/mean"] == pytest.approx(sum(lengths) / len(lengths))
+    assert metrics["tokens"] == sum(lengths) + len(taught[0].episodes[0].ids)
+
+
 def test_demonstrations_of_one_prompt_are_a_group(tiny, tmp_path, monkeypatch):
     found, oracle = recorded_gradients(monkeypatch), Oracle(tiny("qwen3_vl"))
     pair = [image_row() | {"answer": answer} for answer in ("A cat.", "No.")]

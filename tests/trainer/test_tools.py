@@ -237,12 +237,18 @@ def test_forks_draw_apart_and_rewards_see_what_reset_gave(tiny, tmp_path, monkey
     assert "tools: close, step, wait\n" in capsys.readouterr().out
 
 
-def test_an_environment_needs_no_data(tiny, tmp_path, capsys):
+class HomeScreen(Poster):
+    def reset(self, seed):
+        return super().reset()
+
+
+@pytest.mark.parametrize("factory", [Poster, HomeScreen])
+def test_an_environment_needs_no_data(tiny, tmp_path, capsys, factory):
     run = [*small_run(tiny("qwen3_vl"), tmp_path), "data.train=null", *ONE_STEP]
     run += ["trainer.prompts_per_step=2"]
-    folder = rlvlm.train(run, environment_factory=Poster, rewards=[])
+    folder = rlvlm.train(run, environment_factory=factory, rewards=[])
     assert [line["reward_parts"] for line in rollouts(folder, 1)] == [{"env": 1}] * 6
-    assert "gave every episode the same prompt" in capsys.readouterr().out
+    assert ("gave every episode the same prompt" in capsys.readouterr().out) == (factory is Poster)
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,9 @@ def run(settings: Settings) -> None:
         options = PlayOptions(replace(sampling, n=1))
         options.counts = _Transcript(inputs.spec.tokenizer.decode)
         (prompt,) = wait(PromptStream(data, [(0, index)], player.roles.data, 1).take())
-        group = prompt.seeded(settings.trainer.seed)
+        group = prompt.seeded(settings.trainer.seed, *(["validation"] if is_val else []))
+        if settings.play.seed is not None:
+            group.seed = settings.play.seed
         say(f"Row {index} of {key}", "bold")
         try:
             with doing("playing"):
@@ -113,8 +115,13 @@ def _show_tracebacks(incidents: Iterable[Incident]) -> None:
 def _show_result(episode: Episode) -> None:
     if episode.env_failure or episode.penalty_cause:
         raise UserError(f"The episode failed in {episode.env_failure or episode.penalty_cause}")
-    parts = ", ".join(f"{name} {value}" for name, value in episode.reward_parts.items())
+    if episode.turns > 1 and episode.reward is not None:
+        say(f"--- each turn's reward: {', '.join(map(_number, episode.turn_rewards))}")
+    parts = ", ".join(f"{name} {_number(value)}" for name, value in episode.reward_parts.items())
     cut = ", cut at a token limit" if episode.truncated else ""
-    say(
-        f"--- turns: {episode.turns}{cut}; reward: {episode.reward} ({parts or 'no parts'})", "bold"
-    )
+    reward = f"{_number(episode.reward)} ({parts or 'no parts'})"
+    say(f"--- turns: {episode.turns}{cut}; reward: {reward}", "bold")
+
+
+def _number(value: float | None) -> str:
+    return "none" if value is None else str(round(value, 6))

@@ -24,13 +24,13 @@ from omegaconf.errors import OmegaConfBaseException
 
 from rlvlm.compat.hydra import uninitialised, within_job
 from rlvlm.data.entries import check_entries
-from rlvlm.errors import UserError
+from rlvlm.errors import UserError, require
 from rlvlm.settings import ModelSettings, Settings, flat
 from rlvlm.trainer.inputs.suggestions import meant_key
 from rlvlm.trainer.storage.origin import settings_to_evaluate
 from rlvlm.trainer.storage.paths import local_path
 
-CONFIGS, PRIMARY = "rlvlm.configs", "rlvlm"
+CONFIGS, PRIMARY, CONFIG_DIR = "rlvlm.configs", "rlvlm", "--config-dir"
 # Keys under these are the user's to choose, so they need no `+`.
 FREE_KEYS: tuple[str, ...] = (
     "model.processor",
@@ -60,7 +60,10 @@ def compose(
     if isinstance(overrides, str):
         raise UserError(f"Give the overrides as a list, as in {overrides.split()}.")
     if isinstance(overrides, Mapping):
-        overrides = as_overrides(overrides)
+        folder = overrides.get(CONFIG_DIR)
+        overrides = as_overrides({k: v for k, v in overrides.items() if k != CONFIG_DIR})
+        overrides += [CONFIG_DIR, folder] if folder else []
+    overrides = _without_flags(overrides)
     with _user_errors(), uninitialised():
         # As a context manager, it would end by replacing a caller's Hydra with an empty one.
         hydra.initialize_config_module(CONFIGS, version_base="1.3")
@@ -108,6 +111,24 @@ def stored_model_settings(values: Mapping[str, Any]) -> ModelSettings:
     """From a checkpoint. Keys that it lacks take their defaults."""
     merged = OmegaConf.merge(OmegaConf.structured(ModelSettings), _escaped(dict(values)))
     return cast(ModelSettings, OmegaConf.to_object(merged))
+
+
+def _without_flags(arguments: Sequence[str]) -> list[str]:
+    """Hydra reads flags only on a command line, so `--config-dir` becomes its search path."""
+    overrides, rest = [], map(str, arguments)
+    for text in rest:
+        flag, _, value = text.partition("=")
+        if flag in (CONFIG_DIR, "-cd"):
+            folder = Path(value or next(rest, "")).expanduser().absolute()
+            require(CONFIG_DIR, str(folder), folder.is_dir(), "a folder that exists")
+            overrides += as_overrides({"hydra.searchpath": [f"file://{folder}"]})
+        elif text.startswith("-"):
+            raise UserError(
+                f"{flag} is for the command line. From Python, only {CONFIG_DIR} works."
+            )
+        else:
+            overrides.append(text)
+    return overrides
 
 
 def _store_run(argument: str, others: Sequence[str]) -> str:

@@ -72,7 +72,7 @@ class Inputs:
             for number, (index, _) in enumerate(scanned):
                 if dataset.supervised and not number:  # Several columns could be what it teaches.
                     for episode in self.encoder.encode(dataset.rows[index]).episodes:
-                        say(f"Row {index} teaches {episode.text!r:.200}")
+                        say(f"Row {index} of {dataset.key} teaches {episode.text!r:.200}")
         self.settle_bad_rows()
 
     def settle_rewards(self) -> None:

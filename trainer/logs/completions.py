@@ -37,6 +37,7 @@ def completion_lines(groups: Iterable[Group], pictures: bool = False) -> Iterato
             yield {
                 "row": group.row,
                 "sample": index,
+                "group_seed": group.seed,
                 "data_source": group.columns.get("data_source"),
                 "prompt": (episode.prompt or group.prompt).text,
                 "answer": group.columns["answer"],

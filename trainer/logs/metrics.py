@@ -133,6 +133,13 @@ class MetricsLog(AbstractContextManager):
                 line.pop(name, None)
         write_lines(step_file(self.folder, "rollouts", step), lines)
         self._keep("train", step, samples)
+        tokens, sources = sum(map(sampled_tokens, lines)), self._by_source(groups)
+        # Demonstrations beside samples would pass for constant, unscored groups.
+        if any(group.sampling for group in groups):
+            is_sampled = (group.sampling for group in groups for _ in group.episodes)
+            lines = [*itertools.compress(lines, is_sampled)]
+            trained = [item for item in trained if item.group.sampling]
+            groups = [item.group for item in trained]
         found = means(lines)
         episodes = [(group, episode) for group in groups for episode in group.episodes]
         versions = {episode.version for _, episode in episodes}
@@ -149,11 +156,11 @@ class MetricsLog(AbstractContextManager):
             "length/prompt_mean": fmean(prompt_lengths),
             "groups/constant": fmean(not group.is_informative for group in groups),
             "groups/no_advantage": fmean(not item.has_advantage for item in trained),
-            "tokens": sum(lengths),
+            "tokens": tokens,
             "rollout/staleness": max((step - 1 - v for v in versions if v is not None), default=0),
             "data/skipped_rows": len(data.bad) if data else 0,
             **env_metrics(lines),
-            **self._by_source(groups),
+            **sources,
             **others,
         }
         if any(episode.record or len(episode.segments) > 1 for _, episode in episodes):

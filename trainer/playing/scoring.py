@@ -52,8 +52,8 @@ async def finish_scoring(
     record([*in_play, *_tool_errors(groups), *_reward_failures(batch, scorer)])
     await scorer.check_for_broken_rewards(batch, is_validation)
     for first, *others in by_kind(in_play)[:SHOWN_FAILURES]:
-        count = f" ({len(others) + 1} in all)" if others else ""
-        warn(f"An episode of row {first.row}{count} failed, and {first.effect}: {first.cause}")
+        count = f" ({len(others) + 1} such in this batch)" if others else ""
+        warn(f"An episode of row {first.row} failed, and {first.effect}{count}: {first.cause}")
     requests = [graded.request for graded in batch]
     for problem in problems_in(scorer.rewards, requests, scorer.by_function(batch)):
         warn(problem)

@@ -104,7 +104,11 @@ def require_resumable(folder: Path, settings: Settings, own_loop: bool = False) 
         if not (saved(folder) and (own_loop or _only_longer(earlier, settings, changed))):
             raise UserError(
                 f"{key} already holds a finished run. Choose {another}"
-                + (", or change nothing but its length to go on." if saved(folder) else ".")
+                + (
+                    ", or raise only trainer.steps or trainer.epochs to go on."
+                    if saved(folder)
+                    else "."
+                )
             )
     elif changed and not saved(folder) and _last_step(folder):
         raise UserError(

@@ -76,6 +76,8 @@ class Steps:
         self._without_reward: list[Episode] = []
         self._tally = Tally(0, 0)
         self._validated_step: int | None = None
+        #: During the sync it is still the step that `steps_done` already counts.
+        self._step_begun = 0
         self._has_named_rows_without_loss = False
         #: The last step's reward or loss, in words.
         self._last_result = ""
@@ -274,7 +276,7 @@ class Steps:
 
     def _headline(self) -> str:
         is_in_step = self._started_at is not None
-        text = f"step {self.steps_done + 1}" if is_in_step else f"after step {self.steps_done}"
+        text = f"step {self._step_begun}" if is_in_step else f"after step {self.steps_done}"
         facts = [self._last_result] if self._last_result else []
         if self.total:
             text += f"/{self.total}"
@@ -306,7 +308,7 @@ class Steps:
         if step == self.settings.trainer.profile_step:
             clients, folder = self.roles.clients.values(), self.logs.folder / "profile"
             self._profile.enter_context(profiled(clients, step, folder))
-        self._started_at = time.perf_counter()
+        self._step_begun, self._started_at = step, time.perf_counter()
 
     @contextmanager
     def _changing_weights(self) -> Iterator[None]:
@@ -386,10 +388,11 @@ class Steps:
             if self.saves_by_itself:
                 self._save(self._last_applied)
             elif not self.checkpoints.last:
-                warn(
-                    "This loop uses session.state, so only session.save() writes a checkpoint. "
-                    "If the state is a callback's, read and set it only in that callback."
-                )
+                note = "This loop uses session.state, so only session.save() writes a checkpoint."
+                if self.settings.trainer.callbacks:
+                    warn(f"{note} If the state is a callback's, use it only in that callback.")
+                else:
+                    say(note)
 
     def _validate(self) -> dict[str, float]:
         if "data.val" not in self.player.inputs.data:

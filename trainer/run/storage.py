@@ -205,6 +205,8 @@ class Storage:
         for name in ("adapter", "model"):
             mirror.download_folder(name)
         mirror.download_files([_SETTINGS])
+        if (self._folder / "model").exists():
+            say(f"The run had finished. It is now in {self._folder}, with its model.", "bold")
 
 
 def _damage(checkpoint: Path) -> Damaged | None:

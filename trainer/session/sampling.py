@@ -123,17 +123,18 @@ class PendingGroups:
 class EpisodeChecks:
     """Notices a broken environment in a run's sampled batches."""
 
-    def __init__(self, prompts_per_step: int) -> None:
+    def __init__(self, prompts_per_step: int, takes_seed: bool) -> None:
+        """If `reset` `takes_seed`, its problems may well differ only after the first screen."""
         self._prompts_per_step = prompts_per_step
-        self._has_worked = self._has_compared_prompts = False
+        self._has_worked, self._compares_prompts = False, not takes_seed
 
     def check(self, groups: list[Group]) -> None:
         # On a few rows, such as those of a run's last step, the policy may well always fail.
         if not self._has_worked or len(groups) >= self._prompts_per_step:
             require_an_episode(groups)
             self._has_worked = True
-        if not self._has_compared_prompts and len(groups) > 1:
-            self._has_compared_prompts = True
+        if self._compares_prompts and len(groups) > 1:
+            self._compares_prompts = False
             _warn_if_reset_gives_one_prompt(groups)
 
 
@@ -153,5 +154,6 @@ def _warn_if_reset_gives_one_prompt(groups: list[Group]) -> None:
     if len(starts) == 1 and not (has_prompts or records[0].agent):
         warn(
             "`reset` gave every episode the same prompt. Each has a new instance, so a counter "
-            "or a seeded generator from `__init__` starts afresh. Draw from `random` instead."
+            "or a seeded generator from `__init__` starts afresh. Give `reset` a parameter `seed`, "
+            "and draw the problem from it."
         )

@@ -380,8 +380,10 @@ class Session:
         self._is_closed = self._uses_state = False
         self._pending: set[PendingGroups] = set()
         self._losses = arguments.Losses(settings)
-        self._episode_checks = EpisodeChecks(settings.trainer.prompts_per_step)
         self._run = Run(settings, given, own_loop)
+        env = self._run.inputs.env
+        takes_seed = env is not None and all(spec.takes_seed for spec in env.catalogue.values())
+        self._episode_checks = EpisodeChecks(settings.trainer.prompts_per_step, takes_seed)
         try:
             self._follow_the_run()
         except BaseException as error:
@@ -482,7 +484,9 @@ class Session:
         longest, rewards = self.settings.longest_trained, self._run.inputs.scorer.rewards
         played = Played(groups, {reward.name: reward.weight for reward in rewards})
         batch = add_advantages(collate(groups), algorithm, longest, played)
-        batch = add_turn_advantages(batch, groups, algorithm, longest)
+        batch = add_turn_advantages(
+            batch, groups, algorithm, longest, self.settings.reward.on_failure
+        )
         batch = add_given_advantages(batch, groups, algorithm)
         if uses_reference := needs_reference(algorithm, loss):
             self._model(steps, "reference")

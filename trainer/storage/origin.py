@@ -31,6 +31,8 @@ def settings_to_evaluate(folder: Path, overridden: set[str]) -> dict[str, Any]:
     model = folder / "model"
     if read_best(folder.parent) and folder.name == BEST:
         folder, model = folder.parent, folder
+    if not folder.exists():
+        raise UserError(f"run={folder} doesn't exist.")
     if (values := read_settings(folder)) is None:
         raise UserError(f"run={folder} is not a run's folder: it has no config.yaml of rlvlm's.")
     if not model.is_dir() and "model.path" not in overridden:

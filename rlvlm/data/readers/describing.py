@@ -4,7 +4,16 @@ from typing import Any
 
 from rlvlm.data import extras
 from rlvlm.data.cells import holds_media, is_padding
-from rlvlm.data.columns import ABSENT, INPUTS, INSTRUCTION, find_columns, folded, lookup, names_for
+from rlvlm.data.columns import (
+    ABSENT,
+    INPUTS,
+    INSTRUCTION,
+    find_columns,
+    folded,
+    lookup,
+    names_for,
+    stated_names,
+)
 from rlvlm.data.media import references
 from rlvlm.data.messages import Turn, as_messages, read_turn
 from rlvlm.data.readers.tables import Table
@@ -12,6 +21,7 @@ from rlvlm.errors import BadRow, UserError
 from rlvlm.settings.data import DataSettings
 
 _SAMPLE = 100  # About this many records of each file are read to check its schema.
+_MEDIA = ("images", "videos")
 
 
 def sample_of(table: Table, settings: DataSettings, may_be_blank: bool) -> list[dict[str, Any]]:
@@ -45,9 +55,14 @@ def describe(records: list[dict[str, Any]], settings: DataSettings, may_be_blank
             "Name the right one with data.columns.prompt."
         )
     for role in ("images", "videos", "answer"):
-        stated = getattr(settings.columns, role)
-        if stated and all(lookup(record, stated) is ABSENT for record in records):
-            raise UserError(f"data.columns.{role} is {stated!r}, but the columns are {present}.")
+        for name in (stated := stated_names(role, settings.columns) or []):
+            if all(lookup(record, name) is ABSENT for record in records):
+                verb = "is" if len(stated) == 1 else "has"
+                raise UserError(
+                    f"data.columns.{role} {verb} {name!r}, but the columns are {present}."
+                )
+        if len(stated) > 1:
+            used[role] = [" and ".join(stated)]
     if settings.image_path:
         used["images"] = ["data.image_path"]
     chats = [_turns(lookup(record, name)) for record in records for name in used["prompt"]]
@@ -58,7 +73,8 @@ def describe(records: list[dict[str, Any]], settings: DataSettings, may_be_blank
             used["prefill"] = ["the last assistant turn"]
         elif not used["answer"] and settings.columns.answer is None:
             used["answer"] = ["the last assistant turn"]
-    others = {name for record in records for name in extras.find_extras(record, settings.ignore)}
+    taken = settings.ignore + [n for role in _MEDIA for n in names_for(role, settings.columns)]
+    others = {name for record in records for name in extras.find_extras(record, taken)}
     if INSTRUCTION in map(folded, used["prompt"]):
         columns = {folded(name) for record in records for name in record}
         others |= columns.intersection(INPUTS).difference(settings.ignore)
@@ -79,17 +95,26 @@ def _refuse_unread_media(
     records: list[dict[str, Any]], settings: DataSettings, used: dict[str, list[str]]
 ) -> None:
     """Refuses media in an unrecognised column, whose rows would silently train as text only."""
-    if "" in (settings.columns.images, settings.columns.videos):
+    if any(stated_names(role, settings.columns) == [] for role in _MEDIA):
         return
     suffixes = references.IMAGE_SUFFIXES + references.VIDEO_SUFFIXES
     taken = {folded(name) for name in used["prompt"] + used["answer"] + settings.ignore}
+    found: dict[str, None] = {}
     for record in records:
         for name, value in record.items():
             first = value[0] if isinstance(value, list) and value else value
             is_path = isinstance(first, str) and first.lower().endswith(suffixes)
             if (is_path or holds_media(value)) and not (folded(name) in taken or is_padding(value)):
-                raise UserError(
-                    f"the column {name!r} seems to hold media, but its name isn't recognised. "
-                    f"Set data.columns.images={name} or data.columns.videos={name}, "
-                    "or data.columns.images='' to go without."
-                )
+                found[str(name)] = None
+    if len(found) > 1:
+        raise UserError(
+            f"the columns {', '.join(found)} seem to hold media, but aren't recognised. "
+            f"List those to read, as in 'data.columns.images=[{','.join(found)}]' or in "
+            "data.columns.videos, or set data.columns.images='' to go without."
+        )
+    for name in found:
+        raise UserError(
+            f"the column {name!r} seems to hold media, but its name isn't recognised. "
+            f"Set data.columns.images={name} or data.columns.videos={name}, "
+            "or data.columns.images='' to go without."
+        )

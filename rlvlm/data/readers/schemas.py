@@ -5,7 +5,7 @@ from typing import Any
 
 from rlvlm.data import alpaca, extras, loss_marks, targets
 from rlvlm.data.cells import holds_media, is_empty, stored_size
-from rlvlm.data.columns import ABSENT, find_columns, folded, lookup, names_for
+from rlvlm.data.columns import ABSENT, find_columns, folded, lookup, names_for, stated_names
 from rlvlm.data.entries import Entry
 from rlvlm.data.media import references
 from rlvlm.data.messages import (
@@ -57,7 +57,12 @@ class RowBuilder:
 
         column, ignored = names["prompt"] or "prompt", self.settings.ignore
         path = self.image_path
+        image_columns, video_columns = (
+            stated_names(role, self.settings.columns) or [*filter(None, [names[role]])]
+            for role in ("images", "videos")
+        )
         taken = [*filter(None, names.values()), *ignored, *(path.names if path else ())]
+        taken += image_columns + video_columns
         in_template = self.template.names if self.template else ()
         cell = alpaca.prompt_of(record, column, [*taken, *in_template]) if names["prompt"] else ""
         chat = as_messages(cell)
@@ -92,9 +97,9 @@ class RowBuilder:
             extras.refuse_open_call(reply or turns[-1])
         stored = with_calls(turns, found.get("tools"))
         turns = with_results_in_order(stored)
-        image_cell = path.render(record) if path else lookup(record, names["images"])
-        images = _media(stored, turns, "image", image_cell, ignored)
-        videos = _media(stored, turns, "video", lookup(record, names["videos"]), ignored)
+        image_cells = [path.render(record)] if path else _filled(record, image_columns)
+        images = _media(stored, turns, "image", image_cells, ignored)
+        videos = _media(stored, turns, "video", _filled(record, video_columns), ignored)
         taught = targets.taught_turns(turns, added) if self.supervised else ()
         counts = {"image": len(images), "video": len(videos)}
         row = Row(
@@ -175,14 +180,19 @@ class RowBuilder:
         return systems[:1] + earlier + turns
 
 
+def _filled(record: dict[str, Any], columns: list[str]) -> list[Any]:
+    cells = (lookup(record, name) for name in columns)
+    return [cell for cell in cells if not (cell is ABSENT or is_empty(cell))]
+
+
 def _media(
-    stored: list[Turn], shown: list[Turn], kind: str, cell: Any, ignored: list[str]
+    stored: list[Turn], shown: list[Turn], kind: str, cells: list[Any], ignored: list[str]
 ) -> list[tuple[Any, dict[str, Any]]]:
     """Pairs each image or video with its part, in the order of the `shown` turns.
 
-    Empty parts take the cell's items, in the order of the `stored` ones.
+    Empty parts take the cells' items, in the order of the `stored` ones.
     """
-    given = [] if cell is ABSENT else references.listed(cell, kind)
+    given = [item for cell in cells for item in references.listed(cell, kind)]
     # An answer may speak of a <video>, and a page hold one. Such tags count only if media is left.
     if sum(references.payload(slot) is None for slot in slots_of(stored, kind)) > len(given):
         for turn in stored:

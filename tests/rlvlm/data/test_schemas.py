@@ -225,3 +225,24 @@ def test_a_tag_that_is_ignored_stays_text_under_a_template():
 def test_an_instruction_alone_is_left_to_an_environment():
     (row,) = open_rows([{"instruction": "Click."}], DataSettings(), "data", may_be_blank=True)
     assert (row.prompt, row.columns["instruction"]) == ("", "Click.")
+
+
+def test_images_may_have_a_column_each(tmp_path):
+    (path := tmp_path / "rows.csv").write_text(
+        "Question,Image 1,Image 2,answer\nSame?,a.png,b.png,no\nOne?,,c.png,yes\nNone?,,,no\n"
+    )
+
+    def opened(images):
+        return open_rows(str(path), DataSettings(columns=ColumnSettings(images=images)), "data.val")
+
+    with pytest.raises(UserError, match=r"data.columns.images=\[Image 1,Image 2\]"):
+        opened(None)
+    rows = opened(["image_2", "image_1"])
+    found = [[image.rpartition("/")[2] for image in rows[index].images] for index in range(3)]
+    assert found == [["b.png", "a.png"], ["c.png"], []]
+    assert rows.schema == "prompt: question, images: image_2 and image_1, answer: answer"
+    assert rows[0].columns == {"Question": "Same?", "answer": "no"}
+    with pytest.raises(BadRow, match=r"unless data\.columns\.images lists it"):
+        opened("image_1")[0]
+    with pytest.raises(UserError, match="images has 'image_3', but the columns are"):
+        opened(["image_1", "image_3"])
