@@ -176,7 +176,9 @@ def test_training_goes_on_while_the_server_is_down_for_a_minute(tiny, tmp_path, 
         process.kill()
     print(said := (tmp_path / "said").read_text())
     assert "will be tried again" in said and "Uploads work again" in said
-    assert re.search(r"^(Step|After step|Starting).*: [a-z ]+ 0:0\d:\d\d", said, re.MULTILINE)
+    assert re.search(
+        r"^(Step|After step|Before step|Starting).*: [a-z ]+ 0:0\d:\d\d", said, re.MULTILINE
+    )
     here, there = tmp_path / "run", copied("bucket/run", tmp_path / "copy")
     for path in here.rglob("*"):
         if path.is_file() and path.name not in (".lock", ".uploaded.json"):

@@ -155,6 +155,13 @@ def test_a_thousand_steps_of_large_samples_stay_under_20_mb(tmp_path):
     assert 5e6 < (tmp_path / "report.html").stat().st_size < 20e6
 
 
+def test_a_long_label_of_an_axis_keeps_its_minus_sign(tmp_path):
+    write_lines(tmp_path / "metrics.jsonl", [{"step": 1, "loss": -0.00822}, {"step": 2, "loss": 1}])
+    assert command("report", tmp_path) == 0
+    with opened(tmp_path / "report.html") as page:
+        assert page.get_by_text("-0.00822").evaluate("label => label.getBBox().x") >= 0
+
+
 def test_a_report_replaces_no_other_file(tmp_path):
     write_lines(tmp_path / "metrics.jsonl", [{"step": 1}])
     assert command("report", tmp_path, "-o", tmp_path / "metrics.jsonl") == 2

@@ -275,12 +275,14 @@ class Steps:
             warn(f"Step {self.steps_done} could not be saved: {error}")
 
     def _headline(self) -> str:
-        is_in_step = self._started_at is not None
-        text = f"step {self._step_begun}" if is_in_step else f"after step {self.steps_done}"
+        done = self.steps_done if self._started_at is None else self._step_begun - 1
+        text = f"step {done + 1}"
+        if self._started_at is None:
+            text = f"after step {done}" if done else "before step 1"
         facts = [self._last_result] if self._last_result else []
         if self.total:
             text += f"/{self.total}"
-            if seconds := self.logs.seconds_for(max(self.total - self.steps_done, 0)):
+            if seconds := self.logs.seconds_for(max(self.total - done, 0)):
                 spent = time.perf_counter() - (self._started_at or time.perf_counter())
                 spent = min(spent, self.logs.seconds_for(1) or 0)
                 facts.append(f"{duration(seconds - spent)} left")

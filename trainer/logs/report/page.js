@@ -65,14 +65,17 @@ function chart(metric, title) {
   const curves = runs.map((run) => run.curves[metric] ?? []);
   const values = curves.flat().map((point) => point[1]);
   if (!values.length || (MISHAPS.includes(metric) && !values.some(Boolean))) return null;
-  const [left, right, top, bottom] = [48, 272, 8, 110];
   const last = Math.max(1, ...runs.map((run) => run.steps));
   let [low, high] = [Math.min(...values), Math.max(...values)];
   if (low === high) [low, high] = [Math.min(low, 0), Math.max(high, 0) || 1];
+  const ticks = [low, (low + high) / 2, high];
+  // Room for the longest label, or it would lose its minus sign.
+  const left = Math.max(48, ...ticks.map((value) => 6 + 8 * number(value).length));
+  const [right, top, bottom] = [272, 8, 110];
   const x = (step) => left + (step / last) * (right - left);
   const y = (value) => bottom - ((value - low) / (high - low)) * (bottom - top);
   const svg = make("svg", { viewBox: "0 0 280 130", role: "img", "aria-label": title });
-  for (const value of [low, (low + high) / 2, high]) {
+  for (const value of ticks) {
     svg.append(
       make("line", { x1: left, x2: right, y1: y(value), y2: y(value) }),
       make("text", { x: left - 5, y: y(value) + 3, "text-anchor": "end" }, number(value)),
