@@ -350,7 +350,7 @@ class EvalSettings:
 class PlaySettings:
     #: The row that `rlvlm play` plays, from 0, as in `rollouts/` and `validation/`.
     row: Natural = 0
-    #: A line's `group_seed` there, to get the same problem. Null is that of the first epoch.
+    #: A line's `group_seed` there, to get the same problem. Null gives a training row a new one.
     seed: Annotated[int | None, at_least(0)] = None
     #: Where that row is: `train` or `val`, each with its own sampling. Null is `train`, unless only
     #: `data.val` is set.

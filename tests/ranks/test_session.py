@@ -1,12 +1,14 @@
 """A loop of one's own, on several ranks and on Megatron."""
 
 import pytest
+import torch
 
 import rlvlm
 from rlvlm.workers.runtime.survey import Cluster
 from rlvlm.workers.training.client import ENGINES
 from tests.conftest import extra
 from tests.episodes import wandering
+from tests.oracle import Oracle, gradients, relative_error
 from tests.rows import image_row, text_row
 from tests.sessions import assert_two_calls_add_up, recorded_by, tiny_session
 
@@ -57,3 +59,33 @@ def test_environments_on_hosts_of_their_own_give_the_same_episodes(tiny, tmp_pat
             groups = session.sample([text_row(), image_row()])
         found.append([(e.ids, e.reward) for group in groups for e in group.episodes])
     assert found[0] == found[1] and len({reward for _, reward in found[0]}) > 1
+
+
+@pytest.mark.extra
+@pytest.mark.parametrize("layout", [[], ["actor=megatron", "actor.pipeline_parallel=2"]])
+def test_a_loss_gets_the_entropy_and_starts_the_reference(
+    tiny, pool, tmp_path, monkeypatch, layout
+):
+    def named(log_probs, old_log_probs, advantages, mask, entropy, ref_log_probs):
+        return ref_log_probs * log_probs - 40 * entropy
+
+    monkeypatch.setitem(ENGINES, "fsdp", "tests.engines:RecordingFsdp")
+    monkeypatch.setitem(ENGINES, "megatron", "tests.megatron_engine:RecordingMegatron")
+    monkeypatch.setattr(Cluster, "shares_gpus", lambda *_: True)
+    oracle, rows, terms = Oracle(tiny("qwen3_vl")), [text_row(), image_row()], []
+    run = [*tiny_session(tiny("qwen3_vl"), tmp_path), "trainer.save_every=0", "actor.workers=2"]
+    with rlvlm.Session([*run, *layout]) as session:
+        groups = session.sample(rows)
+        for episode in (episode for group in groups for episode in group.episodes):
+            episode.advantage = 1
+        session.forward_backward(groups, named)
+        session.optim_step()
+        found = recorded_by(pool("actor", 2))
+    for row, group in zip(rows, groups, strict=True):
+        for ids in (torch.tensor(episode.ids) for episode in group.episodes):
+            log_probs, logits = oracle.log_probs(row, ids), oracle.distribution(row, ids)
+            entropy = torch.distributions.Categorical(logits=logits.clamp(min=-1e4)).entropy()
+            terms.append(log_probs.detach() * log_probs - 40 * entropy)
+    torch.cat(terms).mean().backward()
+    wanted = gradients(oracle.model)
+    assert relative_error({name: found[name] for name in wanted}, wanted) < 1e-4

@@ -1,5 +1,6 @@
 """`trainer.callbacks`, `session.stop()` and `session.set_weights`."""
 
+import shutil
 import signal
 
 import pytest
@@ -71,6 +72,32 @@ def test_stop_saves_and_ends_the_run_and_the_same_command_goes_on(run, tmp_path)
     assert comparable(metrics(folder))[2:] == comparable(metrics(unbroken))[2:]
     with pytest.raises(UserError, match="already holds a finished run"):
         rlvlm.train(run)
+
+
+def test_a_job_that_is_launched_again_does_not_undo_a_stop(run, tmp_path, monkeypatch):
+    def stopping(session, metrics):
+        if session.step:
+            session.stop()
+
+    run += ["trainer.output_dir=null", f"trainer.storage={tmp_path}/bucket", "trainer.val_every=0"]
+    monkeypatch.chdir(tmp_path)
+    shutil.rmtree(rlvlm.train(run, callbacks=[stopping]))
+    with pytest.raises(UserError, match="has ended this run"):
+        rlvlm.train(run, callbacks=[stopping])
+    assert [*tmp_path.glob("runs/*/model")] and (tmp_path / "bucket/model").exists()
+
+
+def test_a_loop_that_saves_its_own_state_gets_back_the_weights_that_went_with_it(tiny, tmp_path):
+    run = [*text_run(tiny, tmp_path), "data.train=null", "data.weights=[1,0]"]
+    data = [[text_row()] * 9] * 2
+    with pytest.raises(KeyboardInterrupt), rlvlm.Session(run, train_data=data) as session:
+        session.log(session.update(session.sample(session.draw())))
+        session.save("easy")
+        session.set_weights([0, 1])
+        raise KeyboardInterrupt
+    with rlvlm.Session(run, train_data=data) as session:
+        assert session.state == "easy"
+        assert {group.row // 9 for group in session.sample(session.draw())} == {0}
 
 
 def test_stop_ends_a_loop_that_does_not_ask_whether_it_is_finished(tiny, tmp_path):

@@ -311,7 +311,7 @@ def test_python_takes_a_recipe_of_the_users_too(tmp_path, monkeypatch):
         {"recipe": "own", "--config-dir": tmp_path / "my conf"},
     ):
         assert compose(overrides).rollout.n == 5
-    for flags, message in ((["--config-dir", "none"], "a folder that"), (["-m"], "command line")):
+    for flags, message in ((["--config-dir"], "a folder that"), (["-m"], "command line")):
         with pytest.raises(UserError, match=message):
             compose(["recipe=cpu", *flags])
 

@@ -4,6 +4,7 @@ import itertools
 import json
 import shutil
 from contextlib import suppress
+from pathlib import Path
 
 import fsspec
 import pytest
@@ -20,7 +21,7 @@ from rlvlm.trainer.run.resume import keep_finished_model
 from rlvlm.trainer.run.storage import Storage
 from rlvlm.trainer.storage.checkpoint_format import State, saved
 from rlvlm.trainer.storage.folder import whole_or_absent, write_settings
-from rlvlm.trainer.storage.mirror import Mirror, TakenOver
+from rlvlm.trainer.storage.mirror import Mirror, Overtaken, TakenOver
 from rlvlm.trainer.storage.remote import RemoteFolder
 from tests.rows import image_row, picture, read_jsonl, write_jsonl
 from tests.runs import command, comparable, metrics, stop_before, text_run
@@ -143,8 +144,22 @@ def test_a_checkpoint_that_the_last_machine_finishes_during_a_takeover_stays(tmp
     assert new.stored_checkpoints() == ["checkpoints/step_000001"]
     old._is_listed = False
     old.upload(1)
-    new.upload(1)
-    assert saved(fetched(bucket, tmp_path / "third"))[0].name == "step_000002"
+    with pytest.raises(Overtaken):
+        new.upload(1)
+    old.upload(1)  # It is still the writer.
+    for name in ("third", "second"):
+        again = fetched(bucket, tmp_path / name)
+        assert saved(again)[0].name == "step_000002" and len(metrics(again)) == 2
+    Mirror(again, RemoteFolder(str(bucket))).upload(1)
+
+
+def test_a_finished_run_keeps_its_model_without_its_checkpoint(tmp_path):
+    advance(run := tmp_path / "run", 1, finishes=True)
+    Mirror(run, RemoteFolder(str(bucket := tmp_path / "bucket"))).upload(1)
+    for folder in (run, bucket):
+        (folder / "checkpoints/step_000001/actor/a").unlink()
+    for folder in (fetched(bucket, tmp_path / "empty"), fetched(bucket, run)):
+        assert contents(folder / "model") == ["1"] * 3 and (folder / "config.yaml").exists()
 
 
 def test_a_run_that_went_on_never_shows_its_earlier_model_as_its_last(tmp_path):
@@ -162,6 +177,14 @@ def test_a_run_that_went_on_never_shows_its_earlier_model_as_its_last(tmp_path):
         if (there / "model/config.json").exists():
             assert contents(there / "model") == [str(len(metrics(there)))] * 3
     assert contents(there / "model") == ["2"] * 3
+
+    # Another machine writes there, so this one no longer knows that the model is stored.
+    Mirror(fetched(there, tmp_path / "laptop"), RemoteFolder(str(there))).upload(1)
+    for changes in range(0, 60, 3):
+        last, bucket = (shutil.copytree(f, f"{f}-{changes}") for f in (here, there))
+        with suppress(Killed):
+            Mirror(Path(last), Dying(bucket, changes)).upload(1)
+        assert Mirror(Path(last), RemoteFolder(bucket)).is_stored("model")
 
 
 def test_what_is_not_this_run_is_never_replaced(tmp_path):

@@ -119,8 +119,8 @@ def _without_flags(arguments: Sequence[str]) -> list[str]:
     for text in rest:
         flag, _, value = text.partition("=")
         if flag in (CONFIG_DIR, "-cd"):
-            folder = Path(value or next(rest, "")).expanduser().absolute()
-            require(CONFIG_DIR, str(folder), folder.is_dir(), "a folder that exists")
+            folder = Path(value := value or next(rest, "")).expanduser().absolute()
+            require(CONFIG_DIR, value, bool(value) and folder.is_dir(), "a folder that exists")
             overrides += as_overrides({"hydra.searchpath": [f"file://{folder}"]})
         elif text.startswith("-"):
             raise UserError(

@@ -84,8 +84,13 @@ def require_secrets(settings: Settings) -> None:
             raise UserError(f"{key} had a secret, which a run doesn't store. Add {key}=...")
 
 
-def require_resumable(folder: Path, settings: Settings, own_loop: bool = False) -> None:
-    """Refuses a folder in which this run would replace anything but its own unfinished work."""
+def require_resumable(
+    folder: Path, settings: Settings, own_loop: bool = False, is_named: bool = True
+) -> None:
+    """Refuses a folder in which this run would replace anything but its own unfinished work.
+
+    A run that a callback has stopped goes on only if its folder `is_named` by the user.
+    """
     earlier, key = read_settings(folder), f"trainer.output_dir={folder}"
     another = "another folder" + (
         " and another trainer.storage" if settings.trainer.storage else ""
@@ -99,17 +104,14 @@ def require_resumable(folder: Path, settings: Settings, own_loop: bool = False) 
                 )
         return
     changed = changes(earlier, settings)
-    if (folder / "model").exists() and not _was_stopped(folder):
+    if (folder / "model").exists() and _was_stopped(folder):
+        if not is_named:
+            raise UserError(f"session.stop() has ended this run. To train on, add {key}.")
+    elif (folder / "model").exists():
         # Only a user's own loop knows how long it is.
         if not (saved(folder) and (own_loop or _only_longer(earlier, settings, changed))):
-            raise UserError(
-                f"{key} already holds a finished run. Choose {another}"
-                + (
-                    ", or raise only trainer.steps or trainer.epochs to go on."
-                    if saved(folder)
-                    else "."
-                )
-            )
+            longer = ", or raise only trainer.steps or trainer.epochs" if saved(folder) else ""
+            raise UserError(f"{key} already holds a finished run. Choose {another}{longer}.")
     elif changed and not saved(folder) and _last_step(folder):
         raise UserError(
             f"{key} already holds a run with other settings ({'; '.join(changed.values())}) "

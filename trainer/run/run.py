@@ -180,7 +180,7 @@ class Run:
         if trainer.storage:
             self.storage = Storage(folder, settings, may_differ=is_named)
             self._cleanup.push(self._finish_uploads)  # After the logs have written the report.
-        resume.require_resumable(folder, settings, self.own_loop)
+        resume.require_resumable(folder, settings, self.own_loop, is_named)
         resume.keep_revisions(folder, settings)
         if trainer.best is not None:
             require_room(folder, "data.val" in sources)

@@ -19,7 +19,7 @@ from rlvlm.settings import Settings
 from rlvlm.trainer.run import resume
 from rlvlm.trainer.storage.checkpoint_format import Damaged, read_state, saved, verify
 from rlvlm.trainer.storage.folder import SETTINGS_HEADER, read_settings
-from rlvlm.trainer.storage.mirror import Mirror, TakenOver, step_of
+from rlvlm.trainer.storage.mirror import Mirror, Overtaken, TakenOver, step_of
 from rlvlm.trainer.storage.paths import local_path
 from rlvlm.trainer.storage.remote import RemoteFolder
 
@@ -66,7 +66,7 @@ class Storage:
             raise UserError(f"{self._name}: {error}") from None
         except Exception as error:  # fsspec's file systems share no narrower class.
             raise UserError(f"{self._name} can't be used: {explained(error)}") from error
-        if read_settings(folder) and (folder / "model").exists():
+        if not is_further_on and read_settings(folder) and (folder / "model").exists():
             self.start()  # Its last upload may have failed, and it may not train again.
             self.finish()
 
@@ -115,6 +115,12 @@ class Storage:
                 self._error = TrainingError(
                     f"Another machine has begun to write to {self._name}, so this one has stopped. "
                     f"What it had done is in {self._folder}."
+                )
+                return
+            except Overtaken:
+                self._error = TrainingError(
+                    f"Another machine stored more of this run in {self._name} while this one was "
+                    "starting, so this one has stopped. The same command goes on from there."
                 )
                 return
             except Exception as error:  # Whatever it is, training must go on.
@@ -180,9 +186,9 @@ class Storage:
     def _is_further_on(self) -> bool:
         stored = [*map(step_of, self._mirror.stored_checkpoints()), -1][0]
         local = [*(step_of(path.name) for path in saved(self._folder)), -1][0]
-        if local == stored >= 0 and _damage(saved(self._folder)[0]):
-            return True
         is_finished = (self._folder / "model").exists()
+        if local == stored >= 0 and not is_finished and _damage(saved(self._folder)[0]):
+            return True
         is_ahead = (stored, self._mirror.is_stored("model")) > (local, is_finished)
         return is_ahead or read_settings(self._folder) is None
 
@@ -200,13 +206,13 @@ class Storage:
                 break
             shutil.rmtree(self._folder / name)
             warn(f"{damage} It is so in {self._name} too.")
-        if checkpoints and not saved(self._folder):
+        if checkpoints and not (saved(self._folder) or mirror.is_stored("model")):
             raise UserError("no whole checkpoint is left there. Change the address to start again.")
         for name in ("adapter", "model"):
             mirror.download_folder(name)
         mirror.download_files([_SETTINGS])
         if (self._folder / "model").exists():
-            say(f"The run had finished. It is now in {self._folder}, with its model.", "bold")
+            say(f"The run had ended. It is now in {self._folder}, with its model.", "bold")
 
 
 def _damage(checkpoint: Path) -> Damaged | None:

@@ -209,7 +209,8 @@ class Session:
             if steps.row_source is None:
                 raise UserError("data.train is not set, so there is nothing to weigh.")
             steps.row_source.mixture.set_weights(checked)
-            steps.keep_decisions()
+            if steps.saves_by_itself:  # Or they wait for `save`, and go with the loop's state.
+                steps.keep_decisions()
 
     def count_as_spare(self, groups: Sequence[Group]) -> None:
         """These were sampled only to replace others, and so take up no share of `data.weights`."""

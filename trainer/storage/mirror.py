@@ -24,6 +24,7 @@ OWNER = ".rlvlm-run.json"
 #: In the local folder: the same, and the size and time that each file had when it was uploaded.
 LEDGER = ".uploaded.json"
 FILES_AT_ONCE = 4
+_METRICS = "metrics.jsonl"
 _MARKERS = {
     re.compile(r"checkpoints/step_\d+(?=/)"): "state.json",
     re.compile(rf"({BEST}|earlier_best/\d+)(?=/)"): BEST_RECORD,
@@ -38,6 +39,10 @@ Stamp = list[int]
 
 class TakenOver(TrainingError):
     """Another machine has begun to write to the same storage."""
+
+
+class Overtaken(TrainingError):
+    """Another machine has stored a checkpoint or a model since this one read the storage."""
 
 
 class Mirror:
@@ -55,10 +60,9 @@ class Mirror:
         self._uploaded: dict[str, Stamp] = ledger.get("files", {}) if is_ours else {}
         #: The checkpoint that is being uploaded, which must not be deleted meanwhile.
         self.in_use: Path | None = None
-        #: Files that were stored, and that the last writer has deleted since.
-        self._lost: dict[str, Stamp] = {}
         self._saved_ledger = ""
         self._list()
+        self._found_at_start, self._has_claimed = self._milestones(), False
 
     @property
     def stored_files(self) -> list[str]:
@@ -93,11 +97,22 @@ class Mirror:
         if owner and owner not in (ours, self.owner):
             raise TakenOver
         if owner != ours:
+            self._require_no_news()  # So that a machine which is still training is left alone.
             self._save_ledger()
             self.remote.write(OWNER, json.dumps(ours).encode())
         self.owner = ours
-        if owner != ours or not self._is_listed:  # The last writer may have gone on meanwhile.
-            self._list()
+        if owner != ours or not (self._has_claimed and self._is_listed):
+            self._require_no_news()
+        self._has_claimed = True
+
+    def _require_no_news(self) -> None:
+        """Lists the files again. The last writer may have gone on while this machine started."""
+        self._list()
+        if not self._has_claimed and self._milestones() - self._found_at_start:
+            raise Overtaken
+
+    def _milestones(self) -> set[str]:
+        return {*self.stored_checkpoints(), *filter(self.is_stored, ["model"])}
 
     def _require_claim(self) -> None:
         """Before a step that would harm a machine which has taken over during a long upload."""
@@ -117,8 +132,10 @@ class Mirror:
             if folder.startswith(("finished/", "earlier_best/")):
                 self._upload_folder(folder)
         # A run that has gone on must not seem to have ended with the model of its earlier end.
+        metrics = _stamp(self.folder / _METRICS)
+        has_new_steps = metrics and metrics[0] != self._stored.get(_METRICS)
         for folder in _OF_A_FINISHED_RUN if (self.folder / "finished").exists() else ():
-            if folder not in by_folder or any(map(self._has_changed, by_folder[folder])):
+            if folder not in by_folder or has_new_steps:
                 self._delete_place(_second_name(folder), folder)
                 if self._is_whole(folder, folder):
                     self._delete_place(folder, folder)
@@ -154,7 +171,7 @@ class Mirror:
                     raise
                 return False  # The run has replaced it meanwhile, and the next upload takes that.
         self._delete_place(second, folder)
-        return any(stamps[name] != self._lost.get(name) for name in changed)
+        return any(name != f"{folder}/{LOOP_STATE}" for name in changed)
 
     def _upload_to(self, place: str, folder: str, stamps: dict[str, Stamp | None]) -> None:
         """`place` is the folder's own name, or its second. It has no marker yet."""
@@ -250,7 +267,6 @@ class Mirror:
         self._stored, self._is_listed = self.remote.sizes(), True
         known = self._uploaded.items()
         self._uploaded = {name: s for name, s in known if self._stored.get(name) == s[0]}
-        self._lost |= {name: s for name, s in known if name not in self._stored}
 
     def _read_owner(self) -> dict[str, str]:
         return json.loads(self.remote.read(OWNER) or "{}")

@@ -95,7 +95,10 @@ def reference(value: Any, folder: Folder) -> Reference:
             path = posixpath.join(start, text.replace("\\", "/"))
             text = f"{scheme}://{posixpath.normpath(path)}"
         # A web server's files are fetched as those of any other URL are.
-        if text.startswith(f"{scheme}://{start.partition('/')[0]}/") and "http" not in scheme:
+        if (
+            text.startswith(f"{scheme}://{start.partition('/')[0]}/")
+            and "http" not in scheme.lower()
+        ):
             return InStorage(text)
     if text.startswith("file://"):
         text = text.removeprefix("file://")
