@@ -23,6 +23,6 @@ case "${1:---help}" in
     [[ ${2:-} == ?*:* ]] || { echo "usage: worker HOST:PORT [OPTION...]" >&2; exit 2; }
     start --address="$2" "${@:3}"
     ;;
-  train | eval | check | plan | demonstrate | export | report | --help) exec python3 -m rlvlm "$@" ;;
+  train | eval | check | play | plan | demonstrate | export | report | --help) exec python3 -m rlvlm "$@" ;;
   *) exec "$@" ;;
 esac

@@ -8,6 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
+
 from tests.conftest import ROOT
 
 
@@ -53,3 +55,10 @@ def assert_only_loopback(folder):
     pattern = r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"'
     addresses = set(re.findall(pattern, (folder / "trace").read_text()))
     assert addresses and addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

@@ -53,6 +53,7 @@ def test_an_unfinished_run_goes_on_as_its_own_release_did(tmp_path, monkeypatch,
         lines = rollouts(ours, step)
         for line in lines:  # That release stripped every special token from a completion's text.
             assert line.pop("turns") == 1 and all(line.pop("sampled"))  # It had none of these.
+            assert line.pop("group_seed") > 0
             assert line.pop("failed") is None and line.pop("turn_rewards") == [line["reward"]]
             assert line.pop("turn_advantages") == [pytest.approx(line["advantage"], rel=1e-6)]
             assert line.pop("messages")[-1] == {"role": "assistant", "content": line["completion"]}
@@ -61,7 +62,12 @@ def test_an_unfinished_run_goes_on_as_its_own_release_did(tmp_path, monkeypatch,
             line["advantage"] = pytest.approx(line["advantage"], rel=1e-14, abs=0)
         assert lines == rollouts(theirs, step)
     # That release didn't have them.
-    added = {"actor/tokens_computed", "actor/images_computed", "reward/failed"}
+    added = {
+        "actor/tokens_computed",
+        "actor/images_computed",
+        "reward/failed",
+        "groups/no_advantage",
+    }
     assert metrics(ours)[-1].keys() == {*metrics(theirs)[-1], *added}
     for found, expected in zip(*(comparable(metrics(run)) for run in (ours, theirs)), strict=True):
         found = {name: value for name, value in found.items() if name not in added}

@@ -4,7 +4,6 @@ import json
 import time
 from pathlib import Path
 
-import psutil
 import pytest
 from transformers import Qwen3VLVisionModel as Tower
 
@@ -13,6 +12,7 @@ from rlvlm.errors import UserError
 from rlvlm.models.spec import ModelSpec
 from rlvlm.settings import ModelSettings
 from tests.episodes import call, follow, wandering
+from tests.processes import is_alive
 from tests.rows import image_row, read_jsonl, text_row
 from tests.runs import before_step, command, metrics, rollouts, small_run, text_run
 from tests.tools import HOSTILE, Counter, Dealer, Poster, multiply, show
@@ -136,7 +136,7 @@ def test_a_crash_or_a_hang_costs_only_its_own_episode(tiny, tmp_path, monkeypatc
     closed = {path.name.split()[1] for path in tmp_path.glob("closed *")}
     assert closed == {"hang", "raise", "Done."}
     for pid in map(int, (tmp_path / "pids").read_text().split()):
-        assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+        assert not is_alive(pid)
 
 
 def test_a_step_in_which_all_fail_saves_and_stops(tiny, tmp_path, monkeypatch):

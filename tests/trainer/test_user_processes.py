@@ -11,6 +11,7 @@ import rlvlm
 from rlvlm.workers.user_code import environments, pool
 from tests.episodes import call, follow
 from tests.hosts import until
+from tests.processes import is_alive
 from tests.rows import text_row
 from tests.sessions import tiny_session
 
@@ -74,10 +75,6 @@ def open_session(tiny, tmp_path):
         return rlvlm.Session([*run, "data.max_prompt_tokens=2000", *overrides])
 
     return opened
-
-
-def is_alive(pid):
-    return psutil.pid_exists(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
 
 
 def test_a_tool_whose_fork_exits_gives_each_episode_its_own_result(open_session, monkeypatch):

@@ -110,7 +110,7 @@ def test_a_worker_that_starts_late_gets_the_loss_that_the_run_started_with(tmp_p
 
     def start():
         settings = AlgorithmSettings(loss=f"{tmp_path}/mine.py:loss")
-        return settings, try_parts(settings)
+        return settings, try_parts(settings, has_teacher=False)
 
     def scale_in_a_worker(sent):
         settings, sources = sent
