@@ -218,7 +218,8 @@ def assert_recipe_runs(tiny, tmp_path, recipe):
         scaled += ["reference.workers=1", "actor.tensor_parallel=1", "actor.expert_parallel=1"]
         scaled += ["rollout.tensor_parallel=1"]
     scaled = [text for text in scaled if not text.startswith("reward.")]
-    if settings.env.factory:
+    played = settings.env.factory or settings.env.agent
+    if played:
         scaled += ["trainer.val_every=0"]
     if settings.env.kwargs:  # Its environment makes the problems, and the pictures.
         scaled += ["env.max_turns=2", "env.concurrency=2", "data.max_prompt_tokens=2048"]
@@ -237,7 +238,7 @@ def assert_recipe_runs(tiny, tmp_path, recipe):
     if settings.algorithm.supervised:
         assert lines[0]["loss"] > lines[1]["loss"] > 0
         return
-    if settings.env.factory:
+    if played:
         assert lines[-1]["mismatch/mean_abs"] < 1e-4 and lines[-1]["reward/env"] == 0
         return
     assert [line["step"] for line in lines] == [0, 1, 2]
