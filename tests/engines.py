@@ -129,12 +129,16 @@ def ready_to_update(batch, algorithm):
     return add_loss_weights(batch, algorithm.aggregation, MAX_TOKENS)
 
 
-def sync(actor, rollout, bucket_bytes=2**16):
-    rollout.begin_sync(1)
-    actor.begin_export(bucket_bytes)
+def sync(actor, rollout, bucket_bytes=2**16, is_first=True):
+    """Gives the bytes that it sent."""
+    plan, sent = replace(actor.sync_plan(), is_first=is_first), 0
+    rollout.begin_sync(1, plan)
+    actor.begin_export(bucket_bytes, plan=plan)
     while (bucket := actor.next_bucket())[1]:
         rollout.load_bucket(bucket[0])
+        sent += bucket[0].size
     rollout.finish_sync()
+    return sent
 
 
 def assert_streams(engine, groups):

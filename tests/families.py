@@ -8,6 +8,8 @@ FAMILIES = {
     "qwen3_5": "image video",
     "qwen3_5_moe": "image video",
     "qwen3_5_moe_uneven": "image video",
+    "qwen4_exp": "image video",
+    "qwen4_exp_text": "",
     "idefics3": "image",
     "smolvlm": "image video",
     "llava": "image",

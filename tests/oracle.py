@@ -97,11 +97,12 @@ class Oracle:
 
 
 def gradients(model):
-    """An audio tower that got no gradient is left out, since an engine doesn't train it."""
+    """Without what an engine doesn't train: n-gram tables, and an unused audio tower or indexer."""
     return {
         name: torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.clone()
         for name, parameter in model.named_parameters()
-        if not ("audio" in name and parameter.grad is None)
+        if not (re.search("audio|indexer", name) and parameter.grad is None)
+        and "ngram_embedding" not in name
     }
 
 

@@ -17,6 +17,20 @@ QWEN35 = {
     "linear_num_value_heads": 32,
     "rope_parameters": ROPE | {"mrope_section": [11, 11, 10], "partial_rotary_factor": 0.25},
 }
+QWEN4 = {
+    "linear_num_value_heads": 48,
+    "moe_intermediate_size": 640,
+    "shared_expert_intermediate_size": 640,
+    "output_gate_type": "sigmoid",
+    "eos_token_id": 248044,
+    "ple_layer_ids": [2],
+    "split_ngram_parts": 128,
+    "indexer_n_heads": 4,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 128,
+    "indexer_budget": 2048,
+    "indexer_compress_ratio": 4,
+}
 SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size")
 SIZES += ("num_attention_heads", "num_key_value_heads")
 
@@ -76,6 +90,12 @@ MODELS = {
         text(48, 2048, 6144, 32, 4, **QWEN3, **EXPERTS),
         qwen3_tower(27, 1152, 4304, deepstack=[8, 16, 24]),
         31.07,
+    ),
+    "Qwen/Qwen3.8-Flash-Next": (
+        "qwen4_exp",
+        text(48, 2560, 640, 24, 2, **QWEN35 | QWEN4),
+        tower(27, 1152, 4304, num_position_embeddings=2304),
+        177.39,  # Of about 180, with the layer that predicts further tokens.
     ),
 }
 

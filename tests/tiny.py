@@ -110,6 +110,25 @@ def uneven_qwen3_5(family):
     return config, processor
 
 
+def qwen4(family):
+    """Its indexer drops keys from the 12th token on, and often meets ties."""
+    config, processor = uneven_qwen3_5("qwen3_5_moe")
+    text = config.text_config.to_dict() | {"hc_count": 3, "hc_lowrank": 8}
+    text |= {"num_hidden_layers": 3, "layer_types": text["layer_types"][:3]}
+    text |= {"ple_layer_ids": [1, 3], "ple_embed_dim": 24, "heads_per_ngram": 2}
+    text |= {"ngram_vocab_size_base": 200, "make_ngram_vocab_size_divisible_by": 1}
+    text |= {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 24}
+    text |= {"indexer_budget": 8, "indexer_compress_ratio": 4, "split_ngram_parts": 5}
+    text |= {"eos_token_id": processor.tokenizer.convert_tokens_to_ids("<|im_end|>")}
+    text |= {"output_gate_type": "sigmoid"}
+    parts = config.to_dict()
+    del text["model_type"], parts["model_type"], parts["vision_config"]["model_type"]
+    if family == "qwen4_exp":
+        return tf.Qwen4ExpConfig(**parts | {"text_config": text}), processor
+    processor.tokenizer.chat_template = template()
+    return tf.Qwen4ExpTextConfig(**text), processor.tokenizer
+
+
 def smolvlm(family):
     grid = [f"<row_{row}_col_{col}>" for row in (1, 2) for col in (1, 2)]
     special = ["<image>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>", *grid]
@@ -296,6 +315,7 @@ BUILDERS = {
     **dict.fromkeys(["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"], qwen_vl),
     **dict.fromkeys(["qwen3_5", "qwen3_5_moe"], qwen_vl),
     **dict.fromkeys(["qwen3_5_uneven", "qwen3_5_moe_uneven"], uneven_qwen3_5),
+    **dict.fromkeys(["qwen4_exp", "qwen4_exp_text"], qwen4),
     **dict.fromkeys(["idefics3", "smolvlm"], smolvlm),
     **dict.fromkeys(["llava", "llava_next"], llava),
     "gemma3": gemma3,

@@ -18,10 +18,19 @@ _running = []
 registry._run_in_subprocess = lambda function: function()
 
 
+def _spoil_weights(model):
+    for parameter in model.parameters():
+        parameter.data.fill_(9)
+
+
 class Engine(VllmEngine):
     def spoil_scratch_buffers(self):
         """As a sleep does on a GPU."""
         self.llm.apply_model(lambda model: [b.fill_(9) for b in model.deepstack_input_embeds])
+
+    def drop_weights(self):
+        """As a sleep does on a GPU."""
+        self.llm.apply_model(_spoil_weights)
 
     def packed_layers(self):
         """Those whose weights a CPU has copied for its kernels."""

@@ -91,9 +91,22 @@ def _replacements(gpu: Any) -> list[tuple[Any, dict[str, Any]]]:
         """torch would read the memory of the tensors in a list."""
         return from_data(tree_map_only(FakeTensor, Tensor.item, data), *args, **kwargs)
 
+    def tolist(values: FakeTensor) -> Any:
+        """In one copy, as a real tensor does it."""
+        return gpu.values.real(values).tolist() if values.is_cpu else values.cpu().tolist()
+
+    class Waited(IdleStream):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__()
+            self.synchronize = lambda *args: gpu.waits.note()
+
+    stream = Waited()
     cuda = idle_streams() | dict.fromkeys(["_lazy_init", "set_device", "empty_cache"], _nothing)
     cuda |= {
-        "Event": IdleStream,
+        "Event": Waited,
+        "Stream": Waited,
+        "current_stream": lambda *args, **kwargs: stream,
+        "synchronize": stream.synchronize,
         "is_available": lambda: True,
         "device_count": lambda: 1,
         "current_device": lambda: 0,
@@ -106,6 +119,7 @@ def _replacements(gpu: Any) -> list[tuple[Any, dict[str, Any]]]:
         "is_cuda": property(lambda tensor: tensor.device.type == "cuda"),
         "type": _type_name,
         "record_stream": _nothing,
+        "tolist": tolist,
     }
     return [
         (torch.cuda, cuda),

@@ -67,3 +67,20 @@ def as_array(tensor: torch.Tensor) -> np.ndarray:
 def as_tensor(array: np.ndarray) -> torch.Tensor:
     tensor = torch.tensor(array)
     return tensor.view(torch.bfloat16) if tensor.dtype == torch.int16 else tensor
+
+
+def top_of_leading(scores: torch.Tensor, counts: torch.Tensor, k: int) -> torch.Tensor:
+    """(rows, k): what `topk` picks from each row's first `counts` scores, which are over k.
+
+    Of equal scores, a GPU picks the first. A CPU's pick depends on the row's length, so there a
+    row with a tie for the last place is ranked again at its own length.
+    """
+    is_past = torch.arange(scores.shape[1], device=scores.device) >= counts[:, None]
+    scores = scores.masked_fill(is_past, -torch.inf)
+    best, places = scores.topk(k, sorted=False)
+    if scores.is_cpu:
+        is_tied = (scores >= best.amin(1, keepdim=True)).sum(1) > k
+        for count in counts[is_tied].unique().tolist():
+            rows = is_tied & (counts == count)
+            places[rows] = scores[rows, :count].topk(k).indices
+    return places

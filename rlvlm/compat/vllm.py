@@ -5,14 +5,23 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from vllm.compilation.backends import CompilerManager
-from vllm.model_executor.model_loader import register_model_loader
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+from vllm.model_executor.model_loader import dummy_loader, register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 from vllm.model_executor.model_loader.reload import layerwise
+from vllm.model_executor.model_loader.weight_utils import initialize_single_dummy_weight
 from vllm.platforms import current_platform
 
 LOAD_FORMAT = "rlvlm_empty"
+#: On a GPU, these leave a layer's weights as they were loaded.
+PLAIN_METHODS = (
+    "UnquantizedLinearMethod",
+    "UnquantizedEmbeddingMethod",
+    "Qwen4ExpPLEUnquantizedEmbeddingMethod",
+)
 
 
 @register_model_loader(LOAD_FORMAT)
@@ -21,7 +30,8 @@ class EmptyLoader(DummyModelLoader):
 
     def load_weights(self, model: Any, model_config: object) -> None:
         kept = {name: value.clone() for name, value in model.named_buffers() if not value.is_meta}
-        super().load_weights(model, model_config)
+        with mock.patch.object(dummy_loader, "initialize_single_dummy_weight", _fill):
+            super().load_weights(model, model_config)
         for name, buffer in model.named_buffers():
             if name in kept:
                 buffer.copy_(kept[name])
@@ -32,8 +42,30 @@ class EmptyLoader(DummyModelLoader):
             vllm_cpu.fuse_norms(model)
 
 
+def _fill(tensor: Any) -> None:
+    """A CPU takes minutes to draw the random numbers of a large n-gram table."""
+    if tensor.is_cpu:
+        tensor.detach().zero_()
+    else:
+        initialize_single_dummy_weight(tensor)
+
+
+def _loads_in_place(layer: Any, on_cpu: bool) -> bool:
+    """Whether its kernels use its weights as they were loaded."""
+    if (method := getattr(layer, "quant_method", None)) is None:
+        return not hasattr(layer, "process_weights_after_loading")
+    if on_cpu:
+        is_linear = isinstance(method, UnquantizedLinearMethod)
+        return is_linear and getattr(layer, "_cpu_skip_gemm_dispatch", False)
+    return any(kind.__name__ in PLAIN_METHODS for kind in type(method).__mro__)
+
+
 class Reload:
-    """vLLM's own, from which whole layers may be left out."""
+    """vLLM's own, from which whole layers may be left out.
+
+    It would load every layer into a new one on the GPU, and copy that back. So it gets only those
+    whose weights must be quantised or repacked.
+    """
 
     def __init__(self, model: Any, on_cpu: bool) -> None:
         methods: list[Any] = [
@@ -43,7 +75,9 @@ class Reload:
         self._kernels = [(part, part.moe_kernel) for part in methods if hasattr(part, "moe_kernel")]
         for method, _ in self._kernels:  # On a CPU, experts are repacked only if they have none.
             method.moe_kernel = None
-        layerwise.initialize_layerwise_reload(model)
+        layers = [layer for layer in model.modules() if not _loads_in_place(layer, on_cpu)]
+        with mock.patch.object(model, "modules", lambda: layers):
+            layerwise.initialize_layerwise_reload(model)
 
     def finish(self, config: Any) -> dict[str, int]:
         """Gives the layers that got fewer values than they hold, with how many they got."""

@@ -9,6 +9,7 @@ from torch import nn
 
 from rlvlm.models.loading.stored import StoredTensors, run_time_names
 from rlvlm.models.spec import ModelSpec
+from rlvlm.models.structure import ngram_tables, table_parts
 from rlvlm.weights import with_update
 
 #: What a layer's fused experts are made of, in a folder that has each expert apart.
@@ -27,9 +28,20 @@ class WeightFiles:
         for key, name in names.items():
             self._place(key, name)
         self._apart = self._experts_apart(names)
+        self._tables = self._tables_apart(names)
 
     def complete(self) -> bool:
-        return all(id(t) in self._keys or name in self._apart for name, t in self.expected.items())
+        apart = self._apart | self._tables
+        return all(id(t) in self._keys or name in apart for name, t in self.expected.items())
+
+    def read_rows(self, name: str, first: int, into: torch.Tensor) -> None:
+        """Fills `into` with an n-gram table's rows from the `first`, a stored part at a time."""
+        expected = self.expected[name]
+        parts = self._tables.get(name) or {self._keys[id(expected)]: range(len(expected))}
+        for key, rows in parts.items():
+            if (start := max(rows.start, first)) < (end := min(rows.stop, first + len(into))):
+                wanted = slice(start - rows.start, end - rows.start)
+                into[start - first : end - first] = self._tensors.read(key, wanted)
 
     def read(self, name: str, expert: int | None = None) -> torch.Tensor:
         """The weight, or one expert's part of it."""
@@ -105,6 +117,18 @@ class WeightFiles:
                     for key in chain(*candidates):
                         self._check(key, fused, self._tensors.meta[key].shape == shape)
                     found[name] = candidates
+        return found
+
+    def _tables_apart(self, names: dict[str, str]) -> dict[str, dict[str, range]]:
+        """The n-gram tables that are stored in parts, with the key and the rows of each part."""
+        keys, found = {name: key for key, name in names.items()}, {}
+        for name, table in ngram_tables(self.spec.skeleton).items():
+            parts = table_parts(name, len(table.weight), self.spec.config)
+            if parts.keys() <= keys.keys():
+                found[name] = {keys[part]: rows for part, rows in parts.items()}
+                for key, rows in found[name].items():
+                    shape = (len(rows), table.embedding_dim)
+                    self._check(key, table.weight, self._tensors.meta[key].shape == shape)
         return found
 
     def _check(self, key: str, expected: torch.Tensor, fits: bool) -> None:

@@ -11,6 +11,10 @@ from torch.fx.experimental import _config as fx_config
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from rlvlm.settings import ModelSettings
+
+INDEXER = ".self_attn.indexer."
+
 
 def blocks(module: Any) -> list[nn.Module]:
     """The outermost repeated layers under `module`."""
@@ -42,30 +46,51 @@ def audio_parameters(model: Any) -> set[nn.Parameter]:
     return {parameter for part in parts for parameter in part.parameters()}
 
 
-def frozen_parameters(model: Any, freeze_vision: bool) -> set[nn.Parameter]:
-    """An audio tower gets no gradient, so training could only let its weights decay."""
-    return vision_parameters(model) if freeze_vision else audio_parameters(model)
+def ngram_tables(model: Any) -> dict[str, Any]:
+    """Qwen4's embeddings of n-grams, by the names of their weights."""
+    return {f"{n}.weight": m for n, m in model.named_modules() if n.endswith(".ngram_embedding")}
 
 
-def unchanging_names(
-    model: Any, freeze_vision: bool, adapted: Collection[str] | None = None
-) -> frozenset[str]:
-    """The parameters that training leaves alone. `adapted` names LoRA's layers, if it is used.
+def table_parts(name: str, rows: int, config: Any) -> dict[str, range]:
+    """An n-gram table's parts as its files and vLLM have them, with the rows of each."""
+    size = math.ceil(rows / config.get_text_config().split_ngram_parts)
+    return {
+        f"{name.removesuffix('weight')}shard_{number}.weight": range(start, min(start + size, rows))
+        for number, start in enumerate(range(0, rows, size))
+    }
+
+
+def frozen_parameters(model: Any, settings: ModelSettings) -> set[nn.Parameter]:
+    """An audio tower or an indexer gets no gradient, so training could only let it decay."""
+    frozen = vision_parameters(model) if settings.freeze_vision else audio_parameters(model)
+    frozen |= {weight for name, weight in model.named_parameters() if INDEXER in name}
+    if settings.freeze_ngrams:
+        frozen |= {table.weight for table in ngram_tables(model).values()}
+    return frozen
+
+
+def frozen_names(model: Any, settings: ModelSettings) -> frozenset[str]:
+    """The parameters that training leaves alone, which with LoRA are all."""
+    frozen = set(model.parameters()) if settings.lora.rank else frozen_parameters(model, settings)
+    named = model.named_parameters(remove_duplicate=False)
+    return frozenset(name for name, parameter in named if parameter in frozen)
+
+
+def beside_changing(model: Any, frozen: Collection[str], adapted: Collection[str]) -> set[str]:
+    """The `frozen` parameters of the linear layers that are adapted, or beside one that changes.
 
     vLLM fuses linear layers that lie side by side, and loads them only together.
     """
-    named = dict(model.named_parameters(remove_duplicate=False))
-    if adapted is None:
-        frozen = frozen_parameters(model, freeze_vision)
-        return frozenset(name for name, parameter in named.items() if parameter in frozen)
-    parents = {name.rpartition(".")[0] for name in adapted}
-    changing = {
-        parameter
-        for name, layer in model.named_modules()
-        if isinstance(layer, nn.Linear) and name.rpartition(".")[0] in parents
-        for parameter in layer.parameters()
-    }
-    return frozenset(name for name, parameter in named.items() if parameter not in changing)
+    linear = [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear)]
+    weights = {name: f"{name}.weight" for name in linear}
+    parents = {_parent(n) for n, w in weights.items() if w in adapted or w not in frozen}
+    layers = {name for name in linear if _parent(name) in parents}
+    return {name for name in frozen if name.rpartition(".")[0] in layers}
+
+
+def _parent(layer: str) -> str:
+    """An indexer's projection lies beside those of its attention."""
+    return layer.replace(INDEXER, ".self_attn.").rpartition(".")[0]
 
 
 def key_width(layer: Any, split: int = 1) -> int:

@@ -60,6 +60,8 @@ class ModelSettings:
     processor: dict[str, Any] = field(default_factory=dict)
     #: Leave the tower and its projectors untrained, and without adapters.
     freeze_vision: bool = False
+    #: Leave Qwen4's n-gram tables untrained, so that no checkpoint or later sync holds them.
+    freeze_ngrams: bool = True
     #: Run Python code that comes with the model.
     trust_remote_code: bool = False
     lora: LoraSettings = field(default_factory=LoraSettings)
@@ -76,6 +78,10 @@ class ModelSettings:
         lora = self.lora
         if not lora.rank and (lora.alpha is not None or lora.targets is not None):
             raise UserError("model.lora.alpha and model.lora.targets need model.lora.rank above 0.")
+        if lora.rank and not self.freeze_ngrams:
+            raise UserError(
+                "LoRA trains no n-gram table. Unset model.freeze_ngrams, or model.lora."
+            )
 
     def read_chat_template(self) -> None:
         """Puts the file's text in its name's place, so workers and checkpoints need no file."""

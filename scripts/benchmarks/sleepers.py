@@ -12,6 +12,7 @@ from tensordict import TensorDict
 from rlvlm.algorithm.objective import SUMS
 from rlvlm.packing import Packing, tokens_fed
 from rlvlm.workers.rollout.engine import Finished, Request, RolloutEngine
+from rlvlm.workers.sync.kept import EVERYTHING, SyncPlan
 from rlvlm.workers.training.engine import TrainingSetup
 
 #: It holds the `Times`, as JSON.
@@ -64,8 +65,9 @@ class Rollout(RolloutEngine):
     def abort(self, ids: Collection[int]) -> None:
         self.running = {key: own for key, own in self.running.items() if key not in ids}
 
-    def begin_sync(self, version: int, kept: Collection[str] = ()) -> None:
-        super().begin_sync(version, self.spec.skeleton.state_dict())
+    def begin_sync(self, version: int, plan: SyncPlan = EVERYTHING) -> None:
+        nothing = SyncPlan(frozenset(self.spec.skeleton.state_dict()), is_first=False)
+        super().begin_sync(version, nothing)
 
     def hold(self, parts: Collection[str]) -> None:
         """It has nothing to offload, to connect or to load."""
@@ -98,8 +100,8 @@ class Training:
     def begin_export(self, *_: Any) -> None:
         time.sleep(self.times.sync)
 
-    def unchanging(self) -> frozenset[str]:
-        return frozenset()
+    def sync_plan(self) -> SyncPlan:
+        return EVERYTHING
 
     def next_bucket(self) -> tuple[None, bool]:
         return None, False

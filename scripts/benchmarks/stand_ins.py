@@ -12,6 +12,7 @@ from rlvlm.algorithm.objective import SUMS
 from rlvlm.episode import Episode, Group, Segment
 from rlvlm.packing import Packing
 from rlvlm.workers.rollout.replica import NewRequests
+from rlvlm.workers.sync.kept import EVERYTHING, SyncPlan
 from rlvlm.workers.training.client import RankRows
 
 N, PROMPT_TOKENS, COMPLETION_TOKENS = 8, 512, 2000
@@ -58,8 +59,8 @@ class StandIn:
     def optim_step(self, *_: Any) -> dict[str, float]:
         return dict.fromkeys(("grad_norm", "skipped", "memory"), 0.0)
 
-    def unchanging(self, worker: int) -> frozenset[str]:
-        return frozenset()
+    def sync_plan(self, worker: int) -> SyncPlan:
+        return EVERYTHING
 
     def next_bucket(self, worker: int) -> tuple[None, bool]:
         return None, False

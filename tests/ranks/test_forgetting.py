@@ -63,10 +63,13 @@ def test_every_family_on_two_ranks(check, family, window):
 
 @pytest.mark.parametrize(
     "family",
-    ["qwen3_5_moe_uneven", *map(extra, ("qwen3_vl", "gemma3", "gemma4_small", "internvl"))],
+    [
+        "qwen4_exp",
+        *map(extra, ("qwen3_5_moe_uneven", "qwen3_vl", "gemma3", "gemma4_small", "internvl")),
+    ],
 )
 def test_with_split_sequences_and_replayed_routes(check, family):
-    replay = ["actor.replay_routing=true"] if "moe" in family else []
+    replay = ["actor.replay_routing=true"] if "moe" in family or "qwen4" in family else []
     metrics, _ = check(family, SLIDING, *SPLIT, *replay)
     assert metrics.get("actor/routing_differs") == (0 if replay else None)
 

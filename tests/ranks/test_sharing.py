@@ -36,7 +36,7 @@ from tests.runs import actor_role, metrics, small_run, start_groups
 pytestmark = pytest.mark.slow
 SPLIT = "actor.context_parallel=2"
 #: One of each kind of layer and of media.
-USUAL = {"qwen3_5_moe_uneven", "gemma2", "gemma4_small", "mistral3"}
+USUAL = {"qwen4_exp", "gemma2", "gemma4_small", "mistral3"}
 
 
 @pytest.fixture

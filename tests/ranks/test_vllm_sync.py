@@ -28,11 +28,12 @@ OTHERS = [f for f in (*FAMILIES, "qwen3_vl_moe") if f != "qwen3_vl" and "qwen3_5
 def start(pool, tiny, monkeypatch):
     monkeypatch.setitem(rollout_group.ENGINES, "vllm", "tests.vllm_engine:in_turn")
 
-    def started(family, *overrides, engine="vllm"):
+    def started(family, *overrides, engine="vllm", sleeps=False):
         overrides += ("algorithm.kl_coef=0",)
         media = dict.fromkeys(FAMILIES.get(family, "image video").split(), 2)
         setup = rollout_setup(tiny(family), *overrides, media=media)
         setup = replace(setup, longest=1024, keeps_features=FROZEN in overrides and bool(media))
+        setup = replace(setup, shares_gpu=sleeps)
         table = rollout_role(setup, engine), actor_role(training_setup(tiny(family), *overrides))
         return *start_groups(pool, *table), ModelSpec(setup.model), " ".join(media)
 
@@ -64,7 +65,7 @@ def test_frozen_weights_stay_and_the_actor_trains_on_vllms_features(start, famil
     assert gaps(actor, first).mean() > 1e-3
     actor.version += 1  # Features are passed on from the second update.
     rollout.load_weights()
-    assert rollout.sync._unchanging
+    assert rollout.sync.plan.skipped
     batch = sampled_by(rollout, groups := prompt_groups(spec, rows), SAMPLING)
     assert [bool(g.prompt.features) for g in groups] == [bool(g.prompt.media) for g in groups]
     assert gaps(actor, batch).mean() < 1e-4
@@ -72,6 +73,47 @@ def test_frozen_weights_stay_and_the_actor_trains_on_vllms_features(start, famil
         group.prompt.features = None
     own = actor.log_probs(collate(groups))
     torch.testing.assert_close(actor.log_probs(batch), own, rtol=0, atol=5e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        ("qwen3_vl_moe", ["model.lora.rank=4"]),
+        extra("qwen3_vl_moe", [LORA, "rollout.tensor_parallel=2"]),
+        extra("qwen3_vl", [FROZEN]),
+    ],
+)
+def test_after_a_sleep_vllm_gets_its_frozen_weights_from_its_own_copy(start, family, overrides):
+    rollout, actor, spec, media = start(family, *overrides, sleeps=True)
+    batch = sampled_by(rollout, prompt_groups(spec, mixed_rows(media)), SAMPLING)
+    for _ in range(2):
+        move(actor, batch)
+        assert gaps(actor, batch).mean() > 1e-3 and rollout.sync.plan.skipped
+        ray.get(rollout.workers[0].__ray_call__.remote(lambda w: w.engine.drop_weights()))
+        rollout.load_weights()
+        batch = sampled_by(rollout, prompt_groups(spec, mixed_rows(media)), SAMPLING)
+        assert gaps(actor, batch).mean() < 1e-4
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl_moe", extra("qwen3_moe")])
+def test_vllm_loads_a_projection_of_all_experts_in_one_call(start, family):
+    rollout, *_ = start(family)
+
+    def watch(worker):
+        from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+
+        worker.axes, load = set(), RoutedExperts._load_w2
+
+        def noting(layer, **named):
+            worker.axes.add(named["loaded_weight"].ndim)
+            return load(layer, **named)
+
+        worker.undo = lambda: setattr(RoutedExperts, "_load_w2", load) or worker.axes
+        RoutedExperts._load_w2 = noting
+
+    ray.get(rollout.workers[0].__ray_call__.remote(watch))
+    rollout.load_weights()
+    assert ray.get(rollout.workers[0].__ray_call__.remote(lambda worker: worker.undo())) == {3}
 
 
 @pytest.mark.parametrize("engine", ["vllm", "transformers"])

@@ -45,7 +45,7 @@ def test_each_recipe_fits_the_hardware_that_it_names(plan, recipe, tmp_path):
     gigabytes = {79: 80, 22: 24}[s.plan.gpu_gib]
     assert f"For {s.plan.nodes * s.plan.gpus} GPU" in text and f" of {gigabytes} GB" in text
     family, language, tower, _ = MODELS[s.model.path]
-    low, high = (4, 8) if family == "qwen3_5" else (3, 4)
+    low, high = (4, 8) if family in ("qwen3_5", "qwen4_exp") else (3, 4)
     more = (max(language["num_hidden_layers"], tower["depth"] if tower else 0) - high) / (
         high - low
     )

@@ -29,7 +29,7 @@ MOST_BYTES = 1 << 30
 _LIBRARIES = "av jinja2 numpy pillow pyarrow tokenizers torch torchvision transformers"
 #: Settings that can't change what is found in a row.
 _ASIDE = {"train", "val", "on_bad_row", "shuffle", "workers", "weights", "drop_solved_after"}
-_ASIDE |= {"lora", "freeze_vision", "dtype"}
+_ASIDE |= {"lora", "freeze_vision", "freeze_ngrams", "dtype"}
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack")
 
 

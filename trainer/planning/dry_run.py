@@ -19,6 +19,7 @@ from rlvlm.packing import Packing, tokens_fed
 from rlvlm.trainer.planning.episodes import Play, cost, made_up_group, micro_batches
 from rlvlm.trainer.planning.fake_gpu import FakeGpu
 from rlvlm.workers.runtime.offload import local
+from rlvlm.workers.sync.kept import SyncPlan
 from rlvlm.workers.training.engine import TrainingEngine, TrainingSetup
 
 
@@ -84,6 +85,7 @@ class Usage:
     forward_flop: float
     backward_flop: float
     notes: list[str]
+    sync_plan: SyncPlan
     #: The tokens in the longest sequence.
     longest: int
 
@@ -125,7 +127,7 @@ def dry_run(
         running.hold({"weights"})
         gpu.reset()
         weights, largest = gpu.allocated, 0
-        running.begin_export(bucket_bytes)
+        running.begin_export(bucket_bytes, plan=(plan := running.sync_plan()))
         while setup.trains and (bucket := running.next_bucket()[0]):
             largest = max(largest, bucket.size)
         exporting = gpu.peak - weights
@@ -145,6 +147,7 @@ def dry_run(
             forward_flop=flop[0] / completions,
             backward_flop=flop[1] / completions,
             notes=running.notes,
+            sync_plan=plan,
             longest=load.prompt + (load.play.longest if load.play else load.completion),
         )
 

@@ -15,12 +15,13 @@ from rlvlm.rewards.loading import JUDGE, list_rewards
 from rlvlm.settings import Settings
 from rlvlm.trainer.planning.dry_run import Load, Usage, dry_run
 from rlvlm.trainer.planning.episodes import Play
-from rlvlm.trainer.planning.rollout import RolloutSizes
 from rlvlm.workers.rollout.engine import RolloutSetup
+from rlvlm.workers.rollout.sizes import RolloutSizes, kept_by_vllm
 from rlvlm.workers.runtime.hardware import Hardware
 from rlvlm.workers.runtime.slots import on_gpus, sized
 from rlvlm.workers.runtime.supervisor import Role
 from rlvlm.workers.runtime.survey import Cluster
+from rlvlm.workers.sync.kept import SyncPlan
 from rlvlm.workers.table import role_table
 from rlvlm.workers.training.client import ENGINES
 from rlvlm.workers.training.sharing_check import require_splittable
@@ -84,8 +85,11 @@ class Estimator:
             name: demand.workers or 0 for name, demand in demands.items() if not demand.apart
         }
         rollout, together = table.pop("rollout", None), cluster.shares_gpus(s.cluster)
-        sizes = RolloutSizes.of(self.spec, rollout.setup) if rollout else RolloutSizes(0, 0, 0, 0)
-        found = Estimate(s.plan.gpu_gib * GIB, workers, sizes, {})
+        gpu = s.plan.gpu_gib * GIB
+        sizes = RolloutSizes.of(self.spec, rollout.setup, gpu) if rollout else RolloutSizes()
+        if rollout and rollout.engine != "vllm":  # It has any n-gram table on its GPU.
+            sizes = replace(sizes, weights=sizes.weights + sizes.tables, tables=0)
+        found = Estimate(gpu, workers, sizes, {})
         try:
             on_gpus(demands, s.cluster.placement, nodes)
         except UserError as error:
@@ -99,7 +103,8 @@ class Estimator:
         if rollout:
             longest = min(s.longest_sequence, self.spec.context_length)
             _add_rollout(found, rollout.setup, rollout.engine == "vllm", longest)
-        _add_host(found, s, self.spec, together)
+        kept = _kept_bytes(self.spec, rollout, found.usage["actor"].sync_plan) if rollout else 0
+        _add_host(found, s, self.spec, together, kept)
         if s.actor.replay_routing:
             found.host += route_bytes(self.spec.skeleton) * _routed_tokens(found, s)
         return found
@@ -200,13 +205,26 @@ def _step_flop(stages: list[Usage], s: Settings) -> dict[str, float]:
     }
 
 
-def _add_host(found: Estimate, s: Settings, spec: ModelSpec, together: bool) -> None:
+def _kept_bytes(spec: ModelSpec, rollout: Role, plan: SyncPlan) -> float:
+    """The frozen weights that each of a replica's GPUs keeps on the host."""
+    setup: RolloutSetup = rollout.setup
+    names = kept_by_vllm(spec, plan, setup.shares_gpu) if rollout.engine == "vllm" else plan.adapted
+    count = sum(
+        weight.numel() for name, weight in spec.skeleton.named_parameters() if name in names
+    )
+    return count * setup.dtype.itemsize / setup.rollout.tensor_parallel
+
+
+def _add_host(found: Estimate, s: Settings, spec: ModelSpec, together: bool, kept: float) -> None:
     """A checkpoint passes through the host, and a node may hold the pixels of all open steps."""
     actor = found.usage["actor"]
     each = dict.fromkeys(found.workers, float(PROCESS_HOST))
     each["actor"] += actor.weights + actor.optimizer
     for name, usage in found.usage.items() if together else ():
         each[name] += usage.offloaded
+    if "rollout" in each:  # torch pins a table in one block, whose size is a power of two.
+        tables = found.rollout.tables
+        each["rollout"] += kept + (tables and 2 ** math.ceil(math.log2(tables)))
     if "rollout" in each and s.env.is_used and actor.pixels:
         each["rollout"] += s.rollout.feature_cache_gib * GIB
     per_gpu = sum(each.values()) if together else max(each.values())

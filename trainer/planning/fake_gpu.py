@@ -15,6 +15,7 @@ from rlvlm.compat.fake_cuda import stand_in
 from rlvlm.trainer.planning import flop
 from rlvlm.trainer.planning.shapes import Shapes
 from rlvlm.trainer.planning.values import Values, mapped, tensors_in
+from rlvlm.trainer.planning.waits import Waits
 
 aten = torch.ops.aten
 GPU, HOST, META = torch.device("cuda", 0), torch.device("cpu"), torch.device("meta")
@@ -23,6 +24,7 @@ LARGE_BYTES = 2**21
 #: CUDA's allocator rounds up to this.
 BLOCK_BYTES = 512
 _DEVICE, _TO, _COPY = torch.ops.prim.device.default, aten._to_copy.default, aten.copy_.default
+_INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
 _FILLS = {"zeros": 0, "ones": 1}
 _NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 
@@ -37,6 +39,7 @@ class FakeGpu(TorchDispatchMode):
         #: By `forward` or `backward`, which includes recomputation, and `matmul` or `attention`.
         self.flop = Counter[tuple[str, str]]()
         self.calls = Counter[Any]()
+        self.waits = Waits()
         #: What a pipeline's other stages say that they will send.
         self.incoming_shape: tuple[int, ...] = ()
         self._sizes: dict[int, int] = {}
@@ -49,6 +52,7 @@ class FakeGpu(TorchDispatchMode):
         self.peak = self.allocated
         self.flop.clear()
         self.calls.clear()
+        self.waits.counts.clear()
 
     def resized(self, storage: UntypedStorage) -> None:
         if id(storage) in self._sizes:
@@ -79,6 +83,8 @@ class FakeGpu(TorchDispatchMode):
         fakes = sum(isinstance(tensor, FakeTensor) for tensor in inputs)
         if not (fakes or device == GPU or _makes_large(func, args, kwargs)):
             return func(*args, **kwargs)
+        if _waits(func, args, kwargs):
+            self.waits.note()
         if func is _TO and args[0].device == GPU:
             if device == HOST and args[0].nbytes < LARGE_BYTES:
                 return func(self.values.real(args[0]), dtype=kwargs.get("dtype"))
@@ -92,6 +98,8 @@ class FakeGpu(TorchDispatchMode):
         try:
             result = self.shapes(func, args, kwargs, inputs)
         except _NEEDS_VALUES:
+            if any(tensor.device == GPU for tensor in inputs):
+                self.waits.note()
             args, kwargs = self.values.real((args, kwargs))
             place, known = inputs[0].device, all(map(self.values.knows, inputs))
             return mapped(func(*args, **kwargs), Tensor, lambda t: self.faked(t, place, known))
@@ -155,6 +163,20 @@ def _written(func: Any) -> list[tuple[int, str]]:
         for i, argument in arguments
         if argument.alias_info and argument.alias_info.is_write
     ]
+
+
+def _waits(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether CUDA would synchronise for it, apart from reading a result's value or size."""
+    if func is _TO:
+        return kwargs.get("device", args[0].device) != args[0].device and not kwargs.get("non_blocking")
+    if func is _COPY:
+        return args[0].device != args[1].device and not any(args[2:]) and bool(args[1].numel())
+    if func.overloadpacket not in _INDEXING or args[0].device != GPU:
+        return False
+    # Indices on the host are uploaded. Writing through a mask needs its count, unless it is a fill.
+    is_write = func.overloadpacket is not aten.index and args[2].numel() > 1
+    indices = tensors_in(args[1])
+    return any(i.device != GPU or (is_write and i.dtype == torch.bool) for i in indices)
 
 
 def _makes_large(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:

@@ -33,7 +33,7 @@ from rlvlm.workers.runtime.event_loop import wait
 from rlvlm.workers.training.client import TrainingClient
 
 # The stored weights, moments and data position are valid only while these stay the same.
-BINDING = ("model.lora.", "model.freeze_vision", "actor.engine", "trainer.seed", "data.shuffle")
+BINDING = ("model.lora.", "model.freeze_", "actor.engine", "trainer.seed", "data.shuffle")
 
 
 class Checkpoints:

@@ -13,6 +13,15 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, Cache, DynamicLayer
 
+from rlvlm.models.forward.indexer import (
+    Index,
+    block_keys,
+    block_scores,
+    chosen_blocks,
+    dense_length,
+    visible_keys,
+)
+
 BATCHED = "rlvlm_batched_decoding"
 STATES = ("conv_states", "recurrent_states")
 
@@ -48,8 +57,11 @@ class ForkedLayer:
         self.sampled[:, :, :, self._length] = token
         self._length += 1
 
-    def attend(self, query: Tensor, cap: float | None) -> Tensor:
-        """Takes, already scaled, and gives (key heads, sequences, queries for each, head size)."""
+    def attend(self, query: Tensor, cap: float | None, visible: Tensor | None = None) -> Tensor:
+        """Takes, already scaled, and gives (key heads, sequences, queries for each, head size).
+
+        `visible` (sequences, keys) marks the keys that each sees, if not all.
+        """
         context, completions = self.context, self.sampled[:, :, :, : self._length]
         if self._layer.is_sliding:
             completions = completions[:, :, :, -self._layer.sliding_window :]
@@ -60,6 +72,8 @@ class ForkedLayer:
         scores = torch.cat([shared, query @ completions[0].mT], -1)
         if cap:
             scores = (scores / cap).tanh() * cap
+        if visible is not None:
+            scores.masked_fill_(~visible[:, None], -torch.inf)
         of_context, of_completions = scores.softmax(-1).tensor_split([context.shape[2]], -1)
         return (
             torch.bmm(of_context.flatten(1, 2), context[1]).view(query.shape)
@@ -74,11 +88,44 @@ class ForkedLayer:
         return layer
 
 
+class IndexedLayer(ForkedLayer):
+    """Also has the keys of Qwen4's indexer."""
+
+    def __init__(self, layer: Any, tokens: int) -> None:
+        super().__init__(layer, tokens)
+        #: (sequences, tokens, width), of the sampled tokens.
+        self.index_keys = layer.indexer_keys[:, :0]
+        self._context_blocks: Tensor | None = None
+
+    def reorder_cache(self, rows: Tensor) -> None:
+        super().reorder_cache(rows)
+        self.index_keys = self.index_keys[rows]
+
+    def pick_keys(self, indexer: Any, index: Index) -> Tensor | None:
+        """Takes each sequence's new token, and gives the `visible` for `attend`."""
+        self.index_keys = torch.cat([self.index_keys, index.keys], 1)
+        context, ratio = self._layer.indexer_keys[0], indexer.compress_ratio
+        if (length := len(context) + self.index_keys.shape[1]) <= dense_length(indexer):
+            return None
+        if self._context_blocks is None:
+            self._context_blocks = block_keys(indexer, context)
+        rest = context[len(context) // ratio * ratio :].expand(self.sequences, -1, -1)
+        blocks = self._context_blocks, block_keys(indexer, torch.cat([rest, self.index_keys], 1))
+        scores = torch.cat([block_scores(index.queries[:, 0], part) for part in blocks], 1)
+        lengths = torch.full((self.sequences,), length, device=scores.device)
+        return visible_keys(chosen_blocks(indexer, scores, lengths), lengths, ratio, length)
+
+    def unforked(self) -> Any:
+        self._layer.update_indexer(self.index_keys[:1])
+        return super().unforked()
+
+
 def fork(cache: Any, tokens: int) -> None:
     """Makes a prefilled cache ready for `batched`. Its `reorder_cache` still picks sequences."""
     for number, layer in enumerate(cache.layers):
         if isinstance(layer, DynamicLayer):
-            cache.layers[number] = ForkedLayer(layer, tokens)
+            kind = IndexedLayer if hasattr(layer, "indexer_keys") else ForkedLayer
+            cache.layers[number] = kind(layer, tokens)
 
 
 def unfork(cache: Any) -> None:
@@ -114,17 +161,19 @@ def _batched_states(layers: Sequence[Any]) -> Any:
     """A recurrent layer updates its states in place, so each request keeps a view of its rows."""
     whole = copy(layers[0])
     for name in STATES:
-        parts = [getattr(layer, name)[0] for layer in layers]
-        vars(whole)[name] = {0: (states := torch.cat(parts))}
-        for layer, rows in zip(layers, states.split([*map(len, parts)]), strict=True):
-            getattr(layer, name)[0] = rows
+        vars(whole)[name] = dict(getattr(whole, name))
+        for number in (n for n, state in getattr(layers[0], name).items() if state is not None):
+            parts = [getattr(layer, name)[number] for layer in layers]
+            getattr(whole, name)[number] = states = torch.cat(parts)
+            for layer, rows in zip(layers, states.split([*map(len, parts)]), strict=True):
+                getattr(layer, name)[number] = rows
     return whole
 
 
 class _BatchedLayer(DynamicLayer):
     """It stands in for its keys and values, and so reaches each layer that attends to them."""
 
-    def __init__(self, parts: Sequence[ForkedLayer]) -> None:
+    def __init__(self, parts: Sequence[Any]) -> None:
         super().__init__()
         self.parts, self.sizes = parts, [part.sequences for part in parts]
 
@@ -133,6 +182,17 @@ class _BatchedLayer(DynamicLayer):
         for part, token in zip(self.parts, tokens.split(self.sizes, 2), strict=True):
             part.append(token)
         return self, self
+
+    def decode_indexed(
+        self, layer: Any, query: Tensor, key: Tensor, value: Tensor, index: Index
+    ) -> Tensor:
+        """Takes and gives (sequences, 1, heads, head size)."""
+        self.update(key.transpose(1, 2), value.transpose(1, 2))
+        each = zip(self.parts, *(values.split(self.sizes) for values in index), strict=True)
+        visible = [part.pick_keys(layer.indexer, Index(*new)) for part, *new in each]
+        return _attend(layer, query.transpose(1, 2), self, scaling=layer.scaling, visible=visible)[
+            0
+        ]
 
     def to(self, device: torch.device) -> "_BatchedLayer":
         """Gemma 4 calls this on the keys that a layer takes from an earlier one."""
@@ -146,13 +206,15 @@ def _attend(
     *unused: Any,
     scaling: float,
     softcap: float | None = None,
+    visible: Sequence[Tensor | None] | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """Takes (sequences, heads, 1, head size), and gives (sequences, 1, heads, head size)."""
     key_heads = layer.parts[0].context.shape[1]
     grouped = (query[:, :, 0].float() * scaling).unflatten(1, (key_heads, -1)).transpose(0, 1)
-    pairs = zip(layer.parts, grouped.split(layer.sizes, 1), strict=True)
-    output = torch.cat([part.attend(queries.contiguous(), softcap) for part, queries in pairs], 1)
+    masks = visible or [None] * len(layer.parts)
+    each = zip(layer.parts, grouped.split(layer.sizes, 1), masks, strict=True)
+    output = torch.cat([part.attend(q.contiguous(), softcap, mask) for part, q, mask in each], 1)
     return output.transpose(0, 1).flatten(1, 2)[:, None].to(query.dtype).contiguous(), None
 
 

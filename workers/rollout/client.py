@@ -116,8 +116,6 @@ class RolloutClient(RoleClient[RolloutEngine]):
     async def hold(self, parts: Collection[str]) -> None:
         if self.held is None or self.held - set(parts):
             self._has_weights = False
-            if self.role.engine == "vllm":  # It drops its weights when any part of it sleeps.
-                self.sync.has_sent_all = False
         await super().hold(parts)
 
     async def stop(self) -> None:

@@ -13,18 +13,20 @@ from rlvlm.batch import TOKEN_FIELDS, require_declared
 from rlvlm.episode import Episode, Routes, Segment
 from rlvlm.errors import TrainingError
 from rlvlm.models.spec import ModelSpec
+from rlvlm.models.structure import ngram_tables, table_parts
 from rlvlm.settings import ModelSettings, RolloutSettings, Sampling
 from rlvlm.workers.runtime.allocator import keep_freed_memory
 from rlvlm.workers.runtime.hardware import local_device
 from rlvlm.workers.runtime.rendezvous import Member
 from rlvlm.workers.sync.buckets import Bucket
+from rlvlm.workers.sync.kept import ADAPTER, EVERYTHING, SyncPlan
 
 #: The most decoding steps in one call. The next call may bring a request, an abort or new weights.
 STEPS_PER_CALL = 16
 #: The same, where an episode's next turn or new weights may come at any moment.
 FEW_STEPS_PER_CALL = 4
-#: The most that vLLM runs at once on a GPU. In a recurrent model, each needs a block of the cache.
-MAX_SEQUENCES = 256
+#: The most that vLLM runs at once, as by its own defaults: on a large GPU, and on any other.
+MAX_SEQUENCES, FEWER_SEQUENCES = 1024, 256
 #: The tokens in a block of vLLM's cache on a CPU. Samples share their prompt in whole blocks.
 CPU_BLOCK = 32
 
@@ -163,10 +165,14 @@ class RolloutEngine(ABC):
         features, self._features = self._features, {}
         return (finished, [*features]), features
 
-    def begin_sync(self, version: int, kept: Collection[str] = ()) -> None:
-        """The weights named in `kept` stay as they are. Running requests keep their caches."""
-        self.version = version
-        self._awaited = set(self.spec.skeleton.state_dict()) - set(kept)
+    def begin_sync(self, version: int, plan: SyncPlan = EVERYTHING) -> None:
+        """Running requests keep their caches."""
+        self.version, skeleton = version, self.spec.skeleton
+        names = set(skeleton.state_dict()) - plan.skipped
+        for name, table in ngram_tables(skeleton).items():
+            if name in names:
+                names = names - {name} | {*table_parts(name, len(table.weight), self.spec.config)}
+        self._awaited = names | {name + ADAPTER for name in plan.adapted}
 
     def load_bucket(self, *buckets: Bucket) -> None:
         """The same weights, in one bucket for all of this engine's GPUs or in one for each."""

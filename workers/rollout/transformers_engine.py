@@ -1,6 +1,6 @@
 """Samples with transformers, for machines and models that vLLM doesn't serve."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -29,7 +29,9 @@ from rlvlm.models.forward.layouts import model_positions, token_types
 from rlvlm.models.forward.pictures import merge_media
 from rlvlm.models.forward.routing import find_routers, recording
 from rlvlm.models.forward.support import lowest_kept
+from rlvlm.models.structure import ngram_tables, table_parts
 from rlvlm.settings import NO_TRUNCATION, Sampling
+from rlvlm.weights import Weight
 from rlvlm.workers.rollout.batched_cache import attending_by_request, batched, fork, unfork
 from rlvlm.workers.rollout.engine import FeatureKey, Finished, Request, RolloutEngine, RolloutSetup
 from rlvlm.workers.rollout.prefixes import Computed, Prefixes
@@ -37,6 +39,7 @@ from rlvlm.workers.runtime.hardware import local_device
 from rlvlm.workers.runtime.offload import Offload
 from rlvlm.workers.runtime.rendezvous import Member
 from rlvlm.workers.sync.buckets import Bucket, Receiver
+from rlvlm.workers.sync.kept import EVERYTHING, KeptWeights, SyncPlan
 
 #: The most sequences in a batch, unless one request has more.
 BATCH_SEQUENCES = 64
@@ -80,6 +83,9 @@ class TransformersEngine(RolloutEngine):
         self.model = files.load_model(setup.dtype, **options)
         self.model.to(self.device)
         self.state = self.model.state_dict()
+        for name in ngram_tables(self.model):
+            for part, rows in table_parts(name, len(self.state[name]), self.spec.config).items():
+                self.state[part] = self.state[name][rows.start : rows.stop]
         self.banned = torch.tensor(self.spec.banned_ids, dtype=torch.long)
         self._receiver = Receiver(self.device)
         self._offload = Offload(self.device, {"weights": self.model.parameters})
@@ -104,8 +110,10 @@ class TransformersEngine(RolloutEngine):
             self._prefixes.clear()
         self._offload.hold(parts)
 
-    def begin_sync(self, version: int, kept: Collection[str] = ()) -> None:
-        super().begin_sync(version, kept)
+    def begin_sync(self, version: int, plan: SyncPlan = EVERYTHING) -> None:
+        super().begin_sync(version, plan)
+        if plan.is_first:
+            self._kept = KeptWeights(plan.adapted, self.device)
         self._prefixes.clear()
         if not self._tower_is_frozen:
             self._tower_outputs.clear()
@@ -114,7 +122,14 @@ class TransformersEngine(RolloutEngine):
         self._receiver.connect(member)
 
     def _load(self, buckets: Sequence[Bucket]) -> None:
-        for weight in self._receiver.open(buckets[0]):
+        self._copy_in(self._kept.take(self._receiver.open(buckets[0])))
+
+    def finish_sync(self) -> None:
+        super().finish_sync()
+        self._copy_in(self._kept.restored())
+
+    def _copy_in(self, weights: Iterable[Weight]) -> None:
+        for weight in weights:
             for name in weight.names:
                 self.state[name].copy_(weight.tensor)
 

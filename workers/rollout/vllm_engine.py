@@ -8,6 +8,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from rlvlm.compat.vllm_features import enlarge_encoder_cache, prefix_media_names
 from rlvlm.episode import Episode, Record, Segment
@@ -15,21 +16,22 @@ from rlvlm.errors import TrainingError, UserError
 from rlvlm.models.forward.head import BANNED_LOGIT
 from rlvlm.models.forward.routing import find_routers
 from rlvlm.models.spec import ModelSpec
-from rlvlm.models.structure import feature_width, key_width
+from rlvlm.models.structure import feature_width, key_width, ngram_tables
 from rlvlm.settings import Sampling
 from rlvlm.workers.rollout.engine import (
     CPU_BLOCK,
-    MAX_SEQUENCES,
     FeatureKey,
     Finished,
     Request,
     RolloutEngine,
     RolloutSetup,
 )
+from rlvlm.workers.rollout.sizes import RolloutSizes, kept_by_vllm
 from rlvlm.workers.rollout.vllm_inputs import engine_input, input_arguments
 from rlvlm.workers.runtime.hardware import local_device
 from rlvlm.workers.runtime.rendezvous import Member
 from rlvlm.workers.sync.buckets import Bucket
+from rlvlm.workers.sync.kept import EVERYTHING, SyncPlan
 
 # vLLM's name for each part that can sleep.
 TAGS = {"weights": "weights", "cache": "kv_cache"}
@@ -41,7 +43,13 @@ CPU_STEP_TOKENS, GPU_STEP_TOKENS = 4096, 8192
 
 def needs_older_runner(spec: ModelSpec) -> bool:
     """vLLM 0.32's newer runner can bias at most 1,024 ids."""
-    return len(spec.banned_ids) > 1024 or spec.adapter.needs_older_runner
+    needs = len(spec.banned_ids) > 1024 or spec.adapter.needs_older_runner
+    if needs and spec.adapter.needs_newer_runner:
+        raise UserError(
+            f"vLLM can ban 1,024 ids of this family, and model.path={spec.path} has "
+            f"{len(spec.banned_ids):,} that its tokenizer lacks. Use rollout=transformers."
+        )
+    return needs
 
 
 def _outgrows_vllms_guess(spec: ModelSpec, setup: RolloutSetup) -> bool:
@@ -129,6 +137,10 @@ class VllmEngine(RolloutEngine):
         }
         if options := self.spec.adapter.vllm_processor_options():
             fixed["mm_processor_kwargs"] = options
+        if ngram_tables(
+            self.spec.skeleton
+        ):  # There it outlasts a sleep, and takes no cache's room.
+            fixed["engram_config"] = {"cpu_offload": True}
         if setup.keeps_routes:
             from rlvlm.workers.rollout import vllm_routes
 
@@ -155,7 +167,7 @@ class VllmEngine(RolloutEngine):
             self.llm.collective_rpc("keep_features_on_host")
             token_bytes = feature_width(self.spec.config) * setup.dtype.itemsize
             enlarge_encoder_cache(self.llm, setup.feature_cache_bytes // token_bytes)
-        self._held, self._syncs, self._is_partial = set(TAGS), 0, False
+        self._held, self._syncs, self._sleeps = set(TAGS), 0, setup.shares_gpu
         self._tower_is_frozen = setup.model.freeze_vision
 
     def _defaults(self, setup: RolloutSetup, on_cpu: bool) -> dict[str, Any]:
@@ -176,9 +188,10 @@ class VllmEngine(RolloutEngine):
                 # memory on as many items as fill it. It refuses a larger item.
                 defaults["max_num_batched_tokens"] = longest
         if not on_cpu:
+            gpu_bytes = torch.cuda.get_device_properties(0).total_memory
             return defaults | {
                 "gpu_memory_utilization": setup.gpu_memory_share,
-                "max_num_seqs": MAX_SEQUENCES,
+                "max_num_seqs": RolloutSizes.of(self.spec, setup, gpu_bytes).sequences,
             }
         size = _cpu_cache_bytes(self.spec, setup, longest)
         cache = {"kv_cache_memory_bytes": size, "block_size": CPU_BLOCK}
@@ -195,15 +208,16 @@ class VllmEngine(RolloutEngine):
     def connect(self, member: Member) -> None:
         self.llm.init_weight_transfer_engine({"init_info": {"member": member}})
 
-    def begin_sync(self, version: int, kept: Collection[str] = ()) -> None:
-        super().begin_sync(version, kept)
-        self._syncs, self._is_partial = self._syncs + 1, bool(kept)
+    def begin_sync(self, version: int, plan: SyncPlan = EVERYTHING) -> None:
+        super().begin_sync(version, plan)
+        self._syncs += 1
+        if plan.is_first:
+            kept = kept_by_vllm(self.spec, plan, self._sleeps)
+            self.llm.init_weight_transfer_engine({"init_info": {"kept": kept}})
         self.llm.start_weight_update()
 
     def _load(self, buckets: Sequence[Bucket]) -> None:
-        self.llm.update_weights(
-            {"update_info": {"buckets": buckets, "is_partial": self._is_partial}}
-        )
+        self.llm.update_weights({"update_info": {"buckets": buckets}})
 
     def finish_sync(self) -> None:
         self.llm.finish_weight_update()

@@ -10,6 +10,7 @@ from rlvlm.workers.runtime.placement import Placement
 from rlvlm.workers.runtime.rendezvous import Member
 from rlvlm.workers.runtime.starting import gather_starting
 from rlvlm.workers.runtime.supervisor import RoleClient
+from rlvlm.workers.sync.kept import SyncPlan
 from rlvlm.workers.training.engine import TrainingEngine
 
 #: On a CPU larger buckets are no faster, and Ray's store keeps the memory that they took.
@@ -44,18 +45,15 @@ class WeightSync:
         #: For each rollout worker, the actor ranks whose buckets it gets.
         self.sources = neighbours or [[0]] * len(rollout.workers)
         self._linked = self.route != "nccl"
-        #: Whether the engines hold the weights that never change, which then aren't sent again.
-        self.has_sent_all = False
-        self._unchanging: frozenset[str] | None = None
+        #: The next sync's, once the actor has been asked.
+        self.plan: SyncPlan | None = None
 
     async def run(self, version: int) -> None:
-        if self.has_sent_all and self._unchanging is None:
-            self._unchanging = await self.actor.send(0, TrainingEngine.unchanging).result()
-        kept = self._unchanging if self.has_sent_all and self._unchanging else frozenset()
-        await self.rollout.call(RolloutEngine.begin_sync, version, kept)
+        plan = self.plan or await self.actor.send(0, TrainingEngine.sync_plan).result()
+        await self.rollout.call(RolloutEngine.begin_sync, version, plan)
         senders = {rank for ranks in self.sources for rank in ranks}
         await self.actor.call(
-            TrainingEngine.begin_export, self.bucket_bytes, self.route, senders, kept
+            TrainingEngine.begin_export, self.bucket_bytes, self.route, senders, plan
         )
         try:
             if not self._linked:
@@ -67,7 +65,7 @@ class WeightSync:
             raise
         await self.actor.call(TrainingEngine.end_export)
         await self.rollout.call(RolloutEngine.finish_sync)
-        self.has_sent_all = True
+        self.plan = replace(plan, is_first=False)
 
     async def _link(self) -> None:
         """Puts the actor's rank 0 and every rollout GPU in one broadcast group."""

@@ -50,31 +50,42 @@ class Offload:
 
     def _pairs(self, part: str, storages: Iterable[UntypedStorage]) -> Iterator[tuple[Tensor, ...]]:
         """The storages' bytes in runs, each with its place in the part's blocks."""
-        blocks, used = self.blocks[part], 0
+        used = 0
         for storage in storages:
-            rest = torch.empty(0, dtype=torch.uint8, device=self.device).set_(storage)
-            while len(rest):
-                block, start = divmod(used, BLOCK_BYTES)
-                if block == len(blocks):
-                    blocks.append(self._new_block())
-                size = min(len(rest), BLOCK_BYTES - start)
-                yield rest[:size], blocks[block][start : start + size]
-                rest, used = rest[size:], used + size
-
-    def _new_block(self) -> Tensor:
-        try:
-            return torch.empty(
-                BLOCK_BYTES, dtype=torch.uint8, pin_memory=self.device.type == "cuda"
-            )
-        except RuntimeError:  # CUDA's own words would blame the GPU's memory.
-            raise TrainingError(
-                "The host has no more memory to pin for the roles that wait. `rlvlm plan` says how "
-                "much it needs, and cluster.placement=split needs none."
-            ) from None
+            values = torch.empty(0, dtype=torch.uint8, device=self.device).set_(storage)
+            yield from in_host_blocks(values, self.blocks[part], used, self.device)
+            used += len(values)
 
     def _wait(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
+
+
+def in_host_blocks(
+    values: Tensor, blocks: list[Tensor], start: int, device: torch.device
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """A flat tensor's bytes in runs, each with its place in the blocks, from the byte `start` on.
+
+    It adds the blocks that are missing, pinned if `device` is a GPU.
+    """
+    rest = values.view(torch.uint8)
+    while len(rest):
+        block, first = divmod(start, BLOCK_BYTES)
+        if block == len(blocks):
+            blocks.append(_new_block(device))
+        size = min(len(rest), BLOCK_BYTES - first)
+        yield rest[:size], blocks[block][first : first + size]
+        rest, start = rest[size:], start + size
+
+
+def _new_block(device: torch.device) -> Tensor:
+    try:
+        return torch.empty(BLOCK_BYTES, dtype=torch.uint8, pin_memory=device.type == "cuda")
+    except RuntimeError:  # CUDA's own words would blame the GPU's memory.
+        raise TrainingError(
+            "The host has no more memory to pin for the weights that wait there. `rlvlm plan` says "
+            "how much it needs, and cluster.placement=split needs the least."
+        ) from None
 
 
 def local(tensor: Tensor) -> Tensor:

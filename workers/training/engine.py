@@ -32,7 +32,7 @@ from rlvlm.models.forward.feature_cache import FeatureCache
 from rlvlm.models.forward.made_up import ConfigSpec, RandomWeights
 from rlvlm.models.saving.export import write_adapter_description, write_model
 from rlvlm.models.spec import ModelSpec
-from rlvlm.models.structure import audio_parameters, unchanging_names, vision_parameters
+from rlvlm.models.structure import audio_parameters, frozen_names, vision_parameters
 from rlvlm.packing import Packing, tokens_fed
 from rlvlm.plugins import files
 from rlvlm.plugins.sources import Sources
@@ -45,6 +45,7 @@ from rlvlm.workers.runtime.hardware import local_device
 from rlvlm.workers.runtime.offload import Offload, local
 from rlvlm.workers.runtime.rendezvous import Member
 from rlvlm.workers.sync.buckets import Bucket, Sender
+from rlvlm.workers.sync.kept import ADAPTER, EVERYTHING, SyncPlan
 
 if TYPE_CHECKING:
     from rlvlm.models.forward.lora import Lora
@@ -238,21 +239,33 @@ class TrainingEngine(ABC):
     def connect(self, member: Member) -> None:
         self._sender.connect(member)
 
-    def unchanging(self) -> frozenset[str]:
-        """The weights that only the first sync needs to bring."""
-        if not self.spec.adapter.tested:  # vLLM may fuse its layers in unknown ways.
-            return frozenset()
-        adapted = self.lora.layers if self.lora else None
-        return unchanging_names(self.spec.skeleton, self.setup.model.freeze_vision, adapted)
+    def sync_plan(self) -> SyncPlan:
+        # vLLM may fuse an untested family's layers in unknown ways.
+        if not (self.spec.adapter.tested and self.setup.trains):
+            return EVERYTHING
+        adapted = (
+            frozenset(f"{name}.weight" for name in self.lora.layers) if self.lora else frozenset()
+        )
+        return SyncPlan(frozen_names(self.spec.skeleton, self.setup.model), adapted)
+
+    def weights(self, plan: SyncPlan = EVERYTHING) -> Iterator[Weight]:
+        """Each whole weight in turn, in the compute dtype. Gathering one takes all ranks."""
+        for weight in self._own_weights(plan.skipped):
+            if self.lora and not plan.adapted:
+                weight.tensor = self.lora.merged(weight.names[0], weight.tensor)
+            yield weight
+        if self.lora:
+            for name in sorted(plan.adapted):
+                yield Weight((name + ADAPTER,), self.lora.joined_factors(name))
 
     def begin_export(
         self,
         bucket_bytes: int,
         route: str = "host",
         senders: Collection[int] = (0,),
-        skipped: Collection[str] = (),
+        plan: SyncPlan = EVERYTHING,
     ) -> None:
-        buckets = in_buckets(self.weights(skipped), bucket_bytes)
+        buckets = in_buckets(self.weights(plan), bucket_bytes)
         self._buckets = self._sender.pack(buckets, route, dist.get_rank() in senders)
 
     def next_bucket(self) -> tuple[Bucket | None, bool]:
@@ -306,8 +319,12 @@ class TrainingEngine(ABC):
             self.lora.save(None)
 
     @abstractmethod
-    def weights(self, skipped: Collection[str] = ()) -> Iterator[Weight]:
-        """Each whole weight in turn, in the compute dtype. Gathering one takes all ranks."""
+    def _own_weights(self, skipped: Collection[str]) -> Iterator[Weight]:
+        """The same as `weights`, without any adapter."""
+
+    @abstractmethod
+    def layers(self) -> list[torch.nn.Module]:
+        """This rank's repeated layers, of the tower and of the language model."""
 
     @abstractmethod
     def _parameters(self) -> Iterator[torch.Tensor]:

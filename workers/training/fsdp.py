@@ -23,11 +23,14 @@ from rlvlm.models.structure import (
     checkpoint_blocks,
     compile_blocks,
     frozen_parameters,
+    ngram_tables,
+    table_parts,
     vision_parameters,
 )
 from rlvlm.weights import Weight, whole
 from rlvlm.workers.training.engine import Rates, TrainingEngine, TrainingSetup
 from rlvlm.workers.training.fsdp_loading import LazyModel
+from rlvlm.workers.training.ngram_table import ShardedTable
 from rlvlm.workers.training.sharing_check import choose_paths
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -50,8 +53,11 @@ class FsdpEngine(TrainingEngine):
         self.model = source.model
         loaded_whole = has_several_ranks and not source.unread
         self.model.requires_grad_(has_fp32_masters)
-        for parameter in frozen_parameters(self.model, setup.model.freeze_vision):
-            parameter.requires_grad_(False).data = parameter.data.to(setup.dtype)
+        tables = {table.weight for table in ngram_tables(self.model).values()}
+        for parameter in frozen_parameters(self.model, setup.model):
+            parameter.requires_grad_(False)
+            if parameter not in tables:  # No rank has the memory to cast a whole one.
+                parameter.data = parameter.data.to(setup.dtype)
         if setup.adapts:
             from rlvlm.models.forward.lora import Lora  # Only these runs need peft.
 
@@ -63,6 +69,10 @@ class FsdpEngine(TrainingEngine):
         # A lone rank with nothing to cast would only copy its weights back and forth.
         dtypes = {parameter.dtype for parameter in self.model.parameters()}
         self.sharded = has_several_ranks or dtypes != {setup.dtype}
+        #: By the names of their weights.
+        self._tables: dict[str, ShardedTable] = {}
+        #: The frozen weights that a loaded checkpoint held, as its release had trained them.
+        self._once_trained: set[str] = set()
         if self.sharded:
             self._shard(source)
         else:
@@ -99,8 +109,12 @@ class FsdpEngine(TrainingEngine):
         ranks = dist.get_world_size()
         size = self.setup.actor.shard_size or ranks
         axes = {"replicate": ranks // size, "shard": size} if size < ranks else {"shard": size}
+        mesh = init_device_mesh(self.device.type, (*axes.values(),), mesh_dim_names=(*axes,))
+        for name, table in ngram_tables(self.model).items():
+            self._tables[name] = ShardedTable(table, source, mesh, self.device, self.setup.dtype)
         options: dict[str, Any] = {
-            "mesh": init_device_mesh(self.device.type, (*axes.values(),), mesh_dim_names=(*axes,)),
+            "mesh": mesh,
+            "ignored_params": {table.layer.weight for table in self._tables.values()},
             "mp_policy": MixedPrecisionPolicy(
                 self.setup.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False
             ),
@@ -140,9 +154,9 @@ class FsdpEngine(TrainingEngine):
             groups, betas=betas, weight_decay=actor.weight_decay, fused=True
         )
 
-    def weights(self, skipped: Collection[str] = ()) -> Iterator[Weight]:
+    def _own_weights(self, skipped: Collection[str]) -> Iterator[Weight]:
         state = self.model.state_dict(keep_vars=True)
-        tied = defaultdict(list)
+        tied, tables = defaultdict(list), ngram_tables(self.model)
         for name, tensor in state.items():
             if ".lora_" not in name:
                 tied[id(tensor)].append(name)
@@ -150,11 +164,21 @@ class FsdpEngine(TrainingEngine):
             plain = tuple(name.replace(".base_layer.", ".") for name in names)
             if plain[0] in skipped:
                 continue
+            if table := self._tables.get(plain[0]):
+                yield from table.parts(plain[0], self.spec.config)
+                continue
             tensor = state[names[0]]
             if isinstance(tensor, torch.nn.Parameter):  # Cast first, which halves the traffic.
                 tensor = tensor.detach().to(self.setup.dtype)
-            tensor = self.lora.merged(names[0], whole(tensor)) if self.lora else whole(tensor)
-            yield Weight(plain, tensor)
+            tensor = whole(tensor)
+            if plain[0] in tables:
+                parts = table_parts(plain[0], len(tensor), self.spec.config)
+                yield from (Weight((n,), tensor[r.start : r.stop]) for n, r in parts.items())
+            else:
+                yield Weight(plain, tensor)
+
+    def layers(self) -> list[torch.nn.Module]:
+        return blocks(self.model)
 
     def _parameters(self) -> Iterator[torch.Tensor]:
         return self.policy.parameters()
@@ -168,13 +192,15 @@ class FsdpEngine(TrainingEngine):
         dcp.save(self._trained_state(), checkpoint_id=folder)
 
     def _load(self, folder: Path, optimizer: bool) -> None:
+        stored = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
         if not optimizer:
-            stored = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
             weights = {f"weight.{name}": p.detach() for name, p in self.model.named_parameters()}
             dcp.load(
                 {k: weights[k] for k in stored if k.startswith("weight.")}, checkpoint_id=folder
             )
             return
+        frozen = (name for name, p in self.model.named_parameters() if not p.requires_grad)
+        self._once_trained = {name for name in frozen if f"weight.{name}" in stored}
         dcp.load(self._trained_state(), checkpoint_id=folder)
         for state in self.optimizer.state.values():
             state["step"].fill_(self.optimizer_steps)
@@ -184,9 +210,10 @@ class FsdpEngine(TrainingEngine):
         self._make_moments()
         tensors = {}
         for name, weight in self.model.named_parameters():
+            if weight.requires_grad or name in self._once_trained:
+                tensors[f"weight.{name}"] = weight.detach()
             if weight.requires_grad:
                 state = self.optimizer.state[weight]
-                tensors[f"weight.{name}"] = weight.detach()
                 tensors |= {f"{moment}.{name}": state[moment] for moment in MOMENTS}
         return tensors
 
@@ -241,7 +268,9 @@ class FsdpEngine(TrainingEngine):
         return cache.images_computed + self._images_in_inputs
 
     def _reduce_gradients(self) -> None:
-        """Only fills in missing ones, since FSDP has reduced them in each backward pass."""
+        """FSDP has reduced its own in each backward pass."""
+        for table in self._tables.values():
+            table.reduce_gradient()
         for parameter in self.trained:
             if parameter.grad is None:  # AdamW would skip it, unlike in a sharded run.
                 parameter.grad = torch.zeros_like(parameter)

@@ -24,7 +24,15 @@ class LazyModel:
         self.model.tie_weights()
         spec.adapter.correct(self.model.eval())
         tensors = self.model.state_dict(keep_vars=True)
-        self.unread = {tensor: name for name, tensor in tensors.items()}
+        self.unread = {tensor: name for name, tensor in tensors.items() if name in files.expected}
+
+    @torch.no_grad()
+    def fill_rows(self, table: torch.Tensor, first: int, into: torch.Tensor) -> None:
+        """Reads a rank's part of an n-gram table."""
+        if name := self.unread.pop(table, None):
+            self.files.read_rows(name, first, into)
+        else:
+            into.copy_(table[first : first + len(into)])
 
     @torch.no_grad()
     def fill(self, module: nn.Module) -> None:

@@ -15,6 +15,7 @@ from rlvlm.models.forward.feature_cache import FeatureCache
 from rlvlm.models.forward.layouts import plain_layout, shared_layout
 from rlvlm.models.forward.policy import Policy
 from rlvlm.models.forward.sharing.attention import NotShareable
+from rlvlm.models.forward.sharing.indexed import indexed_layers
 from rlvlm.models.forward.sharing.recurrent import delta_layers
 from rlvlm.models.spec import ModelSpec
 from rlvlm.settings.data import DataSettings
@@ -36,7 +37,7 @@ def choose_paths(
 
     `ranks` is the process group that splits each sequence, which only packed trees allow.
     """
-    notes, packs = [], share_prefix or ranks is not None
+    notes, packs = [], share_prefix or ranks is not None or spec.adapter.always_packs
     obstacle = unknown_layers(spec)
     if not spec.adapter.tested and spec.processor is not None:  # The probe needs a processor.
         batch = _probe(spec)
@@ -75,6 +76,8 @@ def unknown_layers(spec: ModelSpec) -> str | None:
     kinds -= {"full_attention", "sliding_attention"}
     if kinds and delta_layers(spec.skeleton):
         kinds -= {"linear_attention"}
+    if kinds and indexed_layers(spec.skeleton):
+        kinds -= {"indexed_attention"}
     return f"it has {', '.join(sorted(kinds))} layers" if kinds else None
 
 

@@ -8,6 +8,7 @@ from rlvlm.models.adapters.glm import Glm4V
 from rlvlm.models.adapters.internvl import InternVL
 from rlvlm.models.adapters.mistral import Mistral3
 from rlvlm.models.adapters.qwen import Qwen2VL, Qwen3VL, Qwen3VLMoe, Qwen35
+from rlvlm.models.adapters.qwen4 import Qwen4, Qwen4Text
 from rlvlm.models.adapters.smolvlm import SmolVLM
 
 #: The tested families.
@@ -29,6 +30,8 @@ ADAPTERS: dict[str, type[Adapter]] = {
     "qwen3_5_moe": Qwen35,
     "qwen3_vl": Qwen3VL,
     "qwen3_vl_moe": Qwen3VLMoe,
+    "qwen4_exp": Qwen4,
+    "qwen4_exp_text": Qwen4Text,
     "smolvlm": SmolVLM,
 }
 #: These families put a tower on any language model, and count as tested only with these.

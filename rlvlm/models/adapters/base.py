@@ -28,6 +28,12 @@ class Adapter:
     fused_experts = False
     #: False if its language layers break the compiler's graph, which a checkpoint can't hold.
     compiles_whole = True
+    #: Whether its sequences lie end to end even when they share nothing.
+    always_packs = False
+    #: Whether its layers read the ids under an image too, as n-grams do.
+    reads_placeholders = False
+    #: Whether only vLLM 0.32's newer runner can run it.
+    needs_newer_runner = False
     #: Whether it implements `vllm_media`.
     has_vllm_media = False
     #: How many ids before its first placeholder vLLM's model expects a video to start.

@@ -75,6 +75,8 @@ def require_pictures(ids: Tensor, pictures: Sequence[PlacedPicture], spec: Model
 
 def blanked(ids: Tensor, spec: ModelSpec) -> Tensor:
     """Without placeholders, for which the model would want pixels."""
+    if spec.adapter.reads_placeholders:
+        return ids
     text = spec.config.get_text_config()
     blank: Any = getattr(text, "pad_token_id", None)  # Gemma 4's layers see this id under an image.
     blank = blank if blank in range(text.vocab_size) else spec.filler_id

@@ -22,7 +22,7 @@ from rlvlm.weights import whole, with_update
 def lora_targets(model: Any, settings: ModelSettings) -> list[str]:
     """Names of the linear layers to adapt. The head is left alone, since it may be tied."""
     skipped = set(model.get_output_embeddings().parameters())
-    skipped |= frozen_parameters(model, settings.freeze_vision)
+    skipped |= frozen_parameters(model, settings)
     names = [
         name
         for name, module in model.named_modules()
@@ -97,7 +97,7 @@ class Lora:
             for name, pair in spec.peft.layers.items():
                 for matrix, start in zip(factors(self.layers[name]), (pair.a, pair.b), strict=True):
                     matrix.data.copy_(start)
-            for parameter in frozen_parameters(model, spec.settings.freeze_vision):
+            for parameter in frozen_parameters(model, spec.settings):
                 parameter.requires_grad_(False)
 
     def remember_start(self) -> None:
@@ -126,12 +126,16 @@ class Lora:
 
     def merged(self, name: str, weight: torch.Tensor) -> torch.Tensor:
         """The whole `weight` called `name`, plus its adapter if it has one."""
-        name = name.replace(".base_layer.", ".")
         if (layer := self.layers.get(name.removesuffix(".weight"))) is None:
             return weight
         a, b = self._whole_factors(name.removesuffix(".weight"))
         update = layer.scaling["default"] * b @ a
         return with_update(name, weight, update.T if layer.fan_in_fan_out else update)
+
+    def joined_factors(self, name: str) -> torch.Tensor:
+        """Of the weight called `name`: A and the scaled B's transpose, as (rank, in + out)."""
+        a, b = self._whole_factors(layer := name.removesuffix(".weight"))
+        return torch.cat([a, self.layers[layer].scaling["default"] * b.T], 1)
 
     def save(self, folder: Path | None) -> None:
         """Writes what `PeftModel.from_pretrained` reads. Ranks with no folder only gather."""

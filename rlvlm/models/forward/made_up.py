@@ -40,7 +40,9 @@ class RandomWeights(WeightFiles):
     """Each weight depends only on its name, so every engine and dtype gets the same model."""
 
     def __init__(self, spec: ModelSpec, merged_in: torch.dtype | None = None) -> None:
-        self.spec, self.expected = spec, spec.skeleton.state_dict(keep_vars=True)
+        self.spec, tensors = spec, spec.skeleton.state_dict(keep_vars=True)
+        # Whole numbers, such as those of Qwen4's hash, follow from the config.
+        self.expected = {name: t for name, t in tensors.items() if t.is_floating_point()}
         self._first_names = {id(self.expected[name]): name for name in reversed(self.expected)}
 
     def complete(self) -> bool:
@@ -55,6 +57,9 @@ class RandomWeights(WeightFiles):
         spread = (shape[1:].numel() if len(shape) > 3 else shape[-1]) ** -0.5 if shape else 1
         generator = torch.Generator().manual_seed(seed)
         return torch.empty(shape).normal_(0, spread, generator=generator).bfloat16()
+
+    def read_rows(self, name: str, first: int, into: torch.Tensor) -> None:
+        into.copy_(self.read(name)[first : first + len(into)])
 
     def load_model(self, dtype: torch.dtype, **options: Any) -> Any:
         self.spec.adapter.correct(model := self.stock_model(dtype))

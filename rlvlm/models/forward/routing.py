@@ -45,6 +45,7 @@ MIXINGS: dict[str, Mixing] = {
     "Qwen3NextTopKRouter": _softmax,
     "Qwen3VLMoeTextTopKRouter": _softmax,
     "Qwen3_5MoeTopKRouter": _softmax,
+    "Qwen4ExpTextTopKRouter": _softmax,
 }
 
 

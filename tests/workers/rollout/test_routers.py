@@ -19,6 +19,8 @@ GROUPED = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_si
 GROUPED |= {"n_group": 2, "first_k_dense_replace": 1, "routed_scaling_factor": 2.5}
 ATTENDING = EXPERTS | {"layer_types": ["full_attention"] * 3, "shared_expert_intermediate_size": 16}
 ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
+INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 32}
+INDEXER |= {"indexer_budget": 64, "indexer_compress_ratio": 4}
 FAMILIES = {
     "gemma4_text": {
         "enable_moe_block": True,
@@ -36,6 +38,7 @@ FAMILIES = {
     "qwen3_next": ATTENDING,
     "qwen3_vl_moe_text": EXPERTS,
     "qwen3_5_moe_text": ATTENDING,
+    "qwen4_exp_text": ATTENDING | INDEXER,
 }
 USUAL = ("gemma4_text", "glm4v_moe_text", "mixtral", "qwen2_moe")  # One for each kind of mixing.
 

@@ -88,3 +88,23 @@ def test_the_rollouts_features_train_as_the_pixels_do(tiny, one_rank, family):
     for group, request in zip(groups[1:-1], requests[1:], strict=False):
         group.prompt.media = {FEATURES: as_tensor(features[request.id, 0])}
     assert relative_error(gradients(), expected) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "share"),
+    [
+        ("qwen4_exp", [], 0.99),
+        ("qwen4_exp", ["model.lora.rank=1"], 0.05),
+        ("qwen3_vl", ["model.lora.rank=1"], 0.05),
+    ],
+)
+def test_a_later_sync_brings_only_what_training_changes(tiny, one_rank, family, overrides, share):
+    setup = training_setup(tiny(family), *overrides)
+    actor, rollout = RecordingFsdp(setup), TransformersEngine(rollout_setup(tiny(family)))
+    batch = ready_to_update(made_up_rollout(actor.spec, mixed_rows("image")), setup.algorithm)
+    first = sync(actor, rollout)
+    for _ in range(2):
+        actor.update(batch, lr=1e-2)
+        assert sync(actor, rollout, is_first=False) < share * first
+        expected = actor.state()
+        torch.testing.assert_close({name: rollout.state[name] for name in expected}, expected)

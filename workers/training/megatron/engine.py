@@ -92,11 +92,8 @@ class MegatronEngine(TrainingEngine):
         for group in self.optimizer.param_groups:
             group["foreach"] = False  # On a GPU, torch's Adam would copy all its moments at once.
 
-    def weights(self, skipped: Collection[str] = ()) -> Iterator[Weight]:
-        for weight in self.sharded.gather(skipped=skipped):
-            if self.lora:
-                weight.tensor = self.lora.merged(weight.names[0], weight.tensor)
-            yield weight
+    def _own_weights(self, skipped: Collection[str]) -> Iterator[Weight]:
+        return self.sharded.gather(skipped=skipped)
 
     def hold(self, parts: Collection[str]) -> None:
         if self.optimizer and "optimizer" not in parts and not self._passes:
@@ -104,6 +101,10 @@ class MegatronEngine(TrainingEngine):
         super().hold(parts)
         if self.optimizer and "optimizer" in parts:
             self.model.restore_grad_buffers()
+
+    def layers(self) -> list[torch.nn.Module]:
+        tower = [] if self.stage.tower is None else blocks(self.stage.tower.shell)
+        return [*tower, *self.stage.decoder.layers]
 
     def _parameters(self) -> Iterator[torch.Tensor]:
         return self.stage.parameters()

@@ -32,9 +32,9 @@ def shared_prefix_attention(
     if has_block_kernel(query, value) and not (pattern.window or cap):
         output = attend_in_blocks(query, key, value, trees.once(blocks_of), scale)
     else:
-        output = _attend(query, key, value, trees.causal, pattern)
+        output = attend_to_visible(query, key, value, trees.causal, pattern)
     if (images := trees.two_way.get(window)) is not None:
-        both_ways = _attend(query, key, value, images, pattern._replace(causal=False))
+        both_ways = attend_to_visible(query, key, value, images, pattern._replace(causal=False))
         output = output.index_copy(0, images.queries, both_ways)  # type: ignore[arg-type]
     return trees.split.own_tokens(output)
 
@@ -43,7 +43,7 @@ def has_block_kernel(query: Tensor, value: Tensor) -> bool:
     return query.is_cpu and query.shape[-1] == value.shape[-1]
 
 
-def _attend(
+def attend_to_visible(
     query: Tensor, key: Tensor, value: Tensor, visible: Visibility, pattern: Pattern
 ) -> Tensor:
     """Gives each span a copy of the keys that it sees, such as its prompt's."""

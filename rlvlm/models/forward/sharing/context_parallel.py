@@ -24,6 +24,14 @@ class Unsplit:
         """Undoes `own_heads`."""
         return values
 
+    def all_tokens(self, values: Tensor) -> Tensor:
+        """From (this rank's tokens, ...) to (all tokens, ...)."""
+        return self.own_heads(values[:, None])[:, 0]
+
+    def of_own_tokens(self, values: Tensor) -> Tensor:
+        """This rank's part of (all tokens, ...)."""
+        return values
+
     def of_own_heads(self, weight: Tensor) -> Tensor:
         """This rank's part of a weight (heads, ...)."""
         return weight
@@ -50,13 +58,16 @@ class Split(Unsplit):
         if (copies := self.ranks // math.gcd(values.shape[1], self.ranks)) > 1:
             values = values.repeat_interleave(copies, 1)
         sent = values.unflatten(1, (self.ranks, -1)).transpose(0, 1).flatten(0, 1)
-        received = _Exchange.apply(sent, self.own, self.counts, self.group)
+        received = Exchange.apply(sent, self.own, self.counts, self.group)
         return _Reorder.apply(received, self.in_order, self.by_rank)
 
     def own_tokens(self, values: Tensor) -> Tensor:
         sent = _Reorder.apply(values, self.by_rank, self.in_order)
-        received = _Exchange.apply(sent, self.counts, self.own, self.group)
+        received = Exchange.apply(sent, self.counts, self.own, self.group)
         return received.unflatten(0, (self.ranks, -1)).transpose(0, 1).flatten(1, 2)
+
+    def of_own_tokens(self, values: Tensor) -> Tensor:
+        return values.index_select(0, self.by_rank.split(self.counts)[self.group.rank()])
 
     def of_own_heads(self, weight: Tensor) -> Tensor:
         return weight.chunk(self.ranks)[self.group.rank()]
@@ -92,7 +103,7 @@ def deal(
     return owners.masked_scatter(owners < 0, turns)
 
 
-class _Exchange(torch.autograd.Function):
+class Exchange(torch.autograd.Function):
     """An all-to-all of so many rows to each rank, and so many from each."""
 
     @staticmethod
@@ -105,7 +116,7 @@ class _Exchange(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, by_rows: Tensor) -> Any:
-        return _Exchange.apply(by_rows, *ctx.reverse), None, None, None
+        return Exchange.apply(by_rows, *ctx.reverse), None, None, None
 
 
 class _Reorder(torch.autograd.Function):

@@ -1,4 +1,4 @@
-"""Qwen3.5's gated delta layers over packed trees: each run starts from its parent's state.
+"""Qwen's gated delta layers over packed trees: each run starts from its parent's state.
 
 That state is the convolution's last inputs and the delta rule's matrix. A root starts from zeros.
 """
@@ -18,7 +18,7 @@ from rlvlm.models.forward.sharing.orders import Call, for_convolution, for_delta
 from rlvlm.models.forward.sharing.trees import PackedTrees
 
 #: The layers that `_in_trees` computes.
-DELTA_LAYERS = ("Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet")
+DELTA_LAYERS = ("Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet", "Qwen4ExpTextGatedDeltaNet")
 #: transformers' delta rule loops over chunks of tokens. A GPU waits for that loop, so in bf16,
 #: whose rounding hides that of longer chunks, it takes those.
 CHUNK, GPU_CHUNK = 64, 256
@@ -60,7 +60,7 @@ def shared_convolution(x: Tensor, weight: Tensor, trees: PackedTrees) -> Tensor:
     """Causal and depthwise, of x (tokens, channels) by weight (channels, kernel)."""
     fed, kept = trees.once(for_convolution, weight.shape[1] - 1, x.device)
     convolve = _kernel("causal_conv1d_fn", is_fused(x, "causal_conv1d"))
-    return convolve(_gathered(x, fed).T[None], weight, None)[0].T.index_select(0, kept)
+    return convolve(gathered(x, fed).T[None], weight, None)[0].T.index_select(0, kept)
 
 
 @torch.compiler.disable
@@ -71,7 +71,7 @@ def shared_delta_rule(
     fused = is_fused(value, "fla.ops.gated_delta_rule")
     chunk = None if fused else GPU_CHUNK if _in_bf16_on_a_gpu(value) else CHUNK
     order = trees.once(for_delta_rule, chunk and chunk * STRETCH, value.device)
-    parts = [_gathered(part, order.fed) for part in (query, key, value, decay, beta)]
+    parts = [gathered(part, order.fed) for part in (query, key, value, decay, beta)]
     if (repeats := value.shape[1] // key.shape[1]) > 1:
         parts[:2] = (part.repeat_interleave(repeats, 1) for part in parts[:2])
     sizes = [call.shape.numel() for level in order.levels for call in level.calls]
@@ -93,7 +93,8 @@ def _in_bf16_on_a_gpu(values: Tensor) -> bool:
     return values.is_cuda and values.dtype == torch.bfloat16
 
 
-def _gathered(values: Tensor, fed: Tensor) -> Tensor:
+def gathered(values: Tensor, fed: Tensor) -> Tensor:
+    """In an order from `orders`."""
     return torch.cat([values.new_zeros(1, *values.shape[1:]), values]).index_select(0, fed)
 
 

@@ -64,7 +64,7 @@ class PackedTrees:
     ) -> "PackedTrees":
         """From nodes. `in_images` (tokens,) marks placeholders, and neighbours are one image."""
         runs = _runs(parents, lengths)
-        sequences = _sequences(runs)
+        sequences = leaf_paths(runs)
         asking, seen = [count for count, _ in sequences], [len(keys) for _, keys in sequences]
         keys = torch.cat([keys for _, keys in sequences]).to(device) if seen != asking else None
         causal = Visibility(Spans.of(asking, device), Spans.of(seen, device), None, keys)
@@ -104,7 +104,7 @@ def _runs(parents: Sequence[int], lengths: Sequence[int]) -> list[Run]:
     return runs
 
 
-def _sequences(runs: Sequence[Run]) -> list[tuple[int, Tensor]]:
+def leaf_paths(runs: Sequence[Run]) -> list[tuple[int, Tensor]]:
     """(The number of queries, the places of the keys) for each leaf.
 
     Its keys are its whole path. Its queries are the end of that which no earlier leaf has.

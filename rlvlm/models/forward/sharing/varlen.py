@@ -83,6 +83,8 @@ def _one_by_one(
 def _at_once(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> Tensor:
     """Takes and gives (1, heads, tokens, head size), as the next two do."""
     shifted = pattern.causal and query.shape[2] < key.shape[2]
+    if shifted and query.is_cpu:
+        return _tile(query, key, value, key.shape[2] - query.shape[2], pattern)
     # CUDA's fused kernels apply this shifted diagonal without building a mask.
     mask = causal_lower_right(query.shape[2], key.shape[2]) if shifted else None
     options: dict[str, Any] = {"is_causal": pattern.causal and not shifted, "scale": pattern.scale}

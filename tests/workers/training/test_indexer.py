@@ -1,0 +1,77 @@
+"""Qwen4's indexed attention, on sequences of many tiles."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from rlvlm.batch import by_episode
+from rlvlm.compat.torch import top_of_leading
+from rlvlm.models.forward.made_up import random_batch, random_prompt
+from rlvlm.models.forward.sharing import indexed
+from rlvlm.settings import Sampling
+from rlvlm.workers.rollout.transformers_engine import TransformersEngine
+from tests.engines import (
+    RecordingFsdp,
+    generate,
+    made_up_rollout,
+    prompt_groups,
+    ready_to_update,
+    rollout_setup,
+    training_setup,
+)
+from tests.oracle import Oracle, relative_error
+
+
+class Watch(TorchDispatchMode):
+    """Counts the operators, and finds the largest tensor that they make."""
+
+    calls = largest = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        sizes = [t.untyped_storage().nbytes() for t in tree_leaves(result) if torch.is_tensor(t)]
+        self.calls, self.largest = self.calls + 1, max([self.largest, *sizes])
+        return result
+
+
+def rows_of(tokens):
+    letters = torch.randint(97, 123, (tokens,), generator=torch.Generator().manual_seed(0))
+    return [{"prompt": bytes(letters.tolist()).decode()}]
+
+
+def test_ties_are_broken_as_by_a_topk_of_each_row_alone():
+    generator = torch.Generator().manual_seed(0)
+    scores = torch.randn(200, 400, generator=generator).round().relu()
+    counts = torch.randint(6, 400, (200,), generator=generator)
+    expected = [row[:count].topk(5).indices for row, count in zip(scores, counts, strict=True)]
+    assert torch.equal(top_of_leading(scores, counts, 5).sort()[0], torch.stack(expected).sort()[0])
+
+
+@pytest.mark.parametrize("tile", [1, 7, 32])
+def test_any_tiles_give_the_gradients_of_plain_transformers(tiny, one_rank, monkeypatch, tile):
+    monkeypatch.setattr(indexed, "TILE", tile)
+    setup = training_setup(path := tiny("qwen4_exp_text"), "algorithm.rollout_correction=none")
+    engine, rows = RecordingFsdp(setup), rows_of(41) + rows_of(2)
+    batch = ready_to_update(made_up_rollout(engine.spec, rows, (9, 1, 20)), setup.algorithm)
+    given = by_episode(batch), batch["rewards"], batch["ref_log_probs"].values()
+    engine.update(batch, lr=0)
+    assert relative_error(engine.gradients(), Oracle(path).grpo(rows, *given, 0.04, 1.0)[1]) < 1e-5
+
+
+@pytest.mark.parametrize("role", ["actor", "plain actor", "rollout"])
+def test_no_tensor_is_square_and_no_loop_is_over_the_queries(tiny, one_rank, role):
+    path, tokens = tiny("qwen4_exp_text"), 6000
+    if role == "rollout":
+        engine = TransformersEngine(rollout_setup(path))
+        groups = prompt_groups(engine.spec, rows_of(1))
+        groups[0].prompt = random_prompt(engine.spec, tokens, 0, None)
+        with Watch() as watch:
+            generate(engine, groups, Sampling(2, 1.0, max_tokens=2))
+    else:
+        engine = RecordingFsdp(training_setup(path, f"actor.share_prefix={role == 'actor'}"))
+        batch = random_batch(engine.spec, [(random_prompt(engine.spec, tokens, 0, None), [3])])
+        with Watch() as watch:
+            engine.log_probs(batch)
+    # transformers' mask has a byte for each pair, and its loop about 40 operators for each query.
+    assert watch.largest < tokens**2 and watch.calls < 8 * tokens
