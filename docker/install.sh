@@ -9,7 +9,7 @@ trap 'rm -f "$constraints"' EXIT
 docker/constraints.sh >"$constraints"
 # vLLM is named so that the versions of its own dependencies stay in step with ours.
 uv pip install --python "$python" --break-system-packages --no-cache --compile-bytecode \
-  -c "$constraints" "$@" '.[vllm,megatron,tensorboard,wandb,mlflow,gym,browser,mcp]'
+  -c "$constraints" "$@" '.[vllm,recurrent,megatron,tensorboard,wandb,mlflow,gym,browser,mcp]'
 # KubeRay's submitter runs `python`, and waits for ever without it. vLLM's image has only python3.
 [[ -e ${python%/*}/python ]] || ln -s "${python##*/}" "${python%/*}/python"
 cd /

@@ -5,7 +5,6 @@ import json
 import sys
 import tempfile
 import uuid
-from collections import Counter
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from unittest import mock
@@ -94,22 +93,17 @@ def sync_and_offload(path):
     return gathered, held
 
 
-def waits(path, *overrides):
-    """Those of one more micro-batch in an update, on the last rank of a recipe's actor."""
+def recipe_waits(path, *overrides):
+    """Those of one more micro-batch in an update, on the first rank of a recipe's actor."""
     s = compose([*overrides, f"model.path={path}"])
     setup = training_setup(path, *overrides, dtype=torch.bfloat16)
     ranks = max(s.actor.fewest_workers, min(s.plan.gpus, 2))
     # Long enough for several chunks of logits, and for Qwen4's indexer to drop keys.
     micro, counts = Load(2, 2100, 2, 300), []
-    for rank in sorted({0, (ranks - 1) * (s.actor.pipeline_parallel > 1)}):
-        with fake_rank(ENGINES[setup.actor.engine], setup, rank, ranks) as (engine, gpu):
-            gpu.waits.watch(engine.layers())
-            for turns in (1, 1, 2):  # The first time, Adam makes its state.
-                gpu.reset()
-                compute(engine, micro, turns, gpu)
-                counts.append(gpu.waits.counts.copy())
-            yield counts[-1] - counts[-2]
-
-
-def recipe_waits(path, *overrides):
-    return sum(waits(path, *overrides), Counter())
+    with fake_rank(ENGINES[setup.actor.engine], setup, 0, ranks) as (engine, gpu):
+        gpu.waits.watch(engine.layers())
+        for turns in (1, 1, 2):  # The first time, Adam makes its state.
+            gpu.reset()
+            compute(engine, micro, turns, gpu)
+            counts.append(gpu.waits.counts.copy())
+    return counts[-1] - counts[-2]

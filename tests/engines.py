@@ -1,11 +1,13 @@
 """Builds real engines and batches on tiny models."""
 
 import copy
+import time
 from dataclasses import replace
 from functools import cache
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
 from rlvlm.algorithm.updates import add_advantages, add_loss_weights
 from rlvlm.batch import collate, column, from_rows, rows_of
@@ -17,6 +19,7 @@ from rlvlm.settings.data import DataSettings
 from rlvlm.trainer.inputs.composition import compose
 from rlvlm.weights import whole
 from rlvlm.workers.rollout.engine import Request, RolloutSetup
+from rlvlm.workers.training.checkpoint_files import complete
 from rlvlm.workers.training.engine import TrainingSetup
 from rlvlm.workers.training.fsdp import FsdpEngine
 
@@ -139,6 +142,17 @@ def sync(actor, rollout, bucket_bytes=2**16, is_first=True):
         sent += bucket[0].size
     rollout.finish_sync()
     return sent
+
+
+def save_checkpoint(engine, folder):
+    """Without a driver. Every rank calls it."""
+    engine.begin_checkpoint(folder)
+    while not (file := engine.checkpoint_file()):
+        time.sleep(0.01)
+    dist.all_gather_object(files := [None] * dist.get_world_size(), file)
+    if dist.get_rank() == 0:
+        complete(folder, files)
+    dist.barrier()
 
 
 def assert_streams(engine, groups):

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import ray
 
+from tests.engines import save_checkpoint
+
 
 def on_each(group, probe, *args):
     return ray.get([worker.__ray_call__.remote(probe, *args) for worker in group.workers])
@@ -38,7 +40,7 @@ def load_weights(worker, folder):
 
 
 def save(worker, folder):
-    worker.engine.save_checkpoint(folder)
+    save_checkpoint(worker.engine, folder)
 
 
 def load(worker, folder):

@@ -24,6 +24,7 @@ from rlvlm.workers.runtime.hardware import Hardware
 from rlvlm.workers.runtime.placement import Cluster, Placement
 from rlvlm.workers.runtime.slots import Demand, on_cpus, sized
 from rlvlm.workers.runtime.supervisor import Restarts, Role, Supervisor
+from rlvlm.workers.training.checkpoint_files import complete
 from rlvlm.workers.training.client import TrainingClient
 from rlvlm.workers.training.fsdp import FsdpEngine
 from tests.oracle import gradients
@@ -109,6 +110,10 @@ class Blocking:
     def __setattr__(self, name, value):
         setattr(self.inner, name, value)
 
+    def save_checkpoint(self, folder):
+        self.begin_checkpoint(folder)
+        return complete(folder, self.checkpoint_files())
+
 
 def start_groups(workers, *table, sync="auto"):
     """The clients of some roles, without a run around them."""
@@ -158,6 +163,7 @@ def before_step(patch, number, action):
 
     def watched(steps, step):
         if step == number:
+            steps.checkpoints.settle()
             action()
         start(steps, step)
 

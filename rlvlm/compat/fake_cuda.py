@@ -101,7 +101,9 @@ def _replacements(gpu: Any) -> list[tuple[Any, dict[str, Any]]]:
             self.synchronize = lambda *args: gpu.waits.note()
 
     stream = Waited()
-    cuda = idle_streams() | dict.fromkeys(["_lazy_init", "set_device", "empty_cache"], _nothing)
+    cuda: dict[str, Any] = idle_streams() | dict.fromkeys(
+        ["_lazy_init", "set_device", "empty_cache"], _nothing
+    )
     cuda |= {
         "Event": Waited,
         "Stream": Waited,
@@ -124,6 +126,7 @@ def _replacements(gpu: Any) -> list[tuple[Any, dict[str, Any]]]:
     return [
         (torch.cuda, cuda),
         (FakeTensor, fake),
+        (Tensor, {"pin_memory": lambda tensor: tensor}),
         (fake_tensor, {"init_gpu_context": _nothing}),
         (torch, {"Generator": _HostGenerator, "tensor": tensor}),
         (torch.utils, {"swap_tensors": _set_data}),

@@ -1,8 +1,10 @@
 """transformers 5.19: where its models are slow, or differ from vLLM's or from the Hub's files."""
 
+import sys
 from dataclasses import replace
 from fnmatch import fnmatch
-from functools import partial
+from functools import cache, partial, wraps
+from inspect import unwrap
 from typing import Any
 
 import torch
@@ -10,6 +12,13 @@ from transformers import AttentionInterface
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, revert_weight_conversion
 from transformers.models.auto import tokenization_auto
+
+RECURRENT_KERNELS = {
+    "causal_conv1d_fn",
+    "causal_conv1d_update",
+    "torch_chunk_gated_delta_rule",
+    "torch_recurrent_gated_delta_rule",
+}
 
 
 def under_hub_names(
@@ -138,3 +147,34 @@ def attend_within_each_image(tower: Any, attention: str) -> None:
 def keep_a_lone_image_token(projector: Any) -> None:
     """Mistral 3 squeezes the first axis of its projector's output, which may be the tokens'."""
     projector.register_forward_hook(lambda _, args, features: features[None])
+
+
+def add_deep_features_by_index(decoder: Any) -> None:
+    """Qwen3-VL indexes with a mask after each of its first layers, and so waits for the GPU."""
+    if hasattr(decoder, "_deepstack_process"):
+        decoder._deepstack_process = with_deep_features
+
+
+def with_deep_features(
+    hidden: torch.Tensor, marked: torch.Tensor, features: torch.Tensor
+) -> torch.Tensor:
+    """`hidden` (sequences, tokens, width), with a row of `features` added at each marked token."""
+    places = marked.flatten().nonzero_static(size=len(features))[:, 0]
+    return hidden.flatten(0, 1).index_add(0, places, features.to(hidden.dtype)).view_as(hidden)
+
+
+@cache
+def fuse_only_in_bf16_on_gpus(module_name: str) -> None:
+    """A recurrent model calls its fused kernels wherever they are installed, even on a CPU."""
+
+    def chosen(fused: Any) -> Any:
+        @wraps(fused)
+        def call(first: torch.Tensor, *args: Any, **named: Any) -> Any:
+            fits = first.is_cuda and first.dtype == torch.bfloat16
+            return (fused if fits else unwrap(fused))(first, *args, **named)
+
+        return call
+
+    module = sys.modules[module_name]
+    for name in RECURRENT_KERNELS & vars(module).keys():
+        setattr(module, name, chosen(getattr(module, name)))

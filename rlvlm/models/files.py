@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from rlvlm.compat.transformers import fuse_only_in_bf16_on_gpus
 from rlvlm.models.loading.stored import StoredTensors, run_time_names
 from rlvlm.models.spec import ModelSpec
 from rlvlm.models.structure import ngram_tables, table_parts
@@ -73,6 +74,9 @@ class WeightFiles:
             if (merged := self._merged(name, tensor)) is not tensor:
                 tensor.copy_(merged)
         self.spec.adapter.correct(model)
+        for layer in model.modules():
+            if type(layer).__name__.endswith("GatedDeltaNet"):
+                fuse_only_in_bf16_on_gpus(type(layer).__module__)
         return model.eval()
 
     def _merged(self, name: str, value: torch.Tensor, expert: int | None = None) -> torch.Tensor:

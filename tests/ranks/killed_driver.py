@@ -26,7 +26,7 @@ def train(phase, step):
     def deadly(group, worker, method, *args):
         call = send(group, worker, method, *args)
         if method.__name__ == phase:
-            while phase == "save_checkpoint" and not any(args[0].glob("*.distcp")):
+            while phase == "begin_checkpoint" and not any(args[0].glob("*.distcp")):
                 time.sleep(0.001)
             os.killpg(0, signal.SIGKILL)
         return call

@@ -31,7 +31,7 @@ def test_killed_in_rollout_in_the_update_and_while_saving(tiny, pool, tmp_path, 
     settings = os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
     folder = tmp_path / "run"
     driver = [sys.executable, "-m", "tests.ranks.killed_driver"]
-    moments = "advance:4,forward_backward:5,save_checkpoint:6"
+    moments = "advance:4,forward_backward:5,begin_checkpoint:6"
     done = shell(*driver, moments, workers, *run, env=settings, cwd=ROOT)
     ends = [line for line in done.stdout.splitlines() if line.startswith("Ended:")]
     assert ends == [f"Ended: -9 step_00000{kept}" for kept in (2, 4, 4)], done.stdout + done.stderr

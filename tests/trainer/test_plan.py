@@ -11,8 +11,10 @@ from rlvlm.packing import Packing
 from rlvlm.settings import ModelSettings
 from rlvlm.trainer.inputs.composition import compose
 from rlvlm.trainer.planning.dry_run import Load
+from rlvlm.workers.rollout.sizes import RolloutSizes
 from tests import dry_runs
 from tests.conftest import ROOT, cases, extra
+from tests.engines import rollout_setup
 from tests.real_configs import MODELS, write_config
 
 pytestmark = pytest.mark.slow
@@ -255,3 +257,38 @@ def test_a_recomputed_megatron_layer_keeps_no_activations(apart, tmp_path):
         )
         extras.append(found["peak"] - found["after"])
     assert extras[1] - extras[0] < 2 * 3 * (8099 * 2048 * 2)
+
+
+#: For each family, how often a micro-batch waits for the GPU outside its layers. Nearly all of
+#: that is transformers reading the sizes of images.
+WAITS = {"qwen2": 0, "qwen2_5_vl": 21, "qwen4_exp": 18}
+USUAL_WAITS = 15
+
+
+@pytest.mark.parametrize("recipe", cases(RECIPES, "geometry3k_qwen4", "long_video", *TIGHTEST))
+def test_no_layer_waits_for_the_gpu_but_to_size_the_experts_exchange(apart, recipe, tmp_path):
+    name = compose([f"recipe={recipe}"]).model.path
+    layers = 4 if (family := MODELS[name][0]) in ("qwen3_5", "qwen4_exp") else 2
+    waits = apart(
+        dry_runs.recipe_waits, write_config(name, tmp_path, layers, 2), f"recipe={recipe}"
+    )
+    # Once in the forward pass, and once when the layer is computed again.
+    exchange = {"token_dispatcher._maybe_dtoh_and_synchronize": 2 * layers}
+    inside = {wait.place: count for wait, count in waits.items() if wait.in_layer}
+    assert inside == (exchange if "megatron" in recipe else {})
+    assert waits.total() - sum(inside.values()) == WAITS.get(family, USUAL_WAITS), waits
+
+
+def test_megatrons_experts_take_two_grouped_products(apart, tmp_path):
+    sizes = ["actor=megatron", "actor.expert_parallel=8", "actor.gradient_checkpointing=false"]
+    found = apart(dry_runs.update, write_config(MOE, tmp_path, 1, 1), sizes, [(99, 0, [80])], 8)
+    assert found["calls"]["_grouped_mm"] == 2 * 3 and found["calls"]["mm"] < 16
+
+
+@pytest.mark.parametrize(
+    ("name", "gib", "least", "most"),
+    [(LARGE, 79, 1024, 1024), (LARGE, 40, 256, 256), ("Qwen/Qwen3.5-9B", 79, 300, 1000)],
+)
+def test_vllm_runs_as_many_sequences_as_a_gpu_has_room_for(tmp_path, name, gib, least, most):
+    setup = rollout_setup(write_config(name, tmp_path), dtype=torch.bfloat16)
+    assert least <= RolloutSizes.of(ConfigSpec(setup.model), setup, gib * 2**30).sequences <= most

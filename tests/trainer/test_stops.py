@@ -255,7 +255,7 @@ def test_a_second_ctrl_c_waits_for_no_save_and_python_gets_its_handler_back(
     run, tmp_path, monkeypatch
 ):
     before_call(monkeypatch, Roles, "with_log_probs", 4, lambda: send(signal.SIGINT))
-    before_call(monkeypatch, TrainingClient, "save_checkpoint", 2, lambda: send(signal.SIGINT))
+    before_call(monkeypatch, TrainingClient, "begin_checkpoint", 2, lambda: send(signal.SIGINT))
     usual = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):

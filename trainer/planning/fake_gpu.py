@@ -168,7 +168,9 @@ def _written(func: Any) -> list[tuple[int, str]]:
 def _waits(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     """Whether CUDA would synchronise for it, apart from reading a result's value or size."""
     if func is _TO:
-        return kwargs.get("device", args[0].device) != args[0].device and not kwargs.get("non_blocking")
+        return kwargs.get("device", args[0].device) != args[0].device and not kwargs.get(
+            "non_blocking"
+        )
     if func is _COPY:
         return args[0].device != args[1].device and not any(args[2:]) and bool(args[1].numel())
     if func.overloadpacket not in _INDEXING or args[0].device != GPU:

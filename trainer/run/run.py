@@ -302,6 +302,7 @@ class Run:
     def _start_steps(self, roles: Roles) -> None:
         settings, inputs, checkpoints = self.settings, self.inputs, self.checkpoints
         wait(inputs.scorer.use_servers(roles.judges))
+        checkpoints.verify(roles.actor)
         # A user's loop may open a finished run only to look at it.
         if not (self.own_loop and resume.ends_at(self.folder, checkpoints.progress.step)):
             self.claim_outputs()

@@ -40,6 +40,14 @@ from rlvlm.workers.runtime.timer import Timer
 ActorStep = Callable[..., Coroutine[Any, Any, dict[str, float]]]
 
 
+@contextmanager
+def _only_warning(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # It would hide the cause of the stop.
+        warn(f"{what} could not be saved: {error}")
+
+
 @dataclass
 class Steps:
     """It lasts as long as one set of workers. Each step is `begin`, `run_step` and `log`."""
@@ -213,6 +221,7 @@ class Steps:
             self._unlogged_metrics |= self._validate()
         self._record(save=False)
         self.run_callbacks()
+        self.checkpoints.settle(waits=False)
         self._record(save=self._is_due(self.settings.trainer.save_every))
 
     def run_callbacks(self) -> None:
@@ -247,6 +256,7 @@ class Steps:
             self._note_loop_state()
         with self.signals.held(then_stop=not is_stopping):
             self._save(self._last_finished)
+            self.checkpoints.settle()
 
     def finish(self) -> None:
         """After the loop's last step, which only the loop may have known to be the last."""
@@ -263,16 +273,22 @@ class Steps:
         self.logs.warn_if_nothing_was_learnt(self.steps_done)
         self._last_applied = self._last_finished
         self._record(save=self.settings.trainer.save_every > 0)
+        with self.signals.held():
+            self.checkpoints.settle()
 
     def save_on_stop(self, cause: BaseException) -> None:
         """Saves the last good step, unless the stop is a second Ctrl-C or the loss of the actor."""
         is_impatient = isinstance(cause, KeyboardInterrupt) and not self.signals.wants_save
         is_actor_lost = isinstance(cause, WorkerLost) and cause.role == self.actor.name
         mute_closed_output()
-        try:
-            self._record(save=not (is_impatient or is_actor_lost), then_stop=False)
-        except Exception as error:  # It would hide the cause of the stop.
-            warn(f"Step {self.steps_done} could not be saved: {error}")
+        can_save = not (is_impatient or is_actor_lost)
+        with self.signals.held(then_stop=False), ExitStack() as ending:
+            ending.callback(self.checkpoints.abandon)
+            with _only_warning("The last checkpoint"):
+                self.checkpoints.settle(waits=can_save)
+            with _only_warning(f"Step {self.steps_done}"):
+                self._record(save=can_save, then_stop=False)
+                self.checkpoints.settle(waits=can_save)
 
     def _headline(self) -> str:
         done = self.steps_done if self._started_at is None else self._step_begun - 1
@@ -385,6 +401,7 @@ class Steps:
             if (
                 not (save and self._last_applied)
                 or self._last_applied.step == self.checkpoints.progress.step
+                or self.checkpoints.has_step(self._last_applied.step)
             ):
                 return
             if self.saves_by_itself:

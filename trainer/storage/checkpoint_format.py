@@ -5,7 +5,7 @@ What a user's own loop or callbacks have to keep is in `loop_state.pkl`.
 
 import json
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -18,6 +18,8 @@ FORMAT_VERSION = 2
 LOOP_STATE = "loop_state.pkl"
 #: New `data.weights`, in order, each after the position in the data from which it applies.
 WeightChanges = tuple[tuple[int, list[float]], ...]
+#: Gives the checksums of those files in a folder.
+Measure = Callable[[Path, list[str]], dict[str, int]]
 
 
 class Damaged(UserError):
@@ -110,9 +112,9 @@ def read_state(folder: Path) -> State:
         raise Damaged(f"The checkpoint {folder} has no readable state.json.") from error
 
 
-def verify(folder: Path, state: State) -> None:
+def verify(folder: Path, state: State, measure: Measure = checksums) -> None:
     present = [name for name in state.files if (folder / "actor" / name).is_file()]
-    found = checksums(folder / "actor", present)
+    found = measure(folder / "actor", present)
     for name, expected in state.files.items():
         if found.get(name) != expected:
             harm = "has changed since it was saved" if name in found else "is missing"

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -33,9 +34,10 @@ from rlvlm.packing import Schedule, schedule, schedule_isolated, splits_an_episo
 from rlvlm.seeds import derive_seed
 from rlvlm.settings import ModelSettings
 from rlvlm.workers.data.media import fetch_media
-from rlvlm.workers.runtime.client import Call, gather
+from rlvlm.workers.runtime.client import Call, gather, give_up
 from rlvlm.workers.runtime.supervisor import RoleClient
 from rlvlm.workers.runtime.worker import Parcel
+from rlvlm.workers.training.checkpoint_files import RankFile
 from rlvlm.workers.training.engine import Rates, TrainingEngine, TrainingSetup
 
 ENGINES = {
@@ -248,10 +250,23 @@ class TrainingClient(RoleClient[TrainingEngine]):
         await self.run(lambda: self.call(TrainingEngine.discard_gradients), WEIGHTS_AND_OPTIMIZER)
         self._sums.clear()
 
-    async def save_checkpoint(self, folder: Path) -> dict[str, int]:
-        """Gives each file's checksum."""
-        save = TrainingEngine.save_checkpoint
-        by_rank = await self.run(lambda: self.call(save, folder), WEIGHTS_AND_OPTIMIZER)
+    async def begin_checkpoint(self, folder: Path) -> None:
+        begin = TrainingEngine.begin_checkpoint
+        await self.run(lambda: self.call(begin, folder), WEIGHTS_AND_OPTIMIZER)
+
+    async def checkpoint_files(self) -> list[RankFile]:
+        """Waits until each rank has written its own. It takes no lock, so training goes on."""
+        began, files = time.monotonic(), dict[int, RankFile]()
+        while writing := [rank for rank in range(len(self.workers)) if rank not in files]:
+            await asyncio.sleep(min((waited := time.monotonic() - began) / 20, 1))
+            calls = [self.send(rank, TrainingEngine.checkpoint_file) for rank in writing]
+            files |= {r: file for r, file in zip(writing, await gather(calls), strict=True) if file}
+            if waited > self.timeout_s and (late := [c for c in calls if c.worker not in files]):
+                await give_up(late)
+        return [files[rank] for rank in sorted(files)]
+
+    async def checksums(self, folder: Path, names: list[str]) -> dict[str, int]:
+        by_rank = await self.run(lambda: self.call(TrainingEngine.checksums, folder, names))
         return {name: checksum for files in by_rank for name, checksum in files.items()}
 
     async def load_checkpoint(self, folder: Path, version: int) -> None:

@@ -3,10 +3,9 @@
 import json
 import math
 import resource
-import shutil
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -30,6 +29,7 @@ from rlvlm.models.ends import SharedEnds
 from rlvlm.models.files import WeightFiles
 from rlvlm.models.forward.feature_cache import FeatureCache
 from rlvlm.models.forward.made_up import ConfigSpec, RandomWeights
+from rlvlm.models.forward.sharing.recurrent import missing_kernels
 from rlvlm.models.saving.export import write_adapter_description, write_model
 from rlvlm.models.spec import ModelSpec
 from rlvlm.models.structure import audio_parameters, frozen_names, vision_parameters
@@ -46,6 +46,8 @@ from rlvlm.workers.runtime.offload import Offload, local
 from rlvlm.workers.runtime.rendezvous import Member
 from rlvlm.workers.sync.buckets import Bucket, Sender
 from rlvlm.workers.sync.kept import ADAPTER, EVERYTHING, SyncPlan
+from rlvlm.workers.training.boxes import Box
+from rlvlm.workers.training.checkpoint_files import UPDATES, RankFile, Writer, share_to_check
 
 if TYPE_CHECKING:
     from rlvlm.models.forward.lora import Lora
@@ -123,6 +125,7 @@ class TrainingEngine(ABC):
         #: The optimizer steps taken, which Adam's bias correction needs.
         self.optimizer_steps = 0
         self._sender = Sender(self.device)
+        self._writer: Writer | None = None
         self._buckets: Iterator[Bucket] = iter(())
         parts = {"weights": self._parameters, "optimizer": self._optimizer_state}
         self.offload = Offload(self.device, parts)
@@ -145,7 +148,8 @@ class TrainingEngine(ABC):
         return Packing(budget, self.shares_prompts, pair, media)
 
     def describe(self) -> tuple[int, Packing, list[str]]:
-        return self.data_rank, self.packing, self.notes
+        missing = missing_kernels(self.spec.skeleton, self.device, self.setup.dtype)
+        return self.data_rank, self.packing, self.notes + missing
 
     @torch.no_grad()
     def log_probs(
@@ -160,6 +164,8 @@ class TrainingEngine(ABC):
         `with_entropy` makes it (tokens, 2), with each token's entropy second.
         """
         masks, micros = self._micro_batches(batch, schedule)
+        if frozen and self.lora:
+            self._let_writer_go()
         with self.lora.as_at_start() if frozen and self.lora else nullcontext():
             cache = FeatureCache(micros, self.device, trains=False)
             scores = self._forward(micros, cache)
@@ -212,6 +218,7 @@ class TrainingEngine(ABC):
         norm = self._clip_gradients()
         is_finite = math.isfinite(norm) and self._is_loss_finite
         if rates and is_finite:
+            self._let_writer_go()
             self._apply_gradients(rates)
             self.optimizer_steps += 1
         self.discard_gradients()
@@ -229,6 +236,7 @@ class TrainingEngine(ABC):
 
     def hold(self, parts: Collection[str]) -> None:
         """Keeps these of `weights` and `optimizer` on the GPU, and the rest in host memory."""
+        self._let_writer_go()
         self.offload.hold(parts)
 
     def gradient_bytes(self) -> int:
@@ -276,27 +284,23 @@ class TrainingEngine(ABC):
     def end_export(self) -> None:
         self._sender.lent.clear()
 
-    def save_checkpoint(self, folder: Path) -> dict[str, int]:
-        """Gives the checksums of this rank's share of the files."""
-        try:
-            self._save(folder)
-            if dist.get_rank() == 0:
-                (folder / "updates.json").write_text(json.dumps(self.optimizer_steps))
-        except (CheckpointException, OSError) as error:
-            failures = getattr(error, "failures", {0: (error,)})
-            causes = "; ".join({str(cause) for cause, *_ in failures.values()})
-            # torch reports a full disk as a wrong position in its archive.
-            free = shutil.disk_usage(folder).free / 1e9
-            raise TrainingError(
-                f"A checkpoint can't be written to {folder}. Is the disk full, or over its quota? "
-                f"It has {free:.1f} GB free. {causes}"
-            ) from error
-        listing = [sorted(path.name for path in folder.iterdir())]
-        dist.broadcast_object_list(listing, device=torch.device("cpu"))
-        return checksums(folder, listing[0][dist.get_rank() :: dist.get_world_size()])
+    def begin_checkpoint(self, folder: Path) -> None:
+        """Of the state as it is now. Training may go on while this rank's file is written."""
+        self._let_writer_go()
+        self._writer = Writer(self._boxes(), folder, dist.get_rank(), self.optimizer_steps)
+
+    def checkpoint_file(self) -> RankFile | None:
+        """None until it is on the disk."""
+        assert self._writer
+        return self._writer.file.result() if self._writer.file.done() else None
+
+    def checksums(self, folder: Path, names: Collection[str]) -> dict[str, int]:
+        """Of this rank's share of those files."""
+        return checksums(folder, share_to_check(names, dist.get_rank(), dist.get_world_size()))
 
     def load_checkpoint(self, folder: Path, optimizer: bool = True) -> None:
-        self.optimizer_steps = json.loads((folder / "updates.json").read_text())
+        self._let_writer_go()
+        self.optimizer_steps = json.loads((folder / UPDATES).read_text())
         try:
             self._load(folder, optimizer)
         except CheckpointException as error:
@@ -335,8 +339,8 @@ class TrainingEngine(ABC):
         """This rank's optimizer tensors and unapplied gradients, but not `_parameters`."""
 
     @abstractmethod
-    def _save(self, folder: Path) -> None:
-        """Writes the trained weights and Adam's moments, in a form that any ranks can load."""
+    def _boxes(self) -> Iterable[Box]:
+        """This rank's share of the trained weights and Adam's moments. No two ranks' overlap."""
 
     @abstractmethod
     def _load(self, folder: Path, optimizer: bool) -> None: ...
@@ -381,6 +385,10 @@ class TrainingEngine(ABC):
         Ranks that have the same tokens count them once between them.
         """
         return torch.zeros(2)
+
+    def _let_writer_go(self) -> None:
+        if self._writer:
+            self._writer.let_go()
 
     def _starting_weights(self) -> WeightFiles:
         merged_in = None if self.setup.adapts else self.setup.dtype

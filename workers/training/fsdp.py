@@ -1,5 +1,6 @@
 """The FSDP2 engine: a transformers model, sharded from outside."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from datetime import timedelta
@@ -28,6 +29,8 @@ from rlvlm.models.structure import (
     vision_parameters,
 )
 from rlvlm.weights import Weight, whole
+from rlvlm.workers.runtime.offload import local
+from rlvlm.workers.training.boxes import Box
 from rlvlm.workers.training.engine import Rates, TrainingEngine, TrainingSetup
 from rlvlm.workers.training.fsdp_loading import LazyModel
 from rlvlm.workers.training.ngram_table import ShardedTable
@@ -188,8 +191,13 @@ class FsdpEngine(TrainingEngine):
         yield from (state[moment] for state in states for moment in MOMENTS)
         yield from (weight.grad for weight in self._parameters() if weight.grad is not None)
 
-    def _save(self, folder: Path) -> None:
-        dcp.save(self._trained_state(), checkpoint_id=folder)
+    def _boxes(self) -> Iterator[Box]:
+        """Every tensor is split along its first axis. Replicas take turns at writing theirs."""
+        size = self.setup.actor.shard_size or dist.get_world_size()
+        (replica, shard), replicas = divmod(dist.get_rank(), size), dist.get_world_size() // size
+        for key, tensor in [*self._trained_state().items()][replica::replicas]:
+            first = [shard * math.ceil(rows / size) for rows in tensor.shape[:1]]
+            yield Box(key, tuple(tensor.shape), (*first, *[0] * (tensor.ndim - 1)), local(tensor))
 
     def _load(self, folder: Path, optimizer: bool) -> None:
         stored = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata

@@ -7,6 +7,7 @@ import torch
 from transformers.image_utils import SizeDict
 
 from rlvlm.compat.transformers import (
+    add_deep_features_by_index,
     embed_patches_linearly,
     resume_after_videos,
     settle_pixel_limits,
@@ -22,6 +23,7 @@ class QwenVL(Adapter):
         tower = model.base_model.visual
         tower.config._attn_implementation = WINDOWS  # Otherwise each window is a call of its own.
         embed_patches_linearly(tower.patch_embed.proj)
+        add_deep_features_by_index(model.get_decoder())
 
     def resize_frame(self, frame: torch.Tensor, count: int) -> torch.Tensor:
         # Here, since it needs torchvision, and the training engines run without that.

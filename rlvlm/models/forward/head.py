@@ -1,7 +1,7 @@
 """From hidden states to log-probs, holding only one chunk of logits at a time."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from rlvlm.models.forward.support import floors
 from rlvlm.settings import NO_TRUNCATION, Truncation
+from rlvlm.uploads import upload
 
 CHUNK_LOGITS = 2**26  # A chunk of this many logits takes 256 MiB in fp32.
 CPU_CHUNK_LOGITS = 2**22  # These stay in a CPU's cache.
@@ -22,7 +23,7 @@ BANNED_LOGIT = -1e9  # Not -inf, with which a banned token would add NaN to the 
 class Distribution:
     """How logits become the distribution that is both sampled and trained."""
 
-    #: The banned tokens, as columns of this rank's logits.
+    #: The banned tokens, as ascending columns of this rank's logits. On the host.
     banned: Tensor
     temperature: float
     #: The tensor-parallel group, whose ranks each hold an equal slice of the vocabulary, or None.
@@ -30,6 +31,7 @@ class Distribution:
     truncation: Truncation = NO_TRUNCATION
     #: The head's logits become cap × tanh(logit / cap), before all else.
     cap: float | None = None
+    _uploaded: Tensor | None = field(default=None, init=False)
 
     def adjust_(self, logits: Tensor, first: int = 0) -> Tensor:
         """Applies the temperature and the bans in fp32, in place if the logits are already fp32.
@@ -42,9 +44,12 @@ class Distribution:
         return self.fill_banned_(logits, first, BANNED_LOGIT)
 
     def fill_banned_(self, values: Tensor, first: int, value: float) -> Tensor:
-        columns = self.banned - first
-        columns = columns[(columns >= 0) & (columns < values.shape[-1])]
-        return values.index_fill_(-1, columns.to(values.device), value) if len(columns) else values
+        start, end = (int((self.banned < edge).sum()) for edge in (first, first + values.shape[-1]))
+        if start == end:
+            return values
+        if self._uploaded is None or self._uploaded.device != values.device:
+            self._uploaded = upload(self.banned, values.device)
+        return values.index_fill_(-1, self._uploaded[start:end] - first, value)
 
     def log_probs_and_entropy(
         self,

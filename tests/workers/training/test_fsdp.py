@@ -28,6 +28,7 @@ from tests.engines import (
     prompt_lengths,
     ready_to_update,
     rollout_setup,
+    save_checkpoint,
     sync,
     take,
     training_setup,
@@ -177,7 +178,7 @@ def test_a_checkpoint_that_holds_an_audio_tower_resumes(tiny, tmp_path, monkeypa
     stored, _ = engine_and_batch(*given)
     stored.update(batch, lr=1e-2)
     assert any("audio" in name for name in stored.gradients())
-    stored.save_checkpoint(tmp_path)
+    save_checkpoint(stored, tmp_path)
     resumed.load_checkpoint(tmp_path)
     for engine in (stored, resumed):
         engine.update(batch, lr=1e-2)

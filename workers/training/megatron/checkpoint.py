@@ -12,19 +12,19 @@ import torch
 from megatron.core.dist_checkpointing import mapping
 from torch import Tensor
 
-from rlvlm.workers.training.megatron import boxes
-from rlvlm.workers.training.megatron.boxes import Box
+from rlvlm.workers.training import boxes
+from rlvlm.workers.training.boxes import Box
 
 KINDS = ("param", "exp_avg", "exp_avg_sq")
 # Megatron names the norm before experts one way with Transformer Engine, and another without.
 RENAMED = {".pre_mlp_layernorm.": ".mlp.linear_fc1.layer_norm_"}
 
 
-def save(stage: Any, optimizer: Any, folder: Path) -> None:
+def to_save(stage: Any, optimizer: Any) -> Iterator[Box]:
     """Frozen weights are left out, and so are the others, which are their masters rounded."""
     # Another tensor-parallel rank or stage may hold the same values. The first of them writes.
     first = [(weight, shards) for weight, shards in _trained(stage) if _is_first(shards[0])]
-    boxes.write(_optimizer_boxes(dict(first), optimizer), folder)
+    return _optimizer_boxes(dict(first), optimizer)
 
 
 def load(stage: Any, optimizer: Any, folder: Path, updates: int) -> None:

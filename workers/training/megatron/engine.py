@@ -21,6 +21,7 @@ from rlvlm.models.forward.feature_cache import FeatureCache
 from rlvlm.models.forward.layouts import shared_layout
 from rlvlm.models.structure import blocks, checkpoint_blocks
 from rlvlm.weights import Weight
+from rlvlm.workers.training.boxes import Box
 from rlvlm.workers.training.engine import Rates, TrainingEngine, TrainingSetup
 from rlvlm.workers.training.megatron import checkpoint
 from rlvlm.workers.training.megatron.families import Architecture
@@ -119,8 +120,8 @@ class MegatronEngine(TrainingEngine):
             for buffer in (*self.model.buffers, *self.model.expert_parallel_buffers):
                 yield buffer.grad_data
 
-    def _save(self, folder: Path) -> None:
-        checkpoint.save(self.stage, self.optimizer, folder)
+    def _boxes(self) -> Iterator[Box]:
+        return checkpoint.to_save(self.stage, self.optimizer)
 
     def _load(self, folder: Path, optimizer: bool) -> None:
         checkpoint.load(

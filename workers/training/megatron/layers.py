@@ -24,6 +24,7 @@ from rlvlm.compat.megatron import local_norm
 from rlvlm.models.forward.sharing.attention import shared_prefix_attention
 from rlvlm.models.forward.sharing.trees import PackedTrees
 from rlvlm.workers.training.engine import TrainingSetup
+from rlvlm.workers.training.megatron.experts import GroupedExperts
 from rlvlm.workers.training.megatron.families import Architecture
 from rlvlm.workers.training.megatron.gated_delta import GatedDelta
 from rlvlm.workers.training.megatron.replay import ReplayingLayer, ReplayingRouter, Routes
@@ -159,6 +160,8 @@ def block_spec(config: Any, model: Architecture, setup: TrainingSetup, on_cpu: b
         mlp, grouped = parts.mlp.keywords["submodules"], config.moe_grouped_gemm
         backend = get_backend("transformer_engine" if grouped else "local")
         mlp.experts, mlp.router = backend.grouped_mlp_modules(grouped), ReplayingRouter
+        if not grouped:
+            mlp.experts = partial(GroupedExperts, **mlp.experts.keywords)
         mlp.shared_experts = partial(GatedSharedExpert, **mlp.shared_experts.keywords)
     kind = ReplayingLayer if model.experts else TransformerLayer
     recurrent = replace(parts, self_attention=GatedDelta)

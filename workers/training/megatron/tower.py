@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers.initialization import no_init_weights
 from transformers.modeling_outputs import MoeModelOutputWithPast
 
+from rlvlm.compat.transformers import with_deep_features
 from rlvlm.models.forward.features import placing, run_tower
 from rlvlm.models.forward.layouts import Layout
 from rlvlm.models.spec import ModelSpec
@@ -44,7 +45,7 @@ class Tower(nn.Module):
         given, self._handed_over = self._handed_over, {}
         embeddings = given["inputs_embeds"]
         return embeddings, [
-            torch.zeros_like(embeddings).masked_scatter(given["visual_pos_masks"][..., None], deep)
+            with_deep_features(torch.zeros_like(embeddings), given["visual_pos_masks"], deep)
             for deep in given.get("deepstack_visual_embeds") or ()
         ]
 

@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from rlvlm.models.forward.sharing.trees import Run, path_tokens
 from rlvlm.models.forward.sharing.varlen import Spans
 from rlvlm.tree import NO_PARENT
+from rlvlm.uploads import upload
 
 
 class Call(NamedTuple):
@@ -48,7 +49,7 @@ def for_convolution(runs: list[Run], reach: int, device: torch.device) -> tuple[
         before = pad(path_tokens(runs, run.parent) + 1, (reach, 0))
         fed.append(torch.cat([before[len(before) - reach :], run.tokens + 1]))
     kept = torch.cat([torch.arange(len(part)) >= reach for part in fed]).nonzero()[:, 0]
-    return torch.cat(fed).to(device), kept.to(device)
+    return upload(torch.cat(fed), device), upload(kept, device)
 
 
 def for_delta_rule(runs: list[Run], stretch: int | None, device: torch.device) -> DeltaOrder:
@@ -58,12 +59,12 @@ def for_delta_rule(runs: list[Run], stretch: int | None, device: torch.device) -
         numbers.sort(key=lambda number: runs[number].start - runs[number].end)
         tokens, calls = _calls([runs[number].tokens + 1 for number in numbers], stretch, device)
         parents = torch.tensor([above[runs[number].parent] for number in numbers])
-        levels.append(Level(calls, parents.to(device) if levels else None))
+        levels.append(Level(calls, upload(parents, device) if levels else None))
         rows += tokens
         above = {number: place for place, number in enumerate(numbers)}
     fed = torch.cat([part.flatten() for part in rows])
     kept = fed.argsort()[-runs[-1].end :]  # The padding sorts first.
-    return DeltaOrder(fed.to(device), kept.to(device), levels)
+    return DeltaOrder(upload(fed, device), upload(kept, device), levels)
 
 
 def _calls(

@@ -24,10 +24,22 @@ DELTA_LAYERS = ("Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet", "Qwen4ExpText
 CHUNK, GPU_CHUNK = 64, 256
 #: The chunks in one call, whose backward pass is quadratic in them.
 STRETCH = 8
+DELTA_KERNELS = "fla.ops.gated_delta_rule"
 
 
 def delta_layers(model: nn.Module) -> list[Any]:
     return [layer for layer in model.modules() if type(layer).__name__ in DELTA_LAYERS]
+
+
+def missing_kernels(model: nn.Module, device: torch.device, dtype: torch.dtype) -> list[str]:
+    """A note for the user, if the model would be faster with a package that can't be imported."""
+    could_fuse = device.type == "cuda" and dtype == torch.bfloat16 and delta_layers(model)
+    if not could_fuse or _imports(DELTA_KERNELS):
+        return []
+    return [
+        "flash-linear-attention can't be imported, so this model's recurrent layers run in a slow "
+        "loop. In rlvlm's checkout, run `pip install '.[recurrent]'` on every node."
+    ]
 
 
 def patch_recurrent_layers(model: nn.Module) -> None:
@@ -68,7 +80,7 @@ def shared_delta_rule(
     query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor, trees: PackedTrees
 ) -> Tensor:
     """All are (tokens, heads, ...). Query and key may have fewer heads, and get normalised."""
-    fused = is_fused(value, "fla.ops.gated_delta_rule")
+    fused = is_fused(value, DELTA_KERNELS)
     chunk = None if fused else GPU_CHUNK if _in_bf16_on_a_gpu(value) else CHUNK
     order = trees.once(for_delta_rule, chunk and chunk * STRETCH, value.device)
     parts = [gathered(part, order.fed) for part in (query, key, value, decay, beta)]

@@ -11,6 +11,7 @@ from torch import Tensor
 from rlvlm.models.forward.sharing.context_parallel import UNSPLIT, Unsplit
 from rlvlm.models.forward.sharing.varlen import Spans
 from rlvlm.tree import NO_PARENT
+from rlvlm.uploads import upload
 
 T = TypeVar("T")
 
@@ -66,7 +67,9 @@ class PackedTrees:
         runs = _runs(parents, lengths)
         sequences = leaf_paths(runs)
         asking, seen = [count for count, _ in sequences], [len(keys) for _, keys in sequences]
-        keys = torch.cat([keys for _, keys in sequences]).to(device) if seen != asking else None
+        keys = (
+            upload(torch.cat([keys for _, keys in sequences]), device) if seen != asking else None
+        )
         causal = Visibility(Spans.of(asking, device), Spans.of(seen, device), None, keys)
         two_way = {}
         if in_images is not None and in_images.any():
@@ -128,4 +131,4 @@ def _of_images(
                 queries.append(tokens[start:end])
                 keys.append(tokens[max(start - window + 1, 0) if window else 0 : end])
     asking, seen = (Spans.of([*map(len, spans)], device) for spans in (queries, keys))
-    return Visibility(asking, seen, torch.cat(queries).to(device), torch.cat(keys).to(device))
+    return Visibility(asking, seen, *(upload(torch.cat(part), device) for part in (queries, keys)))

@@ -10,6 +10,8 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
+from rlvlm.uploads import upload
+
 #: transformers hands a tower's windows over in one call only if this name has "flash" in it.
 WINDOWS = "rlvlm_flash_windows"
 #: The queries in one call, where a window or a cap needs a mask.
@@ -20,11 +22,13 @@ class Spans(NamedTuple):
     #: (sequences + 1,), in int32: where each one starts, and where the last one ends.
     offsets: Tensor
     longest: int
+    #: None if only the device knows them.
+    lengths: Sequence[int] | None = None
 
     @classmethod
     def of(cls, lengths: Sequence[int], device: torch.device) -> "Spans":
         offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
-        return cls(offsets.to(device), max(lengths))
+        return cls(upload(offsets, device), max(lengths), lengths)
 
 
 class Pattern(NamedTuple):
@@ -72,7 +76,7 @@ def _one_by_one(
     if (repeats := query.shape[1] // key.shape[1]) > 1:
         key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
     # Split once instead of slicing, since each slice's backward would allocate a full-size tensor.
-    queries, keys = asking.offsets.diff().tolist(), seen.offsets.diff().tolist()
+    queries, keys = (list(s.lengths or s.offsets.diff().tolist()) for s in (asking, seen))
     attend, outputs = _in_tiles if pattern.window or pattern.cap else _at_once, []
     for parts in zip(query.split(queries), key.split(keys), value.split(keys), strict=True):
         q, k, v = (part.transpose(0, 1)[None] for part in parts)

@@ -1,4 +1,4 @@
-"""Writes and reads boxes of global tensors in place, in torch's distributed checkpoint format."""
+"""Boxes of global tensors, and reading them in place from torch's distributed checkpoint format."""
 
 import math
 from collections import defaultdict
@@ -9,14 +9,8 @@ from pathlib import Path
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
-from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
-from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
+from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
-
-#: The most values in a stored box. One passes whole through host memory, to be written or read,
-#: and torch keeps each tensor's last until the rank's file is complete.
-LARGEST = 2**22
 
 
 @dataclass(frozen=True)
@@ -50,14 +44,6 @@ class Box:
             start, values = start + taken, values[taken:]
 
 
-def write(boxes: Iterable[Box], folder: Path) -> None:
-    """All ranks call it, and their boxes together must tile each tensor."""
-    small = [part for box in boxes for part in box.cut(0, box.data.view(-1), LARGEST)]
-    # Copying ahead from a GPU would pin host memory, which torch never gives back.
-    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
-    dcp.save({}, storage_writer=writer, planner=_Writing(small))
-
-
 def read(boxes: Iterable[Box], folder: Path, renamed: Mapping[str, str]) -> None:
     """Fills the boxes, however the tensors were cut. `renamed` replaces parts of stored keys."""
     dcp.load({}, checkpoint_id=folder, planner=_Reading(list(boxes), renamed))
@@ -67,33 +53,6 @@ def respelt(key: str, renamed: Mapping[str, str]) -> str:
     for old, new in renamed.items():
         key = key.replace(old, new)
     return key
-
-
-class _Writing(dcp.DefaultSavePlanner):
-    def __init__(self, boxes: list[Box]) -> None:
-        super().__init__()
-        self.boxes = {MetadataIndex(box.key, box.offsets): box for box in boxes}
-
-    def create_local_plan(self) -> dcp.SavePlan:
-        items = []
-        for index, box in self.boxes.items():
-            properties = TensorProperties(box.data.dtype)
-            about = TensorWriteData(box.chunk, properties, torch.Size(box.whole))
-            items.append(dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=about))
-        return dcp.SavePlan(items)
-
-    def create_global_plan(
-        self, all_plans: list[dcp.SavePlan]
-    ) -> tuple[list[dcp.SavePlan], dcp.Metadata]:
-        """Only counts values: torch's own check compares every pair of a large model's experts."""
-        plans, metadata = create_default_global_save_plan(all_plans)
-        for key, tensor in _tensors(metadata).items():
-            if sum(chunk.sizes.numel() for chunk in tensor.chunks) != tensor.size.numel():
-                raise ValueError(f"The ranks' parts of {key} don't add up to it.")
-        return plans, metadata
-
-    def resolve_data(self, write_item: dcp.WriteItem) -> Tensor:
-        return self.boxes[write_item.index].data
 
 
 class _Reading(dcp.DefaultLoadPlanner):
