@@ -91,6 +91,7 @@ def use_workers(workers, patch):
     patch.setattr(roles, "Placement", placement_on(workers))
     patch.setattr(roles, "start_local_workers", lambda count, cleanup, node: workers("data", 1))
     patch.setattr(Cluster, "survey", lambda wait_s: Cluster(False, Hardware.detect()))
+    patch.setattr(run_module, "has_idle_gpus_only", lambda: True)
     for module in (run_module, starting):
         patch.setattr(module, "connected", nullcontext)
 

@@ -7,15 +7,12 @@ import torch
 from torch.nn.functional import linear
 from vllm import SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
-from vllm.model_executor.models import registry
 
 from rlvlm.models.adapters.base import Adapter
 from rlvlm.workers.rollout.vllm_engine import VllmEngine
 from rlvlm.workers.rollout.vllm_inputs import engine_input
 
 _running = []
-# vLLM would import itself in a new process for each family, to keep CUDA out of this one.
-registry._run_in_subprocess = lambda function: function()
 
 
 def _spoil_weights(model):

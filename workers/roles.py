@@ -25,7 +25,7 @@ from rlvlm.workers.judge.client import JudgeClient
 from rlvlm.workers.rollout.client import RolloutClient
 from rlvlm.workers.rollout.weight_sync import choose_route
 from rlvlm.workers.runtime.client import Client
-from rlvlm.workers.runtime.event_loop import together, wait
+from rlvlm.workers.runtime.event_loop import Job, together, wait
 from rlvlm.workers.runtime.hardware import GET_VLLM, usable_cores
 from rlvlm.workers.runtime.placement import Placement, start_local_workers
 from rlvlm.workers.runtime.starting import gather_starting
@@ -51,28 +51,42 @@ class Roles(Supervisor):
         cleanup: ExitStack,
         restarts: Restarts | None = None,
         folder: Path | None = None,
-        saves: bool = False,
-        environments: Environments | None = None,
     ) -> None:
-        """Starts them all, and `cleanup` ends them.
+        """Starts their processes, which import their libraries while the caller goes on.
 
-        The workers' logs go under `folder`. An actor that `saves` there must see it.
+        `open` then starts the engines, and `cleanup` ends it all. The logs go under `folder`.
         """
         require_declared(role.fills[0] for role in table if role.fills)
         restarts = restarts or Restarts(settings.cluster.max_restarts)
         demands = {role.name: role.demand for role in table}
         is_restart, logs = restarts.total > 0, folder / "logs" if folder else None
         placement = Placement(cluster, demands, settings.cluster, cleanup, is_restart, logs)
-        for node in wait(placement.gpu_nodes()):
-            require_fit(node, table, cluster)
-        _announce(table, placement)
         super().__init__(placement, restarts)
+        self._settings, self._is_restart = settings, is_restart
+        self._data_workers = self._start_data_workers(table, settings.data.workers, cleanup)
+        self._starting = Job(self._start_processes(table, cluster))
+        cleanup.callback(self._starting.cancel)
+        self._starting.start()
+
+    def open(
+        self,
+        table: list[Role],
+        saves_to: Path | None = None,
+        environments: Environments | None = None,
+    ) -> None:
+        """`table` has the same roles and sizes as before, but its setups may know the data by now.
+
+        An actor that `saves_to` a folder must see it.
+        """
+        settings, placement, cleanup = self._settings, self.placement, self.placement.cleanup
+        _announce(table, placement)
         with doing("starting the workers"):
-            wait(self.start(table))
+            self._starting.result()
+        for role in table:
+            self.clients[role.name].role = role
         self.actor = cast(TrainingClient, self.clients["actor"])
         #: Supervised training has a rollout only to validate, and may have none.
         self.has_rollout = "rollout" in self.clients
-        self._settings = settings
         #: The `frozen` models that have GPUs of their own, and so work while the rollout samples.
         self.frozen_on_own_gpus = [
             model
@@ -80,14 +94,13 @@ class Roles(Supervisor):
             # With LoRA, the actor is also the reference.
             if settings.cluster.placement == "split" and model is not self.actor
         ]
-        if folder and saves:
-            wait(require_shared(folder, self.actor, settings.cluster.start_timeout_s))
+        if saves_to:
+            wait(require_shared(saves_to, self.actor, settings.cluster.start_timeout_s))
         say("Loading the model. A Hub model is downloaded the first time, which can take minutes.")
         if "teacher" not in self.clients:
             settings = replace(settings, teacher=TeacherSettings())
         forms = media_forms(settings, self.has_rollout and self.rollout.role.engine == "vllm")
-        by_node = self._start_data_workers(settings.data.workers, cleanup)
-        self.data = DataClient(by_node, forms, settings.cluster.timeout_s)
+        self.data = DataClient(self._data_workers, forms, settings.cluster.timeout_s)
         catalogue = environments.catalogue if environments else None
         self._data_arguments = settings, self.actor.setup.dtype, forms, catalogue
         self._most_data_workers = settings.data.workers
@@ -96,7 +109,9 @@ class Roles(Supervisor):
         hosts = None
         if environments and self.has_rollout:
             if settings.env.workers or settings.env.resources:
-                hosts = Hosts(environments.setup, placement, self.data, self._add_place, is_restart)
+                hosts = Hosts(
+                    environments.setup, placement, self.data, self._add_place, self._is_restart
+                )
                 cleanup.callback(lambda: wait(hosts.close()))
             self.env = EnvClient(environments, hosts, settings.cluster.max_restarts)
         if self.has_rollout:
@@ -104,7 +119,7 @@ class Roles(Supervisor):
         loading = self.load(*self.clients, beside=self.data.each(self._start_data_engine))
         with doing("loading the model"):
             wait(together([loading, hosts.start()] if hosts else [loading]))
-        restarts.started = True
+        self.restarts.started = True
 
     @property
     def rollout(self) -> RolloutClient:
@@ -169,9 +184,18 @@ class Roles(Supervisor):
                     set_tokens(batch, field, await model.frozen_log_probs(batch, groups))
         return batch
 
-    def _start_data_workers(self, total: int | None, cleanup: ExitStack) -> dict[str, list[Any]]:
+    async def _start_processes(self, table: list[Role], cluster: Cluster) -> None:
+        async def check_nodes() -> None:
+            for node in await self.placement.gpu_nodes():
+                require_fit(node, table, cluster)
+
+        await together([check_nodes(), self.start(table)])
+
+    def _start_data_workers(
+        self, table: list[Role], total: int | None, cleanup: ExitStack
+    ) -> dict[str, list[Any]]:
         """Beside the driver, and on each node that computes."""
-        roles = [name for name, client in self.clients.items() if not client.role.demand.apart]
+        roles = [role.name for role in table if not role.demand.apart]
         cores = {DRIVERS_NODE: usable_cores()} | self.placement.other_nodes(roles)
         return {
             node: start_local_workers(count, cleanup, None if node == DRIVERS_NODE else node)

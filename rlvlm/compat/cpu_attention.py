@@ -3,12 +3,14 @@
 On a CPU that has bf16 and no AMX, it runs at a sixth of the speed of plain matrix products.
 """
 
+from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
 #: The scores that exist at once, which then stay in the CPU's cache.
 SCORES = 2**20
@@ -26,19 +28,61 @@ def speed_up_tower_attention() -> None:
 
 def attend_by_products(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
     """Takes and gives (batch, heads, tokens, head size). Every query sees every key."""
-    scale, rows = scale or query.shape[-1] ** -0.5, max(SCORES // key.shape[2], FEWEST_QUERIES)
-    heads = zip(*(part.flatten(0, 1).unbind() for part in (query, key, value)), strict=True)
-    tiles = [
-        checkpoint(_tile, tile, keys, values, scale, use_reentrant=False, preserve_rng_state=False)
-        for queries, keys, values in heads
-        for tile in queries.split(rows)
-    ]
-    return torch.cat(tiles).view(*query.shape[:3], -1)
+    return _Products.apply(query, key, value, scale or query.shape[-1] ** -0.5)
 
 
-def _tile(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-    scores = torch.addmm(queries.new_zeros(()), queries, keys.T, beta=0, alpha=scale)
-    return scores.softmax(-1) @ values
+class _Products(torch.autograd.Function):
+    """It goes a tile at a time, and computes the tile's weights again in the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        ctx.save_for_backward(query, key, value)
+        ctx.scale, (batch, heads, tokens, _) = scale, query.shape
+        # Token by token, as the next layer reads it.
+        output = query.new_empty(batch, tokens, heads, value.shape[3]).transpose(1, 2)
+        for own, tile in _tiles(query, key):
+            output[tile] = _weights(query[tile], key[own], scale) @ value[own]
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, by_output: Tensor) -> Any:
+        query, key, value = ctx.saved_tensors
+        by_query = torch.empty_like(query)
+        # Summed in fp32, if a head has several tiles.
+        dtype = torch.float32 if _rows(key) < query.shape[2] else key.dtype
+        by_key, by_value = (torch.zeros_like(part, dtype=dtype) for part in (key, value))
+        for own, tile in _tiles(query, key):
+            weights = _weights(query[tile], key[own], ctx.scale)
+            by_weights = by_output[tile] @ value[own].mT
+            by_scores = torch._softmax_backward_data(by_weights, weights, -1, weights.dtype)
+            by_query[tile] = _product(by_scores, key[own], ctx.scale)
+            by_key[own] += _product(query[tile].mT, by_scores, ctx.scale).mT
+            by_value[own] += (by_output[tile].mT @ weights).mT
+        return by_query, by_key.to(key.dtype), by_value.to(value.dtype), None
+
+
+def _rows(key: Tensor) -> int:
+    return max(SCORES // key.shape[2], FEWEST_QUERIES)
+
+
+def _tiles(query: Tensor, key: Tensor) -> Iterator[tuple[Any, Any]]:
+    """Some heads of one image, and some queries of those. A small image has several at once."""
+    (batch, heads, tokens, _), rows = query.shape, _rows(key)
+    together = max(rows // tokens, 1)
+    for image, head, row in product(
+        range(batch), range(0, heads, together), range(0, tokens, rows)
+    ):
+        own = image, slice(head, head + together)
+        yield own, (*own, slice(row, row + rows))
+
+
+def _weights(queries: Tensor, keys: Tensor, scale: float) -> Tensor:
+    return _product(queries, keys.mT, scale).softmax(-1)
+
+
+def _product(left: Tensor, right: Tensor, scale: float) -> Tensor:
+    return torch.baddbmm(left.new_zeros(()), left, right, beta=0, alpha=scale)
 
 
 def _chosen(query: Tensor, key: Tensor, value: Tensor, *given: Any, **named: Any) -> Tensor:

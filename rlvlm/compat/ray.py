@@ -47,7 +47,9 @@ def private_cluster() -> Iterator[None]:
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
         # The API server asks cloud metadata addresses where it runs, even with the dashboard and
         # usage statistics off. Nothing here needs that server.
-        mock.patch.object(node.Node, "start_api_server", lambda *args, **kwargs: None),
+        mock.patch.object(node.Node, "start_api_server", _skipped),
+        # Nor does it scale or forward logs, and each of those processes takes a second to start.
+        mock.patch.multiple(node.Node, start_monitor=_skipped, start_log_monitor=_skipped),
         _unawaited_agents(),
     ):
         # Ray keeps the first token that a process reads, and a second cluster would refuse it.
@@ -57,6 +59,10 @@ def private_cluster() -> Iterator[None]:
             yield
         finally:
             tokens.reset_cache()
+
+
+def _skipped(*args: Any, **kwargs: Any) -> None:
+    return None
 
 
 @contextmanager

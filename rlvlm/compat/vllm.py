@@ -9,6 +9,7 @@ from unittest import mock
 
 from vllm.compilation.backends import CompilerManager
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.model_loader import dummy_loader, register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 from vllm.model_executor.model_loader.reload import layerwise
@@ -51,12 +52,13 @@ def _fill(tensor: Any) -> None:
 
 
 def _loads_in_place(layer: Any, on_cpu: bool) -> bool:
-    """Whether its kernels use its weights as they were loaded."""
+    """Whether it still has its weights as they were loaded."""
     if (method := getattr(layer, "quant_method", None)) is None:
         return not hasattr(layer, "process_weights_after_loading")
     if on_cpu:
         is_linear = isinstance(method, UnquantizedLinearMethod)
-        return is_linear and getattr(layer, "_cpu_skip_gemm_dispatch", False)
+        is_unpacked = is_linear and getattr(layer, "_cpu_skip_gemm_dispatch", False)
+        return is_unpacked or isinstance(layer, VocabParallelEmbedding)
     return any(kind.__name__ in PLAIN_METHODS for kind in type(method).__mro__)
 
 
@@ -71,7 +73,7 @@ class Reload:
         methods: list[Any] = [
             getattr(part, "quant_method", None) for part in model.modules() if on_cpu
         ]
-        self.model = model
+        self.model, self._on_cpu = model, on_cpu
         self._kernels = [(part, part.moe_kernel) for part in methods if hasattr(part, "moe_kernel")]
         for method, _ in self._kernels:  # On a CPU, experts are repacked only if they have none.
             method.moe_kernel = None
@@ -84,6 +86,9 @@ class Reload:
         found = {n: layerwise.get_layerwise_info(layer) for n, layer in self.model.named_modules()}
         unfilled = {n: layer.load_numel for n, layer in found.items() if layer.load_numel}
         layerwise.finalize_layerwise_reload(self.model, config)
+        for layer in self.model.modules():
+            if self._on_cpu and isinstance(layer, VocabParallelEmbedding):  # A head's packed copy.
+                layer.quant_method.process_weights_after_loading(layer)
         for method, kernel in self._kernels:
             method.moe_kernel = method.moe_kernel or kernel
         return unfilled

@@ -17,16 +17,20 @@ from rlvlm.workers.runtime.hardware import Hardware
 from scripts.benchmarks import rewards
 from scripts.benchmarks.agents import measure_agents
 from scripts.benchmarks.attention import time_attention
+from scripts.benchmarks.checkpoint import time_checkpoint
 from scripts.benchmarks.clip import measure_clip
 from scripts.benchmarks.decoding import time_decoding
 from scripts.benchmarks.driver import time_driver
 from scripts.benchmarks.episodes import measure_episodes
 from scripts.benchmarks.limit import needed_flops, peak_flops, processor_name
+from scripts.benchmarks.qwen4 import time_qwen4
 from scripts.benchmarks.recurrent import time_recurrent
 from scripts.benchmarks.rows import time_rows
 from scripts.benchmarks.runs import PHASES, Figures, Runner, checkout_of
 from scripts.benchmarks.screens import time_screens
 from scripts.benchmarks.staleness import time_staleness
+from scripts.benchmarks.start import time_start
+from scripts.benchmarks.traces import show_trace
 from scripts.benchmarks.works import SMOLLM, WORKS, Work
 from tests import tiny
 from tests.judges import StubJudge
@@ -38,6 +42,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("scripts/benchmark", description=__doc__)
     names = [*WORKS, "waiting", "judge", "scaling", "driver", "episodes", "recurrent"]
     names += ["staleness", "attention", "decoding", "clip", "rows", "screens", "agents"]
+    names += ["start", "qwen4", "checkpoint"]
     about = f"any of {', '.join(names)} (by default all), and rlvlm's KEY=VALUE overrides"
     parser.add_argument("works", nargs="*", metavar="WORK", help=about)
     parser.add_argument("--steps", type=int, default=3, help="timed, after one to warm up")
@@ -45,6 +50,7 @@ def main() -> None:
     parser.add_argument("--against", nargs="*", default=["trl"], choices=["trl", "plain"])
     parser.add_argument("--commit", help="also time this commit of rlvlm, in the same environment")
     parser.add_argument("--trl", type=json.loads, default={}, help="GRPOConfig fields, as JSON")
+    parser.add_argument("--trace", action="store_true", help="trace rlvlm's last step instead")
     given = parser.parse_intermixed_args()
     chosen = [text for text in given.works if "=" not in text] or names
     if not set(chosen) <= set(names) or given.steps < 1:
@@ -64,6 +70,8 @@ def main() -> None:
         "episodes": measure_episodes,
         "agents": measure_agents,
         "recurrent": lambda: time_recurrent(given.steps, dtype),
+        "qwen4": lambda: time_qwen4(given.steps, dtype),
+        "checkpoint": lambda: time_checkpoint(runner),
         "staleness": lambda: time_staleness(dtype),
         "attention": lambda: time_attention(dtype, peak),
         "decoding": time_decoding,
@@ -72,6 +80,9 @@ def main() -> None:
         "screens": lambda: time_screens(given.steps, runner.dtype, overrides),
     }
     for name in chosen:
+        if name == "start":
+            time_start(given.commit, overrides)
+            continue
         if name in apart:
             if given.commit:
                 compare_scripts(
@@ -89,6 +100,8 @@ def main() -> None:
             wait_for_tools(runner)
         elif name == "judge":
             wait_for_a_judge(runner)
+        elif given.trace:
+            trace(runner, WORKS[name], given.commit)
         else:
             compare(runner, WORKS[name], given.against, given.commit, peak)
 
@@ -143,6 +156,14 @@ def compare(
         f"{ours.tokens[0]:g} + {ours.tokens[1]:g} tokens need {flops['step'] / 1e12:.2f} TFLOP a "
         f"step, or {flops['step'] / peak:.1f} s. Shares of that limit: {', '.join(shares)}"
     )
+
+
+def trace(runner: Runner, work: Work, commit: str | None) -> None:
+    last = runner.steps + (2 if work.frozen else 1)
+    for source in dict.fromkeys([None, commit]):
+        overrides = f"trainer.steps={last}", f"trainer.profile_step={last}"
+        figures = replace(runner, steps=1).rlvlm(work, *overrides, commit=source)
+        show_trace(show(source or "rlvlm", figures).traced, figures.seconds["step"])
 
 
 def wait_for_tools(runner: Runner) -> None:

@@ -2,6 +2,8 @@
 
 import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -25,10 +27,19 @@ TEXT |= {"num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_value_h
 TOWER = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2}
 
 
-def time_recurrent(steps: int, dtype: torch.dtype) -> None:
+@contextmanager
+def one_rank() -> Iterator[None]:
     backend = "cuda:nccl,cpu:gloo" if torch.cuda.is_available() else "gloo"
     with mock.patch.dict(os.environ, LOOPBACK_ONLY):
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+@one_rank()
+def time_recurrent(steps: int, dtype: torch.dtype) -> None:
     shared, plain = _engines(dtype)
     spec = shared.spec
     prompts = [random_prompt(spec, PROMPT_TOKENS, 0, dtype) for _ in range(PROMPTS)]
@@ -48,7 +59,6 @@ def time_recurrent(steps: int, dtype: torch.dtype) -> None:
                 f"gradient norm {found['grad_norm']:.5f}{'' if step else ', to warm up'}",
                 flush=True,
             )
-    dist.destroy_process_group()
     print(f"{median(taken['plain'][1:]) / median(taken['rlvlm'][1:]):.2f} times as fast as plain")
 
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import tomllib
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -21,6 +22,7 @@ from packaging.utils import canonicalize_name
 from rlvlm.trainer.storage.folder import read_lines
 from scripts.benchmarks import environments, rewards
 from scripts.benchmarks.memory import peak_pss
+from scripts.benchmarks.traces import by_role
 from scripts.benchmarks.works import Work
 
 PHASES = ("rollout", "reference", "update", "sync", "step")
@@ -36,6 +38,8 @@ class Figures:
     all_gib: float
     #: The mean lengths of a prompt and of a completion.
     tokens: tuple[float, float]
+    #: With `trainer.profile_step`: each role's seconds, by operator.
+    traced: dict[str, Counter[str]]
 
 
 @dataclass
@@ -45,37 +49,40 @@ class Runner:
     overrides: Sequence[str]
     trl_options: dict[str, Any]
 
+    def settings(self, work: Work, rows: Path, folder: Path, *overrides: str) -> list[str]:
+        settings = {
+            "model.path": work.model,
+            "model.dtype": self.dtype,
+            "model.processor": json.dumps(work.processor).replace('"', ""),
+            "model.freeze_vision": work.frozen,
+            "data.train": rows,
+            "data.shuffle": False,
+            "data.max_prompt_tokens": 1024,
+            "data.video": "{min_frames: 2, max_frames: 2}",
+            "check.scan_s": 0,
+            "reward.functions": f"[{rewards.__file__}:checksum]",
+            "rollout": "transformers" if work.kind == "video" else "auto",
+            "rollout.n": work.n,
+            "rollout.max_tokens": work.completion_tokens,
+            "rollout.ignore_eos": True,
+            "rollout.workers": 1,
+            "actor.workers": 1,
+            "actor.gradient_checkpointing": False,
+            "actor.micro_batch_tokens": 8192 if torch.cuda.is_available() else CPU_BUDGET,
+            "trainer.prompts_per_step": work.prompts,
+            "trainer.steps": self.steps + (2 if work.frozen else 1),  # Those run every tower.
+            "trainer.save_every": 0,
+            "trainer.output_dir": folder,
+        }
+        if work.environment:
+            settings["env.factory"] = f"{environments.__file__}:{work.environment}"
+            settings |= {"env.max_turns": work.turns, "env.max_tokens": 512}
+        given = [f"{key}={value}" for key, value in settings.items()]
+        return [*given, *self.overrides, *overrides]
+
     def rlvlm(self, work: Work, *overrides: str, commit: str | None = None) -> Figures:
         def command(rows: Path, folder: Path) -> list[str]:
-            settings = {
-                "model.path": work.model,
-                "model.dtype": self.dtype,
-                "model.processor": json.dumps(work.processor).replace('"', ""),
-                "model.freeze_vision": work.frozen,
-                "data.train": rows,
-                "data.shuffle": False,
-                "data.max_prompt_tokens": 1024,
-                "data.video": "{min_frames: 2, max_frames: 2}",
-                "check.scan_s": 0,
-                "reward.functions": f"[{rewards.__file__}:checksum]",
-                "rollout": "transformers" if work.kind == "video" else "auto",
-                "rollout.n": work.n,
-                "rollout.max_tokens": work.completion_tokens,
-                "rollout.ignore_eos": True,
-                "rollout.workers": 1,
-                "actor.workers": 1,
-                "actor.gradient_checkpointing": False,
-                "actor.micro_batch_tokens": 8192 if torch.cuda.is_available() else CPU_BUDGET,
-                "trainer.prompts_per_step": work.prompts,
-                "trainer.steps": self.steps + (2 if work.frozen else 1),  # Those run every tower.
-                "trainer.save_every": 0,
-                "trainer.output_dir": folder,
-            }
-            if work.environment:
-                settings["env.factory"] = f"{environments.__file__}:{work.environment}"
-                settings |= {"env.max_turns": work.turns, "env.max_tokens": 512}
-            given = [f"{key}={value}" for key, value in settings.items()]
-            return ["-m", "rlvlm", "train", *given, *self.overrides, *overrides]
+            return ["-m", "rlvlm", "train", *self.settings(work, rows, folder, *overrides)]
 
         if commit is None:
             return _measure(work, self.steps, command)
@@ -130,6 +137,7 @@ def _measure(
         if process.returncode:
             sys.exit(f"A run failed:\n{log.read_text()[-4000:]}")
         lines = list(read_lines(folder / "metrics.jsonl"))[-steps:]
+        traced = by_role(folder)
 
     def middle(name: str) -> float:
         return median(line.get(name, 0) for line in lines)
@@ -139,4 +147,5 @@ def _measure(
         lines[-1]["memory/actor_peak_gib"],
         peak / 2**30,
         (middle("length/prompt_mean"), middle("length/mean")),
+        traced,
     )

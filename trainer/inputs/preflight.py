@@ -16,7 +16,6 @@ from rlvlm.env.loading import FromPython
 from rlvlm.episode import Group
 from rlvlm.errors import UserError, require
 from rlvlm.models.files import WeightFiles
-from rlvlm.models.forward.lora import lora_config
 from rlvlm.models.spec import ModelSpec, named_as
 from rlvlm.plugins import files
 from rlvlm.plugins.sources import Sources
@@ -199,6 +198,8 @@ def open_inputs(
     if spec.source.base.is_local:  # A Hub model is checked by the workers, which download it.
         WeightFiles(spec, merged_in=None)
     if settings.model.lora.rank:
+        from rlvlm.models.forward.lora import lora_config  # Only these runs wait for peft's import.
+
         lora_config(spec.skeleton, spec)
     check_actor(settings, spec, trains)
     if settings.actor.vision_lr is not None and not spec.adapter.modalities():

@@ -27,6 +27,7 @@ def start_player(settings: Settings, inputs: Inputs, cleanup: ExitStack, trains:
         loss_sources=inputs.algorithm_sources,
     )
     folder = Path(settings.trainer.output_dir) if settings.trainer.output_dir else None
-    roles = Roles(table, cluster, settings, cleanup, folder=folder, environments=inputs.env)
+    roles = Roles(table, cluster, settings, cleanup, folder=folder)
+    roles.open(table, environments=inputs.env)
     wait(inputs.scorer.use_servers(roles.judges))
     return Player(settings, inputs, roles)

@@ -5,8 +5,9 @@ import signal
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -44,14 +45,17 @@ from rlvlm.workers.roles import Roles
 from rlvlm.workers.runtime.cluster import connected
 from rlvlm.workers.runtime.event_loop import wait
 from rlvlm.workers.runtime.faults import WorkerLost
-from rlvlm.workers.runtime.supervisor import Restarts
-from rlvlm.workers.runtime.survey import Cluster
+from rlvlm.workers.runtime.hardware import on_half_the_threads
+from rlvlm.workers.runtime.supervisor import Restarts, Role
+from rlvlm.workers.runtime.survey import Cluster, has_idle_gpus_only
 from rlvlm.workers.table import role_table
 
 #: A user's loop may bring any row, so vLLM makes room for a prompt with this much media.
 SPARE_MEDIA = {"image": 8, "video": 1}
 #: With Python's own, collecting takes an eighth of a large step, whose objects all last through it.
 GC_THRESHOLD = 50_000
+#: A scan of fewer rows ends too soon for workers to gain by starting beside it.
+EARLY_START_ROWS = 256
 
 
 @dataclass
@@ -88,10 +92,13 @@ class Run:
             with headline(lambda: f"starting ({duration(time.monotonic() - self._began)})"):
                 with doing("checking the inputs"):
                     self._open_inputs()
+                    early = self._start_processes_early()
+                    with on_half_the_threads() if early else nullcontext():
+                        self._check_inputs()
                 with doing("looking at the cluster"):
                     self._connect()
                 try:
-                    self._start_workers()
+                    self._start_workers(early)
                 except WorkerLost as lost:
                     self.restart(lost)
         except BaseException as error:
@@ -184,10 +191,22 @@ class Run:
         resume.keep_revisions(folder, settings)
         if trainer.best is not None:
             require_room(folder, "data.val" in sources)
-        self.inputs = inputs = open_inputs(
+        self.inputs = open_inputs(
             settings, sources, folder, self._cleanup, given.rewards, given.env, self.own_loop
         )
         self._callbacks = load_callbacks(trainer, given.callbacks)
+
+    def _start_processes_early(self) -> Roles | None:
+        """Beside a scan that takes a while. A fault in the data never waits for a busy GPU."""
+        if sum(len(data.rows) for data in self.inputs.data.values()) < EARLY_START_ROWS:
+            return None
+        self._cleanup.enter_context(connected())
+        if not has_idle_gpus_only():
+            return None
+        return self._new_roles(self._role_table({}))
+
+    def _check_inputs(self) -> None:
+        settings, inputs, folder = self.settings, self.inputs, self.folder
         inputs.scan(settings.check.scan_s)
         inputs.require_answers(settings.algorithm.uses_rewards and not self.own_loop)
         inputs.settle_rewards()
@@ -195,7 +214,7 @@ class Run:
             say(note)
         self._checkpoints = Checkpoints(folder, settings, inputs, self.own_loop, self.storage)
         self._best = None
-        if trainer.best is not None:
+        if settings.trainer.best is not None:
             require_known_metric(settings, inputs)
             self._best = Best(folder, settings, Conditions.of(settings, inputs))
         self.logs = self._cleanup.enter_context(MetricsLog(folder, settings, inputs.data))
@@ -247,24 +266,30 @@ class Run:
         return sources
 
     def _connect(self) -> None:
-        settings, inputs = self.settings, self.inputs
         self._cleanup.enter_context(connected())
-        self._cluster = Cluster.survey(settings.cluster.wait_s)
+        self._table = self._role_table(self._media_limits())
+        self._cleanup.enter_context(self.signals.listening())
+        self._cleanup.callback(self._workers.close)
+        self._cleanup.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(GC_THRESHOLD)
+
+    @cached_property
+    def _cluster(self) -> Cluster:
+        return Cluster.survey(self.settings.cluster.wait_s)
+
+    def _role_table(self, media_limits: dict[str, int]) -> list[Role]:
+        settings, inputs = self.settings, self.inputs
         validation = inputs.data.get("data.val")
-        self._table = role_table(
+        return role_table(
             settings,
             inputs.spec,
-            self._media_limits(),
+            media_limits,
             self._cluster,
             samples=not settings.algorithm.supervised
             or bool(validation and not validation.supervised),
             judges=inputs.scorer.served,
             loss_sources=inputs.algorithm_sources,
         )
-        self._cleanup.enter_context(self.signals.listening())
-        self._cleanup.callback(self._workers.close)
-        self._cleanup.callback(gc.set_threshold, *gc.get_threshold())
-        gc.set_threshold(GC_THRESHOLD)
 
     def _media_limits(self) -> dict[str, int]:
         """The most images and videos in one sequence."""
@@ -281,23 +306,15 @@ class Run:
                 limits = more
         return limits
 
-    def _start_workers(self) -> None:
+    def _start_workers(self, early: Roles | None = None) -> None:
         with doing("placing the workers"):
-            roles = self._new_roles()
+            roles = early or self._new_roles(self._table)
+            roles.open(self._table, self.folder, self.inputs.env)
         with doing("preparing the first step"):
             self._start_steps(roles)
 
-    def _new_roles(self) -> Roles:
-        return Roles(
-            self._table,
-            self._cluster,
-            self.settings,
-            self._workers,
-            self.restarts,
-            self.folder,
-            saves=True,
-            environments=self.inputs.env,
-        )
+    def _new_roles(self, table: list[Role]) -> Roles:
+        return Roles(table, self._cluster, self.settings, self._workers, self.restarts, self.folder)
 
     def _start_steps(self, roles: Roles) -> None:
         settings, inputs, checkpoints = self.settings, self.inputs, self.checkpoints

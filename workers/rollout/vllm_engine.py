@@ -114,6 +114,7 @@ class VllmEngine(RolloutEngine):
                 os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
         from vllm import LLM
 
+        import rlvlm.compat.vllm_start  # noqa: F401
         from rlvlm.compat.vllm import LOAD_FORMAT
         from rlvlm.workers.rollout.vllm_folder import model_folder
         from rlvlm.workers.sync import vllm_transfer

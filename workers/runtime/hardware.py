@@ -6,6 +6,8 @@ import platform
 import shutil
 import subprocess
 import sysconfig
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import metadata
 
@@ -106,3 +108,14 @@ def _vllm_device() -> str | None:
         for found in metadata.distributions(name=name):
             return "cpu" if "cpu" in name + found.version else "cuda"
     return None
+
+
+@contextmanager
+def on_half_the_threads() -> Iterator[None]:
+    """For the start, when all roles work at once, and threads spin while one waits for a core."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(max(threads // 2, 1))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

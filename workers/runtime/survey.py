@@ -65,6 +65,11 @@ class Cluster:
         return self.has_gpus and settings.placement == "colocated"
 
 
+def has_idle_gpus_only() -> bool:
+    """Whether a run could have its place at once, since no other job holds a GPU."""
+    return ray.available_resources().get("GPU", 0) >= sum(nodes_with("GPU").values())
+
+
 def probe_result(probe: Any) -> Any:
     try:
         return ray.get(probe)

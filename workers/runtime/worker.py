@@ -76,6 +76,8 @@ class Worker:
         gc.disable()  # Until `start`, since collecting takes a sixth of the imports' time.
         import torch
 
+        import rlvlm.batch
+        import rlvlm.models.spec  # noqa: F401 (engines need these, and the driver may still be busy)
         from rlvlm.compat.cpu_attention import speed_up_tower_attention
         from rlvlm.compat.torch import avoid_cudnn_attention
 

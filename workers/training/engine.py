@@ -127,7 +127,7 @@ class TrainingEngine(ABC):
         self._sender = Sender(self.device)
         self._writer: Writer | None = None
         self._buckets: Iterator[Bucket] = iter(())
-        parts = {"weights": self._parameters, "optimizer": self._optimizer_state}
+        parts = {"weights": self._weights_on_device, "optimizer": self._optimizer_state}
         self.offload = Offload(self.device, parts)
 
     @cached_property
@@ -385,6 +385,10 @@ class TrainingEngine(ABC):
         Ranks that have the same tokens count them once between them.
         """
         return torch.zeros(2)
+
+    def _weights_on_device(self) -> Iterator[torch.Tensor]:
+        """With any copies of them."""
+        return self._parameters()
 
     def _let_writer_go(self) -> None:
         if self._writer:

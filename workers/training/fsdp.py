@@ -3,7 +3,9 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +31,10 @@ from rlvlm.models.structure import (
     vision_parameters,
 )
 from rlvlm.weights import Weight, whole
+from rlvlm.workers.runtime.hardware import on_half_the_threads
 from rlvlm.workers.runtime.offload import local
 from rlvlm.workers.training.boxes import Box
+from rlvlm.workers.training.compute_copies import ComputeCopies
 from rlvlm.workers.training.engine import Rates, TrainingEngine, TrainingSetup
 from rlvlm.workers.training.fsdp_loading import LazyModel
 from rlvlm.workers.training.ngram_table import ShardedTable
@@ -41,6 +45,7 @@ A_DAY = timedelta(days=1)  # The driver's deadline comes first.
 
 
 class FsdpEngine(TrainingEngine):
+    @on_half_the_threads()
     def __init__(self, setup: TrainingSetup) -> None:
         super().__init__(setup)
         size = setup.actor.context_parallel
@@ -50,17 +55,14 @@ class FsdpEngine(TrainingEngine):
         has_fp32_masters = setup.trains and not setup.adapts
         has_several_ranks = dist.get_world_size() > 1
         files = self._starting_weights()
-        source = LazyModel(
-            files, torch.float32 if has_fp32_masters else setup.dtype, lazy=has_several_ranks
-        )
+        # Loaded whole, weights that need no cast are only mapped from their files.
+        is_lazy = has_several_ranks or (has_fp32_masters and setup.dtype != torch.float32)
+        source = LazyModel(files, torch.float32 if has_fp32_masters else setup.dtype, is_lazy)
         self.model = source.model
         loaded_whole = has_several_ranks and not source.unread
         self.model.requires_grad_(has_fp32_masters)
-        tables = {table.weight for table in ngram_tables(self.model).values()}
         for parameter in frozen_parameters(self.model, setup.model):
-            parameter.requires_grad_(False)
-            if parameter not in tables:  # No rank has the memory to cast a whole one.
-                parameter.data = parameter.data.to(setup.dtype)
+            source.cast(parameter.requires_grad_(False), setup.dtype)
         if setup.adapts:
             from rlvlm.models.forward.lora import Lora  # Only these runs need peft.
 
@@ -69,9 +71,7 @@ class FsdpEngine(TrainingEngine):
         self.policy: Any = Policy(
             self.model, setup.dtype, banned, setup.temperature, setup.truncation, setup.ends
         )
-        # A lone rank with nothing to cast would only copy its weights back and forth.
-        dtypes = {parameter.dtype for parameter in self.model.parameters()}
-        self.sharded = has_several_ranks or dtypes != {setup.dtype}
+        self.sharded = has_several_ranks
         #: By the names of their weights.
         self._tables: dict[str, ShardedTable] = {}
         #: The frozen weights that a loaded checkpoint held, as its release had trained them.
@@ -79,19 +79,25 @@ class FsdpEngine(TrainingEngine):
         if self.sharded:
             self._shard(source)
         else:
-            self.model.to(self.device)
+            source.fill(self.model)
+        self.copies = (
+            None if self.sharded else ComputeCopies(self.model.to(self.device), setup.dtype)
+        )
         actor = setup.actor
         self.replay = Replay(self.model) if setup.trains and actor.replay_routing else None
         self._route_counts = torch.zeros(2, dtype=torch.long, device=self.device)
-        self.notes = choose_paths(
-            self.policy, self.spec, actor.share_prefix, setup.longest, self.device, self.context
-        )
+        with self._computing():
+            self.notes = choose_paths(
+                self.policy, self.spec, actor.share_prefix, setup.longest, self.device, self.context
+            )
         if loaded_whole:
             self.notes.append("Each rank loaded the whole of this model before it took its part.")
         self.shares_prompts = self.policy.takes_packed_trees and actor.share_prefix
         self._reshard()
         if setup.trains:
             self._prepare_to_train()
+        if setup.trains and self.device.type == "cpu":  # Its pages fault in while vLLM starts.
+            self._make_moments()
         if actor.compile:
             self._compile()
 
@@ -127,8 +133,14 @@ class FsdpEngine(TrainingEngine):
             fully_shard(block, **options)
         source.fill(self.policy)
         fully_shard(self.policy, **options)
-        if ranks > 1:
-            self.policy.set_reduce_scatter_unused_params(True)
+        self.policy.set_reduce_scatter_unused_params(True)
+
+    def _computing(self) -> AbstractContextManager[None]:
+        if not self.copies:
+            return nullcontext()
+        if self.lora:  # The reference's pass changes the adapters for a while, and they are small.
+            self.copies.are_outdated = True
+        return self.copies.in_use()
 
     def _reshard(self) -> None:
         """The root unit frees its gathered weights by itself only after a backward pass."""
@@ -172,7 +184,9 @@ class FsdpEngine(TrainingEngine):
                 continue
             tensor = state[names[0]]
             if isinstance(tensor, torch.nn.Parameter):  # Cast first, which halves the traffic.
-                tensor = tensor.detach().to(self.setup.dtype)
+                tensor = (
+                    self.copies.of(tensor) if self.copies else tensor.detach().to(self.setup.dtype)
+                )
             tensor = whole(tensor)
             if plain[0] in tables:
                 parts = table_parts(plain[0], len(tensor), self.spec.config)
@@ -185,6 +199,9 @@ class FsdpEngine(TrainingEngine):
 
     def _parameters(self) -> Iterator[torch.Tensor]:
         return self.policy.parameters()
+
+    def _weights_on_device(self) -> Iterator[torch.Tensor]:
+        return chain(self._parameters(), self.copies.tensors() if self.copies else ())
 
     def _optimizer_state(self) -> Iterator[torch.Tensor]:
         states = self.optimizer.state.values() if self.setup.trains else ()
@@ -200,6 +217,7 @@ class FsdpEngine(TrainingEngine):
             yield Box(key, tuple(tensor.shape), (*first, *[0] * (tensor.ndim - 1)), local(tensor))
 
     def _load(self, folder: Path, optimizer: bool) -> None:
+        self._note_change()
         stored = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
         if not optimizer:
             weights = {f"weight.{name}": p.detach() for name, p in self.model.named_parameters()}
@@ -246,7 +264,9 @@ class FsdpEngine(TrainingEngine):
         )
 
     def _forward(self, micros: list[TensorDict], cache: FeatureCache) -> list[torch.Tensor]:
-        values = [torch.stack(self._log_probs_and_entropy(self._layout(m, cache))) for m in micros]
+        with self._computing():
+            layouts = (self._layout(micro, cache) for micro in micros)
+            values = [torch.stack(self._log_probs_and_entropy(layout)) for layout in layouts]
         self._reshard()
         return values
 
@@ -260,10 +280,10 @@ class FsdpEngine(TrainingEngine):
         for micro in micros:
             layout = self._layout(micro, cache)
             self._images_in_inputs += layout.images_in_inputs
-            loss, micro_sums = objective(
-                micro, *self._log_probs_and_entropy(layout, objective.needs_entropy_gradient)
-            )
-            (loss * dist.get_world_size()).backward()  # FSDP averages over ranks.
+            with self._computing():
+                scores = self._log_probs_and_entropy(layout, objective.needs_entropy_gradient)
+                loss, micro_sums = objective(micro, *scores)
+                (loss * dist.get_world_size()).backward()  # FSDP averages over ranks.
             sums.append(micro_sums)
             if self.replay and "routes" in micro:
                 self._route_counts += self.replay.counts()
@@ -292,7 +312,12 @@ class FsdpEngine(TrainingEngine):
 
     def _apply_gradients(self, rates: Rates) -> None:
         rates.apply(self.optimizer)
+        self._note_change()
         self.optimizer.step()
+
+    def _note_change(self) -> None:
+        if self.copies:
+            self.copies.are_outdated = True
 
     def _zero_gradients(self) -> None:
         self.optimizer.zero_grad()

@@ -7,6 +7,7 @@ from torch import nn
 from transformers.initialization import no_init_weights
 
 from rlvlm.models.files import WeightFiles
+from rlvlm.models.structure import ngram_tables
 
 
 class LazyModel:
@@ -15,6 +16,7 @@ class LazyModel:
     def __init__(self, files: WeightFiles, dtype: torch.dtype, lazy: bool) -> None:
         self.files, spec = files, files.spec
         self.unread: dict[torch.Tensor, str] = {}
+        self._tables = ngram_tables(spec.skeleton)
         # An untested family is loaded whole: it may need conversions that only from_pretrained has.
         if not (lazy and spec.adapter.tested and files.complete()):
             self.model = files.load_model(dtype)
@@ -25,6 +27,11 @@ class LazyModel:
         spec.adapter.correct(self.model.eval())
         tensors = self.model.state_dict(keep_vars=True)
         self.unread = {tensor: name for name, tensor in tensors.items() if name in files.expected}
+
+    def cast(self, weight: torch.Tensor, dtype: torch.dtype) -> None:
+        """One that is unread still takes no memory afterwards."""
+        is_unread = weight in self.unread
+        weight.data = torch.empty_like(weight, dtype=dtype) if is_unread else weight.data.to(dtype)
 
     @torch.no_grad()
     def fill_rows(self, table: torch.Tensor, first: int, into: torch.Tensor) -> None:
@@ -38,5 +45,7 @@ class LazyModel:
     def fill(self, module: nn.Module) -> None:
         """Reads the weights and buffers under `module` that have not been read yet."""
         for tensor in (*module.parameters(), *module.buffers()):
-            if name := self.unread.pop(tensor, None):
+            if (name := self.unread.pop(tensor, "")) in self._tables:
+                self.files.read_rows(name, 0, tensor)
+            elif name:
                 tensor.copy_(self.files.read(name))

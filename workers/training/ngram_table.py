@@ -37,8 +37,7 @@ class ShardedTable:
         self.group, whole = mesh.get_group("shard"), layer.weight
         self.rows_each = math.ceil(len(whole) / self.group.size())
         self.rows = self._rows_of(self.group.rank())
-        stored = whole.dtype if whole.requires_grad else dtype
-        part = torch.empty(len(self.rows), whole.shape[1], dtype=stored, device=device)
+        part = torch.empty(len(self.rows), whole.shape[1], dtype=whole.dtype, device=device)
         source.fill_rows(whole, self.rows.start, part)
         placements = [*[Replicate()] * (mesh.ndim - 1), Shard(0)]
         table = DTensor.from_local(part, mesh, placements, shape=whole.shape, stride=whole.stride())

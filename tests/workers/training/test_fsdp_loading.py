@@ -4,7 +4,7 @@ import torch
 from rlvlm.models.adapters import ADAPTERS
 from rlvlm.models.files import WeightFiles
 from rlvlm.models.spec import ModelSpec
-from rlvlm.models.structure import blocks, ngram_tables
+from rlvlm.models.structure import blocks
 from rlvlm.settings import ModelSettings
 from rlvlm.workers.training.fsdp_loading import LazyModel
 from tests.oracle import Oracle
@@ -19,8 +19,6 @@ def test_a_model_read_block_by_block_is_what_from_pretrained_gives(tiny, family)
     source.files.read = lambda name: read.append(name) or original(name)
     source.fill(blocks(source.model.get_decoder())[1])
     assert read and all(".layers.1." in name for name in read)
-    for table in ngram_tables(source.model).values():
-        source.fill_rows(table.weight, 0, table.weight)
     source.fill(source.model)
     found, expected = (
         dict([*model.named_parameters(), *model.named_buffers()])
