@@ -37,8 +37,19 @@ def only_torch_and_transformers(venv):
 
 def test_it_passes_with_nothing_but_torch_and_transformers(tmp_path):
     own = environment(PYTHON=str(only_torch_and_transformers(tmp_path / "venv")))
-    said = shell(ROOT / "scripts/gpu-check", "--cpu", env=own).stdout
-    assert "10 of 10 passed" in said and "tokens/s" in said and "MFU" in said
+    said = shell(ROOT / "scripts/gpu-check", "--cpu", "--output", tmp_path / "sent", env=own).stdout
+    assert "15 of 15 passed" in said and "tokens/s" in said and "MFU" in said
+    report = (tmp_path / "sent").read_text()
+    assert (
+        said.rpartition("The report is")[0] in report
+        and f"torch {metadata.version('torch')}" in report
+    )
+
+
+@pytest.mark.extra
+def test_with_ray_and_vllm_it_ends_with_whole_steps(tmp_path):
+    said = shell(ROOT / "scripts/gpu-check", "--cpu", "--output", tmp_path / "sent").stdout
+    assert "17 of 17 passed" in said and (tmp_path / "sent").read_text().count("Step 3/3") == 2
 
 
 @pytest.mark.extra

@@ -23,8 +23,7 @@ from scripts.benchmarks.decoding import time_decoding
 from scripts.benchmarks.driver import time_driver
 from scripts.benchmarks.episodes import measure_episodes
 from scripts.benchmarks.limit import needed_flops, peak_flops, processor_name
-from scripts.benchmarks.qwen4 import time_qwen4
-from scripts.benchmarks.recurrent import time_recurrent
+from scripts.benchmarks.recurrent import one_rank, time_recurrent
 from scripts.benchmarks.rows import time_rows
 from scripts.benchmarks.runs import PHASES, Figures, Runner, checkout_of
 from scripts.benchmarks.screens import time_screens
@@ -32,6 +31,7 @@ from scripts.benchmarks.staleness import time_staleness
 from scripts.benchmarks.start import time_start
 from scripts.benchmarks.traces import show_trace
 from scripts.benchmarks.works import SMOLLM, WORKS, Work
+from scripts.gpu_check.qwen4 import time_qwen4
 from tests import tiny
 from tests.judges import StubJudge
 
@@ -70,7 +70,7 @@ def main() -> None:
         "episodes": measure_episodes,
         "agents": measure_agents,
         "recurrent": lambda: time_recurrent(given.steps, dtype),
-        "qwen4": lambda: time_qwen4(given.steps, dtype),
+        "qwen4": one_rank()(lambda: print(time_qwen4(given.steps, dtype)[0])),
         "checkpoint": lambda: time_checkpoint(runner),
         "staleness": lambda: time_staleness(dtype),
         "attention": lambda: time_attention(dtype, peak),

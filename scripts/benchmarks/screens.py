@@ -3,18 +3,14 @@
 import contextlib
 import io
 import tempfile
-from dataclasses import replace
 from statistics import median
 
 import rlvlm
-from rlvlm.episode import Episode, Group
-from rlvlm.models.forward.made_up import as_another
 from scripts.benchmarks import environments
 from scripts.benchmarks.works import SMOLVLM
+from scripts.gpu_check.screens import WINDOWS, a_row_for_each_turn
 
 TURNS, TURN_TOKENS = 12, 16
-#: `env.keep_images` and `env.drop_images`.
-WINDOWS = ((4, 1), (6, 4))
 
 
 def time_screens(steps: int, dtype: str, overrides: list[str]) -> None:
@@ -29,7 +25,7 @@ def time_screens(steps: int, dtype: str, overrides: list[str]) -> None:
         ):
             (group,) = session.sample([{"prompt": "Click the button."}], n=1)
             group.episodes[0].advantage = 1.0
-            layouts = {"tree": [group], "rows": _a_row_for_each_turn(group)}
+            layouts = {"tree": [group], "rows": a_row_for_each_turn(group)}
             session.log(session.update([group], lr=0))  # To warm up.
             for _ in range(steps):
                 for name, groups in layouts.items():
@@ -41,16 +37,6 @@ def time_screens(steps: int, dtype: str, overrides: list[str]) -> None:
             label = f"keep {keep}, drop {drop}: {name}"
             print(f"{label:<26}{seconds[name]:>10.2f}{counts}{metrics['grad_norm']:>11.4f}")
         print(f"The tree is {seconds['rows'] / seconds['tree']:.2f} times as fast.", flush=True)
-
-
-def _a_row_for_each_turn(group: Group) -> list[Group]:
-    """The same engine packs them with no padding, but none shares a token or an image."""
-    rows = []
-    for context, turn in group.episodes[0].calls(group.prompt):
-        seen = [as_another(segment) for segment in context]
-        episode = Episode([turn], advantage=1.0, contexts={0: seen})
-        rows.append(replace(group, prompt=seen[0], episodes=[episode]))
-    return rows
 
 
 def _overrides(folder: str, dtype: str, keep: int, drop: int) -> list[str]:

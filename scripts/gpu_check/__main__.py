@@ -1,6 +1,7 @@
-"""Runs every check, whether or not one fails, and then times an update."""
+"""Runs every check, whether or not one fails, times some updates, and ends with whole steps."""
 
 import argparse
+import gc
 import os
 import sys
 import tempfile
@@ -9,6 +10,7 @@ import traceback
 import warnings
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from unittest import mock
@@ -20,7 +22,10 @@ import transformers
 from rlvlm.models.structure import blocks, compile_blocks
 from rlvlm.workers.runtime.hardware import local_device
 from rlvlm.workers.training.fsdp import FsdpEngine
-from scripts.gpu_check import checks, measuring, models
+from scripts.gpu_check import checks, measuring, models, steps
+from scripts.gpu_check.qwen4 import time_qwen4
+from scripts.gpu_check.report import reporting_to
+from scripts.gpu_check.screens import time_screens
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 Check = Callable[[], checks.Finding]
@@ -30,12 +35,21 @@ def main() -> None:
     parser = argparse.ArgumentParser("scripts/gpu-check")
     parser.add_argument("--cpu", action="store_true", help="run the same logic at a tiny size")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
-    given, start = parser.parse_args(), time.monotonic()
-    compiles = not (given.cpu or given.no_compile)
+    parser.add_argument("--no-steps", action="store_true", help="leave out Ray and vLLM")
+    parser.add_argument("--output", type=Path, default="gpu-check.txt", help="the report's file")
+    given = parser.parse_args()
     if given.cpu:
         os.environ.update(NO_GPU)
     elif not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] < 8:
         parser.error(f"torch {torch.__version__} finds no GPU that has bf16. --cpu runs without.")
+    with reporting_to(given.output):
+        has_failed = _run(given)
+    print(f"The report is in {given.output.absolute()}")
+    sys.exit(has_failed)
+
+
+def _run(given: argparse.Namespace) -> bool:
+    start, compiles = time.monotonic(), not (given.cpu or given.no_compile)
     hardware = "a CPU" if given.cpu else torch.cuda.get_device_name()
     print(
         f"On {hardware}, with torch {torch.__version__} and transformers {transformers.__version__}"
@@ -60,12 +74,56 @@ def main() -> None:
             "plan": partial(measuring.memory, engine, sizes, prediction),
             "offload": lambda: checks.offload(engine()),
             "IPC": lambda: checks.ipc(engine()),
+            "checkpoint": partial(_checkpoint, Path(scratch), given.cpu),
+            "screens": lambda: time_screens(engine(), given.cpu),
             "timing": lambda: _time(engine(), sizes, prediction, compiles),
+            "Qwen4": _after(engine.cache_clear, partial(time_qwen4, 1, sizes.dtype, given.cpu)),
         }
+        if given.no_steps or not steps.can_run():
+            print("No whole steps will run. They need rlvlm's dependencies, with vLLM.")
+        else:
+            todo |= _step_checks(Path(scratch), given.cpu)
         failed = [name for name, check in todo.items() if not _passes(name, check)]
     dist.destroy_process_group()
     print(f"{len(todo) - len(failed)} of {len(todo)} passed, in {time.monotonic() - start:.0f} s.")
-    sys.exit(bool(failed))
+    return bool(failed)
+
+
+def _after(release: Callable[[], None], check: Check) -> Check:
+    """For a check that needs the memory that earlier ones have held."""
+
+    def with_room() -> checks.Finding:
+        release()
+        gc.collect()
+        torch.cuda.empty_cache()
+        return check()
+
+    return with_room
+
+
+def _checkpoint(folder: Path, on_cpu: bool) -> checks.Finding:
+    sizes = models.tiny(torch.float32) if on_cpu else models.small(torch.bfloat16)
+    engine = FsdpEngine(models.setup_for(sizes, folder / "saved"))
+    return checks.checkpoint(engine, models.batch_for(engine.spec, sizes), folder / "checkpoint")
+
+
+def _step_checks(folder: Path, on_cpu: bool) -> dict[str, Check]:
+    """Only the first waits for vLLM to compile."""
+    sizes = models.small(torch.float32 if on_cpu else torch.bfloat16)
+    eager = "rollout.engine_kwargs.enforce_eager=true"
+    cases = {
+        "Qwen3-VL": ("qwen3_vl", sizes, []),
+        "the MoE with LoRA": ("qwen3_vl_moe", sizes, [eager, "model.lora.rank=8"]),
+    }
+    if not on_cpu:  # With the real model's budget, since vLLM's kernels are made for that.
+        long = replace(sizes, load=replace(sizes.load, prompt=4096))
+        cases["Qwen4"] = ("qwen4_exp", long, [eager, "actor.replay_routing=true"])
+    return {
+        f"whole steps, {name}": _after(
+            torch.compiler.reset, partial(steps.train, sized, family, folder / family, overrides)
+        )
+        for name, (family, sized, overrides) in cases.items()
+    }
 
 
 def _gradient_checks(folder: Path, on_cpu: bool, compiles: bool) -> dict[str, Check]:
@@ -75,9 +133,11 @@ def _gradient_checks(folder: Path, on_cpu: bool, compiles: bool) -> dict[str, Ch
         "Qwen2.5-VL": (sized(dtype, tower_head=80), "qwen2_5_vl", False),
         "Qwen3-VL MoE": (sized(dtype), "qwen3_vl_moe", False),
         "Qwen3.5": (sized(dtype), "qwen3_5", False),
+        "Qwen4": (sized(dtype), "qwen4_exp", False),
+        "Qwen4 under FSDP": (sized(dtype), "qwen4_exp", False),
         "Gemma 3": (sized(dtype), "gemma3", False),
     }
-    if on_cpu:  # Only with bf16 does a lone rank use FSDP.
+    if on_cpu:  # Only in bf16 are the weights cast.
         cases["Qwen3-VL in bf16"] = (sized(torch.bfloat16), "qwen3_vl", False)
     else:
         cases["Qwen3-VL in fp32"] = (models.small(torch.float32), "qwen3_vl", False)
@@ -85,7 +145,10 @@ def _gradient_checks(folder: Path, on_cpu: bool, compiles: bool) -> dict[str, Ch
         cases["Qwen3-VL compiled"] = (models.small(dtype), "qwen3_vl", True)
     return {
         f"gradients, {name}": partial(
-            checks.gradients, models.setup_for(sizes, folder / name, family, compile=on), sizes
+            checks.gradients,
+            models.setup_for(sizes, folder / name, family, compile=on),
+            sizes,
+            sharded="FSDP" in name,
         )
         for name, (sizes, family, on) in cases.items()
     }

@@ -4,6 +4,7 @@ import multiprocessing
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,10 +14,12 @@ from torch._dynamo.utils import counters
 from rlvlm.batch import by_episode, rows_of
 from rlvlm.models.forward.made_up import RandomWeights
 from rlvlm.models.forward.pictures import per_token
+from rlvlm.models.structure import frozen_parameters
 from rlvlm.weights import Weight, whole
 from rlvlm.workers.runtime.hardware import local_device
 from rlvlm.workers.runtime.offload import local
 from rlvlm.workers.sync.buckets import Bucket, Receiver
+from rlvlm.workers.training.checkpoint_files import complete
 from rlvlm.workers.training.engine import TrainingSetup
 from rlvlm.workers.training.fsdp import FsdpEngine
 from scripts.gpu_check.models import Sizes, batch_for
@@ -39,13 +42,17 @@ def seconds(work: Callable[[], Any]) -> float:
 
 class _KeepingGradients(FsdpEngine):
     def _clip_gradients(self) -> float:
-        self.gradient = torch.cat([whole(p.grad).flatten() for p in self.model.parameters()])
+        self.gradient = torch.cat([whole(p.grad).flatten() for p in self.trained])
         return super()._clip_gradients()
 
 
-def gradients(setup: TrainingSetup, sizes: Sizes) -> Finding:
+class _Sharded(_KeepingGradients):
+    always_shards = True
+
+
+def gradients(setup: TrainingSetup, sizes: Sizes, sharded: bool = False) -> Finding:
     """The engine's, against those of plain sequences in transformers' own model, in fp32."""
-    engine = _KeepingGradients(setup)
+    engine = (_Sharded if sharded else _KeepingGradients)(setup)
     engine.update(batch := batch_for(engine.spec, sizes), 0.0)
     if setup.actor.compile and (counters["graph_break"] or not counters["stats"]["unique_graphs"]):
         return f"its layers did not compile whole: {[*counters['graph_break']]}", False
@@ -63,7 +70,8 @@ def gradients(setup: TrainingSetup, sizes: Sizes) -> Finding:
 def _plain_gradient(engine: FsdpEngine, batch: Any, dtype: torch.dtype) -> Tensor:
     model, device = RandomWeights(engine.spec).stock_model(dtype).to(engine.device), engine.device
     fields = (by_episode(batch, name) for name in ("completion_ids", "advantages", "loss_weights"))
-    total = torch.zeros_like(engine.gradient)
+    total, frozen = torch.zeros_like(engine.gradient), frozen_parameters(model, engine.setup.model)
+    trained = [weight for weight in model.parameters() if weight not in frozen]
     for row, *group in zip(rows_of(batch), *fields, strict=True):
         prompt = row["input_ids"][: row["tree"].nodes[0].length]
         for completion, advantages, weights in zip(*group, strict=True):
@@ -76,7 +84,7 @@ def _plain_gradient(engine: FsdpEngine, batch: Any, dtype: torch.dtype) -> Tenso
             logits[:, engine.spec.banned_ids] = -torch.inf
             chosen = logits.log_softmax(-1).gather(1, completion.long().to(device)[:, None])
             loss = -(chosen[:, 0] * (advantages * weights).to(device)).sum()
-            found = torch.autograd.grad(loss, [*model.parameters()], materialize_grads=True)
+            found = torch.autograd.grad(loss, trained, materialize_grads=True)
             total += torch.cat([part.flatten() for part in found])
     return total
 
@@ -104,6 +112,21 @@ def ipc(engine: FsdpEngine) -> Finding:
             size += bucket.size
         engine.end_export()
     return f"{len(received)} weights, {size / 1e9:.3g} GB", received == expected
+
+
+def checkpoint(engine: FsdpEngine, batch: Any, folder: Path) -> Finding:
+    """An update changes the weights during the write, and loading must bring the old ones back."""
+    before, began = _sums([weight.tensor for weight in engine.weights()]), time.perf_counter()
+    folder.mkdir()
+    stall = seconds(lambda: engine.begin_checkpoint(folder))
+    engine.update(batch, 1e-2)
+    while not (file := engine.checkpoint_file()):
+        time.sleep(0.01)
+    took = time.perf_counter() - began
+    complete(folder, [file])
+    engine.load_checkpoint(folder)
+    is_back = _sums([weight.tensor for weight in engine.weights()]) == before
+    return f"training waited {stall:.2f} s, and it was written in {took:.2f} s", is_back
 
 
 def _received(bucket: Bucket) -> list[int]:

@@ -59,26 +59,35 @@ def tiny(dtype: torch.dtype, tower_head: int = 72) -> Sizes:
     return replace(small(dtype, tower_head), budget=64, load=Load(2, 20, 3, 6), image_tokens=10)
 
 
-def setup_for(sizes: Sizes, folder: Path, family: str = "qwen3_vl", **actor: Any) -> TrainingSetup:
+def config_for(sizes: Sizes, family: str) -> Any:
     text = sizes.text | {"head_dim": 128, "tie_word_embeddings": True, "pad_token_id": None}
     text |= {"bos_token_id": None, "eos_token_id": None}
     text["rope_parameters"] = dict(ROPE)
-    if family.endswith("moe"):
+    if family in ("qwen3_vl_moe", "qwen4_exp"):
         text |= {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
     tower = sizes.tower | {"out_hidden_size": text["hidden_size"]}
     options = {"image_token_id": 1000, "video_token_id": 1001, "tie_word_embeddings": True}
-    if family == "qwen3_5":
+    if family in ("qwen3_5", "qwen4_exp"):
+        tower["deepstack_visual_indexes"] = []
         text |= {"head_dim": 256, "layer_types": ["linear_attention", "full_attention"]}
         text |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
         text["rope_parameters"] |= {"mrope_section": [11, 11, 10], "partial_rotary_factor": 0.25}
+    if family == "qwen4_exp":  # Its indexer's budget is shorter than a prompt.
+        text |= {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 128}
+        text |= {"indexer_budget": sizes.load.prompt // 8 * 4, "indexer_compress_ratio": 4}
+        text |= {"ple_layer_ids": [1], "ngram_vocab_size_base": 1000, "split_ngram_parts": 4}
+        text |= {"eos_token_id": 256, "shared_expert_intermediate_size": 128}
     if family == "gemma3":  # Its window is shorter than a prompt, and longer than an image.
         text |= {"layer_types": ["sliding_attention", "full_attention"], "rope_parameters": None}
         text |= {"sliding_window": 12, "query_pre_attn_scalar": 128}
         tower |= {"num_hidden_layers": 2, "num_attention_heads": 2, "vision_use_head": False}
         tower |= {"image_size": 48, "patch_size": 8}
         options = {"image_token_index": 1000, "mm_tokens_per_image": 9}
-    config = AutoConfig.for_model(family, text_config=text, vision_config=tower, **options)
-    config.save_pretrained(folder)
+    return AutoConfig.for_model(family, text_config=text, vision_config=tower, **options)
+
+
+def setup_for(sizes: Sizes, folder: Path, family: str = "qwen3_vl", **actor: Any) -> TrainingSetup:
+    config_for(sizes, family).save_pretrained(folder)
     model, settings = (
         ModelSettings(str(folder)),
         ActorSettings(micro_batch_tokens=sizes.budget, **actor),

@@ -45,6 +45,9 @@ A_DAY = timedelta(days=1)  # The driver's deadline comes first.
 
 
 class FsdpEngine(TrainingEngine):
+    #: Whether a lone rank is wrapped too, which only serves to try FSDP on one GPU.
+    always_shards = False
+
     @on_half_the_threads()
     def __init__(self, setup: TrainingSetup) -> None:
         super().__init__(setup)
@@ -53,13 +56,13 @@ class FsdpEngine(TrainingEngine):
         #: The ranks that split each sequence with this one, or None.
         self.context = dist.new_subgroups(size, timeout=A_DAY)[0] if size > 1 else None
         has_fp32_masters = setup.trains and not setup.adapts
-        has_several_ranks = dist.get_world_size() > 1
+        self.sharded = dist.get_world_size() > 1 or self.always_shards
         files = self._starting_weights()
         # Loaded whole, weights that need no cast are only mapped from their files.
-        is_lazy = has_several_ranks or (has_fp32_masters and setup.dtype != torch.float32)
+        is_lazy = self.sharded or (has_fp32_masters and setup.dtype != torch.float32)
         source = LazyModel(files, torch.float32 if has_fp32_masters else setup.dtype, is_lazy)
         self.model = source.model
-        loaded_whole = has_several_ranks and not source.unread
+        loaded_whole = self.sharded and not source.unread
         self.model.requires_grad_(has_fp32_masters)
         for parameter in frozen_parameters(self.model, setup.model):
             source.cast(parameter.requires_grad_(False), setup.dtype)
@@ -71,7 +74,6 @@ class FsdpEngine(TrainingEngine):
         self.policy: Any = Policy(
             self.model, setup.dtype, banned, setup.temperature, setup.truncation, setup.ends
         )
-        self.sharded = has_several_ranks
         #: By the names of their weights.
         self._tables: dict[str, ShardedTable] = {}
         #: The frozen weights that a loaded checkpoint held, as its release had trained them.
