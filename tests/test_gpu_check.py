@@ -38,7 +38,7 @@ def only_torch_and_transformers(venv):
 def test_it_passes_with_nothing_but_torch_and_transformers(tmp_path):
     own = environment(PYTHON=str(only_torch_and_transformers(tmp_path / "venv")))
     said = shell(ROOT / "scripts/gpu-check", "--cpu", "--output", tmp_path / "sent", env=own).stdout
-    assert "15 of 15 passed" in said and "tokens/s" in said and "MFU" in said
+    assert "16 of 16 passed" in said and "tokens/s" in said and "MFU" in said
     report = (tmp_path / "sent").read_text()
     assert (
         said.rpartition("The report is")[0] in report
@@ -49,7 +49,7 @@ def test_it_passes_with_nothing_but_torch_and_transformers(tmp_path):
 @pytest.mark.extra
 def test_with_ray_and_vllm_it_ends_with_whole_steps(tmp_path):
     said = shell(ROOT / "scripts/gpu-check", "--cpu", "--output", tmp_path / "sent").stdout
-    assert "17 of 17 passed" in said and (tmp_path / "sent").read_text().count("Step 3/3") == 2
+    assert "18 of 18 passed" in said and (tmp_path / "sent").read_text().count("Step 3/3") == 2
 
 
 @pytest.mark.extra

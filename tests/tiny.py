@@ -119,7 +119,7 @@ def qwen4(family):
     text |= {"ngram_vocab_size_base": 200, "make_ngram_vocab_size_divisible_by": 1}
     text |= {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 24}
     text |= {"indexer_budget": 8, "indexer_compress_ratio": 4, "split_ngram_parts": 5}
-    text |= {"eos_token_id": processor.tokenizer.convert_tokens_to_ids("<|im_end|>")}
+    text |= {"eos_token_id": processor.tokenizer.convert_tokens_to_ids("<|endoftext|>")}
     text |= {"output_gate_type": "sigmoid"}
     parts = config.to_dict()
     del text["model_type"], parts["model_type"], parts["vision_config"]["model_type"]

@@ -126,7 +126,7 @@ def _replacements(gpu: Any) -> list[tuple[Any, dict[str, Any]]]:
     return [
         (torch.cuda, cuda),
         (FakeTensor, fake),
-        (Tensor, {"pin_memory": lambda tensor: tensor}),
+        (Tensor, {"pin_memory": lambda tensor: gpu.pinned(tensor)}),
         (fake_tensor, {"init_gpu_context": _nothing}),
         (torch, {"Generator": _HostGenerator, "tensor": tensor}),
         (torch.utils, {"swap_tensors": _set_data}),

@@ -84,3 +84,12 @@ def top_of_leading(scores: torch.Tensor, counts: torch.Tensor, k: int) -> torch.
             rows = is_tied & (counts == count)
             places[rows] = scores[rows, :count].topk(k).indices
     return places
+
+
+def with_strides_for_every_query(query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+    """Keys (batch, heads, tokens, size) that are expanded over the heads, for masked attention.
+
+    With no gradient, CUDA's kernel takes a last block of one query for a step of decoding if the
+    heads share their keys, and then reads the first query's row of the mask.
+    """
+    return key.contiguous() if query.shape[2] % 32 == 1 else key

@@ -117,3 +117,13 @@ def _save_whole(manager: Any) -> None:
 
 
 CompilerManager.save_to_file = _save_whole
+
+
+def prepare_qwen4_for_sleep(runner: Any, model: Any) -> None:
+    """A sleep keeps only buffers, which leaves out a constant and takes in gigabytes of scratch."""
+    state = getattr(runner, "model_state", None)
+    if (offsets := getattr(state, "ngram_context_offsets", None)) is not None:
+        model.register_buffer("ngram_context_offsets", offsets, persistent=False)
+    for layer in model.modules():
+        if (scratch := layer._buffers.pop("topk_indices_buffer", None)) is not None:
+            layer.topk_indices_buffer = scratch

@@ -19,6 +19,7 @@ import torch
 import torch.distributed as dist
 import transformers
 
+from rlvlm.compat.torch import avoid_cudnn_attention
 from rlvlm.models.structure import blocks, compile_blocks
 from rlvlm.workers.runtime.hardware import local_device
 from rlvlm.workers.training.fsdp import FsdpEngine
@@ -56,6 +57,7 @@ def _run(given: argparse.Namespace) -> bool:
     )
     warnings.simplefilter("ignore", FutureWarning)
     torch.backends.cudnn.allow_tf32 = False  # Or the fp32 baseline's convolution would be inexact.
+    avoid_cudnn_attention()  # As the workers do.
     backend = "gloo" if given.cpu else "cuda:nccl,cpu:gloo"
     dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     with (
@@ -71,6 +73,7 @@ def _run(given: argparse.Namespace) -> bool:
             prediction = planner.submit(measuring.predict, setup, sizes)
         engine = cache(lambda: FsdpEngine(setup))
         todo = _gradient_checks(Path(scratch), given.cpu, compiles) | {
+            "Qwen4 without gradients": partial(_without_gradients, Path(scratch, "no gradients")),
             "plan": partial(measuring.memory, engine, sizes, prediction),
             "offload": lambda: checks.offload(engine()),
             "IPC": lambda: checks.ipc(engine()),
@@ -99,6 +102,11 @@ def _after(release: Callable[[], None], check: Check) -> Check:
         return check()
 
     return with_room
+
+
+def _without_gradients(folder: Path) -> checks.Finding:
+    setup = models.setup_for(models.small(torch.float32), folder, "qwen4_exp")
+    return checks.same_without_gradients(FsdpEngine(setup))
 
 
 def _checkpoint(folder: Path, on_cpu: bool) -> checks.Finding:

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch._dynamo.utils import counters
 
-from rlvlm.batch import by_episode, rows_of
-from rlvlm.models.forward.made_up import RandomWeights
+from rlvlm.batch import by_episode, rows_of, set_tokens
+from rlvlm.models.forward.made_up import RandomWeights, random_batch, random_prompt
 from rlvlm.models.forward.pictures import per_token
 from rlvlm.models.structure import frozen_parameters
 from rlvlm.weights import Weight, whole
@@ -87,6 +87,15 @@ def _plain_gradient(engine: FsdpEngine, batch: Any, dtype: torch.dtype) -> Tenso
             found = torch.autograd.grad(loss, trained, materialize_grads=True)
             total += torch.cat([part.flatten() for part in found])
     return total
+
+
+def same_without_gradients(engine: FsdpEngine) -> Finding:
+    """Kernels take other paths then. The second completion leaves a block with only one query."""
+    prompt = random_prompt(engine.spec, 60, 0, engine.setup.dtype)
+    batch = random_batch(engine.spec, [(prompt, [5, 34])])
+    set_tokens(batch, "rollout_log_probs", engine.log_probs(batch))
+    gap = engine.update(batch, 0.0)["mismatch"]
+    return f"its log-probs differ by {gap:.1e} in all", gap < 1e-3
 
 
 def offload(engine: FsdpEngine) -> Finding:

@@ -16,6 +16,7 @@ from rlvlm.trainer.planning.dry_run import Load
 from rlvlm.workers.training.engine import TrainingSetup
 
 ROPE = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20]}
+ROPE["mrope_interleaved"] = True  # Only vLLM reads this.
 #: The real depths, for a GPU of 48 GB or more. A smaller one gets fewer layers.
 LAYERS, TOWER_LAYERS = 28, 24
 

@@ -23,7 +23,7 @@ from scripts.gpu_check.measuring import peak_bytes
 
 N, COMPLETION_TOKENS = 8, 32
 #: Of the prompt. The first is timed.
-LENGTHS, TINY_LENGTHS = (2048, 4096, 8192, 16384), (24, 96)
+LENGTHS, TINY_LENGTHS = (2048, 4096, 8192), (24, 96)
 # The real model's pattern of layers, with a budget at which three queries in four drop keys.
 TEXT = {"num_hidden_layers": 8, "hidden_size": 512, "vocab_size": 2**15, "eos_token_id": 1}
 TEXT |= {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 128, "hc_lowrank": 64}

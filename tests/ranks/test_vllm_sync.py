@@ -1,6 +1,7 @@
 """Real vLLM keeps its frozen weights, passes on its tower's features, and takes weights midway."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import ray
@@ -147,3 +148,13 @@ def test_a_request_goes_on_with_new_weights_and_a_later_one_shares_nothing_old(s
     if engine == "vllm":
         packed = ray.get(rollout.workers[0].__ray_call__.remote(lambda w: w.engine.packed_layers()))
         assert packed and all(name.startswith("language_model") for name in packed)
+
+
+def test_a_sleep_keeps_qwen4s_constant_and_not_its_scratch():
+    from rlvlm.compat.vllm import prepare_qwen4_for_sleep
+
+    model, offsets = torch.nn.Sequential(layer := torch.nn.Module()), torch.arange(-2, 0)
+    layer.register_buffer("topk_indices_buffer", scratch := torch.empty(4), persistent=False)
+    runner = SimpleNamespace(model_state=SimpleNamespace(ngram_context_offsets=offsets))
+    prepare_qwen4_for_sleep(runner, model)
+    assert [*map(id, model.buffers())] == [id(offsets)] and layer.topk_indices_buffer is scratch

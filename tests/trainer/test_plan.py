@@ -280,9 +280,9 @@ def test_no_layer_waits_for_the_gpu_but_to_size_the_experts_exchange(apart, reci
 
 
 def test_megatrons_experts_take_two_grouped_products(apart, tmp_path):
-    sizes = ["actor=megatron", "actor.expert_parallel=8", "actor.gradient_checkpointing=false"]
+    sizes = ["actor=megatron", "actor.expert_parallel=8"]
     found = apart(dry_runs.update, write_config(MOE, tmp_path, 1, 1), sizes, [(99, 0, [80])], 8)
-    assert found["calls"]["_grouped_mm"] == 2 * 3 and found["calls"]["mm"] < 16
+    assert found["calls"]["_grouped_mm"] == 2 * 4 and found["calls"]["mm"] < 24
 
 
 @pytest.mark.parametrize(

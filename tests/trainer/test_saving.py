@@ -1,7 +1,9 @@
 """A checkpoint is written while training goes on."""
 
+import asyncio
 import shutil
 import threading
+import time
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from rlvlm import checksums
 from rlvlm.trainer.run import saving
 from rlvlm.trainer.storage import checkpoint_format, folder
 from rlvlm.trainer.storage.checkpoint_format import read_state, saved, verify
+from rlvlm.workers.runtime.faults import WorkerLost
 from rlvlm.workers.training import checkpoint_files
 from rlvlm.workers.training.checkpoint_files import Writer
 from rlvlm.workers.training.client import TrainingClient
@@ -93,3 +96,35 @@ def test_a_large_file_is_read_for_its_checksum_only_at_a_resume_and_by_its_rank(
     rlvlm.train([*run, "trainer.steps=2"])
     rlvlm.train(run)
     assert read.count(name := "__0_0.distcp") == 1 and read.index(name) >= by_ranks[0]
+
+
+def test_a_checkpoint_whose_files_are_written_outlasts_the_loss_of_the_actor(
+    run, tmp_path, monkeypatch
+):
+    """The actor answers no question about it, as one that is busy with the next step wouldn't."""
+
+    async def no_answer(client):
+        await asyncio.Event().wait()
+
+    def lose():
+        while not [
+            *tmp_path.glob("run/checkpoints/*/actor/__0_0.receipt"),
+            *saved(tmp_path / "run"),
+        ]:
+            time.sleep(0.01)
+        raise WorkerLost("actor", "It died.")
+
+    monkeypatch.setattr(TrainingClient, "checkpoint_files", no_answer)
+    before_call(monkeypatch, TrainingClient, "update", 3, lose)
+    assert command("train", *run, "cluster.max_restarts=0") == 1
+    (kept,) = saved(tmp_path / "run")
+    verify(kept, state := read_state(kept))
+    assert state.step == 2 and {path.name for path in kept.glob("actor/*")} == state.files.keys()
+
+
+def test_a_checkpoint_whose_every_file_is_cut_short_gives_way_to_the_one_before(run, capsys):
+    newest = saved(rlvlm.train(run))[0]
+    for name in ("actor/__0_0.distcp", checkpoint_format.LOOP_STATE):
+        (newest / name).write_bytes(b"\x80")
+    rlvlm.train([*run, "trainer.steps=5"])
+    assert "Resuming after step 2" in capsys.readouterr().out

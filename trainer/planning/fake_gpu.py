@@ -2,6 +2,7 @@
 
 import weakref
 from collections import Counter
+from collections.abc import Container
 from functools import cache
 from typing import Any
 
@@ -39,7 +40,7 @@ class FakeGpu(TorchDispatchMode):
         #: By `forward` or `backward`, which includes recomputation, and `matmul` or `attention`.
         self.flop = Counter[tuple[str, str]]()
         self.calls = Counter[Any]()
-        self.waits = Waits()
+        self.waits, self._pinned = Waits(), weakref.WeakSet[UntypedStorage]()
         #: What a pipeline's other stages say that they will send.
         self.incoming_shape: tuple[int, ...] = ()
         self._sizes: dict[int, int] = {}
@@ -59,6 +60,10 @@ class FakeGpu(TorchDispatchMode):
             size = storage.nbytes() + -storage.nbytes() % BLOCK_BYTES
             self.allocated += size - self._sizes[id(storage)]
             self._sizes[id(storage)], self.peak = size, max(self.peak, self.allocated)
+
+    def pinned(self, tensor: Tensor) -> Tensor:
+        self._pinned.add(tensor.untyped_storage())
+        return tensor
 
     def faked(self, tensor: Tensor, device: torch.device = HOST, known: bool = True) -> Tensor:
         if isinstance(tensor, FakeTensor):
@@ -83,7 +88,7 @@ class FakeGpu(TorchDispatchMode):
         fakes = sum(isinstance(tensor, FakeTensor) for tensor in inputs)
         if not (fakes or device == GPU or _makes_large(func, args, kwargs)):
             return func(*args, **kwargs)
-        if _waits(func, args, kwargs):
+        if _waits(func, args, kwargs, self._pinned):
             self.waits.note()
         if func is _TO and args[0].device == GPU:
             if device == HOST and args[0].nbytes < LARGE_BYTES:
@@ -165,20 +170,21 @@ def _written(func: Any) -> list[tuple[int, str]]:
     ]
 
 
-def _waits(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+def _waits(func: Any, args: Any, kwargs: dict[str, Any], pinned: Container[UntypedStorage]) -> bool:
     """Whether CUDA would synchronise for it, apart from reading a result's value or size."""
-    if func is _TO:
-        return kwargs.get("device", args[0].device) != args[0].device and not kwargs.get(
-            "non_blocking"
-        )
-    if func is _COPY:
-        return args[0].device != args[1].device and not any(args[2:]) and bool(args[1].numel())
+    if func in (_TO, _COPY):
+        source = args[func is _COPY]
+        target = args[0].device if func is _COPY else kwargs.get("device", source.device)
+        can_queue = source.device == GPU or source.untyped_storage() in pinned
+        is_queued = can_queue and (kwargs.get("non_blocking") or any(args[2:]))
+        return target != source.device and source.numel() > 0 and not is_queued
     if func.overloadpacket not in _INDEXING or args[0].device != GPU:
         return False
-    # Indices on the host are uploaded. Writing through a mask needs its count, unless it is a fill.
-    is_write = func.overloadpacket is not aten.index and args[2].numel() > 1
-    indices = tensors_in(args[1])
-    return any(i.device != GPU or (is_write and i.dtype == torch.bool) for i in indices)
+    indices, values = tensors_in(args[1]), tensors_in(args[2:])
+    has_mask = any(index.dtype == torch.bool for index in indices)
+    if has_mask and values:  # One value makes it a fill. Others need the mask's count.
+        return values[0].numel() > 1
+    return any(tensor.device != GPU for tensor in (*indices, *values))  # Those are uploaded.
 
 
 def _makes_large(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:

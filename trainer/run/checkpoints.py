@@ -176,6 +176,7 @@ class Checkpoints:
         for folder in (folder for folder in saved(self.run) if folder not in self._damaged):
             try:
                 self._require_fit(folder, state := read_state(folder))
+                _require_loop_state(folder, state)
             except Damaged as error:
                 self._damaged[folder] = error
             else:
@@ -237,3 +238,12 @@ class Checkpoints:
                 f"The checkpoint {folder} can't be resumed: {'; '.join(causes)}. "
                 "Change that back, or choose another trainer.output_dir."
             )
+
+
+def _require_loop_state(folder: Path, state: State) -> None:
+    """If it can't be read, raises Damaged where the actor's files are damaged too."""
+    try:
+        LoopState.read(folder)
+    except UserError:
+        verify(folder, state)
+        raise

@@ -1,6 +1,7 @@
 """A run from its folder's lock to its saved model. It outlives its workers, and restarts them."""
 
 import gc
+import shutil
 import signal
 import sys
 import time
@@ -87,7 +88,7 @@ class Run:
         self._cleanup, self._workers = ExitStack(), ExitStack()
         self._checkpoints: Checkpoints | None = None
         self.storage: Storage | None = None
-        self._has_claimed_outputs = False
+        self._has_checked_inputs = self._has_claimed_outputs = False
         try:
             with headline(lambda: f"starting ({duration(time.monotonic() - self._began)})"):
                 with doing("checking the inputs"):
@@ -200,10 +201,18 @@ class Run:
         """Beside a scan that takes a while. A fault in the data never waits for a busy GPU."""
         if sum(len(data.rows) for data in self.inputs.data.values()) < EARLY_START_ROWS:
             return None
+        self._cleanup.callback(self._remove_idle_logs)
         self._cleanup.enter_context(connected())
+        self._cleanup.enter_context(self.signals.listening())
         if not has_idle_gpus_only():
             return None
         return self._new_roles(self._role_table({}))
+
+    def _remove_idle_logs(self) -> None:
+        """So that a run whose inputs are refused leaves no folder behind."""
+        names = {path.name for path in self.folder.iterdir()}
+        if names <= {".lock", "logs"} and not self._has_checked_inputs:
+            shutil.rmtree(self.folder / "logs", ignore_errors=True)
 
     def _check_inputs(self) -> None:
         settings, inputs, folder = self.settings, self.inputs, self.folder
@@ -218,6 +227,7 @@ class Run:
             require_known_metric(settings, inputs)
             self._best = Best(folder, settings, Conditions.of(settings, inputs))
         self.logs = self._cleanup.enter_context(MetricsLog(folder, settings, inputs.data))
+        self._has_checked_inputs = True
 
     def _log_failed_upload(self, cause: str) -> None:
         steps = self.steps

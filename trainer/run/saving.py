@@ -12,7 +12,7 @@ from rlvlm.console import say
 from rlvlm.trainer.storage.checkpoint_format import State
 from rlvlm.trainer.storage.folder import flush, whole_or_absent
 from rlvlm.workers.runtime.event_loop import Job, wait
-from rlvlm.workers.training.checkpoint_files import complete
+from rlvlm.workers.training.checkpoint_files import RankFile, complete, receipts
 from rlvlm.workers.training.client import TrainingClient
 
 
@@ -35,7 +35,7 @@ class Saving:
             (partial / "actor").mkdir()
             add_files(partial)
             wait(actor.begin_checkpoint(partial / "actor"))
-            self._files = Job(actor.checkpoint_files())
+            self._files, self._ranks = Job(actor.checkpoint_files()), len(actor.workers)
             threads = ThreadPoolExecutor(1, "checkpoint")
             given = unless_begun.pop_all(), partial, folder, state, on_saved
             self._outcome = threads.submit(self._complete, *given)
@@ -54,6 +54,18 @@ class Saving:
         self._files.cancel_soon()
         wait_for([self._outcome])
 
+    def _written(self, folder: Path) -> list[RankFile]:
+        """By the ranks' receipts or their answers. A network disk may show a receipt late."""
+        self._files.start()
+        try:
+            while not (found := receipts(folder, self._ranks)):
+                if self._files.is_done:
+                    return receipts(folder, self._ranks) or self._files.result()
+                time.sleep(min((time.monotonic() - self._began) / 20, 1))
+            return found
+        finally:
+            self._files.cancel()
+
     def _complete(
         self,
         naming: ExitStack,
@@ -63,7 +75,9 @@ class Saving:
         on_saved: Callable[[Path, State], None],
     ) -> None:
         with naming:
-            state = replace(state, files=complete(partial / "actor", self._files.run()))
+            state = replace(
+                state, files=complete(partial / "actor", self._written(partial / "actor"))
+            )
             state.write(partial)
             if (metrics := folder.parent.parent / "metrics.jsonl").exists():
                 flush(metrics)  # So that the step's metrics reach the disk first.

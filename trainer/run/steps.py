@@ -285,7 +285,11 @@ class Steps:
         with self.signals.held(then_stop=False), ExitStack() as ending:
             ending.callback(self.checkpoints.abandon)
             with _only_warning("The last checkpoint"):
-                self.checkpoints.settle(waits=can_save)
+                try:
+                    self.checkpoints.settle(waits=can_save)
+                except WorkerLost:
+                    can_save = False
+                    raise
             with _only_warning(f"Step {self.steps_done}"):
                 self._record(save=can_save, then_stop=False)
                 self.checkpoints.settle(waits=can_save)

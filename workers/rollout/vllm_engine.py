@@ -157,13 +157,15 @@ class VllmEngine(RolloutEngine):
             )
         try:
             self.llm = LLM(**chosen | fixed | inputs)
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, NotImplementedError) as error:
             replay = " unset actor.replay_routing," * setup.keeps_routes
             raise UserError(
                 f"vLLM can't start: {error}\n"
                 f"Change rollout.engine_kwargs,{replay} or use rollout=transformers."
             ) from error
         self.llm.init_weight_transfer_engine({"init_info": {"model": setup.model}})
+        if setup.shares_gpu:
+            self.llm.collective_rpc("prepare_for_sleep")
         if setup.feature_cache_bytes and setup.media_limits.get("image"):
             self.llm.collective_rpc("keep_features_on_host")
             token_bytes = feature_width(self.spec.config) * setup.dtype.itemsize

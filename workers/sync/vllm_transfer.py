@@ -11,7 +11,7 @@ from vllm.distributed.weight_transfer import base
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 
 import rlvlm.compat.vllm_experts  # noqa: F401
-from rlvlm.compat.vllm import Reload, clear_deepstack_buffers
+from rlvlm.compat.vllm import Reload, clear_deepstack_buffers, prepare_qwen4_for_sleep
 from rlvlm.compat.vllm_features import WatchedCache
 from rlvlm.errors import TrainingError
 from rlvlm.models.saving.export import exported_weights
@@ -100,6 +100,9 @@ class BucketTransfer(base.WeightTransferEngine):
 
 class WorkerExtension:
     """Its methods join those of each of vLLM's workers, which so imports this module."""
+
+    def prepare_for_sleep(self: Any) -> None:
+        prepare_qwen4_for_sleep(self.model_runner, self.get_model())
 
     def keep_features_on_host(self: Any) -> None:
         WatchedCache.of(self.model_runner).reader = self.model_runner.device

@@ -1,12 +1,14 @@
 """Writes a checkpoint's files while training goes on, in torch's distributed format.
 
-Each rank writes one file on a thread of its own, and meets no other rank. The driver then adds
-the index of them all.
+Each rank writes one file on a thread of its own, and meets no other rank. It leaves a receipt
+beside the file, since by then it may be too busy to be asked, or lost. The driver then adds the
+index of them all.
 """
 
 import io
 import json
 import os
+import pickle
 import shutil
 import threading
 import zlib
@@ -19,14 +21,13 @@ from typing import NamedTuple
 
 import torch
 
-from rlvlm.checksums import checksums
 from rlvlm.compat.checkpoints import INDEX, Stored, write_index
 from rlvlm.errors import TrainingError
 from rlvlm.workers.training.boxes import Box
 
 #: The most values in a stored box. One passes whole through host memory, to be written or read.
 LARGEST = 2**22
-UPDATES = "updates.json"
+UPDATES, RECEIPT = "updates.json", ".receipt"
 
 
 class RankFile(NamedTuple):
@@ -73,22 +74,36 @@ class Writer:
                     stored.append(Stored(*about, *place))
                 file.flush()
                 os.fsync(file.fileno())
+            written = RankFile(path.name, checksum, stored, optimizer_steps)
+            (draft := path.with_suffix(".draft")).write_bytes(pickle.dumps(written))
+            draft.rename(path.with_suffix(RECEIPT))
         except OSError as error:
             raise _unwritable(path.parent, error) from error
         finally:
             with self._lock:
                 self._left.clear()
-        return RankFile(path.name, checksum, stored, optimizer_steps)
+        return written
+
+
+def receipts(folder: Path, ranks: int) -> list[RankFile] | None:
+    """None until every rank has left one."""
+    if len(found := [*folder.glob(f"*{RECEIPT}")]) < ranks:
+        return None
+    return [pickle.loads(path.read_bytes()) for path in sorted(found)]
 
 
 def complete(folder: Path, files: Sequence[RankFile]) -> dict[str, int]:
     """Adds what the ranks' files need to be loaded. Gives every file's checksum."""
     try:
+        for file in files:
+            (folder / file.name).with_suffix(RECEIPT).unlink(missing_ok=True)
         write_index((box for file in files for box in file.boxes), folder)
         (folder / UPDATES).write_text(json.dumps(files[0].optimizer_steps))
     except OSError as error:
         raise _unwritable(folder, error) from error
-    return checksums(folder, [INDEX, UPDATES]) | {file.name: file.checksum for file in files}
+    # On no other thread, since none can start if Python is exiting meanwhile.
+    small = {name: zlib.crc32((folder / name).read_bytes()) for name in (INDEX, UPDATES)}
+    return small | {file.name: file.checksum for file in files}
 
 
 def share_to_check(names: Iterable[str], rank: int, ranks: int) -> list[str]:

@@ -15,7 +15,10 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 from rlvlm.models.loading.folder import ModelFolder
 
 QUANTISATION_KEYS = ("quantization_config", "compression_config", "quantization")
+#: vLLM reads from this that an n-gram table is in FP8.
+TABLE_DTYPE_KEY = "ple_embedding_dtype"
 _SCALE = "_scale_inv"
+_TABLE = "ngram_embedding."
 
 
 def read_file(folder: ModelFolder, file: Path) -> dict[str, torch.Tensor]:
@@ -76,18 +79,23 @@ class StoredTensors:
                 if key not in self._files or places.get(key) == file:
                     self._files[key], self.meta[key] = file, tensor.to("meta")
         for key, tensor in list(self.meta.items()):
-            if key.endswith((_SCALE, "activation_scale", "input_scale")) and quantisation:
+            is_scale = key.endswith((_SCALE, "activation_scale", "input_scale")) and quantisation
+            if is_scale or key.endswith(f"{_TABLE}weight_scale"):
                 del self.meta[key]
             elif key.endswith(_SCALE):
                 raise folder.error(f"is quantised ({key}), but has no quantization_config.")
-            elif "float8" in str(tensor.dtype) and quantisation and key + _SCALE not in self._files:
+            elif (
+                "float8" in str(tensor.dtype)
+                and not self._scale_of(key)
+                and (quantisation or _TABLE in key)
+            ):
                 raise folder.error(f"is quantised to FP8, but lacks {key}{_SCALE}.")
 
     def read_all(self, dtype: torch.dtype) -> dict[str, torch.Tensor]:
         """What is dequantised is cast to `dtype` at once, and the rest is only mapped."""
         self._opened = {file: read_file(self.folder, file) for file in set(self._files.values())}
         tensors = {
-            key: self.read(key).to(dtype) if key + _SCALE in self._files else self._raw(key)
+            key: self.read(key).to(dtype) if self._scale_of(key) else self._raw(key)
             for key in self.meta
         }
         self._opened = {}
@@ -95,18 +103,26 @@ class StoredTensors:
 
     def read(self, key: str, index: Any = ...) -> torch.Tensor:
         """The tensor, or a part of it along its first axis. FP8 comes back in fp32."""
-        value = self._raw(key)[index]
-        if key + _SCALE not in self._files:
-            return value
-        scale = self._raw(key + _SCALE)[index]
-        blocks = self._block if self._block and scale.numel() > 1 else value.shape[-2:]
+        if not (scale_key := self._scale_of(key)):
+            return self._raw(key)[index]
+        if index is not ... and self.meta[key].ndim == 2:  # A block of scales spans several rows.
+            return self.read(key)[index]
+        value, scale = self._raw(key)[index], self._raw(scale_key)[index]
+        if scale.numel() == 1 and scale.is_floating_point() and value.is_floating_point():
+            return value.float() * scale.float().reshape(())
+        blocks = self._block or value.shape[-2:]
         grid = [-(-size // block) for size, block in zip(value.shape[-2:], blocks, strict=True)]
-        fits = list(scale.shape[-2:]) == grid or scale.numel() == 1 == grid[0] * grid[1]
+        fits = list(scale.shape[-2:]) == grid
         if not (fits and scale.is_floating_point() and value.is_floating_point()):
             raise self.folder.error(f"has a {key}{_SCALE} that doesn't fit its FP8 block size.")
-        scale = torch.atleast_2d(scale.float())
-        scale = scale.repeat_interleave(blocks[0], -2).repeat_interleave(blocks[1], -1)
+        scale = scale.float().repeat_interleave(blocks[0], -2).repeat_interleave(blocks[1], -1)
         return value.float() * scale[..., : value.shape[-2], : value.shape[-1]]
+
+    def _scale_of(self, key: str) -> str | None:
+        """All parts of an n-gram table may share one."""
+        before, is_table, _ = key.rpartition(_TABLE)
+        keys = [key + _SCALE, *([f"{before}{_TABLE}weight_scale"] if is_table else [])]
+        return next((name for name in keys if name in self._files), None)
 
     def _raw(self, key: str) -> torch.Tensor:
         if (file := self._files[key]).suffix != ".safetensors" and file not in self._opened:

@@ -10,7 +10,7 @@ from huggingface_hub.errors import StrictDataclassError
 
 from rlvlm.models.ends import STOP_IDS, as_ids, stop_ids
 from rlvlm.models.loading.starting_files import Files, editing
-from rlvlm.models.loading.stored import QUANTISATION_KEYS
+from rlvlm.models.loading.stored import QUANTISATION_KEYS, TABLE_DTYPE_KEY
 from rlvlm.models.spec import ModelSpec
 
 
@@ -31,7 +31,7 @@ def update_config(files: Files, spec: ModelSpec, dtype: torch.dtype) -> None:
             if getattr(spec.config, name, None) is text and name in stored:
                 parts.append((stored[name], text))
         for part, config in parts:
-            for key in QUANTISATION_KEYS:
+            for key in (*QUANTISATION_KEYS, TABLE_DTYPE_KEY):
                 part.pop(key, None)
             if text is not spec.config:  # transformers 4 reads the text part's, and 5 the outer.
                 part["tie_word_embeddings"] = _is_tied(spec.skeleton)
@@ -82,6 +82,9 @@ def _replace_dtypes(stored: dict[str, Any], dtype: str) -> None:
 def _add_the_end_of_turn(stored: dict[str, Any], config: Any, spec: ModelSpec) -> None:
     """For programs that read only `config.json`. Some take no list, so one right id stays one."""
     stated = as_ids(stored.get("eos_token_id"))
+    if stated and getattr(config, "ple_layer_ids", None):
+        stored["eos_token_id"] = stated[0]  # Qwen4's n-grams end at it, and vLLM takes no list.
+        return
     if not stated or spec.turn_end is None or spec.turn_end in stated:
         return
     ends = stated + [token for token in spec.end_ids if token not in stated]

@@ -49,9 +49,15 @@ def token_by_token(query, key, value, decay, beta, state=0):
     return torch.stack(outputs), state
 
 
-def like_fla(*inputs, initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens):
+def like_fla(
+    *inputs, initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens, chunk_indices
+):
     """flash-linear-attention's contract: one row of sequences end to end, and a state for each."""
     assert output_final_state and use_qk_l2norm_in_kernel and cu_seqlens.dtype == torch.long
+    starts = [
+        [n, at // 64] for n, size in enumerate(cu_seqlens.diff()) for at in range(0, size, 64)
+    ]
+    assert chunk_indices.tolist() == starts and chunk_indices.dtype == torch.long
     parts = [part.squeeze(0).split(cu_seqlens.diff().tolist()) for part in inputs]
     states = [0] * len(parts[0]) if initial_state is None else initial_state
     runs = (token_by_token(*own) for own in zip(*parts, states, strict=True))

@@ -21,6 +21,9 @@ class GroupedExperts(SequentialMLP):
         widths = hidden.shape[1], self.config.moe_ffn_hidden_size
         is_aligned = all(width * hidden.itemsize % ALIGNMENT == 0 for width in widths)
         has_kernel = hidden.is_cpu or hidden.dtype == torch.bfloat16
+        if hidden.is_cuda and torch.cuda.get_device_capability()[0] >= 10:
+            # There, torch is reported to leave garbage as the gradient of an expert with no tokens.
+            has_kernel &= bool(tokens_per_expert.all())
         if not (len(hidden) and is_aligned and has_kernel):
             return super().forward(hidden, tokens_per_expert, weights)
         ends = upload(tokens_per_expert.cumsum(0).int(), hidden.device)

@@ -160,7 +160,8 @@ def block_spec(config: Any, model: Architecture, setup: TrainingSetup, on_cpu: b
         mlp, grouped = parts.mlp.keywords["submodules"], config.moe_grouped_gemm
         backend = get_backend("transformer_engine" if grouped else "local")
         mlp.experts, mlp.router = backend.grouped_mlp_modules(grouped), ReplayingRouter
-        if not grouped:
+        # Without recomputation, every layer's stacked copy would wait for the backward pass.
+        if not grouped and (setup.actor.gradient_checkpointing or not setup.trains):
             mlp.experts = partial(GroupedExperts, **mlp.experts.keywords)
         mlp.shared_experts = partial(GatedSharedExpert, **mlp.shared_experts.keywords)
     kind = ReplayingLayer if model.experts else TransformerLayer

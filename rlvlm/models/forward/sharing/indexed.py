@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from rlvlm.compat.torch import with_strides_for_every_query
 from rlvlm.models.forward.indexer import (
     Index,
     block_keys,
@@ -181,6 +182,7 @@ def _tile(
         part.index_select(0, path).transpose(0, 1)[:, None].expand(-1, query.shape[1], -1, -1)
         for part in (key, value)
     )
+    key = with_strides_for_every_query(query, key)
     output = nn.functional.scaled_dot_product_attention(
         query, key, value, mask, scale=layer.scaling
     )

@@ -3,6 +3,7 @@
 In each, `fed` counts tokens from 1 and has 0 for zeros, and `kept` has each token's place in `fed`.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,9 @@ from rlvlm.models.forward.sharing.varlen import Spans
 from rlvlm.tree import NO_PARENT
 from rlvlm.uploads import upload
 
+#: The tokens in a chunk of flash-linear-attention's delta rule.
+FUSED_CHUNK = 64
+
 
 class Call(NamedTuple):
     """One call of the delta rule, for the next tokens of `fed`."""
@@ -26,6 +30,9 @@ class Call(NamedTuple):
     sequences: int
     #: Where each starts, if they lie end to end in one row.
     offsets: Tensor | None = None
+    #: Then also (chunks, 2): each chunk's sequence, and its number in that. The fused kernel would
+    #: wait for the GPU to work them out.
+    chunks: Tensor | None = None
 
 
 class Level(NamedTuple):
@@ -73,6 +80,12 @@ def _calls(
     """Also gives each call's tokens. Padding with zeros changes no state."""
     if stretch is None:
         row, spans = torch.cat([*sequences])[None], Spans.of([*map(len, sequences)], device)
-        return [row], [Call(row.shape, len(sequences), spans.offsets.long())]
+        counts = (math.ceil(len(tokens) / FUSED_CHUNK) for tokens in sequences)
+        chunks = torch.tensor(
+            [(n, chunk) for n, count in enumerate(counts) for chunk in range(count)]
+        )
+        return [row], [
+            Call(row.shape, len(sequences), spans.offsets.long(), upload(chunks, device))
+        ]
     blocks = [rows[rows[:, 0] > 0] for rows in pad_sequence([*sequences], True).split(stretch, 1)]
     return blocks, [Call(rows.shape, len(rows)) for rows in blocks]

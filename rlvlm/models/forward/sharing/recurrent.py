@@ -119,9 +119,9 @@ def _run(
         if states is not None and call.sequences < len(states):
             states, done = states.split([call.sequences, len(states) - call.sequences])
             ended.append(done)
-        layout_options = (
-            {"chunk_size": min(call.shape[1], chunk)} if chunk else {"cu_seqlens": call.offsets}
-        )
+        layout_options: dict[str, Any] = {"cu_seqlens": call.offsets, "chunk_indices": call.chunks}
+        if chunk:
+            layout_options = {"chunk_size": min(call.shape[1], chunk)}
         output, states = rule(
             *(part.unflatten(0, call.shape) for part in next(inputs)),
             initial_state=states,
