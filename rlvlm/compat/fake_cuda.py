@@ -34,6 +34,16 @@ class IdleStream:
         self.record_event, self.query = lambda *args: self, lambda: True
 
 
+class _Watched(IdleStream):
+    """Tells the GPU of the moment about each wait. Megatron keeps a stream from run to run."""
+
+    gpu: Any = None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+        self.synchronize = lambda *args: self.gpu.waits.note()
+
+
 def idle_streams() -> dict[str, Any]:
     """Replacements in `torch.cuda`."""
     stream = IdleStream()
@@ -95,18 +105,13 @@ def _replacements(gpu: Any) -> list[tuple[Any, dict[str, Any]]]:
         """In one copy, as a real tensor does it."""
         return gpu.values.real(values).tolist() if values.is_cpu else values.cpu().tolist()
 
-    class Waited(IdleStream):
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__()
-            self.synchronize = lambda *args: gpu.waits.note()
-
-    stream = Waited()
+    stream = _Watched()
     cuda: dict[str, Any] = idle_streams() | dict.fromkeys(
         ["_lazy_init", "set_device", "empty_cache"], _nothing
     )
     cuda |= {
-        "Event": Waited,
-        "Stream": Waited,
+        "Event": _Watched,
+        "Stream": _Watched,
         "current_stream": lambda *args, **kwargs: stream,
         "synchronize": stream.synchronize,
         "is_available": lambda: True,
@@ -125,6 +130,7 @@ def _replacements(gpu: Any) -> list[tuple[Any, dict[str, Any]]]:
     }
     return [
         (torch.cuda, cuda),
+        (_Watched, {"gpu": gpu}),
         (FakeTensor, fake),
         (Tensor, {"pin_memory": lambda tensor: gpu.pinned(tensor)}),
         (fake_tensor, {"init_gpu_context": _nothing}),

@@ -1,5 +1,6 @@
 """What is frozen is computed and sent once."""
 
+import re
 from collections import Counter
 
 import pytest
@@ -51,8 +52,8 @@ def test_a_frozen_tower_runs_only_in_the_rollout(tiny, tmp_path, monkeypatch, ki
 @pytest.mark.parametrize(
     ("override", "part"),
     [
-        ("model.freeze_vision=true", "language_model"),
-        ("model.lora={rank:4,targets:[q_proj]}", "_proj"),
+        ("model.freeze_vision=true", "language_model|lm_head"),
+        ("model.lora={rank:4,targets:[q_proj]}", "q_proj.weight:lora"),
     ],
 )
 def test_only_the_first_sync_brings_frozen_weights(tiny, tmp_path, monkeypatch, override, part):
@@ -66,7 +67,5 @@ def test_only_the_first_sync_brings_frozen_weights(tiny, tmp_path, monkeypatch, 
     monkeypatch.setattr(Cluster, "shares_gpus", lambda *_: True)
     run = [*small_run(tiny("qwen3_vl"), tmp_path), override, "algorithm.kl_coef=0", "actor.lr=1e-2"]
     assert metrics(rlvlm.train(run))[-1]["mismatch/mean_abs"] < 1e-5
-    expected = {name for name in sent[0] if part in name or name == "lm_head.weight"}
-    if "lora" in override:  # With the layers that vLLM would fuse with an adapted one.
-        expected = {name for name in expected if "self_attn" in name}
-    assert sent[1] == sent[2] == expected < sent[0]
+    expected = {name for name in sent[0] if re.search(part, name)}
+    assert set() < sent[1] == sent[2] == expected < sent[0]

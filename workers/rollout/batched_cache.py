@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, Cache, DynamicLayer
 
-from rlvlm.models.forward.indexer import (
+from rlvlm.models.forward.sharing.indexer import (
     Index,
     block_keys,
     block_scores,

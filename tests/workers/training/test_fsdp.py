@@ -191,9 +191,9 @@ def test_bf16_computes_on_fp32_master_weights(tiny):
     reference, _ = engine_and_batch(tiny("qwen3_vl"), dtype=torch.bfloat16, trains=False)
     assert torch.equal(engine.log_probs(batch), reference.log_probs(batch))
     assert 1e-4 < (engine.log_probs(batch) - exact.log_probs(batch)).abs().mean() < 0.05
-    before = engine.model.lm_head.weight.full_tensor().clone()
+    before = engine.model.lm_head.weight.detach().clone()
     engine.update(batch, lr=1e-6)  # Far less than bf16 could hold.
-    assert (engine.model.lm_head.weight.full_tensor() != before).float().mean() > 0.7
+    assert (engine.model.lm_head.weight != before).float().mean() > 0.7
     assert {value.dtype for value in engine.state().values()} == {torch.bfloat16}
 
 

@@ -23,7 +23,7 @@ def share_received(actor, start, weights):
     along = size = 0
     for name, layer in actor.lora.layers.items():
         a, b = (part["default"].weight.detach() for part in (layer.lora_A, layer.lora_B))
-        update = 2 * (b.full_tensor() @ a.full_tensor())
+        update = 2 * (b @ a)
         change = weights[f"{name}.weight"].float() - start[f"{name}.weight"].float()
         along, size = along + (change * update).sum(), size + update.square().sum()
     return float(along / size)

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from rlvlm.compat.torch import with_strides_for_every_query
-from rlvlm.models.forward.indexer import (
+from rlvlm.models.forward.sharing.attention import attend_to_visible, shared_prefix_attention
+from rlvlm.models.forward.sharing.indexer import (
     Index,
     block_keys,
     block_scores,
@@ -23,7 +24,6 @@ from rlvlm.models.forward.indexer import (
     rotated,
     visible_keys,
 )
-from rlvlm.models.forward.sharing.attention import attend_to_visible, shared_prefix_attention
 from rlvlm.models.forward.sharing.trees import PackedTrees, Run, Visibility, leaf_paths
 from rlvlm.models.forward.sharing.varlen import TILE, Pattern, Spans
 from rlvlm.uploads import upload
@@ -73,7 +73,7 @@ def patch_indexed_layers(model: nn.Module) -> None:
         layer.forward = partial(_forward, layer)
 
 
-def paths_in(trees: PackedTrees, indexer: Any, device: torch.device) -> Paths | None:
+def _paths_in(trees: PackedTrees, indexer: Any, device: torch.device) -> Paths | None:
     """None if the indexer would pick every key."""
     dense = dense_length(indexer)
     return trees.once(_paths, dense, device) if trees.longest > dense else None
@@ -105,15 +105,14 @@ def _forward(
     if packed_trees is None:
         index = index_of(layer.indexer, hidden, cos, sin)
         output = _after_cache(layer, query, key, value, index, past_key_values)
-    elif paths := paths_in(packed_trees, layer.indexer, hidden.device):
+    elif paths := _paths_in(packed_trees, layer.indexer, hidden.device):
         split = packed_trees.split
         index = Index(*map(split.all_tokens, index_of(layer.indexer, hidden[0], cos[0], sin[0])))
         heads = (split.own_heads(part[0]) for part in (query, key, value))
         output = split.own_tokens(_attend(layer, paths, index, *heads))[None]
     else:
-        output = shared_prefix_attention(query[0], key[0], value[0], packed_trees, layer.scaling)[
-            None
-        ]
+        output = shared_prefix_attention(query[0], key[0], value[0], packed_trees, layer.scaling)
+        output = output[None]
     return layer.o_proj((output * gate.sigmoid()).flatten(2)), None
 
 
@@ -152,15 +151,8 @@ def _attend(
             end += len(tile)
             lengths = torch.arange(end - len(tile) + 1, end + 1, device=tile.device)
             scores = block_scores(index_tile, blocks[: end // indexer.compress_ratio])
-            given = (
-                layer,
-                tile,
-                key,
-                value,
-                path[:end],
-                chosen_blocks(indexer, scores, lengths),
-                lengths,
-            )
+            chosen = chosen_blocks(indexer, scores, lengths)
+            given = layer, tile, key, value, path[:end], chosen, lengths
             outputs.append(checkpoint(_tile, *given, use_reentrant=False, preserve_rng_state=False))
     return torch.cat(outputs).index_select(0, paths.order)
 
