@@ -66,6 +66,7 @@ def config_for(sizes: Sizes, family: str) -> Any:
     text["rope_parameters"] = dict(ROPE)
     if family in ("qwen3_vl_moe", "qwen4_exp"):
         text |= {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+        text["norm_topk_prob"] = True  # As in the published configs. vLLM has no default for it.
     tower = sizes.tower | {"out_hidden_size": text["hidden_size"]}
     options = {"image_token_id": 1000, "video_token_id": 1001, "tie_word_embeddings": True}
     if family in ("qwen3_5", "qwen4_exp"):
