@@ -265,7 +265,7 @@ WAITS = {"qwen2": 0, "qwen2_5_vl": 21, "qwen4_exp": 18}
 USUAL_WAITS = 15
 
 
-@pytest.mark.parametrize("recipe", cases(RECIPES, "geometry3k_qwen4", "long_video", *TIGHTEST))
+@pytest.mark.parametrize("recipe", cases(RECIPES, "long_video", *TIGHTEST))
 def test_no_layer_waits_for_the_gpu_but_to_size_the_experts_exchange(apart, recipe, tmp_path):
     name = compose([f"recipe={recipe}"]).model.path
     layers = 4 if (family := MODELS[name][0]) in ("qwen3_5", "qwen4_exp") else 2

@@ -10,6 +10,7 @@ import json
 import os
 import pickle
 import shutil
+import sys
 import threading
 import zlib
 from collections import deque
@@ -17,7 +18,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import torch
 
@@ -27,6 +28,8 @@ from rlvlm.workers.training.boxes import Box
 
 #: The most values in a stored box. One passes whole through host memory, to be written or read.
 LARGEST = 2**22
+#: About the most of a file that is in the page cache at once.
+FLUSH_BYTES = 2**27
 UPDATES, RECEIPT = "updates.json", ".receipt"
 
 
@@ -55,25 +58,28 @@ class Writer:
             if not self._has_copies:
                 self._left, self._has_copies = deque(map(_copied, self._left)), True
 
-    def _next(self) -> Box | None:
+    def _next(self, buffer: io.BytesIO) -> Box | None:
+        """Puts its bytes at the start of the buffer, which keeps its pages from box to box."""
         with self._lock:
             if not self._left:
                 return None
-            box = self._left.popleft()
-            return box if self._has_copies else _copied(box)
+            buffer.seek(0)
+            torch.save(_without_neighbours((box := self._left.popleft()).data), buffer)
+            return box
 
     def _write(self, path: Path, optimizer_steps: int) -> RankFile:
-        stored, checksum = [], 0
+        stored, checksum, flushed, buffer = [], 0, 0, io.BytesIO()
         try:
             with path.open("wb") as file:
-                while box := self._next():
-                    torch.save(box.data, buffer := io.BytesIO())
-                    place = path.name, file.tell(), file.write(buffer.getbuffer())
-                    checksum = zlib.crc32(buffer.getbuffer(), checksum)
+                while box := self._next(buffer):
+                    with buffer.getbuffer()[: buffer.tell()] as saved:
+                        place = path.name, file.tell(), file.write(saved)
+                        checksum = zlib.crc32(saved, checksum)
                     about = box.key, box.whole, box.offsets, tuple(box.data.shape), box.data.dtype
                     stored.append(Stored(*about, *place))
-                file.flush()
-                os.fsync(file.fileno())
+                    if file.tell() - flushed >= FLUSH_BYTES:
+                        flushed = _flush(file)
+                _flush(file)
             written = RankFile(path.name, checksum, stored, optimizer_steps)
             (draft := path.with_suffix(".draft")).write_bytes(pickle.dumps(written))
             draft.rename(path.with_suffix(RECEIPT))
@@ -120,6 +126,23 @@ def _small(box: Box) -> Iterable[Box]:
 
 def _copied(box: Box) -> Box:
     return replace(box, data=box.data.to("cpu", copy=True, memory_format=torch.contiguous_format))
+
+
+def _without_neighbours(data: torch.Tensor) -> torch.Tensor:
+    """torch would save all of a view's storage. A copy would take threads from the step."""
+    data = data.detach().contiguous()
+    start = int(data.storage_offset()) * data.itemsize
+    own = data.untyped_storage()[start : start + data.nbytes]
+    return data.new_empty(0).set_(own).view(data.shape)
+
+
+def _flush(file: BinaryIO) -> int:
+    """Gives its size. Its pages are freed for the next ones, since fresh pages are slow to get."""
+    file.flush()
+    os.fsync(file.fileno())
+    if sys.platform == "linux":
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    return file.tell()
 
 
 def _unwritable(folder: Path, error: OSError) -> TrainingError:
