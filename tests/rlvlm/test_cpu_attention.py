@@ -17,8 +17,9 @@ def parts(dtype=torch.float32):
     return [torch.randn(2, n, 3, 8, dtype=dtype).transpose(1, 2) for n in (11, 9, 9)]
 
 
-@pytest.mark.parametrize("scale", [None, 0.3])
-def test_products_give_the_fused_kernels_values_and_gradients(scale):
+@pytest.mark.parametrize(("scale", "scores"), [(None, 40), (0.3, 40), (None, 100), (0.3, 200)])
+def test_products_give_the_fused_kernels_values_and_gradients(scale, scores, monkeypatch):
+    monkeypatch.setattr(cpu_attention, "SCORES", scores)  # Part of a head, one head, and two.
     inputs, saved = [part.requires_grad_() for part in parts()], []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         found = attend_by_products(*inputs, scale)
