@@ -1,12 +1,33 @@
-"""With many rows, the workers' processes start beside the scan."""
+"""The workers' processes start beside a long scan, and beside users' code that is slow to load."""
 
 import pytest
 
 import rlvlm
+from rlvlm.trainer.inputs import preflight
 from rlvlm.trainer.inputs.preflight import Inputs
 from rlvlm.trainer.run import run as run_module
 from rlvlm.workers.roles import Roles
 from tests.runs import before_call, command, comparable, metrics, small_run
+
+# Its import ends only once the other file's has begun, and the workers have started.
+MEETS = """
+import pathlib, time
+here = pathlib.Path(__file__)
+here.with_suffix(".began").touch()
+for _ in range(600):
+    if len([*here.parent.glob("*.began")]) == 3:
+        break
+    time.sleep(0.1)
+else:
+    raise TimeoutError
+
+def length(completions: list[str]):
+    return [len(text) for text in completions]
+
+def answer() -> int:
+    "Gives the answer."
+    return 42
+"""
 
 
 @pytest.fixture
@@ -33,3 +54,27 @@ def test_a_refusal_after_the_scan_leaves_no_folder(run, tmp_path, monkeypatch, c
     before_call(monkeypatch, Inputs, "scan", 1, (tmp_path / "run/logs").mkdir)  # As a worker does.
     assert command("train", *run) == 2
     assert "val/absent" in capsys.readouterr().err and not (tmp_path / "run").exists()
+
+
+def test_rewards_tools_and_workers_start_side_by_side(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(preflight, "QUICK_LOAD_S", 0)
+    for name in ("scores", "uses"):
+        (tmp_path / f"{name}.py").write_text(MEETS)
+    before_call(monkeypatch, Roles, "__init__", 1, (tmp_path / "workers.began").touch)
+    run += [f"reward.functions=[{tmp_path}/scores.py:length]", "trainer.steps=1"]
+    (line,) = metrics(rlvlm.train([*run, f"env.tools=[{tmp_path}/uses.py:answer]"]))
+    assert line["reward/length"] > 0
+
+
+@pytest.mark.parametrize(("patience_s", "starts"), [(600, 0), (0, 1)])
+def test_code_that_fails_to_load_leaves_no_folder(
+    run, tmp_path, monkeypatch, capsys, patience_s, starts
+):
+    monkeypatch.setattr(preflight, "QUICK_LOAD_S", patience_s)
+    events, gate = [], tmp_path / "gate"
+    waits = f"while {starts} and not os.path.exists({str(gate)!r}): time.sleep(0.1)"
+    (tmp_path / "broken.py").write_text(f"import os, time\n{waits}\nimport absent_library")
+    before_call(monkeypatch, Roles, "__init__", 1, lambda: events.append(gate.touch()))
+    assert command("train", *run, f"reward.functions=[{tmp_path}/broken.py:score]") == 2
+    assert "absent_library" in capsys.readouterr().err and not (tmp_path / "run").exists()
+    assert len(events) == starts

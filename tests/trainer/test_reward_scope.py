@@ -66,8 +66,11 @@ def test_a_function_that_needs_several_is_tried_again_and_its_own_error_is_named
 
 
 def test_a_function_of_one_completion_has_no_step():
-    with pytest.raises(UserError, match="reward.scope: .* takes one completion at a time"):
-        Scorer(RewardSettings(scope=["step"]), [lambda solution_str, ground_truth: 1])
+    with (
+        pytest.raises(UserError, match="reward.scope: .* takes one completion at a time"),
+        Scorer(RewardSettings(scope=["step"]), [lambda solution_str, ground_truth: 1]),
+    ):
+        pass
     with pytest.raises(UserError, match="reward.scope: 2 given for 1 functions"):
         Scorer(RewardSettings(scope=["step", "group"]))
 

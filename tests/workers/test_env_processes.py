@@ -33,6 +33,7 @@ from rlvlm.workers.runtime.event_loop import Job, wait
 from rlvlm.workers.user_code.environments import Environments
 
 env = Environments(Settings(), FromPython(factory=sys.argv[1]))
+env.wait_until_loaded()
 row = Row(0, [], [], [], [], None, "", {})
 for lease, text in enumerate(("asleep", "deaf")):
     wait(env.local_host.run_method(lease, EnvRunner.reset, ("", row, 0, 0)))

@@ -157,6 +157,7 @@ def hang(completions):
 with open("runs", "a") as runs:
     runs.write("x")
 scorer = Scorer(RewardSettings(timeout_s=999), [hang])
+scorer.wait_until_loaded()
 wait(scorer.score_batch([RewardRequest(0, "", ["a"], [[0]], {})]))
 """
 
@@ -213,7 +214,8 @@ def test_nothing_outlives_a_script_that_has_no_main_guard(tmp_path, ending):
 def test_a_bad_setting_is_named(settings, message):
     with pytest.raises(UserError, match=message):
         Settings(ModelSettings("any"), reward=RewardSettings(**settings)).validate()
-        Scorer(RewardSettings(**settings))
+        with Scorer(RewardSettings(**settings)):
+            pass
 
 
 def test_a_function_that_cannot_be_pickled_is_named():

@@ -1,6 +1,7 @@
 """Everything that can be checked before a worker starts."""
 
 import shlex
+import time
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -32,22 +33,31 @@ from rlvlm.workers.table import check_actor
 from rlvlm.workers.user_code.environments import Environments
 from rlvlm.workers.user_code.scorer import Scorer
 
+#: Users' code that loads within this time shows its mistakes before anything else starts.
+QUICK_LOAD_S = 2.0
+
 
 @dataclass
-class Inputs:
-    """What the user brings to a run."""
+class Outline:
+    """What decides a run's roles. It is known while the user's code still loads."""
 
     spec: ModelSpec
-    encoder: PromptEncoder
     scorer: Scorer
     data: dict[str, Dataset]
+    #: The files of a user's own advantage and loss, as the run found them.
+    algorithm_sources: Sources
+
+
+@dataclass
+class Inputs(Outline):
+    """What the user brings to a run."""
+
+    encoder: PromptEncoder
     scanner: Scanner
     env: Environments | None = None
     #: Hashes of other files as the run found them, by the words that name each to the user.
     graders: dict[str, str] = field(default_factory=dict)
     training: dict[str, str] = field(default_factory=dict)
-    #: The files of a user's own advantage and loss, as the run found them.
-    algorithm_sources: Sources = field(default_factory=dict)
     _has_conventions: bool = False
 
     @property
@@ -148,11 +158,13 @@ def open_inputs(
     from_python: FromPython | None = None,
     own_loop: bool = False,
     in_this_process: bool = False,
+    meanwhile: Callable[[Outline], None] | None = None,
 ) -> Inputs:
     """`sources` has the rows, or their names, by key: `data.train`, `data.val` or both.
 
     A user's `own_loop` trains with or without `data.train`, and may set the rewards itself.
     `in_this_process` is where the user's code then runs, in place of processes of its own.
+    `meanwhile` is called if that code is slow to load.
     """
     cleanup.callback(files.forget)
     algorithm_sources = try_parts(settings.algorithm, bool(settings.teacher.path))
@@ -182,29 +194,21 @@ def open_inputs(
         )
     needs_rewards = (settings.algorithm.uses_rewards or not trains) and not own_loop
     scores_steps = trains and settings.algorithm.uses_rewards
-    with doing("loading the rewards"):
-        scorer = Scorer(
-            settings.reward,
-            functions,
-            resets,
-            needs_rewards,
-            settings.data,
-            scores_steps,
-            in_this_process,
-        )
-    cleanup.enter_context(scorer)
-    spec, env = ModelSpec(settings.model), None
-    spec.source.pin(settings.model)
-    if spec.source.base.is_local:  # A Hub model is checked by the workers, which download it.
-        WeightFiles(spec, merged_in=None)
-    if settings.model.lora.rank:
-        from rlvlm.models.forward.lora import lora_config  # Only these runs wait for peft's import.
-
-        lora_config(spec.skeleton, spec)
-    check_actor(settings, spec, trains)
-    if settings.actor.vision_lr is not None and not spec.adapter.modalities():
-        raise UserError(f"actor.vision_lr needs a tower, and model.path={spec.path} has none.")
-    _describe(spec)
+    scorer = Scorer(
+        settings.reward,
+        functions,
+        resets,
+        needs_rewards,
+        settings.data,
+        scores_steps,
+        in_this_process,
+    )
+    cleanup.callback(scorer.close)
+    env = None
+    if settings.env.is_used:
+        env = Environments(settings, from_python or FromPython(), in_this_process)
+        cleanup.callback(env.close)
+    spec = _open_model(settings, trains)
     for name, judge in scorer.served.items():
         with named_as(f"reward.kwargs.{name}"):
             ModelSpec(ModelSettings(judge.path, trust_remote_code=settings.model.trust_remote_code))
@@ -216,23 +220,51 @@ def open_inputs(
         if scorer.rewards and not settings.algorithm.uses_rewards:
             note += " Rewards are only logged: algorithm.advantage=grpo would add them."
         say(note)
-    if settings.env.is_used:
+    with doing("loading the rewards"):
+        if meanwhile and not _is_quick(scorer, env):
+            meanwhile(Outline(spec, scorer, data, algorithm_sources))
+        scorer.wait_until_loaded()
+    if env:
         with doing("loading the tools, environment or agent"):
-            env = cleanup.enter_context(
-                Environments(settings, from_python or FromPython(), in_this_process)
-            )
+            env.wait_until_loaded()
         env.keeps_copies = any("environments" in reward.wanted for reward in scorer.rewards)
         if settings.env.has_agent:
             _describe_agent(settings, env)
         else:
             _describe_env(env, scorer, needs_rewards)
     encoder = row_encoder(settings, spec, env.catalogue if env else None)
-    inputs = Inputs(spec, encoder, scorer, data, Scanner(settings, encoder, folder), env)
-    inputs.algorithm_sources = algorithm_sources
+    scanner = Scanner(settings, encoder, folder)
+    inputs = Inputs(spec, scorer, data, algorithm_sources, encoder, scanner, env)
     if trains:
         inputs.graders = grader_fingerprints(settings, scorer.rewards, functions)
         inputs.training = training_fingerprints(settings, spec.source)
     return inputs
+
+
+def _open_model(settings: Settings, trains: bool) -> ModelSpec:
+    spec = ModelSpec(settings.model)
+    spec.source.pin(settings.model)
+    if spec.source.base.is_local:  # A Hub model is checked by the workers, which download it.
+        WeightFiles(spec, merged_in=None)
+    if settings.model.lora.rank:
+        from rlvlm.models.forward.lora import lora_config  # Only these runs wait for peft's import.
+
+        lora_config(spec.skeleton, spec)
+    check_actor(settings, spec, trains)
+    if settings.actor.vision_lr is not None and not spec.adapter.modalities():
+        raise UserError(f"actor.vision_lr needs a tower, and model.path={spec.path} has none.")
+    _describe(spec)
+    return spec
+
+
+def _is_quick(*users_code: Scorer | Environments | None) -> bool:
+    """Raises the error of code that has failed by then."""
+    deadline = time.monotonic() + QUICK_LOAD_S
+    for code in filter(None, users_code):
+        if not code.loading.ends_within(deadline - time.monotonic()):
+            return False
+        code.wait_until_loaded()
+    return True
 
 
 def _refuse_unused_models(settings: Settings) -> None:

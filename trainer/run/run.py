@@ -18,7 +18,7 @@ from rlvlm.errors import TrainingError, UserError
 from rlvlm.progress import doing, headline
 from rlvlm.rewards.loading import Functions
 from rlvlm.settings import Settings
-from rlvlm.trainer.inputs.preflight import open_inputs
+from rlvlm.trainer.inputs.preflight import Outline, open_inputs
 from rlvlm.trainer.logs.metrics import MetricsLog
 from rlvlm.trainer.logs.trackers import require_installed
 from rlvlm.trainer.playing.player import Player
@@ -88,18 +88,24 @@ class Run:
         self._cleanup, self._workers = ExitStack(), ExitStack()
         self._checkpoints: Checkpoints | None = None
         self.storage: Storage | None = None
-        self._has_checked_inputs = self._has_claimed_outputs = False
+        self._has_checked_inputs = self._has_claimed_outputs = self._has_tried_early = False
+        #: The roles whose processes have started beside the checks.
+        self._early: Roles | None = None
         try:
             with headline(lambda: f"starting ({duration(time.monotonic() - self._began)})"):
                 with doing("checking the inputs"):
                     self._open_inputs()
-                    early = self._start_processes_early()
-                    with on_half_the_threads() if early else nullcontext():
+                    if (
+                        sum(len(data.rows) for data in self.inputs.data.values())
+                        >= EARLY_START_ROWS
+                    ):
+                        self._start_processes_early(self.inputs)
+                    with on_half_the_threads() if self._early else nullcontext():
                         self._check_inputs()
                 with doing("looking at the cluster"):
                     self._connect()
                 try:
-                    self._start_workers(early)
+                    self._start_workers()
                 except WorkerLost as lost:
                     self.restart(lost)
         except BaseException as error:
@@ -193,20 +199,27 @@ class Run:
         if trainer.best is not None:
             require_room(folder, "data.val" in sources)
         self.inputs = open_inputs(
-            settings, sources, folder, self._cleanup, given.rewards, given.env, self.own_loop
+            settings,
+            sources,
+            folder,
+            self._cleanup,
+            given.rewards,
+            given.env,
+            self.own_loop,
+            meanwhile=self._start_processes_early,
         )
         self._callbacks = load_callbacks(trainer, given.callbacks)
 
-    def _start_processes_early(self) -> Roles | None:
-        """Beside a scan that takes a while. A fault in the data never waits for a busy GPU."""
-        if sum(len(data.rows) for data in self.inputs.data.values()) < EARLY_START_ROWS:
-            return None
+    def _start_processes_early(self, outline: Outline) -> None:
+        """Beside a long scan or slow imports. A fault in the inputs never waits for a busy GPU."""
+        if self._has_tried_early:
+            return
+        self._has_tried_early = True
         self._cleanup.callback(self._remove_idle_logs)
         self._cleanup.enter_context(connected())
         self._cleanup.enter_context(self.signals.listening())
-        if not has_idle_gpus_only():
-            return None
-        return self._new_roles(self._role_table({}))
+        if has_idle_gpus_only():
+            self._early = self._new_roles(self._role_table(outline, {}))
 
     def _remove_idle_logs(self) -> None:
         """So that a run whose inputs are refused leaves no folder behind."""
@@ -277,7 +290,7 @@ class Run:
 
     def _connect(self) -> None:
         self._cleanup.enter_context(connected())
-        self._table = self._role_table(self._media_limits())
+        self._table = self._role_table(self.inputs, self._media_limits())
         self._cleanup.enter_context(self.signals.listening())
         self._cleanup.callback(self._workers.close)
         self._cleanup.callback(gc.set_threshold, *gc.get_threshold())
@@ -287,9 +300,8 @@ class Run:
     def _cluster(self) -> Cluster:
         return Cluster.survey(self.settings.cluster.wait_s)
 
-    def _role_table(self, media_limits: dict[str, int]) -> list[Role]:
-        settings, inputs = self.settings, self.inputs
-        validation = inputs.data.get("data.val")
+    def _role_table(self, inputs: Outline, media_limits: dict[str, int]) -> list[Role]:
+        settings, validation = self.settings, inputs.data.get("data.val")
         return role_table(
             settings,
             inputs.spec,
@@ -316,9 +328,9 @@ class Run:
                 limits = more
         return limits
 
-    def _start_workers(self, early: Roles | None = None) -> None:
+    def _start_workers(self) -> None:
         with doing("placing the workers"):
-            roles = early or self._new_roles(self._table)
+            roles, self._early = self._early or self._new_roles(self._table), None
             roles.open(self._table, self.folder, self.inputs.env)
         with doing("preparing the first step"):
             self._start_steps(roles)

@@ -42,6 +42,9 @@ class Job(Generic[T]):
     def is_done(self) -> bool:
         return self._outcome.done()
 
+    def ends_within(self, seconds: float) -> bool:
+        return bool(concurrent.futures.wait([self._outcome], seconds).done)
+
     def result(self) -> T:
         """Waits for it. An interrupt, such as Ctrl-C, cancels it."""
         try:

@@ -3,7 +3,6 @@
 import asyncio
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,11 +15,11 @@ from rlvlm.plugins import files
 from rlvlm.plugins.sources import Sources, digest, read_sources, with_neighbours
 from rlvlm.rewards.results import Failure
 from rlvlm.settings import Settings
-from rlvlm.workers.runtime.event_loop import wait
 from rlvlm.workers.user_code import env_calls
 from rlvlm.workers.user_code.agents import AgentHost
 from rlvlm.workers.user_code.env_setup import EnvSetup
 from rlvlm.workers.user_code.inline import pool_class
+from rlvlm.workers.user_code.loading import LoadsInBackground
 from rlvlm.workers.user_code.pool import LOAD_TIMEOUT_S
 from rlvlm.workers.user_code.process import ProcessFailed, UserProcess
 from rlvlm.workers.user_code.surroundings import Surroundings
@@ -90,11 +89,11 @@ def new_host(setup: EnvSetup) -> EnvHost | AgentHost:
     return AgentHost(setup) if setup.env.has_agent else EnvHost(setup)
 
 
-class Environments(AbstractContextManager):
+class Environments(LoadsInBackground):
     def __init__(
         self, settings: Settings, given: FromPython, in_this_process: bool = False
     ) -> None:
-        """Loads the user's code on the driver's node, and raises UserError for a mistake in it."""
+        """The user's code is loaded on the driver's node first."""
         self.settings = settings.env
         #: Whether a reward function reads the finished environments.
         self.keeps_copies = False
@@ -105,24 +104,20 @@ class Environments(AbstractContextManager):
             code, Surroundings(sources), settings.env, settings.data, in_this_process
         )
         self.local_host = new_host(self.setup)
-        try:
-            self.catalogue = wait(self._describe())
-        except BaseException:
-            self.close()
-            raise
-        loaded_sources = self.local_host.pool.loaded
-        sources |= loaded_sources
+        self._start_loading()
+
+    async def _load(self) -> None:
+        self.catalogue = await self._describe()
+        code, loaded_sources = self.setup.code, self.local_host.pool.loaded
+        self.setup.surroundings.sources |= loaded_sources
         loaded_sources = loaded_sources | _scripts_in(
             [*code.command, *" ".join(code.servers).split()]
         )
         #: Of the user's source, if it is in files.
         self.digest = digest(loaded_sources) if loaded_sources else None
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        wait(self.local_host.close())
+    async def _close(self) -> None:
+        await self.local_host.close()
 
     async def _describe(self) -> Catalogue:
         if self.settings.has_agent:

@@ -6,7 +6,7 @@ import os
 import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -29,10 +29,11 @@ from rlvlm.rewards.runner import Call, Runner
 from rlvlm.rewards.scores import Outcomes, Scores, TimedReply, combine, require_a_score
 from rlvlm.settings.data import DataSettings
 from rlvlm.settings.reward import RewardSettings
-from rlvlm.workers.runtime.event_loop import together, wait
+from rlvlm.workers.runtime.event_loop import together
 from rlvlm.workers.runtime.slots import even_share
 from rlvlm.workers.user_code import reward_calls
 from rlvlm.workers.user_code.inline import pool_class
+from rlvlm.workers.user_code.loading import LoadsInBackground
 from rlvlm.workers.user_code.process import ProcessFailed
 from rlvlm.workers.user_code.surroundings import Surroundings
 
@@ -47,7 +48,7 @@ class Graded(NamedTuple):
     by_function: list[Outcomes]
 
 
-class Scorer(AbstractContextManager):
+class Scorer(LoadsInBackground):
     def __init__(
         self,
         settings: RewardSettings,
@@ -58,7 +59,7 @@ class Scorer(AbstractContextManager):
         trains: bool = False,
         in_this_process: bool = False,
     ) -> None:
-        """Loads the functions. `trains` says that steps will be scored, not only validations."""
+        """`trains` says that steps will be scored, not only validations."""
         self.rewards = list_rewards(settings, functions, beside_env, needed)
         self._settings, self._data, self._trains = settings, data or DataSettings(), trains
         self.on_failure: str | float = settings.on_failure
@@ -68,6 +69,9 @@ class Scorer(AbstractContextManager):
         self._find_server: Mapping[str, FindServer] = {}
         self._servers: dict[str, Server] = {}
 
+        self._has_own_code = any(reward.source not in BUILT_IN for reward in self.rewards)
+        if not self._has_own_code:
+            build(self.rewards, settings.kwargs)  # No process is needed yet.
         sources: Sources = {}
         for module in {reward.module or reward.home for reward in self.rewards} - {""}:
             sources |= with_neighbours(read_sources(module))
@@ -82,21 +86,8 @@ class Scorer(AbstractContextManager):
         #: How many groups each of the processes for `async` functions is scoring.
         self._async_loads = [0] * min(processes, settings.concurrency)
         self._slow_servers = {name: asyncio.Lock() for name in self.served}
-        try:
-            wait(self._load())
-        except BaseException:
-            self.close()
-            raise
-        #: Those of `extras` that any function names.
-        self.wanted = {name for reward in self.rewards for name in reward.wanted}
-        self._runners = [Runner(reward, settings.timeout_s) for reward in self.rewards]
         self._group_numbers = itertools.count()
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        wait(self._pool.close())
+        self._start_loading()
 
     async def use_servers(self, find_server: Mapping[str, FindServer]) -> None:
         self._find_server = find_server
@@ -202,15 +193,19 @@ class Scorer(AbstractContextManager):
         return self.combine(batch)
 
     async def _load(self) -> None:
-        if all(reward.source in BUILT_IN for reward in self.rewards):
-            build(self.rewards, self._settings.kwargs)  # No process is needed yet.
-        else:
+        if self._has_own_code:
             self._pool.give_back(await self._pool.take())
             self.rewards, sources = self._pool.loaded
             self._pool.surroundings.sources |= sources
         for reward in self.rewards:
             if reward.is_async and not self._in_this_process:  # It starts while the model loads.
                 self._pool.start_shared(JUDGE if reward.source == JUDGE else 0)
+        #: Those of `extras` that any function names.
+        self.wanted = {name for reward in self.rewards for name in reward.wanted}
+        self._runners = [Runner(reward, self._settings.timeout_s) for reward in self.rewards]
+
+    async def _close(self) -> None:
+        await self._pool.close()
 
     async def _call_reward(self, index: int, number: int, request: RewardRequest) -> Outcomes:
         name = self.rewards[index].name

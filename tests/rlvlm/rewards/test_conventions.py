@@ -91,8 +91,11 @@ def test_the_same_reward_scores_the_same_in_every_convention(tmp_path):
     ],
 )
 def test_an_unclear_convention_is_never_guessed(function):
-    with pytest.raises(UserError, match="reward.conventions: can't tell"):
-        Scorer(RewardSettings(), [function])
+    with (
+        pytest.raises(UserError, match="reward.conventions: can't tell"),
+        Scorer(RewardSettings(), [function]),
+    ):
+        pass
 
 
 def test_a_stated_convention_is_used():
