@@ -12,7 +12,7 @@ from packaging.utils import canonicalize_name
 
 from rlvlm.models.forward.sharing import attention, varlen
 from rlvlm.trainer.planning.dry_run import Load
-from scripts.gpu_check import checks, models
+from scripts.gpu_check import checks, models, steps
 from tests.conftest import ROOT
 from tests.processes import environment, shell
 
@@ -50,6 +50,15 @@ def test_it_passes_with_nothing_but_torch_and_transformers(tmp_path):
 def test_with_ray_and_vllm_it_ends_with_whole_steps(tmp_path):
     said = shell(ROOT / "scripts/gpu-check", "--cpu", "--output", tmp_path / "sent").stdout
     assert "18 of 18 passed" in said and (tmp_path / "sent").read_text().count("Step 3/3") == 2
+
+
+def test_steps_that_hang_leave_their_logs_in_the_report(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(steps, "LIMIT_S", 0.01)
+    (logs := tmp_path / "run/logs").mkdir(parents=True)
+    (logs / "rollout_0.log").write_text("Capturing graphs")
+    found, is_right = steps.train(models.tiny(torch.float32), "qwen3_vl", tmp_path, [])
+    assert "had not ended" in found and not is_right
+    assert "Capturing graphs" in capsys.readouterr().out
 
 
 @pytest.mark.extra

@@ -93,3 +93,28 @@ def with_strides_for_every_query(query: torch.Tensor, key: torch.Tensor) -> torc
     heads share their keys, and then reads the first query's row of the mask.
     """
     return key.contiguous() if query.shape[2] % 32 == 1 else key
+
+
+def with_zeros_for_idle_experts(weights: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    """The weights (experts, ...) for `grouped_mm`, in which the experts' tokens end at `ends`.
+
+    On Blackwell, torch is reported to leave garbage as the gradient of an expert with no tokens.
+    """
+    if weights.requires_grad and _is_on_blackwell(weights):
+        return _ZeroGradients.apply(weights, ends.diff(prepend=ends.new_zeros(1)) == 0)
+    return weights
+
+
+def _is_on_blackwell(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.get_device_capability(tensor.device)[0] >= 10
+
+
+class _ZeroGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weights: torch.Tensor, is_idle: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(is_idle)
+        return weights.view_as(weights)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        return gradient.masked_fill(ctx.saved_tensors[0][:, None, None], 0), None

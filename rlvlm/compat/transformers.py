@@ -11,7 +11,10 @@ import torch
 from transformers import AttentionInterface
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, revert_weight_conversion
+from transformers.integrations import moe
 from transformers.models.auto import tokenization_auto
+
+from rlvlm.compat.torch import with_zeros_for_idle_experts
 
 RECURRENT_KERNELS = {
     "causal_conv1d_fn",
@@ -84,6 +87,16 @@ def store_patches_by_token(model: Any) -> None:
             layer.register_forward_hook(
                 lambda _, args, patches: patches.contiguous(memory_format=torch.channels_last)
             )
+
+
+@cache
+def guard_idle_experts() -> None:
+    multiply = moe._grouped_mm
+
+    def guarded(tokens: torch.Tensor, weights: torch.Tensor, offs: torch.Tensor) -> torch.Tensor:
+        return multiply(tokens, with_zeros_for_idle_experts(weights, offs), offs)
+
+    moe._grouped_mm = guarded
 
 
 def keep_patch_coordinates_exact(embeddings: Any) -> None:

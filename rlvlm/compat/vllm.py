@@ -59,7 +59,10 @@ def _loads_in_place(layer: Any, on_cpu: bool) -> bool:
         is_linear = isinstance(method, UnquantizedLinearMethod)
         is_unpacked = is_linear and getattr(layer, "_cpu_skip_gemm_dispatch", False)
         return is_unpacked or isinstance(layer, VocabParallelEmbedding)
-    return any(kind.__name__ in PLAIN_METHODS for kind in type(method).__mro__)
+    for kind in type(method).__mro__:
+        if kind.__name__ in PLAIN_METHODS or "process_weights_after_loading" in vars(kind):
+            return kind.__name__ in PLAIN_METHODS  # A subclass may derive tensors from them.
+    return False
 
 
 class Reload:

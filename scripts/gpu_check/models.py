@@ -65,7 +65,7 @@ def config_for(sizes: Sizes, family: str) -> Any:
     text |= {"bos_token_id": None, "eos_token_id": None}
     text["rope_parameters"] = dict(ROPE)
     if family in ("qwen3_vl_moe", "qwen4_exp"):
-        text |= {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+        text = {"num_experts": 8} | text | {"num_experts_per_tok": 2, "moe_intermediate_size": 128}
         text["norm_topk_prob"] = True  # As in the published configs. vLLM has no default for it.
     tower = sizes.tower | {"out_hidden_size": text["hidden_size"]}
     options = {"image_token_id": 1000, "video_token_id": 1001, "tie_word_embeddings": True}
@@ -79,6 +79,7 @@ def config_for(sizes: Sizes, family: str) -> Any:
         text |= {"indexer_budget": sizes.load.prompt // 8 * 4, "indexer_compress_ratio": 4}
         text |= {"ple_layer_ids": [1], "ngram_vocab_size_base": 1000, "split_ngram_parts": 4}
         text |= {"eos_token_id": 256, "shared_expert_intermediate_size": 128}
+        text["output_gate_type"] = "sigmoid"
     if family == "gemma3":  # Its window is shorter than a prompt, and longer than an image.
         text |= {"layer_types": ["sliding_attention", "full_attention"], "rope_parameters": None}
         text |= {"sliding_window": 12, "query_pre_attn_scalar": 128}

@@ -50,13 +50,18 @@ def train(sizes: Sizes, family: str, folder: Path, overrides: Sequence[str]) -> 
         "trainer.output_dir": (run := folder / "run"),
     }
     given = [*(f"{key}={value}" for key, value in settings.items()), *overrides]
-    command = [sys.executable, "-m", "rlvlm", "train", *given]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=LIMIT_S)
-    print(f"\n{done.stdout}{done.stderr}")
-    if done.returncode:
+    command = [sys.executable, "-u", "-m", "rlvlm", "train", *given]
+    with (said := folder / "said").open("wb") as file:
+        try:
+            done = subprocess.run(command, stdout=file, stderr=file, timeout=LIMIT_S)
+            failure = done.returncode and f"it exited with {done.returncode}"
+        except subprocess.TimeoutExpired:
+            failure = f"it had not ended after {LIMIT_S} s"
+    print(f"\n{said.read_text(errors='replace')}")
+    if failure:
         for log in sorted(run.glob("logs/*")):
             print(log.name, *log.read_text(errors="replace").splitlines()[-LOG_LINES:], sep="\n  ")
-        return f"it exited with {done.returncode}", False
+        return failure, False
     last = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
     phases = ", ".join(f"{n} {last[f'time/{n}']:.2f} s" for n in ("rollout", "update", "sync"))
     return f"mismatch {last['mismatch/mean_abs']:.1e}; {phases}", last["step"] == STEPS

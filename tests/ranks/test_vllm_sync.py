@@ -158,3 +158,17 @@ def test_a_sleep_keeps_qwen4s_constant_and_not_its_scratch():
     runner = SimpleNamespace(model_state=SimpleNamespace(ngram_context_offsets=offsets))
     prepare_qwen4_for_sleep(runner, model)
     assert [*map(id, model.buffers())] == [id(offsets)] and layer.topk_indices_buffer is scratch
+
+
+def test_on_a_gpu_a_layer_that_derives_tensors_from_its_weights_is_not_loaded_in_place():
+    from rlvlm.compat import vllm as compat
+
+    class Inherits(compat.UnquantizedLinearMethod):
+        pass
+
+    class Derives(Inherits):
+        def process_weights_after_loading(self, layer):
+            layer.doubled = 2 * layer.weight
+
+    layers = [SimpleNamespace(quant_method=object.__new__(kind)) for kind in (Inherits, Derives)]
+    assert [compat._loads_in_place(layer, on_cpu=False) for layer in layers] == [True, False]

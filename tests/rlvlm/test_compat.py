@@ -7,6 +7,7 @@ import pytest
 import torch
 from hydra.core.global_hydra import GlobalHydra
 
+from rlvlm.compat import torch as compat_torch
 from rlvlm.models.files import WeightFiles
 from rlvlm.models.saving.export import exported_weights
 from rlvlm.models.spec import ModelSpec
@@ -59,3 +60,28 @@ def test_the_first_jagged_tensor_prints_nothing():
     code = "import torch; from rlvlm.compat.torch import jagged\n"
     code += "jagged(torch.ones(3), torch.tensor([1, 2]))"
     assert shell(sys.executable, "-c", code).stderr == ""
+
+
+@pytest.mark.parametrize("blackwell", [False, True])
+def test_an_idle_expert_gets_no_gradient_from_a_kernel_that_leaves_garbage(
+    tiny, monkeypatch, blackwell
+):
+    model = WeightFiles(ModelSpec(ModelSettings(tiny("qwen3_vl_moe"))), None).load_model(
+        torch.float32
+    )
+    experts = [weight for name, weight in model.named_parameters() if ".experts." in name]
+    multiply = torch.nn.functional.grouped_mm
+
+    def with_garbage(tokens, weights, offs):
+        is_idle = offs.diff(prepend=offs.new_zeros(1)) == 0
+        weights = weights.view_as(weights)
+        weights.register_hook(lambda found: found.masked_fill(is_idle[:, None, None], torch.nan))
+        return multiply(tokens, weights, offs=offs)
+
+    def gradients():
+        return torch.autograd.grad(model(input_ids=torch.tensor([[97]])).logits.sum(), experts)
+
+    expected = gradients()
+    monkeypatch.setattr(torch.nn.functional, "grouped_mm", with_garbage)
+    monkeypatch.setattr(compat_torch, "_is_on_blackwell", lambda tensor: blackwell)
+    assert all(map(torch.equal, gradients(), expected)) == blackwell

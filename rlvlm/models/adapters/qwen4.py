@@ -24,6 +24,11 @@ class Qwen4Text(Adapter):
         patch_ngram_layers(decoder)
         decoder.forward = partial(_decode, decoder, ngram_layers(decoder))
 
+    def export_config(self, config: Any) -> None:
+        super().export_config(config)
+        text = config.get_text_config()  # vLLM lacks transformers' default for it.
+        text.output_gate_type = text.output_gate_type or text.hidden_act
+
     def vllm_obstacle(self, media: Counts, device: str, dtype: torch.dtype) -> str | None:
         if device == "cpu" or dtype != torch.bfloat16:
             return "it runs Qwen4 only on a GPU, in bfloat16"

@@ -105,6 +105,14 @@ def test_a_saved_config_keeps_the_one_id_at_which_ngrams_end(tiny, tmp_path, sta
     assert json.loads((saved / "config.json").read_text())["eos_token_id"] == 256
 
 
+def test_a_saved_config_states_the_output_gate_that_vllm_has_no_default_for(tiny, tmp_path):
+    folder = copied(tiny("qwen4_exp_text"), tmp_path / "start")
+    edit_json(folder / "config.json", output_gate_type=None)
+    (saved := tmp_path / "saved").mkdir()
+    write_description(ModelSpec(ModelSettings(str(folder))), torch.float32, saved)
+    assert json.loads((saved / "config.json").read_text())["output_gate_type"] == "silu"
+
+
 def test_a_table_in_fp8_is_read_with_its_one_scale(tiny, tmp_path):
     folder = copied(tiny("qwen4_exp_text"), tmp_path / "fp8")
     name, stored = "model.layers.0.ple.ple_embedding.ngram_embedding.", load_file(folder / SINGLE)
