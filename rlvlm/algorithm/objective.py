@@ -9,7 +9,7 @@ from rlvlm.algorithm.losses import LOSSES, TOKEN_LOSSES, kl_estimate, rollout_we
 from rlvlm.algorithm.parts import LOSS_INPUTS, Loss, describe_error, inputs_named, loss_function
 from rlvlm.errors import TrainingError
 from rlvlm.settings.algorithm import AlgorithmSettings
-from rlvlm.uploads import upload
+from rlvlm.to_device import to_device
 
 # What a micro-batch reports, as sums, so that micro-batches and ranks simply add up.
 SUMS = ("loss", "kl", "entropy", "clipped", "loss_tokens", "mismatch", "tokens", "distill")
@@ -46,12 +46,12 @@ class Objective:
         settings, device = self.settings, log_probs.device
         lengths = batch["completion_lengths"]
         not_padding = torch.arange(lengths.max()) < lengths[lengths > 0][:, None]
-        flat_indices = upload(not_padding.flatten().nonzero()[:, 0], device)
+        flat_indices = to_device(not_padding.flatten().nonzero()[:, 0], device)
 
         def padded(flat: torch.Tensor) -> torch.Tensor:
             """(episodes, longest), by one kernel. `pad_sequence` would run one for each episode."""
             zeros = flat.new_zeros(not_padding.numel(), *flat.shape[1:], device=device)
-            return zeros.index_copy(0, flat_indices, upload(flat, device)).unflatten(
+            return zeros.index_copy(0, flat_indices, to_device(flat, device)).unflatten(
                 0, not_padding.shape
             )
 

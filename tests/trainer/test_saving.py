@@ -30,7 +30,7 @@ def run(tiny, tmp_path, local):
 def test_steps_go_on_during_a_write_which_holds_its_own_step(run, tmp_path, monkeypatch):
     early = rlvlm.train([*run, "trainer.steps=2", f"trainer.output_dir={tmp_path}/early"])
     has_trained_on, seen = threading.Event(), []
-    before_call(monkeypatch, Writer, "_next", 3, lambda: seen.append(has_trained_on.wait(60)))
+    before_call(monkeypatch, Writer, "_take_box", 3, lambda: seen.append(has_trained_on.wait(60)))
 
     def in_step_4():
         seen.append(saved(tmp_path / "run"))
@@ -83,7 +83,7 @@ def test_a_write_that_fails_stops_the_run_and_is_not_reported_as_saved(run, monk
     def fail():
         raise OSError("No space left on device")
 
-    before_call(monkeypatch, Writer, "_next", 3, fail)
+    before_call(monkeypatch, Writer, "_take_box", 3, fail)
     assert command("train", *run, "trainer.steps=40") == 1
     said = capsys.readouterr()
     assert "Is the disk full" in said.err and "step_000002 in" not in said.out

@@ -190,9 +190,8 @@ class _BatchedLayer(DynamicLayer):
         self.update(key.transpose(1, 2), value.transpose(1, 2))
         each = zip(self.parts, *(values.split(self.sizes) for values in index), strict=True)
         visible = [part.pick_keys(layer.indexer, Index(*new)) for part, *new in each]
-        return _attend(layer, query.transpose(1, 2), self, scaling=layer.scaling, visible=visible)[
-            0
-        ]
+        query = query.transpose(1, 2)
+        return _attend(layer, query, self, scaling=layer.scaling, visible=visible)[0]
 
     def to(self, device: torch.device) -> "_BatchedLayer":
         """Gemma 4 calls this on the keys that a layer takes from an earlier one."""

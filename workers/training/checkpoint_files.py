@@ -58,7 +58,7 @@ class Writer:
             if not self._has_copies:
                 self._left, self._has_copies = deque(map(_copied, self._left)), True
 
-    def _next(self, buffer: io.BytesIO) -> Box | None:
+    def _take_box(self, buffer: io.BytesIO) -> Box | None:
         """Puts its bytes at the start of the buffer, which keeps its pages from box to box."""
         with self._lock:
             if not self._left:
@@ -71,7 +71,7 @@ class Writer:
         stored, checksum, flushed, buffer = [], 0, 0, io.BytesIO()
         try:
             with path.open("wb") as file:
-                while box := self._next(buffer):
+                while box := self._take_box(buffer):
                     with buffer.getbuffer()[: buffer.tell()] as saved:
                         place = path.name, file.tell(), file.write(saved)
                         checksum = zlib.crc32(saved, checksum)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from rlvlm.batch import column
 from rlvlm.models.forward.features import FEATURES, Features, PlacedPicture
-from rlvlm.uploads import upload
+from rlvlm.to_device import to_device
 
 Tower = Callable[[Sequence[PlacedPicture]], Sequence[Tensor]]
 
@@ -76,7 +76,7 @@ class FeatureCache:
         if not parts:
             return None
         places = torch.cat([torch.arange(0), *(picture.places for picture in pictures)])
-        return Features(upload(places, self._device), torch.cat(parts))
+        return Features(to_device(places, self._device), torch.cat(parts))
 
     def _collecting(self, key: int, values: Tensor) -> Tensor:
         if self._trains:

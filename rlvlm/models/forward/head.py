@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from rlvlm.models.forward.support import floors
 from rlvlm.settings import NO_TRUNCATION, Truncation
-from rlvlm.uploads import upload
+from rlvlm.to_device import to_device
 
 CHUNK_LOGITS = 2**26  # A chunk of this many logits takes 256 MiB in fp32.
 CPU_CHUNK_LOGITS = 2**22  # These stay in a CPU's cache.
@@ -48,7 +48,7 @@ class Distribution:
         if start == end:
             return values
         if self._uploaded is None or self._uploaded.device != values.device:
-            self._uploaded = upload(self.banned, values.device)
+            self._uploaded = to_device(self.banned, values.device)
         return values.index_fill_(-1, self._uploaded[start:end] - first, value)
 
     def log_probs_and_entropy(

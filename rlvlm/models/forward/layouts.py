@@ -25,8 +25,8 @@ from rlvlm.models.forward.pictures import Media, merge_media, per_token
 from rlvlm.models.forward.sharing.context_parallel import Split, deal
 from rlvlm.models.forward.sharing.trees import PackedTrees
 from rlvlm.models.spec import ModelSpec
+from rlvlm.to_device import to_device
 from rlvlm.tree import NO_PARENT, Node, Tree
-from rlvlm.uploads import upload
 
 NO_PREDICTOR = -1
 
@@ -124,7 +124,7 @@ def shared_layout(
     layout = _layout(batch, inputs, zip(trees, starts, strict=False), device, on_this_rank)
     layout.inputs["packed_trees"] = packed
     layout.features = partial(cache.features, pictures, elsewhere)
-    layout.routes = routes if routes is None else upload(routes, device)
+    layout.routes = routes if routes is None else to_device(routes, device)
     return layout
 
 
@@ -152,7 +152,7 @@ def plain_layout(batch: TensorDict, spec: ModelSpec, device: torch.device) -> La
     routes = _routes(
         [s.routes if s.routes is None else _padded_routes(s.routes, width) for s in sequences]
     )
-    layout.routes = routes if routes is None else upload(routes, device)
+    layout.routes = routes if routes is None else to_device(routes, device)
     return layout
 
 
@@ -267,11 +267,11 @@ def _layout(
     target_numbers = (
         None
         if on_this_rank is None and is_target.all()
-        else upload(torch.where(is_target, is_target.cumsum(0), 0), device)
+        else to_device(torch.where(is_target, is_target.cumsum(0), 0), device)
     )
     moved = {
         # Pixels would take much memory to pin, and the tower waits for their sizes anyway.
-        name: value.to(device) if value.is_floating_point() else upload(value, device)
+        name: value.to(device) if value.is_floating_point() else to_device(value, device)
         for name, value in inputs.items()
     }
-    return Layout(moved, upload(predictors, device), upload(targets, device), target_numbers)
+    return Layout(moved, to_device(predictors, device), to_device(targets, device), target_numbers)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from rlvlm.uploads import upload
+from rlvlm.to_device import to_device
 
 
 class Unsplit:
@@ -53,7 +53,10 @@ class Split(Unsplit):
         self.counts = owners.bincount(minlength=self.ranks).tolist()
         self.own = [self.counts[group.rank()]] * self.ranks
         by_rank = owners.argsort(stable=True)
-        self.by_rank, self.in_order = upload(by_rank, device), upload(by_rank.argsort(), device)
+        self.by_rank, self.in_order = (
+            to_device(by_rank, device),
+            to_device(by_rank.argsort(), device),
+        )
 
     def own_heads(self, values: Tensor) -> Tensor:
         # With few key-value heads, several ranks need a copy of each.

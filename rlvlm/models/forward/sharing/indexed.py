@@ -26,7 +26,7 @@ from rlvlm.models.forward.sharing.indexer import (
 )
 from rlvlm.models.forward.sharing.trees import PackedTrees, Run, Visibility, leaf_paths
 from rlvlm.models.forward.sharing.varlen import TILE, Pattern, Spans
-from rlvlm.uploads import upload
+from rlvlm.to_device import to_device
 
 
 class Paths(NamedTuple):
@@ -51,16 +51,16 @@ class Paths(NamedTuple):
         near, far = ([pair for pair in pairs if len(pair[0])] for pairs in (near, far))
         asked = torch.cat([queries for queries, _ in near + far]) - cached
         counts, visibility = [len(queries) for queries, _ in far], None
-        first, rest = upload(asked, device).tensor_split([len(asked) - sum(counts)])
+        first, rest = to_device(asked, device).tensor_split([len(asked) - sum(counts)])
         if near:
             asking, seen = (
                 Spans.of([*map(len, spans)], device) for spans in zip(*near, strict=True)
             )
-            near_keys = upload(torch.cat([keys for _, keys in near]), device)
+            near_keys = to_device(torch.cat([keys for _, keys in near]), device)
             visibility = Visibility(asking, seen, first, near_keys)
-        paths = upload(torch.cat([torch.arange(0), *(keys for _, keys in far)]), device)
+        paths = to_device(torch.cat([torch.arange(0), *(keys for _, keys in far)]), device)
         keys = paths.split([len(keys) for _, keys in far]) if far else ()
-        return cls(visibility, rest, counts, keys, upload(asked.argsort(), device))
+        return cls(visibility, rest, counts, keys, to_device(asked.argsort(), device))
 
 
 def indexed_layers(model: nn.Module) -> list[Any]:

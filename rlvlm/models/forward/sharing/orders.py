@@ -14,8 +14,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from rlvlm.models.forward.sharing.trees import Run, path_tokens
 from rlvlm.models.forward.sharing.varlen import Spans
+from rlvlm.to_device import to_device
 from rlvlm.tree import NO_PARENT
-from rlvlm.uploads import upload
 
 #: The tokens in a chunk of flash-linear-attention's delta rule.
 FUSED_CHUNK = 64
@@ -56,7 +56,7 @@ def for_convolution(runs: list[Run], reach: int, device: torch.device) -> tuple[
         before = pad(path_tokens(runs, run.parent) + 1, (reach, 0))
         fed.append(torch.cat([before[len(before) - reach :], run.tokens + 1]))
     kept = torch.cat([torch.arange(len(part)) >= reach for part in fed]).nonzero()[:, 0]
-    return upload(torch.cat(fed), device), upload(kept, device)
+    return to_device(torch.cat(fed), device), to_device(kept, device)
 
 
 def for_delta_rule(runs: list[Run], stretch: int | None, device: torch.device) -> DeltaOrder:
@@ -66,12 +66,12 @@ def for_delta_rule(runs: list[Run], stretch: int | None, device: torch.device) -
         numbers.sort(key=lambda number: runs[number].start - runs[number].end)
         tokens, calls = _calls([runs[number].tokens + 1 for number in numbers], stretch, device)
         parents = torch.tensor([above[runs[number].parent] for number in numbers])
-        levels.append(Level(calls, upload(parents, device) if levels else None))
+        levels.append(Level(calls, to_device(parents, device) if levels else None))
         rows += tokens
         above = {number: place for place, number in enumerate(numbers)}
     fed = torch.cat([part.flatten() for part in rows])
     kept = fed.argsort()[-runs[-1].end :]  # The padding sorts first.
-    return DeltaOrder(upload(fed, device), upload(kept, device), levels)
+    return DeltaOrder(to_device(fed, device), to_device(kept, device), levels)
 
 
 def _calls(
@@ -85,7 +85,7 @@ def _calls(
             [(n, chunk) for n, count in enumerate(counts) for chunk in range(count)]
         )
         return [row], [
-            Call(row.shape, len(sequences), spans.offsets.long(), upload(chunks, device))
+            Call(row.shape, len(sequences), spans.offsets.long(), to_device(chunks, device))
         ]
     blocks = [rows[rows[:, 0] > 0] for rows in pad_sequence([*sequences], True).split(stretch, 1)]
     return blocks, [Call(rows.shape, len(rows)) for rows in blocks]

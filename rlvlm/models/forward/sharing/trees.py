@@ -10,8 +10,8 @@ from torch import Tensor
 
 from rlvlm.models.forward.sharing.context_parallel import UNSPLIT, Unsplit
 from rlvlm.models.forward.sharing.varlen import Spans
+from rlvlm.to_device import to_device
 from rlvlm.tree import NO_PARENT
-from rlvlm.uploads import upload
 
 T = TypeVar("T")
 
@@ -68,7 +68,9 @@ class PackedTrees:
         sequences = leaf_paths(runs)
         asking, seen = [count for count, _ in sequences], [len(keys) for _, keys in sequences]
         keys = (
-            upload(torch.cat([keys for _, keys in sequences]), device) if seen != asking else None
+            to_device(torch.cat([keys for _, keys in sequences]), device)
+            if seen != asking
+            else None
         )
         causal = Visibility(Spans.of(asking, device), Spans.of(seen, device), None, keys)
         two_way = {}
@@ -131,4 +133,6 @@ def _of_images(
                 queries.append(tokens[start:end])
                 keys.append(tokens[max(start - window + 1, 0) if window else 0 : end])
     asking, seen = (Spans.of([*map(len, spans)], device) for spans in (queries, keys))
-    return Visibility(asking, seen, *(upload(torch.cat(part), device) for part in (queries, keys)))
+    return Visibility(
+        asking, seen, *(to_device(torch.cat(part), device) for part in (queries, keys))
+    )

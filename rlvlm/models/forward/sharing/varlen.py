@@ -10,7 +10,7 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from rlvlm.uploads import upload
+from rlvlm.to_device import to_device
 
 #: transformers hands a tower's windows over in one call only if this name has "flash" in it.
 WINDOWS = "rlvlm_flash_windows"
@@ -28,7 +28,7 @@ class Spans(NamedTuple):
     @classmethod
     def of(cls, lengths: Sequence[int], device: torch.device) -> "Spans":
         offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
-        return cls(upload(offsets, device), max(lengths), lengths)
+        return cls(to_device(offsets, device), max(lengths), lengths)
 
 
 class Pattern(NamedTuple):
