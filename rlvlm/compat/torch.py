@@ -117,4 +117,4 @@ class _ZeroGradients(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        return gradient.masked_fill(ctx.saved_tensors[0][:, None, None], 0), None
+        return torch.where(ctx.saved_tensors[0][:, None, None], 0, gradient), None

@@ -89,16 +89,6 @@ def store_patches_by_token(model: Any) -> None:
             )
 
 
-@cache
-def guard_idle_experts() -> None:
-    multiply = moe._grouped_mm
-
-    def guarded(tokens: torch.Tensor, weights: torch.Tensor, offs: torch.Tensor) -> torch.Tensor:
-        return multiply(tokens, with_zeros_for_idle_experts(weights, offs), offs)
-
-    moe._grouped_mm = guarded
-
-
 def keep_patch_coordinates_exact(embeddings: Any) -> None:
     """Keeps SmolVLM's coordinates in fp32: in bf16, a patch may get its neighbour's position."""
     embeddings.register_forward_pre_hook(
@@ -191,3 +181,11 @@ def fuse_only_in_bf16_on_gpus(module_name: str) -> None:
     module = sys.modules[module_name]
     for name in RECURRENT_KERNELS & vars(module).keys():
         setattr(module, name, chosen(getattr(module, name)))
+
+
+def _guarded_mm(tokens: torch.Tensor, weights: torch.Tensor, offs: torch.Tensor) -> torch.Tensor:
+    return _grouped_mm(tokens, with_zeros_for_idle_experts(weights, offs), offs)
+
+
+# Every family's experts go through this one function.
+_grouped_mm, moe._grouped_mm = moe._grouped_mm, _guarded_mm

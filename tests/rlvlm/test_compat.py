@@ -85,3 +85,14 @@ def test_an_idle_expert_gets_no_gradient_from_a_kernel_that_leaves_garbage(
     monkeypatch.setattr(torch.nn.functional, "grouped_mm", with_garbage)
     monkeypatch.setattr(compat_torch, "_is_on_blackwell", lambda tensor: blackwell)
     assert all(map(torch.equal, gradients(), expected)) == blackwell
+
+
+def test_that_guard_compiles_whole_and_keeps_a_gradients_layout(monkeypatch):
+    monkeypatch.setattr(compat_torch, "_is_on_blackwell", lambda tensor: True)
+    guard = torch.compile(
+        compat_torch.with_zeros_for_idle_experts, backend="aot_eager", fullgraph=True
+    )
+    weights, ends = torch.ones(3, 2, 4, requires_grad=True), torch.tensor([2, 2, 5])
+    for function in (compat_torch.with_zeros_for_idle_experts, guard):
+        (found,) = torch.autograd.grad(function(weights.mT, ends), weights, weights.detach().mT)
+        assert found.sum((1, 2)).tolist() == [8, 0, 8] and found.is_contiguous()

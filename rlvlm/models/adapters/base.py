@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlvlm.compat.transformers import guard_idle_experts, store_patches_by_token
+from rlvlm.compat.transformers import store_patches_by_token
 
 Size = tuple[int, int]
 #: The most of each kind of media in one sequence, for the kinds that a run has.
@@ -128,7 +128,6 @@ class Adapter:
     def correct(self, model: Any) -> None:
         """Patches a loaded transformers model where it is slow, or would differ from vLLM's."""
         store_patches_by_token(model)
-        guard_idle_experts()
         text = model.config.get_text_config()
         if getattr(text, "attn_logit_softcapping", None) and text._attn_implementation == "sdpa":
             text._attn_implementation = "eager"  # sdpa silently leaves the cap out.
