@@ -5,7 +5,7 @@ import tempfile
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import pairwise, starmap
 from pathlib import Path
@@ -67,8 +67,10 @@ class Spool:
         self._file = tempfile.SpooledTemporaryFile(32 << 20)  # noqa: SIM115
 
     def __del__(self) -> None:
-        with suppress(OSError):  # After a full disk, closing fails to write again.
+        try:  # noqa: SIM105 (at exit, `suppress` may already be gone)
             self._file.close()
+        except OSError:  # After a full disk, closing fails to write again.
+            pass
 
     def copy(self, entries: Iterable[tuple[int, Any]], parse: Callable[[Any], Any]) -> Table:
         """Takes each entry with its line."""
