@@ -49,6 +49,12 @@ def own_cache(caches, monkeypatch):
     return folder
 
 
+@pytest.fixture(autouse=True)
+def patient_start(monkeypatch):
+    """Whether workers start beside a reward's import must not depend on the machine's load."""
+    monkeypatch.setattr("rlvlm.trainer.inputs.preflight.QUICK_LOAD_S", 600)
+
+
 @pytest.fixture(scope="module", autouse=True)
 def sent_by_value(request):
     """A reward's or a tool's process would take seconds to import the test's module, with torch."""

@@ -1,5 +1,7 @@
 """The workers' processes start beside a long scan, and beside users' code that is slow to load."""
 
+import signal
+
 import pytest
 
 import rlvlm
@@ -7,6 +9,7 @@ from rlvlm.trainer.inputs import preflight
 from rlvlm.trainer.inputs.preflight import Inputs
 from rlvlm.trainer.run import run as run_module
 from rlvlm.workers.roles import Roles
+from rlvlm.workers.runtime.event_loop import Job
 from tests.runs import before_call, command, comparable, metrics, small_run
 
 # Its import ends only once the other file's has begun, and the workers have started.
@@ -78,3 +81,21 @@ def test_code_that_fails_to_load_leaves_no_folder(
     assert command("train", *run, f"reward.functions=[{tmp_path}/broken.py:score]") == 2
     assert "absent_library" in capsys.readouterr().err and not (tmp_path / "run").exists()
     assert len(events) == starts
+
+
+def test_a_tool_that_fails_to_load_does_not_wait_for_a_slow_reward(
+    run, tmp_path, monkeypatch, capsys
+):
+    waits = iter([lambda job, seconds: False, Job.ends_within])  # The reward's comes first.
+    monkeypatch.setattr(Job, "ends_within", lambda *given: next(waits)(*given))
+    monkeypatch.setattr(run_module, "connected", lambda: pytest.fail("Ray was started"))
+    (tmp_path / "broken.py").write_text("import absent_library")
+    assert command("train", *run, f"env.tools=[{tmp_path}/broken.py:tool]") == 2
+    assert "absent_library" in capsys.readouterr().err
+
+
+def test_ctrl_c_during_the_start_promises_no_save(run, monkeypatch, capfd):
+    monkeypatch.setattr(run_module, "EARLY_START_ROWS", 1)
+    before_call(monkeypatch, Inputs, "scan", 1, lambda: signal.raise_signal(signal.SIGINT))
+    assert command("train", *run) == 130
+    assert "Saving first" not in capfd.readouterr().out

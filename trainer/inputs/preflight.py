@@ -204,6 +204,8 @@ def open_inputs(
         in_this_process,
     )
     cleanup.callback(scorer.close)
+    if in_this_process:  # There they take turns anyway, and share the environment variables.
+        scorer.wait_until_loaded()
     env = None
     if settings.env.is_used:
         env = Environments(settings, from_python or FromPython(), in_this_process)
@@ -260,11 +262,13 @@ def _open_model(settings: Settings, trains: bool) -> ModelSpec:
 def _is_quick(*users_code: Scorer | Environments | None) -> bool:
     """Raises the error of code that has failed by then."""
     deadline = time.monotonic() + QUICK_LOAD_S
+    is_quick = True
     for code in filter(None, users_code):
-        if not code.loading.ends_within(deadline - time.monotonic()):
-            return False
-        code.wait_until_loaded()
-    return True
+        if code.loading.ends_within(deadline - time.monotonic()):
+            code.wait_until_loaded()
+        else:
+            is_quick = False
+    return is_quick
 
 
 def _refuse_unused_models(settings: Settings) -> None:

@@ -108,6 +108,7 @@ class Run:
                     self._start_workers()
                 except WorkerLost as lost:
                     self.restart(lost)
+            self.signals.has_started = True
         except BaseException as error:
             self.stop(error)
             raise

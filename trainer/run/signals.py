@@ -19,6 +19,8 @@ class StopSignals:
         self.received: signal.Signals | None = None
         #: Whether a signal has come, and the user is still willing to wait for a checkpoint.
         self.wants_save = False
+        #: False while the run starts, when there is nothing to save.
+        self.has_started = False
         self._holds = 0
         self._is_deferred = False
         #: Whether the signal has already been raised as a KeyboardInterrupt.
@@ -80,7 +82,7 @@ class StopSignals:
                 raise KeyboardInterrupt
             return
         self.received, self.wants_save = signal.Signals(number), True
-        if number == signal.SIGINT:
+        if number == signal.SIGINT and self.has_started:
             with suppress(OSError):  # Not by `say`, which this signal may have interrupted.
                 os.write(STDOUT, b"\nSaving first. Press Ctrl-C again to exit without saving.\n")
         self._interrupt_if_due()
