@@ -86,6 +86,7 @@ def test_one_process_can_start_ray_twice_as_a_sweep_does():
     ]
 
 
+@pytest.mark.extra
 def test_ray_lasts_until_its_last_user_leaves_and_no_later_call_starts_it():
     program = (
         "import ray; from rlvlm.workers.runtime.cluster import connected\n"

@@ -18,6 +18,7 @@ from rlvlm.workers.rollout.client import ENGINES, RolloutClient
 from rlvlm.workers.runtime.client import Client
 from rlvlm.workers.runtime.event_loop import wait
 from rlvlm.workers.training.client import TrainingClient
+from tests.conftest import extra
 from tests.runs import (
     assert_recipe_runs,
     before_call,
@@ -123,7 +124,7 @@ def test_one_step_is_profiled(run):
     assert all(json.loads(trace)["traceEvents"] for trace in traces.values())
 
 
-@pytest.mark.parametrize("engine", ["fsdp", "megatron"])
+@pytest.mark.parametrize("engine", ["fsdp", extra("megatron")])
 def test_a_full_disk_leaves_the_last_checkpoint_whole(run, pool, tmp_path, capsys, engine):
     run += ["trainer.keep_checkpoints=1", f"actor={engine}"]
     actor = psutil.Process(process_id(pool("actor", 1)[0]))
@@ -159,6 +160,7 @@ def test_a_folder_that_a_worker_does_not_see_is_refused(pool, tmp_path, monkeypa
         wait(require_shared(Path("/proc/self/cwd"), actor))  # Another folder in each process.
 
 
+@pytest.mark.extra
 def test_the_run_outlives_a_frozen_rollout_worker_and_a_killed_actor_rank(
     tiny, pool, tmp_path, monkeypatch, capsys
 ):

@@ -70,7 +70,8 @@ def count_patches(worker):
     worker.engine.llm.apply_model(hook)
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl", extra("qwen2_5_vl"), extra("idefics3")])
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen2_5_vl", "idefics3"])
+@pytest.mark.extra
 def test_vllm_agrees_with_the_actor_over_all_turns(
     tiny, pool, pooled, tmp_path, monkeypatch, family
 ):

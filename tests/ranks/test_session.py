@@ -49,6 +49,7 @@ def test_gradients_add_up_and_a_loss_that_raises_on_one_rank_costs_only_its_step
         assert_two_calls_add_up(session, tiny("qwen3_vl"), lambda: recorded_by(actor))
 
 
+@pytest.mark.extra
 def test_environments_on_hosts_of_their_own_give_the_same_episodes(tiny, tmp_path):
     run = [*tiny_session(tiny("qwen3_vl"), tmp_path), *wandering(tmp_path)]
     with pytest.raises(rlvlm.UserError, match="room for 0 hosts with env.resources={'browser': 1"):

@@ -69,6 +69,7 @@ def test_media_past_what_vllm_expects_is_taken(start, family, option, row):
     assert sampled_by(rollout, groups, SAMPLING)["completion_lengths"].tolist() == [[2]]
 
 
+@pytest.mark.extra
 def test_turns_that_gemma_3s_processor_would_rewrite_are_kept(start):
     rollout, spec = start("gemma3", {"image": 2})
     (group,) = prompt_groups(spec, [image_row()])

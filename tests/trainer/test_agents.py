@@ -389,6 +389,7 @@ def game_run(tiny, tmp_path, *overrides):
     return agent_session(tiny("qwen3_vl"), tmp_path, *run, "rollout.n=2", *overrides)
 
 
+@pytest.mark.extra
 def test_check_plays_the_agent_and_names_its_rewrites(tiny, tmp_path, capsys):
     results = rlvlm.check(game_run(tiny, tmp_path, f"data.train={tmp_path}/rows.jsonl"))
     said = capsys.readouterr().out

@@ -12,7 +12,6 @@ from safetensors.torch import load_file, save_file
 import rlvlm
 from rlvlm.workers.roles import Roles
 from rlvlm.workers.rollout.client import RolloutClient
-from tests.conftest import extra
 from tests.judges import StubJudge
 from tests.rows import read_jsonl, text_row, write_jsonl
 from tests.runs import (
@@ -156,7 +155,8 @@ def test_weights_that_do_not_fit_name_their_folder(
     assert re.search(f"{tmp_path}/run/.*{name}", capsys.readouterr().err)
 
 
-@pytest.mark.parametrize("named", [extra(True), False])
+@pytest.mark.parametrize("named", [True, False])
+@pytest.mark.extra
 def test_an_interrupted_sweep_skips_what_finished_and_resumes_the_rest(
     run, tmp_path, monkeypatch, capsys, named
 ):

@@ -112,6 +112,7 @@ def test_papo(tiny, one_step, found):
     assert_gradient(found[0], oracle, torch.cat(terms).mean() - weight * kl)
 
 
+@pytest.mark.extra
 def test_dpo_equals_trls_trainer(tiny, tmp_path, found):
     import datasets
     import transformers as tf
@@ -178,6 +179,7 @@ def curriculum_run(tiny, folder):
     ]
 
 
+@pytest.mark.extra
 def test_a_curriculum_moves_up_and_resumes_where_it_was(tiny, tmp_path, found):
     run = [*curriculum_run(tiny, tmp_path), "trainer.keep_checkpoints=null"]
     lines = metrics(unbroken := rlvlm.train(run))

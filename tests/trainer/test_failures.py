@@ -53,7 +53,7 @@ GAMES = ["env none", "env raise", "env die", "env hang"]
 GAMES += ["reward raise", "reward infinity", "reward die", "reward hang"]
 
 
-@pytest.mark.parametrize("game", cases(GAMES, "env raise", "reward raise"))
+@pytest.mark.parametrize("game", cases(GAMES, "reward raise"))
 def test_the_policy_learns_the_safe_action(tiny, tmp_path, game):
     where, how = game.split()
     (tmp_path / "game.py").write_text(f"HOW = {how!r}\n{GAME}")

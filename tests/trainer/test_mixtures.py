@@ -148,7 +148,8 @@ def test_each_entry_has_its_own_template_system_prompt_and_pixel_limit(tiny, tmp
     )
 
 
-@pytest.mark.parametrize("weights", [extra("null"), "[1,1]"])
+@pytest.mark.parametrize("weights", ["null", "[1,1]"])
+@pytest.mark.extra
 def test_rows_that_are_always_solved_are_dropped_and_stay_so_on_a_resume(run, tmp_path, weights):
     write_jsonl(tmp_path / "few.jsonl", rows("a", 2, answer="easy") + rows("b", 1, answer="luck"))
     write_jsonl(tmp_path / "many.jsonl", rows("c", 3))

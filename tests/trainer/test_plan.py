@@ -40,7 +40,8 @@ def test_the_configs_have_the_published_number_of_weights(name, tmp_path):
     assert model.num_parameters() / 1e9 == pytest.approx(MODELS[name][3], abs=0.005)
 
 
-@pytest.mark.parametrize("recipe", cases(RECIPES, *TIGHTEST))
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.extra
 def test_each_recipe_fits_the_hardware_that_it_names(plan, recipe, tmp_path):
     """From two small depths, since each further layer, or Qwen3.5's four, adds as much again."""
     s, text = compose([f"recipe={recipe}"]), (ROOT / f"configs/recipe/{recipe}.yaml").read_text()

@@ -79,6 +79,7 @@ def test_the_report_shows_curves_media_and_hostile_text_by_step(tiny, tmp_path, 
         assert phases.count("teacher 2.00") == 1 and not {"step", "validation"} & {*phases.split()}
 
 
+@pytest.mark.extra
 def test_an_episode_shows_as_a_conversation(tiny, tmp_path, local, monkeypatch):
     def browse() -> list:
         """Opens the page."""
@@ -191,6 +192,7 @@ def picky(completions: list[str], prompt, **columns):
 """
 
 
+@pytest.mark.extra
 def test_each_kind_of_failure_has_its_count_and_a_traceback_and_runs_are_compared(
     tiny, tmp_path, local, monkeypatch
 ):

@@ -207,6 +207,7 @@ def test_each_image_goes_through_the_tower_once_in_each_pass(tiny, tmp_path, mon
     assert list(patches.values()) == [64 + 16 + 8] * 3
 
 
+@pytest.mark.extra
 def test_validation_eval_check_and_running_ahead_play_episodes(tiny, tmp_path, capsys):
     run = [*small_run(tiny("qwen3_vl"), tmp_path), *wandering(tmp_path), "reward.functions=[]"]
     run += [f"data.val={tmp_path}/rows.jsonl", "algorithm.kl_coef=0"]

@@ -108,6 +108,7 @@ def test_waiting_for_a_core_does_not_count_against_the_timeout(open_session, mon
     assert [episode.record.timeouts for episode in group.episodes] == [1] + [0] * 31
 
 
+@pytest.mark.extra
 def test_idle_processes_are_trimmed_and_the_driver_gains_no_threads(
     open_session, tmp_path, monkeypatch
 ):
