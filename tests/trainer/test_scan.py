@@ -95,8 +95,8 @@ class NoRewards(ExitStack):
     def __init__(self, *_):
         super().__init__()
 
-    def describe(self):
-        return []
+    def wait_until_loaded(self):
+        pass
 
 
 def numbered(count):

@@ -95,10 +95,8 @@ class Run:
             with headline(lambda: f"starting ({duration(time.monotonic() - self._began)})"):
                 with doing("checking the inputs"):
                     self._open_inputs()
-                    if (
-                        sum(len(data.rows) for data in self.inputs.data.values())
-                        >= EARLY_START_ROWS
-                    ):
+                    rows = sum(len(data.rows) for data in self.inputs.data.values())
+                    if rows >= EARLY_START_ROWS:
                         self._start_processes_early(self.inputs)
                     with on_half_the_threads() if self._early else nullcontext():
                         self._check_inputs()
