@@ -145,15 +145,16 @@ def _gradient_checks(folder: Path, on_cpu: bool, compiles: bool) -> dict[str, Ch
         "Qwen4 under FSDP": (sized(dtype), "qwen4_exp", False),
         "Gemma 3": (sized(dtype), "gemma3", False),
     }
-    sparse = replace(few := models.tiny(dtype), text=few.text | {"num_experts": 256})
+    few_tokens = models.tiny(dtype)
+    many_experts = replace(few_tokens, text=few_tokens.text | {"num_experts": 256})
     if on_cpu:  # Only in bf16 are the weights cast.
         cases["Qwen3-VL in bf16"] = (sized(torch.bfloat16), "qwen3_vl", False)
     else:
         cases["Qwen3-VL in fp32"] = (models.small(torch.float32), "qwen3_vl", False)
-        cases["an MoE with idle experts"] = (sparse, "qwen3_vl_moe", False)
+        cases["an MoE with idle experts"] = (many_experts, "qwen3_vl_moe", False)
     if compiles:
         cases["Qwen3-VL compiled"] = (models.small(dtype), "qwen3_vl", True)
-        cases["an MoE with idle experts, compiled"] = (sparse, "qwen3_vl_moe", True)
+        cases["an MoE with idle experts, compiled"] = (many_experts, "qwen3_vl_moe", True)
     return {
         f"gradients, {name}": partial(
             checks.gradients,

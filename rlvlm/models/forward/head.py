@@ -31,7 +31,7 @@ class Distribution:
     truncation: Truncation = NO_TRUNCATION
     #: The head's logits become cap × tanh(logit / cap), before all else.
     cap: float | None = None
-    _uploaded: Tensor | None = field(default=None, init=False)
+    _banned_on_device: Tensor | None = field(default=None, init=False)
 
     def adjust_(self, logits: Tensor, first: int = 0) -> Tensor:
         """Applies the temperature and the bans in fp32, in place if the logits are already fp32.
@@ -47,9 +47,9 @@ class Distribution:
         start, end = (int((self.banned < edge).sum()) for edge in (first, first + values.shape[-1]))
         if start == end:
             return values
-        if self._uploaded is None or self._uploaded.device != values.device:
-            self._uploaded = to_device(self.banned, values.device)
-        return values.index_fill_(-1, self._uploaded[start:end] - first, value)
+        if self._banned_on_device is None or self._banned_on_device.device != values.device:
+            self._banned_on_device = to_device(self.banned, values.device)
+        return values.index_fill_(-1, self._banned_on_device[start:end] - first, value)
 
     def log_probs_and_entropy(
         self,
