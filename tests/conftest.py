@@ -19,6 +19,9 @@ os.environ["RAY_ADDRESS"] = "local"  # Never a cluster that happens to run on th
 os.environ["OMP_NUM_THREADS"] = "1"  # Models are tiny, and busy cores make threads wait.
 os.environ.update(RAY_worker_niceness="0")  # The other test process would starve nice workers.
 os.environ.update(RAY_ENABLE_AUTO_CONNECT="0")  # A stray call must not start Ray's own way.
+ON_GPU = os.environ.get("RLVLM_TEST_GPU") == "1"
+if not ON_GPU:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Most tests start more ranks than there are GPUs.
 ROOT = Path(__file__).parent.parent
 _pools_end = ExitStack()
 _FAILED_ON_THE_POOL = pytest.StashKey[bool]()
@@ -74,9 +77,14 @@ def one_rank():
     """Makes this process a world of one, for engines that run right here."""
     import torch.distributed as dist
 
+    from rlvlm.compat.torch import configure_cudnn
+
+    configure_cudnn()  # As a worker does.
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GLOO_SOCKET_IFNAME", "lo")
-        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        patch.setenv("NCCL_SOCKET_IFNAME", "lo")
+        backend = "cuda:nccl,cpu:gloo" if ON_GPU else "gloo"
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         yield
     dist.destroy_process_group()
 

@@ -35,7 +35,7 @@ class RecordingFsdp(FsdpEngine):
 
     def gradients_so_far(self):
         return {
-            name: whole(parameter.grad).clone()
+            name: whole(parameter.grad).to("cpu", copy=True)
             for name, parameter in self.model.named_parameters()
             if parameter.grad is not None
         }
@@ -44,7 +44,7 @@ class RecordingFsdp(FsdpEngine):
         return self._gradients
 
     def state(self):
-        return {weight.names[0]: weight.tensor.clone() for weight in self.weights()}
+        return {w.names[0]: w.tensor.to("cpu", copy=True) for w in self.weights()}
 
     def share_held(self):
         parts = [getattr(p, "_local_tensor", p).numel() for p in self._parameters()]

@@ -13,8 +13,10 @@ from contextlib import nullcontext
 from types import SimpleNamespace
 
 import ray
+import torch
 
 from rlvlm.workers.data import media
+from rlvlm.workers.rollout import weight_sync
 from rlvlm.workers.runtime import client, supervisor, worker
 from rlvlm.workers.training.engine import TrainingEngine
 
@@ -106,6 +108,8 @@ def install(patch):
     either = SimpleNamespace(get=get, kill=kill, ObjectRef=Ref)
     for module in (client, supervisor, media):
         patch.setattr(module, "ray", either)
+    if torch.cuda.is_available():  # CUDA's IPC and NCCL each need a second process.
+        patch.setattr(weight_sync, "choose_route", lambda *args: "host")
 
 
 def end_all():

@@ -8,7 +8,7 @@ import transformers as tf
 
 
 class Oracle:
-    def __init__(self, path):
+    def __init__(self, path, device="cpu"):
         config = tf.AutoConfig.from_pretrained(path)
         sees = hasattr(config, "vision_config")
         auto = tf.AutoModelForImageTextToText if sees else tf.AutoModelForCausalLM
@@ -16,6 +16,9 @@ class Oracle:
         capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
         attention = {"attn_implementation": "eager"} if capped else {}
         self.model = auto.from_pretrained(path, dtype=torch.float32, **attention).eval()
+        # Qwen4's indexer breaks ties in another way on a GPU.
+        has_ties = "qwen4" in config.model_type and torch.cuda.is_available()
+        self.model.to("cuda" if has_ties else device)
         self.processor = (tf.AutoProcessor if sees else tf.AutoTokenizer).from_pretrained(path)
         size = len(getattr(self.processor, "tokenizer", self.processor))
         self.banned = list(range(size, config.get_text_config().vocab_size))
@@ -54,6 +57,7 @@ class Oracle:
         return dict(self.processor(text=[text], return_tensors="pt", **media))
 
     def logits(self, inputs):
+        inputs = dict(tf.BatchFeature(inputs).to(self.model.device))
         if "num_frames_per_video" in inputs:  # Gemma 4's `forward` doesn't pass it on.
             base, video = self.model.model, ("pixel_values_videos", "video_position_ids")
             given = map(inputs.pop, (*video, "num_frames_per_video"))
@@ -61,7 +65,7 @@ class Oracle:
             if "pixel_values" in inputs:
                 given = map(inputs.pop, ("pixel_values", "image_position_ids"))
                 features["image"] = base.get_image_features(*given)
-        return self.model(**inputs).logits[0]
+        return self.model(**inputs).logits[0].cpu()
 
     def distribution(self, row, completion, temperature=1.0):
         inputs, completion = self.encode(row), completion.long()
@@ -109,7 +113,9 @@ def gradients(model):
 def relative_error(found, expected):
     """The relative L2 distance of two sets of named tensors."""
     assert found.keys() == expected.keys()
-    distance = sum((found[n].double() - expected[n].double()).square().sum() for n in expected)
-    size = sum(value.double().square().sum() for value in expected.values())
+    distance = sum(
+        (found[n].cpu().double() - expected[n].cpu().double()).square().sum() for n in expected
+    )
+    size = sum(value.cpu().double().square().sum() for value in expected.values())
     assert size > 0
     return float((distance / size).sqrt())

@@ -138,7 +138,10 @@ def _replacements(gpu: Any) -> list[tuple[Any, dict[str, Any]]]:
         (torch.utils, {"swap_tensors": _set_data}),
         (torch.UntypedStorage, {"resize_": resized}),
         (dist, {"new_group": lambda ranks=None, **_: new_group(ranks)}),  # Not gloo's.
-        (nn.functional, {"scaled_dot_product_attention": _fused_attention}),
+        (
+            nn.functional,
+            {"scaled_dot_product_attention": _fused_attention, "rms_norm": _fused_norm},
+        ),
         (CausalBias, {"__new__": _empty_bias}),
     ]
 
@@ -196,6 +199,13 @@ def _fused_attention(
         attn_mask = attn_mask.to(query.dtype).expand(*query.shape[:-1], key.shape[2])
     kernel = torch.ops.aten._scaled_dot_product_efficient_attention
     return kernel(query, key, value, attn_mask, True, 0.0, is_causal)[0]
+
+
+def _fused_norm(
+    hidden: Tensor, shape: Any, weight: Tensor | None = None, eps: Any = None
+) -> Tensor:
+    """C++ has the fused kernel only for a real GPU. This one keeps as much for its backward."""
+    return nn.functional.layer_norm(hidden, shape, weight)
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:

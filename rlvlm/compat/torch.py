@@ -23,9 +23,11 @@ def jagged(values: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
     return torch.nested.nested_tensor_from_jagged(values, offsets)
 
 
-def avoid_cudnn_attention() -> None:
-    """Disables cuDNN attention, torch's choice on new GPUs, which plans again for each length."""
+def configure_cudnn() -> None:
+    # Its attention, torch's choice on new GPUs, plans again for each length.
     torch.backends.cuda.enable_cudnn_sdp(False)
+    # Or a convolution in fp32 would round its inputs to 10 bits.
+    torch.backends.cudnn.allow_tf32 = False
 
 
 def use_expandable_segments() -> None:

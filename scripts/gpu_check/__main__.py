@@ -12,6 +12,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import cache, partial
+from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
 
@@ -19,9 +20,9 @@ import torch
 import torch.distributed as dist
 import transformers
 
-from rlvlm.compat.torch import avoid_cudnn_attention
+from rlvlm.compat.torch import configure_cudnn
 from rlvlm.models.structure import blocks, compile_blocks
-from rlvlm.workers.runtime.hardware import local_device
+from rlvlm.workers.runtime.hardware import Hardware, local_device
 from rlvlm.workers.training.fsdp import FsdpEngine
 from scripts.gpu_check import checks, measuring, models, steps
 from scripts.gpu_check.qwen4 import time_qwen4
@@ -36,7 +37,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("scripts/gpu-check")
     parser.add_argument("--cpu", action="store_true", help="run the same logic at a tiny size")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
-    parser.add_argument("--no-steps", action="store_true", help="leave out Ray and vLLM")
+    parser.add_argument("--no-steps", action="store_true", help="leave out the whole steps")
     parser.add_argument("--output", type=Path, default="gpu-check.txt", help="the report's file")
     given = parser.parse_args()
     if given.cpu:
@@ -56,8 +57,7 @@ def _run(given: argparse.Namespace) -> bool:
         f"On {hardware}, with torch {torch.__version__} and transformers {transformers.__version__}"
     )
     warnings.simplefilter("ignore", FutureWarning)
-    torch.backends.cudnn.allow_tf32 = False  # Or the fp32 baseline's convolution would be inexact.
-    avoid_cudnn_attention()  # As the workers do.
+    configure_cudnn()  # As the workers do.
     backend = "gloo" if given.cpu else "cuda:nccl,cpu:gloo"
     dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     with (
@@ -83,7 +83,7 @@ def _run(given: argparse.Namespace) -> bool:
             "Qwen4": _after(engine.cache_clear, partial(time_qwen4, 1, sizes.dtype, given.cpu)),
         }
         if given.no_steps or not steps.can_run():
-            print("No whole steps will run. They need rlvlm's dependencies, with vLLM.")
+            print("No whole steps will run. They need rlvlm's dependencies.")
         else:
             todo |= _step_checks(Path(scratch), given.cpu)
         failed = [name for name, check in todo.items() if not _passes(name, check)]
@@ -118,17 +118,27 @@ def _checkpoint(folder: Path, on_cpu: bool) -> checks.Finding:
 def _step_checks(folder: Path, on_cpu: bool) -> dict[str, Check]:
     """Only the first waits for vLLM to compile."""
     sizes = models.small(torch.float32 if on_cpu else torch.bfloat16)
-    eager = "rollout.engine_kwargs.enforce_eager=true"
+    if Hardware.detect().vllm:
+        first, later = (
+            ["rollout=vllm"],
+            ["rollout=vllm", "rollout.engine_kwargs.enforce_eager=true"],
+        )
+    else:
+        print("vLLM is not installed, so the whole steps will sample with transformers.")
+        first = later = ["rollout=transformers"]
     cases = {
-        "Qwen3-VL": ("qwen3_vl", sizes, []),
-        "the MoE with LoRA": ("qwen3_vl_moe", sizes, [eager, "model.lora.rank=8"]),
+        "Qwen3-VL": ("qwen3_vl", sizes, first),
+        "the MoE with LoRA": ("qwen3_vl_moe", sizes, [*later, "model.lora.rank=8"]),
     }
+    if find_spec("megatron") and not on_cpu:
+        cases["the MoE on Megatron"] = ("qwen3_vl_moe", sizes, [*later, "actor=megatron"])
     if not on_cpu:  # With the real model's budget, since vLLM's kernels are made for that.
         long = replace(sizes, load=replace(sizes.load, prompt=4096))
-        cases["Qwen4"] = ("qwen4_exp", long, [eager, "actor.replay_routing=true"])
+        cases["Qwen4"] = ("qwen4_exp", long, [*later, "actor.replay_routing=true"])
     return {
         f"whole steps, {name}": _after(
-            torch.compiler.reset, partial(steps.train, sized, family, folder / family, overrides)
+            torch.compiler.reset,
+            partial(steps.train, sized, family, Path(tempfile.mkdtemp(dir=folder)), overrides),
         )
         for name, (family, sized, overrides) in cases.items()
     }
@@ -150,7 +160,8 @@ def _gradient_checks(folder: Path, on_cpu: bool, compiles: bool) -> dict[str, Ch
     if on_cpu:  # Only in bf16 are the weights cast.
         cases["Qwen3-VL in bf16"] = (sized(torch.bfloat16), "qwen3_vl", False)
     else:
-        cases["Qwen3-VL in fp32"] = (models.small(torch.float32), "qwen3_vl", False)
+        for name in ("Qwen3-VL", "Qwen3-VL MoE", "Qwen3.5", "Qwen4"):
+            cases[f"{name} in fp32"] = (models.small(torch.float32), cases[name][1], False)
         cases["an MoE with idle experts"] = (many_experts, "qwen3_vl_moe", False)
     if compiles:
         cases["Qwen3-VL compiled"] = (models.small(dtype), "qwen3_vl", True)

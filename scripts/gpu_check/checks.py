@@ -12,8 +12,10 @@ from torch import Tensor
 from torch._dynamo.utils import counters
 
 from rlvlm.batch import by_episode, rows_of, set_tokens
+from rlvlm.models.forward.features import blanked
 from rlvlm.models.forward.made_up import RandomWeights, random_batch, random_prompt
 from rlvlm.models.forward.pictures import per_token
+from rlvlm.models.forward.routing import Replay
 from rlvlm.models.structure import frozen_parameters
 from rlvlm.weights import Weight, whole
 from rlvlm.workers.runtime.hardware import local_device
@@ -53,22 +55,38 @@ class _Sharded(_KeepingGradients):
 def gradients(setup: TrainingSetup, sizes: Sizes, sharded: bool = False) -> Finding:
     """The engine's, against those of plain sequences in transformers' own model, in fp32."""
     engine = (_Sharded if sharded else _KeepingGradients)(setup)
+    if not engine.shares_prompts:
+        return " ".join(engine.notes), False
+    _fix_routes(engine.model, engine)
     engine.update(batch := batch_for(engine.spec, sizes), 0.0)
     if setup.actor.compile and (counters["graph_break"] or not counters["stats"]["unique_graphs"]):
         return f"its layers did not compile whole: {[*counters['graph_break']]}", False
     exact = _plain_gradient(engine, batch, torch.float32)
     error = float((engine.gradient - exact).norm() / exact.norm())
     if sizes.dtype == torch.float32:
-        return f"off by {error:.1e}", engine.shares_prompts and error < 1e-4
+        return f"off by {error:.1e}", error < 1e-4
     usual = float((_plain_gradient(engine, batch, sizes.dtype) - exact).norm() / exact.norm())
-    return (
-        f"off by {error:.1e}; plain bf16 is by {usual:.1e}",
-        engine.shares_prompts and error < 2 * usual,
-    )
+    return f"off by {error:.1e}; plain bf16 is by {usual:.1e}", error < 2 * usual
+
+
+def _fix_routes(model: Any, engine: FsdpEngine) -> None:
+    """In bf16, a token's id picks its experts. Rounding would pick others, and drown any fault."""
+    text = model.config.get_text_config()
+    if engine.setup.dtype == torch.float32 or not getattr(text, "num_experts", 0):
+        return
+    replay = Replay(model)
+    shifts = torch.arange(text.num_hidden_layers)[:, None] + torch.arange(text.num_experts_per_tok)
+
+    def route(_: Any, args: tuple[Tensor]) -> None:
+        ids = blanked(args[0].cpu(), engine.spec).reshape(-1, 1, 1)
+        replay.use(((ids + shifts) % text.num_experts).to(engine.device))
+
+    model.get_input_embeddings().register_forward_pre_hook(route)
 
 
 def _plain_gradient(engine: FsdpEngine, batch: Any, dtype: torch.dtype) -> Tensor:
     model, device = RandomWeights(engine.spec).stock_model(dtype).to(engine.device), engine.device
+    _fix_routes(model, engine)
     fields = (by_episode(batch, name) for name in ("completion_ids", "advantages", "loss_weights"))
     total, frozen = torch.zeros_like(engine.gradient), frozen_parameters(model, engine.setup.model)
     trained = [weight for weight in model.parameters() if weight not in frozen]

@@ -1,4 +1,4 @@
-"""Whole steps of `rlvlm train` on a random model, with Ray and vLLM."""
+"""Whole steps of `rlvlm train` on a random model, with Ray."""
 
 import json
 import subprocess
@@ -27,11 +27,11 @@ STEPS, LIMIT_S, LOG_LINES = 3, 900, 60
 
 
 def can_run() -> bool:
-    return all(map(find_spec, ("ray", "vllm", "hydra", "tensordict")))
+    return all(map(find_spec, ("ray", "hydra", "tensordict")))
 
 
 def train(sizes: Sizes, family: str, folder: Path, overrides: Sequence[str]) -> Finding:
-    """Right if it ends. The run itself stops if vLLM and the actor disagree after a sync."""
+    """Right if it ends. The run itself stops if the rollout and the actor disagree after a sync."""
     _write_model(sizes, family, folder / "model")
     settings = {
         "model.path": folder / "model",
@@ -39,7 +39,6 @@ def train(sizes: Sizes, family: str, folder: Path, overrides: Sequence[str]) -> 
         "data.train": "drawn:circles@train",
         "check.scan_s": 0,
         "reward.functions": f"[{rewards.__file__}:checksum]",
-        "rollout": "vllm",
         "rollout.workers": 1,
         "rollout.max_tokens": 16,
         "actor.workers": 1,

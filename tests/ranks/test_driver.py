@@ -143,11 +143,11 @@ def test_the_megatron_recipe_runs_on_a_tiny_model(tiny, tmp_path):
     assert_recipe_runs(tiny, tmp_path, "geometry3k_qwen3_vl_30b_megatron")
 
 
-def test_workers_avoid_cudnn_attention(pool):
+def test_workers_avoid_cudnns_attention_and_its_rounding_of_fp32(pool):
     def enabled(worker):
-        from torch.backends.cuda import cudnn_sdp_enabled
+        from torch.backends import cuda, cudnn
 
-        return cudnn_sdp_enabled()
+        return cuda.cudnn_sdp_enabled() or cudnn.allow_tf32
 
     assert not ray.get(pool("actor", 1)[0].__ray_call__.remote(enabled))
 

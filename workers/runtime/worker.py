@@ -79,10 +79,10 @@ class Worker:
         import rlvlm.batch
         import rlvlm.models.spec  # noqa: F401 (engines need these, and the driver may still be busy)
         from rlvlm.compat.cpu_attention import speed_up_tower_attention
-        from rlvlm.compat.torch import avoid_cudnn_attention
+        from rlvlm.compat.torch import configure_cudnn
 
         torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
-        avoid_cudnn_attention()
+        configure_cudnn()
         speed_up_tower_attention()
         self.engine: Any = None
         self._servers: list[Any] = []

@@ -19,6 +19,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from rlvlm.algorithm.objective import Objective
 from rlvlm.models.forward.feature_cache import FeatureCache
 from rlvlm.models.forward.layouts import Layout, plain_layout, shared_layout
+from rlvlm.models.forward.norms import fuse_norms
 from rlvlm.models.forward.policy import Policy
 from rlvlm.models.forward.routing import Replay
 from rlvlm.models.structure import (
@@ -70,6 +71,8 @@ class FsdpEngine(TrainingEngine):
             from rlvlm.models.forward.lora import Lora  # Only these runs need peft.
 
             self.lora = Lora(self.model, self.spec, setup.seed)
+        if self.device.type == "cuda":
+            fuse_norms(self.model)
         banned = setup.banned_ids(self.spec)
         self.policy: Any = Policy(
             self.model, setup.dtype, banned, setup.temperature, setup.truncation, setup.ends
@@ -135,7 +138,8 @@ class FsdpEngine(TrainingEngine):
             fully_shard(block, **options)
         source.fill(self.policy)
         fully_shard(self.policy, **options)
-        self.policy.set_reduce_scatter_unused_params(True)
+        if ranks > 1:  # They must reduce the same weights, though one's rows may lack images.
+            self.policy.set_reduce_scatter_unused_params(True)
 
     def _computing(self) -> AbstractContextManager[None]:
         if not self.copies:

@@ -34,7 +34,8 @@ def test_log_probs_and_gradients_equal_plain_transformers(tiny, one_rank, family
     modalities = FAMILIES[family]
     overrides = [f"actor.share_prefix={share}", "algorithm.rollout_correction=none"]
     setup = training_setup(tiny(family), "rollout.temperature=0.6", *overrides)
-    engine, oracle = RecordingFsdp(setup), Oracle(tiny(family))
+    engine = RecordingFsdp(setup)
+    oracle = Oracle(tiny(family), engine.device)
     assert engine.spec.adapter.modalities() == set(modalities.split())
     assert engine.shares_prompts == share
     assert engine.policy.model_computes_logits == (family == "granite")
@@ -107,4 +108,4 @@ def test_a_later_sync_brings_only_what_training_changes(tiny, one_rank, family, 
         actor.update(batch, lr=1e-2)
         assert sync(actor, rollout, is_first=False) < share * first
         expected = actor.state()
-        torch.testing.assert_close({name: rollout.state[name] for name in expected}, expected)
+        torch.testing.assert_close({name: rollout.state[name].cpu() for name in expected}, expected)

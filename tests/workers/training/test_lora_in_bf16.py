@@ -23,8 +23,8 @@ def share_received(actor, start, weights):
     along = size = 0
     for name, layer in actor.lora.layers.items():
         a, b = (part["default"].weight.detach() for part in (layer.lora_A, layer.lora_B))
-        update = 2 * (b @ a)
-        change = weights[f"{name}.weight"].float() - start[f"{name}.weight"].float()
+        update = 2 * (b @ a).cpu()
+        change = weights[f"{name}.weight"].cpu().float() - start[f"{name}.weight"].cpu().float()
         along, size = along + (change * update).sum(), size + update.square().sum()
     return float(along / size)
 
