@@ -36,8 +36,6 @@ class _Products(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        if _heads_at_once(query, key) > 1:  # Or each batched product would copy its operands.
-            query, key, value = (part.contiguous() for part in (query, key, value))
         ctx.save_for_backward(query, key, value)
         ctx.scale, (batch, heads, tokens, _) = scale, query.shape
         # Token by token, as the next layer reads it.
@@ -59,8 +57,8 @@ class _Products(torch.autograd.Function):
             by_weights = by_output[tile] @ value[own].mT
             by_scores = torch._softmax_backward_data(by_weights, weights, -1, weights.dtype)
             by_query[tile] = _product(by_scores, key[own], ctx.scale)
-            by_key[own] += _product(by_scores.mT, query[tile], ctx.scale)
-            by_value[own] += weights.mT @ by_output[tile]
+            by_key[own] += _product(query[tile].mT, by_scores, ctx.scale).mT
+            by_value[own] += (by_output[tile].mT @ weights).mT
         return by_query, by_key.to(key.dtype), by_value.to(value.dtype), None
 
 
@@ -68,19 +66,14 @@ def _rows(key: Tensor) -> int:
     return max(SCORES // key.shape[2], FEWEST_QUERIES)
 
 
-def _heads_at_once(query: Tensor, key: Tensor) -> int:
-    return max(_rows(key) // query.shape[2], 1)
-
-
 def _tiles(query: Tensor, key: Tensor) -> Iterator[tuple[Any, Any]]:
     """Some heads of one image, and some queries of those. A small image has several at once."""
     (batch, heads, tokens, _), rows = query.shape, _rows(key)
-    together = _heads_at_once(query, key)
+    together = max(rows // tokens, 1)
     for image, head, row in product(
         range(batch), range(0, heads, together), range(0, tokens, rows)
     ):
-        # A lone head is a matrix, whose products read any strides in place.
-        own = image, slice(head, head + together) if together > 1 else head
+        own = image, slice(head, head + together)
         yield own, (*own, slice(row, row + rows))
 
 
@@ -89,8 +82,7 @@ def _weights(queries: Tensor, keys: Tensor, scale: float) -> Tensor:
 
 
 def _product(left: Tensor, right: Tensor, scale: float) -> Tensor:
-    multiply = torch.addmm if left.ndim == 2 else torch.baddbmm
-    return multiply(left.new_zeros(()), left, right, beta=0, alpha=scale)
+    return torch.baddbmm(left.new_zeros(()), left, right, beta=0, alpha=scale)
 
 
 def _chosen(query: Tensor, key: Tensor, value: Tensor, *given: Any, **named: Any) -> Tensor:
