@@ -113,9 +113,9 @@ def follow(patch, script):
         return sample(engine, work)
 
     def drawn(engine, logits, sampling, generator):
-        token = forced["token"]
+        token = torch.tensor([[forced["token"]]], device=logits.device)
         with patch.context() as inner:
-            inner.setattr(torch, "multinomial", lambda *args, **named: torch.tensor([[token]]))
+            inner.setattr(torch, "multinomial", lambda *args, **named: token)
             return draw(engine, logits, type(sampling)(temperature=1.0), generator)
 
     patch.setattr(TransformersEngine, "_sample", scripted)

@@ -8,6 +8,8 @@ import sysconfig
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
+from importlib.metadata import distributions
 from itertools import islice, takewhile
 from pathlib import Path
 
@@ -32,7 +34,18 @@ def import_roots(path: Path) -> list[Path]:
 
 def is_library(path: str) -> bool:
     installed = "/site-packages" in path or "/dist-packages" in path
-    return installed or path.startswith((_STANDARD_LIBRARY, "<frozen"))
+    if installed or path.startswith((_STANDARD_LIBRARY, "<frozen")):
+        return True
+    folders = (str(entry) for entry in sys.path if entry and path.startswith(str(entry)))
+    return any(path in _installed_in(folder) for folder in folders)
+
+
+@cache
+def _installed_in(folder: str) -> set[str]:
+    """The files that `pip install --target` has put there, perhaps beside the user's own."""
+    # A checkout's egg-info has no RECORD.
+    packages = (found for found in distributions(path=[folder]) if found.read_text("RECORD"))
+    return {str(file.locate()) for package in packages for file in package.files or ()}
 
 
 def read_sources(source: str) -> Sources:
@@ -57,7 +70,8 @@ def read_sources(source: str) -> Sources:
             ):
                 sources[str(file)] = file.read_bytes()
                 if path or not is_library(str(file)):
-                    waiting += _imported(file, ast.parse(sources[str(file)], file), roots)
+                    found = _imported(file, ast.parse(sources[str(file)], file), roots)
+                    waiting += (f for f in found if is_library(str(file)) or not is_library(str(f)))
     return sources
 
 

@@ -1,7 +1,7 @@
 """RMSNorm by torch's fused kernel. transformers' own makes seven passes, most of them in fp32."""
 
 from collections.abc import Callable
-from functools import partial
+from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
@@ -32,4 +32,5 @@ def fuse_norms(model: nn.Module) -> None:
     """For a GPU. A CPU has no such kernel."""
     for layer in model.modules():
         if form := FORMS.get(type(layer).__name__.removesuffix("RMSNorm")):
-            layer.forward = partial(form, layer)
+            # With a partial, torch.compile would compile each layer anew.
+            layer.forward = MethodType(form, layer)

@@ -1,12 +1,15 @@
 """The GPU's attention under `torch.compile`, with a plain stand-in for its flash kernel."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo.testing import CompileCounter, CompileCounterWithBackend
 
+from rlvlm.models.forward.norms import fuse_norms
 from rlvlm.models.structure import blocks, compile_blocks
+from scripts.gpu_check import models
 from tests.conftest import extra
 from tests.engines import RecordingFsdp, made_up_rollout, ready_to_update, training_setup
 from tests.flash import flash_on_the_cpu
@@ -54,6 +57,24 @@ def test_layers_compile_whole_and_once_and_give_the_same_gradients(
     # A tower's first layer may get a graph of its own, and so may its layers without windows.
     most = 7 if family == "gemma3" else 5  # It has two kinds of decoder layer.
     assert 2 <= graphs[0] == graphs[-1] <= most, graphs
+
+
+@pytest.mark.parametrize(
+    "overrides", [{"replay_routing": True}, extra({"gradient_checkpointing": False})]
+)
+def test_a_deeper_model_compiles_nothing_more(tmp_path, monkeypatch, overrides):
+    """A patch that torch tells apart from layer to layer would cost minutes on a real model."""
+    sizes = models.tiny(torch.float32)
+    sizes = replace(sizes, text=sizes.text | {"num_hidden_layers": 4}, budget=512)
+    engine = RecordingFsdp(models.setup_for(sizes, tmp_path, "qwen3_vl_moe", **overrides))
+    fuse_norms(engine.model)
+    counter = CompileCounter()
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter))
+    compile_blocks(blocks(engine.model.get_decoder()))
+    with flash_on_the_cpu():
+        engine.log_probs(models.batch_for(engine.spec, sizes))
+    assert counter.frame_count == 1
 
 
 def test_where_it_cannot_compile_the_run_says_so(tiny):

@@ -43,7 +43,7 @@ def test_the_update_reaches_the_rollout_and_the_saved_model(tiny, tmp_path):
             assert 0.9 < share_received(actor, start, rollout.model.state_dict()) < 1.1, step
     actor.save_model(tmp_path / "model")
     for name, weight in load_file(tmp_path / "model/model.safetensors").items():
-        assert torch.equal(weight, rollout.model.state_dict()[name])
+        assert torch.equal(weight, rollout.model.state_dict()[name].cpu())
 
     actor.save_adapter(tmp_path / "adapter")
     merged = RecordingFsdp(training_setup(tmp_path / "adapter", **bf16))
