@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from tests.conftest import ROOT
-from tests.processes import environment, shell
+from tests.processes import MADE_UP_GPUS, environment, shell
 
 # Ray 2.61 looks for its route to a public DNS server even when it is given its address. As a
 # sitecustomize, this answers that question with the address that the route would have.
@@ -83,7 +83,7 @@ class Host:
         (home / "ray_bootstrap_config.yaml").write_text("{}")  # As in the image.
         (home / "sitecustomize.py").write_text(OWN_ADDRESS)
         (home / "rlvlm").symlink_to(ROOT / "rlvlm")  # This checkout, whichever one is installed.
-        self.environment = environment() | {
+        self.environment = environment(**MADE_UP_GPUS) | {
             "HOME": str(home),
             "PYTHONPATH": str(home),
             "OWN_ADDRESS": self.address,

@@ -12,6 +12,9 @@ import psutil
 
 from tests.conftest import ROOT
 
+#: Ray refuses to declare GPUs that are hidden. These ids allow that, and name no real one.
+MADE_UP_GPUS = {"CUDA_VISIBLE_DEVICES": "100,101,102,103"}
+
 
 def environment(**extra):
     """A user's: none of the switches that this process's own Ray has set."""

@@ -2,10 +2,12 @@
 
 import inspect
 import pickle
+import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from os.path import abspath
 from typing import Any
 
 import torch
@@ -38,6 +40,8 @@ class Loss:
     name: str
     pickled: bytes | None = None
     sources: Sources = field(default_factory=dict)
+    #: The driver's, where the libraries that a pickled function uses may be.
+    import_path: tuple[str, ...] = field(default_factory=lambda: tuple(map(abspath, sys.path)))
 
 
 def advantage_function(settings: AlgorithmSettings) -> partial[torch.Tensor]:
@@ -49,6 +53,7 @@ def loss_function(settings: AlgorithmSettings, loss: Loss | None = None) -> part
     if loss is None:
         function = _find("algorithm.loss", settings.loss, LOSSES)
     elif loss.pickled:
+        sys.path += [entry for entry in loss.import_path if entry not in sys.path]
         function = pickle.loads(loss.pickled)
     else:
         files.keep(loss.sources)

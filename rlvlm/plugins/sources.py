@@ -11,6 +11,7 @@ from contextlib import suppress
 from functools import cache
 from importlib.metadata import distributions
 from itertools import islice, takewhile
+from os.path import abspath
 from pathlib import Path
 
 #: The content of each file, by its absolute path.
@@ -36,8 +37,8 @@ def is_library(path: str) -> bool:
     installed = "/site-packages" in path or "/dist-packages" in path
     if installed or path.startswith((_STANDARD_LIBRARY, "<frozen")):
         return True
-    folders = (str(entry) for entry in sys.path if entry and path.startswith(str(entry)))
-    return any(path in _installed_in(folder) for folder in folders)
+    folders = map(abspath, sys.path)
+    return any(path.startswith(folder) and path in _installed_in(folder) for folder in folders)
 
 
 @cache

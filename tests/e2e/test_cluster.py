@@ -18,7 +18,7 @@ import torch
 from rlvlm.workers.runtime.cluster import LOOPBACK_ONLY
 from tests.conftest import ROOT
 from tests.hosts import until
-from tests.processes import environment, shell
+from tests.processes import MADE_UP_GPUS, environment, shell
 
 pytestmark = pytest.mark.slow
 
@@ -92,7 +92,7 @@ class Nodes:
         self.home, self.started = home, []
         self.address, self.dashboard = f"127.0.0.1:{free_port()}", free_port()
         (home / "ray_bootstrap_config.yaml").write_text("{}")  # As in the image.
-        self.environment = environment(**LOOPBACK_ONLY) | {
+        self.environment = environment(**LOOPBACK_ONLY, **MADE_UP_GPUS) | {
             "HOME": str(home),
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_ADDRESS": f"http://127.0.0.1:{self.dashboard}",
@@ -155,7 +155,6 @@ def found(nodes):
 
 
 @pytest.mark.extra
-@pytest.mark.skipif(torch.cuda.is_available(), reason="torch can use this machine's GPUs.")
 @pytest.mark.parametrize("moment", ["survey", "placement"])
 def test_gpus_that_torch_cannot_use_are_refused(found, moment):
     said = f"Ray has GPUs on 127.0.0.1, but torch can't use them: torch {torch.__version__} "

@@ -22,6 +22,7 @@ from rlvlm.models.forward.layouts import Layout, plain_layout, shared_layout
 from rlvlm.models.forward.norms import fuse_norms
 from rlvlm.models.forward.policy import Policy
 from rlvlm.models.forward.routing import Replay
+from rlvlm.models.forward.sharing.recurrent import delta_layers
 from rlvlm.models.structure import (
     blocks,
     checkpoint_blocks,
@@ -112,7 +113,8 @@ class FsdpEngine(TrainingEngine):
             # The other attention paths loop over the lengths in Python.
             self.notes.append("actor.compile needs bf16 on a GPU, so the layers are not compiled.")
             return
-        if not self.spec.adapter.compiles_whole:
+        # Recurrent layers loop over the episodes.
+        if delta_layers(self.model) or not self.spec.adapter.compiles_whole:
             language = blocks(self.model.get_decoder())
             layers = [layer for layer in layers if layer not in language]
             self.notes.append("actor.compile leaves this family's language layers uncompiled.")

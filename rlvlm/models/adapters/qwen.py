@@ -96,7 +96,6 @@ class Qwen3VLMoe(Qwen3VL):
 
 class Qwen35(Qwen3VL):
     fused_experts = True
-    compiles_whole = False  # The recurrent layers loop over the episodes.
 
     def vllm_obstacle(self, media: Counts, device: str, dtype: torch.dtype) -> str | None:
         if device == "cpu" and dtype != torch.bfloat16:

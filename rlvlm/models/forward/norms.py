@@ -31,6 +31,8 @@ FORMS: dict[str, Callable[[Any, Tensor], Tensor]] = {
 def fuse_norms(model: nn.Module) -> None:
     """For a GPU. A CPU has no such kernel."""
     for layer in model.modules():
-        if form := FORMS.get(type(layer).__name__.removesuffix("RMSNorm")):
+        form = FORMS.get(type(layer).__name__.removesuffix("RMSNorm"))
+        # A model's own code may have another formula under the same name.
+        if form and type(layer).__module__.startswith("transformers.models."):
             # With a partial, torch.compile would compile each layer anew.
             layer.forward = MethodType(form, layer)
