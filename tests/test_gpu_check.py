@@ -13,6 +13,7 @@ from packaging.utils import canonicalize_name
 from rlvlm.models.forward.sharing import attention, varlen
 from rlvlm.trainer.planning.dry_run import Load
 from scripts.gpu_check import checks, models, steps
+from scripts.gpu_check.report import reporting_to
 from tests.conftest import ROOT
 from tests.processes import environment, shell
 
@@ -50,6 +51,15 @@ def test_it_passes_with_nothing_but_torch_and_transformers(tmp_path):
 def test_with_ray_and_vllm_it_ends_with_whole_steps(tmp_path):
     said = shell(ROOT / "scripts/gpu-check", "--cpu", "--output", tmp_path / "sent").stdout
     assert "18 of 18 passed" in said and (tmp_path / "sent").read_text().count("Step 3/3") == 2
+
+
+def test_the_report_names_the_copy_of_a_package_that_is_first_on_the_path(tmp_path, monkeypatch):
+    (info := tmp_path / "transformers-0.1.dist-info").mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: transformers\nVersion: 0.1\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with reporting_to(tmp_path / "sent"):
+        pass
+    assert "transformers 0.1" in (tmp_path / "sent").read_text().splitlines()
 
 
 def test_steps_that_hang_leave_their_logs_in_the_report(tmp_path, monkeypatch, capsys):

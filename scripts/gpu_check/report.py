@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from importlib import metadata
 from pathlib import Path
 from typing import TextIO
@@ -39,17 +39,10 @@ def reporting_to(path: Path) -> Iterator[None]:
         redirect_stdout(_Both(sys.stdout, file)),
         redirect_stderr(_Both(sys.stderr, file)),
     ):
-        installed = {
-            package.name.lower().replace("_", "-"): package for package in metadata.distributions()
-        }
-        versions = (f"{name} {installed[name].version}" for name in PACKAGES if name in installed)
-        print(
-            platform.platform(),
-            f"Python {platform.python_version()}",
-            *versions,
-            sep="\n",
-            file=file,
-        )
+        print(platform.platform(), f"Python {platform.python_version()}", sep="\n", file=file)
+        for name in PACKAGES:
+            with suppress(metadata.PackageNotFoundError):
+                print(name, metadata.version(name), file=file)
         fields = "--query-gpu=name,memory.total,driver_version", "--format=csv"
         for command in (["git", "rev-parse", "HEAD"], ["nvidia-smi", *fields]):
             if shutil.which(command[0]):
