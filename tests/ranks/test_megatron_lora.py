@@ -29,9 +29,9 @@ start = test_megatron.start
 LORA = "model.lora.rank=4"
 
 
-def peft_adapter(base, folder, **options):
+def peft_adapter(base, folder, alpha=6, **options):
     torch.manual_seed(1)
-    config = LoraConfig(r=4, lora_alpha=6, init_lora_weights=False, **options)
+    config = LoraConfig(r=4, lora_alpha=alpha, init_lora_weights=False, **options)
     get_peft_model(Oracle(base).model, config).save_pretrained(folder, save_embedding_layers=False)
     return str(folder)
 
@@ -109,6 +109,26 @@ def test_adapters_are_planned_and_take_less_memory_than_training_all(apart, tmp_
         peaks.append(found["actor_peak_gib"])
     print(peaks)
     assert 0 < peaks[0] < 0.6 * peaks[1]
+
+
+@pytest.mark.parametrize("layout", ["FSDP", "TP"])
+@pytest.mark.parametrize("targets", [["v_proj", "up_proj"], ["o_proj", "down_proj"]])
+def test_in_bf16_a_small_adapter_has_its_whole_effect(start, tiny, tmp_path, layout, targets):
+    base = tiny("qwen3_vl")
+    small = peft_adapter(base, tmp_path / "small", alpha=0.004, target_modules=targets)
+    # Each token's rounding is larger than the effect, so it takes many to see it.
+    batch = made_up_rollout(ModelSpec(training_setup(base).model), [text_row()], [100] * 160)
+
+    def effect(layout, dtype):
+        def log_probs(path):
+            if layout == "FSDP":
+                return RecordingFsdp(training_setup(path, LORA, dtype=dtype)).log_probs(batch)
+            return start(path, layout, LORA, dtype=dtype).log_probs(batch)
+
+        return log_probs(small) - log_probs(base)
+
+    exact, found = effect("FSDP", torch.float32), effect(layout, torch.bfloat16)
+    assert 0.7 < exact @ found / (exact @ exact) < 1.5  # Added after rounding, it is under 0.5.
 
 
 @pytest.mark.extra

@@ -3,13 +3,16 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
 from peft.tuners.lora import LoraLayer
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.functional import linear
+from transformers.pytorch_utils import Conv1D
 
 from rlvlm.errors import UserError
 from rlvlm.models.saving.export import save_tensors
@@ -26,8 +29,7 @@ def lora_targets(model: Any, settings: ModelSettings) -> list[str]:
     names = [
         name
         for name, module in model.named_modules()
-        if (isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D")
-        and module.weight not in skipped
+        if isinstance(module, (nn.Linear, Conv1D)) and module.weight not in skipped
     ]
     wanted = settings.lora.targets
     for target in wanted or ():
@@ -78,9 +80,26 @@ def _kinds(layers: Iterable[str]) -> list[str]:
     return sorted({name.rpartition(".")[2] for name in layers})
 
 
-def factors(layer: Any) -> tuple[torch.Tensor, torch.Tensor]:
+def factors(layer: Any) -> tuple[Tensor, Tensor]:
     """A (rank, in) and B (out, rank) of one of peft's layers."""
     return layer.lora_A["default"].weight, layer.lora_B["default"].weight
+
+
+def adapted_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, update: Tensor) -> Tensor:
+    """A linear layer's output plus its adapter's, `update`, which are summed before any rounding.
+
+    Added to an output that is already in bf16, as peft does it, a small update is rounded away.
+    """
+    rows, update = inputs.reshape(-1, weight.shape[1]), update.reshape(-1, len(weight))
+    output = torch.addmm(update, rows, weight.T).view(*inputs.shape[:-1], len(weight))
+    return output if bias is None else output + bias
+
+
+def _forward(layer: Any, inputs: Tensor) -> Tensor:
+    base, (a, b) = layer.base_layer, (matrix.to(inputs.dtype) for matrix in factors(layer))
+    update = linear(layer.scaling["default"] * linear(inputs, a), b)
+    weight = base.weight.T if layer.fan_in_fan_out else base.weight
+    return adapted_linear(inputs, weight, base.bias, update)
 
 
 class Lora:
@@ -91,8 +110,12 @@ class Lora:
         torch.manual_seed(seed)
         get_peft_model(model, self.config)
         self.layers = {n: m for n, m in model.named_modules() if isinstance(m, LoraLayer)}
+        for layer in self.layers.values():
+            # A subclass with its own `forward` may compute more than the product.
+            if type(layer.get_base_layer()).forward in (nn.Linear.forward, Conv1D.forward):
+                layer.forward = partial(_forward, layer)
         #: Each trained matrix of a continued adapter, with the values that it started from.
-        self._starts: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._starts: list[tuple[Tensor, Tensor]] = []
         if spec.peft:
             for name, pair in spec.peft.layers.items():
                 for matrix, start in zip(factors(self.layers[name]), (pair.a, pair.b), strict=True):
@@ -124,7 +147,7 @@ class Lora:
             matrix.copy_(other)
             other.copy_(current)
 
-    def merged(self, name: str, weight: torch.Tensor) -> torch.Tensor:
+    def merged(self, name: str, weight: Tensor) -> Tensor:
         """The whole `weight` called `name`, plus its adapter if it has one."""
         if (layer := self.layers.get(name.removesuffix(".weight"))) is None:
             return weight
@@ -132,7 +155,7 @@ class Lora:
         update = layer.scaling["default"] * b @ a
         return with_update(name, weight, update.T if layer.fan_in_fan_out else update)
 
-    def joined_factors(self, name: str) -> torch.Tensor:
+    def joined_factors(self, name: str) -> Tensor:
         """Of the weight called `name`: A and the scaled B's transpose, as (rank, in + out)."""
         a, b = self._whole_factors(layer := name.removesuffix(".weight"))
         return torch.cat([a, self.layers[layer].scaling["default"] * b.T], 1)
@@ -151,6 +174,6 @@ class Lora:
             self.config.save_pretrained(str(folder))
             save_tensors(weights, folder / "adapter_model.safetensors")
 
-    def _whole_factors(self, name: str) -> list[torch.Tensor]:
+    def _whole_factors(self, name: str) -> list[Tensor]:
         """Takes all ranks."""
         return [whole(matrix) for matrix in factors(self.layers[name])]

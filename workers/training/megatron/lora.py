@@ -14,13 +14,13 @@ from megatron.core import tensor_parallel
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from rlvlm.models.forward.lora import Lora, factors
+from rlvlm.models.forward.lora import Lora, adapted_linear, factors
 from rlvlm.models.spec import ModelSpec
 from rlvlm.workers.training.megatron.weights import Place, ShardedWeights
 
 
 class MegatronLora(Lora):
-    """Freezes `stage`, gives it its adapters as `stage.lora`, and hooks them to its layers."""
+    """Freezes `stage`, gives it its adapters as `stage.lora`, and adds them to its layers."""
 
     def __init__(self, stage: Any, sharded: ShardedWeights, device: torch.device) -> None:
         spec, setup = sharded.spec, stage.setup
@@ -38,8 +38,8 @@ class MegatronLora(Lora):
                 for name in adapted:
                     self._hand_over(name, stage, place.in_tower)
                 (weight,) = sharded.names(place)
-                hook = _Update([self.layers.get(name) for name in names], place, sharded, device)
-                stage.get_submodule(weight.removesuffix(".weight")).register_forward_hook(hook)
+                update = _Update([self.layers.get(name) for name in names], place, sharded, device)
+                update.attach(stage.get_submodule(weight.removesuffix(".weight")))
         assert self._stages.keys() == self.layers.keys()
         self.remember_start()
 
@@ -62,7 +62,7 @@ class MegatronLora(Lora):
 
 
 class _Update:
-    """A linear layer's forward hook, which adds the adapters of all the layers fused in it."""
+    """A frozen linear layer's product, with the adapters of all the layers fused in it."""
 
     def __init__(
         self, layers: list[Any], place: Place, sharded: ShardedWeights, device: torch.device
@@ -75,25 +75,23 @@ class _Update:
             numbered = torch.arange(sum(self.heights)).split(self.heights)
             self.own_rows = sharded.shard(place.rule, numbered).to(device)
 
-    def __call__(self, module: nn.Module, args: tuple[Tensor], output: Any) -> Any:
-        if isinstance(output, tuple):  # Megatron's layers also give their bias.
-            return output[0] + self._computed(args[0]), *output[1:]
-        return output + self._computed(args[0])
+    def attach(self, module: Any) -> None:
+        if self.axis is None:
+            module.forward = lambda inputs: self._product(inputs, module.weight, module.bias)
+        else:  # Megatron's layer still sums the ranks' parts of a row-parallel product.
+            module._forward_impl = self._product
 
-    def _computed(self, inputs: Tensor) -> Tensor:
-        """Ranks exchange only the product with A, which is as narrow as the rank."""
-        a, b = (matrix.to(inputs.dtype) for matrix in self._joined())
-        is_split = self.group.size() > 1
+    def _product(self, input: Tensor, weight: Tensor, bias: Tensor | None, **_: Any) -> Tensor:
+        a, b = (matrix.to(input.dtype) for matrix in self._joined())
+        if self.axis == 1:
+            a = a.chunk(self.group.size(), 1)[self.group.rank()]
+        low = linear(input, a)  # Before the gather, so that only this rank's tokens are kept.
         if self.axis == 0:
-            low, b = linear(inputs, a), b[self.own_rows]
-            if is_split:
-                low = tensor_parallel.gather_from_sequence_parallel_region(low)
-        elif self.axis == 1 and is_split:
-            low = linear(inputs, a.chunk(self.group.size(), 1)[self.group.rank()])
-            low = tensor_parallel.reduce_scatter_to_sequence_parallel_region(low)
-        else:
-            low = linear(inputs, a)
-        return linear(low, b)
+            b = b[self.own_rows]
+            if self.group.size() > 1:
+                gather = tensor_parallel.gather_from_sequence_parallel_region
+                input, low = gather(input), gather(low)
+        return adapted_linear(input, weight, bias, linear(low, b))
 
     def _joined(self) -> tuple[Tensor, Tensor]:
         """A and B of one adapter that equals all the parts' own, with their rows end to end."""
