@@ -7,23 +7,29 @@ from typing import Any
 from unittest import mock
 
 import psutil
-from ray._common.utils import get_default_ray_temp_dir
+from ray._common.utils import get_default_ray_temp_dir, get_system_memory
 from ray._private import auto_init_hook, node, ray_constants, services, worker
 from ray._private.authentication.authentication_token_setup import AuthenticationTokenLoader
 from ray._private.state import available_resources_per_node
-from ray._private.utils import get_num_cpus, read_ray_address
+from ray._private.utils import get_num_cpus, get_used_memory, read_ray_address
 
 __all__ = [
     "available_resources_per_node",
     "forbid_auto_init",
     "get_default_ray_temp_dir",
     "get_num_cpus",
+    "memory_share_used",
     "private_cluster",
     "read_ray_address",
     "session_folder",
 ]
 
 AGENT_PORTS = ("--metrics-agent-port", "--metrics_export_port", "--dashboard_agent_listen_port")
+
+
+def memory_share_used() -> float:
+    """Of the machine's memory, or of the container's. Ray kills workers at 0.95."""
+    return get_used_memory() / get_system_memory()
 
 
 def session_folder() -> str:

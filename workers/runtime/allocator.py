@@ -3,12 +3,20 @@
 import ctypes
 import os
 import platform
+import threading
+import time
+from collections.abc import Callable
+from functools import cache
 
 import torch
 
 from rlvlm.compat.torch import use_expandable_segments
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
+#: With more of the memory in use, freed memory is no longer kept.
+FULL_SHARE = 0.75
+WATCH_EVERY_S = 0.2
+_is_keeping = threading.Event()
 
 
 def tune_allocator(device: torch.device) -> None:
@@ -19,7 +27,6 @@ def tune_allocator(device: torch.device) -> None:
 
 
 def return_freed_memory() -> None:
-    """For what loading a model has left behind, which nothing would use again."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
@@ -33,3 +40,17 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(M_MMAP_MAX, 0)
         mallopt(M_TRIM_THRESHOLD, -1)
+        _is_keeping.set()
+
+
+@cache
+def return_memory_when_short(share_used: Callable[[], float]) -> None:
+    """Kept blocks leave holes, which within one pass can outgrow the tensors themselves."""
+
+    def watch() -> None:
+        while _is_keeping.wait():
+            if share_used() > FULL_SHARE:
+                return_freed_memory()
+            time.sleep(WATCH_EVERY_S)
+
+    threading.Thread(target=watch, name="memory", daemon=True).start()

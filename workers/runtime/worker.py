@@ -17,7 +17,7 @@ from typing import Any
 
 import ray
 
-from rlvlm.compat.ray import session_folder
+from rlvlm.compat.ray import memory_share_used, session_folder
 from rlvlm.workers.runtime.logs import WorkerLog
 from rlvlm.workers.runtime.network import resolved, use_address
 from rlvlm.workers.runtime.sockets import LONGEST_RAY_ROOT, short_path, shorten_temporary_folders
@@ -121,7 +121,7 @@ class Worker:
 
     def start(self, engine: str, *args: Any) -> None:
         """`engine` is `module:Class`, so that only this process imports it."""
-        from rlvlm.workers.runtime.allocator import return_freed_memory
+        from rlvlm.workers.runtime.allocator import return_freed_memory, return_memory_when_short
 
         engine_class = pkgutil.resolve_name(engine)
         if not gc.isenabled():
@@ -130,7 +130,8 @@ class Worker:
         with _logging_errors():
             self.engine = engine_class(*args)
         self._kept: dict[Any, Any] = {}
-        return_freed_memory()
+        return_freed_memory()  # Nothing would use again what loading has left behind.
+        return_memory_when_short(memory_share_used)
 
     def call(self, method: str, *args: Any, **named: Any) -> Any:
         with _logging_errors():
