@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
+from types import MethodType
 from typing import Any
 
 import torch
@@ -86,7 +86,7 @@ def factors(layer: Any) -> tuple[Tensor, Tensor]:
 
 
 def adapted_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, update: Tensor) -> Tensor:
-    """A linear layer's output plus its adapter's, `update`, which are summed before any rounding.
+    """A linear layer, with its adapter's output, `update`, added before the product is rounded.
 
     Added to an output that is already in bf16, as peft does it, a small update is rounded away.
     """
@@ -113,7 +113,8 @@ class Lora:
         for layer in self.layers.values():
             # A subclass with its own `forward` may compute more than the product.
             if type(layer.get_base_layer()).forward in (nn.Linear.forward, Conv1D.forward):
-                layer.forward = partial(_forward, layer)
+                # With a partial, torch.compile would compile each layer anew.
+                layer.forward = MethodType(_forward, layer)
         #: Each trained matrix of a continued adapter, with the values that it started from.
         self._starts: list[tuple[Tensor, Tensor]] = []
         if spec.peft:

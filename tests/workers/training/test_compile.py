@@ -60,13 +60,16 @@ def test_layers_compile_whole_and_once_and_give_the_same_gradients(
 
 
 @pytest.mark.parametrize(
-    "overrides", [{"replay_routing": True}, extra({"gradient_checkpointing": False})]
+    ("rank", "overrides"),
+    [(0, {"replay_routing": True}), (4, {}), extra(0, {"gradient_checkpointing": False})],
 )
-def test_a_deeper_model_compiles_nothing_more(tmp_path, monkeypatch, overrides):
+def test_a_deeper_model_compiles_nothing_more(tmp_path, monkeypatch, rank, overrides):
     """A patch that torch tells apart from layer to layer would cost minutes on a real model."""
     sizes = models.tiny(torch.float32)
     sizes = replace(sizes, text=sizes.text | {"num_hidden_layers": 4}, budget=512)
-    engine = RecordingFsdp(models.setup_for(sizes, tmp_path, "qwen3_vl_moe", **overrides))
+    setup = models.setup_for(sizes, tmp_path, "qwen3_vl_moe", **overrides)
+    lora = replace(setup.model.lora, rank=rank)
+    engine = RecordingFsdp(replace(setup, model=replace(setup.model, lora=lora)))
     fuse_norms(engine.model)
     counter = CompileCounter()
     torch.compiler.reset()
